@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(weightsync VERSION ${version} LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+option(BUILD_TESTING "Build the C++ tests" ON)
+option(WEIGHTSYNC_VBMI2 "Also compile the kernels for AVX-512 with VBMI2" OFF)
+set(WEIGHTSYNC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(WEIGHTSYNC_SANITIZE)
+  add_compile_options(-fsanitize=${WEIGHTSYNC_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${WEIGHTSYNC_SANITIZE})
+endif()
+include_directories(${PROJECT_SOURCE_DIR})
+
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(common)
+add_subdirectory(agent)
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests/agent)
+endif()

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "agent/kernels/kernels.h"
+#include "agent/tensor/view.h"
+
+namespace weightsync {
+
+// A frame carries one piece from one fingerprint to another. docs/formats.md gives its bytes.
+
+enum class Encoding : uint8_t {
+  kWhole = 0,   // Every element. It needs no base.
+  kSparse = 1,  // Gap-coded positions, with differences from the base.
+};
+
+struct FrameLabel {
+  uint64_t piece = 0;
+  uint64_t base = 0;  // Unused in a whole frame.
+  uint64_t result = 0;
+};
+
+struct FrameHeader {
+  FrameLabel label;
+  Encoding encoding = Encoding::kWhole;
+  int width = 0;
+  int64_t elements = 0;  // In the piece.
+  int64_t count = 0;     // Carried by the frame.
+};
+
+inline constexpr int64_t kMaxPieceBytes = int64_t{64} << 20;
+
+std::string EncodeWhole(const FrameLabel& label, const ConstView& piece);
+
+// Nothing if the whole frame would be no larger. `elements` is the size of the piece.
+std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes);
+
+// The size of the whole frame of a piece of `piece_bytes`.
+int64_t WholeFrameBytes(int64_t piece_bytes);
+
+// Checks the format version, the checksum over header and payload, and that the header's sizes agree
+// with each other and with the frame's length. Any bytes are safe to pass. Fails with kDataLoss.
+absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame);
+
+// The elements of a whole frame that passed CheckFrame, in row-major order.
+std::string_view WholePayload(std::string_view frame);
+
+// Decodes a sparse frame that passed CheckFrame. On success `changes` has `header.count` strictly rising
+// positions below `header.elements`, whatever the payload was. Fails with kDataLoss.
+absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Changes& changes);
+
+}  // namespace weightsync

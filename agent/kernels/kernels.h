@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "agent/tensor/view.h"
+
+namespace weightsync {
+
+// The elements in which a piece differs from its base. The vectors only grow, so that a thread can
+// reuse one object without allocating; the first `count` entries hold.
+struct Changes {
+  int width = 0;
+  int64_t count = 0;
+  // Row-major indices into the piece, strictly rising.
+  std::vector<uint32_t> positions;
+  // `width` bytes each: new bits minus old bits, as a little-endian integer that wraps.
+  std::vector<std::byte> differences;
+};
+
+enum class Direction { kForward, kBackward };
+
+// The passes over weight bytes. Every method is thread-safe and runs on the calling thread.
+// A view holds at least one element and fewer than 2^32.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual std::string name() const = 0;
+
+  // The fingerprint of the box at `origin` in the canonical tensor whose name gave `salt`.
+  virtual uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) const = 0;
+
+  // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
+  // and is unspecified otherwise. The views have the same extent and width.
+  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const = 0;
+
+  // Adds the differences to `view`, or takes them away again. The positions lie inside it.
+  virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
+
+  // The views have the same extent and width, and do not overlap.
+  virtual void Copy(const View& to, const ConstView& from) const = 0;
+};
+
+// The fastest kernels that this CPU runs.
+const Kernels& CpuKernels();
+
+}  // namespace weightsync

@@ -1,0 +1,100 @@
+#include "agent/tensor/box.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace weightsync {
+namespace {
+
+void CutFrom(size_t axis, Box box, int64_t max_elements, std::vector<Box>& parts) {
+  const int64_t begin = box.offset[axis];
+  const int64_t length = box.extent[axis];
+  const int64_t slice = box.elements() / length;
+  const int64_t step = std::max<int64_t>(1, max_elements / slice);
+  for (int64_t at = 0; at < length; at += step) {
+    box.offset[axis] = begin + at;
+    box.extent[axis] = std::min(step, length - at);
+    if (slice <= max_elements) {
+      parts.push_back(box);
+    } else {
+      CutFrom(axis + 1, box, max_elements, parts);
+    }
+  }
+}
+
+}  // namespace
+
+int64_t Product(const Dims& dims) {
+  int64_t product = 1;
+  for (int64_t dim : dims) product *= dim;
+  return product;
+}
+
+std::string ToString(const Dims& dims) { return absl::StrCat("[", absl::StrJoin(dims, ", "), "]"); }
+
+bool Box::Contains(const Box& inner) const {
+  if (inner.offset.size() != offset.size() || inner.extent.size() != extent.size()) return false;
+  for (size_t axis = 0; axis < offset.size(); ++axis) {
+    // Ordered so that no value of `inner`, which may come from a peer, overflows.
+    if (inner.offset[axis] < offset[axis] || inner.extent[axis] < 0 ||
+        inner.offset[axis] - offset[axis] > extent[axis] - inner.extent[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Box Box::Within(const Box& outer) const {
+  Box relative = *this;
+  for (size_t axis = 0; axis < offset.size(); ++axis) relative.offset[axis] -= outer.offset[axis];
+  return relative;
+}
+
+std::string ToString(const Box& box) {
+  std::vector<std::string> slices;
+  for (size_t axis = 0; axis < box.offset.size(); ++axis) {
+    slices.push_back(absl::StrCat(box.offset[axis], ":", box.offset[axis] + box.extent[axis]));
+  }
+  return absl::StrCat("[", absl::StrJoin(slices, ", "), "]");
+}
+
+std::optional<Box> Intersect(const Box& a, const Box& b) {
+  Box common;
+  for (size_t axis = 0; axis < a.offset.size(); ++axis) {
+    const int64_t begin = std::max(a.offset[axis], b.offset[axis]);
+    const int64_t end = std::min(a.offset[axis] + a.extent[axis], b.offset[axis] + b.extent[axis]);
+    if (begin >= end) return std::nullopt;
+    common.offset.push_back(begin);
+    common.extent.push_back(end - begin);
+  }
+  return common;
+}
+
+std::vector<Box> Subtract(const Box& from, const Box& hole) {
+  const std::optional<Box> common = Intersect(from, hole);
+  if (!common) return {from};
+  std::vector<Box> rest;
+  Box core = from;
+  for (size_t axis = 0; axis < from.offset.size(); ++axis) {
+    Box before = core;
+    before.extent[axis] = common->offset[axis] - core.offset[axis];
+    Box after = core;
+    after.offset[axis] = common->offset[axis] + common->extent[axis];
+    after.extent[axis] = core.offset[axis] + core.extent[axis] - after.offset[axis];
+    if (before.extent[axis] > 0) rest.push_back(before);
+    if (after.extent[axis] > 0) rest.push_back(after);
+    core.offset[axis] = common->offset[axis];
+    core.extent[axis] = common->extent[axis];
+  }
+  return rest;
+}
+
+std::vector<Box> Cut(const Box& box, int64_t max_elements) {
+  std::vector<Box> parts;
+  if (box.elements() > 0) CutFrom(0, box, max_elements, parts);
+  return parts;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+
+namespace weightsync {
+
+// One number per axis. The agent treats a scalar as a tensor of shape [1], so this is never empty.
+using Dims = absl::InlinedVector<int64_t, 4>;
+
+int64_t Product(const Dims& dims);
+std::string ToString(const Dims& dims);
+
+// An axis-aligned part of a canonical tensor.
+struct Box {
+  Dims offset;
+  Dims extent;
+
+  static Box Whole(const Dims& shape) { return {Dims(shape.size(), 0), shape}; }
+
+  int64_t elements() const { return Product(extent); }
+  bool Contains(const Box& inner) const;
+  // This box in the coordinates of `outer`.
+  Box Within(const Box& outer) const;
+
+  bool operator==(const Box&) const = default;
+  bool operator<(const Box& other) const {
+    return offset != other.offset ? offset < other.offset : extent < other.extent;
+  }
+  template <typename H>
+  friend H AbslHashValue(H state, const Box& box) {
+    return H::combine(std::move(state), box.offset, box.extent);
+  }
+};
+
+// As slices: "[0:4, 8:16]".
+std::string ToString(const Box& box);
+
+// Nothing if the boxes share no element. They have the same number of axes.
+std::optional<Box> Intersect(const Box& a, const Box& b);
+
+// Disjoint boxes that cover what `from` holds and `hole` does not.
+std::vector<Box> Subtract(const Box& from, const Box& hole);
+
+// Cuts `box` into parts of at most `max_elements`, each contiguous in the box's row-major order.
+std::vector<Box> Cut(const Box& box, int64_t max_elements);
+
+}  // namespace weightsync

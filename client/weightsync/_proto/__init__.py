@@ -1,0 +1,1 @@
+"""Protobuf modules, generated from common/proto by the build."""
