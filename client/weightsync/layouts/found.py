@@ -1,0 +1,23 @@
+"""What one look at a source finds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@dataclass
+class Found:
+    """The source's tensors, as parallel lists. They are gathered on every call, so nothing is checked yet."""
+
+    names: list[str] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    # Each tensor's offset and canonical shape, if the source is a list of shards.
+    boxes: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = field(default_factory=list)
+    # The indices of PEFT's own tensors, which no model checkpoint has.
+    adapters: set[int] = field(default_factory=set)
+    # The modules that are not wrappers, parents first, and the prefix of each one's names.
+    modules: list[nn.Module] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)
+    strategy: str = ""

@@ -1,0 +1,38 @@
+"""Shards as plain integers, so that a layout can be kept without keeping any memory alive."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+Ints = tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """A box of a tensor, and where it lies in the source's local tensor number `leaf`."""
+
+    leaf: int
+    offset: Ints
+    extent: Ints
+    strides: Ints
+    start: int  # in elements, from the local tensor's first
+
+    def moved(self, by: Sequence[int]) -> "Part":
+        return self._replace(offset=tuple(a + b for a, b in zip(self.offset, by, strict=True)))
+
+
+class Held(NamedTuple):
+    """What this rank holds of one tensor. It may have no parts."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Ints
+    parts: Sequence[Part]
+    leaf: int  # gives the device when there are no parts
+
+
+def whole(leaf: int, tensor: torch.Tensor) -> list[Part]:
+    """The parts of a tensor that is not sharded."""
+    if tensor.numel() == 0:
+        return []
+    return [Part(leaf, (0,) * tensor.ndim, tuple(tensor.shape), tensor.stride(), 0)]

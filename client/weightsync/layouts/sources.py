@@ -1,0 +1,62 @@
+"""What may be a source or a target, and the first look at one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from weightsync.errors import LayoutError
+from weightsync.layouts.found import Found
+from weightsync.layouts.modules import find_in_module
+from weightsync.layouts.state_dict import canonical_names
+from weightsync.shard import Shard
+
+Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
+Source: TypeAlias = Tensors | Callable[[], Tensors]
+
+
+def find(source: Source, *, writable: bool) -> Found:
+    given: object = source() if callable(source) and not isinstance(source, nn.Module) else source
+    if isinstance(given, nn.Module):
+        return find_in_module(given, writable=writable)
+    if isinstance(given, Mapping):
+        return _find_in_mapping(given)
+    if isinstance(given, Sequence) and not isinstance(given, str | bytes):
+        return _find_in_shards(given)
+    raise LayoutError(
+        f"Cannot sync an object of type {type(given).__name__}. Pass an nn.Module, a mapping of names to "
+        "tensors, a list of weightsync.Shard, or a callable that returns one of these."
+    )
+
+
+def _find_in_mapping(mapping: Mapping[Any, Any]) -> Found:
+    for key in mapping:
+        if not isinstance(key, str):
+            raise LayoutError(f"The name {key!r} is not a string. Key the mapping by canonical names.")
+    found = Found()
+    for name, tensor in zip(canonical_names(tuple(mapping)), mapping.values(), strict=True):
+        if name is not None:
+            found.names.append(name)
+            found.tensors.append(tensor)
+    return found
+
+
+def _find_in_shards(shards: Sequence[Any]) -> Found:
+    found = Found()
+    for index, shard in enumerate(shards):
+        if not isinstance(shard, Shard):
+            raise LayoutError(
+                f"Item {index} of the list has type {type(shard).__name__}. Wrap it in weightsync.Shard, "
+                "or pass a mapping of names to tensors."
+            )
+        try:
+            found.boxes.append((tuple(shard.offset), tuple(shard.shape)))
+        except TypeError:
+            raise LayoutError(
+                f"A shard of {shard.name} has offset {shard.offset!r} and shape {shard.shape!r}. "
+                "Give each as a sequence with one integer per axis."
+            ) from None
+        found.names.append(shard.name)
+        found.tensors.append(shard.tensor)
+    return found

@@ -1,0 +1,192 @@
+"""Turns a source or a target into shards, and notices when its tensors move."""
+
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsync.errors import LayoutError
+from weightsync.layouts import checks
+from weightsync.layouts.describe import describe
+from weightsync.layouts.found import Found
+from weightsync.layouts.lineage import is_dtensor
+from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
+from weightsync.layouts.parts import Held, Part
+from weightsync.layouts.sources import Source, find
+
+__all__ = ["Resolver", "ShardInfo", "Source", "Views"]
+
+
+class ShardInfo(NamedTuple):
+    name: str
+    dtype: str  # torch's name, without "torch."
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    extent: tuple[int, ...]
+    view: int  # the first shard with the identical view of memory; an empty shard's is itself
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """A source's shards at one moment. Holding this keeps their memory alive."""
+
+    infos: tuple[ShardInfo, ...]
+    # Plain tensors that may be written in any grad mode, in or out of inference mode.
+    tensors: list[torch.Tensor]
+    # While this and `infos` stay equal, views taken of earlier `tensors` are still the source's memory.
+    addresses: tuple[Any, ...]
+    strategy: str  # "fsdp2", "ddp", or "" if the source does not show it
+
+
+class Resolver:
+    """Follows one source. It keeps no tensor alive, other than through the source itself."""
+
+    def __init__(self, source: Source, *, writable: bool) -> None:
+        self._source = source
+        self._writable = writable
+        self._form: object = None
+        self._addresses: tuple[Any, ...] = ()
+        self._shards: list[tuple[Held, Part]] = []
+        self._infos: tuple[ShardInfo, ...] = ()
+        self._views: weakref.ref[Views] | None = None
+
+    def resolve(self) -> Views:
+        """The shards as they are now: the same object as last time, if that is still held and still right.
+
+        FSDP2 modules are resharded, so no forward pass may run between this call and a write.
+        """
+        found = find(self._source, writable=self._writable)
+        if not found.tensors:
+            raise LayoutError(
+                "The source has no tensors. Pass the model, or a mapping or list that has some."
+            )
+        # Parameter subclasses would otherwise see, and could answer, every question asked below.
+        with torch._C.DisableTorchFunctionSubclass():
+            local, placements = _local_tensors(found)
+            try:
+                form, addresses = _form(found, local, placements), _addresses(local)
+            except RuntimeError:
+                _check_memory(found, local)
+                raise
+            if form != self._form or addresses != self._addresses:
+                _check_memory(found, local)
+                shards = self._shards if form == self._form else describe(found, local)
+                infos = _infos(shards, local, self._writable)
+                self._form, self._addresses, self._shards, self._views = form, addresses, shards, None
+                if infos != self._infos:
+                    self._infos = infos
+
+            views = self._views() if self._views else None
+            if views is None:
+                views = Views(self._infos, _tensors(self._shards, local), self._addresses, found.strategy)
+                self._views = weakref.ref(views)
+            return views
+
+
+def _local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
+    """The tensors with each DTensor's local tensor in its place, and how those are placed."""
+    local: list[Any] = found.tensors
+    placements: list[object] = []
+    if distributed := set(filter(is_dtensor, set(map(type, local)))):
+        for index, tensor in enumerate(local):
+            if type(tensor) in distributed:
+                spec = tensor._spec
+                placements += index, spec.mesh, spec.placements, spec.shape
+        local = [tensor._local_tensor if type(tensor) in distributed else tensor for tensor in local]
+    types = list(map(type, local))
+    for cls in dict.fromkeys(types):
+        checks.check_type(found.names[types.index(cls)], cls)
+    return local, placements
+
+
+def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object]) -> object:
+    """All that `describe` depends on. One `map` per attribute keeps the loops in C."""
+    return (
+        found.names,
+        found.boxes,
+        found.strategy,
+        list(map(type, found.modules)),
+        placements,
+        list(map(torch.Tensor.size, local)),
+        list(map(torch.Tensor.stride, local)),
+        list(map(operator.attrgetter("dtype"), local)),
+        any(map(torch.Tensor.is_conj, local)) or any(map(torch.Tensor.is_neg, local)),
+    )
+
+
+def _addresses(local: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    storages = list(map(torch.Tensor.untyped_storage, local))
+    return (
+        tuple(map(torch.Tensor.data_ptr, local)),
+        tuple(map(torch.Tensor.stride, local)),
+        tuple(map(operator.attrgetter("device"), local)),
+        # Caching allocators give a freed address out again, while old views stay with the emptied storage.
+        tuple(map(operator.attrgetter("_cdata"), storages)),
+        tuple(map(torch.UntypedStorage.nbytes, storages)),
+    )
+
+
+def _check_memory(found: Found, local: Sequence[torch.Tensor]) -> None:
+    for name, tensor in zip(found.names, local, strict=True):
+        checks.check_memory(name, tensor)
+
+
+def _infos(
+    shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], writable: bool
+) -> tuple[ShardInfo, ...]:
+    infos = []
+    first: dict[object, int] = {}
+    written: dict[torch.device, list[tuple[ShardInfo, Region]]] = defaultdict(list)
+    for index, (held, part) in enumerate(shards):
+        tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
+        address = tensor.data_ptr() + part.start * itemsize
+        steps = tuple(stride for stride, size in zip(part.strides, part.extent, strict=True) if size > 1)
+        view = (
+            index
+            if empty
+            else first.setdefault((tensor.device, address, held.dtype, part.extent, steps), index)
+        )
+        dtype = str(held.dtype).removeprefix("torch.")
+        infos.append(ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view))
+        if writable and view == index and not empty:
+            written[tensor.device].append(
+                (infos[-1], Region.of(address, itemsize, part.extent, part.strides))
+            )
+    for on_device in written.values():
+        _check_disjoint(on_device)
+    return tuple(infos)
+
+
+def _check_disjoint(shards: Sequence[tuple[ShardInfo, Region]]) -> None:
+    for info, region in shards:
+        if overlaps_itself(region):
+            raise LayoutError(
+                f"{info.name} overlaps itself in memory, as an expanded view does, so it cannot be written. "
+                "Give each of its elements memory of its own."
+            )
+    if pair := find_overlap([region for _, region in shards]):
+        a, b = (shards[index][0] for index in pair)
+        raise LayoutError(
+            f"{a.name} at offset {a.offset} and {b.name} at offset {b.offset} overlap in memory, so writing "
+            "one would damage the other. Register identical views of it, or views that share no byte."
+        )
+
+
+def _tensors(shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    # A view would inherit its base's subclass and the ban on writing to inference tensors. A new tensor
+    # over the same storage has neither.
+    tensors = []
+    with torch.inference_mode(False):
+        for held, part in shards:
+            base = local[part.leaf]
+            if 0 in part.extent:
+                tensors.append(torch.empty(part.extent, dtype=held.dtype, device=base.device))
+            else:
+                tensor = torch.empty(0, dtype=held.dtype, device=base.device)
+                start = base.storage_offset() + part.start
+                tensors.append(tensor.set_(base.untyped_storage(), start, part.extent, part.strides))
+    return tensors
