@@ -35,7 +35,8 @@ class Kernels {
 
   // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
   // and is unspecified otherwise. The views have the same extent and width.
-  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const = 0;
+  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
+                       Changes& changes) const = 0;
 
   // Adds the differences to `view`, or takes them away again. The positions lie inside it.
   virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
@@ -46,5 +47,8 @@ class Kernels {
 
 // The fastest kernels that this CPU runs.
 const Kernels& CpuKernels();
+
+// The kernels of every SIMD target that was compiled and that this CPU runs, fastest first.
+std::vector<const Kernels*> SupportedCpuKernels();
 
 }  // namespace weightsync

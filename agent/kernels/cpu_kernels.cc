@@ -1,0 +1,78 @@
+// Highway compiles this file once for each SIMD target, in a namespace of the target's own.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "agent/kernels/cpu_kernels.cc"
+#include "hwy/foreach_target.h"
+
+// These come after foreach_target.h, so that each target includes them anew.
+#include "agent/kernels/diff-inl.h"
+#include "agent/kernels/fingerprint-inl.h"
+#include "agent/kernels/kernels.h"
+#include "agent/kernels/patch.h"
+#include "agent/kernels/runs.h"
+#include "hwy/highway.h"
+
+// This class is compiled for the baseline CPU. Only the templates it calls use the target's instructions.
+namespace weightsync::HWY_NAMESPACE {
+namespace {
+
+class TargetKernels final : public Kernels {
+ public:
+  std::string name() const override { return hwy::TargetName(HWY_TARGET); }
+
+  uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) const override {
+    return WithElementType(view.width,
+                           [&]<typename T>(T) { return Fingerprinter<T>(view, origin, salt).Sum(); });
+  }
+
+  int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const override {
+    return WithElementType(now.width,
+                           [&]<typename T>(T) { return DiffElements<T>(now, base, limit, changes); });
+  }
+
+  void Patch(const View& view, const Changes& changes, Direction direction) const override {
+    PatchElements(view, changes, direction);
+  }
+
+  void Copy(const View& to, const ConstView& from) const override { CopyRuns(to, from); }
+};
+
+const Kernels* Instance() {
+  static const auto* const kernels = new TargetKernels;  // Never destroyed: threads may outlive main.
+  return kernels;
+}
+
+}  // namespace
+}  // namespace weightsync::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace weightsync {
+
+std::vector<const Kernels*> SupportedCpuKernels() {
+  struct Target {
+    int64_t bit;
+    const Kernels* (*instance)();  // Null if the target was not compiled.
+  };
+  const Target targets[] = {
+      {HWY_AVX3_DL, HWY_CHOOSE_AVX3_DL(Instance)}, {HWY_AVX3, HWY_CHOOSE_AVX3(Instance)},
+      {HWY_AVX2, HWY_CHOOSE_AVX2(Instance)},       {HWY_SSE4, HWY_CHOOSE_SSE4(Instance)},
+      {HWY_SSSE3, HWY_CHOOSE_SSSE3(Instance)},     {HWY_SVE2_128, HWY_CHOOSE_SVE2_128(Instance)},
+      {HWY_SVE_256, HWY_CHOOSE_SVE_256(Instance)}, {HWY_SVE2, HWY_CHOOSE_SVE2(Instance)},
+      {HWY_SVE, HWY_CHOOSE_SVE(Instance)},         {HWY_NEON, HWY_CHOOSE_NEON(Instance)},
+  };
+  const int64_t supported = hwy::SupportedTargets() & ~HWY_STATIC_TARGET;
+  std::vector<const Kernels*> kernels;
+  for (const Target& target : targets) {
+    if (target.instance != nullptr && (supported & target.bit) != 0) kernels.push_back(target.instance());
+  }
+  // The compiler's own baseline runs wherever this binary does.
+  kernels.push_back(HWY_STATIC_DISPATCH(Instance)());
+  return kernels;
+}
+
+const Kernels& CpuKernels() {
+  static const Kernels* const fastest = SupportedCpuKernels().front();
+  return *fastest;
+}
+
+}  // namespace weightsync
+#endif

@@ -1,0 +1,143 @@
+// Highway includes this file once per target, so its guard toggles.
+#if defined(WEIGHTSYNC_DIFF_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef WEIGHTSYNC_DIFF_INL_H_
+#undef WEIGHTSYNC_DIFF_INL_H_
+#else
+#define WEIGHTSYNC_DIFF_INL_H_
+#endif
+
+#include <algorithm>
+#include <bit>
+
+#include "agent/kernels/elements.h"
+#include "agent/kernels/kernels.h"
+#include "agent/kernels/runs.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weightsync::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+// A part of a run, short enough to be in L1 still when its differences are gathered.
+struct Segment {
+  static constexpr int64_t kMaxBytes = 4096;
+
+  const std::byte* now;
+  const std::byte* base;
+  const std::byte* upcoming;  // As many elements of the base, which a later segment will read.
+  int64_t length;
+  uint32_t position;  // Of its first element.
+};
+
+// One bit for each of `length` elements from `start` on, set where they differ. At most 64.
+template <typename T>
+HWY_INLINE uint64_t ChangedBits(const Segment& segment, int64_t start, int64_t length) {
+  const auto* now = reinterpret_cast<const uint8_t*>(segment.now) + start * sizeof(T);
+  const auto* base = reinterpret_cast<const uint8_t*>(segment.base) + start * sizeof(T);
+  for (size_t byte = 0; byte < length * sizeof(T); byte += 64) {
+    __builtin_prefetch(segment.upcoming + start * sizeof(T) + byte);
+  }
+  uint64_t changed = 0;
+  int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::CappedTag<T, 64> tag;
+  // Loaded as bytes, because a misaligned pointer to T would be undefined behaviour.
+  const hn::Repartition<uint8_t, decltype(tag)> bytes;
+  const int64_t step = hn::Lanes(tag);
+  for (; i + step <= length; i += step) {
+    const auto equal = hn::Eq(hn::BitCast(tag, hn::LoadU(bytes, now + i * sizeof(T))),
+                              hn::BitCast(tag, hn::LoadU(bytes, base + i * sizeof(T))));
+    uint64_t bits = 0;
+    hn::StoreMaskBits(tag, equal, reinterpret_cast<uint8_t*>(&bits));
+    changed |= bits << i;
+  }
+  if (i > 0) changed ^= ~uint64_t{0} >> (64 - i);
+#endif
+  for (; i < length; ++i) changed |= uint64_t{LoadElement<T>(now, i) != LoadElement<T>(base, i)} << i;
+  return changed;
+}
+
+// Positions are written this many at a time, needed or not. A word rarely holds more changes, so the
+// loop's branch predicts well, where a loop over the set bits would miss about once per change.
+inline constexpr int kPositionBatch = 4;
+
+// Appends `position` plus the index of each set bit, and may scribble on a batch of entries after them.
+HWY_INLINE uint32_t* AppendPositions(uint64_t bits, uint32_t position, uint32_t* out) {
+  uint32_t* const end = out + std::popcount(bits);
+  do {
+    for (int i = 0; i < kPositionBatch; ++i) {
+      *out++ = position + std::countr_zero(bits);
+      bits &= bits - 1;
+    }
+  } while (bits != 0);
+  return end;
+}
+
+template <typename T>
+int64_t CountChanges(const Segment& segment) {
+  int64_t count = 0;
+  int64_t i = 0;
+  for (; i + 64 <= segment.length; i += 64) count += std::popcount(ChangedBits<T>(segment, i, 64));
+  return count + std::popcount(ChangedBits<T>(segment, i, segment.length - i));
+}
+
+// Lists the segment's changes after the first `listed`, and returns how many it found.
+template <typename T>
+int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
+  uint32_t* const positions = GrowTo(changes.positions, listed + segment.length + kPositionBatch) + listed;
+  uint32_t* end = positions;
+  int64_t i = 0;
+  for (; i + 64 <= segment.length; i += 64) {
+    end = AppendPositions(ChangedBits<T>(segment, i, 64), segment.position + i, end);
+  }
+  if (i < segment.length) {
+    end = AppendPositions(ChangedBits<T>(segment, i, segment.length - i), segment.position + i, end);
+  }
+
+  const int64_t count = end - positions;
+  std::byte* const differences = GrowTo(changes.differences, (listed + count) * sizeof(T));
+  for (int64_t k = 0; k < count; ++k) {
+    const uint32_t at = positions[k] - segment.position;
+    StoreElement<T>(LoadElement<T>(segment.now, at) - LoadElement<T>(segment.base, at), differences,
+                    listed + k);
+  }
+  return count;
+}
+
+template <typename T>
+int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) {
+  constexpr int64_t kMaxLength = Segment::kMaxBytes / sizeof(T);
+  RunCursor runs(now, base);
+  const int64_t length = runs.length();
+  // The base comes from DRAM, and the hardware prefetcher stops at page ends and between strided rows.
+  RunCursor ahead = runs;
+  for (int64_t skipped = 0; skipped < kMaxLength; skipped += length) {
+    if (!ahead.Next()) break;
+  }
+
+  int64_t count = 0;
+  uint32_t position = 0;
+  do {
+    const std::byte* now_run = now.data + runs.first_offset();
+    const std::byte* base_run = base.data + runs.second_offset();
+    for (int64_t start = 0; start < length; start += kMaxLength) {
+      const int64_t end = std::min(start + kMaxLength, length);
+      const std::byte* upcoming = end == length ? base.data + ahead.second_offset()
+                                                : base_run + std::min(end, length - kMaxLength) * sizeof(T);
+      const Segment segment{now_run + start * sizeof(T), base_run + start * sizeof(T), upcoming, end - start,
+                            position};
+      count += count > limit ? CountChanges<T>(segment) : ListChanges<T>(segment, count, changes);
+      position += segment.length;
+    }
+    ahead.Next();
+  } while (runs.Next());
+
+  changes.width = sizeof(T);
+  changes.count = count > limit ? 0 : count;
+  return count;
+}
+
+}  // namespace weightsync::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

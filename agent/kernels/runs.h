@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "agent/tensor/view.h"
+
+namespace weightsync {
+
+// Walks two views of one extent together, in row-major order, by the longest runs of elements that are
+// contiguous in both. To walk one view, pass it twice. Offsets are in bytes from each view's `data`.
+class RunCursor {
+ public:
+  RunCursor(const ConstView& first, const ConstView& second);
+
+  // In elements. All runs are equally long.
+  int64_t length() const { return length_; }
+  bool single_run() const { return axes_.empty(); }
+  int64_t first_offset() const { return first_offset_; }
+  int64_t second_offset() const { return second_offset_; }
+
+  // After the last run it returns false and is at the first run again.
+  bool Next() {
+    for (Axis& axis : axes_) {
+      if (++axis.index < axis.extent) {
+        first_offset_ += axis.first_stride;
+        second_offset_ += axis.second_stride;
+        return true;
+      }
+      axis.index = 0;
+      first_offset_ -= (axis.extent - 1) * axis.first_stride;
+      second_offset_ -= (axis.extent - 1) * axis.second_stride;
+    }
+    return false;
+  }
+
+  // Where the first view holds run number `run`, wherever the cursor is. Needs more than one run.
+  int64_t FirstOffsetOf(uint32_t run) const {
+    int64_t offset = 0;
+    for (size_t i = 0; i + 1 < axes_.size(); ++i) {
+      const auto extent = static_cast<uint32_t>(axes_[i].extent);
+      offset += run % extent * axes_[i].first_stride;
+      run /= extent;
+    }
+    return offset + run * axes_.back().first_stride;
+  }
+
+ private:
+  struct Axis {
+    int64_t extent;
+    int64_t first_stride;
+    int64_t second_stride;
+    int64_t index = 0;
+  };
+
+  absl::InlinedVector<Axis, 4> axes_;  // Innermost first.
+  int64_t length_ = 1;
+  int64_t first_offset_ = 0;
+  int64_t second_offset_ = 0;
+};
+
+// Kernels::Copy for host memory. The C library's memcpy already picks its instructions at run time.
+void CopyRuns(const View& to, const ConstView& from);
+
+}  // namespace weightsync
