@@ -1,0 +1,42 @@
+set(proto_dir ${CMAKE_CURRENT_SOURCE_DIR}/proto)
+set(generated ${PROJECT_BINARY_DIR}/generated)
+set(protos ${proto_dir}/window.proto ${proto_dir}/peer.proto ${proto_dir}/agent.proto)
+file(MAKE_DIRECTORY ${generated})
+
+set(message_sources ${generated}/window.pb.cc ${generated}/peer.pb.cc ${generated}/agent.pb.cc)
+add_custom_command(
+  OUTPUT ${message_sources} ${generated}/agent.grpc.pb.cc
+  COMMAND protobuf::protoc -I ${proto_dir} --cpp_out ${generated} ${protos}
+  COMMAND protobuf::protoc -I ${proto_dir} --grpc_out ${generated}
+          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${proto_dir}/agent.proto
+  DEPENDS ${protos})
+
+add_library(common_proto ${message_sources})
+target_include_directories(common_proto SYSTEM PUBLIC ${generated})
+target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
+
+add_library(common_grpc ${generated}/agent.grpc.pb.cc)
+target_link_libraries(common_grpc PUBLIC common_proto PkgConfig::grpc)
+
+# The client's module is named by its place in the package, so that it cannot collide with another
+# library's window.proto in protobuf's process-wide registry.
+if(SKBUILD)
+  set(python_root ${generated})
+  install(FILES ${python_root}/weightsync/_proto/window_pb2.py ${python_root}/weightsync/_proto/window_pb2.pyi
+          DESTINATION weightsync/_proto)
+else()
+  set(python_root ${PROJECT_SOURCE_DIR}/client)
+endif()
+add_custom_command(
+  OUTPUT ${python_root}/weightsync/_proto/window_pb2.py
+  COMMAND protobuf::protoc -Iweightsync/_proto=${proto_dir} --python_out ${python_root} --pyi_out ${python_root}
+          weightsync/_proto/window.proto
+  DEPENDS ${proto_dir}/window.proto)
+add_custom_target(python_proto ALL DEPENDS ${python_root}/weightsync/_proto/window_pb2.py)
+
+add_library(common interrupt.cc metrics.cc spec.cc spec_rules.cc status.cc text.cc thread_pool.cc)
+target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
+target_link_libraries(common
+  PUBLIC common_proto absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::statusor absl::str_format
+         absl::synchronization prometheus-cpp::core Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json)

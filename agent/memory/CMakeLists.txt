@@ -1,0 +1,2 @@
+add_library(agent_memory arena.cc ledger.cc)
+target_link_libraries(agent_memory PUBLIC common)

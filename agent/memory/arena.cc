@@ -1,0 +1,42 @@
+#include "agent/memory/arena.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+
+absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes) {
+  bytes = RoundUp(bytes, sysconf(_SC_PAGESIZE));
+  absl::StatusOr<Grant> grant = account.Acquire(tag, owner, bytes);
+  if (!grant.ok()) return grant.status();
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    return BudgetError("the system refused ", HumanBytes(bytes), " for ", owner, ": ", ErrnoText(errno), ".");
+  }
+  // Advice only. Huge pages make the first touch several times faster.
+  madvise(data, bytes, MADV_HUGEPAGE);
+  madvise(data, bytes, MADV_DONTDUMP);
+  return Bytes(static_cast<std::byte*>(data), [bytes, held = *std::move(grant)](std::byte* mapped) mutable {
+    munmap(mapped, bytes);
+    held.reset();
+  });
+}
+
+absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
+  bytes = RoundUp(bytes, kAlignment);
+  if (used_ + bytes > size_) {
+    const int64_t size = std::max(bytes, arena_bytes);
+    absl::StatusOr<Bytes> arena = MapArena(account_, tag_, owner_, size);
+    if (!arena.ok()) return arena.status();
+    arena_ = *std::move(arena);
+    size_ = size;
+    used_ = 0;
+  }
+  used_ += bytes;
+  return Bytes(arena_, arena_.get() + used_ - bytes);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,69 @@
+#include "agent/plan/layout.h"
+
+#include <bit>
+
+#include "agent/plan/piece.h"
+#include "agent/tensor/wire.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+constexpr size_t kMaxDtypeName = 64;
+
+absl::Status CheckShard(const Shard& shard) {
+  if (shard.name.empty() || shard.name.size() > kMaxTensorName) {
+    return LayoutError("a tensor's name has ", shard.name.size(), " bytes; it must have 1 to ", kMaxTensorName, ".");
+  }
+  const auto width = static_cast<unsigned>(shard.dtype.width);
+  if (width > 8 || !std::has_single_bit(width) || shard.dtype.name.size() > kMaxDtypeName) {
+    return LayoutError(shard.name, " has elements of ", width, " bytes; only dtypes of 1, 2, 4 and 8 can be synced.");
+  }
+  if (shard.shape.empty() || shard.shape.size() > kMaxAxes) {
+    return LayoutError(shard.name, " has ", shard.shape.size(), " axes; the limit is ", kMaxAxes, ".");
+  }
+  double bytes = width;
+  for (int64_t length : shard.shape) {
+    bytes *= static_cast<double>(std::max<int64_t>(length, 1));
+    if (length < 0 || length > kMaxAxisLength || bytes > kMaxRankBytes) {
+      return LayoutError(shard.name, " has shape ", ToString(shard.shape), "; the limits are ", kMaxAxisLength,
+                         " elements on an axis and ", HumanBytes(kMaxRankBytes), " in a tensor.");
+    }
+  }
+  if (!Box::Whole(shard.shape).Contains(shard.box)) {
+    return LayoutError("a shard of ", shard.name, " has extent ", ToString(shard.box.extent), " at offset ",
+                       ToString(shard.box.offset), ", which is not inside its shape ", ToString(shard.shape), ".");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
+  if (message.shards_size() > kMaxShards) {
+    return LayoutError("a rank has ", message.shards_size(), " shards; the limit is ", kMaxShards, ".");
+  }
+  Layout layout;
+  layout.shards.reserve(message.shards_size());
+  int64_t bytes = 0;
+  for (const pb::Shard& in : message.shards()) {
+    const Shard& shard = layout.shards.emplace_back(Shard{in.name(),
+                                                          {in.dtype(), static_cast<int>(in.width())},
+                                                          ToDims(in.shape()),
+                                                          {ToDims(in.offset()), ToDims(in.extent())},
+                                                          in.view()});
+    RETURN_IF_ERROR(CheckShard(shard));
+    if (shard.view >= layout.shards.size() || layout.shards[shard.view].box.extent != shard.box.extent ||
+        layout.shards[shard.view].dtype != shard.dtype) {
+      return LayoutError(shard.name, " is said to share its memory with a shard that is not like it.");
+    }
+    bytes += shard.box.elements() * shard.dtype.width;
+    if (bytes > kMaxRankBytes) return LayoutError("a rank holds more than ", HumanBytes(kMaxRankBytes), ".");
+  }
+  layout.hash = HashText(message.SerializeAsString());
+  return layout;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "agent/tensor/box.h"
+#include "window.pb.h"
+
+namespace weightsync {
+
+struct Dtype {
+  std::string name;  // As torch calls it.
+  int width = 0;
+
+  bool operator==(const Dtype&) const = default;
+};
+
+struct Shard {
+  std::string name;
+  Dtype dtype;
+  Dims shape;
+  Box box;
+  uint32_t view = 0;  // The first shard of the layout with the identical view of memory.
+};
+
+// The shards that one rank holds.
+struct Layout {
+  std::vector<Shard> shards;
+  uint64_t hash = 0;
+};
+
+// Checks everything that a client could have got wrong. Fails with a LayoutError.
+absl::StatusOr<Layout> ParseLayout(const pb::Layout& message);
+
+}  // namespace weightsync

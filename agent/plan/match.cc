@@ -1,0 +1,93 @@
+#include "agent/plan/match.h"
+
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "agent/plan/cover.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+bool IsPlainFloat(const Dtype& dtype) {
+  static const Dtype kFloats[] = {{"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}};
+  return std::ranges::find(kFloats, dtype) != std::end(kFloats);
+}
+
+absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
+  if (shard.shape != tensor.shape) {
+    return LayoutError("gives ", shard.name, " the shape ", ToString(shard.shape), ", and the trainer gives it ",
+                       ToString(tensor.shape),
+                       ". A rank that holds part of a tensor must register it as a Shard, with its offset and the "
+                       "whole tensor's shape.");
+  }
+  if (shard.dtype == tensor.dtype || (IsPlainFloat(shard.dtype) && IsPlainFloat(tensor.dtype))) {
+    return absl::OkStatus();
+  }
+  return LayoutError("holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ",
+                     tensor.dtype.name, ". Only 16-, 32- and 64-bit floats are cast",
+                     absl::StartsWith(shard.dtype.name, "float8")
+                         ? "; a cast to an 8-bit float would lose its scales, so that takes the engine's own loader."
+                         : ".");
+}
+
+absl::Status CheckAliases(const TrainerPlan& trainer, const Layout& layout) {
+  absl::flat_hash_map<uint32_t, const Shard*> views;
+  for (const Shard& shard : layout.shards) {
+    if (!trainer.index.contains(shard.name)) continue;
+    const Shard& first = *views.try_emplace(shard.view, &shard).first->second;
+    if (first.box != shard.box) {
+      return LayoutError("holds ", first.name, ToString(first.box), " and ", shard.name, ToString(shard.box),
+                         " in the same memory.");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
+  std::map<std::string, std::vector<Box>> held;
+  std::set<std::string> unknown;
+  std::vector<bool> reached(trainer.tensors.size());
+  for (const auto& layout : replica) {
+    for (const Shard& shard : layout->shards) {
+      const auto found = trainer.index.find(shard.name);
+      if (found == trainer.index.end()) {
+        if (!trainer.Excludes(shard.name)) unknown.insert(shard.name);
+        continue;
+      }
+      RETURN_IF_ERROR(CheckShard(trainer.tensors[found->second], shard));
+      reached[found->second] = true;
+      std::vector<Box>& boxes = held[shard.name];
+      if (shard.box.elements() > 0) boxes.push_back(shard.box);
+    }
+    RETURN_IF_ERROR(CheckAliases(trainer, *layout));
+  }
+
+  std::vector<std::string> lacking;
+  for (size_t i = 0; i < reached.size(); ++i) {
+    if (!reached[i]) lacking.push_back(trainer.tensors[i].name);
+  }
+  if (!unknown.empty()) {
+    return LayoutError("needs ", Listed({unknown.begin(), unknown.end()}), ", which no trainer rank holds.",
+                       Suggestion(*unknown.begin(), lacking),
+                       " Register it on the trainer, or add it to spec.transfer.exclude.");
+  }
+  if (!lacking.empty()) {
+    return LayoutError("has no place for the trainer's ", Listed(lacking),
+                       ". Register it on the engine, or add it to spec.transfer.exclude.");
+  }
+  for (const auto& [name, boxes] : held) {
+    const Dims& shape = trainer.tensors[trainer.index.at(name)].shape;
+    if (const std::optional<Box> gap = FindGap(Box::Whole(shape), boxes)) {
+      return LayoutError("has no place for ", name, ToString(*gap), ", of shape ", ToString(shape),
+                         ". Check the offsets of its shards, and that all its ranks share one replica name.");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace weightsync

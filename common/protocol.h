@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+namespace weightsync {
+
+// Of the window protocol and the messages between agents.
+inline constexpr uint32_t kProtocol = 1;
+inline constexpr char kRelease[] = WEIGHTSYNC_RELEASE;
+
+// The limits on what a client or peer may send. docs/reference.md lists them.
+inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
+inline constexpr int kMaxShards = 1 << 20;
+inline constexpr int kMaxAxes = 8;
+inline constexpr int kMaxTensorName = 1024;
+inline constexpr int kMaxName = 253;
+inline constexpr int kMaxWorldSize = 1 << 16;
+inline constexpr int kMaxConnections = 1024;
+// The last axis has 2^31 distinct fingerprint keys.
+inline constexpr int64_t kMaxAxisLength = int64_t{1} << 31;
+inline constexpr int64_t kMaxRankBytes = int64_t{1} << 42;
+
+}  // namespace weightsync

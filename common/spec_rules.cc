@@ -1,0 +1,59 @@
+#include "common/spec.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+struct Rule {
+  bool (*broken)(const Spec&);
+  const char* message;
+};
+
+constexpr Rule kRules[] = {
+    {[](const Spec& s) { return s.backend == Spec::Backend::kVerl && s.expert_parallel > 1; },
+     "spec.trainer.expertParallel: verl is supported with FSDP2 only, and expert parallelism needs "
+     "backend: miles"},
+    {[](const Spec& s) {
+       return s.backend == Spec::Backend::kVerl && !s.strategy.empty() && s.strategy != "fsdp2";
+     },
+     "spec.trainer.strategy: verl is supported with FSDP2 only; set strategy: fsdp2"},
+    {[](const Spec& s) { return s.backend == Spec::Backend::kTrl && s.strategy == "megatron"; },
+     "spec.trainer.strategy: trl has no Megatron trainer; set strategy: ddp or fsdp2"},
+    {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW && s.mode == Spec::Mode::kFull; },
+     "spec.transfer.detector: AdamW finds deltas, so it needs mode: Delta"},
+    {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW && s.verify_every != 1; },
+     "spec.checker.verifyEvery: only verification catches a change that the AdamW detector missed; set "
+     "verifyEvery: 1"},
+    {[](const Spec& s) { return s.scope == Spec::Scope::kAdapter && s.lora != Spec::Lora::kAdapter; },
+     "spec.checker.scope: Adapter needs spec.lora.mode: Adapter"},
+};
+
+constexpr Rule kUnsupported[] = {
+    {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW; },
+     "spec.transfer.detector: this release has no AdamW detector; use Snapshot"},
+    {[](const Spec& s) { return s.transport == Spec::Transport::kNccl; },
+     "spec.transfer.transport: this release has no NCCL transport; use Auto or Host"},
+    {[](const Spec& s) { return s.lora != Spec::Lora::kNone; },
+     "spec.lora.mode: this release has no LoRA modes; use None, with the same adapter on both sides"},
+    {[](const Spec& s) { return s.audit != Spec::Audit::kNever; },
+     "spec.checker.audit: this release has no audit; use Never"},
+    {[](const Spec& s) {
+       return std::ranges::any_of(s.groups, [](const auto& g) { return g.keep_base == Spec::KeepBase::kAlways; });
+     },
+     "spec.rollouts[].keepBase: this release keeps no base on rollout nodes; use Auto or Never"},
+};
+
+absl::Status FirstBroken(absl::Span<const Rule> rules, const Spec& spec) {
+  for (const Rule& rule : rules) {
+    if (rule.broken(spec)) return SpecError(rule.message, ".");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckRules(const Spec& spec) { return FirstBroken(kRules, spec); }
+
+absl::Status CheckSupported(const Spec& spec) { return FirstBroken(kUnsupported, spec); }
+
+}  // namespace weightsync
