@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 
 #include "agent/kernels/elements.h"
 #include "agent/kernels/kernels.h"
@@ -29,6 +30,37 @@ struct Segment {
   uint32_t position;  // Of its first element.
 };
 
+#if HWY_TARGET != HWY_SCALAR
+template <typename Tag>
+HWY_INLINE hn::Mask<Tag> EqualLanes(Tag tag, const uint8_t* now, const uint8_t* base) {
+  // Loaded as bytes, because a misaligned pointer to a wider type would be undefined behaviour.
+  const hn::Repartition<uint8_t, Tag> bytes;
+  return hn::Eq(hn::BitCast(tag, hn::LoadU(bytes, now)), hn::BitCast(tag, hn::LoadU(bytes, base)));
+}
+
+// Has a lane for each element that one call of EqualBits compares.
+template <typename T>
+using StepTag = hn::CappedTag<std::conditional_t<sizeof(T) == 2, uint8_t, T>, 64>;
+
+template <typename T>
+HWY_INLINE uint64_t EqualBits(const uint8_t* now, const uint8_t* base) {
+  const StepTag<T> tag;
+  uint64_t bits = 0;
+  if constexpr (sizeof(T) == 2) {
+    // Two vectors narrowed into one: on AVX2 a mask of 16-bit lanes takes PEXT, which is slow before Zen 3.
+    const hn::Repartition<T, StepTag<T>> wide;
+    const size_t next = hn::Lanes(tag);
+    const auto low = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now, base)));
+    const auto high = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now + next, base + next)));
+    hn::StoreMaskBits(tag, hn::MaskFromVec(hn::ConcatEven(tag, high, low)),
+                      reinterpret_cast<uint8_t*>(&bits));
+  } else {
+    hn::StoreMaskBits(tag, EqualLanes(tag, now, base), reinterpret_cast<uint8_t*>(&bits));
+  }
+  return bits;
+}
+#endif
+
 // One bit for each of `length` elements from `start` on, set where they differ. At most 64.
 template <typename T>
 HWY_INLINE uint64_t ChangedBits(const Segment& segment, int64_t start, int64_t length) {
@@ -40,17 +72,9 @@ HWY_INLINE uint64_t ChangedBits(const Segment& segment, int64_t start, int64_t l
   uint64_t changed = 0;
   int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
-  const hn::CappedTag<T, 64> tag;
-  // Loaded as bytes, because a misaligned pointer to T would be undefined behaviour.
-  const hn::Repartition<uint8_t, decltype(tag)> bytes;
-  const int64_t step = hn::Lanes(tag);
-  for (; i + step <= length; i += step) {
-    const auto equal = hn::Eq(hn::BitCast(tag, hn::LoadU(bytes, now + i * sizeof(T))),
-                              hn::BitCast(tag, hn::LoadU(bytes, base + i * sizeof(T))));
-    uint64_t bits = 0;
-    hn::StoreMaskBits(tag, equal, reinterpret_cast<uint8_t*>(&bits));
-    changed |= bits << i;
-  }
+  const int64_t step = hn::Lanes(StepTag<T>());
+  for (; i + step <= length; i += step)
+    changed |= EqualBits<T>(now + i * sizeof(T), base + i * sizeof(T)) << i;
   if (i > 0) changed ^= ~uint64_t{0} >> (64 - i);
 #endif
   for (; i < length; ++i) changed |= uint64_t{LoadElement<T>(now, i) != LoadElement<T>(base, i)} << i;
@@ -66,7 +90,8 @@ HWY_INLINE uint32_t* AppendPositions(uint64_t bits, uint32_t position, uint32_t*
   uint32_t* const end = out + std::popcount(bits);
   do {
     for (int i = 0; i < kPositionBatch; ++i) {
-      *out++ = position + std::countr_zero(bits);
+      // With the top bit set the operand is never zero, a case that GCC would branch on.
+      *out++ = position + std::countr_zero(bits | uint64_t{1} << 63);
       bits &= bits - 1;
     }
   } while (bits != 0);

@@ -16,7 +16,6 @@ class RunCursor {
 
   // In elements. All runs are equally long.
   int64_t length() const { return length_; }
-  bool single_run() const { return axes_.empty(); }
   int64_t first_offset() const { return first_offset_; }
   int64_t second_offset() const { return second_offset_; }
 
@@ -33,17 +32,6 @@ class RunCursor {
       second_offset_ -= (axis.extent - 1) * axis.second_stride;
     }
     return false;
-  }
-
-  // Where the first view holds run number `run`, wherever the cursor is. Needs more than one run.
-  int64_t FirstOffsetOf(uint32_t run) const {
-    int64_t offset = 0;
-    for (size_t i = 0; i + 1 < axes_.size(); ++i) {
-      const auto extent = static_cast<uint32_t>(axes_[i].extent);
-      offset += run % extent * axes_[i].first_stride;
-      run /= extent;
-    }
-    return offset + run * axes_.back().first_stride;
   }
 
  private:
