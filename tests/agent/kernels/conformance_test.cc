@@ -1,0 +1,158 @@
+// Every implementation of Kernels against the reference.
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <limits>
+
+#include "agent/kernels/kernels.h"
+#include "tests/agent/kernels/reference.h"
+#include "tests/agent/kernels/test_tensor.h"
+
+namespace weightsync {
+namespace {
+
+// Rows on both sides of every vector, word, segment and tile size, and of the four-row loop.
+std::vector<Dims> Extents() {
+  std::vector<Dims> extents = {{4096},   {4097},    {8300},     {2, 4200},     {5, 2049},    {150, 1},
+                               {70, 67}, {9, 1, 4}, {3, 6, 33}, {7, 2, 1, 65}, {2, 3, 5, 3}, {1, 1, 1, 1}};
+  for (const int64_t columns : {1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 191, 513}) {
+    extents.push_back({columns});
+    extents.push_back({1 + columns % 9, columns});
+  }
+  return extents;
+}
+
+class KernelsTest : public testing::TestWithParam<const Kernels*> {
+ protected:
+  template <typename Check>
+  void ForEachLayout(Check check) {
+    for (const int width : kWidths) {
+      for (const Dims& extent : Extents()) {
+        SCOPED_TRACE(testing::Message() << "width " << width << ", extent " << ToString(extent));
+        check(TestTensor::Scattered(width, extent, random_), TestTensor::Scattered(width, extent, random_));
+      }
+    }
+  }
+
+  const Kernels& kernels_ = *GetParam();
+  Random random_{1};
+};
+
+TEST_P(KernelsTest, FingerprintMatchesTheReference) {
+  ForEachLayout([&](const TestTensor& tensor, const TestTensor&) {
+    const ConstView view = tensor.const_view();
+    Dims origin(view.extent.size());
+    for (int64_t& index : origin) index = random_() % (1 << 30);
+    const uint64_t salt = random_();
+    EXPECT_EQ(kernels_.Fingerprint(view, origin, salt), reference::Fingerprint(view, origin, salt));
+  });
+}
+
+TEST_P(KernelsTest, FingerprintDoesNotOverflowOnTheLargestLanes) {
+  const std::vector<std::byte> ones(5 * 600 * 8, std::byte{0xff});
+  for (const int width : kWidths) {
+    const auto view = ConstView::Dense(ones.data(), width, {5, 600});
+    EXPECT_EQ(kernels_.Fingerprint(view, {0, 0}, 3), reference::Fingerprint(view, {0, 0}, 3));
+  }
+}
+
+TEST_P(KernelsTest, DiffMatchesTheReference) {
+  Changes changes;  // Reused across widths and sizes, as a worker thread does.
+  ForEachLayout([&](TestTensor now, const TestTensor& base) {
+    for (const double density : {1.0, 0.0, 0.02, 0.4}) {
+      Perturb(now.view(), base.const_view(), density, random_);
+      const Changes expected = reference::Diff(now.const_view(), base.const_view());
+      ASSERT_EQ(kernels_.Diff(now.const_view(), base.const_view(), expected.count, changes), expected.count);
+      EXPECT_TRUE(reference::SameChanges(changes, expected)) << "density " << density;
+    }
+  });
+}
+
+TEST_P(KernelsTest, DiffStillCountsPastTheLimit) {
+  ForEachLayout([&](TestTensor now, const TestTensor& base) {
+    Perturb(now.view(), base.const_view(), 0.3, random_);
+    const int64_t count = reference::Diff(now.const_view(), base.const_view()).count;
+    for (const int64_t limit : {int64_t{0}, count / 2}) {
+      Changes changes;
+      EXPECT_EQ(kernels_.Diff(now.const_view(), base.const_view(), limit, changes), count);
+    }
+  });
+}
+
+TEST_P(KernelsTest, DiffStopsListingPastTheLimit) {
+  const TestTensor now(2, {100'000}, random_), base(2, {100'000}, random_);
+  Changes changes;
+  EXPECT_GT(kernels_.Diff(now.const_view(), base.const_view(), 100, changes), 99'000);
+  EXPECT_LT(changes.positions.size(), 10'000);
+}
+
+TEST_P(KernelsTest, DiffComparesFloatsByTheirBits) {
+  std::vector<float> base(100, std::numeric_limits<float>::quiet_NaN());
+  base[3] = 0.0F;
+  std::vector<float> now = base;
+  now[3] = -0.0F;
+  now[40] = std::bit_cast<float>(std::bit_cast<uint32_t>(base[40]) + 1);  // Another NaN.
+  const auto view = [](const std::vector<float>& values) {
+    return ConstView::Dense(reinterpret_cast<const std::byte*>(values.data()), 4, {100});
+  };
+  Changes changes;
+  ASSERT_EQ(kernels_.Diff(view(now), view(base), 100, changes), 2);
+  EXPECT_EQ(changes.positions[0], 3);
+  EXPECT_EQ(changes.positions[1], 40);
+}
+
+TEST_P(KernelsTest, PatchGoesForwardAndBackAndSparesThePadding) {
+  ForEachLayout([&](TestTensor now, TestTensor base) {
+    Perturb(now.view(), base.const_view(), 0.3, random_);
+    const Changes changes = reference::Diff(now.const_view(), base.const_view());
+    const TestTensor original = base;
+    TestTensor expected = base;
+    Perturb(expected.view(), now.const_view(), 0, random_);
+
+    kernels_.Patch(base.view(), changes, Direction::kForward);
+    EXPECT_TRUE(base.memory() == expected.memory());
+    kernels_.Patch(base.view(), changes, Direction::kBackward);
+    EXPECT_TRUE(base.memory() == original.memory());
+  });
+}
+
+TEST_P(KernelsTest, CopySparesThePadding) {
+  ForEachLayout([&](TestTensor to, const TestTensor& from) {
+    TestTensor expected = to;
+    Perturb(expected.view(), from.const_view(), 0, random_);
+    kernels_.Copy(to.view(), from.const_view());
+    EXPECT_TRUE(to.memory() == expected.memory());
+  });
+}
+
+// Computed from docs/formats.md with Python's integers. The reference shares the kernels' keys, so only
+// these pin them. A change here needs a new format version.
+TEST_P(KernelsTest, FingerprintMatchesTheTestVectors) {
+  struct Vector {
+    int width;
+    uint64_t salt;
+    Dims origin;
+    Dims extent;
+    uint64_t fingerprint;
+  };
+  const Vector vectors[] = {
+      {2, 0x0, {0}, {1}, 0x00000852a17744fc},
+      {1, 0x1, {5}, {300}, 0x000045b1ca7246d5},
+      {2, 0x123456789abcdef, {0, 0}, {5, 70}, 0x913a9de460cc7b89},
+      {2, 0x123456789abcdef, {4096, 2000000000}, {5, 70}, 0xaba1d1a3e0c7842d},
+      {4, 0xffffffffffffffff, {1, 2, 3}, {2, 3, 37}, 0xb66107f446581f3a},
+      {8, 0x2a, {7, 0, 1, 9}, {2, 1, 3, 19}, 0xf7037ee19882a8b5},
+  };
+  for (const auto& [width, salt, origin, extent, fingerprint] : vectors) {
+    std::vector<std::byte> bytes(Product(extent) * width);
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>((37 * i + 11) % 251);
+    EXPECT_EQ(kernels_.Fingerprint(ConstView::Dense(bytes.data(), width, extent), origin, salt), fingerprint);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, KernelsTest, testing::ValuesIn(SupportedCpuKernels()),
+                         [](const auto& info) { return info.param->name(); });
+
+}  // namespace
+}  // namespace weightsync
