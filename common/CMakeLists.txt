@@ -15,8 +15,8 @@ add_library(common_proto ${message_sources})
 target_include_directories(common_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
 
-add_library(common_grpc ${generated}/agent.grpc.pb.cc)
-target_link_libraries(common_grpc PUBLIC common_proto PkgConfig::grpc)
+add_library(common_grpc rpc.cc ${generated}/agent.grpc.pb.cc)
+target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc)
 
 # The client's module is named by its place in the package, so that it cannot collide with another
 # library's window.proto in protobuf's process-wide registry.
@@ -34,7 +34,7 @@ add_custom_command(
   DEPENDS ${proto_dir}/window.proto)
 add_custom_target(python_proto ALL DEPENDS ${python_root}/weightsync/_proto/window_pb2.py)
 
-add_library(common interrupt.cc metrics.cc spec.cc spec_rules.cc status.cc text.cc thread_pool.cc)
+add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_rules.cc status.cc text.cc thread_pool.cc)
 target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
 target_link_libraries(common
   PUBLIC common_proto absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::statusor absl::str_format

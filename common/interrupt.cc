@@ -2,9 +2,9 @@
 
 namespace weightsync {
 
-Interrupt::Watch::Watch(Interrupt& interrupt, std::function<void()> wake) : interrupt_(interrupt) {
+Interrupt::Watch::Watch(Interrupt& interrupt, Wake wake) : interrupt_(interrupt) {
   absl::MutexLock lock(&interrupt_.mutex_);
-  if (!interrupt_.status_.ok()) wake();
+  if (!interrupt_.status_.ok()) wake(interrupt_.status_);
   entry_ = interrupt_.watches_.insert(interrupt_.watches_.end(), std::move(wake));
 }
 
@@ -17,7 +17,7 @@ void Interrupt::Raise(const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
   if (!status_.ok()) return;
   status_ = cause;
-  for (const auto& wake : watches_) wake();
+  for (const auto& wake : watches_) wake(cause);
 }
 
 absl::Status Interrupt::status() const {

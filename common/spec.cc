@@ -1,14 +1,13 @@
 #include "common/spec.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/json.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -19,7 +18,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr size_t kMaxSpecBytes = 1 << 20;
-constexpr int kMaxDepth = 32;
 constexpr int64_t kMaxCount = INT32_MAX;
 constexpr absl::Duration kMaxDuration = absl::Hours(24 * 30);
 
@@ -28,7 +26,9 @@ constexpr absl::Duration kMaxDuration = absl::Hours(24 * 30);
 class Field {
  public:
   Field(const Json* value, std::string path, absl::Status& status)
-      : value_(value != nullptr && !value->is_null() ? value : nullptr), path_(std::move(path)), status_(status) {}
+      : value_(value != nullptr && !value->is_null() ? value : nullptr),
+        path_(std::move(path)),
+        status_(status) {}
 
   bool present() const { return value_ != nullptr; }
 
@@ -192,27 +192,10 @@ void ReadChecker(const Field& checker, Spec& spec) {
   checker["keepFailedSnapshot"].Read(spec.keep_failed_snapshot, absl::ZeroDuration());
 }
 
-absl::StatusOr<Json> ParseJson(const std::string& text) {
-  if (text.size() > kMaxSpecBytes) {
-    return SpecError("spec has ", HumanBytes(text.size()), "; the limit is ", HumanBytes(kMaxSpecBytes), ".");
-  }
-  bool too_deep = false;
-  try {
-    Json json = Json::parse(text, [&](int depth, Json::parse_event_t, const Json&) {
-      too_deep |= depth > kMaxDepth;
-      return !too_deep;
-    });
-    if (too_deep) return SpecError("spec is nested more than ", kMaxDepth, " levels deep.");
-    return json;
-  } catch (const Json::exception& error) {
-    return SpecError("spec is not valid JSON: ", absl::CHexEscape(error.what()));
-  }
-}
-
 }  // namespace
 
 absl::StatusOr<Spec> ParseSpec(const std::string& text) {
-  const absl::StatusOr<Json> json = ParseJson(text);
+  const absl::StatusOr<Json> json = ParseJson(text, "spec", kMaxSpecBytes);
   if (!json.ok()) return json.status();
   absl::Status status;
   const Field root(&*json, "spec", status);
@@ -231,8 +214,9 @@ absl::StatusOr<Spec> ParseSpec(const std::string& text) {
 
 absl::StatusOr<int64_t> ParseQuantity(const std::string& text) {
   static constexpr std::pair<const char*, double> kSuffixes[] = {
-      {"Ki", 0x1p10}, {"Mi", 0x1p20}, {"Gi", 0x1p30}, {"Ti", 0x1p40}, {"Pi", 0x1p50}, {"Ei", 0x1p60}, {"k", 1e3},
-      {"M", 1e6},     {"G", 1e9},     {"T", 1e12},    {"P", 1e15},    {"E", 1e18},    {"", 1}};
+      {"Ki", 0x1p10}, {"Mi", 0x1p20}, {"Gi", 0x1p30}, {"Ti", 0x1p40}, {"Pi", 0x1p50},
+      {"Ei", 0x1p60}, {"k", 1e3},     {"M", 1e6},     {"G", 1e9},     {"T", 1e12},
+      {"P", 1e15},    {"E", 1e18},    {"", 1}};
   for (const auto& [suffix, scale] : kSuffixes) {
     absl::string_view digits = text;
     double number = 0;
@@ -240,7 +224,8 @@ absl::StatusOr<int64_t> ParseQuantity(const std::string& text) {
         !absl::SimpleAtod(digits, &number)) {
       continue;
     }
-    if (number * scale >= 1 && number * scale <= 0x1p62) return static_cast<int64_t>(std::ceil(number * scale));
+    if (number * scale >= 1 && number * scale <= 0x1p62)
+      return static_cast<int64_t>(std::ceil(number * scale));
   }
   return SpecError(Quoted(text), " is not a positive quantity of bytes, such as \"64Gi\".");
 }

@@ -38,7 +38,8 @@ constexpr Rule kUnsupported[] = {
     {[](const Spec& s) { return s.audit != Spec::Audit::kNever; },
      "spec.checker.audit: this release has no audit; use Never"},
     {[](const Spec& s) {
-       return std::ranges::any_of(s.groups, [](const auto& g) { return g.keep_base == Spec::KeepBase::kAlways; });
+       return std::ranges::any_of(s.groups,
+                                  [](const auto& g) { return g.keep_base == Spec::KeepBase::kAlways; });
      },
      "spec.rollouts[].keepBase: this release keeps no base on rollout nodes; use Auto or Never"},
 };

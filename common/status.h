@@ -5,11 +5,11 @@
 #include "absl/strings/str_cat.h"
 #include "window.pb.h"
 
-#define RETURN_IF_ERROR(expression)                                  \
-  do {                                                               \
-    if (absl::Status failed_ = (expression); !failed_.ok()) {        \
-      return failed_;                                                \
-    }                                                                \
+#define RETURN_IF_ERROR(expression)                           \
+  do {                                                        \
+    if (absl::Status failed_ = (expression); !failed_.ok()) { \
+      return failed_;                                         \
+    }                                                         \
   } while (false)
 
 namespace weightsync {

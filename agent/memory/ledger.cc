@@ -22,13 +22,15 @@ void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
   }
 }
 
-absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const std::string& owner, int64_t bytes) {
+absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const std::string& owner,
+                                      int64_t bytes) {
   absl::MutexLock lock(&mutex_);
   const bool over_sync = bytes > SyncHeadroom(sync);
   if (over_sync || bytes > limit_ - total_) {
-    return BudgetError(owner, " needs ", HumanBytes(bytes), " of host memory (", ToString(tag), "), which would pass ",
-                       over_sync ? "spec.hostMemory.limit, " : "the agent's --memory-limit, ",
-                       HumanBytes(over_sync ? limits_.at(sync) : limit_), ". Holders: ", Holders(sync, !over_sync), ".");
+    return BudgetError(
+        owner, " needs ", HumanBytes(bytes), " of host memory (", ToString(tag), "), which would pass ",
+        over_sync ? "spec.hostMemory.limit, " : "the agent's --memory-limit, ",
+        HumanBytes(over_sync ? limits_.at(sync) : limit_), ". Holders: ", Holders(sync, !over_sync), ".");
   }
   const auto entry = held_.try_emplace({sync, tag, owner}).first;
   entry->second += bytes;

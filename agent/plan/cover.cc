@@ -26,7 +26,8 @@ std::vector<Part> Disjoint(const std::vector<Box>& boxes) {
   std::vector<const Box*> open;
   for (size_t index : order) {
     const Box& box = boxes[index];
-    std::erase_if(open, [&](const Box* other) { return other->offset[0] + other->extent[0] <= box.offset[0]; });
+    std::erase_if(open,
+                  [&](const Box* other) { return other->offset[0] + other->extent[0] <= box.offset[0]; });
     std::vector<Box> fresh = {box};
     for (const Box* other : open) {
       if (Intersect(box, *other)) Remove(fresh, *other);

@@ -15,11 +15,13 @@ constexpr size_t kMaxDtypeName = 64;
 
 absl::Status CheckShard(const Shard& shard) {
   if (shard.name.empty() || shard.name.size() > kMaxTensorName) {
-    return LayoutError("a tensor's name has ", shard.name.size(), " bytes; it must have 1 to ", kMaxTensorName, ".");
+    return LayoutError("a tensor's name has ", shard.name.size(), " bytes; it must have 1 to ",
+                       kMaxTensorName, ".");
   }
   const auto width = static_cast<unsigned>(shard.dtype.width);
   if (width > 8 || !std::has_single_bit(width) || shard.dtype.name.size() > kMaxDtypeName) {
-    return LayoutError(shard.name, " has elements of ", width, " bytes; only dtypes of 1, 2, 4 and 8 can be synced.");
+    return LayoutError(shard.name, " has elements of ", width,
+                       " bytes; only dtypes of 1, 2, 4 and 8 can be synced.");
   }
   if (shard.shape.empty() || shard.shape.size() > kMaxAxes) {
     return LayoutError(shard.name, " has ", shard.shape.size(), " axes; the limit is ", kMaxAxes, ".");
@@ -28,13 +30,15 @@ absl::Status CheckShard(const Shard& shard) {
   for (int64_t length : shard.shape) {
     bytes *= static_cast<double>(std::max<int64_t>(length, 1));
     if (length < 0 || length > kMaxAxisLength || bytes > kMaxRankBytes) {
-      return LayoutError(shard.name, " has shape ", ToString(shard.shape), "; the limits are ", kMaxAxisLength,
-                         " elements on an axis and ", HumanBytes(kMaxRankBytes), " in a tensor.");
+      return LayoutError(shard.name, " has shape ", ToString(shard.shape), "; the limits are ",
+                         kMaxAxisLength, " elements on an axis and ", HumanBytes(kMaxRankBytes),
+                         " in a tensor.");
     }
   }
   if (!Box::Whole(shard.shape).Contains(shard.box)) {
     return LayoutError("a shard of ", shard.name, " has extent ", ToString(shard.box.extent), " at offset ",
-                       ToString(shard.box.offset), ", which is not inside its shape ", ToString(shard.shape), ".");
+                       ToString(shard.box.offset), ", which is not inside its shape ", ToString(shard.shape),
+                       ".");
   }
   return absl::OkStatus();
 }

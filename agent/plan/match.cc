@@ -18,19 +18,21 @@ bool IsPlainFloat(const Dtype& dtype) {
 
 absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
   if (shard.shape != tensor.shape) {
-    return LayoutError("gives ", shard.name, " the shape ", ToString(shard.shape), ", and the trainer gives it ",
-                       ToString(tensor.shape),
-                       ". A rank that holds part of a tensor must register it as a Shard, with its offset and the "
-                       "whole tensor's shape.");
+    return LayoutError(
+        "gives ", shard.name, " the shape ", ToString(shard.shape), ", and the trainer gives it ",
+        ToString(tensor.shape),
+        ". A rank that holds part of a tensor must register it as a Shard, with its offset and the "
+        "whole tensor's shape.");
   }
   if (shard.dtype == tensor.dtype || (IsPlainFloat(shard.dtype) && IsPlainFloat(tensor.dtype))) {
     return absl::OkStatus();
   }
-  return LayoutError("holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ",
-                     tensor.dtype.name, ". Only 16-, 32- and 64-bit floats are cast",
-                     absl::StartsWith(shard.dtype.name, "float8")
-                         ? "; a cast to an 8-bit float would lose its scales, so that takes the engine's own loader."
-                         : ".");
+  return LayoutError(
+      "holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ", tensor.dtype.name,
+      ". Only 16-, 32- and 64-bit floats are cast",
+      absl::StartsWith(shard.dtype.name, "float8")
+          ? "; a cast to an 8-bit float would lose its scales, so that takes the engine's own loader."
+          : ".");
 }
 
 absl::Status CheckAliases(const TrainerPlan& trainer, const Layout& layout) {

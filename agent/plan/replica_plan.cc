@@ -31,7 +31,8 @@ void AddRoutes(const TrainerPlan& trainer, const Layout& layout, ReplicaPlan& pl
       }
     }
   }
-  std::ranges::stable_sort(routes, {}, [](const auto& route) { return std::pair(route.tensor, route.block->turn); });
+  std::ranges::stable_sort(routes, {},
+                           [](const auto& route) { return std::pair(route.tensor, route.block->turn); });
 }
 
 }  // namespace
@@ -43,7 +44,8 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, const Layout
   return plan;
 }
 
-std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer, const std::vector<const ReplicaPlan*>& replicas) {
+std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer,
+                                        const std::vector<const ReplicaPlan*>& replicas) {
   std::map<std::pair<size_t, std::string>, const std::vector<Block>*> wanted;
   for (const ReplicaPlan* replica : replicas) {
     for (const auto& [key, blocks] : replica->blocks) wanted.emplace(key, &blocks);
@@ -71,7 +73,8 @@ std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer, const std::v
   for (const ReplicaPlan* replica : replicas) {
     for (const auto& routes : replica->ranks) {
       for (const ReplicaPlan::Route& route : routes) {
-        if (pieces.insert(route.piece.id).second) *by_key[route.piece.block]->add_pieces() = route.piece.ToMessage();
+        if (pieces.insert(route.piece.id).second)
+          *by_key[route.piece.block]->add_pieces() = route.piece.ToMessage();
       }
     }
   }

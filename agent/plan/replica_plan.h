@@ -40,7 +40,8 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, const Layout
 
 // For each trainer rank, the blocks and pieces that serve all of `replicas`. With no replica, the blocks
 // are in the trainer's own dtypes.
-std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer, const std::vector<const ReplicaPlan*>& replicas);
+std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer,
+                                        const std::vector<const ReplicaPlan*>& replicas);
 
 // `nodes` has the address of each trainer rank's agent.
 pb::SinkPlan PlanSink(const ReplicaPlan& replica, size_t rank, const std::vector<std::string>& nodes);

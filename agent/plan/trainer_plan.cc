@@ -23,11 +23,12 @@ struct Named {
 absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t rank) {
   if (shard.shape != named.first->shape) {
     return LayoutError("trainer rank ", named.first_rank, " gives ", shard.name, " the shape ",
-                       ToString(named.first->shape), ", and rank ", rank, " gives it ", ToString(shard.shape), ".");
+                       ToString(named.first->shape), ", and rank ", rank, " gives it ", ToString(shard.shape),
+                       ".");
   }
   if (shard.dtype != named.first->dtype) {
-    return LayoutError("trainer rank ", named.first_rank, " holds ", shard.name, " in ", named.first->dtype.name,
-                       ", and rank ", rank, " holds it in ", shard.dtype.name, ".");
+    return LayoutError("trainer rank ", named.first_rank, " holds ", shard.name, " in ",
+                       named.first->dtype.name, ", and rank ", rank, " holds it in ", shard.dtype.name, ".");
   }
   return absl::OkStatus();
 }
@@ -71,7 +72,8 @@ absl::StatusOr<CanonicalTensor> Assemble(const Named& named, const Layouts& layo
   }
   CanonicalTensor tensor{named.first->name, named.first->shape, named.first->dtype};
   if (const std::optional<Box> gap = FindGap(Box::Whole(tensor.shape), boxes)) {
-    return LayoutError("no trainer rank holds ", tensor.name, ToString(*gap), ", of shape ", ToString(tensor.shape),
+    return LayoutError("no trainer rank holds ", tensor.name, ToString(*gap), ", of shape ",
+                       ToString(tensor.shape),
                        ". Check the offsets of its shards, and that every rank registers its part.");
   }
   for (Part& part : Disjoint(boxes)) tensor.holdings.push_back({std::move(part.box), holders[part.of]});
@@ -94,8 +96,8 @@ std::vector<Block> CanonicalTensor::Blocks(const Dtype& as) const {
 }
 
 bool TrainerPlan::Excludes(const std::string& name) const {
-  return std::ranges::any_of(exclude,
-                             [&](const std::string& glob) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
+  return std::ranges::any_of(
+      exclude, [&](const std::string& glob) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
 }
 
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude) {
@@ -111,7 +113,8 @@ absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vecto
     if (place == plan.tensors.size()) plan.tensors.push_back(*std::move(tensor));
   }
   if (plan.tensors.empty()) {
-    return LayoutError("the trainer has no tensor to sync", exclude.empty() ? "." : " outside spec.transfer.exclude.");
+    return LayoutError("the trainer has no tensor to sync",
+                       exclude.empty() ? "." : " outside spec.transfer.exclude.");
   }
   return plan;
 }

@@ -5,7 +5,9 @@
 
 namespace weightsync {
 
-inline Dims ToDims(const google::protobuf::RepeatedField<int64_t>& field) { return {field.begin(), field.end()}; }
+inline Dims ToDims(const google::protobuf::RepeatedField<int64_t>& field) {
+  return {field.begin(), field.end()};
+}
 
 inline Box FromProto(const pb::Box& box) { return {ToDims(box.offset()), ToDims(box.extent())}; }
 

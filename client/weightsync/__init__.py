@@ -1,6 +1,25 @@
 """Fast, verified weight updates from RL trainers to rollout engines."""
 
+from weightsync.cluster import local
 from weightsync.errors import BudgetError, CheckError, Error, LayoutError, SpecError, Timeout, Unavailable
+from weightsync.publisher import Publisher
+from weightsync.report import Report
 from weightsync.shard import Shard
+from weightsync.subscriber import Subscriber
+from weightsync.version import __version__
 
-__all__ = ["BudgetError", "CheckError", "Error", "LayoutError", "Shard", "SpecError", "Timeout", "Unavailable"]
+__all__ = [
+    "BudgetError",
+    "CheckError",
+    "Error",
+    "LayoutError",
+    "Publisher",
+    "Report",
+    "Shard",
+    "SpecError",
+    "Subscriber",
+    "Timeout",
+    "Unavailable",
+    "__version__",
+    "local",
+]

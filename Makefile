@@ -1,0 +1,67 @@
+# Each target installs what it lacks: Debian packages on the machine, Python packages in .venv/.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := .venv/bin
+LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+CXX_FILES = $(shell find agent common tests -name '*.cc' -o -name '*.h')
+
+.PHONY: build demo test test-cpp test-python bench lint format agent sanitized tools clean
+.NOTPARALLEL:
+
+build: agent .venv/installed
+
+demo: build
+	$(BIN)/weightsync demo $(ARGS)
+
+test: lint test-cpp test-python
+
+# Optimised, as it ships, and again under ASan and UBSan.
+test-cpp: agent sanitized
+	cmake --build build -j $(JOBS)
+	ctest --test-dir build --output-on-failure -j $(JOBS)
+	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+
+# The tests that need no other process of torch run again on the sanitized agent.
+test-python: build sanitized
+	$(BIN)/pytest -q $(ARGS)
+	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) $(BIN)/pytest -q -m sanitized
+
+bench: build
+	scripts/install-system-packages bench
+	$(BIN)/python -m bench $(ARGS)
+
+lint: build tools
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 scripts/tidy
+
+format: .venv/installed tools
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+agent:
+	scripts/install-system-packages build
+	test -f build/build.ninja || cmake -S . -B build -G Ninja $(LAUNCHER)
+	cmake --build build -j $(JOBS) --target weightsync-agent python_proto
+
+sanitized: agent
+	test -f build/sanitize/build.ninja || cmake -S . -B build/sanitize -G Ninja $(LAUNCHER) \
+	  -DWEIGHTSYNC_SANITIZE=address,undefined -DWEIGHTSYNC_VBMI2=ON -DCMAKE_CXX_FLAGS_RELEASE='-DNDEBUG -g1'
+	cmake --build build/sanitize -j $(JOBS)
+
+tools:
+	scripts/install-system-packages test
+
+# The package is editable, and takes its agent from build/.
+.venv/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]' --config-setting wheel.cmake=false
+	touch $@
+
+clean:
+	rm -rf build client/weightsync/bin client/weightsync/_proto/*_pb2.py*

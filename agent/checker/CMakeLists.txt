@@ -1,0 +1,2 @@
+add_library(agent_checker verifier.cc)
+target_link_libraries(agent_checker PUBLIC agent_kernels agent_window)

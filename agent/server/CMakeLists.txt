@@ -1,0 +1,18 @@
+add_library(agent_server
+  configure.cc coordinator_host.cc endpoint.cc http_server.cc peer_server.cc rank_server.cc saved_state.cc
+  serve.cc session.cc syncs.cc)
+target_link_libraries(agent_server
+  PUBLIC agent_sync agent_transport spdlog::spdlog
+  PRIVATE PkgConfig::httplib nlohmann_json::nlohmann_json)
+
+add_executable(weightsync-agent main.cc)
+target_link_libraries(weightsync-agent PRIVATE agent_server CLI11::CLI11)
+
+# weightsync.local() finds the agent inside the Python package.
+if(SKBUILD)
+  install(TARGETS weightsync-agent DESTINATION weightsync/bin)
+elseif(NOT WEIGHTSYNC_SANITIZE)
+  set(package_bin ${PROJECT_SOURCE_DIR}/client/weightsync/bin)
+  file(MAKE_DIRECTORY ${package_bin})
+  file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weightsync-agent ${package_bin}/weightsync-agent SYMBOLIC)
+endif()

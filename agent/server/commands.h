@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace weightsync {
+
+struct ServeOptions {
+  std::string socket = "/run/weightsync/agent.sock";
+  std::string listen = "127.0.0.1:7410";
+  std::string metrics_listen = "127.0.0.1:7411";
+  std::string state_dir;
+  std::string memory_limit;
+  int threads = 0;
+  int parent = 0;
+};
+
+// Runs the agent until SIGTERM or SIGINT, or until its parent has gone.
+absl::Status Serve(const ServeOptions& options);
+
+struct ConfigureOptions {
+  std::vector<std::string> agents;
+  std::string file = "-";
+  uint64_t generation = 0;
+};
+
+// Sends the agents a JSON object of specs by sync name. The first agent coordinates them all.
+absl::Status Configure(const ConfigureOptions& options);
+
+}  // namespace weightsync

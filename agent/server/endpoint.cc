@@ -1,0 +1,27 @@
+#include "agent/server/endpoint.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+
+absl::StatusOr<HostPort> HostPort::Parse(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  HostPort parsed{text.substr(0, colon)};
+  if (parsed.host.starts_with('[') && parsed.host.ends_with(']'))
+    parsed.host = parsed.host.substr(1, parsed.host.size() - 2);
+  if (colon == std::string::npos || parsed.host.empty() ||
+      parsed.host.find_first_of("/?#@[] ") != std::string::npos ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &parsed.port) || parsed.port < 0 || parsed.port > 65535) {
+    return SpecError(Quoted(text), " is not an address of the form host:port.");
+  }
+  return parsed;
+}
+
+std::string HostPort::ToString() const {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
+}
+
+}  // namespace weightsync

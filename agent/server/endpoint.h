@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace weightsync {
+
+struct HostPort {
+  // "host:port" or "[v6]:port". Port 0 asks for any free one.
+  static absl::StatusOr<HostPort> Parse(const std::string& text);
+  std::string ToString() const;
+
+  std::string host;
+  int port = 0;
+};
+
+// A server that runs until it is destroyed.
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+  // With the port that it was really given.
+  virtual std::string address() const = 0;
+};
+
+}  // namespace weightsync

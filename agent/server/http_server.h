@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "agent/server/endpoint.h"
+
+namespace weightsync {
+
+// /metrics, /healthz and /readyz.
+absl::StatusOr<std::unique_ptr<Endpoint>> ServeHttp(const HostPort& listen,
+                                                    std::function<std::string()> metrics,
+                                                    std::function<bool()> ready);
+
+}  // namespace weightsync

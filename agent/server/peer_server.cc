@@ -1,0 +1,106 @@
+#include "agent/server/peer_server.h"
+
+#include "agent.grpc.pb.h"
+#include "agent/server/syncs.h"
+#include "common/protocol.h"
+#include "common/rpc.h"
+
+namespace weightsync {
+namespace {
+
+class PeerServer final : public Endpoint, public pb::Agent::Service {
+ public:
+  PeerServer(HostPort listen, Syncs& syncs) : bound_(std::move(listen)), syncs_(syncs) {
+    grpc::ServerBuilder builder;
+    ConfigureServer(builder);
+    builder.AddListeningPort(bound_.ToString(), grpc::InsecureServerCredentials(), &bound_.port);
+    builder.RegisterService(this);
+    server_ = builder.BuildAndStart();
+  }
+
+  ~PeerServer() override {
+    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
+  }
+
+  bool started() const { return server_ != nullptr; }
+  std::string address() const override { return bound_.ToString(); }
+
+  grpc::Status Configure(grpc::ServerContext*, const pb::Configuration* request, pb::Configured*) override {
+    return ToGrpc(syncs_.Configure(*request));
+  }
+
+  grpc::Status Attend(grpc::ServerContext* context,
+                      grpc::ServerReaderWriter<pb::Directive, pb::Event>* stream) override {
+    pb::Event first;
+    if (!stream->Read(&first) || !first.has_hello())
+      return ToGrpc(Unavailable("a link must begin with a hello."));
+    if (first.hello().protocol() != kProtocol) {
+      return ToGrpc(Unavailable("it speaks protocol ", kProtocol, ", and this node speaks ",
+                                first.hello().protocol(), "."));
+    }
+    const auto found = syncs_.FindCoordinator(first.hello().sync());
+    if (!found.ok()) return ToGrpc(found.status());
+    CoordinatorHost& coordinator = **found;
+    Queue<pb::Directive> directives;
+    const LinkId link = coordinator.Attach(first.hello(), directives);
+    Converse<pb::Event>(
+        *stream, directives, [&](pb::Event&& event) { coordinator.Handle(link, event); },
+        [&] { context->TryCancel(); });
+    coordinator.Detach(link);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Describe(grpc::ServerContext* context, const pb::DescribeRequest* request,
+                        pb::Description* response) override {
+    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+      absl::StatusOr<pb::Description> description = node.origin().Describe(*request, wait);
+      if (description.ok()) response->Swap(&*description);
+      return description.status();
+    });
+  }
+
+  grpc::Status Fetch(grpc::ServerContext* context, const pb::FetchRequest* request,
+                     grpc::ServerWriter<pb::Parcel>* writer) override {
+    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+      return node.origin().Fetch(*request, wait, Sender(node, *context, *writer));
+    });
+  }
+
+  grpc::Status Feed(grpc::ServerContext* context, const pb::FeedRequest* request,
+                    grpc::ServerWriter<pb::Parcel>* writer) override {
+    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+      return node.origin().Feed(*request, wait, Sender(node, *context, *writer));
+    });
+  }
+
+ private:
+  grpc::Status WithNode(const grpc::ServerContext& context, const std::string& sync,
+                        const std::function<absl::Status(Node&, const Wait&)>& serve) {
+    const absl::StatusOr<std::shared_ptr<Node>> node = syncs_.FindNode(sync);
+    if (!node.ok()) return ToGrpc(Unavailable(node.status().message()));
+    return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
+  }
+
+  static ParcelHandler Sender(Node& node, grpc::ServerContext& context,
+                              grpc::ServerWriter<pb::Parcel>& writer) {
+    return node.stats().Metered("sent", [&](pb::Parcel&& parcel) {
+      const bool idle = parcel.deliveries().empty() && parcel.version() == 0;
+      const bool there = idle ? !context.IsCancelled() : writer.Write(parcel);
+      return there ? absl::OkStatus() : absl::CancelledError("the receiver has gone.");
+    });
+  }
+
+  HostPort bound_;
+  Syncs& syncs_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, Syncs& syncs) {
+  auto server = std::make_unique<PeerServer>(listen, syncs);
+  if (!server->started()) return Unavailable("cannot listen on ", listen.ToString(), " (--listen).");
+  return server;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,113 @@
+#include "agent/server/saved_state.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "agent/window/descriptor.h"
+
+namespace weightsync {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+constexpr int kFormat = 1;
+// Versions may skip, so a bound is saved ahead of them, and few publishes wait for the disk.
+constexpr uint64_t kVersionsAhead = 100;
+
+absl::Status ReplaceFile(const fs::path& path, const std::string& text) {
+  const fs::path draft = path.string() + ".new";
+  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  const Descriptor folder(file.valid() ? open(path.parent_path().c_str(), O_RDONLY | O_CLOEXEC) : -1);
+  if (!folder.valid() || write(file.get(), text.data(), text.size()) != std::ssize(text) ||
+      fsync(file.get()) != 0 || rename(draft.c_str(), path.c_str()) != 0 || fsync(folder.get()) != 0) {
+    return Unavailable("cannot write ", path.string(), ": ", ErrnoText(errno), ".");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SavedState>> SavedState::Open(const fs::path& folder) {
+  auto state = std::make_unique<SavedState>();
+  if (folder.empty()) return state;
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) return Unavailable("cannot create ", folder.string(), ": ", error.message(), ".");
+  state->file_ = folder / "state.json";
+  absl::MutexLock lock(&state->mutex_);
+  if (fs::exists(state->file_, error)) RETURN_IF_ERROR(state->Read());
+  return state;
+}
+
+absl::Status SavedState::Read() {
+  try {
+    const Json json = Json::parse(std::ifstream(file_));
+    if (json.at("format") != kFormat) {
+      return Unavailable(file_.string(), " has format ", json.at("format").dump(),
+                         ", and this agent reads format ", kFormat, ".");
+    }
+    configuration_.set_generation(json.at("generation").get<uint64_t>());
+    configuration_.set_node(json.at("node").get<std::string>());
+    for (const auto& [name, saved] : json.at("syncs").items()) {
+      pb::SyncConfiguration& sync = (*configuration_.mutable_syncs())[name];
+      sync.set_spec(saved.at("spec").get<std::string>());
+      sync.set_coordinator(saved.at("coordinator").get<std::string>());
+      versions_[name].seen = versions_[name].saved = saved.at("versionBound").get<uint64_t>();
+    }
+  } catch (const Json::exception& error) {
+    return Unavailable("cannot read ", file_.string(), ": ", error.what());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SavedState::Write(const pb::Configuration& configuration) const {
+  if (file_.empty()) return absl::OkStatus();
+  Json json = {{"format", kFormat},
+               {"generation", configuration.generation()},
+               {"node", configuration.node()},
+               {"syncs", Json::object()}};
+  for (const auto& [name, sync] : configuration.syncs()) {
+    const auto versions = versions_.find(name);
+    json["syncs"][name] = {{"spec", sync.spec()},
+                           {"coordinator", sync.coordinator()},
+                           {"versionBound", versions == versions_.end() ? 0 : versions->second.saved}};
+  }
+  return ReplaceFile(file_, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+pb::Configuration SavedState::configuration() const {
+  absl::MutexLock lock(&mutex_);
+  return configuration_;
+}
+
+absl::Status SavedState::Save(const pb::Configuration& configuration) {
+  absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(Write(configuration));
+  configuration_ = configuration;
+  std::erase_if(versions_, [&](const auto& entry) { return !configuration.syncs().contains(entry.first); });
+  return absl::OkStatus();
+}
+
+uint64_t SavedState::Highest(const std::string& sync) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = versions_.find(sync);
+  return found == versions_.end() ? 0 : found->second.seen;
+}
+
+void SavedState::Note(const std::string& sync, uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  if (!configuration_.syncs().contains(sync)) return;
+  Versions& versions = versions_[sync];
+  versions.seen = std::max(versions.seen, version);
+  if (version <= versions.saved) return;
+  versions.saved = version + kVersionsAhead;
+  // A full disk must not stop training. The sync's other agents know the version too.
+  if (const absl::Status written = Write(configuration_); !written.ok())
+    spdlog::error("{}", std::string(written.message()));
+}
+
+}  // namespace weightsync

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "agent.pb.h"
+#include "agent/sync/node.h"
+
+namespace weightsync {
+
+// All that an agent keeps across a restart: its last configuration, and how high each sync's versions
+// have gone. docs/formats.md gives the file. Thread-safe.
+class SavedState final : public VersionRecord {
+ public:
+  // With an empty `folder`, nothing is read or written.
+  static absl::StatusOr<std::unique_ptr<SavedState>> Open(const std::filesystem::path& folder);
+
+  pb::Configuration configuration() const;
+  absl::Status Save(const pb::Configuration& configuration);
+
+  uint64_t Highest(const std::string& sync) const override;
+  void Note(const std::string& sync, uint64_t version) override;
+
+ private:
+  struct Versions {
+    uint64_t seen = 0;
+    uint64_t saved = 0;
+  };
+
+  absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Write(const pb::Configuration& configuration) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  std::filesystem::path file_;
+  mutable absl::Mutex mutex_;
+  pb::Configuration configuration_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Versions> versions_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync

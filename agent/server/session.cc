@@ -1,0 +1,98 @@
+#include "agent/server/session.h"
+
+#include <spdlog/spdlog.h>
+
+#include <atomic>
+
+#include "agent/server/syncs.h"
+#include "agent/sync/rank.h"
+#include "common/protocol.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+constexpr std::chrono::seconds kHandshakeTimeout(30);
+
+absl::StatusOr<pb::Join> Handshake(Channel& channel) {
+  const Time deadline = Clock::now() + kHandshakeTimeout;
+  absl::StatusOr<pb::ToAgent> message = channel.Receive(deadline);
+  if (!message.ok()) return message.status();
+  if (!message->has_hello()) return Unavailable("the client's first message is not a hello.");
+  if (const pb::Hello& hello = message->hello(); hello.protocol() != kProtocol) {
+    return Unavailable("the client (release ", Quoted(hello.release().substr(0, 64)), ") speaks protocol ",
+                       hello.protocol(), ", and the agent (release ", Quoted(kRelease), ") speaks protocol ",
+                       kProtocol, ". Upgrade the older one.");
+  }
+  pb::ToRank welcome;
+  welcome.mutable_welcome()->set_protocol(kProtocol);
+  welcome.mutable_welcome()->set_release(kRelease);
+  channel.Send(welcome);
+
+  message = channel.Receive(deadline);
+  if (!message.ok()) return message.status();
+  if (!message->has_join()) return Unavailable("the client's second message is not a join.");
+  return std::move(*message->mutable_join());
+}
+
+// Reads on this thread while the calls run on another, so that a client's death is seen at once.
+absl::Status Converse(Channel& channel, Rank& rank) {
+  Queue<pb::Call> calls;
+  // A client may send its next call before the thread is back from answering the last.
+  std::atomic<int> unanswered = 0;
+  const std::jthread caller([&] {
+    while (const std::optional<pb::Call> call = calls.Pop()) {
+      if (!rank.Answer(*call)) return channel.StopReceiving();
+      --unanswered;
+    }
+  });
+
+  absl::Status status;
+  bool serving = false;
+  while (status.ok()) {
+    absl::StatusOr<pb::ToAgent> message = channel.Receive();
+    if (!message.ok()) {
+      status = message.status();
+    } else if (message->has_ack()) {
+      status = rank.pump().Acknowledge(message->ack());
+    } else if (message->has_stop()) {
+      if (std::exchange(serving, false)) rank.StopServing();
+    } else if (message->has_call() && !serving && ++unanswered <= 2) {
+      serving = message->call().kind() == pb::Call::SERVE;
+      calls.Push(std::move(*message->mutable_call()));
+    } else {
+      status = Unavailable("the client sent a message out of turn.");
+    }
+  }
+  rank.Abandon(status);
+  calls.Close();
+  return status;
+}
+
+absl::Status Serve(const std::shared_ptr<Channel>& channel, const Syncs& syncs) {
+  absl::StatusOr<pb::Join> join = Handshake(*channel);
+  if (!join.ok()) return join.status();
+  const absl::StatusOr<std::shared_ptr<Node>> node = syncs.FindNode(join->sync());
+  if (!node.ok()) return node.status();
+  const absl::StatusOr<std::unique_ptr<Rank>> rank = Rank::Join(*node, channel, *std::move(join));
+  if (!rank.ok()) return rank.status();
+
+  pb::ToRank joined;
+  *joined.mutable_joined() = (*rank)->Greeting();
+  channel->Send(joined, (*rank)->pump().window().descriptor());
+  const Interrupt::Watch closing((*node)->closing(), [&](const absl::Status&) { channel->StopReceiving(); });
+  return Converse(*channel, **rank);
+}
+
+}  // namespace
+
+void RunSession(const std::shared_ptr<Channel>& channel, const Syncs& syncs) {
+  const absl::Status status = Serve(channel, syncs);
+  if (!absl::IsCancelled(status)) {
+    spdlog::info("refused a client: {}", std::string(status.message()));
+    channel->SendFailure(status);
+  }
+  channel->Shutdown();
+}
+
+}  // namespace weightsync

@@ -1,0 +1,102 @@
+#include "agent/store/frame_log.h"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+
+namespace weightsync {
+namespace {
+
+// A version's arenas grow with it: small deltas waste little, and large ones get huge pages.
+constexpr int64_t kLeastArena = 64 << 10;
+constexpr int64_t kLargestArena = 16 << 20;
+// Below this, evicting saves too little to be worth a whole transfer.
+constexpr int64_t kLeastCapacity = 4 << 20;
+
+}  // namespace
+
+void FrameLog::SetCapacity(int64_t bytes) {
+  absl::MutexLock lock(&mutex_);
+  capacity_ = std::max(bytes, kLeastCapacity);
+}
+
+absl::Status FrameLog::Add(uint64_t version, const FrameHeader& header, std::string_view bytes) {
+  const absl::StatusOr<Bytes> room = Reserve(version, std::ssize(bytes));
+  if (!room.ok()) return room.status();
+  std::memcpy(room->get(), bytes.data(), bytes.size());
+  const std::string_view copy(reinterpret_cast<const char*>(room->get()), bytes.size());
+  absl::MutexLock lock(&mutex_);
+  if (const auto entry = versions_.find(version); entry != versions_.end()) {
+    entry->second.frames.insert_or_assign(header.label.piece, Frame{header, copy, *room});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
+  absl::MutexLock lock(&mutex_);
+  Version& entry =
+      versions_.try_emplace(version, Version{Carver(account_, Tag::kStaging, owner_)}).first->second;
+  const auto has_older = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return versions_.begin()->first < version;
+  };
+  while (has_older() && (bytes_ + bytes > capacity_ || versions_.size() > kMaxHeldVersions)) DropOldest();
+
+  absl::StatusOr<Bytes> room =
+      entry.carver.Allocate(bytes, std::clamp(entry.bytes, kLeastArena, kLargestArena));
+  while (!room.ok()) {
+    room = entry.carver.Allocate(bytes, bytes);
+    if (room.ok()) break;
+    if (!has_older()) return room;
+    DropOldest();
+  }
+  entry.bytes += bytes;
+  bytes_ += bytes;
+  return room;
+}
+
+std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<uint64_t> from,
+                                                  uint64_t to) const {
+  std::vector<const Frame*> edges;
+  absl::ReaderMutexLock lock(&mutex_);
+  for (const auto& [number, version] : versions_) {
+    if (const auto found = version.frames.find(piece); found != version.frames.end())
+      edges.push_back(&found->second);
+  }
+
+  // Breadth first and backwards from the target. Weights can return to an earlier state, so there may be
+  // cycles; each frame is tried once.
+  struct Tail {
+    uint64_t start;
+    std::vector<Frame> frames;
+  };
+  std::deque<Tail> tails = {{to, {}}};
+  std::optional<std::vector<Frame>> from_whole;
+  for (; !tails.empty(); tails.pop_front()) {
+    const Tail& tail = tails.front();
+    if (tail.start == from) return tail.frames;
+    for (const Frame*& edge : edges) {
+      if (edge == nullptr || edge->header.label.result != tail.start) continue;
+      std::vector<Frame> frames = {*edge};
+      frames.insert(frames.end(), tail.frames.begin(), tail.frames.end());
+      if (edge->header.encoding != Encoding::kWhole) {
+        tails.push_back({edge->header.label.base, std::move(frames)});
+      } else if (!from_whole) {
+        from_whole = std::move(frames);
+      }
+      edge = nullptr;
+    }
+  }
+  return from_whole;
+}
+
+void FrameLog::DropThrough(uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  while (!versions_.empty() && versions_.begin()->first <= version) DropOldest();
+}
+
+void FrameLog::DropOldest() {
+  bytes_ -= versions_.begin()->second.bytes;
+  versions_.erase(versions_.begin());
+}
+
+}  // namespace weightsync

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "agent/delta/frame.h"
+#include "agent/memory/arena.h"
+
+namespace weightsync {
+
+// The most versions that a node keeps deltas or fingerprints of, for replicas that lag.
+inline constexpr size_t kMaxHeldVersions = 64;
+
+// A frame that passed CheckFrame.
+struct Frame {
+  FrameHeader header;
+  std::string_view bytes;
+  std::shared_ptr<const void> owner;  // Keeps `bytes` valid.
+};
+
+// The frames that a node holds. They are looked up by the fingerprints they join, never by order of
+// arrival, so one that comes twice or late does no harm. Thread-safe.
+class FrameLog {
+ public:
+  FrameLog(Account account, std::string owner) : account_(std::move(account)), owner_(std::move(owner)) {}
+
+  // Older versions are evicted once the log holds more than this. The newest never is.
+  void SetCapacity(int64_t bytes);
+
+  // Copies the frame in. If the ledger refuses, evicts older versions before it fails.
+  absl::Status Add(uint64_t version, const FrameHeader& header, std::string_view bytes);
+
+  // The fewest frames that lead a piece from one fingerprint to another, by deltas alone if that is
+  // possible. With no `from`, the route starts with a whole frame.
+  std::optional<std::vector<Frame>> Route(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
+
+  void DropThrough(uint64_t version);
+
+ private:
+  struct Version {
+    Carver carver;
+    int64_t bytes = 0;
+    absl::flat_hash_map<uint64_t, Frame> frames;  // By piece.
+  };
+
+  absl::StatusOr<Bytes> Reserve(uint64_t version, int64_t bytes);
+  void DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Account account_;
+  const std::string owner_;
+  mutable absl::Mutex mutex_;
+  std::map<uint64_t, Version> versions_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t capacity_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+};
+
+}  // namespace weightsync

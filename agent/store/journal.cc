@@ -1,0 +1,76 @@
+#include "agent/store/journal.h"
+
+#include <algorithm>
+
+#include "agent/store/frame_log.h"
+
+namespace weightsync {
+
+void Journal::Open(uint64_t version) {
+  CloseThrough(version - 1);
+  absl::MutexLock lock(&mutex_);
+  versions_[version] = {};
+}
+
+void Journal::Record(uint64_t version, std::span<const Entry> entries) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = versions_.find(version);
+  if (found == versions_.end()) return;
+  for (const Entry& entry : entries) {
+    if (found->second.entries.try_emplace(entry.id, entry).second && entry.changed) {
+      found->second.changed.push_back(entry.id);
+    }
+  }
+}
+
+void Journal::CloseThrough(uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  for (auto& [number, held] : versions_) held.closed |= number <= version;
+}
+
+void Journal::Trim(uint64_t floor, const std::vector<uint64_t>& keep) {
+  absl::MutexLock lock(&mutex_);
+  for (auto it = versions_.begin(); it != versions_.end();) {
+    const bool old = it->first <= floor || versions_.size() > kMaxHeldVersions;
+    const bool drop = old && it->second.closed && std::ranges::find(keep, it->first) == keep.end();
+    it = drop ? versions_.erase(it) : std::next(it);
+  }
+}
+
+std::optional<uint64_t> Journal::Fingerprint(uint64_t version, uint64_t id) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  const auto held = versions_.find(version);
+  if (held == versions_.end()) return std::nullopt;
+  const auto entry = held->second.entries.find(id);
+  if (entry == held->second.entries.end()) return std::nullopt;
+  return entry->second.fingerprint;
+}
+
+bool Journal::WasBase(uint64_t piece, uint64_t fingerprint) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  return std::ranges::any_of(versions_, [&](const auto& version) {
+    const auto entry = version.second.entries.find(piece);
+    return entry != version.second.entries.end() && entry->second.base == fingerprint;
+  });
+}
+
+std::optional<Journal::News> Journal::Read(Cursor& cursor, Time deadline) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  const bool ready = AwaitUntil(mutex_, deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    const auto next = versions_.lower_bound(cursor.version);
+    if (next == versions_.end()) return false;
+    return next->second.closed ||
+           next->second.changed.size() > (next->first == cursor.version ? cursor.read : 0);
+  });
+  if (!ready) return std::nullopt;
+
+  const auto& [number, version] = *versions_.lower_bound(cursor.version);
+  News news{number, {}, version.closed};
+  for (size_t i = number == cursor.version ? cursor.read : 0; i < version.changed.size(); ++i) {
+    news.changes.push_back(version.entries.at(version.changed[i]));
+  }
+  cursor = version.closed ? Cursor{number + 1} : Cursor{number, version.changed.size()};
+  return news;
+}
+
+}  // namespace weightsync

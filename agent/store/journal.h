@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "common/clock.h"
+
+namespace weightsync {
+
+// What a trainer's node has published: the fingerprints of each recent version, and which pieces
+// it changed. It holds no weight bytes. Thread-safe.
+class Journal {
+ public:
+  struct Entry {
+    uint64_t id;  // Of a piece, or the key of a block.
+    uint64_t fingerprint;
+    // The fingerprint that the piece was compared with, if it was.
+    std::optional<uint64_t> base;
+    bool changed = false;
+  };
+
+  // A reader's place: the version that it is in, and how many of its changes it has had.
+  struct Cursor {
+    uint64_t version;
+    size_t read = 0;
+  };
+
+  struct News {
+    uint64_t version;
+    std::vector<Entry> changes;
+    bool closed;  // The version has no more changes.
+  };
+
+  void Open(uint64_t version);
+  // Ignored if the version is not held.
+  void Record(uint64_t version, std::span<const Entry> entries);
+  void CloseThrough(uint64_t version);
+  // Drops the closed versions up to `floor`, and any past the limit, except those in `keep`.
+  void Trim(uint64_t floor, const std::vector<uint64_t>& keep);
+
+  std::optional<uint64_t> Fingerprint(uint64_t version, uint64_t id) const;
+  // Whether a held version was compared with the piece when it had this fingerprint.
+  bool WasBase(uint64_t piece, uint64_t fingerprint) const;
+
+  // The changes past `cursor`, which moves on. Nothing if there are none by the deadline.
+  std::optional<News> Read(Cursor& cursor, Time deadline) const;
+
+ private:
+  struct Version {
+    absl::flat_hash_map<uint64_t, Entry> entries;
+    std::vector<uint64_t> changed;
+    bool closed = false;
+  };
+
+  mutable absl::Mutex mutex_;
+  std::map<uint64_t, Version> versions_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync

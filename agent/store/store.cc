@@ -1,0 +1,155 @@
+#include "agent/store/store.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "agent/tensor/wire.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+// An arena lives as long as any of its blocks, so a smaller one strands less when the plan changes.
+constexpr int64_t kArenaBytes = 64 << 20;
+
+bool IsBlock(const Box& box, uint32_t width) {
+  if (box.extent.empty() || box.extent.size() > kMaxAxes || width > 8 || !std::has_single_bit(width) ||
+      !Box::Whole(Dims(box.extent.size(), kMaxAxisLength)).Contains(box)) {
+    return false;
+  }
+  double bytes = width;
+  for (int64_t length : box.extent) bytes *= static_cast<double>(length);
+  return bytes > 0 && bytes <= kBlockBytes;
+}
+
+absl::StatusOr<StoredBlock> ParseBlock(const pb::SourceBlock& in, uint64_t member) {
+  StoredBlock block{in.key(), FromProto(in.box()), in.salt(), {in.dtype(), static_cast<int>(in.width())},
+                    member,   in.shard()};
+  if (!IsBlock(block.box, in.width()))
+    return Unavailable("the coordinator planned a block of an impossible size.");
+  int64_t covered = 0;
+  bool salted_alike = true;
+  for (const pb::Piece& message : in.pieces()) {
+    const Piece& piece = block.pieces.emplace_back(message);
+    if (!block.box.Contains(piece.box) || piece.box.elements() == 0) {
+      return Unavailable("the coordinator planned a piece outside its block.");
+    }
+    covered += piece.box.elements();
+    salted_alike &= piece.salt == block.salt;
+  }
+  // Every replica covers the whole block, so pieces that add up to its size cannot overlap.
+  block.tiled = salted_alike && covered == block.box.elements();
+  return block;
+}
+
+}  // namespace
+
+const StoredBlock* BlockSet::Find(uint64_t key) const {
+  const auto found = index.find(key);
+  return found == index.end() ? nullptr : &blocks[found->second];
+}
+
+std::shared_ptr<const BlockSet> Store::blocks() const {
+  absl::MutexLock lock(&mutex_);
+  return blocks_;
+}
+
+absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans) {
+  const std::shared_ptr<const BlockSet> old = blocks();
+  auto next = std::make_shared<BlockSet>();
+  for (const auto& [member, plan] : plans) {
+    for (const pb::SourceBlock& message : plan.blocks()) {
+      absl::StatusOr<StoredBlock> block = ParseBlock(message, member);
+      if (!block.ok()) return block.status();
+      const StoredBlock* same = old->Find(block->key);
+      const bool reuse = same != nullptr && same->bytes() == block->bytes();
+      block->copies = reuse ? same->copies : std::make_shared<BlockCopies>();
+      next->bytes += block->bytes();
+      next->index[block->key] = next->blocks.size();
+      next->blocks.push_back(*std::move(block));
+    }
+  }
+  absl::MutexLock lock(&mutex_);
+  blocks_ = std::move(next);
+  return absl::OkStatus();
+}
+
+absl::Status Store::Reserve(Tag tag) {
+  if (tag_ != tag) Release();
+  tag_ = tag;
+  const std::shared_ptr<const BlockSet> set = blocks();
+  std::vector<const StoredBlock*> bare;
+  int64_t total = 0;
+  for (const StoredBlock& block : set->blocks) {
+    absl::MutexLock lock(&block.copies->mutex);
+    if (block.copies->current.bytes != nullptr) continue;
+    bare.push_back(&block);
+    total += RoundUp(block.bytes(), kAlignment);
+  }
+  const std::string owner = tag == Tag::kStore ? "the trainer's snapshot" : "the undelivered version";
+  // Asks for all of it first, so that a refusal gives the whole need.
+  if (!bare.empty()) RETURN_IF_ERROR(account_.Acquire(tag, owner, total).status());
+
+  Carver carver(account_, tag, owner);
+  std::vector<Bytes> granted;
+  for (const StoredBlock* block : bare) {
+    absl::StatusOr<Bytes> bytes = carver.Allocate(block->bytes(), std::min(total, kArenaBytes));
+    if (!bytes.ok()) return bytes.status();
+    granted.push_back(*std::move(bytes));
+    total -= RoundUp(block->bytes(), kAlignment);
+  }
+  for (size_t i = 0; i < bare.size(); ++i) {
+    absl::MutexLock lock(&bare[i]->copies->mutex);
+    bare[i]->copies->current = {std::move(granted[i])};
+  }
+  return absl::OkStatus();
+}
+
+void Store::Release() {
+  tag_.reset();
+  const std::shared_ptr<const BlockSet> set = blocks();
+  for (const StoredBlock& block : set->blocks) {
+    absl::MutexLock lock(&block.copies->mutex);
+    block.copies->current = {};
+    block.copies->kept.clear();
+  }
+}
+
+void Store::Pin(const std::vector<uint64_t>& versions) {
+  {
+    absl::MutexLock lock(&mutex_);
+    pinned_ = versions;
+    if (!std::exchange(any_kept_, false)) return;
+  }
+  const uint64_t oldest = versions.empty() ? UINT64_MAX : std::ranges::min(versions);
+  const std::shared_ptr<const BlockSet> set = blocks();
+  bool any_kept = false;
+  for (const StoredBlock& block : set->blocks) {
+    absl::MutexLock lock(&block.copies->mutex);
+    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.version < oldest; });
+    any_kept |= !block.copies->kept.empty();
+  }
+  absl::MutexLock lock(&mutex_);
+  any_kept_ |= any_kept;
+}
+
+void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
+  const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().version;
+  const uint64_t version = copies.current.version;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
+      return;
+    any_kept_ = true;
+  }
+  absl::StatusOr<Bytes> bytes =
+      MapArena(account_, Tag::kStaging, "a version that a replica is reading", block.bytes());
+  if (!bytes.ok()) return;
+  std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());
+  copies.kept.push_back({*std::move(bytes), version});
+}
+
+}  // namespace weightsync

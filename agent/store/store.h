@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "agent/memory/arena.h"
+#include "agent/plan/piece.h"
+#include "agent/tensor/view.h"
+#include "peer.pb.h"
+
+namespace weightsync {
+
+// The bytes that a node holds of one block. Readers and the publishing rank meet at `mutex`, so a
+// piece is always read from one version.
+struct BlockCopies {
+  struct Copy {
+    Bytes bytes;
+    uint64_t version = 0;  // Zero until it is written. It may be a version that was never committed.
+  };
+
+  absl::Mutex mutex;
+  Copy current ABSL_GUARDED_BY(mutex);  // Overwritten in place. It has no bytes if none were granted.
+  // Overwritten states that a round still reads, and that no delta leads back to.
+  std::vector<Copy> kept ABSL_GUARDED_BY(mutex);
+};
+
+// A block as the present plan has it.
+struct StoredBlock {
+  int64_t bytes() const { return box.elements() * dtype.width; }
+  template <typename Byte>
+  BasicView<Byte> ViewOf(Byte* data, const Box& part) const {
+    return BasicView<Byte>::Dense(data, dtype.width, box.extent).Sub(part.Within(box));
+  }
+
+  uint64_t key;
+  Box box;
+  uint64_t salt;
+  Dtype dtype;
+  uint64_t member;  // The rank that fills it.
+  uint32_t shard;
+  std::vector<Piece> pieces;
+  // Whether the pieces hold each element once, so that their fingerprints add up to the block's.
+  bool tiled;
+  std::shared_ptr<BlockCopies> copies;
+};
+
+// The blocks of one plan. Immutable, but for their copies.
+struct BlockSet {
+  const StoredBlock* Find(uint64_t key) const;
+
+  std::vector<StoredBlock> blocks;
+  absl::flat_hash_map<uint64_t, size_t> index;
+  int64_t bytes = 0;
+};
+
+// The host copy of the blocks that this node's trainer ranks publish. Replan, Reserve and Release are
+// called from one thread; the rest from any.
+class Store {
+ public:
+  explicit Store(Account account) : account_(std::move(account)) {}
+
+  std::shared_ptr<const BlockSet> blocks() const;
+
+  // Blocks that are in the new plan too keep their bytes.
+  absl::Status Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans);
+
+  // Gives every block memory under `tag`, or fails and gives none any that it did not have.
+  absl::Status Reserve(Tag tag);
+  void Release();
+  std::optional<Tag> tag() const { return tag_; }
+
+  // Notes the versions that rounds are reading, and frees what was kept for any others.
+  void Pin(const std::vector<uint64_t>& versions);
+
+  // To be called before a write that no delta undoes. Without room for a copy, the reader moves on to
+  // the newer version.
+  void KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
+
+ private:
+  const Account account_;
+  std::optional<Tag> tag_;
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<const BlockSet> blocks_ ABSL_GUARDED_BY(mutex_) = std::make_shared<BlockSet>();
+  std::vector<uint64_t> pinned_ ABSL_GUARDED_BY(mutex_);
+  mutable bool any_kept_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace weightsync

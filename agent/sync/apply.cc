@@ -1,0 +1,56 @@
+#include "agent/sync/apply.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+absl::Status WritePatch(const Frame& frame, int64_t first, int64_t count, std::byte* slot) {
+  thread_local Changes changes;
+  RETURN_IF_ERROR(DecodeSparse(frame.header, frame.bytes, changes));
+  // torch indexes with int64.
+  std::copy_n(changes.positions.begin() + first, count, reinterpret_cast<int64_t*>(slot));
+  std::memcpy(slot + count * sizeof(int64_t), changes.differences.data() + first * changes.width,
+              count * changes.width);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckRoute(const std::vector<Frame>& frames, const Piece& piece, int width,
+                        std::optional<uint64_t> held, uint64_t target) {
+  for (const Frame& frame : frames) {
+    const FrameHeader& header = frame.header;
+    if (header.label.piece != piece.id || header.width != width || header.elements != piece.box.elements()) {
+      return CheckError("a frame is for another piece");
+    }
+    if (header.encoding != Encoding::kWhole && header.label.base != held) {
+      return CheckError("a delta is for other bytes than the engine holds");
+    }
+    held = header.label.result;
+  }
+  return held == target ? absl::OkStatus() : CheckError("the frames lead to another version");
+}
+
+absl::Status AddWrite(Pass& pass, const Frame& frame, const Region& region, int64_t slot_bytes) {
+  if (frame.header.encoding == Encoding::kWhole) {
+    return pass.Add({pb::Batch::DRAIN, region, 0, [frame](std::byte* slot) {
+                       const std::string_view payload = WholePayload(frame.bytes);
+                       std::memcpy(slot, payload.data(), payload.size());
+                       return absl::OkStatus();
+                     }});
+  }
+  const int64_t most = slot_bytes / (int64_t{sizeof(int64_t)} + region.dtype.width);
+  for (int64_t first = 0; first < frame.header.count; first += most) {
+    const int64_t count = std::min(most, frame.header.count - first);
+    RETURN_IF_ERROR(pass.Add({pb::Batch::PATCH, region, count, [frame, first, count](std::byte* slot) {
+                                return WritePatch(frame, first, count, slot);
+                              }}));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace weightsync

@@ -1,0 +1,50 @@
+#include "agent/sync/coordinator/admission.h"
+
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+
+void CompleteJoin(const Spec& spec, pb::Join& join) {
+  if (join.role() == pb::Join::TRAINER) return;
+  if (join.group().empty()) join.set_group(spec.groups.size() == 1 ? spec.groups[0].name : "default");
+  if (join.replica().empty() && join.world_size() == 1) {
+    join.set_replica(absl::StrCat("replica-", absl::Hex(join.token(), absl::kZeroPad16)));
+  }
+}
+
+absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
+  if (join.world_size() > kMaxWorldSize || join.rank() >= join.world_size()) {
+    return SpecError("rank ", join.rank(), " of ", join.world_size(),
+                     " is impossible: rank must be below world_size, which is at most ", kMaxWorldSize, ".");
+  }
+  if (join.role() == pb::Join::TRAINER) {
+    if (spec.strategy.empty() || join.strategy().empty() || join.strategy() == spec.strategy)
+      return absl::OkStatus();
+    return SpecError("spec.trainer.strategy is ", spec.strategy, ", and ", RankName(join), " uses ",
+                     Quoted(join.strategy().substr(0, kMaxName)), ".");
+  }
+  if (join.replica().size() > kMaxName || join.group().size() > kMaxName) {
+    return SpecError("the name of a group or a replica may have at most ", kMaxName, " bytes.");
+  }
+  if (join.replica().empty()) {
+    return SpecError("a replica of ", join.world_size(),
+                     " ranks needs a name. Pass the same replica= on each of them, ",
+                     "or rank=0 and world_size=1 if this process is a replica by itself.");
+  }
+  std::vector<std::string> groups;
+  for (const Spec::Group& group : spec.groups) {
+    if (group.name == join.group()) return absl::OkStatus();
+    groups.push_back(Quoted(group.name));
+  }
+  return SpecError("spec.rollouts has no group ", Quoted(join.group()), ". Pass group= with one of ",
+                   Listed(groups), ".");
+}
+
+std::string RankName(const pb::Join& join) {
+  if (join.role() == pb::Join::TRAINER) return absl::StrCat("trainer rank ", join.rank());
+  return absl::StrCat("rank ", join.rank(), " of replica ", Quoted(join.group() + "/" + join.replica()));
+}
+
+}  // namespace weightsync

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/plan/replica_plan.h"
+#include "agent/sync/coordinator/team.h"
+#include "common/spec.h"
+
+namespace weightsync {
+
+// How much longer the coordinator waits than the ranks it directs, and they than it in turn, so that
+// the error that surfaces is the one nearest the cause.
+inline constexpr std::chrono::milliseconds kGrace(500);
+
+// The plans for one trainer layout. Replicas of the same layout share theirs, or their refusal.
+class Plans {
+ public:
+  Plans(const Team& trainer, const std::vector<std::string>& exclude, uint64_t key)
+      : key_(key), trainer_(PlanTrainer(trainer.layouts(), exclude)) {}
+
+  uint64_t key() const { return key_; }
+  const absl::StatusOr<TrainerPlan>& trainer() const { return trainer_; }
+
+  // The team is complete.
+  absl::StatusOr<const ReplicaPlan*> For(const Team& replica);
+  // Drops the plans for all other layouts.
+  void KeepOnly(const std::vector<uint64_t>& layouts);
+  // The layouts that have a plan.
+  std::map<uint64_t, const ReplicaPlan*> known() const;
+
+ private:
+  uint64_t key_;
+  absl::StatusOr<TrainerPlan> trainer_;
+  std::map<uint64_t, absl::StatusOr<ReplicaPlan>> replicas_;
+};
+
+struct Commit {
+  uint64_t version = 0;
+  std::optional<int64_t> step;
+  bool delta = false;
+  // spec.transfer.fullEvery asks for every piece to be sent.
+  bool whole = false;
+  std::string reason;
+  std::shared_ptr<Plans> plans;
+  std::vector<std::string> nodes;  // By trainer rank.
+
+  pb::Outcome ToOutcome() const;
+};
+
+// What the trainer's state machine shows the replicas'.
+struct Board {
+  Spec spec;
+  std::optional<Commit> commit;
+  // For the ranks that the trainer has now, if it has all of them.
+  std::shared_ptr<Plans> upcoming;
+  // Rises whenever pieces may have become obtainable.
+  uint64_t supply = 0;
+
+  uint64_t committed() const { return commit ? commit->version : 0; }
+};
+
+}  // namespace weightsync

@@ -1,0 +1,189 @@
+#include "agent/sync/coordinator/coordinator.h"
+
+#include "agent/sync/coordinator/admission.h"
+#include "common/status.h"
+
+namespace weightsync {
+
+Coordinator::Coordinator(Spec spec, Post post)
+    : post_(std::move(post)), board_{std::move(spec)}, trainer_(board_, replicas_, post_) {}
+
+void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
+  nodes_[link] = {hello.node()};
+  trainer_.NoteVersion(hello.highest_version());
+  Advance(now);
+}
+
+void Coordinator::Detach(LinkId link, Time now) {
+  std::vector<uint64_t> lost;
+  for (const auto& [id, seat] : seats_) {
+    if (TeamOf(seat).members().at(seat.rank).link == link) lost.push_back(id);
+  }
+  for (uint64_t id : lost) Remove(id, absl::StrCat("was lost with the agent at ", nodes_[link].address));
+  nodes_.erase(link);
+  Advance(now);
+}
+
+void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
+  if (event.has_join()) {
+    const absl::Status admitted = Admit(link, event.member(), event.join());
+    pb::Directive answer;
+    answer.set_member(event.member());
+    if (admitted.ok()) {
+      answer.mutable_outcome();
+    } else {
+      *answer.mutable_evict() = ToFailure(admitted);
+    }
+    post_(link, answer);
+    return Advance(now);
+  }
+
+  // Whatever a superseded rank still sends ends here.
+  const auto found = seats_.find(event.member());
+  if (found == seats_.end()) return;
+  const Seat seat = found->second;
+  Team& team = TeamOf(seat);
+  Member& member = team.members().at(seat.rank);
+  if (member.link != link) return;
+
+  const bool current = member.call && event.sequence() == member.sequence;
+  if (event.has_leave()) {
+    Remove(member.id, "left");
+  } else if (event.has_call()) {
+    OnCall(seat, member, event, now);
+  } else if (event.has_done() && current) {
+    member.done = event.done();
+  } else if (event.has_cancel() && current) {
+    if (team.InJointCall(member)) Abort(seat, FromFailure(event.cancel()));
+    member.call.reset();
+  }
+  Advance(now);
+}
+
+absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) {
+  RETURN_IF_ERROR(CheckJoin(board_.spec, join));
+  absl::StatusOr<Layout> layout = ParseLayout(join.layout());
+  if (!layout.ok()) return layout.status();
+  if (seats_.contains(id)) Remove(id, "reconnected");
+
+  Seat seat{nullptr, join.rank()};
+  if (join.role() != pb::Join::TRAINER) {
+    const std::pair key(join.group(), join.replica());
+    seat.replica =
+        &replicas_.try_emplace(key, key.first, key.second, board_.committed(), post_).first->second;
+  }
+  Team& team = TeamOf(seat);
+  const std::vector<const Member*> rivals = team.Rivals(join.rank(), join.world_size());
+  const auto is_other = [&](const Member* rival) { return rival->token != join.token(); };
+  if (join.resumed() && std::ranges::any_of(rivals, is_other)) {
+    return Superseded("rank ", join.rank(), " of ", team.name(),
+                      " was superseded while it was disconnected.");
+  }
+  for (const Member* rival : rivals) {
+    const std::string how = absl::StrCat("was superseded by a process on ", nodes_[link].address,
+                                         " that joined as rank ", join.rank(), " of ", join.world_size());
+    pb::Directive evict;
+    evict.set_member(rival->id);
+    *evict.mutable_evict() = ToFailure(Superseded("rank ", rival->rank, " of ", team.name(), " ", how, "."));
+    post_(rival->link, evict);
+    Remove(rival->id, how);
+  }
+
+  team.Add({.id = id,
+            .link = link,
+            .node = nodes_[link].address,
+            .token = join.token(),
+            .rank = join.rank(),
+            .layout = std::make_shared<Layout>(*std::move(layout)),
+            .publishes = join.publishes()},
+           join.world_size());
+  seats_[id] = seat;
+  if (seat.replica == nullptr) trainer_.Recount();
+  return absl::OkStatus();
+}
+
+void Coordinator::Remove(uint64_t id, const std::string& how) {
+  const Seat seat = seats_.extract(id).mapped();
+  Team& team = TeamOf(seat);
+  const absl::Status cause = Unavailable("rank ", seat.rank, " of ", team.name(), " ", how, ".");
+  team.Remove(seat.rank, cause);
+  Abort(seat, cause);
+  if (seat.replica != nullptr) seat.replica->Invalidate();
+}
+
+void Coordinator::Abort(const Seat& seat, const absl::Status& cause) {
+  if (seat.replica != nullptr) {
+    seat.replica->Abort(cause);
+  } else {
+    trainer_.Abort(cause);
+  }
+}
+
+void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& event, Time now) {
+  const pb::Call& call = event.call();
+  Team& team = TeamOf(seat);
+  if (team.InJointCall(member))
+    Abort(seat, Unavailable("rank ", seat.rank, " of ", team.name(), " gave its call up."));
+  member.sequence = event.sequence();
+  if (call.has_layout()) {
+    absl::StatusOr<Layout> layout = ParseLayout(call.layout());
+    if (!layout.ok()) return team.Answer(member, Failed(layout.status()));
+    member.layout = std::make_shared<Layout>(*std::move(layout));
+    member.plan_sent = 0;
+    if (seat.replica != nullptr) seat.replica->Invalidate();
+  }
+  member.call = call;
+  member.call->clear_layout();
+  member.called_at = now;
+  member.done.reset();
+  if (call.kind() == pb::Call::PUBLISH) member.publishes = call.publishes();
+  if (call.kind() == pb::Call::WAIT || call.kind() == pb::Call::SERVE) ++board_.supply;
+  if (seat.replica != nullptr) seat.replica->set_overdue(false);
+}
+
+void Coordinator::Advance(Time now) {
+  std::erase_if(replicas_, [](const auto& entry) { return entry.second.team().members().empty(); });
+  // The replicas go first so that a publish sees their pins, and again so that they see its commit.
+  const auto advance_replicas = [&] {
+    for (auto& [key, replica] : replicas_) replica.Advance(board_, trainer_.team(), now);
+  };
+  trainer_.Replan();
+  advance_replicas();
+  SendRetain();
+  trainer_.Advance(now);
+  advance_replicas();
+  ReleaseIfDeserted(now);
+  SendRetain();
+}
+
+void Coordinator::SendRetain() {
+  pb::Directive directive;
+  pb::Retain& retain = *directive.mutable_retain();
+  retain.set_committed(board_.committed());
+  retain.set_floor(board_.committed());
+  retain.set_closed(trainer_.closed());
+  retain.set_delivered(trainer_.delivered());
+  for (const auto& [key, replica] : replicas_) {
+    retain.set_floor(std::min(retain.floor(), replica.floor()));
+    const uint64_t pin = replica.pinned();
+    if (pin != 0 && std::ranges::find(retain.pinned(), pin) == retain.pinned().end()) retain.add_pinned(pin);
+  }
+  const std::string state = directive.SerializeAsString();
+  for (auto& [link, node] : nodes_) {
+    if (node.retain_sent == state) continue;
+    node.retain_sent = state;
+    post_(link, directive);
+  }
+}
+
+void Coordinator::ReleaseIfDeserted(Time now) {
+  if (!seats_.empty()) last_attended_ = now;
+  if (!last_attended_ || now < *last_attended_ + board_.spec.timeout) return;
+  last_attended_.reset();
+  board_.commit.reset();
+  pb::Directive release;
+  release.mutable_release();
+  for (const auto& [link, node] : nodes_) post_(link, release);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "agent/sync/coordinator/trainer.h"
+
+namespace weightsync {
+
+// Keeps one sync's membership, and drives the trainer's and the replicas' state machines. It does no
+// I/O and reads no clock: events and the time come in, and directives go out through `post`.
+// Not thread-safe.
+class Coordinator {
+ public:
+  Coordinator(Spec spec, Post post);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  void SetSpec(Spec spec) { board_.spec = std::move(spec); }
+
+  void Attach(LinkId link, const pb::NodeHello& hello, Time now);
+  // The link's members leave.
+  void Detach(LinkId link, Time now);
+  void Handle(LinkId link, const pb::Event& event, Time now);
+  // Enforces deadlines; call it often.
+  void Advance(Time now);
+
+  uint64_t committed() const { return board_.committed(); }
+  const Replicas& replicas() const { return replicas_; }
+
+ private:
+  struct Seat {
+    Replica* replica;  // Null for the trainer.
+    uint32_t rank;
+  };
+  struct Node {
+    std::string address;
+    std::string retain_sent;
+  };
+
+  Team& TeamOf(const Seat& seat) { return seat.replica != nullptr ? seat.replica->team() : trainer_.team(); }
+  absl::Status Admit(LinkId link, uint64_t id, const pb::Join& join);
+  void Remove(uint64_t id, const std::string& how);
+  void Abort(const Seat& seat, const absl::Status& cause);
+  void OnCall(const Seat& seat, Member& member, const pb::Event& event, Time now);
+  void SendRetain();
+  void ReleaseIfDeserted(Time now);
+
+  const Post post_;
+  Board board_;
+  Replicas replicas_;
+  Trainer trainer_;
+  std::map<LinkId, Node> nodes_;
+  absl::flat_hash_map<uint64_t, Seat> seats_;  // By member.
+  std::optional<Time> last_attended_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,144 @@
+#include "agent/sync/coordinator/replica.h"
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+
+Replica::Replica(const std::string& group, const std::string& name, uint64_t committed, const Post& post)
+    : group_(group),
+      name_(name),
+      team_("replica " + Quoted(group + "/" + name), pb::Call::UPDATE, post),
+      floor_(committed) {}
+
+uint64_t Replica::least_version() const {
+  uint64_t least = 0;
+  for (const auto& [rank, member] : team_.members()) {
+    if (member.call) least = std::max(least, member.call->version());
+  }
+  return least;
+}
+
+bool Replica::Awaits(uint64_t version) const {
+  return state_ == State::kStalled ||
+         (state_ == State::kIdle && team_.all_called() && least_version() <= version);
+}
+
+void Replica::Invalidate() {
+  held_ = 0;
+  ready_ = false;
+}
+
+void Replica::Abort(const absl::Status& cause) {
+  if (state_ == State::kIdle) return;
+  state_ = State::kIdle;
+  failed_ = true;
+  Invalidate();
+  team_.FailAll(cause);
+}
+
+void Replica::Advance(const Board& board, const Team& trainer, Time now) {
+  if (state_ == State::kIdle) return Gather(board, trainer, now);
+  if (state_ != State::kStalled) {
+    for (const auto& [rank, member] : team_.members()) {
+      if (member.done && member.done->has_failure()) return Abort(FromFailure(member.done->failure()));
+    }
+    if (team_.all_done()) Conclude(board);
+  }
+  if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
+  if (state_ == State::kStalled && now >= deadline_) {
+    Abort(Timeout(team_.name(), " waited ", ToString(board.spec.timeout),
+                  " for the trainer to serve version ", commit_.version, ", because no node holds ", missing_,
+                  ". The trainer serves inside publish, wait and serving."));
+  }
+  if (state_ != State::kIdle && now >= deadline_ + kGrace) {
+    Abort(Timeout(team_.Unfinished(), " its update within ", ToString(board.spec.timeout), "."));
+  }
+}
+
+void Replica::Gather(const Board& board, const Team& trainer, Time now) {
+  const std::optional<Time> first = team_.first_call();
+  if (!first) return;
+  const bool late = now >= *first + board.spec.timeout;
+  if (!team_.all_called()) {
+    if (late) team_.FailAll(Timeout(team_.Awaited("update"), " within ", ToString(board.spec.timeout), "."));
+    return;
+  }
+  team_.FormCohort();
+
+  // A layout that cannot work is refused now, and not after a wait for the version.
+  const uint64_t least = least_version();
+  const Commit* commit = board.commit && board.commit->version >= least ? &*board.commit : nullptr;
+  if (Plans* plans = commit != nullptr ? commit->plans.get() : board.upcoming.get()) {
+    if (const auto plan = plans->For(team_); !plan.ok()) return team_.FailAll(plan.status());
+  }
+  if (commit != nullptr) {
+    const int64_t every = board.spec.verify_every;
+    verify_ = every != 0 && (++updates_ % every == 0 || failed_);
+    write_ = false;
+    deadline_ = now + board.spec.timeout;
+    Begin(board, *commit);
+  } else if (least == 0) {
+    team_.AnswerAll({});
+  } else if (late) {
+    team_.FailAll(Timeout(team_.name(), " waited ", ToString(board.spec.timeout), " for version ", least,
+                          ", and the newest is ", board.committed(), ": ", trainer.Awaited("publish"), "."));
+  }
+}
+
+void Replica::Begin(const Board& board, const Commit& commit) {
+  state_ = State::kApplying;
+  commit_ = commit;
+  supply_ = board.supply;
+  const absl::StatusOr<const ReplicaPlan*> plan = commit_.plans->For(team_);
+  if (!plan.ok()) return Abort(plan.status());
+  write_ |= !ready_ || held_ != commit_.version;
+  ready_ &= !write_;
+
+  uint64_t key = Fold(commit_.plans->key(), team_.layout_hash());
+  for (const std::string& node : commit_.nodes) key = Fold(key, HashText(node));
+  for (auto& [rank, member] : team_.members()) {
+    pb::Directive directive;
+    pb::Round& round = *directive.mutable_round();
+    round.set_version(commit_.version);
+    if (std::exchange(member.plan_sent, key) != key)
+      *round.mutable_plan() = PlanSink(**plan, rank, commit_.nodes);
+    round.set_write(write_);
+    round.set_verify(verify_);
+    round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
+    team_.Tell(member, std::move(directive));
+  }
+}
+
+void Replica::Conclude(const Board& board) {
+  if (state_ == State::kFinishing) return Succeed();
+  bool dirty = false;
+  for (const auto& [rank, member] : team_.members()) {
+    if (!member.done) continue;
+    dirty |= member.done->dirty();
+    if (!member.done->missing().empty()) {
+      missing_ = member.done->missing();
+      state_ = State::kStalled;
+    }
+  }
+  write_ |= dirty;
+  ready_ &= !dirty;
+  if (state_ == State::kStalled) return;
+  if (dirty) return Begin(board, board.commit.value_or(commit_));
+  if (!write_) return Succeed();
+  state_ = State::kFinishing;
+  pb::Directive finish;
+  finish.mutable_finish();
+  for (auto& [rank, member] : team_.members()) team_.Tell(member, finish);
+}
+
+void Replica::Succeed() {
+  state_ = State::kIdle;
+  floor_ = held_ = commit_.version;
+  ready_ = true;
+  failed_ = false;
+  overdue_ = false;
+  team_.AnswerAll(commit_.ToOutcome());
+}
+
+}  // namespace weightsync

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <string>
+
+#include "agent/sync/coordinator/board.h"
+#include "agent/sync/coordinator/team.h"
+
+namespace weightsync {
+
+// Runs one replica's rounds.
+//
+//   State      Waits for                          Then
+//   Idle       every rank's update, and a version Applying
+//   Applying   every rank's Done                  Stalled if a piece had no source; Applying again if a
+//                                                 read-only round found damage; Finishing if it wrote;
+//                                                 otherwise Idle
+//   Stalled    a new version or a serving trainer Applying, on the newest version
+//   Finishing  every rank's after_update          Idle, and ready
+//
+// A failure, a lost rank or a deadline leads from any state to Idle, and fails the call on every rank.
+class Replica {
+ public:
+  Replica(const std::string& group, const std::string& name, uint64_t committed, const Post& post);
+
+  const std::string& group() const { return group_; }
+  const std::string& name() const { return name_; }
+  Team& team() { return team_; }
+  const Team& team() const { return team_; }
+
+  // The version of its last round that succeeded, or zero if its memory has been in doubt since.
+  uint64_t held() const { return held_; }
+  bool ready() const { return ready_; }
+  // The deltas after this version may be of use to it.
+  uint64_t floor() const { return floor_; }
+  // The version that it is reading, or zero.
+  uint64_t pinned() const { return state_ == State::kApplying ? commit_.version : 0; }
+  // Whether it is inside update, and will start on `version` as soon as that is committed.
+  bool Awaits(uint64_t version) const;
+
+  // A replica that has cost the trainer a timeout is not waited for until it next calls update.
+  bool overdue() const { return overdue_; }
+  void set_overdue(bool overdue) { overdue_ = overdue; }
+
+  // Its ranks, or their layouts, are no longer the ones that were verified.
+  void Invalidate();
+  // Fails the round that is under way, if there is one.
+  void Abort(const absl::Status& cause);
+  // `trainer` is only described in errors.
+  void Advance(const Board& board, const Team& trainer, Time now);
+
+ private:
+  enum class State { kIdle, kApplying, kStalled, kFinishing };
+
+  uint64_t least_version() const;
+  void Gather(const Board& board, const Team& trainer, Time now);
+  void Begin(const Board& board, const Commit& commit);
+  void Conclude(const Board& board);
+  void Succeed();
+
+  std::string group_;
+  std::string name_;
+  Team team_;
+  uint64_t held_ = 0;
+  uint64_t floor_;
+  bool ready_ = false;
+  bool overdue_ = false;
+  bool failed_ = false;
+  int64_t updates_ = 0;
+
+  // Of the round.
+  State state_ = State::kIdle;
+  Commit commit_;
+  Time deadline_;
+  uint64_t supply_ = 0;
+  bool write_ = false;
+  bool verify_ = false;
+  std::string missing_;
+};
+
+}  // namespace weightsync

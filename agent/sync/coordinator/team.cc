@@ -1,0 +1,131 @@
+#include "agent/sync/coordinator/team.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+std::string Ranks(const std::vector<std::string>& ranks) {
+  return (ranks.size() == 1 ? "rank " : "ranks ") + Listed(ranks);
+}
+
+std::string Located(const Member& member) { return absl::StrCat(member.rank, " (on ", member.node, ")"); }
+
+}  // namespace
+
+pb::Outcome Failed(const absl::Status& cause) {
+  pb::Outcome outcome;
+  *outcome.mutable_failure() = ToFailure(cause);
+  return outcome;
+}
+
+std::vector<const Member*> Team::Rivals(uint32_t rank, uint32_t world_size) const {
+  std::vector<const Member*> rivals;
+  for (const auto& [its_rank, member] : members_) {
+    if (its_rank == rank || world_size != world_size_) rivals.push_back(&member);
+  }
+  return rivals;
+}
+
+void Team::Add(Member member, uint32_t world_size) {
+  world_size_ = world_size;
+  members_.emplace(member.rank, std::move(member));
+}
+
+void Team::Remove(uint32_t rank, const absl::Status& cause) {
+  const uint64_t cohort = members_.at(rank).cohort;
+  members_.erase(rank);
+  // A restarted team's new ranks may already be waiting here. They never counted on this one.
+  for (auto& [its_rank, member] : members_) {
+    if (InJointCall(member) && cohort != 0 && member.cohort == cohort) Answer(member, Failed(cause));
+  }
+}
+
+Layouts Team::layouts() const {
+  Layouts layouts;
+  for (const auto& [rank, member] : members_) layouts.push_back(member.layout);
+  return layouts;
+}
+
+uint64_t Team::layout_hash() const {
+  uint64_t hash = 0;
+  for (const auto& [rank, member] : members_) hash = Fold(hash, member.layout->hash);
+  return hash;
+}
+
+std::optional<Time> Team::first_call() const {
+  std::optional<Time> first;
+  for (const auto& [rank, member] : members_) {
+    if (InJointCall(member)) first = std::min(first.value_or(Time::max()), member.called_at);
+  }
+  return first;
+}
+
+bool Team::all_called() const {
+  return complete() &&
+         std::ranges::all_of(members_, [this](const auto& entry) { return InJointCall(entry.second); });
+}
+
+bool Team::all_done() const {
+  return std::ranges::all_of(members_, [](const auto& entry) { return entry.second.done.has_value(); });
+}
+
+std::string Team::Awaited(const char* call) const {
+  if (members_.empty()) return absl::StrCat("no rank of ", name_, " has joined");
+  std::vector<std::string> absent;
+  std::vector<std::string> idle;
+  for (uint32_t rank = 0; rank < world_size_; ++rank) {
+    const auto found = members_.find(rank);
+    if (found == members_.end()) {
+      absent.push_back(absl::StrCat(rank));
+    } else if (!InJointCall(found->second)) {
+      idle.push_back(Located(found->second));
+    }
+  }
+  std::vector<std::string> clauses;
+  if (!absent.empty()) clauses.push_back(absl::StrCat(Ranks(absent), " of ", name_, " did not join"));
+  if (!idle.empty()) clauses.push_back(absl::StrCat(Ranks(idle), " of ", name_, " did not call ", call));
+  if (clauses.empty()) return absl::StrCat(name_, " is still inside ", call);
+  return absl::StrJoin(clauses, ", and ");
+}
+
+std::string Team::Unfinished() const {
+  std::vector<std::string> ranks;
+  for (const auto& [rank, member] : members_) {
+    if (!member.done) ranks.push_back(Located(member));
+  }
+  return absl::StrCat(Ranks(ranks), " of ", name_, " did not finish");
+}
+
+void Team::FormCohort() {
+  ++cohorts_;
+  for (auto& [rank, member] : members_) member.cohort = cohorts_;
+}
+
+void Team::Tell(Member& member, pb::Directive directive) const {
+  member.done.reset();
+  directive.set_member(member.id);
+  directive.set_sequence(member.sequence);
+  post_(member.link, directive);
+}
+
+void Team::Answer(Member& member, const pb::Outcome& outcome) const {
+  pb::Directive directive;
+  *directive.mutable_outcome() = outcome;
+  Tell(member, std::move(directive));
+  member.call.reset();
+}
+
+void Team::AnswerAll(const pb::Outcome& outcome) {
+  for (auto& [rank, member] : members_) {
+    if (InJointCall(member)) Answer(member, outcome);
+  }
+}
+
+void Team::FailAll(const absl::Status& cause) { AnswerAll(Failed(cause)); }
+
+}  // namespace weightsync

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/plan/trainer_plan.h"
+#include "common/clock.h"
+#include "peer.pb.h"
+
+namespace weightsync {
+
+// One connection from a node to the coordinator. A node that reconnects gets a new one.
+using LinkId = uint64_t;
+// Must not block, nor call the coordinator.
+using Post = std::function<void(LinkId, const pb::Directive&)>;
+
+// A rank, as the coordinator knows it.
+struct Member {
+  uint64_t id;
+  LinkId link;
+  std::string node;
+  uint64_t token;
+  uint32_t rank;
+  std::shared_ptr<const Layout> layout;
+
+  // The call that it is in.
+  std::optional<pb::Call> call;
+  uint64_t sequence = 0;
+  Time called_at;
+  // Its answer to the team's present work.
+  std::optional<pb::Done> done;
+
+  // Members that have made a call together share a number above zero.
+  uint64_t cohort = 0;
+  // Its count of publishes when the team last agreed on the count.
+  uint64_t publishes_agreed = 0;
+  uint64_t publishes = 0;
+  // Identifies the plan that it has been sent.
+  uint64_t plan_sent = 0;
+};
+
+// The ranks of the trainer or of one replica, which make their `joint` calls together.
+class Team {
+ public:
+  Team(std::string name, pb::Call::Kind joint, const Post& post)
+      : name_(std::move(name)), joint_(joint), post_(post) {}
+
+  // "the trainer", or "replica "group/name"".
+  const std::string& name() const { return name_; }
+  std::map<uint32_t, Member>& members() { return members_; }
+  const std::map<uint32_t, Member>& members() const { return members_; }
+  bool complete() const { return !members_.empty() && members_.size() == world_size_; }
+
+  // The members that must go for this rank to join.
+  std::vector<const Member*> Rivals(uint32_t rank, uint32_t world_size) const;
+  void Add(Member member, uint32_t world_size);
+  // Fails the joint calls that were counting on the member.
+  void Remove(uint32_t rank, const absl::Status& cause);
+
+  Layouts layouts() const;
+  uint64_t layout_hash() const;
+
+  bool InJointCall(const Member& member) const { return member.call && member.call->kind() == joint_; }
+  // When the first of the present joint calls was made.
+  std::optional<Time> first_call() const;
+  bool all_called() const;
+  bool all_done() const;
+  // Which ranks have not joined, called or finished, as a clause.
+  std::string Awaited(const char* call) const;
+  std::string Unfinished() const;
+
+  // The calls that have gathered now belong together.
+  void FormCohort();
+  // Gives the member new work.
+  void Tell(Member& member, pb::Directive directive) const;
+  // Ends the member's call.
+  void Answer(Member& member, const pb::Outcome& outcome) const;
+  void AnswerAll(const pb::Outcome& outcome);
+  void FailAll(const absl::Status& cause);
+
+ private:
+  std::string name_;
+  pb::Call::Kind joint_;
+  const Post& post_;
+  uint32_t world_size_ = 0;
+  uint64_t cohorts_ = 0;
+  std::map<uint32_t, Member> members_;
+};
+
+pb::Outcome Failed(const absl::Status& cause);
+
+// Folds `value` into a hash that identifies a list.
+inline uint64_t Fold(uint64_t hash, uint64_t value) { return absl::HashOf(hash, value); }
+
+}  // namespace weightsync

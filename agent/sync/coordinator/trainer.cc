@@ -1,0 +1,298 @@
+#include "agent/sync/coordinator/trainer.h"
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+std::optional<int64_t> StepOf(const Member& member) {
+  return member.call && member.call->has_step() ? std::optional(member.call->step()) : std::nullopt;
+}
+
+std::string StepText(const Member& member) {
+  const std::optional<int64_t> step = StepOf(member);
+  return step ? absl::StrCat("step ", *step) : "no step";
+}
+
+// Streaming holds no model in host memory, but it sends a piece once for each replica. So it is for
+// replicas that are waiting, and that would not have shared a node's copy.
+bool ShouldStream(const std::vector<Replica*>& replicas, uint64_t version) {
+  std::map<LinkId, const Replica*> nodes;
+  for (const Replica* replica : replicas) {
+    if (!replica->Awaits(version)) return false;
+    for (const auto& [rank, member] : replica->team().members()) {
+      if (nodes.try_emplace(member.link, replica).first->second != replica) return false;
+    }
+  }
+  return !replicas.empty();
+}
+
+}  // namespace
+
+void Trainer::Recount() {
+  for (auto& [rank, member] : team_.members()) {
+    member.publishes_agreed = member.publishes - (team_.InJointCall(member) ? 1 : 0);
+  }
+}
+
+void Trainer::Abort(const absl::Status& cause) {
+  if (state_ == State::kIdle) return;
+  state_ = State::kIdle;
+  team_.FailAll(cause);
+}
+
+void Trainer::Advance(Time now) {
+  if (state_ == State::kIdle) Gather(now);
+  if (state_ == State::kFilling) Collect(now);
+  if (state_ == State::kDelivering) Deliver(now);
+  AnswerWaits(now);
+}
+
+void Trainer::Replan() {
+  if (!team_.complete()) return board_.upcoming.reset();
+  uint64_t key = team_.layout_hash();
+  for (const std::string& glob : board_.spec.exclude) key = Fold(key, HashText(glob));
+  if (board_.upcoming != nullptr && board_.upcoming->key() == key) return;
+  board_.upcoming = board_.commit && board_.commit->plans->key() == key
+                        ? board_.commit->plans
+                        : std::make_shared<Plans>(team_, board_.spec.exclude, key);
+}
+
+std::vector<Replica*> Trainer::Live(Plans& plans) const {
+  std::vector<Replica*> live;
+  for (auto& [key, replica] : replicas_) {
+    if (replica.team().complete() && !replica.overdue() && plans.For(replica.team()).ok())
+      live.push_back(&replica);
+  }
+  return live;
+}
+
+std::vector<Replica*> Trainer::Behind(uint64_t version) const {
+  if (!board_.commit) return {};
+  std::vector<Replica*> behind = Live(*board_.commit->plans);
+  std::erase_if(behind,
+                [&](const Replica* replica) { return replica->ready() && replica->held() >= version; });
+  return behind;
+}
+
+bool Trainer::delivered() const {
+  return board_.commit && !Live(*board_.commit->plans).empty() && Behind(board_.commit->version).empty();
+}
+
+std::string Trainer::GiveUpOn(const std::vector<Replica*>& replicas) {
+  std::vector<std::string> names;
+  for (Replica* replica : replicas) {
+    replica->set_overdue(true);
+    names.push_back(replica->team().name());
+  }
+  return Listed(names);
+}
+
+void Trainer::Gather(Time now) {
+  const std::optional<Time> first = team_.first_call();
+  if (!first) return;
+  const bool late = now >= *first + board_.spec.timeout;
+  if (!team_.all_called()) {
+    if (late)
+      team_.FailAll(Timeout(team_.Awaited("publish"), " within ", ToString(board_.spec.timeout), "."));
+    return;
+  }
+  team_.FormCohort();
+  absl::Status status = CheckAgreement();
+  status.Update(board_.upcoming->trainer().status());
+  if (!status.ok()) return team_.FailAll(status);
+  const absl::StatusOr<bool> quorum = board_.commit ? true : HasQuorum(late);
+  if (!quorum.ok()) return team_.FailAll(quorum.status());
+  if (*quorum) Begin(now);
+}
+
+absl::Status Trainer::CheckAgreement() {
+  const Member& first = team_.members().begin()->second;
+  const uint64_t count = first.publishes - first.publishes_agreed;
+  absl::Status status;
+  for (const auto& [rank, member] : team_.members()) {
+    const uint64_t own = member.publishes - member.publishes_agreed;
+    if (StepOf(member) != StepOf(first)) {
+      status.Update(Unavailable("trainer rank 0 published ", StepText(first), ", and rank ", rank,
+                                " published ", StepText(member), ". Every rank must publish the same step."));
+    } else if (!StepOf(first) && own != count) {
+      // Equal steps show that the calls belong together. Without steps, only the count can.
+      status.Update(
+          Unavailable("since they last agreed, trainer rank 0 has made ", Counted(count, "call"),
+                      " to publish and rank ", rank, " has made ", own,
+                      ", so their weights may be of different steps. Call publish again on every rank."));
+    }
+  }
+  for (auto& [rank, member] : team_.members()) member.publishes_agreed = member.publishes;
+  return status;
+}
+
+absl::StatusOr<bool> Trainer::HasQuorum(bool late) const {
+  bool quorum = true;
+  for (const Spec::Group& group : board_.spec.groups) {
+    int64_t joined = 0;
+    absl::Status refusal;
+    std::string partial;
+    for (const auto& [key, replica] : replicas_) {
+      if (replica.group() != group.name) continue;
+      if (!replica.team().complete()) {
+        partial = ": " + replica.team().Awaited("update");
+        continue;
+      }
+      const absl::Status status = board_.upcoming->For(replica.team()).status();
+      joined += status.ok() ? 1 : 0;
+      refusal.Update(status);
+    }
+    if (joined >= group.min_replicas) continue;
+    RETURN_IF_ERROR(refusal);
+    if (late) {
+      return Timeout("the first publish waited ", ToString(board_.spec.timeout), " for ",
+                     Counted(group.min_replicas, "replica"), " of group ", Quoted(group.name), ", and ",
+                     joined, " joined", partial,
+                     ". Create the Subscribers first, or lower spec.rollouts[].minReplicas.");
+    }
+    quorum = false;
+  }
+  return quorum;
+}
+
+void Trainer::Begin(Time now) {
+  const Spec& spec = board_.spec;
+  const bool deltas = spec.mode == Spec::Mode::kDelta;
+  state_ = State::kFilling;
+  deadline_ = now + spec.timeout + kGrace;
+  attempt_ = {.version = ++highest_,
+              .step = StepOf(team_.members().begin()->second),
+              .whole = deltas && spec.full_every > 0 && deltas_in_a_row_ >= spec.full_every,
+              .plans = board_.upcoming};
+  attempt_.delta = deltas && !attempt_.whole;
+  streamed_ = !deltas && ShouldStream(Live(*attempt_.plans), attempt_.version);
+
+  pb::OpenVersion open;
+  open.set_version(attempt_.version);
+  open.set_keep(deltas      ? pb::OpenVersion::STORE
+                : streamed_ ? pb::OpenVersion::NOTHING
+                            : pb::OpenVersion::STAGING);
+  open.set_diff(attempt_.delta);
+  SendPlans(open);
+  pb::Directive fill;
+  fill.mutable_fill()->set_version(attempt_.version);
+  for (auto& [rank, member] : team_.members()) {
+    attempt_.nodes.push_back(member.node);
+    team_.Tell(member, fill);
+  }
+}
+
+void Trainer::SendPlans(const pb::OpenVersion& open) {
+  Plans& plans = *attempt_.plans;
+  std::vector<uint64_t> layouts;
+  for (const auto& [key, replica] : replicas_) {
+    if (replica.team().complete() && plans.For(replica.team()).ok())
+      layouts.push_back(replica.team().layout_hash());
+  }
+  // While every engine is restarting, the layouts that they had are the best guess at what they will need.
+  if (!layouts.empty()) plans.KeepOnly(layouts);
+
+  uint64_t key = plans.key();
+  std::vector<const ReplicaPlan*> served;
+  for (const auto& [layout, plan] : plans.known()) {
+    key = Fold(key, layout);
+    served.push_back(plan);
+  }
+  for (const auto& [rank, member] : team_.members()) key = Fold(key, member.id);
+  bool replanned = false;
+  for (auto& [rank, member] : team_.members()) replanned |= std::exchange(member.plan_sent, key) != key;
+  std::vector<pb::SourcePlan> sources;
+  if (replanned) sources = PlanSources(*plans.trainer(), served);
+
+  std::map<LinkId, pb::Directive> directives;
+  for (const auto& [rank, member] : team_.members()) {
+    pb::OpenVersion& out = *directives[member.link].mutable_open();
+    out.MergeFrom(open);
+    out.set_replanned(replanned);
+    if (replanned) (*out.mutable_plans())[member.id] = std::move(sources[rank]);
+  }
+  for (const auto& [link, directive] : directives) post_(link, directive);
+}
+
+void Trainer::Collect(Time now) {
+  std::string unkept;
+  bool diffed = true;
+  for (const auto& [rank, member] : team_.members()) {
+    if (!member.done) continue;
+    if (member.done->has_failure()) return Abort(FromFailure(member.done->failure()));
+    if (unkept.empty()) unkept = member.done->unkept();
+    diffed &= member.done->diffed();
+  }
+  if (!team_.all_done()) {
+    if (now >= deadline_)
+      Abort(Timeout(team_.Unfinished(), " publishing within ", ToString(board_.spec.timeout), "."));
+    return;
+  }
+
+  if (!unkept.empty()) {
+    attempt_.reason = unkept;
+  } else if (attempt_.whole) {
+    attempt_.reason = "spec.transfer.fullEvery asks for a full update.";
+  } else if (attempt_.delta && !diffed) {
+    attempt_.reason = board_.commit ? "the layout has changed, so there is no snapshot to compare with."
+                                    : "the first version has no snapshot to compare with.";
+  }
+  attempt_.delta &= diffed;
+  deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
+  board_.commit = attempt_;
+  ++board_.supply;
+
+  if (!streamed_ && unkept.empty()) {
+    state_ = State::kIdle;
+    return team_.AnswerAll(attempt_.ToOutcome());
+  }
+  state_ = State::kDelivering;
+  deadline_ = now + board_.spec.timeout;
+  pb::Directive deliver;
+  deliver.mutable_deliver();
+  for (auto& [rank, member] : team_.members()) team_.Tell(member, deliver);
+}
+
+void Trainer::Deliver(Time now) {
+  const std::vector<Replica*> behind = Behind(attempt_.version);
+  if (!behind.empty() && now < deadline_) return;
+  pb::Outcome outcome = attempt_.ToOutcome();
+  if (!behind.empty()) {
+    const bool none_took_it = behind.size() == Live(*attempt_.plans).size();
+    outcome.set_reason(absl::StrCat(GiveUpOn(behind), " did not take version ", attempt_.version, " within ",
+                                    ToString(board_.spec.timeout), ", and no node keeps it",
+                                    attempt_.reason.empty() ? "." : ": ", attempt_.reason));
+    if (none_took_it) return Abort(Timeout(outcome.reason()));
+  }
+  state_ = State::kIdle;
+  team_.AnswerAll(outcome);
+}
+
+void Trainer::AnswerWaits(Time now) {
+  // Giving up on a replica ends every rank's wait for it alike, whenever each wait began.
+  std::map<uint64_t, std::optional<pb::Outcome>> verdicts;
+  for (const auto& [rank, member] : team_.members()) {
+    if (!member.call || member.call->kind() != pb::Call::WAIT) continue;
+    const uint64_t version = member.call->version();
+    std::optional<pb::Outcome>& verdict = verdicts[version];
+    if (verdict) continue;
+    if (version > board_.committed()) {
+      verdict =
+          Failed(SpecError("cannot wait for version ", version, ": the newest is ", board_.committed(), "."));
+    } else if (const std::vector<Replica*> behind = Behind(version); behind.empty() || version == 0) {
+      verdict.emplace();
+    } else if (now >= member.called_at + board_.spec.timeout) {
+      verdict = Failed(Timeout(GiveUpOn(behind), " did not reach version ", version, " within ",
+                               ToString(board_.spec.timeout), "."));
+    }
+  }
+  for (auto& [rank, member] : team_.members()) {
+    if (!member.call || member.call->kind() != pb::Call::WAIT) continue;
+    if (const std::optional<pb::Outcome>& verdict = verdicts[member.call->version()])
+      team_.Answer(member, *verdict);
+  }
+}
+
+}  // namespace weightsync

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "agent/sync/coordinator/board.h"
+#include "agent/sync/coordinator/replica.h"
+#include "agent/sync/coordinator/team.h"
+
+namespace weightsync {
+
+// By group and name.
+using Replicas = std::map<std::pair<std::string, std::string>, Replica>;
+
+// Commits the trainer's versions, and writes them on the board.
+//
+//   State       Waits for                               Then
+//   Idle        every rank's publish; the first time,   Filling
+//               spec.rollouts[].minReplicas too
+//   Filling     every rank's Done                       commits; Delivering if some node kept no bytes,
+//                                                       otherwise Idle
+//   Delivering  every live replica to hold the version  Idle
+//
+// A failure, a lost rank or a deadline while Filling aborts the version, and its number is skipped.
+class Trainer {
+ public:
+  Trainer(Board& board, Replicas& replicas, const Post& post)
+      : board_(board), replicas_(replicas), post_(post), team_("the trainer", pb::Call::PUBLISH, post) {}
+
+  Team& team() { return team_; }
+  const Team& team() const { return team_; }
+
+  // The newest version that has been committed or aborted.
+  uint64_t closed() const { return state_ == State::kFilling ? attempt_.version - 1 : highest_; }
+  // Whether every live replica holds the committed version, and there is one.
+  bool delivered() const;
+
+  // Some node has seen this version, so no number up to it may be used again.
+  void NoteVersion(uint64_t version) { highest_ = std::max(highest_, version); }
+  // The ranks are no longer the same: a new epoch, in which publishes are counted afresh.
+  void Recount();
+  // Fails the publish that is under way, if there is one.
+  void Abort(const absl::Status& cause);
+  // Keeps the board's upcoming plans in step with the ranks. Call it before Advance.
+  void Replan();
+  void Advance(Time now);
+
+ private:
+  enum class State { kIdle, kFilling, kDelivering };
+
+  std::vector<Replica*> Live(Plans& plans) const;
+  std::vector<Replica*> Behind(uint64_t version) const;
+  void Gather(Time now);
+  absl::Status CheckAgreement();
+  // An error if a group has too few replicas and waiting would not help, or `late`.
+  absl::StatusOr<bool> HasQuorum(bool late) const;
+  void Begin(Time now);
+  void SendPlans(const pb::OpenVersion& open);
+  void Collect(Time now);
+  void Deliver(Time now);
+  void AnswerWaits(Time now);
+  // Stops waiting for them, and names them.
+  static std::string GiveUpOn(const std::vector<Replica*>& replicas);
+
+  Board& board_;
+  Replicas& replicas_;
+  const Post& post_;
+  Team team_;
+  uint64_t highest_ = 0;
+  int64_t deltas_in_a_row_ = 0;
+
+  // Of the attempt.
+  State state_ = State::kIdle;
+  Commit attempt_;
+  bool streamed_ = false;
+  Time deadline_;
+};
+
+}  // namespace weightsync

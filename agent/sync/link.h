@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "agent/transport/transport.h"
+#include "common/interrupt.h"
+#include "common/queue.h"
+
+namespace weightsync {
+
+// One call of one rank, as seen from its agent.
+struct Exchange {
+  // Ends the call: its work stops, and so does its wait for a directive.
+  void Fail(const absl::Status& cause) {
+    interrupt.Raise(cause);
+    directives.Close();
+  }
+
+  uint64_t sequence = 0;
+  Queue<pb::Directive> directives;
+  Interrupt interrupt;
+};
+
+// A node's link to a sync's coordinator. It reconnects by itself and then joins its members again, which
+// is how a restarted coordinator learns of them. Thread-safe.
+class Link {
+ public:
+  struct Options {
+    std::string coordinator;
+    std::function<pb::NodeHello()> hello;
+    // Gets the directives that are for the node itself, in order, on the link's thread.
+    std::function<void(const pb::Directive&)> on_directive;
+  };
+
+  Link(Transport& transport, Options options);
+  ~Link();
+
+  const std::string& coordinator() const { return options_.coordinator; }
+
+  // Waits until the coordinator has admitted the member. Whatever the result, call Leave afterwards.
+  absl::Status Join(uint64_t member, const pb::Join& join, Time deadline);
+  void Leave(uint64_t member);
+  // Fails the member's present call and all later ones. With no member, everyone's.
+  void Evict(std::optional<uint64_t> member, const absl::Status& cause);
+
+  std::shared_ptr<Exchange> Call(uint64_t member, const pb::Call& call);
+  // Sends a Done or a cancel.
+  void Send(uint64_t member, const Exchange& exchange, pb::Event event);
+
+ private:
+  struct Entry {
+    pb::Join join;
+    bool admitted = false;
+    absl::Status evicted;
+    std::shared_ptr<Exchange> exchange = std::make_shared<Exchange>();
+  };
+
+  void Run();
+  // Starts the queue of events for the next connection.
+  void Rewind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PushJoin(uint64_t member, const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Route(pb::Directive&& directive);
+
+  Transport& transport_;
+  const Options options_;
+  absl::Mutex mutex_;
+  std::map<uint64_t, Entry> members_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Queue<pb::Event>> events_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+  Interrupt stop_;
+  std::jthread thread_;
+};
+
+}  // namespace weightsync

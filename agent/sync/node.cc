@@ -1,0 +1,122 @@
+#include "agent/sync/node.h"
+
+#include "common/protocol.h"
+
+namespace weightsync {
+namespace {
+
+// Another node, with what it sends counted.
+class MeteredSupplier final : public Supplier {
+ public:
+  MeteredSupplier(std::shared_ptr<Supplier> peer, Stats& stats) : peer_(std::move(peer)), stats_(stats) {}
+
+  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
+    return peer_->Describe(request, wait);
+  }
+  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+                     const ParcelHandler& handler) override {
+    return peer_->Fetch(request, wait, stats_.Metered("received", handler));
+  }
+  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
+    return peer_->Feed(request, wait, stats_.Metered("received", handler));
+  }
+
+ private:
+  std::shared_ptr<Supplier> peer_;
+  Stats& stats_;
+};
+
+}  // namespace
+
+Node::Node(const Services& services, const std::string& sync, const std::string& address,
+           const std::string& coordinator, const Spec& spec)
+    : services_(services),
+      account_{services.ledger, sync},
+      holdings_(account_),
+      source_(holdings_, services.kernels),
+      origin_(holdings_, services.kernels),
+      inbox_(account_),
+      sink_context_{sync, address, services.kernels, inbox_,
+                    [this](const std::string& peer) { return Dial(peer); }},
+      link_(services.transport, {coordinator,
+                                 [this] {
+                                   pb::NodeHello hello;
+                                   hello.set_protocol(kProtocol);
+                                   hello.set_sync(account_.sync);
+                                   hello.set_node(sink_context_.node);
+                                   hello.set_highest_version(services_.versions.Highest(account_.sync));
+                                   return hello;
+                                 },
+                                 [this](const pb::Directive& directive) { OnDirective(directive); }}) {
+  SetSpec(spec);
+}
+
+std::shared_ptr<const Spec> Node::spec() const {
+  absl::MutexLock lock(&mutex_);
+  return spec_;
+}
+
+void Node::SetSpec(const Spec& spec) {
+  services_.ledger.SetLimit(account_.sync, spec.memory_limit);
+  absl::MutexLock lock(&mutex_);
+  spec_ = std::make_shared<Spec>(spec);
+}
+
+void Node::Close(const absl::Status& cause) {
+  link_.Evict(std::nullopt, cause);
+  closing_.Raise(cause);
+}
+
+std::shared_ptr<Supplier> Node::Dial(const std::string& address) {
+  if (address == sink_context_.node) return {std::shared_ptr<void>(), &origin_};
+  return std::make_shared<MeteredSupplier>(services_.transport.Dial(address), stats_);
+}
+
+void Node::OnDirective(const pb::Directive& directive) {
+  if (directive.has_open()) {
+    services_.versions.Note(account_.sync, directive.open().version());
+    source_.Open(directive.open());
+  } else if (directive.has_retain()) {
+    services_.versions.Note(account_.sync, directive.retain().committed());
+    committed_ = directive.retain().committed();
+    source_.Retain(directive.retain());
+  } else if (directive.has_release()) {
+    source_.Release();
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner) {
+  absl::StatusOr<std::unique_ptr<Window>> window = CreateHostWindow(account_, owner);
+  if (!absl::IsResourceExhausted(window.status())) return window;
+  inbox_.Evict();
+  holdings_.deltas.DropThrough(UINT64_MAX);
+  return CreateHostWindow(account_, owner);
+}
+
+void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing) {
+  absl::MutexLock lock(&mutex_);
+  standings_.erase(member);
+  if (standing) standings_[member] = *standing;
+}
+
+void Node::Collect(Scrape& scrape) const {
+  const std::string& sync = account_.sync;
+  for (Tag tag : kTags) {
+    scrape.Add(metric::kHostMemory, {{"sync", sync}, {"tag", ToString(tag)}},
+               static_cast<double>(account_.ledger.Held(sync, tag)));
+  }
+  scrape.Add(metric::kHostMemoryLimit, {{"sync", sync}}, static_cast<double>(account_.ledger.Limit(sync)));
+  scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(committed_));
+  stats_.Collect(sync, scrape);
+
+  std::map<std::pair<std::string, std::string>, Standing> replicas;
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [member, standing] : standings_) {
+    Standing& least = replicas.try_emplace({standing.group, standing.replica}, standing).first->second;
+    least.version = std::min(least.version, standing.version);
+    least.ready &= standing.ready;
+  }
+  for (const auto& [key, standing] : replicas) CollectStanding(sync, standing, scrape);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "agent/sync/link.h"
+#include "agent/sync/origin.h"
+#include "agent/sync/sink.h"
+#include "agent/sync/source.h"
+#include "agent/sync/stats.h"
+#include "common/spec.h"
+
+namespace weightsync {
+
+// The highest version that an agent has seen of each sync, kept across its restarts.
+class VersionRecord {
+ public:
+  virtual ~VersionRecord() = default;
+  // At least the highest version that was noted.
+  virtual uint64_t Highest(const std::string& sync) const = 0;
+  virtual void Note(const std::string& sync, uint64_t version) = 0;
+};
+
+// What all the syncs of an agent share. It outlives them.
+struct Services {
+  Ledger& ledger;
+  ThreadPool& pool;
+  const Kernels& kernels;
+  Transport& transport;
+  VersionRecord& versions;
+};
+
+// One sync on one node: everything that its ranks there share. Thread-safe.
+class Node {
+ public:
+  Node(const Services& services, const std::string& sync, const std::string& address,
+       const std::string& coordinator, const Spec& spec);
+
+  const std::string& address() const { return sink_context_.node; }
+  std::shared_ptr<const Spec> spec() const;
+  void SetSpec(const Spec& spec);
+  // Fails every call and stream, now and later.
+  void Close(const absl::Status& cause);
+
+  // Evicts frames, which can be fetched again or replaced by whole pieces, if there is no room.
+  absl::StatusOr<std::unique_ptr<Window>> CreateWindow(const std::string& owner);
+
+  // What an engine rank on this node holds, for the metrics; nothing once it has left.
+  void SetStanding(uint64_t member, const std::optional<Standing>& standing);
+  void Collect(Scrape& scrape) const;
+
+  ThreadPool& pool() { return services_.pool; }
+  Stats& stats() { return stats_; }
+  Source& source() { return source_; }
+  Origin& origin() { return origin_; }
+  const SinkContext& sink_context() const { return sink_context_; }
+  Link& link() { return link_; }
+  // Raised by Close.
+  Interrupt& closing() { return closing_; }
+
+ private:
+  std::shared_ptr<Supplier> Dial(const std::string& address);
+  void OnDirective(const pb::Directive& directive);
+
+  const Services services_;
+  const Account account_;
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<const Spec> spec_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Standing> standings_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<uint64_t> committed_ = 0;
+  Interrupt closing_;
+  Stats stats_;
+  Holdings holdings_;
+  Source source_;
+  Origin origin_;
+  Inbox inbox_;
+  const SinkContext sink_context_;
+  Link link_;  // Last, as its thread uses the rest.
+};
+
+}  // namespace weightsync

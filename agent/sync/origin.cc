@@ -1,0 +1,256 @@
+#include "agent/sync/origin.h"
+
+#include <deque>
+
+#include "agent/delta/frame.h"
+
+namespace weightsync {
+namespace {
+
+// Larger parcels fall out of cache on their way to the socket, and smaller ones cost more calls.
+constexpr int64_t kParcelBytes = 1 << 20;
+constexpr int kParcelPieces = 256;
+constexpr std::chrono::milliseconds kIdleCheck(250);
+
+// The block that holds the piece, which may come from a peer.
+const StoredBlock* BlockOf(const BlockSet& blocks, const Piece& piece) {
+  const StoredBlock* block = blocks.Find(piece.block);
+  return block != nullptr && block->box.Contains(piece.box) && piece.box.elements() > 0 ? block : nullptr;
+}
+
+int64_t SizeOf(const pb::Delivery& delivery) {
+  int64_t bytes = 0;
+  for (const std::string& frame : delivery.frames()) bytes += std::ssize(frame);
+  return bytes;
+}
+
+// The copies that have been written, newest first.
+std::vector<const BlockCopies::Copy*> Written(const BlockCopies& copies)
+    ABSL_SHARED_LOCKS_REQUIRED(copies.mutex) {
+  std::vector<const BlockCopies::Copy*> written;
+  if (copies.current.version != 0) written.push_back(&copies.current);
+  for (auto copy = copies.kept.rbegin(); copy != copies.kept.rend(); ++copy) written.push_back(&*copy);
+  return written;
+}
+
+}  // namespace
+
+// Reads from the trainer's ranks. One that is not inside a call reads nothing, which is no error here.
+class Origin::Borrowing {
+ public:
+  Borrowing(const Origin& origin, const Wait& wait) : origin_(origin), wait_(wait) {}
+
+  void Read(const StoredBlock& block, const Box& box, std::function<void(const ConstView&)> use) {
+    const std::optional<Port> port = origin_.PortOf(block.member);
+    if (!port) return;
+    absl::StatusOr<Region> region = port->RegionOf(block.shard, box, &block.dtype);
+    if (!region.ok()) return;
+    Pass& pass = passes_.try_emplace(block.member, port->pump, wait_).first->second;
+    pass.Add({pb::Batch::FILL, *std::move(region), 0,
+              [use = std::move(use), width = block.dtype.width, extent = box.extent](const std::byte* slot) {
+                use(ConstView::Dense(slot, width, extent));
+                return absl::OkStatus();
+              }})
+        .IgnoreError();
+  }
+
+  void Start() {
+    for (auto& [member, pass] : passes_) pass.Flush().IgnoreError();
+  }
+
+  void Finish() {
+    for (auto& [member, pass] : passes_) pass.Finish().IgnoreError();
+  }
+
+ private:
+  const Origin& origin_;
+  const Wait& wait_;
+  std::map<uint64_t, Pass> passes_;
+};
+
+void Origin::AddRank(uint64_t member, const Port& port) {
+  absl::MutexLock lock(&mutex_);
+  ports_.insert_or_assign(member, port);
+}
+
+void Origin::RemoveRank(uint64_t member) {
+  absl::MutexLock lock(&mutex_);
+  ports_.erase(member);
+}
+
+std::optional<Port> Origin::PortOf(uint64_t member) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = ports_.find(member);
+  return found == ports_.end() ? std::nullopt : std::optional(found->second);
+}
+
+absl::StatusOr<pb::Description> Origin::Describe(const pb::DescribeRequest& request, const Wait& wait) {
+  const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+  pb::Description description;
+  description.mutable_fingerprints()->Resize(request.pieces_size(), 0);
+  std::map<const StoredBlock*, std::vector<std::pair<Piece, uint64_t*>>> unknown;
+  for (int i = 0; i < request.pieces_size(); ++i) {
+    Piece piece(request.pieces(i));
+    if (const std::optional<uint64_t> known = holdings_.journal.Fingerprint(request.version(), piece.id)) {
+      description.set_fingerprints(i, *known);
+      continue;
+    }
+    const StoredBlock* block = BlockOf(*blocks, piece);
+    if (block == nullptr) return pb::Description();
+    unknown[block].emplace_back(std::move(piece), description.mutable_fingerprints()->Mutable(i));
+  }
+  for (const auto& [block, pieces] : unknown) {
+    if (!DescribeBlock(*block, request.version(), pieces, wait)) return pb::Description();
+  }
+  return description;
+}
+
+bool Origin::DescribeBlock(const StoredBlock& block, uint64_t version,
+                           const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const {
+  const std::optional<uint64_t> expected = holdings_.journal.Fingerprint(version, block.key);
+  if (!expected) return false;
+  bool found = false;
+  const auto describe = [&](const ConstView& view) {
+    if (found || kernels_.Fingerprint(view, block.box.offset, block.salt) != *expected) return;
+    found = true;
+    for (const auto& [piece, out] : pieces) {
+      *out = kernels_.Fingerprint(block.ViewOf(view.data, piece.box), piece.box.offset, piece.salt);
+    }
+  };
+  {
+    absl::ReaderMutexLock lock(&block.copies->mutex);
+    for (const auto* copy : Written(*block.copies))
+      describe(block.ViewOf(copy->bytes.get(), block.box).AsConst());
+  }
+  if (found) return true;
+  Borrowing borrowing(*this, wait);
+  borrowing.Read(block, block.box, describe);
+  borrowing.Finish();
+  return found;
+}
+
+bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const Order& order,
+                            pb::Delivery& out) const {
+  if (fingerprint != order.target) return false;
+  // A whole frame that names its base is a delta in which most elements changed.
+  out.set_delta(order.held && holdings_.journal.WasBase(order.piece.id, *order.held));
+  out.add_frames(EncodeWhole({order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target}, view));
+  return true;
+}
+
+void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
+  const Piece& piece = order.piece;
+  if (const auto route =
+          order.held ? holdings_.deltas.Route(piece.id, order.held, order.target) : std::nullopt;
+      route && !route->empty()) {
+    for (const Frame& frame : *route) out.add_frames(frame.bytes.data(), frame.bytes.size());
+    return out.set_delta(true);
+  }
+  const StoredBlock* block = BlockOf(blocks, piece);
+  if (block == nullptr) return;
+  const auto fingerprint = [&](const ConstView& view) {
+    return kernels_.Fingerprint(view, piece.box.offset, piece.salt);
+  };
+
+  absl::ReaderMutexLock lock(&block->copies->mutex);
+  for (const BlockCopies::Copy* copy : Written(*block->copies)) {
+    const ConstView stored = block->ViewOf(copy->bytes.get(), piece.box).AsConst();
+    const uint64_t has = fingerprint(stored);
+    if (EncodeIfTarget(stored, has, order, out)) return;
+
+    // The store has moved on, to a newer version or an aborted one. Deltas are differences, so they undo.
+    const auto since = holdings_.deltas.Route(piece.id, order.target, has);
+    if (!since) continue;
+    std::vector<std::byte> scratch(stored.bytes());
+    const auto undone = View::Dense(scratch.data(), stored.width, stored.extent);
+    kernels_.Copy(undone, stored);
+    Changes changes;
+    for (const Frame& frame : *since) {
+      if (frame.header.elements == undone.elements() &&
+          DecodeSparse(frame.header, frame.bytes, changes).ok()) {
+        kernels_.Patch(undone, changes, Direction::kBackward);
+      }
+    }
+    if (EncodeIfTarget(undone.AsConst(), fingerprint(undone.AsConst()), order, out)) return;
+  }
+}
+
+absl::Status Origin::Fetch(const pb::FetchRequest& request, const Wait& wait, const ParcelHandler& handler) {
+  struct Packing {
+    Packing(const Origin& origin, const Wait& wait) : borrowing(origin, wait) {}
+    pb::Parcel parcel;
+    Borrowing borrowing;
+  };
+  const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+  // The trainer fills the next parcel while this thread sends the last.
+  std::deque<Packing> packing;
+  for (int next = 0; next < request.wants_size() || !packing.empty(); packing.pop_front()) {
+    while (next < request.wants_size() && packing.size() < 2) {
+      auto& [parcel, borrowing] = packing.emplace_back(*this, wait);
+      int64_t bytes = 0;
+      while (next < request.wants_size() && bytes < kParcelBytes &&
+             parcel.deliveries_size() < kParcelPieces) {
+        const pb::Want& want = request.wants(next++);
+        const Order order{Piece(want.piece()), want.has_held() ? std::optional(want.held()) : std::nullopt,
+                          want.target()};
+        pb::Delivery* out = parcel.add_deliveries();
+        Resolve(*blocks, order, *out);
+        bytes += SizeOf(*out);
+        const StoredBlock* block = BlockOf(*blocks, order.piece);
+        if (out->frames_size() > 0 || block == nullptr) continue;
+        bytes += order.piece.box.elements() * block->dtype.width;
+        borrowing.Read(*block, order.piece.box, [this, order, out](const ConstView& view) {
+          EncodeIfTarget(view, kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt), order,
+                         *out);
+        });
+      }
+      borrowing.Start();
+    }
+    packing.front().borrowing.Finish();
+    RETURN_IF_ERROR(wait.interrupt.status());
+    RETURN_IF_ERROR(handler(std::move(packing.front().parcel)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) {
+  absl::flat_hash_map<uint64_t, Piece> wanted;
+  for (const pb::Piece& message : request.pieces()) {
+    const Piece piece(message);
+    wanted.emplace(piece.id, piece);
+  }
+  Journal::Cursor cursor{request.after_version() + 1};
+  int64_t room = request.max_bytes();
+  while (true) {
+    RETURN_IF_ERROR(wait.interrupt.status());
+    const std::optional<Journal::News> news = holdings_.journal.Read(cursor, Clock::now() + kIdleCheck);
+    if (!news) {
+      RETURN_IF_ERROR(handler({}));
+      continue;
+    }
+    const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+    pb::Parcel parcel;
+    int64_t bytes = 0;
+    const auto send = [&](bool closed) {
+      parcel.set_version(news->version);
+      parcel.set_closed(closed);
+      bytes = 0;
+      return handler(std::exchange(parcel, {}));
+    };
+    for (const Journal::Entry& change : news->changes) {
+      const auto piece = wanted.find(change.id);
+      if (piece == wanted.end() || room <= 0) continue;
+      pb::Delivery delivery;
+      Resolve(*blocks, {piece->second, change.base, change.fingerprint}, delivery);
+      room -= SizeOf(delivery);
+      if (delivery.frames_size() == 0 || room < 0) continue;
+      bytes += SizeOf(delivery);
+      *parcel.add_deliveries() = std::move(delivery);
+      if (bytes >= kParcelBytes) RETURN_IF_ERROR(send(false));
+    }
+    if (bytes > 0 || news->closed) RETURN_IF_ERROR(send(news->closed));
+    if (news->closed) room = request.max_bytes();
+  }
+}
+
+}  // namespace weightsync

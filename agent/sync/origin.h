@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "agent/sync/port.h"
+#include "agent/sync/source.h"
+#include "agent/transport/transport.h"
+
+namespace weightsync {
+
+// Serves a trainer's node's pieces: from its deltas, else from its store, else from a trainer rank
+// that is inside a call. Whole pieces are fingerprinted as they are read, so a piece that is no longer
+// the one asked for is never sent.
+class Origin final : public Supplier {
+ public:
+  Origin(const Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
+
+  void AddRank(uint64_t member, const Port& port);
+  void RemoveRank(uint64_t member);
+
+  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override;
+  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+                     const ParcelHandler& handler) override;
+  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override;
+
+ private:
+  struct Order {
+    Piece piece;
+    std::optional<uint64_t> held;
+    uint64_t target;
+  };
+  class Borrowing;
+
+  // Fills `out` if the node's own memory can.
+  void Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const;
+  // Fills `out` if `view` is the order's target.
+  bool EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const Order& order,
+                      pb::Delivery& out) const;
+  // For pieces of a layout that joined after `version` was published. False if some cannot be told.
+  bool DescribeBlock(const StoredBlock& block, uint64_t version,
+                     const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const;
+  std::optional<Port> PortOf(uint64_t member) const;
+
+  const Holdings& holdings_;
+  const Kernels& kernels_;
+  mutable absl::Mutex mutex_;
+  std::map<uint64_t, Port> ports_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync

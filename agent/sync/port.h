@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "agent/plan/layout.h"
+#include "agent/window/pump.h"
+#include "common/status.h"
+
+namespace weightsync {
+
+// The way to one rank's memory.
+struct Port {
+  // A canonical box of one of the rank's shards. The arguments may come from a peer.
+  absl::StatusOr<Region> RegionOf(uint32_t shard, const Box& box, const Dtype* as = nullptr) const {
+    if (shard >= layout->shards.size() || !layout->shards[shard].box.Contains(box) || box.elements() == 0) {
+      return Unavailable("the plan for ", name, " does not fit its shards.");
+    }
+    const Shard& held = layout->shards[shard];
+    Region region{shard, box.Within(held.box), as != nullptr ? *as : held.dtype};
+    if (region.bytes() > pump->window().slot_bytes())
+      return Unavailable("the plan for ", name, " does not fit its window.");
+    return region;
+  }
+
+  std::string name;
+  std::shared_ptr<const Layout> layout;
+  std::shared_ptr<Pump> pump;
+};
+
+}  // namespace weightsync

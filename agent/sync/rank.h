@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+
+#include "agent/sync/node.h"
+#include "agent/window/channel.h"
+
+namespace weightsync {
+
+// A trainer or engine rank that has joined a sync on this node. It carries the rank's calls out as the
+// coordinator directs. One thread makes the calls; Abandon and StopServing come from another.
+class Rank {
+ public:
+  // Returns once the coordinator has admitted the rank.
+  static absl::StatusOr<std::unique_ptr<Rank>> Join(std::shared_ptr<Node> node,
+                                                    std::shared_ptr<Channel> channel, pb::Join join);
+  ~Rank();
+
+  pb::Joined Greeting() const;
+  Pump& pump() { return *port_.pump; }
+
+  // Sends the client its report or its failure. False if the connection cannot be used again.
+  bool Answer(const pb::Call& call);
+
+  // The client is gone.
+  void Abandon(const absl::Status& cause);
+  void StopServing() { stops_.Push(true); }
+
+ private:
+  Rank(std::shared_ptr<Node> node, std::shared_ptr<Channel> channel, pb::Join join, Port port);
+
+  bool is_trainer() const { return join_.role() == pb::Join::TRAINER; }
+  absl::StatusOr<pb::Report> Run(const pb::Call& call);
+  absl::StatusOr<pb::Report> Publish();
+  absl::StatusOr<pb::Report> Serve();
+  absl::StatusOr<pb::Report> Update();
+  absl::Status RunRound(const pb::Round& round, bool& paused, const Wait& wait, Tally& tally);
+  absl::Status RunHook(pb::Hook::Kind kind, const Wait& wait);
+
+  absl::StatusOr<pb::Directive> NextDirective();
+  void SendProgress();
+  void SendDone(const pb::Done& done);
+  void Stand(uint64_t version, bool ready);
+
+  const std::shared_ptr<Node> node_;
+  const std::shared_ptr<Channel> channel_;
+  const pb::Join join_;  // Without its layout.
+  const uint64_t id_;
+  Port port_;
+  Sink sink_;
+  Queue<bool> stops_;
+  uint64_t held_ = 0;
+
+  // Of the present call.
+  std::shared_ptr<const Spec> spec_;
+  std::shared_ptr<Exchange> exchange_;
+};
+
+}  // namespace weightsync

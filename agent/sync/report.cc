@@ -1,0 +1,73 @@
+#include "agent/sync/report.h"
+
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+pb::Report Begin(const pb::Outcome& outcome, const Stopwatch& stopwatch, int64_t wire_bytes) {
+  pb::Report report;
+  report.set_version(outcome.version());
+  if (outcome.has_step()) report.set_step(outcome.step());
+  report.set_verified("no");
+  report.set_wire_bytes(wire_bytes);
+  report.mutable_seconds()->insert(stopwatch.seconds().begin(), stopwatch.seconds().end());
+  return report;
+}
+
+void Explain(pb::Report& report, const std::string& reason) {
+  absl::StrAppend(report.mutable_reason(), report.reason().empty() || reason.empty() ? "" : " ", reason);
+}
+
+void CountFallback(Stats& stats, const char* reason) {
+  stats.Count(metric::kFallbacks, {{"reason", reason}});
+}
+
+}  // namespace
+
+pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
+                         Stats& stats) {
+  pb::Report report = Begin(outcome, stopwatch, published.wire_bytes);
+  report.set_mode(outcome.delta() ? "delta" : "full");
+  report.set_elements(published.elements);
+  if (outcome.delta()) report.set_changed(published.changed);
+  Explain(report, outcome.reason());
+  if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
+  if (!published.refusal.empty() || !published.done.unkept().empty()) CountFallback(stats, "budget");
+  return report;
+}
+
+pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec, bool verified,
+                        Stats& stats) {
+  pb::Report report = Begin(outcome, tally.stopwatch, tally.wire_bytes);
+  report.set_mode(tally.whole_bytes > tally.delta_bytes ? "full" : tally.delta_bytes > 0 ? "delta" : "none");
+  if (verified) report.set_verified("memory");
+  if (outcome.version() == 0) Explain(report, "no version has been published.");
+  if (tally.whole_pieces > 0 && !outcome.delta()) {
+    Explain(report, outcome.reason());
+  } else if (tally.whole_pieces > 0 && spec.mode == Spec::Mode::kDelta) {
+    Explain(report, Counted(tally.whole_pieces, "piece") +
+                        " came whole, as no delta leads from what the engine held.");
+    CountFallback(stats, "no_base");
+  }
+  if (tally.repaired > 0) {
+    report.set_repaired(tally.repaired);
+    Explain(report, absl::StrCat("repaired ", Counted(tally.repaired, "piece"),
+                                 " that failed verification, the first being ", tally.first_repaired, "."));
+    CountFallback(stats, "repair");
+    stats.Count(metric::kRepairs, {}, static_cast<double>(tally.repaired));
+  }
+  return report;
+}
+
+void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, Stats& stats) {
+  if (call.kind() != pb::Call::PUBLISH && call.kind() != pb::Call::UPDATE) return;
+  const char* name = call.kind() == pb::Call::PUBLISH ? "publish" : "update";
+  stats.Count(metric::kCalls, {{"call", name}, {"result", report.ok() ? report->mode() : "failed"}});
+  if (!report.ok()) return;
+  for (const auto& [stage, seconds] : report->seconds()) {
+    stats.Count(metric::kStageSeconds, {{"call", name}, {"stage", stage}}, seconds);
+  }
+}
+
+}  // namespace weightsync

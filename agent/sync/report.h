@@ -1,0 +1,20 @@
+#pragma once
+
+#include "agent/sync/sink.h"
+#include "agent/sync/source.h"
+#include "agent/sync/stats.h"
+#include "common/spec.h"
+
+namespace weightsync {
+
+// What a call's caller is told. A fallback gets its reason here, and is counted here.
+
+pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
+                         Stats& stats);
+
+pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec, bool verified,
+                        Stats& stats);
+
+void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, Stats& stats);
+
+}  // namespace weightsync

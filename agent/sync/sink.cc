@@ -1,0 +1,266 @@
+#include "agent/sync/sink.h"
+
+#include "absl/container/flat_hash_set.h"
+#include "agent/sync/apply.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+int64_t SizeOf(const std::vector<Frame>& frames) {
+  int64_t bytes = 0;
+  for (const Frame& frame : frames) bytes += std::ssize(frame.bytes);
+  return bytes;
+}
+
+}  // namespace
+
+absl::Status Sink::Replan(const pb::SinkPlan& plan) {
+  peers_.clear();
+  entries_.clear();
+  twins_.clear();
+  described_ = 0;
+  for (const std::string& address : plan.sources()) peers_.push_back({address, context_.dial(address)});
+  for (const auto& [messages, entries] :
+       {std::pair(&plan.pieces(), &entries_), std::pair(&plan.twins(), &twins_)}) {
+    for (const pb::SinkPiece& message : *messages) {
+      Piece piece(message.piece());
+      absl::StatusOr<Region> region = port_.RegionOf(message.shard(), piece.box);
+      if (!region.ok()) return region.status();
+      if (message.source() >= peers_.size())
+        return Unavailable("the plan for ", port_.name, " lacks a source.");
+      entries->push_back({std::move(piece), *std::move(region), message.source()});
+    }
+  }
+  verifier_.Reset(entries_.size());
+
+  auto needs = std::make_shared<Needs>();
+  for (const Entry& entry : entries_) {
+    const Peer& peer = peers_[entry.source];
+    if (peer.address == context_.node) continue;
+    Need& need = needs->by_source[peer.address];
+    need.supplier = peer.supplier;
+    need.pieces.push_back(entry.piece);
+    needs->bytes += WholeFrameBytes(entry.region.bytes());
+  }
+  needs_ = std::move(needs);
+  return absl::OkStatus();
+}
+
+int64_t Sink::elements() const {
+  int64_t sum = 0;
+  for (const Entry& entry : entries_) sum += entry.piece.box.elements();
+  return sum;
+}
+
+std::string Sink::NameOf(const Entry& entry) const {
+  return port_.layout->shards[entry.region.shard].name + ToString(entry.piece.box);
+}
+
+absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, bool halt, const Wait& wait, Tally& tally) {
+  Job job{round, halt, wait, tally};
+  RETURN_IF_ERROR(Describe(job));
+  if (!job.done.missing().empty()) return job.done;
+  RETURN_IF_ERROR(CheckTwins());
+  tally.stopwatch.Lap("describe");
+  RETURN_IF_ERROR(Survey(job, /*all=*/!round.write() && round.verify()));
+  tally.stopwatch.Lap("survey");
+
+  if (round.write()) {
+    const bool whole = round.whole() && !tally.resent;
+    std::vector<size_t> pieces;
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      if (whole || verifier_.held(i) != entries_[i].target || (round.verify() && !verifier_.proven(i)))
+        pieces.push_back(i);
+    }
+    RETURN_IF_ERROR(Apply(job, pieces, whole));
+    tally.resent |= whole;
+    tally.stopwatch.Lap("apply");
+    if (!job.done.missing().empty()) return job.done;
+  }
+
+  absl::StatusOr<std::vector<size_t>> damaged = FindDamage(job);
+  if (!damaged.ok()) return damaged.status();
+  job.done.set_dirty(!damaged->empty() && !round.write());
+  if (damaged->empty() || !round.write()) return job.done;
+
+  RETURN_IF_ERROR(Apply(job, *damaged, /*whole=*/true));
+  tally.stopwatch.Lap("repair");
+  if (!job.done.missing().empty()) return job.done;
+  for (size_t index : *damaged) {
+    if (verifier_.held(index) == entries_[index].target) continue;
+    return CheckError(port_.name, " does not hold version ", round.version(), " in ", NameOf(entries_[index]),
+                      ", even after it was sent again. Something else is writing to that memory.");
+  }
+  return job.done;
+}
+
+absl::Status Sink::Describe(Job& job) {
+  if (described_ == job.round.version()) return absl::OkStatus();
+  described_ = 0;
+  std::vector<std::vector<Entry*>> by_source(peers_.size());
+  for (std::vector<Entry>* entries : {&entries_, &twins_}) {
+    for (Entry& entry : *entries) by_source[entry.source].push_back(&entry);
+  }
+  for (size_t source = 0; source < peers_.size(); ++source) {
+    const std::vector<Entry*>& entries = by_source[source];
+    if (entries.empty()) continue;
+    pb::DescribeRequest request;
+    request.set_sync(context_.sync);
+    request.set_version(job.round.version());
+    for (const Entry* entry : entries) *request.add_pieces() = entry->piece.ToMessage();
+    const absl::StatusOr<pb::Description> description = peers_[source].supplier->Describe(request, job.wait);
+    if (!description.ok()) return description.status();
+    if (description->fingerprints_size() != request.pieces_size()) {
+      job.done.set_missing(absl::StrCat("it in the dtypes that ", port_.name, " needs"));
+      return absl::OkStatus();
+    }
+    for (size_t i = 0; i < entries.size(); ++i)
+      entries[i]->target = description->fingerprints(static_cast<int>(i));
+  }
+  described_ = job.round.version();
+  return absl::OkStatus();
+}
+
+// Fingerprints add over disjoint boxes, so two shards compare however their pieces are cut.
+absl::Status Sink::CheckTwins() const {
+  if (twins_.empty()) return absl::OkStatus();
+  const std::vector<Shard>& shards = port_.layout->shards;
+  absl::flat_hash_map<uint32_t, std::pair<uint32_t, uint64_t>> written;  // By view: the shard, and its sum.
+  for (const Entry& entry : entries_) {
+    auto& [shard, sum] = written[shards[entry.region.shard].view];
+    shard = entry.region.shard;
+    sum += entry.target;
+  }
+  std::map<uint32_t, uint64_t> sums;
+  for (const Entry& twin : twins_) sums[twin.region.shard] += twin.target;
+  for (const auto& [twin, sum] : sums) {
+    const auto& [shard, expected] = written[shards[twin].view];
+    if (sum == expected) continue;
+    return LayoutError(
+        port_.name, " holds ", shards[shard].name, " and ", shards[twin].name,
+        " in the same memory, and the trainer's two tensors differ. Tie them on the trainer, or untie "
+        "them on the engine.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Sink::Survey(Job& job, bool all) {
+  Pass pass(port_.pump, job.wait);
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (all || !verifier_.held(i))
+      RETURN_IF_ERROR(pass.Add(verifier_.Read(i, entries_[i].piece, entries_[i].region)));
+  }
+  return pass.Finish();
+}
+
+absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, bool whole) {
+  Pass pass(port_.pump, job.wait);
+  const std::function<void()> flush = [&] { pass.Flush().IgnoreError(); };
+  std::vector<std::vector<size_t>> unstaged(peers_.size());
+  absl::flat_hash_set<uint64_t> counted;
+  for (size_t index : pieces) {
+    const Entry& entry = entries_[index];
+    const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
+    const auto frames = context_.inbox.Take(peers_[entry.source].address, job.round.version(), entry.piece.id,
+                                            held, entry.target, job.wait, flush);
+    if (!frames || !CheckRoute(*frames, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
+      unstaged[entry.source].push_back(index);
+      continue;
+    }
+    if (counted.insert(entry.piece.id).second) job.tally.wire_bytes += SizeOf(*frames);
+    RETURN_IF_ERROR(Write(job, pass, index, *frames));
+  }
+  // Ranks start at different nodes, so that they do not all queue at the first.
+  for (size_t turn = 0; turn < peers_.size() && job.done.missing().empty(); ++turn) {
+    const size_t source = (turn + member_ % peers_.size()) % peers_.size();
+    if (!unstaged[source].empty()) RETURN_IF_ERROR(Fetch(job, pass, peers_[source], unstaged[source], whole));
+  }
+  return pass.Finish();
+}
+
+absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vector<size_t>& pieces,
+                         bool whole) {
+  // A tied tensor is one piece in two places, and is fetched once.
+  using Key = std::pair<uint64_t, std::optional<uint64_t>>;
+  absl::flat_hash_map<Key, size_t> numbers;
+  std::vector<std::pair<std::optional<uint64_t>, std::vector<size_t>>> wants;
+  pb::FetchRequest request;
+  request.set_sync(context_.sync);
+  for (size_t index : pieces) {
+    const Entry& entry = entries_[index];
+    const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
+    const auto [number, added] = numbers.try_emplace({entry.piece.id, held}, wants.size());
+    if (added) {
+      wants.emplace_back().first = held;
+      pb::Want& want = *request.add_wants();
+      *want.mutable_piece() = entry.piece.ToMessage();
+      if (held) want.set_held(*held);
+      want.set_target(entry.target);
+    }
+    wants[number->second].second.push_back(index);
+  }
+
+  size_t next = 0;
+  RETURN_IF_ERROR(peer.supplier->Fetch(request, job.wait, [&](pb::Parcel&& received) {
+    const auto parcel = std::make_shared<const pb::Parcel>(std::move(received));
+    for (const pb::Delivery& delivery : parcel->deliveries()) {
+      if (next == wants.size())
+        return Unavailable("the agent at ", peer.address, " sent more than it was asked for.");
+      const auto& [held, places] = wants[next++];
+      const Entry& entry = entries_[places.front()];
+      if (delivery.frames_size() == 0) {
+        if (job.done.missing().empty()) job.done.set_missing(NameOf(entry));
+        continue;
+      }
+      std::vector<Frame> frames;
+      absl::Status status;
+      for (const std::string& bytes : delivery.frames()) {
+        const absl::StatusOr<FrameHeader> header = CheckFrame(bytes);
+        status.Update(header.status());
+        if (header.ok()) frames.push_back({*header, bytes, parcel});
+      }
+      status.Update(CheckRoute(frames, entry.piece, entry.region.dtype.width, held, entry.target));
+      if (!status.ok())
+        return Prefixed(absl::StrCat(NameOf(entry), " from the agent at ", peer.address), status);
+      job.tally.wire_bytes += SizeOf(frames);
+      for (size_t index : places) RETURN_IF_ERROR(Write(job, pass, index, frames));
+    }
+    return absl::OkStatus();
+  }));
+  return next == wants.size()
+             ? absl::OkStatus()
+             : Unavailable("the agent at ", peer.address, " sent less than it was asked for.");
+}
+
+absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames) {
+  Entry& entry = entries_[index];
+  for (const Frame& frame : frames)
+    RETURN_IF_ERROR(AddWrite(pass, frame, entry.region, port_.pump->window().slot_bytes()));
+  const bool repair = std::exchange(entry.damaged, false) && !frames.empty();
+  if (!frames.empty()) {
+    const FrameHeader& first = frames.front().header;
+    const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
+    (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
+    if (!delta && !repair) ++job.tally.whole_pieces;
+    if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
+  }
+  // Read back straight after the write, while the piece is still in the engine's cache.
+  if (job.round.verify()) return pass.Add(verifier_.Read(index, entry.piece, entry.region));
+  verifier_.Assume(index, entry.target);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<size_t>> Sink::FindDamage(const Job& job) {
+  std::vector<size_t> damaged;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    entries_[i].damaged = verifier_.held(i) != entries_[i].target;
+    if (entries_[i].damaged) damaged.push_back(i);
+  }
+  if (damaged.empty() || !job.halt) return damaged;
+  return CheckError(port_.name, " does not hold version ", job.round.version(), " in ",
+                    Counted(std::ssize(damaged), "piece"), ", the first being ",
+                    NameOf(entries_[damaged.front()]), ", and spec.checker.onFailure is Halt.");
+}
+
+}  // namespace weightsync

@@ -1,0 +1,183 @@
+#include "agent/sync/source.h"
+
+#include "agent/delta/frame.h"
+
+namespace weightsync {
+namespace {
+
+// A lagging replica's deltas may take this fraction of the store's size.
+constexpr int64_t kDeltaShare = 4;
+
+}  // namespace
+
+struct Source::Totals {
+  std::atomic<int64_t> changed = 0;
+  std::atomic<int64_t> wire_bytes = 0;
+  std::atomic<bool> diffed = true;
+  absl::Mutex mutex;
+  absl::Status refusal ABSL_GUARDED_BY(mutex);
+};
+
+void Source::Open(const pb::OpenVersion& open) {
+  writable_ = opened_ = open.version();
+  {
+    absl::MutexLock lock(&mutex_);
+    attempt_ = Attempt();  // Its blocks may be the last hold on memory that the new plan needs.
+  }
+  Store& store = holdings_.store;
+  if (open.replanned()) plan_status_ = store.Replan(open.plans());
+  Attempt attempt{open.version(), committed_, open.diff(), "", store.blocks()};
+  holdings_.deltas.SetCapacity(attempt.blocks->bytes / kDeltaShare);
+  holdings_.journal.Open(open.version());
+
+  if (open.keep() == pb::OpenVersion::NOTHING) {
+    store.Release();
+  } else {
+    const Tag tag = open.keep() == pb::OpenVersion::STORE ? Tag::kStore : Tag::kStaging;
+    if (!store.Reserve(tag).ok()) {
+      holdings_.deltas.DropThrough(UINT64_MAX);
+      attempt.unkept = std::string(store.Reserve(tag).message());
+    }
+  }
+  absl::MutexLock lock(&mutex_);
+  attempt_ = plan_status_.ok() ? absl::StatusOr<Attempt>(std::move(attempt)) : plan_status_;
+}
+
+void Source::Retain(const pb::Retain& retain) {
+  committed_ = retain.committed();
+  const bool idle = writable_ <= retain.closed();
+  if (idle) writable_ = 0;
+  std::vector<uint64_t> versions(retain.pinned().begin(), retain.pinned().end());
+  holdings_.store.Pin(versions);
+  versions.push_back(committed_);
+  holdings_.journal.CloseThrough(retain.closed());
+  holdings_.journal.Trim(retain.floor(), versions);
+  holdings_.deltas.DropThrough(retain.floor());
+
+  // The second case is a trainer that has moved to other nodes.
+  const bool superseded = committed_ > opened_ && retain.floor() >= committed_;
+  if (idle && retain.delivered() && (holdings_.store.tag() == Tag::kStaging || superseded))
+    holdings_.store.Release();
+}
+
+void Source::Release() {
+  holdings_.store.Release();
+  holdings_.deltas.DropThrough(UINT64_MAX);
+  holdings_.journal.Trim(UINT64_MAX, {});
+}
+
+absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uint64_t version,
+                                          const Wait& wait) {
+  const absl::StatusOr<Attempt> attempt = [this] {
+    absl::MutexLock lock(&mutex_);
+    return attempt_;
+  }();
+  if (!attempt.ok()) return attempt.status();
+  if (attempt->version != version) return Unavailable("version ", version, " was aborted.");
+
+  Published published;
+  Totals totals;
+  Pass pass(port.pump, wait);
+  for (const StoredBlock& block : attempt->blocks->blocks) {
+    if (block.member != member) continue;
+    absl::StatusOr<Region> region = port.RegionOf(block.shard, block.box, &block.dtype);
+    if (!region.ok()) return region.status();
+    RETURN_IF_ERROR(pass.Add({pb::Batch::FILL, *std::move(region), 0,
+                              [&](const std::byte* slot) { return Absorb(*attempt, block, slot, totals); }}));
+    published.elements += block.box.elements();
+  }
+  RETURN_IF_ERROR(pass.Finish());
+
+  published.done.set_unkept(attempt->unkept);
+  published.done.set_diffed(totals.diffed);
+  published.changed = totals.changed;
+  published.wire_bytes = totals.wire_bytes;
+  absl::MutexLock lock(&totals.mutex);
+  published.refusal = std::string(totals.refusal.message());
+  return published;
+}
+
+absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
+                            Totals& totals) {
+  thread_local std::vector<Changes> changes;
+  thread_local std::vector<Journal::Entry> entries;
+  if (changes.size() < block.pieces.size()) changes.resize(block.pieces.size());
+  entries.clear();
+
+  BlockCopies& copies = *block.copies;
+  absl::MutexLock lock(&copies.mutex);
+  if (writable_ != attempt.version) return Unavailable("version ", attempt.version, " was aborted.");
+  std::byte* stored = copies.current.bytes.get();
+  const bool diff = attempt.diff && copies.current.version != 0;
+  if (!diff) totals.diffed = false;
+
+  bool reversible = diff && !block.pieces.empty();
+  uint64_t sum = 0;
+  for (size_t i = 0; i < block.pieces.size(); ++i) {
+    const Piece& piece = block.pieces[i];
+    const ConstView now = block.ViewOf(slot, piece.box);
+    Journal::Entry& entry = entries.emplace_back(
+        Journal::Entry{piece.id, kernels_.Fingerprint(now, piece.box.offset, piece.salt)});
+    sum += entry.fingerprint;
+    if (!diff) {
+      entry.changed = holdings_.journal.Fingerprint(attempt.previous, piece.id) != entry.fingerprint;
+      totals.wire_bytes += WholeFrameBytes(now.bytes());
+      continue;
+    }
+    const ConstView base = block.ViewOf(stored, piece.box).AsConst();
+    const std::optional<uint64_t> known = holdings_.journal.Fingerprint(copies.current.version, piece.id);
+    const FrameLabel label{piece.id,
+                           known ? *known : kernels_.Fingerprint(base, piece.box.offset, piece.salt),
+                           entry.fingerprint};
+    entry.base = label.base;
+    entry.changed = label.base != label.result;
+    reversible &= Compare(attempt, now, base, label, changes[i], totals);
+  }
+  const ConstView whole = block.ViewOf(slot, block.box);
+  entries.push_back(
+      {block.key, block.tiled ? sum : kernels_.Fingerprint(whole, block.box.offset, block.salt)});
+
+  if (stored != nullptr) {
+    if (!reversible) holdings_.store.KeepIfPinned(block, copies);
+    if (reversible && block.tiled) {
+      // Patching leaves most cache lines clean, so less is written back to memory than by a copy.
+      for (size_t i = 0; i < block.pieces.size(); ++i) {
+        if (changes[i].count > 0)
+          kernels_.Patch(block.ViewOf(stored, block.pieces[i].box), changes[i], Direction::kForward);
+      }
+    } else {
+      kernels_.Copy(block.ViewOf(stored, block.box), whole);
+    }
+    copies.current.version = attempt.version;
+  }
+  holdings_.journal.Record(attempt.version, entries);
+  return absl::OkStatus();
+}
+
+bool Source::Compare(const Attempt& attempt, const ConstView& now, const ConstView& base,
+                     const FrameLabel& label, Changes& changes, Totals& totals) {
+  // Past one half, patching costs the engine more than the bytes save.
+  const int64_t limit = now.elements() / 2;
+  const int64_t count = kernels_.Diff(now, base, limit, changes);
+  totals.changed += count;
+  if (count == 0) {
+    changes.count = 0;
+    return true;
+  }
+  const std::optional<std::string> frame =
+      count <= limit ? EncodeSparse(label, now.elements(), changes) : std::nullopt;
+  if (frame) {
+    const FrameHeader header{label, Encoding::kSparse, now.width, now.elements(), count};
+    const absl::Status added = holdings_.deltas.Add(attempt.version, header, *frame);
+    if (added.ok()) {
+      totals.wire_bytes += std::ssize(*frame);
+      return true;
+    }
+    absl::MutexLock lock(&totals.mutex);
+    totals.refusal.Update(added);
+  }
+  totals.wire_bytes += WholeFrameBytes(now.bytes());
+  return false;
+}
+
+}  // namespace weightsync

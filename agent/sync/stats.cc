@@ -1,0 +1,53 @@
+#include "agent/sync/stats.h"
+
+namespace weightsync {
+
+void CollectStanding(const std::string& sync, const Standing& standing, Scrape& scrape) {
+  const Labels labels = {{"sync", sync}, {"group", standing.group}, {"replica", standing.replica}};
+  scrape.Add(metric::kReplicaVersion, labels, static_cast<double>(standing.version));
+  scrape.Add(metric::kReplicaReady, labels, standing.ready ? 1 : 0);
+}
+
+// A counter that first appears above zero has no rate, so those that alerts need start at zero.
+Stats::Stats() {
+  for (const char* direction : {"sent", "received"}) {
+    for (bool delta : {false, true}) CountTransfer(direction, delta, 0);
+  }
+  for (const char* reason : {"budget", "no_base", "repair"})
+    Count(metric::kFallbacks, {{"reason", reason}}, 0);
+  Count(metric::kRepairs, {}, 0);
+}
+
+void Stats::Count(const Metric& metric, const Labels& labels, double amount) {
+  absl::MutexLock lock(&mutex_);
+  counters_[{&metric, labels}] += amount;
+}
+
+void Stats::CountTransfer(const char* direction, bool delta, double bytes) {
+  Count(metric::kTransferBytes,
+        {{"direction", direction}, {"mode", delta ? "delta" : "full"}, {"transport", "host"}}, bytes);
+}
+
+ParcelHandler Stats::Metered(const char* direction, ParcelHandler handler) {
+  return [this, direction, handler = std::move(handler)](pb::Parcel&& parcel) {
+    size_t bytes[2] = {};
+    for (const pb::Delivery& delivery : parcel.deliveries()) {
+      for (const std::string& frame : delivery.frames()) bytes[delivery.delta() ? 1 : 0] += frame.size();
+    }
+    for (int delta : {0, 1}) {
+      if (bytes[delta] > 0) CountTransfer(direction, delta == 1, static_cast<double>(bytes[delta]));
+    }
+    return handler(std::move(parcel));
+  };
+}
+
+void Stats::Collect(const std::string& sync, Scrape& scrape) const {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [key, value] : counters_) {
+    Labels labels = {{"sync", sync}};
+    labels.insert(labels.end(), key.second.begin(), key.second.end());
+    scrape.Add(*key.first, labels, value);
+  }
+}
+
+}  // namespace weightsync

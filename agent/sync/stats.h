@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "agent/transport/transport.h"
+#include "common/metrics.h"
+
+namespace weightsync {
+
+// docs/reference.md lists these, and a test holds it to that.
+namespace metric {
+
+inline constexpr auto kGauge = prometheus::MetricType::Gauge;
+inline constexpr auto kCounter = prometheus::MetricType::Counter;
+
+inline constexpr Metric kHostMemory{"weightsync_host_memory_bytes", kGauge,
+                                    "Host memory that the ledger has granted."};
+inline constexpr Metric kHostMemoryLimit{"weightsync_host_memory_limit_bytes", kGauge,
+                                         "The tightest limit on the sync's host memory on this node."};
+inline constexpr Metric kVersion{"weightsync_version", kGauge, "The newest committed version."};
+inline constexpr Metric kReplicaVersion{"weightsync_replica_version", kGauge,
+                                        "The version that a replica last reached, or 0 if it is in doubt."};
+inline constexpr Metric kReplicaReady{"weightsync_replica_ready", kGauge,
+                                      "1 while a replica holds one whole version, else 0."};
+inline constexpr Metric kTransferBytes{"weightsync_transfer_bytes_total", kCounter,
+                                       "Encoded weight bytes moved between agents."};
+inline constexpr Metric kCalls{"weightsync_calls_total", kCounter,
+                               "Calls of publish and update by this node's ranks."};
+inline constexpr Metric kStageSeconds{"weightsync_stage_seconds_total", kCounter,
+                                      "Time that this node's ranks spent in each stage of a call."};
+inline constexpr Metric kFallbacks{"weightsync_fallbacks_total", kCounter,
+                                   "Calls in which pieces went whole where a delta was wanted."};
+inline constexpr Metric kRepairs{"weightsync_repaired_pieces_total", kCounter,
+                                 "Pieces that failed verification and were sent again."};
+
+}  // namespace metric
+
+// What a replica holds.
+struct Standing {
+  std::string group;
+  std::string replica;
+  uint64_t version = 0;
+  bool ready = false;
+};
+
+void CollectStanding(const std::string& sync, const Standing& standing, Scrape& scrape);
+
+// One sync's counters on one node. Thread-safe.
+class Stats {
+ public:
+  Stats();
+
+  void Count(const Metric& metric, const Labels& labels, double amount = 1);
+  // Wraps a handler of parcels that cross the network. `direction` is "sent" or "received".
+  ParcelHandler Metered(const char* direction, ParcelHandler handler);
+  void Collect(const std::string& sync, Scrape& scrape) const;
+
+ private:
+  void CountTransfer(const char* direction, bool delta, double bytes);
+
+  mutable absl::Mutex mutex_;
+  std::map<std::pair<const Metric*, Labels>, double> counters_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync

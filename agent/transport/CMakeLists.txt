@@ -1,0 +1,2 @@
+add_library(agent_transport grpc_transport.cc)
+target_link_libraries(agent_transport PUBLIC common_grpc)

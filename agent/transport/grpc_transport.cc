@@ -1,0 +1,110 @@
+#include "agent/transport/grpc_transport.h"
+
+#include <map>
+
+#include "agent.grpc.pb.h"
+#include "common/rpc.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+// One RPC, which ends when its wait does.
+class Rpc {
+ public:
+  Rpc(const std::string& address, const Wait& wait)
+      : address_(address),
+        interrupt_(wait.interrupt),
+        watch_(wait.interrupt, [this](const absl::Status&) { context_.TryCancel(); }) {
+    SetDeadline(context_, wait.deadline);
+  }
+
+  grpc::ClientContext* context() { return &context_; }
+
+  absl::Status Result(const grpc::Status& status) const {
+    RETURN_IF_ERROR(interrupt_.status());
+    return FromGrpc(status, address_);
+  }
+
+  absl::Status Drain(grpc::ClientReader<pb::Parcel>& reader, const ParcelHandler& handler) {
+    absl::Status handled;
+    for (pb::Parcel parcel; handled.ok() && reader.Read(&parcel); parcel = pb::Parcel()) {
+      handled = handler(std::move(parcel));
+    }
+    if (!handled.ok()) context_.TryCancel();
+    handled.Update(Result(reader.Finish()));
+    return handled;
+  }
+
+ private:
+  const std::string& address_;
+  Interrupt& interrupt_;
+  grpc::ClientContext context_;
+  Interrupt::Watch watch_;
+};
+
+class GrpcPeer final : public Supplier {
+ public:
+  explicit GrpcPeer(const std::string& address) : address_(address), stub_(OpenChannel(address)) {}
+
+  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
+    Rpc rpc(address_, wait);
+    pb::Description description;
+    RETURN_IF_ERROR(rpc.Result(stub_.Describe(rpc.context(), request, &description)));
+    return description;
+  }
+
+  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+                     const ParcelHandler& handler) override {
+    Rpc rpc(address_, wait);
+    return rpc.Drain(*stub_.Fetch(rpc.context(), request), handler);
+  }
+
+  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
+    Rpc rpc(address_, wait);
+    return rpc.Drain(*stub_.Feed(rpc.context(), request), handler);
+  }
+
+  absl::Status Attend(Queue<pb::Event>& events, const std::function<void(pb::Directive&&)>& handler,
+                      Interrupt& interrupt) {
+    Rpc rpc(address_, {Time::max(), interrupt});
+    const auto stream = stub_.Attend(rpc.context());
+    // A write fails only once the stream has ended, and cancelling then would hide the reason.
+    Converse<pb::Directive>(*stream, events, handler, [] {});
+    RETURN_IF_ERROR(rpc.Result(stream->Finish()));
+    return Unavailable("the agent at ", address_, " closed the link.");
+  }
+
+ private:
+  const std::string address_;
+  pb::Agent::Stub stub_;
+};
+
+class GrpcTransport final : public Transport {
+ public:
+  std::shared_ptr<Supplier> Dial(const std::string& address) override { return Peer(address); }
+
+  absl::Status Attend(const std::string& address, Queue<pb::Event>& events,
+                      const std::function<void(pb::Directive&&)>& handler, Interrupt& interrupt) override {
+    return Peer(address)->Attend(events, handler, interrupt);
+  }
+
+ private:
+  // A connection is shared, and lasts while anything uses it.
+  std::shared_ptr<GrpcPeer> Peer(const std::string& address) {
+    absl::MutexLock lock(&mutex_);
+    std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<GrpcPeer> peer = peers_[address].lock();
+    if (peer == nullptr) peers_[address] = peer = std::make_shared<GrpcPeer>(address);
+    return peer;
+  }
+
+  absl::Mutex mutex_;
+  std::map<std::string, std::weak_ptr<GrpcPeer>> peers_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> CreateGrpcTransport() { return std::make_unique<GrpcTransport>(); }
+
+}  // namespace weightsync

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "agent/window/descriptor.h"
+#include "common/clock.h"
+#include "window.pb.h"
+
+namespace weightsync {
+
+// The Unix socket to one rank, with length-prefixed messages. One thread receives; any may send.
+class Channel {
+ public:
+  explicit Channel(Descriptor socket);
+
+  // Fails with kCancelled if the rank closed the socket between messages. A message that has begun
+  // must go on arriving, whatever the deadline.
+  absl::StatusOr<pb::ToAgent> Receive(Time deadline = Time::max());
+
+  // Sends `descriptor` along, if there is one. A failed send ends the connection.
+  void Send(const pb::ToRank& message, int descriptor = -1);
+  void SendFailure(const absl::Status& status);
+
+  // Ends Receive as if the rank had closed the socket.
+  void StopReceiving();
+  // Ends both directions. What has been sent can still be read.
+  void Shutdown();
+
+ private:
+  absl::Status Fill(size_t bytes, Time deadline);
+
+  const Descriptor socket_;
+  std::string received_;
+  absl::Mutex send_mutex_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,236 @@
+#include "agent/window/pump.h"
+
+#include <algorithm>
+
+#include "agent/memory/arena.h"
+#include "agent/tensor/wire.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+// Keeps the batches of all slots within a socket's buffer, so that a send never waits for the rank.
+constexpr size_t kMaxSteps = 256;
+// Changing plans leave dead regions behind. Past this many, both sides start again.
+constexpr size_t kMaxRegions = 1 << 21;
+
+bool ReadsSlot(const Step& step) { return step.op == pb::Batch::FILL; }
+
+}  // namespace
+
+int64_t Step::bytes() const {
+  const int64_t exact = op == pb::Batch::PATCH ? count * (8 + region.dtype.width) : region.bytes();
+  return RoundUp(exact, kAlignment);
+}
+
+Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, ThreadPool& pool,
+           std::string rank)
+    : channel_(std::move(channel)),
+      window_(std::move(window)),
+      pool_(pool),
+      rank_(std::move(rank)),
+      slots_(window_->slots()) {
+  for (int i = 0; i < window_->slots(); ++i) free_.push_back(i);
+}
+
+void Pump::Open() {
+  absl::MutexLock lock(&mutex_);
+  open_ = true;
+}
+
+bool Pump::Shut(Time deadline) {
+  absl::MutexLock lock(&mutex_);
+  open_ = false;
+  return AwaitUntil(mutex_, deadline, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !broken_.ok() || (free_.size() == slots_.size() && !hook_running_);
+  });
+}
+
+void Pump::ForgetRegions() {
+  absl::MutexLock lock(&mutex_);
+  regions_.clear();
+}
+
+void Pump::Break(const absl::Status& cause) {
+  absl::MutexLock lock(&mutex_);
+  broken_.Update(cause);
+  for (Slot& slot : slots_) {
+    if (slot.pass != nullptr) slot.pass->status.Update(cause);
+  }
+}
+
+absl::Status Pump::Late() const { return Timeout(rank_, " did not finish its copies within the timeout."); }
+
+absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline) {
+  absl::MutexLock lock(&mutex_);
+  const bool in_time = AwaitUntil(mutex_, deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !free_.empty() || !open_ || !broken_.ok() || !pass->status.ok();
+  });
+  pass->status.Update(broken_);
+  if (!open_) pass->status.Update(Unavailable(rank_, " is not inside a call."));
+  if (!in_time) pass->status.Update(Late());
+  RETURN_IF_ERROR(pass->status);
+
+  const int index = free_.front();
+  free_.pop_front();
+  Slot& slot = slots_[index];
+  pb::Batch& batch = *slot.message.mutable_batch();
+  batch.Clear();
+  batch.set_slot(index);
+  if (regions_.size() > kMaxRegions) {
+    regions_.clear();
+    batch.set_forget(true);
+  }
+  int64_t offset = 0;
+  for (const Step& step : steps) {
+    for (int64_t number : {int64_t{step.op}, Number(step.region, batch), offset, step.count})
+      batch.add_steps(number);
+    offset += step.bytes();
+  }
+  slot.steps = std::move(steps);
+  slot.pass = pass;
+  ++pass->batches;
+  unsent_.push_back(index);
+  Start(index, Slot::kWriting);
+  return absl::OkStatus();
+}
+
+int64_t Pump::Number(const Region& region, pb::Batch& batch) {
+  const auto [entry, added] =
+      regions_.try_emplace({region.shard, region.box, region.dtype.name}, regions_.size());
+  if (added) {
+    pb::Region& out = *batch.add_regions();
+    out.set_shard(region.shard);
+    ToProto(region.box, out);
+    out.set_dtype(region.dtype.name);
+  }
+  return entry->second;
+}
+
+void Pump::Start(int index, Slot::State state) {
+  Slot& slot = slots_[index];
+  slot.state = state;
+  if (std::ranges::none_of(slot.steps,
+                           [&](const Step& step) { return ReadsSlot(step) == (state == Slot::kReading); })) {
+    return Complete(index);
+  }
+  pool_.Submit([self = shared_from_this(), index] { self->Work(index); });
+}
+
+void Pump::Work(int index) {
+  absl::MutexLock lock(&mutex_);
+  Slot& slot = slots_[index];
+  if (slot.pass->status.ok()) {
+    ++slot.pass->working;
+    mutex_.Unlock();
+    absl::Status status;
+    std::byte* at = window_->Slot(index);
+    for (const Step& step : slot.steps) {
+      if (status.ok() && ReadsSlot(step) == (slot.state == Slot::kReading)) status = step.work(at);
+      at += step.bytes();
+    }
+    mutex_.Lock();
+    --slot.pass->working;
+    slot.pass->status.Update(status);
+  }
+  Complete(index);
+}
+
+void Pump::Complete(int index) {
+  if (slots_[index].state == Slot::kReading) return Free(slots_[index]);
+  slots_[index].state = Slot::kReady;
+  for (; !unsent_.empty() && slots_[unsent_.front()].state == Slot::kReady; unsent_.pop_front()) {
+    Slot& next = slots_[unsent_.front()];
+    // A failed pass's batch still goes, without its steps: it may number regions.
+    if (!next.pass->status.ok()) next.message.mutable_batch()->clear_steps();
+    next.state = Slot::kSent;
+    channel_->Send(next.message);
+  }
+}
+
+void Pump::Free(Slot& slot) {
+  --slot.pass->batches;
+  slot.pass.reset();
+  slot.steps.clear();
+  slot.state = Slot::kFree;
+  free_.push_back(static_cast<int>(&slot - slots_.data()));
+}
+
+absl::Status Pump::Acknowledge(const pb::Ack& ack) {
+  absl::MutexLock lock(&mutex_);
+  if (ack.hook() ? !hook_running_ : ack.slot() >= slots_.size() || slots_[ack.slot()].state != Slot::kSent) {
+    return Unavailable("the client answered a request that it had not been sent.");
+  }
+  if (ack.hook()) {
+    hook_running_ = false;
+    hook_ack_ = ack;
+    return absl::OkStatus();
+  }
+  if (ack.has_error()) slots_[ack.slot()].pass->status.Update(Unavailable(rank_, " raised ", ack.error()));
+  Start(static_cast<int>(ack.slot()), Slot::kReading);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait) {
+  absl::Status interrupted;
+  const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status& cause) {
+    absl::MutexLock lock(&mutex_);
+    interrupted = cause;
+  });
+  absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(interrupted);
+  pb::ToRank message;
+  message.mutable_hook()->set_kind(kind);
+  hook_running_ = true;
+  channel_->Send(message);
+  AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !hook_running_ || !broken_.ok() || !interrupted.ok();
+  });
+  RETURN_IF_ERROR(interrupted);
+  RETURN_IF_ERROR(broken_);
+  const char* name = kind == pb::Hook::BEFORE_UPDATE ? "before_update" : "after_update";
+  if (hook_running_) return Timeout(rank_, " did not return from ", name, " within the timeout.");
+  if (hook_ack_.has_error()) return Unavailable(name, " of ", rank_, " raised ", hook_ack_.error());
+  return hook_ack_.moved();
+}
+
+Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
+    : pump_(std::move(pump)),
+      deadline_(wait.deadline),
+      watch_(wait.interrupt, [this](const absl::Status& cause) {
+        absl::MutexLock lock(&pump_->mutex_);
+        progress_->status.Update(cause);
+      }) {}
+
+Pass::~Pass() {
+  absl::MutexLock lock(&pump_->mutex_);
+  progress_->status.Update(absl::CancelledError());
+  Await(pump_->mutex_, [this] { return progress_->working == 0; });
+}
+
+absl::Status Pass::Add(Step step) {
+  if (bytes_ + step.bytes() > pump_->window().slot_bytes() || steps_.size() == kMaxSteps)
+    RETURN_IF_ERROR(Flush());
+  bytes_ += step.bytes();
+  steps_.push_back(std::move(step));
+  return absl::OkStatus();
+}
+
+absl::Status Pass::Flush() {
+  if (steps_.empty()) return absl::OkStatus();
+  bytes_ = 0;
+  return pump_->Submit(progress_, std::exchange(steps_, {}), deadline_);
+}
+
+absl::Status Pass::Finish() {
+  Flush().IgnoreError();  // It sticks in the progress.
+  absl::MutexLock lock(&pump_->mutex_);
+  if (!AwaitUntil(pump_->mutex_, deadline_,
+                  [this] { return progress_->batches == 0 || !progress_->status.ok(); })) {
+    progress_->status = pump_->Late();
+  }
+  Await(pump_->mutex_, [this] { return progress_->working == 0; });
+  return progress_->status;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "agent/plan/layout.h"
+#include "agent/window/channel.h"
+#include "agent/window/window.h"
+#include "common/interrupt.h"
+#include "common/thread_pool.h"
+
+namespace weightsync {
+
+// A box in a shard's own coordinates, and the dtype that it has in a slot.
+struct Region {
+  uint32_t shard;
+  Box box;
+  Dtype dtype;
+
+  int64_t bytes() const { return box.elements() * dtype.width; }
+};
+
+// One thing for a rank to do with part of a slot.
+struct Step {
+  int64_t bytes() const;
+
+  pb::Batch::Op op;
+  Region region;
+  int64_t count = 0;  // Of a patch's positions.
+  // The agent's side, run on the pool: it reads the bytes after a fill, and writes them before the
+  // other ops. A rank carries steps out in order, but the pool works on several slots at once.
+  std::function<absl::Status(std::byte*)> work;
+};
+
+// The agent's end of a window: it keeps the rank and the pool busy on different slots. Work goes in
+// through a Pass. Thread-safe, and held by shared_ptr.
+class Pump : public std::enable_shared_from_this<Pump> {
+ public:
+  // `rank` names the rank in errors.
+  Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, ThreadPool& pool, std::string rank);
+
+  const Window& window() const { return *window_; }
+
+  // The rank is inside a call, and will carry out batches.
+  void Open();
+  // Refuses further batches. False if the rank has not answered the earlier ones by the deadline.
+  bool Shut(Time deadline);
+  // The rank has a new layout, and has dropped its regions.
+  void ForgetRegions();
+  // The connection has ended.
+  void Break(const absl::Status& cause);
+
+  // Fails if nothing was waiting for this answer.
+  absl::Status Acknowledge(const pb::Ack& ack);
+
+  // Has the rank run a hook. Returns whether its tensors have moved.
+  absl::StatusOr<bool> RunHook(pb::Hook::Kind kind, const Wait& wait);
+
+ private:
+  friend class Pass;
+
+  // Guarded by the pump's mutex.
+  struct Progress {
+    absl::Status status;
+    int batches = 0;  // In slots.
+    int working = 0;  // Whose work is running now.
+  };
+  struct Slot {
+    enum State { kFree, kWriting, kReady, kSent, kReading } state = kFree;
+    std::shared_ptr<Progress> pass;
+    std::vector<Step> steps;
+    pb::ToRank message;
+  };
+
+  absl::Status Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline);
+  int64_t Number(const Region& region, pb::Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Runs the slot's work for kWriting or kReading on the pool, if it has any, and then moves it on.
+  void Start(int index, Slot::State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Work(int index) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Complete(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Free(Slot& slot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Late() const;
+
+  const std::shared_ptr<Channel> channel_;
+  const std::unique_ptr<Window> window_;
+  ThreadPool& pool_;
+  const std::string rank_;
+
+  absl::Mutex mutex_;
+  bool open_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status broken_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
+  std::deque<int> free_ ABSL_GUARDED_BY(mutex_);
+  std::deque<int> unsent_ ABSL_GUARDED_BY(mutex_);  // In the order in which the rank must get them.
+  absl::flat_hash_map<std::tuple<uint32_t, Box, std::string>, int64_t> regions_ ABSL_GUARDED_BY(mutex_);
+  bool hook_running_ ABSL_GUARDED_BY(mutex_) = false;
+  pb::Ack hook_ack_ ABSL_GUARDED_BY(mutex_);
+};
+
+// A sequence of steps through one pump. The first error sticks, and no later step is carried out.
+// Used from one thread. Once it is finished or destroyed, no step's work is running or will run.
+class Pass {
+ public:
+  Pass(std::shared_ptr<Pump> pump, const Wait& wait);
+  ~Pass();
+
+  // Blocks while every slot is in use. The step fits in a slot.
+  absl::Status Add(Step step);
+  // Hands over the steps that are waiting for their slot to fill up.
+  absl::Status Flush();
+  absl::Status Finish();
+
+ private:
+  const std::shared_ptr<Pump> pump_;
+  const Time deadline_;
+  const std::shared_ptr<Pump::Progress> progress_ = std::make_shared<Pump::Progress>();
+  const Interrupt::Watch watch_;
+  std::vector<Step> steps_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace weightsync

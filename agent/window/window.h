@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "agent/memory/ledger.h"
+
+namespace weightsync {
+
+// A ring of slots that the agent owns and one rank maps. The rank can write to it at any time, so
+// nothing read from a slot is used as a size or an index.
+class Window {
+ public:
+  virtual ~Window() = default;
+
+  virtual int descriptor() const = 0;
+  virtual int slots() const = 0;
+  // At least kBlockBytes.
+  virtual int64_t slot_bytes() const = 0;
+  virtual std::byte* Slot(int index) const = 0;
+};
+
+// A sealed memfd. Under a tight memory limit it has fewer and smaller slots.
+absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner);
+
+}  // namespace weightsync

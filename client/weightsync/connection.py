@@ -1,0 +1,168 @@
+"""The Unix socket to the node's agent."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import weakref
+
+from google.protobuf.message import DecodeError
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+
+PROTOCOL = 1
+MAX_MESSAGE_BYTES = 256 << 20
+# The agent answers a hello at once, and a join as soon as its coordinator has.
+HANDSHAKE_SECONDS = 15.0
+
+_LENGTH = struct.Struct("<I")
+_ERRORS: dict[int, type[errors.Error]] = {
+    pb.Failure.SPEC: errors.SpecError,
+    pb.Failure.LAYOUT: errors.LayoutError,
+    pb.Failure.CHECK: errors.CheckError,
+    pb.Failure.BUDGET: errors.BudgetError,
+    pb.Failure.TIMEOUT: errors.Timeout,
+}
+
+
+class Disconnected(errors.Unavailable):
+    """The agent closed the connection between two messages."""
+
+
+def error_for(failure: pb.Failure) -> errors.Error:
+    return _ERRORS.get(failure.kind, errors.Unavailable)(failure.message)
+
+
+class Connection:
+    """Length-prefixed messages. One thread receives; any may send."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._received = bytearray()
+        self._descriptors: list[int] = []
+        self._sending = threading.Lock()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._socket.settimeout(HANDSHAKE_SECONDS)
+        try:
+            self._socket.connect(path)
+        except (OSError, ValueError) as error:
+            self._socket.close()
+            raise errors.Unavailable(
+                f"no agent answers at {path}: {getattr(error, 'strerror', None) or error}. Start one, or use "
+                "weightsync.local(); socket= or WEIGHTSYNC_SOCKET says where it is."
+            ) from None
+        _open.add(self)
+
+    def join(self, join: pb.Join, release: str) -> tuple[pb.Joined, int]:
+        """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
+        self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release)))
+        welcome = self._expect("welcome").welcome
+        if welcome.protocol != PROTOCOL:
+            raise errors.Unavailable(
+                f"the client (release {release!r}) speaks protocol {PROTOCOL}, and the agent (release "
+                f"{welcome.release!r}) speaks protocol {welcome.protocol}. Upgrade the older one."
+            )
+        self.send(pb.ToAgent(join=join))
+        joined = self._expect("joined").joined
+        if len(self._descriptors) != 1:
+            raise errors.Unavailable(
+                f"the window of the agent at {self.path} did not arrive. Is this process out of descriptors?"
+            )
+        return joined, self._descriptors[0]
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
+    def send(self, message: pb.ToAgent) -> None:
+        body = message.SerializeToString()
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise errors.LayoutError(f"the layout takes {len(body)} bytes; the limit is {MAX_MESSAGE_BYTES}.")
+        # An agent that has hung up may have said why, so it is for `receive` to report.
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.sendall(_LENGTH.pack(len(body)) + body, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> pb.ToRank:
+        self._fill(_LENGTH.size)
+        (length,) = _LENGTH.unpack_from(self._received)
+        if length > MAX_MESSAGE_BYTES:
+            raise errors.Unavailable(
+                f"a message from the agent at {self.path} is oversized: it has {length} bytes, and the limit "
+                f"is {MAX_MESSAGE_BYTES}."
+            )
+        end = _LENGTH.size + length
+        self._fill(end)
+        body = bytes(self._received[_LENGTH.size : end])
+        del self._received[:end]
+        try:
+            return pb.ToRank.FromString(body)
+        except DecodeError:
+            raise errors.Unavailable(f"a message from the agent at {self.path} is malformed.") from None
+
+    def hang_up(self) -> None:
+        """Ends the connection, also for a thread that is waiting in `receive`."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def leave(self) -> None:
+        """Gives the agent a moment to see the rank go, so that what the caller does next comes after."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.settimeout(1.0)
+            self._socket.recv(1)
+
+    def close(self) -> None:
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _expect(self, kind: str) -> pb.ToRank:
+        message = self.receive()
+        if message.HasField("failure"):
+            raise error_for(message.failure)
+        if message.WhichOneof("body") != kind:
+            raise errors.Unavailable(f"what answers at {self.path} is not a WeightSync agent.")
+        return message
+
+    def _fill(self, size: int) -> None:
+        while len(self._received) < size:
+            try:
+                chunk = self._read()
+            except TimeoutError:
+                raise errors.Timeout(
+                    f"the agent at {self.path} said nothing for {self._socket.gettimeout():g} s."
+                ) from None
+            except OSError:
+                chunk = b""
+            if not chunk and self._received:
+                raise errors.Unavailable(
+                    f"a message from the agent at {self.path} was truncated after {len(self._received)} of "
+                    f"{size} bytes."
+                )
+            if not chunk:
+                raise Disconnected(f"the agent at {self.path} closed the connection.")
+            self._received += chunk
+
+    def _read(self) -> bytes:
+        if self._descriptors:
+            return self._socket.recv(1 << 16)
+        chunk, self._descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        for descriptor in self._descriptors:
+            os.set_inheritable(descriptor, False)
+        return chunk
+
+
+_open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # A forked worker that kept the socket would hide its parent's death from the agent.
+    for connection in list(_open):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

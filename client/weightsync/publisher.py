@@ -1,0 +1,121 @@
+"""The trainer's side."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from weightsync import arguments, errors
+from weightsync._proto import window_pb2 as pb
+from weightsync.member import Member
+from weightsync.report import Report
+from weightsync.views import Source
+
+
+class _Serving:
+    """Reads the weights for the agent, on a thread of its own."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._error: BaseException | None = None
+        member.begin(pb.Call(kind=pb.Call.SERVE))
+        self._thread = threading.Thread(target=self._run, name="weightsync-serving", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            self._member.finish(until_stopped=True)
+        except BaseException as error:
+            self._error = error
+
+    def stop(self) -> None:
+        self._member.stop_serving()
+        self._thread.join(self._member.patience)
+        if self._thread.is_alive():
+            self._member.hang_up()
+            self._thread.join()
+            raise errors.Timeout(f"the agent did not end serving within {self._member.patience:g} s.")
+        if self._error is not None:
+            raise self._error
+
+
+class Publisher:
+    """One trainer rank. Its tensors are only ever read.
+
+    `source` is a module, a mapping of canonical names to tensors, a list of `Shard`, or a callable that
+    returns one of these. `optimizer` is for detectors that read its state; `Snapshot` does not.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        sync: str = arguments.DEFAULT_SYNC,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        socket: arguments.SocketPath = None,
+    ) -> None:
+        self.optimizer = optimizer
+        self.rank, self.world_size = arguments.place(rank, world_size)
+        self.sync = arguments.sync_name(sync)
+        join = pb.Join(sync=self.sync, role=pb.Join.TRAINER, rank=self.rank, world_size=self.world_size)
+        self._member = Member(source, join, arguments.socket_path(socket), hooks={})
+        self._publishes = 0
+        self._serving: _Serving | None = None
+
+    def publish(self, step: int | None = None) -> Report:
+        """Makes the present weights the next version. Every rank calls it, with the same `step`.
+
+        When it returns, the weights may change again.
+        """
+        self._publishes += 1
+        if step is not None:
+            step = arguments.whole_number("step", step, -(2**63), 2**63 - 1)
+        return self._call(pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes))
+
+    def wait(self, version: int) -> None:
+        """Returns when every live replica holds `version` or a newer one."""
+        self._call(pb.Call(kind=pb.Call.WAIT, version=arguments.version("version", version)))
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Promises that the weights stand still in the block, so that joiners and repairs may read them."""
+        if self._serving is not None:
+            yield
+            return
+        self._serving = _Serving(self._member)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(errors.Error):
+                self._stop_serving()
+            raise
+        self._stop_serving()
+
+    def close(self) -> None:
+        """Leaves the sync. What the node holds of the last version stays available."""
+        with contextlib.suppress(errors.Error):
+            self._stop_serving()
+        self._member.close()
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stop_serving(self) -> None:
+        serving, self._serving = self._serving, None
+        if serving is not None:
+            serving.stop()
+
+    def _call(self, call: pb.Call) -> Report:
+        resume = self._serving is not None
+        self._stop_serving()
+        try:
+            return self._member.call(call)
+        finally:
+            if resume:
+                self._serving = _Serving(self._member)

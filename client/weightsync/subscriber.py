@@ -1,0 +1,72 @@
+"""The engine's side."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from weightsync import arguments, errors
+from weightsync._proto import window_pb2 as pb
+from weightsync.member import Hooks, Member
+from weightsync.report import Report
+from weightsync.views import Source
+
+
+class Subscriber:
+    """One rank of one rollout replica. Its tensors are written in place, and only inside `update`.
+
+    `target` is a module, a mapping of canonical names to tensors, a list of `Shard`, or a callable that
+    returns one of these. The ranks of a replica share a `replica` name; a lone rank may leave it out.
+
+    `before_update` runs before the first write, and `after_update` once every rank has verified. They run
+    on all of a replica's ranks or on none: not when the replica already holds the version.
+    """
+
+    def __init__(
+        self,
+        target: Source,
+        sync: str = arguments.DEFAULT_SYNC,
+        *,
+        group: str | None = None,
+        replica: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        socket: arguments.SocketPath = None,
+        load: Callable[..., Any] | None = None,
+        before_update: Callable[[], object] | None = None,
+        after_update: Callable[[], object] | None = None,
+    ) -> None:
+        if load is not None:
+            raise errors.SpecError("load=: this release has no loader targets; it writes tensors in place.")
+        for name, hook in ("before_update", before_update), ("after_update", after_update):
+            if hook is not None and not callable(hook):
+                raise errors.SpecError(f"{name} must be a function of no arguments, not {hook!r}.")
+        self.rank, self.world_size = arguments.place(rank, world_size)
+        self.sync = arguments.sync_name(sync)
+        join = pb.Join(sync=self.sync, role=pb.Join.ENGINE, rank=self.rank, world_size=self.world_size)
+        if group is not None or (group := os.environ.get("WEIGHTSYNC_GROUP") or None):
+            join.group = arguments.text("group", group)
+        if replica is not None:
+            join.replica = arguments.text("replica", replica)
+        hooks: Hooks = {pb.Hook.BEFORE_UPDATE: before_update, pb.Hook.AFTER_UPDATE: after_update}
+        self._member = Member(target, join, arguments.socket_path(socket), hooks)
+        self.group: str = self._member.identity.group
+        self.replica: str = self._member.identity.replica
+
+    def update(self, min_version: int | None = None) -> Report:
+        """Brings the replica to the newest version, waiting if that is below `min_version`.
+
+        Every rank of the replica calls it. If it raises, the engine must not generate until a later
+        update has returned.
+        """
+        least = 0 if min_version is None else arguments.version("min_version", min_version)
+        return self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+
+    def close(self) -> None:
+        """Leaves the sync, so that the trainer no longer waits for this replica."""
+        self._member.close()
+
+    def __enter__(self) -> "Subscriber":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

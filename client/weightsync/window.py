@@ -1,0 +1,113 @@
+"""A rank's end of its window: carries out the agent's copy lists with plain torch calls."""
+
+import math
+import mmap
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+
+# Bytes that need no cast move as integers: every bit survives, and so does a dtype that torch can hold
+# but not compute with.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Region(NamedTuple):
+    shard: int
+    offset: tuple[int, ...]
+    extent: tuple[int, ...]
+    dtype: torch.dtype  # in a slot
+    strides: tuple[int, ...]  # in a slot
+
+
+class Window:
+    """Holds the rank's tensors only between `bind` and `unbind`, so that it keeps no memory alive."""
+
+    def __init__(self, descriptor: int, slots: int, slot_bytes: int) -> None:
+        self._slot_bytes = slot_bytes
+        with torch.inference_mode(False):
+            memory = torch.frombuffer(mmap.mmap(descriptor, slots * slot_bytes), dtype=torch.uint8)
+            dtypes = [*_INTEGERS.values(), torch.float16, torch.bfloat16, torch.float32, torch.float64]
+            self._memory = {dtype: memory.view(dtype) for dtype in dtypes}
+        self._regions: list[_Region] = []
+        self._tensors: Sequence[torch.Tensor] = ()
+        self._devices: set[torch.device] = set()
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._devices = {device for device in {tensor.device for tensor in tensors} if device.type != "cpu"}
+        # The framework's own streams may still be working on the weights.
+        self._synchronize()
+
+    def unbind(self) -> None:
+        self._tensors = ()
+
+    def forget_regions(self) -> None:
+        self._regions.clear()
+
+    def learn_regions(self, batch: pb.Batch) -> None:
+        if batch.forget:
+            self.forget_regions()
+        for region in batch.regions:
+            extent = tuple(region.extent)
+            strides = tuple(math.prod(extent[axis + 1 :]) for axis in range(len(extent)))
+            dtype = getattr(torch, region.dtype, None)
+            if not isinstance(dtype, torch.dtype):
+                raise errors.Unavailable(f"an engine wants {region.dtype!r}, which this torch does not have.")
+            self._regions.append(_Region(region.shard, tuple(region.offset), extent, dtype, strides))
+
+    def run(self, batch: pb.Batch, *, writable: bool) -> None:
+        """When this returns, the agent may have the slot back."""
+        base = batch.slot * self._slot_bytes
+        numbers = iter(batch.steps)
+        for op, number, offset, count in zip(numbers, numbers, numbers, numbers, strict=True):
+            region = self._regions[number]
+            if op == pb.Batch.FILL:
+                self._fill(region, base + offset)
+            elif not writable:
+                raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
+            elif op == pb.Batch.DRAIN:
+                view = self._view(region)
+                view.copy_(self._slot(view.dtype, region.extent, region.strides, base + offset))
+            else:
+                self._patch(region, base + offset, count)
+        self._synchronize()
+
+    def _view(self, region: _Region) -> torch.Tensor:
+        tensor = self._tensors[region.shard]
+        strides = tensor.stride()
+        start = tensor.storage_offset() + sum(map(operator.mul, region.offset, strides))
+        if tensor.dtype == region.dtype:
+            tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
+        return tensor.as_strided(region.extent, strides, start)
+
+    def _slot(
+        self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int
+    ) -> torch.Tensor:
+        return self._memory[dtype].as_strided(extent, strides, at // dtype.itemsize)
+
+    def _fill(self, region: _Region, at: int) -> None:
+        view = self._view(region)
+        dtype = region.dtype if view.is_floating_point() else view.dtype
+        if self._devices:
+            view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus
+        self._slot(dtype, region.extent, region.strides, at).copy_(view)
+
+    def _patch(self, region: _Region, at: int, count: int) -> None:
+        view = self._view(region)
+        positions = self._slot(torch.int64, (count,), (1,), at)
+        differences = self._slot(view.dtype, (count,), (1,), at + 8 * count)
+        if self._devices:
+            positions, differences = positions.to(view.device), differences.to(view.device)
+        dense = view.contiguous()
+        dense.view(-1).scatter_add_(0, positions, differences)
+        if dense is not view:
+            view.copy_(dense)
+
+    def _synchronize(self) -> None:
+        for device in self._devices:
+            torch.get_device_module(device).synchronize(device)

@@ -1,0 +1,69 @@
+#include "common/rpc.h"
+
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+constexpr std::pair<const char*, int> kArguments[] = {
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+    // A fixed window bounds what a stream buffers outside the ledger; probing would let it grow.
+    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
+    // A host that has vanished closes no socket.
+    {GRPC_ARG_KEEPALIVE_TIME_MS, 10'000},
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000},
+    {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+    {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000},
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : kArguments) arguments.SetInt(name, value);
+  // Weights must not follow an http_proxy that was set for downloads.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
+  // The scheme keeps an address from being read as another kind of target, such as "unix:".
+  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+void ConfigureServer(grpc::ServerBuilder& builder) {
+  for (const auto& [name, value] : kArguments) builder.AddChannelArgument(name, value);
+  // Otherwise a second agent could bind the same port and take half the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+}
+
+void SetDeadline(grpc::ClientContext& context, Time deadline) {
+  if (deadline != Time::max())
+    context.set_deadline(std::chrono::system_clock::now() + (deadline - Clock::now()));
+}
+
+Time DeadlineOf(const grpc::ServerContext& context) {
+  if (context.deadline() == std::chrono::system_clock::time_point::max()) return Time::max();
+  return Clock::now() + (context.deadline() - std::chrono::system_clock::now());
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
+  switch (status.error_code()) {
+    case grpc::OK:
+      return absl::OkStatus();
+    case grpc::INVALID_ARGUMENT:
+      return SpecError(status.error_message());
+    case grpc::DEADLINE_EXCEEDED:
+      return Timeout("the agent at ", address, " did not answer within the timeout.");
+    default:
+      return Unavailable("the agent at ", address, " is unavailable: ", status.error_message());
+  }
+}
+
+}  // namespace weightsync
