@@ -1,0 +1,7 @@
+"""`python -m weightsync`."""
+
+import sys
+
+from weightsync.cli import main
+
+sys.exit(main())

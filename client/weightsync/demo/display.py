@@ -1,0 +1,57 @@
+"""What the demo prints: lines that stay, and on a terminal one line of progress under them."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import weightsync
+
+Timed = tuple[weightsync.Report, float]
+
+_ROW = "{:>7}  {:<5}  {:>7}  {:>10}  {:>13}  {:>12}  {:<8}  {:>6}"
+HEADER = _ROW.format(
+    "version", "mode", "changed", "bytes", "trainer stall", "engine pause", "verified", "reward"
+)
+
+
+class Display:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+
+    def say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._start:3.0f} s] {text}", flush=True)
+
+    @contextmanager
+    def doing(self, text: str) -> Iterator[None]:
+        """Shows `text` while the block runs."""
+        self._replace_line(f"{text} ...")
+        try:
+            yield
+        finally:
+            self._replace_line("")
+
+    def _replace_line(self, text: str) -> None:
+        if sys.stdout.isatty():
+            print(f"\r\x1b[K{text}", end="", flush=True)
+
+
+def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> str:
+    """One version, from each trainer rank's and each engine's report. Bytes are what one engine took in."""
+    ranks, engines = [report for report, _ in published], [report for report, _ in updated]
+    changed = [report.changed for report in ranks if report.changed is not None]
+    known = len(changed) == len(ranks)
+    line = _ROW.format(
+        engines[0].version,
+        "/".join(sorted({report.mode for report in engines})),
+        f"{sum(changed) / sum(report.elements for report in ranks):.2%}" if known else "-",
+        f"{max(report.wire_bytes for report in engines):,}",
+        f"{max(seconds for _, seconds in published) * 1e3:.0f} ms",
+        f"{max(seconds for _, seconds in updated) * 1e3:.0f} ms",
+        "/".join(sorted({report.verified for report in engines})),
+        f"{reward:.3f}",
+    )
+    notes = sorted({report.reason for report in engines if report.reason})
+    if not notes and all(report.mode == "none" for report in engines):
+        notes = ["the engines already held these weights"]
+    return "  ".join([line, *notes])

@@ -1,0 +1,110 @@
+"""The RL loop, which directs the workers and holds no weights itself."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+import weightsync
+from weightsync.demo import checkpoint, display, task
+from weightsync.demo.cleanup import scratch_folder
+from weightsync.demo.engine import Comparison, Engine
+from weightsync.demo.placement import place
+from weightsync.demo.trainer import LEARNING_RATE, Trainer
+from weightsync.demo.workers import Worker, Workers
+
+_SPEC = {"rollouts": [{"name": "default", "minReplicas": 2}]}
+_TIMEOUT_SECONDS = 900
+
+
+def run(model: str | None, steps: int) -> None:
+    screen = display.Display()
+    with scratch_folder() as scratch:
+        folder = checkpoint.find(model, scratch, screen.say)
+        with weightsync.local(_SPEC, nodes=2) as cluster, Workers(_TIMEOUT_SECONDS) as workers:
+            sockets = [agent.socket for agent in cluster.agents]
+            trainers, engines = _start(workers, folder, sockets, scratch, screen)
+
+            screen.say(f"Training at a learning rate of {LEARNING_RATE:g}; the reward is the share of vowels")
+            print(f"\n{display.HEADER}", flush=True)
+            for step in range(steps + 1):
+                groups = _roll_out(workers, trainers, engines, step, screen)
+                if step < steps:
+                    with screen.doing(f"Step {step + 1} of {steps}: training"):
+                        for trainer, group in zip(trainers, groups, strict=True):
+                            trainer.post(Trainer.learn, group)
+                        workers.collect(trainers)
+            print()
+
+            screen.say("Saving the trainer's weights, and loading them afresh beside each engine")
+            workers.call(trainers, Trainer.save, scratch / "trained")
+            comparisons = workers.call(engines, Engine.compare, scratch / "trained")
+    judge({engine.name: result for engine, result in zip(engines, comparisons, strict=True)})
+    screen.say(
+        f"OK: each engine's {comparisons[0].logits:,} logits equal the fresh load's exactly, "
+        f"and {comparisons[0].unlike_start:,} of them differ from the starting weights'"
+    )
+
+
+def judge(comparisons: Mapping[str, Comparison]) -> None:
+    for name, result in comparisons.items():
+        if result.unlike_fresh:
+            raise weightsync.CheckError(
+                f"{result.unlike_fresh:,} of {name}'s {result.logits:,} logits differ from those of a fresh "
+                "load of the trainer's weights."
+            )
+        if not result.unlike_start:
+            raise weightsync.CheckError(
+                f"training left {name}'s logits as they were, so the check proves nothing. Use more --steps."
+            )
+
+
+def _start(
+    workers: Workers, folder: Path, sockets: Sequence[str], scratch: Path, screen: display.Display
+) -> tuple[list[Worker], list[Worker]]:
+    placement = place(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    screen.say(
+        f"Starting two FSDP2 ranks (fp32, {' and '.join(placement.trainers)}) on one agent, "
+        f"and two engines (bf16, {' and '.join(placement.engines)}) on another"
+    )
+    trainers, engines = [], []
+    for rank, device in enumerate(placement.trainers):
+        trainers.append(workers.start(f"trainer-{rank}", _environment(device)))
+        trainers[-1].post(Trainer, folder, device, sockets[0], rank, 2, scratch / "rendezvous")
+    for index, device in enumerate(placement.engines):
+        engines.append(workers.start(f"engine-{index}", _environment(device)))
+        engines[-1].post(Engine, folder, device, sockets[1], engines[-1].name, index)
+    with screen.doing("Loading the model"):
+        workers.collect(trainers + engines)
+    return trainers, engines
+
+
+def _environment(device: str) -> dict[str, str]:
+    return {
+        # The two sides take turns, so each process may have half of the CPUs.
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 2)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    }
+
+
+def _roll_out(
+    workers: Workers,
+    trainers: Sequence[Worker],
+    engines: Sequence[Worker],
+    step: int,
+    screen: display.Display,
+) -> list[task.Group]:
+    """Syncs the weights of `step` into the engines, samples from them, and prints the version's row."""
+    with screen.doing("Syncing"):
+        published = workers.call(trainers, Trainer.publish, step)
+        updated = workers.call(engines, Engine.update, published[0][0].version)
+    with screen.doing("Generating"):
+        for index, engine in enumerate(engines, start=step * len(engines)):
+            engine.post(Engine.generate, task.PROMPTS[index % len(task.PROMPTS)])
+        groups: list[task.Group] = workers.collect(engines)
+    print(display.row(published, updated, fmean(r for group in groups for r in group.rewards)), flush=True)
+    return groups

@@ -1,0 +1,71 @@
+"""One FSDP2 rank of the trainer."""
+
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import weightsync
+from weightsync.demo import checkpoint, task
+
+LEARNING_RATE = 3e-6
+
+
+class Trainer:
+    def __init__(
+        self, folder: Path, device: str, socket: str, rank: int, ranks: int, rendezvous: Path
+    ) -> None:
+        self._device = torch.device(device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=dist.FileStore(str(rendezvous), ranks), rank=rank, world_size=ranks
+        )
+        mesh = init_device_mesh(self._device.type, (ranks,))
+
+        self._model = checkpoint.load(folder, torch.float32, device)
+        blocks = [
+            m for m in self._model.modules() if type(m).__name__ in (self._model._no_split_modules or ())
+        ]
+        for module in [*reversed(blocks), self._model]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE, fused=True)
+        self._publisher = weightsync.Publisher(self._model, socket=socket)
+
+    def learn(self, group: task.Group) -> None:
+        """One policy-gradient step. The samples came from these very weights, so no ratio is needed."""
+        completions = torch.tensor(group.completions, device=self._device)
+        prompts = torch.tensor(group.prompt, device=self._device).expand(len(completions), -1)
+        advantages = torch.tensor(task.advantages(group.rewards), device=self._device)
+
+        inputs = torch.cat([prompts, completions[:, :-1]], dim=1)
+        logits = self._model(inputs, use_cache=False).logits[:, -completions.shape[1] :]
+        log_probabilities = logits.log_softmax(-1).gather(-1, completions[..., None]).squeeze(-1)
+        loss = -(advantages[:, None] * log_probabilities).mean()
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # Or the step's queued kernels would be counted as stall.
+
+    def publish(self, step: int) -> tuple[weightsync.Report, float]:
+        """The report, and the seconds for which training stood still."""
+        start = time.monotonic()
+        report = self._publisher.publish(step=step)
+        return report, time.monotonic() - start
+
+    def save(self, folder: Path) -> None:
+        """Writes a checkpoint the ordinary way, by gathering, in which WeightSync has no part."""
+        state = {
+            name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+            for name, tensor in self._model.state_dict().items()
+        }
+        if dist.get_rank() == 0:
+            self._model.config.save_pretrained(folder)
+            save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
