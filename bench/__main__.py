@@ -1,0 +1,61 @@
+"""Measures WeightSync beside its baselines. Exits with 1 if a first milestone is missed, 2 on an error."""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+import weightsync
+from bench import markdown, results
+from bench.measure import measure
+from bench.rows import ROWS
+from bench.workload import Llama
+from weightsync.cli import positive
+from weightsync.demo.cleanup import exit_on_signals
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--rows", type=_rows, default=list(ROWS), help="such as S1,S5 (default: all)")
+    parser.add_argument("--mib", type=positive, default=results.MIB, help="model size (default: %(default)s)")
+    parser.add_argument(
+        "--repeats", type=positive, default=results.REPEATS, help="warm repetitions (default: %(default)s)"
+    )
+    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="(default: %(default)s)")
+    arguments = parser.parse_args()
+    start = time.monotonic()
+
+    def say(text: str) -> None:
+        print(f"[{time.monotonic() - start:3.0f} s] {text}", file=sys.stderr)
+
+    try:
+        with exit_on_signals():
+            needs = {need for name in arguments.rows for need in ROWS[name].needs}
+            measurements = measure(needs, Llama.of_size(arguments.mib), arguments.repeats, say)
+        collected = results.collect(arguments.rows, measurements, arguments.mib)
+        print(markdown.render(collected), flush=True)
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        arguments.json.write_text(json.dumps(collected, indent=2) + "\n")
+    except (weightsync.Error, OSError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+    missed = [name for name, row in collected["rows"].items() if not row["milestone_met"]]
+    say(f"Wrote {arguments.json}" + (f". First milestone missed: {', '.join(missed)}" if missed else ""))
+    return 1 if missed else 0
+
+
+def _rows(text: str) -> list[str]:
+    names = [name.strip().upper() for name in text.split(",")]
+    for name in names:
+        if name not in ROWS:
+            raise argparse.ArgumentTypeError(f"there is no row {name!r}. Choose from {', '.join(ROWS)}.")
+    return [name for name in ROWS if name in names]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

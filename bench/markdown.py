@@ -1,0 +1,100 @@
+"""Results as Markdown."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from bench.measure import Need
+
+
+def render(results: dict[str, Any]) -> str:
+    sections = [_targets(results), *results["notes"], _times(results), _stages(results), _setting(results)]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines]) if lines else ""
+
+
+def _targets(results: dict[str, Any]) -> str:
+    return _table(
+        ["Row", "Measure", "Median", "Spread", "First milestone", "Goal", "Met"],
+        (
+            [
+                name,
+                row["measure"],
+                f"{row['median']:.2f}",
+                f"{row['low']:.2f} to {row['high']:.2f}",
+                f"{row['milestone']:g}",
+                f"{row['goal']:g}",
+                "goal" if row["goal_met"] else "first milestone" if row["milestone_met"] else "**no**",
+            ]
+            for name, row in results["rows"].items()
+        ),
+    )
+
+
+def _times(results: dict[str, Any]) -> str:
+    def line(
+        name: str, warm: Sequence[float], cold: float | None = None, sent: float | None = None
+    ) -> list[str]:
+        return [
+            name,
+            _ms(median(warm)),
+            ", ".join(map(_ms, warm)),
+            "" if cold is None else _ms(cold),
+            "" if sent is None else f"{sent / 2**20:.2f}",
+        ]
+
+    def lines() -> Iterator[list[str]]:
+        if results["copy_seconds"]:
+            yield line(Need.COPY.value, results["copy_seconds"])
+        if rates := results["iperf_bytes_per_second"]:
+            name = f"{Need.IPERF.value}: the model's bytes at {median(rates) * 8 / 1e6:.0f} Mbit/s"
+            yield line(name, [results["workload"]["bytes"] / rate for rate in rates])
+        for name, series in results["series"].items():
+            warm, sent = series["warm"], median(update["link_bytes"] for update in series["warm"])
+            if name == Need.STAGED.value:  # Its time from end to end includes the engine's deliberate delay.
+                yield line(
+                    f"{name}: trainer stall", [update["trainer_seconds"] for update in warm], sent=sent
+                )
+                yield line(f"{name}: engine pause", [update["engine_seconds"] for update in warm])
+            else:
+                yield line(name, [update["seconds"] for update in warm], series["cold"]["seconds"], sent)
+
+    return _table(
+        ["Time", "Median, ms", "Warm repetitions, ms", "Cold first sync, ms", "MiB on the link"], lines()
+    )
+
+
+def _stages(results: dict[str, Any]) -> str:
+    def lines() -> Iterator[list[str]]:
+        for name, series in results["series"].items():
+            for call in ("publish", "update"):
+                samples = [update["stages"][call] for update in series["warm"]]
+                stages = dict.fromkeys(stage for sample in samples for stage in sample)
+                if stages:
+                    medians = (f"{stage} {_ms(median(s.get(stage, 0) for s in samples))}" for stage in stages)
+                    yield [name, f"`{call}`", ", ".join(medians)]
+
+    return _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
+
+
+def _setting(results: dict[str, Any]) -> str:
+    workload = results["workload"]
+    return (
+        f"Workload: {workload['bytes'] / 2**20:.0f} MiB of bf16 in {workload['tensors']} tensors, "
+        "from two FSDP2 ranks to two tensor-parallel ranks. "
+        f"A step changes {median(workload['changed_shares']):.2%} of the elements "
+        f"(AdamW at {workload['learning_rate']:g}, recorded on {workload['recorded_elements']:,} "
+        "parameters and tiled). "
+        "A cold sync fills an empty engine, except that Sparse starts from equal weights. "
+        "The engine's bits were checked after every update, outside the timing.\n\n"
+        "Hardware: {cpus} CPUs of {cpu} ({simd}), {memory_gib} GiB, Linux {kernel}, torch {torch}, "
+        "torch threads per rank: {threads_per_rank}.".format(**results["hardware"])
+    )
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"

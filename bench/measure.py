@@ -1,0 +1,80 @@
+"""Takes the measurements that some rows need, and no others."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum
+
+from bench import limits, network, recording, rig, scenarios
+from bench.workload import Llama
+
+
+class Need(Enum):
+    COPY = "One copy"
+    IPERF = "iperf3, shaped link"
+    BROADCAST = "Broadcast, shaped link"
+    SPARSE = "Sparse, shaped link"
+    DELTA = "WeightSync Delta, shaped link"
+    STAGED = "WeightSync Delta, shaped link, engine busy"
+    FULL = "WeightSync Full, shaped link"
+    BROADCAST_LOOPBACK = "Broadcast, loopback"
+    FULL_LOOPBACK = "WeightSync Full, loopback"
+    REAL_STEPS = "WeightSync Delta, loopback, small model"
+
+
+_Scenarios = dict[Need, Callable[[rig.Rig], scenarios.Series]]
+_SHAPED: _Scenarios = {
+    Need.BROADCAST: scenarios.broadcasts,
+    Need.SPARSE: scenarios.sparse_deltas,
+    Need.DELTA: scenarios.deltas,
+    Need.STAGED: scenarios.staged_deltas,
+    Need.FULL: scenarios.fulls,
+}
+_LOOPBACK: _Scenarios = {Need.BROADCAST_LOOPBACK: scenarios.broadcasts, Need.FULL_LOOPBACK: scenarios.fulls}
+_SMALL: _Scenarios = {Need.REAL_STEPS: scenarios.deltas}
+
+
+@dataclass
+class Measurements:
+    model: Llama
+    changed_shares: list[float]
+    """Of the model's elements, at each warm step."""
+    copy_seconds: list[float] = field(default_factory=list)
+    iperf_bytes_per_second: list[float] = field(default_factory=list)
+    series: dict[Need, scenarios.Series] = field(default_factory=dict)
+
+    def seconds(self, need: Need) -> list[float]:
+        return [update.seconds for update in self.series[need].warm]
+
+
+def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[str], None]) -> Measurements:
+    shaped = any(need in _SHAPED or need is Need.IPERF for need in needs)
+    if shaped:
+        network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
+
+    say("Recording AdamW steps")
+    states = recording.record(scenarios.EXTRA_STATES + repeats)
+    steps = range(scenarios.EXTRA_STATES, len(states))
+    result = Measurements(
+        model, [recording.changed(states, s, model.elements) / model.elements for s in steps]
+    )
+
+    def run(table: _Scenarios, link: network.Link, size: Llama) -> None:
+        if wanted := [need for need in table if need in needs]:
+            say("Starting a trainer and an engine")
+            with rig.start(link, size, states) as started:
+                for need in wanted:
+                    say(need.value)
+                    result.series[need] = table[need](started)
+
+    if Need.COPY in needs:
+        say(Need.COPY.value)
+        result.copy_seconds = limits.copy_seconds(model.elements, repeats)
+    if shaped:
+        with network.shaped_link() as link:
+            if Need.IPERF in needs:
+                say(Need.IPERF.value)
+                result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
+            run(_SHAPED, link, model)
+    run(_LOOPBACK, network.LOOPBACK, model)
+    run(_SMALL, network.LOOPBACK, recording.SMALL)
+    return result

@@ -1,0 +1,59 @@
+"""WeightSync itself, through its public API: an agent on each host, and every update verified."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import weightsync
+from bench.method import End, EngineSide, TrainerSide
+from bench.network import Link
+from bench.workload import RANKS
+from weightsync.cluster import Agent, configure
+
+
+@contextmanager
+def agents(link: Link, mode: str) -> Iterator[list[str]]:
+    """Yields the sockets of the trainer's agent and the engine's."""
+    spec = {
+        "rollouts": [{"name": "default", "minReplicas": 1}],
+        "transfer": {"mode": mode},
+        "checker": {"verifyEvery": 1},
+    }
+    with ExitStack() as stack:
+        started = []
+        for host in (link.trainer, link.engine):
+            started.append(stack.enter_context(Agent(listen=f"{host.address}:0", launcher=host.launcher)))
+        configure(started, {"default": spec})
+        yield [agent.socket for agent in started]
+
+
+class Sender(End):
+    def __init__(self, side: TrainerSide, socket: str) -> None:
+        self._publisher = weightsync.Publisher(side.module, rank=side.rank, world_size=RANKS, socket=socket)
+
+    def sync(self) -> weightsync.Report:
+        return self._publisher.publish()
+
+    def close(self) -> None:
+        self._publisher.close()
+
+
+class Receiver(End):
+    def __init__(self, side: EngineSide, socket: str) -> None:
+        shards = [
+            weightsync.Shard(
+                tensor.name, side.shards[tensor.name], tensor.engine_offset(side.rank), tensor.shape
+            )
+            for tensor in side.model.tensors
+        ]
+        self._subscriber = weightsync.Subscriber(
+            shards, replica="engine", rank=side.rank, world_size=RANKS, socket=socket
+        )
+        self._version = 0
+
+    def sync(self) -> weightsync.Report:
+        report = self._subscriber.update(min_version=self._version + 1)
+        self._version = report.version
+        return report
+
+    def close(self) -> None:
+        self._subscriber.close()

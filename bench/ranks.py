@@ -1,0 +1,121 @@
+"""The four processes: two FSDP2 trainer ranks, and two tensor-parallel engine ranks."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import weightsync
+from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
+from bench.workload import RANKS, Llama, State, tile
+
+
+@dataclass(frozen=True)
+class Call:
+    """One rank's part in an update. The times are CLOCK_MONOTONIC, which all the processes share."""
+
+    entered: float
+    returned: float
+    report: weightsync.Report | None
+
+    @property
+    def seconds(self) -> float:
+        return self.returned - self.entered
+
+
+class Rank:
+    _side: TrainerSide | EngineSide
+    _end: End
+
+    def __init__(self, world_rank: int, rendezvous: Path) -> None:
+        store = dist.FileStore(str(rendezvous), 2 * RANKS)
+        dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
+        groups: list[Any] = [
+            dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])
+        ]
+        self._peers, self._bridge = groups[world_rank // RANKS], groups[2]
+
+    def open(self, end: Callable[..., End], *arguments: object) -> None:
+        self._end = end(self._side, *arguments)
+
+    def sync(self, start: float) -> Call:
+        time.sleep(max(0, start - time.monotonic()))
+        entered = time.monotonic()
+        report = self._end.sync()
+        return Call(entered, time.monotonic(), report)
+
+    def close(self) -> None:
+        self._end.close()
+        del self._end
+
+
+class TrainerRank(Rank):
+    def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
+        super().__init__(TRAINERS[rank], rendezvous)
+        mesh = DeviceMesh.from_group(self._peers, "cpu")
+        with torch.device("meta"):
+            module: Any = model.build()
+        for part in [*module.model.layers, module]:
+            fully_shard(part, mesh=mesh)
+        module.to_empty(device="cpu")
+        shards = {name: parameter.detach().to_local() for name, parameter in module.named_parameters()}
+        self._side = TrainerSide(model, rank, module, shards, self._peers, self._bridge)
+        self._recording = recording
+
+    def load(self, state: State) -> None:
+        """Stands in for the optimizer's step."""
+        values = state.values(self._recording)
+        for tensor in self._side.model.tensors:
+            rows = self._side.shards[tensor.name]
+            tile(values, tensor.start + self._side.rank * rows.numel(), rows)
+
+    def bytes_sent(self, interface: str) -> int:
+        """By this rank's host, as the kernel counts them."""
+        counters = dict(
+            line.strip().split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]
+        )
+        return int(counters[interface].split()[8])
+
+
+class EngineRank(Rank):
+    def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
+        super().__init__(ENGINES[rank], rendezvous)
+        self._scratch = torch.empty(max(tensor.elements for tensor in model.tensors), dtype=torch.bfloat16)
+        shards = {
+            tensor.name: tensor.engine_part(self._scratch[: tensor.elements].view(tensor.shape), rank).clone(
+                memory_format=torch.contiguous_format
+            )
+            for tensor in model.tensors
+        }
+        self._side = EngineSide(model, rank, shards, self._peers, self._bridge)
+        self._recording = recording
+
+    def load(self, state: State | None) -> None:
+        """Takes the weights as if from a checkpoint, or with None, forgets them."""
+        if state is None:
+            for shard in self._side.shards.values():
+                shard.zero_()
+        else:
+            for name, expected in self._expected(state):
+                self._side.shards[name].copy_(expected)
+
+    def wrong(self, state: State) -> list[str]:
+        """The tensors whose bits are not those of `state`, worked out from the recording alone."""
+        return [
+            name
+            for name, expected in self._expected(state)
+            if not torch.equal(self._side.shards[name].view(torch.int16), expected.view(torch.int16))
+        ]
+
+    def _expected(self, state: State) -> Iterator[tuple[str, torch.Tensor]]:
+        values = state.values(self._recording).bfloat16()
+        for tensor in self._side.model.tensors:
+            whole = self._scratch[: tensor.elements].view(tensor.shape)
+            tile(values, tensor.start, whole)
+            yield tensor.name, tensor.engine_part(whole, self._side.rank)

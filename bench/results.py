@@ -1,0 +1,94 @@
+"""A run's results as plain data, which is what the JSON file holds."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import recording
+from bench.measure import Measurements
+from bench.ranks import Call
+from bench.rig import Update, threads_per_rank
+from bench.rows import ROWS, Row
+from bench.scenarios import reports, wire_bytes
+
+MIB = 512
+REPEATS = 5
+"""The workload for which the targets are set."""
+
+
+def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[str, Any]:
+    repeats = len(measurements.changed_shares)
+    notes = []
+    if "S4" in rows:
+        notes.append("S4 also asks to be ahead of TorchStore, Mooncake and NIXL. Those peers were not run.")
+    if mib != MIB or repeats < REPEATS:
+        notes.append(
+            f"The targets are set for {MIB} MiB and {REPEATS} or more repetitions, and this run differs."
+        )
+    return {
+        "rows": {name: _row(ROWS[name], measurements) for name in rows},
+        "notes": notes,
+        "workload": {
+            "bytes": measurements.model.bytes,
+            "tensors": len(measurements.model.tensors),
+            "repeats": repeats,
+            "learning_rate": recording.LEARNING_RATE,
+            "recorded_elements": recording.SMALL.elements,
+            "changed_shares": measurements.changed_shares,
+        },
+        "copy_seconds": measurements.copy_seconds,
+        "iperf_bytes_per_second": measurements.iperf_bytes_per_second,
+        "series": {
+            need.value: {"cold": _update(series.cold), "warm": [_update(update) for update in series.warm]}
+            for need, series in measurements.series.items()
+        },
+        "hardware": _hardware(),
+    }
+
+
+def _row(row: Row, measurements: Measurements) -> dict[str, Any]:
+    figure = row.figure(measurements)
+    return {
+        "measure": row.measure,
+        **asdict(figure),
+        "milestone": row.milestone,
+        "goal": row.goal,
+        "milestone_met": row.reaches(figure.median, row.milestone),
+        "goal_met": row.reaches(figure.median, row.goal),
+    }
+
+
+def _update(update: Update) -> dict[str, Any]:
+    return {
+        "seconds": update.seconds,
+        "trainer_seconds": update.stall,
+        "engine_seconds": update.pause,
+        "link_bytes": update.link_bytes,
+        "wire_bytes": wire_bytes(update.trainers) if reports(update.trainers) else None,
+        "stages": {"publish": _stages(update.trainers), "update": _stages(update.engines)},
+    }
+
+
+def _stages(calls: list[Call]) -> dict[str, float]:
+    """The slowest rank's."""
+    report = max(calls, key=lambda call: call.seconds).report
+    return {} if report is None else dict(report.seconds)
+
+
+def _hardware() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(names, platform.machine()),
+        "cpus": len(os.sched_getaffinity(0)),
+        "simd": torch.backends.cpu.get_cpu_capability(),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "kernel": platform.release(),
+        "torch": str(torch.__version__),
+        "threads_per_rank": threads_per_rank(),
+    }

@@ -1,0 +1,88 @@
+"""The rows: how each figure is worked out, and its targets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from bench.measure import Measurements, Need
+from bench.scenarios import changed, wire_bytes
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Figure":
+        return Figure(median(samples), min(samples), max(samples))
+
+    @staticmethod
+    def ratio(above: Sequence[float], below: Sequence[float]) -> "Figure":
+        """The ratio of the medians. Its spread runs from the worst pairing of samples to the best."""
+        return Figure(median(above) / median(below), min(above) / max(below), max(above) / min(below))
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    needs: tuple[Need, ...]
+    figure: Callable[[Measurements], Figure]
+    milestone: float
+    goal: float
+
+    def reaches(self, value: float, target: float) -> bool:
+        higher_is_better = self.goal > self.milestone
+        return value >= target if higher_is_better else value <= target
+
+
+def _speed_up(measure: str, baseline: Need, product: Need, milestone: float, goal: float) -> Row:
+    """Both are timed from the first trainer rank entering to the last engine rank returning."""
+    return Row(
+        measure,
+        (baseline, product),
+        lambda m: Figure.ratio(m.seconds(baseline), m.seconds(product)),
+        milestone,
+        goal,
+    )
+
+
+def _share_of_link(m: Measurements) -> Figure:
+    """Only the model's own bytes count as carried: framing and resends do not."""
+    return Figure.ratio(
+        [m.model.bytes / seconds for seconds in m.seconds(Need.FULL)], m.iperf_bytes_per_second
+    )
+
+
+def _stall(m: Measurements) -> Figure:
+    """The slowest rank's `publish` call."""
+    return Figure.ratio([update.stall for update in m.series[Need.STAGED].warm], m.copy_seconds)
+
+
+def _pause(m: Measurements) -> Figure:
+    """The slowest rank's `update` call, verification included, once the delta is on its node."""
+    return Figure.ratio([update.pause for update in m.series[Need.STAGED].warm], m.copy_seconds)
+
+
+def _bytes_per_change(m: Measurements) -> Figure:
+    """Untiled steps. The bytes are what the trainer produced or the engine took in, whichever is more."""
+    updates = m.series[Need.REAL_STEPS].warm
+    return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed(u) for u in updates])
+
+
+ROWS = {
+    "S1": _speed_up(
+        "Delta, publish to verified, shaped link: speed-up over Broadcast", Need.BROADCAST, Need.DELTA, 15, 28
+    ),
+    "S2": _speed_up(
+        "The same: speed-up over Sparse, which verifies nothing", Need.SPARSE, Need.DELTA, 2, 3.5
+    ),
+    "S3": Row("Full, shaped link: share of iperf3", (Need.FULL, Need.IPERF), _share_of_link, 0.85, 0.95),
+    "S4": _speed_up(
+        "Full, loopback: speed-up over Broadcast", Need.BROADCAST_LOOPBACK, Need.FULL_LOOPBACK, 1.5, 2.5
+    ),
+    "S5": Row("Trainer stall for a delta, in copies", (Need.STAGED, Need.COPY), _stall, 5, 3),
+    "S6": Row("Engine pause for a delta, in copies", (Need.STAGED, Need.COPY), _pause, 4, 2),
+    "S7": Row("Bytes per changed element, Snapshot", (Need.REAL_STEPS,), _bytes_per_change, 1.6, 1.25),
+}

@@ -1,0 +1,104 @@
+"""Series of updates on a rig: a cold one, and then a warm one for each recorded step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import weightsync
+from bench import broadcast, product, recording, sparse
+from bench.errors import BenchError
+from bench.network import BITS_PER_SECOND
+from bench.ranks import Call
+from bench.rig import Rig, Update
+from bench.workload import State
+
+EXTRA_STATES = 2
+"""Recorded besides one for each warm update: the one to start from, and the cold update's."""
+
+
+@dataclass(frozen=True)
+class Series:
+    cold: Update
+    warm: list[Update]
+
+
+def broadcasts(rig: Rig) -> Series:
+    rig.load(State(0), None)
+    with rig.using(broadcast.Sender, broadcast.Receiver):
+        return _series(rig)
+
+
+def sparse_deltas(rig: Rig) -> Series:
+    rig.load(State(0), State(0))
+    with rig.using(sparse.Sender, sparse.Receiver):
+        return _series(rig)
+
+
+def deltas(rig: Rig) -> Series:
+    return _deltas(rig, None)
+
+
+def staged_deltas(rig: Rig) -> Series:
+    """The engine is busy during `publish`, and calls `update` once the delta has reached its node."""
+    # Several times what the link needs. Were it still too short, that would count against the product.
+    return _deltas(rig, lambda trainers: 0.2 + 4 * wire_bytes(trainers) * 8 / BITS_PER_SECOND)
+
+
+def fulls(rig: Rig) -> Series:
+    """Unchanged pieces are never sent, so every other state is negated."""
+    with _product(rig, "Full"):
+        series = _series(rig, negate=True)
+    for update in series.warm:
+        _require(update, "full")
+        if (moved := min(wire_bytes(update.engines), update.link_bytes)) < rig.model.bytes:
+            raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
+    return series
+
+
+def reports(calls: list[Call]) -> list[weightsync.Report]:
+    return [call.report for call in calls if call.report is not None]
+
+
+def wire_bytes(calls: list[Call]) -> int:
+    return sum(report.wire_bytes for report in reports(calls))
+
+
+def changed(update: Update) -> int:
+    return sum(report.changed or 0 for report in reports(update.trainers))
+
+
+def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
+    with _product(rig, "Delta"):
+        series = _series(rig, delay=delay)
+    for step, update in enumerate(series.warm, start=EXTRA_STATES):
+        _require(update, "delta")
+        if changed(update) != (expected := recording.changed(rig.recording, step, rig.model.elements)):
+            raise BenchError(
+                f"publish reports {changed(update):,} changed elements, but {expected:,} changed."
+            )
+    return series
+
+
+@contextmanager
+def _product(rig: Rig, mode: str) -> Iterator[None]:
+    rig.load(State(0), None)
+    with (
+        product.agents(rig.link, mode) as (trainer, engine),
+        rig.using(partial(product.Sender, socket=trainer), partial(product.Receiver, socket=engine)),
+    ):
+        yield
+
+
+def _series(rig: Rig, *, negate: bool = False, delay: Callable[[list[Call]], float] | None = None) -> Series:
+    states = [State(step, negate and step % 2 == 0) for step in range(1, len(rig.recording))]
+    return Series(rig.update(states[0]), [rig.update(state, delay) for state in states[1:]])
+
+
+def _require(update: Update, mode: str) -> None:
+    for report in reports(update.engines):
+        if (report.mode, report.verified) != (mode, "memory"):
+            raise BenchError(
+                f"version {report.version} should have mode {mode} and be verified in memory, but has "
+                f"mode {report.mode} and verified {report.verified}. {report.reason}"
+            )

@@ -1,0 +1,105 @@
+"""The models, how the engine cuts them, and the values that they hold at each step."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import transformers
+
+RANKS = 2
+"""On each side."""
+
+
+@dataclass(frozen=True)
+class Llama:
+    hidden: int
+    layers: int
+    vocabulary: int
+
+    @staticmethod
+    def of_size(mib: int) -> "Llama":
+        """The model whose bf16 weights fill `mib` MiB, to within a few rows of the vocabulary."""
+        elements = mib * 2**19
+        hidden = 2 ** int(math.log2(elements / 128) / 2)
+        per_layer = 4 * hidden**2 + 3 * hidden * _intermediate(hidden) + 2 * hidden
+        layers = elements * 4 // 5 // per_layer
+        rows = (elements - layers * per_layer - hidden) // (2 * hidden)
+        return Llama(hidden, layers, rows - rows % RANKS)
+
+    def build(self) -> transformers.LlamaForCausalLM:
+        config = transformers.LlamaConfig(
+            vocab_size=self.vocabulary,
+            hidden_size=self.hidden,
+            intermediate_size=_intermediate(self.hidden),
+            num_hidden_layers=self.layers,
+            num_attention_heads=4,
+        )
+        return transformers.LlamaForCausalLM(config)
+
+    @cached_property
+    def tensors(self) -> list["Canonical"]:
+        with torch.device("meta"):
+            model = self.build()
+        tensors, start = [], 0
+        for name, parameter in model.named_parameters():
+            tensors.append(Canonical(name, tuple(parameter.shape), start))
+            start += parameter.numel()
+        return tensors
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * torch.bfloat16.itemsize
+
+
+def _intermediate(hidden: int) -> int:
+    return hidden * 11 // 4
+
+
+@dataclass(frozen=True)
+class Canonical:
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    """Of its first element, were all the model's tensors laid end to end."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def cut(self) -> int | None:
+        """The axis along which tensor parallelism cuts it, as in Megatron. Norms are on every rank."""
+        if len(self.shape) == 1:
+            return None
+        return 1 if self.name.endswith(("o_proj.weight", "down_proj.weight")) else 0
+
+    def engine_part(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
+        return whole if self.cut is None else whole.chunk(RANKS, self.cut)[rank]
+
+    def engine_offset(self, rank: int) -> list[int]:
+        return [size // RANKS * rank if axis == self.cut else 0 for axis, size in enumerate(self.shape)]
+
+
+@dataclass(frozen=True)
+class State:
+    """The weights after one recorded step. Negating alternate steps makes every element change."""
+
+    step: int
+    negated: bool = False
+
+    def values(self, recording: torch.Tensor) -> torch.Tensor:
+        return -recording[self.step] if self.negated else recording[self.step]
+
+
+def tile(values: torch.Tensor, start: int, out: torch.Tensor) -> None:
+    """Fills the contiguous `out` from position `start` of `values` repeated without end."""
+    flat, done = out.view(-1), 0
+    while done < len(flat):
+        source = values[(start + done) % len(values) :][: len(flat) - done]
+        flat[done : done + len(source)] = source
+        done += len(source)
