@@ -105,7 +105,12 @@ class Group:
         context = multiprocessing.get_context("forkserver")
         # Imported once in the server, these cost each rank nothing.
         context.set_forkserver_preload(
-            ["torch.distributed.fsdp", "torch._dynamo", "transformers.models.mixtral.modeling_mixtral"]
+            [
+                "torch.distributed.fsdp",
+                "torch._dynamo",
+                "peft",
+                "transformers.models.mixtral.modeling_mixtral",
+            ]
         )
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import Group, assemble, assert_same
 from torch import nn
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from ranks import Group, assemble, assert_same
 from weightsync import LayoutError, Shard
 from weightsync.views import Resolver
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import transformers
-from ranks import assemble, assert_same
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
+from ranks import assemble, assert_same
 from weightsync.views import Resolver
 
 SMALL = {

@@ -6,10 +6,10 @@ import peft
 import pytest
 import torch
 import transformers
-from ranks import assemble, assert_same
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
+from ranks import assemble, assert_same
 from weightsync.views import Resolver
 
 
