@@ -78,7 +78,9 @@ def _stages(results: dict[str, Any]) -> str:
                     medians = (f"{stage} {_ms(median(s.get(stage, 0) for s in samples))}" for stage in stages)
                     yield [name, f"`{call}`", ", ".join(medians)]
 
-    return _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
+    table = _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
+    note = "Unless the engine is busy, it enters `update` before `publish` begins, so `wait` includes that."
+    return f"{table}\n\n{note}"
 
 
 def _setting(results: dict[str, Any]) -> str:
