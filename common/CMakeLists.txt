@@ -14,9 +14,12 @@ add_custom_command(
 add_library(common_proto ${message_sources})
 target_include_directories(common_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
+# protoc gives the private names in each file the same spelling.
+set_target_properties(common_proto PROPERTIES UNITY_BUILD OFF)
 
 add_library(common_grpc rpc.cc ${generated}/agent.grpc.pb.cc)
 target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc)
+target_compile_options(common_grpc PRIVATE ${cold_code})
 
 # The client's module is named by its place in the package, so that it cannot collide with another
 # library's window.proto in protobuf's process-wide registry.
@@ -36,6 +39,7 @@ add_custom_target(python_proto ALL DEPENDS ${python_root}/weightsync/_proto/wind
 
 add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_rules.cc status.cc text.cc thread_pool.cc)
 target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
+target_compile_options(common PRIVATE ${cold_code})
 target_link_libraries(common
   PUBLIC common_proto absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::statusor absl::str_format
          absl::synchronization prometheus-cpp::core Threads::Threads

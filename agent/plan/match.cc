@@ -48,19 +48,37 @@ absl::Status CheckAliases(const TrainerPlan& trainer, const Layout& layout) {
   return absl::OkStatus();
 }
 
+// The replica's names that nothing would be written to. A name that is tied to one of the trainer's is
+// written through that one, as the head is when a checkpoint leaves it out.
+std::set<std::string> Unknown(const TrainerPlan& trainer, const Layouts& replica) {
+  std::map<std::string, std::pair<bool, bool>> names;  // Whether some shard is tied, and some is not.
+  for (const auto& layout : replica) {
+    std::vector<bool> written(layout->shards.size());
+    for (const Shard& shard : layout->shards) {
+      if (trainer.index.contains(shard.name)) written[shard.view] = true;
+    }
+    for (const Shard& shard : layout->shards) {
+      if (trainer.index.contains(shard.name) || trainer.Excludes(shard.name)) continue;
+      auto& [tied, untied] = names[shard.name];
+      if (shard.box.elements() > 0) (written[shard.view] ? tied : untied) = true;
+    }
+  }
+  std::set<std::string> unknown;
+  for (const auto& [name, ties] : names) {
+    if (!ties.first || ties.second) unknown.insert(name);
+  }
+  return unknown;
+}
+
 }  // namespace
 
 absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
   std::map<std::string, std::vector<Box>> held;
-  std::set<std::string> unknown;
   std::vector<bool> reached(trainer.tensors.size());
   for (const auto& layout : replica) {
     for (const Shard& shard : layout->shards) {
       const auto found = trainer.index.find(shard.name);
-      if (found == trainer.index.end()) {
-        if (!trainer.Excludes(shard.name)) unknown.insert(shard.name);
-        continue;
-      }
+      if (found == trainer.index.end()) continue;
       RETURN_IF_ERROR(CheckShard(trainer.tensors[found->second], shard));
       reached[found->second] = true;
       std::vector<Box>& boxes = held[shard.name];
@@ -73,7 +91,7 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
   for (size_t i = 0; i < reached.size(); ++i) {
     if (!reached[i]) lacking.push_back(trainer.tensors[i].name);
   }
-  if (!unknown.empty()) {
+  if (const std::set<std::string> unknown = Unknown(trainer, replica); !unknown.empty()) {
     return LayoutError("needs ", Listed({unknown.begin(), unknown.end()}), ", which no trainer rank holds.",
                        Suggestion(*unknown.begin(), lacking),
                        " Register it on the trainer, or add it to spec.transfer.exclude.");

@@ -5,7 +5,10 @@ target_link_libraries(agent_server
   PUBLIC agent_sync agent_transport spdlog::spdlog
   PRIVATE PkgConfig::httplib nlohmann_json::nlohmann_json)
 
+target_compile_options(agent_server PRIVATE ${cold_code})
+
 add_executable(weightsync-agent main.cc)
+target_compile_options(weightsync-agent PRIVATE -O0)
 target_link_libraries(weightsync-agent PRIVATE agent_server CLI11::CLI11)
 
 # weightsync.local() finds the agent inside the Python package.

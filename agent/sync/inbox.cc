@@ -6,7 +6,7 @@
 namespace weightsync {
 namespace {
 
-constexpr std::chrono::milliseconds kRetry(500);
+constexpr std::chrono::milliseconds kFeedRetryDelay(500);
 
 }  // namespace
 
@@ -100,7 +100,7 @@ void Inbox::Run(const std::string& source, Supplier& supplier, Feed& feed) {
         .IgnoreError();
     absl::MutexLock lock(&mutex_);
     progress_[source].live = false;
-  } while (feed.stop.Sleep(kRetry));
+  } while (feed.stop.Sleep(kFeedRetryDelay));
 }
 
 absl::Status Inbox::Stage(const std::string& source, const pb::Parcel& parcel) {

@@ -5,7 +5,7 @@
 namespace weightsync {
 namespace {
 
-constexpr std::chrono::milliseconds kRetry(100);
+constexpr std::chrono::milliseconds kReconnectDelay(100);
 
 }  // namespace
 
@@ -47,7 +47,7 @@ void Link::Run() {
     last_failure_ = Unavailable("the coordinator cannot be reached: ", failure.message());
     for (auto& [member, entry] : members_) entry.exchange->Fail(last_failure_);
     Rewind();
-  } while (stop_.Sleep(kRetry));
+  } while (stop_.Sleep(kReconnectDelay));
 }
 
 void Link::Route(pb::Directive&& directive) {
@@ -99,7 +99,7 @@ void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
   }
 }
 
-std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call) {
+std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call, uint64_t plan_key) {
   absl::MutexLock lock(&mutex_);
   Entry& entry = members_.at(member);
   const uint64_t sequence = entry.exchange->sequence + 1;
@@ -115,6 +115,7 @@ std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call) {
   event.set_member(member);
   event.set_sequence(sequence);
   *event.mutable_call() = call;
+  event.set_plan_key(plan_key);
   events_->Push(std::move(event));
   return entry.exchange;
 }

@@ -47,7 +47,7 @@ class Link {
   // Fails the member's present call and all later ones. With no member, everyone's.
   void Evict(std::optional<uint64_t> member, const absl::Status& cause);
 
-  std::shared_ptr<Exchange> Call(uint64_t member, const pb::Call& call);
+  std::shared_ptr<Exchange> Call(uint64_t member, const pb::Call& call, uint64_t plan_key);
   // Sends a Done or a cancel.
   void Send(uint64_t member, const Exchange& exchange, pb::Event event);
 

@@ -111,12 +111,13 @@ absl::StatusOr<pb::Report> Rank::Run(const pb::Call& call) {
     if (!layout.ok()) return layout.status();
     port_.layout = std::make_shared<Layout>(*std::move(layout));
     port_.pump->ForgetRegions();
+    sink_.DropPlan();
   }
   if (call.moved()) sink_.Forget();
   if (is_trainer()) node_->origin().AddRank(id_, port_);
   SendProgress();  // Before any batch: it tells the client that its call was taken.
   port_.pump->Open();
-  exchange_ = node_->link().Call(id_, call);
+  exchange_ = node_->link().Call(id_, call, sink_.plan_key());
 
   if (call.kind() == pb::Call::UPDATE) return Update();
   if (call.kind() == pb::Call::PUBLISH) return Publish();
@@ -211,7 +212,6 @@ absl::StatusOr<pb::Report> Rank::Update() {
 }
 
 absl::Status Rank::RunRound(const pb::Round& round, bool& paused, const Wait& wait, Tally& tally) {
-  if (round.has_plan()) RETURN_IF_ERROR(sink_.Replan(round.plan()));
   // First of all and on every rank alike, because a hook may be a collective.
   if (round.write() && !std::exchange(paused, true)) {
     Stand(held_, false);

@@ -15,7 +15,8 @@ int64_t SizeOf(const std::vector<Frame>& frames) {
 
 }  // namespace
 
-absl::Status Sink::Replan(const pb::SinkPlan& plan) {
+absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
+  DropPlan();
   peers_.clear();
   entries_.clear();
   twins_.clear();
@@ -44,6 +45,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan) {
     needs->bytes += WholeFrameBytes(entry.region.bytes());
   }
   needs_ = std::move(needs);
+  plan_key_ = key;
   return absl::OkStatus();
 }
 
@@ -58,6 +60,9 @@ std::string Sink::NameOf(const Entry& entry) const {
 }
 
 absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, bool halt, const Wait& wait, Tally& tally) {
+  if (round.has_plan()) RETURN_IF_ERROR(Replan(round.plan(), round.plan_key()));
+  // Under another plan, every piece could verify while the engine held something else.
+  if (plan_key_ != round.plan_key()) return Unavailable(port_.name, " was not sent its plan.");
   Job job{round, halt, wait, tally};
   RETURN_IF_ERROR(Describe(job));
   if (!job.done.missing().empty()) return job.done;

@@ -42,7 +42,9 @@ class Sink {
       : context_(context), member_(member), port_(port), verifier_(context.kernels) {}
   ~Sink() { context_.inbox.Unfollow(member_); }
 
-  absl::Status Replan(const pb::SinkPlan& plan);
+  // Zero if it has no plan.
+  uint64_t plan_key() const { return plan_key_; }
+  void DropPlan() { plan_key_ = 0; }
   // The memory may have changed in any way.
   void Forget() { verifier_.Forget(); }
   // The engine's own code has run.
@@ -76,6 +78,7 @@ class Sink {
     pb::Done done;
   };
 
+  absl::Status Replan(const pb::SinkPlan& plan, uint64_t key);
   absl::Status Describe(Job& job);
   absl::Status CheckTwins() const;
   absl::Status Survey(Job& job, bool all);
@@ -91,6 +94,7 @@ class Sink {
   const uint64_t member_;
   const Port& port_;
   Verifier verifier_;
+  uint64_t plan_key_ = 0;
   std::vector<Peer> peers_;
   std::vector<Entry> entries_;
   std::vector<Entry> twins_;

@@ -138,7 +138,10 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
   member.done.reset();
   if (call.kind() == pb::Call::PUBLISH) member.publishes = call.publishes();
   if (call.kind() == pb::Call::WAIT || call.kind() == pb::Call::SERVE) ++board_.supply;
-  if (seat.replica != nullptr) seat.replica->set_overdue(false);
+  if (seat.replica != nullptr) {
+    member.plan_sent = event.plan_key();
+    seat.replica->set_overdue(false);
+  }
 }
 
 void Coordinator::Advance(Time now) {

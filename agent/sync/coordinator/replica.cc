@@ -103,6 +103,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_version(commit_.version);
     if (std::exchange(member.plan_sent, key) != key)
       *round.mutable_plan() = PlanSink(**plan, rank, commit_.nodes);
+    round.set_plan_key(key);
     round.set_write(write_);
     round.set_verify(verify_);
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);

@@ -5,8 +5,15 @@ function(weightsync_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE ${cold_code})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-add_subdirectory(kernels)
+add_subdirectory(agent/kernels)
+
+weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
+weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
+weightsync_test(sync_test
+  SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc agent/sync/ledger_test.cc
+  LIBRARIES agent_sync)

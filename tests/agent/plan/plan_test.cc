@@ -1,0 +1,190 @@
+#include <gmock/gmock.h>
+
+#include <random>
+#include <set>
+
+#include "agent/plan/cover.h"
+#include "agent/plan/replica_plan.h"
+#include "tests/agent/layouts.h"
+
+namespace weightsync {
+namespace {
+
+using Ranks = std::vector<std::vector<TestShard>>;
+using testing::HasSubstr;
+
+int64_t Pick(std::mt19937& random, int64_t least, int64_t most) {
+  return std::uniform_int_distribution<int64_t>(least, most)(random);
+}
+
+// The row-major indices, in a tensor of `shape`, of the elements of `box`.
+std::vector<int64_t> Indices(const Box& box, const Dims& shape) {
+  std::vector<int64_t> indices = {0};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    std::vector<int64_t> next;
+    for (int64_t outer : indices) {
+      for (int64_t i = 0; i < box.extent[axis]; ++i)
+        next.push_back(outer * shape[axis] + box.offset[axis] + i);
+    }
+    indices = std::move(next);
+  }
+  return indices;
+}
+
+Box RandomBox(std::mt19937& random, const Dims& shape) {
+  Box box;
+  for (int64_t length : shape) {
+    box.offset.push_back(Pick(random, 0, length - 1));
+    box.extent.push_back(Pick(random, 1, length - box.offset.back()));
+  }
+  return box;
+}
+
+// Cuts the tensor up, then adds duplicates, overlaps and empty shards.
+Ranks RandomSharding(std::mt19937& random, const Dims& shape) {
+  std::vector<Box> boxes = {Box::Whole(shape)};
+  for (int64_t cuts = Pick(random, 0, 6); cuts > 0; --cuts) {
+    Box& box = boxes[Pick(random, 0, std::ssize(boxes) - 1)];
+    const int64_t axis = Pick(random, 0, std::ssize(shape) - 1);
+    Box rest = box;
+    box.extent[axis] = Pick(random, 0, box.extent[axis]);
+    rest.offset[axis] += box.extent[axis];
+    rest.extent[axis] -= box.extent[axis];
+    boxes.push_back(rest);
+  }
+  for (int64_t extra = Pick(random, 0, 2); extra > 0; --extra)
+    boxes.push_back(extra == 1 ? Box(boxes[0]) : RandomBox(random, shape));
+  Ranks ranks(Pick(random, 1, 4));
+  for (const Box& box : boxes) ranks[Pick(random, 0, std::ssize(ranks) - 1)].push_back({"w", shape, box});
+  return ranks;
+}
+
+Dims RandomShape(std::mt19937& random) {
+  Dims shape(Pick(random, 1, 4));
+  for (int64_t& length : shape) length = Pick(random, 1, 7);
+  return shape;
+}
+
+TEST(Plan, WritesEachEngineElementOnceFromARankThatHoldsIt) {
+  for (int seed = 0; seed < 500; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const Dims shape = seed % 100 == 0 ? Dims{3, 700, 400} : RandomShape(random);
+    const Ranks trainer_ranks = RandomSharding(random, shape);
+    const Ranks engine_ranks = RandomSharding(random, shape);
+    const TrainerPlan trainer = PlanTrainer(LayoutsOf(trainer_ranks), {}).value();
+    const ReplicaPlan replica = PlanReplica(trainer, LayoutsOf(engine_ranks)).value();
+
+    std::set<uint64_t> published;
+    int64_t filled = 0;
+    const std::vector<pb::SourcePlan> sources = PlanSources(trainer, {&replica, &replica});
+    for (size_t rank = 0; rank < sources.size(); ++rank) {
+      for (const pb::SourceBlock& block : sources[rank].blocks()) {
+        const Box box = FromProto(block.box());
+        filled += box.elements();
+        ASSERT_LE(box.elements() * 2, kBlockBytes);
+        ASSERT_TRUE(trainer_ranks[rank].at(block.shard()).box.Contains(box));
+        for (const pb::Piece& piece : block.pieces()) {
+          ASSERT_TRUE(box.Contains(FromProto(piece.box())));
+          ASSERT_TRUE(published.insert(Piece(piece).id).second);
+        }
+      }
+    }
+    ASSERT_EQ(filled, Product(shape));
+
+    for (size_t rank = 0; rank < engine_ranks.size(); ++rank) {
+      std::vector<std::vector<int64_t>> written(engine_ranks[rank].size());
+      const pb::SinkPlan sink = PlanSink(replica, rank, std::vector<std::string>(sources.size(), "node"));
+      for (const pb::SinkPiece& piece : sink.pieces()) {
+        ASSERT_TRUE(published.contains(Piece(piece.piece()).id));
+        for (int64_t index : Indices(FromProto(piece.piece().box()), shape))
+          written.at(piece.shard()).push_back(index);
+      }
+      for (size_t shard = 0; shard < written.size(); ++shard) {
+        std::ranges::sort(written[shard]);
+        ASSERT_TRUE(written[shard] == Indices(engine_ranks[rank][shard].box, shape));
+      }
+    }
+  }
+}
+
+TEST(Cover, FindsAGapExactlyWhenThereIsOne) {
+  int gaps = 0;
+  for (int seed = 0; seed < 500; ++seed) {
+    std::mt19937 random(seed);
+    const Dims shape = RandomShape(random);
+    std::vector<Box> boxes(Pick(random, 0, 12));
+    std::set<int64_t> covered;
+    for (Box& box : boxes) {
+      box = RandomBox(random, shape);
+      for (int64_t index : Indices(box, shape)) covered.insert(index);
+    }
+    const std::optional<Box> gap = FindGap(Box::Whole(shape), boxes);
+    ASSERT_EQ(gap.has_value(), std::ssize(covered) < Product(shape)) << seed;
+    if (!gap) continue;
+    ++gaps;
+    for (int64_t index : Indices(*gap, shape)) ASSERT_FALSE(covered.contains(index)) << seed;
+  }
+  EXPECT_THAT(gaps, testing::AllOf(testing::Gt(20), testing::Lt(480)));
+}
+
+TEST(Cut, KeepsTheOrderAndTheLimitEvenWithinARow) {
+  for (int seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    const Dims shape = RandomShape(random);
+    const Box box = RandomBox(random, shape);
+    const int64_t limit = Pick(random, 1, 20);
+    std::vector<int64_t> joined;
+    for (const Box& part : Cut(box, limit)) {
+      ASSERT_LE(part.elements(), limit);
+      for (int64_t index : Indices(part, shape)) joined.push_back(index);
+    }
+    ASSERT_EQ(joined, Indices(box, shape)) << seed;
+  }
+}
+
+TEST(Plan, RanksThatHoldTheSameTensorShareItsBlocks) {
+  const TestShard whole{"w", {4096, 1024}};
+  const TrainerPlan trainer = PlanTrainer(LayoutsOf({{whole}, {whole}}), {}).value();
+  for (const pb::SourcePlan& source : PlanSources(trainer, {})) EXPECT_EQ(source.blocks_size(), 4);
+}
+
+TEST(Plan, ATiedTensorIsPublishedOnceAndWrittenOnceToEachPlace) {
+  const Ranks tied = {{{"embed", {8}}, {.name = "head", .shape = {8}, .view = 0}}};
+  const TrainerPlan trainer = PlanTrainer(LayoutsOf(tied), {}).value();
+  const ReplicaPlan once = PlanReplica(trainer, LayoutsOf(tied)).value();
+  const ReplicaPlan twice = PlanReplica(trainer, LayoutsOf({{{"embed", {8}}, {"head", {8}}}})).value();
+  EXPECT_EQ(once.ranks[0].size(), 1);
+  EXPECT_EQ(twice.ranks[0].size(), 2);
+  const pb::SourcePlan source = PlanSources(trainer, {&once, &twice})[0];
+  ASSERT_EQ(source.blocks_size(), 1);
+  EXPECT_EQ(source.blocks(0).pieces_size(), 1);
+}
+
+TEST(Plan, RefusesByName) {
+  const TestShard a{"layers.0.weight", {4}};
+  const TestShard low{a.name, {4}, {{0}, {2}}};
+  const TestShard high{a.name, {4}, {{2}, {2}}};
+  const std::tuple<Ranks, Ranks, const char*> cases[] = {
+      {{{low}}, {{a}}, "no trainer rank holds layers.0.weight[2:4]"},
+      {{{a}, {{a.name, {5}}}}, {{a}}, "the shape [4], and rank 1 gives it [5]"},
+      {{{a}}, {{high}}, "has no place for layers.0.weight[0:2]"},
+      {{{a}}, {{{a.name, {2}}}}, "the shape [2], and the trainer gives it [4]"},
+      {{{a}}, {{{"model.layers.0.weight", {4}}}}, "Did you mean layers.0.weight?"},
+      {{{a, {"b", {1}}}}, {{a}}, "has no place for the trainer's b"},
+      {{{a}}, {{{a.name, {4}, a.box, {"float8_e4m3fn", 1}}}}, "lose its scales"},
+      {{{a}}, {{{a.name, {4}, a.box, {"int16", 2}}}}, "in int16, and the trainer holds it in bfloat16"},
+      {{{a}}, {{low, {a.name, {4}, high.box, a.dtype, 0}}}, "in the same memory"},
+      {{{}}, {{a}}, "no tensor to sync"},
+  };
+  for (const auto& [trainer_ranks, engine_ranks, cause] : cases) {
+    const absl::StatusOr<TrainerPlan> trainer = PlanTrainer(LayoutsOf(trainer_ranks), {});
+    const absl::Status status =
+        trainer.ok() ? PlanReplica(*trainer, LayoutsOf(engine_ranks)).status() : trainer.status();
+    EXPECT_TRUE(absl::IsFailedPrecondition(status)) << cause;
+    EXPECT_THAT(std::string(status.message()), HasSubstr(cause));
+  }
+}
+
+}  // namespace
+}  // namespace weightsync

@@ -1,0 +1,196 @@
+#include "agent/sync/coordinator/coordinator.h"
+
+#include <gmock/gmock.h>
+
+#include "tests/agent/layouts.h"
+
+namespace weightsync {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+// Members 1 and 2 are the trainer, on link 1. Members 3 and 4 are a replica, on link 2.
+class CoordinatorTest : public testing::Test {
+ protected:
+  CoordinatorTest() {
+    Attach(1, 0);
+    Attach(2, 0);
+    for (uint64_t member : {1, 2, 3, 4}) Join(member, member <= 2, (member - 1) % 2);
+  }
+
+  void Attach(LinkId link, uint64_t highest) {
+    pb::NodeHello hello;
+    hello.set_node("node" + std::to_string(link));
+    hello.set_highest_version(highest);
+    coordinator_.Attach(link, hello, now_);
+  }
+
+  void Send(uint64_t member, pb::Event event) {
+    event.set_member(member);
+    event.set_sequence(sequences_[member]);
+    coordinator_.Handle(links_[member], event, now_);
+  }
+
+  void Join(uint64_t member, bool trainer, uint32_t rank, bool resumed = false,
+            const std::string& strategy = "") {
+    links_[member] = trainer ? 1 : 2;
+    pb::Event event;
+    pb::Join& join = *event.mutable_join();
+    join.set_role(trainer ? pb::Join::TRAINER : pb::Join::ENGINE);
+    join.set_rank(rank);
+    join.set_world_size(2);
+    join.set_group("default");
+    join.set_replica("r");
+    join.set_token(member);
+    join.set_resumed(resumed);
+    join.set_strategy(strategy);
+    *join.mutable_layout() = LayoutMessage({{"w", {4}, {{2 * rank}, {2}}}});
+    Send(member, event);
+  }
+
+  void Call(std::initializer_list<uint64_t> members, pb::Call::Kind kind) {
+    for (uint64_t member : members) {
+      pb::Event event;
+      event.set_plan_key(plans_[member]);
+      event.mutable_call()->set_kind(kind);
+      event.mutable_call()->set_publishes(++sequences_[member]);
+      Send(member, event);
+    }
+  }
+
+  void Done(std::initializer_list<uint64_t> members, const std::string& missing = "") {
+    pb::Event event;
+    event.mutable_done()->set_missing(missing);
+    for (uint64_t member : members) Send(member, event);
+  }
+
+  void Publish() {
+    Call({1, 2}, pb::Call::PUBLISH);
+    Done({1, 2});
+  }
+
+  std::string FailureOf(uint64_t member) { return last_[member].outcome().failure().message(); }
+  const Replica& replica() { return coordinator_.replicas().begin()->second; }
+
+  Time now_;
+  std::map<uint64_t, LinkId> links_;
+  std::map<uint64_t, uint64_t> sequences_;
+  std::map<uint64_t, uint64_t> plans_;
+  std::map<uint64_t, pb::Directive> last_;  // By member; the nodes' are under 0.
+  Coordinator coordinator_{
+      Spec(), [this](LinkId, const pb::Directive& directive) { last_[directive.member()] = directive; }};
+};
+
+TEST_F(CoordinatorTest, CommitsOnlyWhenEveryRankHasFinished) {
+  Call({1}, pb::Call::PUBLISH);
+  EXPECT_FALSE(last_[1].has_fill());
+  Call({2}, pb::Call::PUBLISH);
+  Done({1});
+  EXPECT_EQ(coordinator_.committed(), 0);
+  Done({2});
+  EXPECT_EQ(coordinator_.committed(), 1);
+  EXPECT_EQ(last_[1].outcome().version(), 1);
+}
+
+TEST_F(CoordinatorTest, ASupersededRanksLateDoneCommitsNothingAndItCannotComeBack) {
+  Call({1, 2}, pb::Call::PUBLISH);
+  Done({1});
+  Join(5, true, 1);
+  EXPECT_EQ(last_[2].evict().kind(), pb::Failure::SUPERSEDED);
+  EXPECT_THAT(FailureOf(1), HasSubstr("rank 1 of the trainer was superseded"));
+  Done({2});
+  EXPECT_EQ(coordinator_.committed(), 0);
+
+  Join(6, true, 1, /*resumed=*/true);
+  EXPECT_EQ(last_[6].evict().kind(), pb::Failure::SUPERSEDED);
+  Call({1, 5}, pb::Call::PUBLISH);
+  Done({1, 5});
+  EXPECT_EQ(coordinator_.committed(), 2);
+}
+
+TEST_F(CoordinatorTest, AnAnswerToAnEarlierCallIsIgnored) {
+  Publish();
+  Call({1, 2}, pb::Call::PUBLISH);
+  --sequences_[2];
+  Done({1, 2});
+  EXPECT_EQ(coordinator_.committed(), 1);
+}
+
+TEST_F(CoordinatorTest, VersionsStartAboveAnyThatANodeHasSeen) {
+  Attach(3, 41);
+  Publish();
+  EXPECT_EQ(coordinator_.committed(), 42);
+}
+
+TEST_F(CoordinatorTest, RefusesATrainerThatIsNotWhatTheSpecDeclares) {
+  coordinator_.SetSpec({.strategy = "fsdp2"});
+  Join(5, true, 0, false, "ddp");
+  EXPECT_THAT(last_[5].evict().message(), HasSubstr("spec.trainer.strategy is fsdp2"));
+  EXPECT_FALSE(last_[1].has_evict());
+}
+
+TEST_F(CoordinatorTest, ARoundSucceedsOnNoRankUntilAllHaveVerifiedAndFinished) {
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  EXPECT_TRUE(last_[3].round().write());
+  EXPECT_THAT(last_[0].retain().pinned(), testing::ElementsAre(1));
+  plans_[3] = last_[3].round().plan_key();
+  Done({3});
+  EXPECT_TRUE(last_[3].has_round());
+  Done({4});
+  Done({3});
+  EXPECT_TRUE(last_[3].has_finish());
+  EXPECT_FALSE(replica().ready());
+  Done({4});
+  EXPECT_EQ(last_[3].outcome().version(), 1);
+  EXPECT_TRUE(replica().ready());
+
+  Publish();
+  EXPECT_EQ(last_[0].retain().floor(), 1);
+  Call({3, 4}, pb::Call::UPDATE);
+  EXPECT_FALSE(last_[3].round().has_plan());
+  EXPECT_TRUE(last_[4].round().has_plan());  // It has not said that it got the first.
+  EXPECT_FALSE(replica().ready());
+}
+
+TEST_F(CoordinatorTest, AllRanksMoveOnTogetherWhenOneFindsNoSource) {
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  Done({3});
+  Done({4}, "w[2:4]");
+  EXPECT_EQ(last_[3].round().version(), 1);
+  Publish();
+  EXPECT_EQ(last_[3].round().version(), 2);
+  EXPECT_EQ(last_[4].round().version(), 2);
+}
+
+TEST_F(CoordinatorTest, ASilentRankIsNamedAtTheDeadline) {
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  Done({3});
+  Call({1, 2}, pb::Call::PUBLISH);
+  Done({2});
+  coordinator_.Advance(now_ + 5min);
+  EXPECT_EQ(FailureOf(3), "");
+  coordinator_.Advance(now_ + 5min + 1s);
+  EXPECT_THAT(FailureOf(3), HasSubstr("rank 1 (on node2) of replica \"default/r\" did not finish"));
+  EXPECT_THAT(FailureOf(2), HasSubstr("rank 0 (on node1) of the trainer did not finish"));
+  EXPECT_EQ(coordinator_.committed(), 1);
+}
+
+TEST_F(CoordinatorTest, ALostNodeCostsTheTrainerNothingAndADesertedSyncIsReleased) {
+  Publish();
+  coordinator_.Detach(2, now_);
+  Publish();
+  EXPECT_EQ(coordinator_.committed(), 2);
+  Attach(3, 0);
+  coordinator_.Detach(1, now_);
+  coordinator_.Advance(now_ + 4min);
+  EXPECT_EQ(coordinator_.committed(), 2);
+  coordinator_.Advance(now_ + 5min);
+  EXPECT_EQ(coordinator_.committed(), 0);
+}
+
+}  // namespace
+}  // namespace weightsync

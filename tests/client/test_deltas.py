@@ -1,0 +1,185 @@
+"""A delta is applied once, in order, and only to the bytes that it was made from."""
+
+import math
+
+import pytest
+import torch
+
+from harness import (
+    background,
+    bits,
+    cluster,
+    eventually,
+    metric,
+    nudge,
+    overwrite,
+    same,
+    size,
+    snapshot,
+    weights,
+)
+from weightsync import Publisher, Shard, Subscriber
+
+pytestmark = pytest.mark.sanitized
+both = pytest.mark.parametrize("nodes", [1, 2])
+
+
+@both
+@pytest.mark.parametrize("length", [2, 4096], ids=["dense", "sparse"])
+@pytest.mark.parametrize("written", [False, True], ids=["before the write", "after the write"])
+def test_d1_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeypatch):
+    trainer, engine = torch.zeros(length), torch.full((length,), 9.0)
+    # With no read-back to fall back on, only the bookkeeping stands between [1, 2] and [0, 2].
+    with cluster(nodes, checker={"verifyEvery": 0}) as c:
+        publisher, subscriber = (
+            Publisher({"w": trainer}),
+            Subscriber({"w": engine}, socket=c.agents[-1].socket),
+        )
+        publisher.publish()
+        subscriber.update()
+        trainer[0] = 1
+        publisher.publish()
+
+        with monkeypatch.context() as patch:
+            for name in "copy_", "scatter_add_":
+
+                def failing(self, *arguments, real=getattr(torch.Tensor, name)):  # noqa: B008
+                    if written:
+                        real(self, *arguments)
+                    raise MemoryError("out of device memory")
+
+                patch.setattr(torch.Tensor, name, failing)
+            with pytest.raises(MemoryError):
+                subscriber.update()
+        assert engine[:2].tolist() == [float(written), 0]
+
+        trainer[1] = 2
+        publisher.publish()
+        assert subscriber.update().version == 3
+        assert engine.tolist() == [1, 2] + [0] * (length - 2)
+
+
+@both
+def test_d2_deltas_are_applied_once_and_in_order(nodes):
+    """tests/agent/sync/inbox_test.cc does the same to frames on their way between agents."""
+    trainer, engine = weights(1), weights(1)
+    with cluster(nodes, checker={"verifyEvery": 0}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
+        publisher.publish()
+        subscriber.update()
+        start, sent = snapshot(trainer), 0
+        for seed in 0, 0, 1:  # The same elements change twice.
+            nudge(trainer, seed)
+            sent += publisher.publish().wire_bytes
+        report = subscriber.update()
+        assert (report.version, report.mode, report.wire_bytes) == (4, "delta", sent)
+        assert same(engine, trainer)
+        assert subscriber.update().wire_bytes == 0
+        assert same(engine, trainer)
+
+        # There and back again: the deltas now form a cycle, of which the engine needs nothing.
+        end = snapshot(trainer)
+        for state in start, end:
+            overwrite(trainer, state)
+            publisher.publish()
+        assert subscriber.update().wire_bytes == 0
+        assert same(engine, end)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("length", [5, 4096], ids=["dense", "sparse"])
+def test_d3_bits_are_compared_and_not_values(nodes, dtype, length):
+    trainer, engine = torch.zeros(length, dtype=dtype), torch.ones(length, dtype=dtype)
+    trainer[1:4] = torch.tensor([math.inf, -math.inf, math.nan])
+    with cluster(nodes) as c:
+        publisher, subscriber = (
+            Publisher({"w": trainer}),
+            Subscriber({"w": engine}, socket=c.agents[-1].socket),
+        )
+
+        def sync():
+            changed = publisher.publish().changed
+            assert subscriber.update().repaired == 0
+            assert torch.equal(bits(engine), bits(trainer))
+            return changed
+
+        sync()
+        assert sync() == 0  # A NaN is no change, although it differs from itself.
+        trainer[0] = -0.0
+        assert sync() == 1
+        bits(trainer)[3] ^= 1  # Another NaN.
+        assert sync() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_nans_survive_a_cast_however_the_rows_are_cut(dtype):
+    """A vectorised cast and its scalar tail may give different NaNs, so each cut could give other bits."""
+    trainer = torch.full((4, 75), -math.nan)
+    halves = torch.zeros(4, 37, dtype=dtype), torch.zeros(4, 38, dtype=dtype)
+    with cluster(timeout="3s", transfer={"mode": "Full"}) as c:
+        shards = [Shard("w", halves[0], (0, 0), (4, 75)), Shard("w", halves[1], (0, 37), (4, 75))]
+        publisher, subscriber = Publisher({"w": trainer}), Subscriber(shards)
+        publisher.publish()
+        subscriber.update()
+        eventually(lambda: metric(c.agents[0], "host_memory_bytes", tag="staging") == 0)
+        for half in halves:
+            half.zero_()
+        with publisher.serving():
+            assert subscriber.update().repaired == 2
+    assert all(half.isnan().all() for half in halves)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16])
+def test_a_patch_larger_than_a_slot(nodes, dtype):
+    trainer, engine = weights(1, dtype=dtype), weights(1, dtype=dtype)
+    with cluster(nodes) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
+        publisher.publish()
+        subscriber.update()
+        nudge(trainer, 0, share=0.49)
+        publisher.publish()
+        report = subscriber.update()
+        assert (report.mode, report.repaired) == ("delta", 0)
+        assert report.wire_bytes < size(trainer) / 3
+        assert same(engine, trainer)
+
+
+@both
+def test_a_replica_that_lags_past_the_held_deltas_gets_whole_pieces_and_is_told_why(nodes):
+    trainer, engine = weights(1, rows=8), weights(1, rows=8)
+    with cluster(nodes) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
+        publisher.publish()
+        subscriber.update()
+        for step in range(70):
+            nudge(trainer, step)
+            publisher.publish()
+        report = subscriber.update()
+        assert same(engine, trainer)
+        if report.mode == "full" or nodes == 1:  # Another node may not yet have staged the last few.
+            assert "no delta leads" in report.reason
+            assert metric(c.agents[-1], "fallbacks_total", reason="no_base") == 1
+
+
+@pytest.mark.parametrize(("mode", "nodes"), [("Delta", 1), ("Delta", 2), ("Full", 1), ("Full", 2)])
+@pytest.mark.parametrize("share", [0.02, 1.0], ids=["sparse", "dense"])
+def test_a_slow_reader_gets_the_version_it_began_while_newer_ones_overwrite_the_store(mode, nodes, share):
+    trainer, engine = weights(1), weights(0)
+    with cluster(nodes, transfer={"mode": mode}) as c:
+        publisher = Publisher(trainer)
+
+        def publish_twice():
+            for step in range(2):
+                nudge(trainer, step, share)
+                background(publisher.publish).result()
+
+        hooks = [publish_twice, lambda: None]
+        subscriber = Subscriber(engine, socket=c.agents[-1].socket, before_update=lambda: hooks.pop(0)())
+        publisher.publish()
+        assert subscriber.update().version == 1
+        assert same(engine, weights(1))
+        assert subscriber.update().version == 3
+        assert same(engine, trainer)
+        eventually(lambda: sum(metric(agent, "host_memory_bytes", tag="staging") for agent in c.agents) == 0)

@@ -1,0 +1,163 @@
+"""Host memory is granted before it is touched, and returns when its owner ends."""
+
+import gc
+import re
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+
+import weightsync
+from harness import MIB, background, cluster, eventually, metric, nudge, same, size, weights
+from weightsync import Publisher, Subscriber
+
+
+def held(agent, tag=None):
+    return metric(agent, "host_memory_bytes", **({"tag": tag} if tag else {}))
+
+
+def status(agent, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{agent.pid}/status").read_text())[1])
+
+
+def test_the_ledger_matches_resident_memory_and_all_of_it_returns():
+    trainer, engine = weights(1, rows=32768), weights(0, rows=32768)
+    with cluster(timeout="3s") as c:
+        agent = c.agents[0]
+        idle = status(agent, "VmRSS") * 1024
+        with Publisher(trainer) as publisher, Subscriber(engine) as subscriber:
+            publisher.publish()
+            subscriber.update()
+            assert held(agent, "store") == pytest.approx(size(trainer), abs=MIB)
+            assert held(agent, "window") == 18 * MIB
+            assert status(agent, "VmRSS") * 1024 - idle == pytest.approx(held(agent), abs=24 * MIB)
+        eventually(lambda: held(agent, "window") == 0)
+        assert held(agent, "store") > 0  # It outlives the ranks by one timeout.
+        eventually(lambda: held(agent) == 0)
+        eventually(lambda: status(agent, "VmRSS") * 1024 - idle < 12 * MIB)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("mode", ["Delta", "Full"])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_model_larger_than_the_limit_streams_and_says_why(mode, nodes):
+    trainer, engine = weights(1, rows=8192), weights(0, rows=8192)
+    with cluster(nodes, transfer={"mode": mode}, hostMemory={"limit": "16Mi"}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
+        for version in 1, 2:
+            nudge(trainer, version)
+            publishing = background(publisher.publish)
+            time.sleep(0.3)
+            assert not publishing.done()
+            assert held(c.agents[0]) <= 16 * MIB
+            updated, published = subscriber.update(min_version=version), publishing.result()
+            assert same(engine, trainer)
+            assert published.mode == updated.mode == "full"
+            assert re.search(
+                r"needs 32.0 MiB .*hostMemory.limit, 16.0 MiB.*trainer rank 0 \(window", published.reason
+            )
+            assert metric(c.agents[0], "fallbacks_total", reason="budget") == version
+
+
+@pytest.mark.sanitized
+def test_a_version_that_no_node_can_keep_and_no_replica_takes_is_a_timeout():
+    with cluster(timeout="1s", hostMemory={"limit": "8Mi"}):
+        with Subscriber(weights(0, rows=4096), replica="idle"), pytest.raises(weightsync.Timeout) as raised:
+            Publisher(weights(1, rows=4096)).publish()
+        assert 'replica "default/idle" did not take version 1' in str(raised.value)
+
+
+@pytest.mark.sanitized
+def test_a_window_that_does_not_fit_is_a_budget_error_that_lists_the_holders():
+    with cluster(hostMemory={"limit": "3Mi"}), Publisher(weights(1)), pytest.raises(
+        weightsync.BudgetError, match=r"needs 2.0 MiB .* Holders: trainer rank 0 \(window, 2.0 MiB\)"
+    ):
+        Subscriber(weights(0))
+
+
+@pytest.mark.sanitized
+def test_deltas_that_do_not_fit_go_whole_from_the_store():
+    trainer, engine = weights(1, rows=1024), weights(1, rows=1024)
+    with cluster(hostMemory={"limit": 8 * MIB + 16384}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine)
+        publisher.publish()
+        subscriber.update()
+        nudge(trainer, 0, share=0.1)
+        assert "Some pieces go whole" in publisher.publish().reason
+        assert metric(c.agents[0], "fallbacks_total", reason="budget") == 1
+        subscriber.update()
+        assert same(engine, trainer)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_full_mode_stages_for_a_busy_replica_and_streams_to_a_waiting_one(nodes):
+    trainer, engine = weights(1), weights(0)
+    with cluster(nodes, transfer={"mode": "Full"}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
+        assert "deliver" not in publisher.publish().seconds
+        assert held(c.agents[0], "staging") >= size(trainer)
+        subscriber.update()
+        eventually(lambda: held(c.agents[0], "staging") == 0)
+
+        nudge(trainer, 0)
+        waiting = background(subscriber.update, min_version=2)
+        time.sleep(0.5)
+        assert "deliver" in publisher.publish().seconds
+        assert same(engine, trainer)
+        assert waiting.result().version == 2
+        assert held(c.agents[0], "store") == 0
+
+
+@pytest.mark.sanitized
+def test_deleting_a_sync_frees_it_on_every_node_and_ends_its_calls():
+    with cluster(2) as c:
+        publisher, subscriber = Publisher(weights(1)), Subscriber(weights(0), socket=c.agents[1].socket)
+        publisher.publish()
+        waiting = background(subscriber.update, min_version=5)
+        time.sleep(0.3)
+        c.configure({})
+        assert isinstance(waiting.exception(timeout=10), weightsync.Unavailable)
+        with pytest.raises(weightsync.SpecError, match='no sync "default"; it has none'):
+            publisher.publish()
+        c.configure({"default": {}})
+        eventually(lambda: [held(agent) for agent in c.agents] == [0, 0])
+
+
+def test_the_client_keeps_no_tensor_alive_between_calls():
+    trainer, engine = weights(1), weights(0)
+    with cluster():
+        publisher, subscriber = Publisher(trainer), Subscriber(engine)
+        publisher.publish()
+        subscriber.update()
+        storages = [weakref.ref(state["big"].untyped_storage()) for state in (trainer, engine)]
+        trainer.clear()
+        engine.clear()
+        gc.collect()
+        assert [storage() for storage in storages] == [None, None]
+
+
+def test_nothing_grows_as_versions_pass_and_replicas_come_and_go():
+    trainer, engine = weights(1, rows=64), weights(0, rows=64)
+    with cluster(2) as c:
+        publisher = Publisher(trainer)
+
+        def run(replicas):
+            for step in range(replicas):
+                with Subscriber(engine, socket=c.agents[1].socket) as subscriber:
+                    for _ in range(3):
+                        nudge(trainer, step)
+                        publisher.publish()
+                        subscriber.update()
+            time.sleep(0.6)
+            return [
+                (held(a), len(list(Path(f"/proc/{a.pid}/fd").iterdir())), status(a, "Threads"))
+                for a in c.agents
+            ]
+
+        for before, after in zip(run(5), run(60), strict=True):
+            assert after[0] == before[0]
+            assert after[1] <= before[1] + 6
+            assert after[2] <= before[2] + 6
+        assert same(engine, trainer)
