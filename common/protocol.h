@@ -18,6 +18,6 @@ inline constexpr int kMaxWorldSize = 1 << 16;
 inline constexpr int kMaxConnections = 1024;
 // The last axis has 2^31 distinct fingerprint keys.
 inline constexpr int64_t kMaxAxisLength = int64_t{1} << 31;
-inline constexpr int64_t kMaxRankBytes = int64_t{1} << 42;
+inline constexpr int64_t kMaxRankBytes = int64_t{1} << 40;
 
 }  // namespace weightsync

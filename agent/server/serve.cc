@@ -29,6 +29,11 @@ sigset_t PrepareProcess() {
   mallopt(M_ARENA_MAX, 4);
   // NOLINTEND(concurrency-mt-unsafe)
 
+#ifndef __SANITIZE_ADDRESS__
+  // Debian's Abseil otherwise updates a lock-order graph at every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#endif
+
   // Each client takes a socket and a window.
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);

@@ -5,6 +5,13 @@
 #include "agent/store/frame_log.h"
 
 namespace weightsync {
+namespace {
+
+// A message for each delta would cost more CPU than encoding it, so a reader waits briefly for a few.
+constexpr size_t kNewsBatch = 32;
+constexpr std::chrono::milliseconds kLinger(10);
+
+}  // namespace
 
 void Journal::Open(uint64_t version) {
   CloseThrough(version - 1);
@@ -56,13 +63,15 @@ bool Journal::WasBase(uint64_t piece, uint64_t fingerprint) const {
 
 std::optional<Journal::News> Journal::Read(Cursor& cursor, Time deadline) const {
   absl::ReaderMutexLock lock(&mutex_);
-  const bool ready = AwaitUntil(mutex_, deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+  const auto has = [&](size_t changes) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     const auto next = versions_.lower_bound(cursor.version);
     if (next == versions_.end()) return false;
-    return next->second.closed ||
-           next->second.changed.size() > (next->first == cursor.version ? cursor.read : 0);
-  });
-  if (!ready) return std::nullopt;
+    const size_t read = next->first == cursor.version ? cursor.read : 0;
+    return next->second.closed || next->second.changed.size() >= read + changes;
+  };
+  if (!AwaitUntil(mutex_, deadline, [&] { return has(1); })) return std::nullopt;
+  AwaitUntil(mutex_, Clock::now() + kLinger, [&] { return has(kNewsBatch); });
+  if (!has(1)) return std::nullopt;
 
   const auto& [number, version] = *versions_.lower_bound(cursor.version);
   News news{number, {}, version.closed};

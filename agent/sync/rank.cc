@@ -82,7 +82,7 @@ bool Rank::Answer(const pb::Call& call) {
     *event.mutable_cancel() = ToFailure(report.status());
     node_->link().Send(id_, *exchange_, std::move(event));
   }
-  if (!report.ok() && !is_trainer()) {
+  if (std::exchange(in_round_, false) && !report.ok()) {
     sink_.Forget();
     Stand(0, false);
   }
@@ -201,6 +201,7 @@ absl::StatusOr<pb::Report> Rank::Update() {
     const Wait wait{deadline.value_or(Clock::now() + spec_->timeout), exchange_->interrupt};
     deadline = wait.deadline;
     if (directive->has_round()) {
+      in_round_ = true;
       verified = directive->round().verify();
       RETURN_IF_ERROR(RunRound(directive->round(), paused, wait, tally));
     } else {

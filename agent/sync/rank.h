@@ -54,6 +54,7 @@ class Rank {
   // Of the present call.
   std::shared_ptr<const Spec> spec_;
   std::shared_ptr<Exchange> exchange_;
+  bool in_round_ = false;  // A call that fails before its round leaves the engine as it was.
 };
 
 }  // namespace weightsync

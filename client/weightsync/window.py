@@ -10,6 +10,7 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.threads import single_threaded
 
 # Bytes that need no cast move as integers: every bit survives, and so does a dtype that torch can hold
 # but not compute with.
@@ -63,18 +64,21 @@ class Window:
     def run(self, batch: pb.Batch, *, writable: bool) -> None:
         """When this returns, the agent may have the slot back."""
         base = batch.slot * self._slot_bytes
-        numbers = iter(batch.steps)
-        for op, number, offset, count in zip(numbers, numbers, numbers, numbers, strict=True):
-            region = self._regions[number]
-            if op == pb.Batch.FILL:
-                self._fill(region, base + offset)
-            elif not writable:
-                raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
-            elif op == pb.Batch.DRAIN:
-                view = self._view(region)
-                view.copy_(self._slot(view.dtype, region.extent, region.strides, base + offset))
-            else:
-                self._patch(region, base + offset, count)
+        numbers = iter(batch.steps[:])
+        viewed = None
+        with single_threaded():
+            for op, number, offset, count in zip(numbers, numbers, numbers, numbers, strict=True):
+                if number != viewed:  # A write is followed by the read of the same region.
+                    viewed, region = number, self._regions[number]
+                    view = self._view(region)
+                if op == pb.Batch.FILL:
+                    self._fill(view, region, base + offset)
+                elif not writable:
+                    raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
+                elif op == pb.Batch.DRAIN:
+                    view.copy_(self._slot(view.dtype, region.extent, region.strides, base + offset))
+                else:
+                    self._patch(view, base + offset, count)
         self._synchronize()
 
     def _view(self, region: _Region) -> torch.Tensor:
@@ -85,20 +89,16 @@ class Window:
             tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
         return tensor.as_strided(region.extent, strides, start)
 
-    def _slot(
-        self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int
-    ) -> torch.Tensor:
+    def _slot(self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int) -> torch.Tensor:
         return self._memory[dtype].as_strided(extent, strides, at // dtype.itemsize)
 
-    def _fill(self, region: _Region, at: int) -> None:
-        view = self._view(region)
+    def _fill(self, view: torch.Tensor, region: _Region, at: int) -> None:
         dtype = region.dtype if view.is_floating_point() else view.dtype
         if self._devices:
             view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus
         self._slot(dtype, region.extent, region.strides, at).copy_(view)
 
-    def _patch(self, region: _Region, at: int, count: int) -> None:
-        view = self._view(region)
+    def _patch(self, view: torch.Tensor, at: int, count: int) -> None:
         positions = self._slot(torch.int64, (count,), (1,), at)
         differences = self._slot(view.dtype, (count,), (1,), at + 8 * count)
         if self._devices:

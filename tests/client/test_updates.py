@@ -248,3 +248,21 @@ def test_update_waits_only_for_min_version():
             waiting.exception(timeout=0.2)
         publisher.wait(publisher.publish().version)
         assert waiting.result().version == 2
+
+
+def test_copies_take_one_thread_and_the_callers_setting_survives(monkeypatch):
+    copy, seen = torch.Tensor.copy_, set()
+
+    def watched(self, other):
+        seen.add(torch.get_num_threads())
+        return copy(self, other)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with cluster(), Subscriber(weights(0)):
+            monkeypatch.setattr(torch.Tensor, "copy_", watched)
+            Publisher(weights(1)).publish()
+        assert (seen, torch.get_num_threads()) == ({1}, 3)
+    finally:
+        torch.set_num_threads(before)

@@ -39,12 +39,7 @@ void Replica::Abort(const absl::Status& cause) {
 
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
   if (state_ == State::kIdle) return Gather(board, trainer, now);
-  if (state_ != State::kStalled) {
-    for (const auto& [rank, member] : team_.members()) {
-      if (member.done && member.done->has_failure()) return Abort(FromFailure(member.done->failure()));
-    }
-    if (team_.all_done()) Conclude(board);
-  }
+  if (state_ != State::kStalled && team_.all_done()) Conclude(board);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
   if (state_ == State::kStalled && now >= deadline_) {
     Abort(Timeout(team_.name(), " waited ", ToString(board.spec.timeout),

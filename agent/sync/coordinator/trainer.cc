@@ -221,7 +221,6 @@ void Trainer::Collect(Time now) {
   bool diffed = true;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
-    if (member.done->has_failure()) return Abort(FromFailure(member.done->failure()));
     if (unkept.empty()) unkept = member.done->unkept();
     diffed &= member.done->diffed();
   }
