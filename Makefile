@@ -36,7 +36,7 @@ lint: build tools
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 scripts/tidy
+	scripts/tidy $(JOBS)
 
 format: .venv/installed tools
 	clang-format -i $(CXX_FILES)

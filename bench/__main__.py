@@ -1,4 +1,4 @@
-"""Measures WeightSync beside its baselines. Exits with 1 if a first milestone is missed, 2 on an error."""
+"""Measures WeightSync beside its baselines. Exits with 2 if it cannot."""
 
 import argparse
 import json
@@ -24,6 +24,7 @@ def main() -> int:
         "--repeats", type=positive, default=results.REPEATS, help="warm repetitions (default: %(default)s)"
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="(default: %(default)s)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a first milestone is missed")
     arguments = parser.parse_args()
     start = time.monotonic()
 
@@ -46,7 +47,7 @@ def main() -> int:
 
     missed = [name for name, row in collected["rows"].items() if not row["milestone_met"]]
     say(f"Wrote {arguments.json}" + (f". First milestone missed: {', '.join(missed)}" if missed else ""))
-    return 1 if missed else 0
+    return 1 if missed and arguments.check else 0
 
 
 def _rows(text: str) -> list[str]:

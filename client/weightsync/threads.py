@@ -13,7 +13,7 @@ _set_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
 
 @contextlib.contextmanager
 def single_threaded() -> Iterator[None]:
-    """A copy of one block is too short to share out: the helpers would spin on the CPUs that the agent needs."""
+    """A block's copy is too short to share out: more threads would spin on CPUs that the agent needs."""
     threads = torch.get_num_threads()
     if threads == 1 or _set_threads is None:
         yield

@@ -89,7 +89,9 @@ class Window:
             tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
         return tensor.as_strided(region.extent, strides, start)
 
-    def _slot(self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int) -> torch.Tensor:
+    def _slot(
+        self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int
+    ) -> torch.Tensor:
         return self._memory[dtype].as_strided(extent, strides, at // dtype.itemsize)
 
     def _fill(self, view: torch.Tensor, region: _Region, at: int) -> None:

@@ -161,9 +161,11 @@ def test_m7_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
     ids=["m7", "truncated", "oversized", "malformed", "other", "silent"],
 )
 def test_the_client_refuses_a_broken_agent(tmp_path_factory, reply, cause):
-    with scripted_agent_double(tmp_path_factory.mktemp("a"), reply) as path:
-        with pytest.raises(weightsync.Unavailable, match=cause):
-            Subscriber(weights(0, rows=4), socket=path)
+    with (
+        scripted_agent_double(tmp_path_factory.mktemp("a"), reply) as path,
+        pytest.raises(weightsync.Unavailable, match=cause),
+    ):
+        Subscriber(weights(0, rows=4), socket=path)
 
 
 @pytest.mark.parametrize("name", ["absent.sock", "x" * 200])

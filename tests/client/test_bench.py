@@ -21,7 +21,20 @@ from bench.workload import Llama, State, tile
 def test_the_command_measures_the_rows_it_is_given(tmp_path):
     path = tmp_path / "bench.json"
     run = subprocess.run(
-        [sys.executable, "-m", "bench", "--rows", "S4,S7", "--mib", "2", "--repeats", "2", "--json", path],
+        [
+            sys.executable,
+            "-m",
+            "bench",
+            "--rows",
+            "S4,S7",
+            "--mib",
+            "2",
+            "--repeats",
+            "2",
+            "--check",
+            "--json",
+            path,
+        ],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

@@ -70,8 +70,12 @@ def test_a_version_that_no_node_can_keep_and_no_replica_takes_is_a_timeout():
 
 @pytest.mark.sanitized
 def test_a_window_that_does_not_fit_is_a_budget_error_that_lists_the_holders():
-    with cluster(hostMemory={"limit": "3Mi"}), Publisher(weights(1)), pytest.raises(
-        weightsync.BudgetError, match=r"needs 2.0 MiB .* Holders: trainer rank 0 \(window, 2.0 MiB\)"
+    with (
+        cluster(hostMemory={"limit": "3Mi"}),
+        Publisher(weights(1)),
+        pytest.raises(
+            weightsync.BudgetError, match=r"needs 2.0 MiB .* Holders: trainer rank 0 \(window, 2.0 MiB\)"
+        ),
     ):
         Subscriber(weights(0))
 
