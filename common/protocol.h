@@ -16,6 +16,7 @@ inline constexpr int kMaxTensorName = 1024;
 inline constexpr int kMaxName = 253;
 inline constexpr int kMaxWorldSize = 1 << 16;
 inline constexpr int kMaxConnections = 1024;
+inline constexpr uint64_t kMaxVersion = uint64_t{1} << 62;
 // The last axis has 2^31 distinct fingerprint keys.
 inline constexpr int64_t kMaxAxisLength = int64_t{1} << 31;
 inline constexpr int64_t kMaxRankBytes = int64_t{1} << 40;

@@ -56,7 +56,7 @@ struct Spec {
 };
 
 // Reads any part of a spec from JSON and applies CheckRules. Fails with a SpecError that names the field.
-absl::StatusOr<Spec> ParseSpec(const std::string& json);
+absl::StatusOr<Spec> ParseSpec(const std::string& text);
 
 // Refuses the combinations that can never work.
 absl::Status CheckRules(const Spec& spec);

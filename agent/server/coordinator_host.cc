@@ -1,6 +1,7 @@
 #include "agent/server/coordinator_host.h"
 
 #include "agent/sync/stats.h"
+#include "common/random_id.h"
 
 namespace weightsync {
 namespace {
@@ -11,7 +12,7 @@ constexpr std::chrono::milliseconds kTick(50);
 }  // namespace
 
 CoordinatorHost::CoordinatorHost(const Spec& spec)
-    : coordinator_(spec,
+    : coordinator_(spec, RandomId(),
                    [this](LinkId link, const pb::Directive& directive) {
                      mutex_.AssertHeld();
                      if (const auto found = links_.find(link); found != links_.end())

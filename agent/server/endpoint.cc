@@ -20,6 +20,11 @@ absl::StatusOr<HostPort> HostPort::Parse(const std::string& text) {
   return parsed;
 }
 
+absl::Status CannotListen(const HostPort& address, const char* flag) {
+  return Unavailable("cannot listen on ", address.ToString(), " (", flag,
+                     "): the port is taken, or the host is not this machine.");
+}
+
 std::string HostPort::ToString() const {
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }

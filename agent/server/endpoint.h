@@ -15,6 +15,9 @@ struct HostPort {
   int port = 0;
 };
 
+// Neither server library says why it could not bind.
+absl::Status CannotListen(const HostPort& address, const char* flag);
+
 // A server that runs until it is destroyed.
 class Endpoint {
  public:

@@ -61,8 +61,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServeHttp(const HostPort& listen,
                                                     std::function<std::string()> metrics,
                                                     std::function<bool()> ready) {
   auto server = std::make_unique<HttpServer>(std::move(metrics), std::move(ready));
-  if (!server->Start(listen))
-    return Unavailable("cannot listen on ", listen.ToString(), " (--metrics-listen).");
+  if (!server->Start(listen)) return CannotListen(listen, "--metrics-listen");
   return server;
 }
 

@@ -99,7 +99,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
 
 absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, Syncs& syncs) {
   auto server = std::make_unique<PeerServer>(listen, syncs);
-  if (!server->started()) return Unavailable("cannot listen on ", listen.ToString(), " (--listen).");
+  if (!server->started()) return CannotListen(listen, "--listen");
   return server;
 }
 

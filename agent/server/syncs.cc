@@ -14,8 +14,7 @@ absl::StatusOr<std::map<std::string, Spec>> ParseSyncs(const pb::Configuration& 
       return SpecError("a sync's name must have 1 to ", kMaxName, " bytes.");
     absl::StatusOr<Spec> spec = ParseSpec(sync.spec());
     const absl::Status status = spec.ok() ? CheckSupported(*spec) : spec.status();
-    if (!status.ok())
-      return configuration.syncs_size() == 1 ? status : Prefixed("sync " + Quoted(name), status);
+    if (!status.ok()) return Prefixed("sync " + Quoted(name), status);
     if (sync.coordinator().empty() || configuration.node().empty()) {
       return SpecError("sync ", Quoted(name), " needs the addresses of this node and of its coordinator.");
     }

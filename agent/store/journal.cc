@@ -53,11 +53,11 @@ std::optional<uint64_t> Journal::Fingerprint(uint64_t version, uint64_t id) cons
   return entry->second.fingerprint;
 }
 
-bool Journal::WasBase(uint64_t piece, uint64_t fingerprint) const {
+bool Journal::ChangedDensely(uint64_t piece, uint64_t from) const {
   absl::ReaderMutexLock lock(&mutex_);
   return std::ranges::any_of(versions_, [&](const auto& version) {
     const auto entry = version.second.entries.find(piece);
-    return entry != version.second.entries.end() && entry->second.base == fingerprint;
+    return entry != version.second.entries.end() && entry->second.dense && entry->second.base == from;
   });
 }
 

@@ -22,6 +22,8 @@ class Journal {
     // The fingerprint that the piece was compared with, if it was.
     std::optional<uint64_t> base;
     bool changed = false;
+    // So much changed that the whole piece is its smallest delta.
+    bool dense = false;
   };
 
   // A reader's place: the version that it is in, and how many of its changes it has had.
@@ -44,8 +46,8 @@ class Journal {
   void Trim(uint64_t floor, const std::vector<uint64_t>& keep);
 
   std::optional<uint64_t> Fingerprint(uint64_t version, uint64_t id) const;
-  // Whether a held version was compared with the piece when it had this fingerprint.
-  bool WasBase(uint64_t piece, uint64_t fingerprint) const;
+  // Whether a held version changed the piece densely from this fingerprint.
+  bool ChangedDensely(uint64_t piece, uint64_t from) const;
 
   // The changes past `cursor`, which moves on. Nothing if there are none by the deadline.
   std::optional<News> Read(Cursor& cursor, Time deadline) const;

@@ -64,14 +64,16 @@ void Link::Route(pb::Directive&& directive) {
   } else if (directive.outcome().has_failure()) {
     exchange.Fail(FromFailure(directive.outcome().failure()));
   } else {
+    pb::Join& join = found->second.join;
+    join.set_seen(std::max(join.seen(), directive.outcome().version()));
     exchange.directives.Push(std::move(directive));
   }
 }
 
-absl::Status Link::Join(uint64_t member, const pb::Join& join, Time deadline) {
+absl::Status Link::Join(uint64_t member, const pb::Join& join, Time deadline, Interrupt::Wake on_superseded) {
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(closed_);
-  const Entry& entry = members_[member] = {join};
+  const Entry& entry = members_[member] = {join, std::move(on_superseded)};
   PushJoin(member, entry);
   if (AwaitUntil(mutex_, deadline, [&] { return entry.admitted || !entry.evicted.ok(); }))
     return entry.evicted;
@@ -94,6 +96,7 @@ void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
   const auto [begin, end] =
       member ? members_.equal_range(*member) : std::pair(members_.begin(), members_.end());
   for (auto it = begin; it != end; ++it) {
+    if (absl::IsAborted(cause) && it->second.evicted.ok()) it->second.on_superseded(cause);
     it->second.evicted.Update(cause);
     it->second.exchange->Fail(cause);
   }

@@ -42,7 +42,8 @@ class Link {
   const std::string& coordinator() const { return options_.coordinator; }
 
   // Waits until the coordinator has admitted the member. Whatever the result, call Leave afterwards.
-  absl::Status Join(uint64_t member, const pb::Join& join, Time deadline);
+  // `on_superseded` must not use the link.
+  absl::Status Join(uint64_t member, const pb::Join& join, Time deadline, Interrupt::Wake on_superseded);
   void Leave(uint64_t member);
   // Fails the member's present call and all later ones. With no member, everyone's.
   void Evict(std::optional<uint64_t> member, const absl::Status& cause);
@@ -54,6 +55,7 @@ class Link {
  private:
   struct Entry {
     pb::Join join;
+    Interrupt::Wake on_superseded;
     bool admitted = false;
     absl::Status evicted;
     std::shared_ptr<Exchange> exchange = std::make_shared<Exchange>();

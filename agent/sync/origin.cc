@@ -133,7 +133,7 @@ bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const O
                             pb::Delivery& out) const {
   if (fingerprint != order.target) return false;
   // A whole frame that names its base is a delta in which most elements changed.
-  out.set_delta(order.held && holdings_.journal.WasBase(order.piece.id, *order.held));
+  out.set_delta(order.held && holdings_.journal.ChangedDensely(order.piece.id, *order.held));
   out.add_frames(EncodeWhole({order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target}, view));
   return true;
 }

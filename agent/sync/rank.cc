@@ -1,21 +1,15 @@
 #include "agent/sync/rank.h"
 
-#include <random>
-
 #include "agent/sync/coordinator/admission.h"
 #include "agent/sync/coordinator/board.h"
 #include "agent/sync/report.h"
+#include "common/random_id.h"
 
 namespace weightsync {
 namespace {
 
 // A join waits only for the coordinator itself, so a longer silence means that it is not there.
 constexpr std::chrono::seconds kJoinTimeout(10);
-
-uint64_t NewMemberId() {
-  std::random_device device;
-  return std::uniform_int_distribution<uint64_t>(1)(device);
-}
 
 }  // namespace
 
@@ -36,8 +30,13 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(std::shared_ptr<Node> node, std
   identity.clear_layout();
   std::unique_ptr<Rank> rank(
       new Rank(std::move(node), std::move(channel), std::move(identity), std::move(port)));
-  RETURN_IF_ERROR(rank->node_->link().Join(
-      rank->id_, join, Clock::now() + std::min<Duration>(spec->timeout + kGrace, kJoinTimeout)));
+  const Time deadline = Clock::now() + std::min<Duration>(spec->timeout + kGrace, kJoinTimeout);
+  // The client is told at once. If only the agent knew, a restart would let the client join again.
+  const auto on_superseded = [&channel = *rank->channel_](const absl::Status& cause) {
+    channel.SendFailure(cause);
+    channel.StopReceiving();
+  };
+  RETURN_IF_ERROR(rank->node_->link().Join(rank->id_, join, deadline, on_superseded));
   if (!rank->is_trainer()) rank->Stand(0, false);
   return rank;
 }
@@ -46,7 +45,7 @@ Rank::Rank(std::shared_ptr<Node> node, std::shared_ptr<Channel> channel, pb::Joi
     : node_(std::move(node)),
       channel_(std::move(channel)),
       join_(std::move(join)),
-      id_(NewMemberId()),
+      id_(RandomId()),
       port_(std::move(port)),
       sink_(node_->sink_context(), id_, port_) {}
 
@@ -94,7 +93,7 @@ bool Rank::Answer(const pb::Call& call) {
   if (report.ok() && !settled) report = Timeout(port_.name, " did not finish its copies within the timeout.");
   if (!report.ok()) {
     channel_->SendFailure(report.status());
-    return settled && !absl::IsAborted(report.status());
+    return settled;
   }
   pb::ToRank message;
   *message.mutable_report() = *std::move(report);

@@ -30,7 +30,7 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
   pb::Report report = Begin(outcome, stopwatch, published.wire_bytes);
   report.set_mode(outcome.delta() ? "delta" : "full");
   report.set_elements(published.elements);
-  if (outcome.delta()) report.set_changed(published.changed);
+  if (outcome.delta() && published.done.undiffed() == 0) report.set_changed(published.changed);
   Explain(report, outcome.reason());
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
   if (!published.refusal.empty() || !published.done.unkept().empty()) CountFallback(stats, "budget");

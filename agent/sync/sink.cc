@@ -117,7 +117,8 @@ absl::Status Sink::Describe(Job& job) {
     const absl::StatusOr<pb::Description> description = peers_[source].supplier->Describe(request, job.wait);
     if (!description.ok()) return description.status();
     if (description->fingerprints_size() != request.pieces_size()) {
-      job.done.set_missing(absl::StrCat("it in the dtypes that ", port_.name, " needs"));
+      job.done.set_missing(
+          absl::StrCat("it in the layout of ", port_.name, " (a new dtype needs a new publish)"));
       return absl::OkStatus();
     }
     for (size_t i = 0; i < entries.size(); ++i)

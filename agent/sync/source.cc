@@ -13,7 +13,7 @@ constexpr int64_t kDeltaShare = 4;
 struct Source::Totals {
   std::atomic<int64_t> changed = 0;
   std::atomic<int64_t> wire_bytes = 0;
-  std::atomic<bool> diffed = true;
+  std::atomic<int64_t> undiffed = 0;
   absl::Mutex mutex;
   absl::Status refusal ABSL_GUARDED_BY(mutex);
 };
@@ -89,7 +89,8 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   RETURN_IF_ERROR(pass.Finish());
 
   published.done.set_unkept(attempt->unkept);
-  published.done.set_diffed(totals.diffed);
+  published.done.set_diffed(published.elements - totals.undiffed);
+  published.done.set_undiffed(totals.undiffed);
   published.changed = totals.changed;
   published.wire_bytes = totals.wire_bytes;
   absl::MutexLock lock(&totals.mutex);
@@ -109,7 +110,7 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   if (writable_ != attempt.version) return Unavailable("version ", attempt.version, " was aborted.");
   std::byte* stored = copies.current.bytes.get();
   const bool diff = attempt.diff && copies.current.version != 0;
-  if (!diff) totals.diffed = false;
+  if (!diff) totals.undiffed += block.box.elements();
 
   bool reversible = diff && !block.pieces.empty();
   uint64_t sum = 0;
@@ -131,7 +132,9 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
                            entry.fingerprint};
     entry.base = label.base;
     entry.changed = label.base != label.result;
-    reversible &= Compare(attempt, now, base, label, changes[i], totals);
+    const Delta delta = Compare(attempt, now, base, label, changes[i], totals);
+    entry.dense = delta == Delta::kDense;
+    reversible &= delta == Delta::kHeld;
   }
   const ConstView whole = block.ViewOf(slot, block.box);
   entries.push_back(
@@ -154,16 +157,13 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   return absl::OkStatus();
 }
 
-bool Source::Compare(const Attempt& attempt, const ConstView& now, const ConstView& base,
-                     const FrameLabel& label, Changes& changes, Totals& totals) {
+Source::Delta Source::Compare(const Attempt& attempt, const ConstView& now, const ConstView& base,
+                              const FrameLabel& label, Changes& changes, Totals& totals) {
   // Past one half, patching costs the engine more than the bytes save.
   const int64_t limit = now.elements() / 2;
   const int64_t count = kernels_.Diff(now, base, limit, changes);
   totals.changed += count;
-  if (count == 0) {
-    changes.count = 0;
-    return true;
-  }
+  if (count == 0) return Delta::kHeld;
   const std::optional<std::string> frame =
       count <= limit ? EncodeSparse(label, now.elements(), changes) : std::nullopt;
   if (frame) {
@@ -171,13 +171,13 @@ bool Source::Compare(const Attempt& attempt, const ConstView& now, const ConstVi
     const absl::Status added = holdings_.deltas.Add(attempt.version, header, *frame);
     if (added.ok()) {
       totals.wire_bytes += std::ssize(*frame);
-      return true;
+      return Delta::kHeld;
     }
     absl::MutexLock lock(&totals.mutex);
     totals.refusal.Update(added);
   }
   totals.wire_bytes += WholeFrameBytes(now.bytes());
-  return false;
+  return frame ? Delta::kRefused : Delta::kDense;
 }
 
 }  // namespace weightsync

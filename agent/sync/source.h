@@ -53,12 +53,13 @@ class Source {
     std::shared_ptr<const BlockSet> blocks;
   };
   struct Totals;
+  // What became of a piece's changes.
+  enum class Delta { kHeld, kDense, kRefused };
 
   absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
                       Totals& totals);
-  // Whether the changes are now a delta that the node holds.
-  bool Compare(const Attempt& attempt, const ConstView& now, const ConstView& base, const FrameLabel& label,
-               Changes& changes, Totals& totals);
+  Delta Compare(const Attempt& attempt, const ConstView& now, const ConstView& base, const FrameLabel& label,
+                Changes& changes, Totals& totals);
 
   Holdings& holdings_;
   const Kernels& kernels_;

@@ -1,5 +1,6 @@
 """Agents that run as children of this process."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -136,12 +137,15 @@ class Cluster:
             _set_environment(stack, "WEIGHTSYNC_SOCKET", self.agents[0].socket)
             _set_environment(stack, "WEIGHTSYNC_SYNC", "default")
             self._stack = stack.pop_all()
+        # Ranks find the agents by their sockets, so a caller may well keep no reference to the cluster.
+        atexit.register(self.close)
 
     def configure(self, syncs: Mapping[str, Mapping[str, Any] | None]) -> None:
         """Replaces the syncs with these specs, by name. A sync that stays keeps its ranks and versions."""
         configure(self.agents, syncs)
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._stack.close()
 
     def __enter__(self) -> "Cluster":

@@ -18,17 +18,24 @@ MAX_MESSAGE_BYTES = 256 << 20
 HANDSHAKE_SECONDS = 15.0
 
 _LENGTH = struct.Struct("<I")
+
+
+class Disconnected(errors.Unavailable):
+    """The agent closed the connection between two messages."""
+
+
+class Superseded(errors.Unavailable):
+    """Another process has taken this rank's place."""
+
+
 _ERRORS: dict[int, type[errors.Error]] = {
     pb.Failure.SPEC: errors.SpecError,
     pb.Failure.LAYOUT: errors.LayoutError,
     pb.Failure.CHECK: errors.CheckError,
     pb.Failure.BUDGET: errors.BudgetError,
     pb.Failure.TIMEOUT: errors.Timeout,
+    pb.Failure.SUPERSEDED: Superseded,
 }
-
-
-class Disconnected(errors.Unavailable):
-    """The agent closed the connection between two messages."""
 
 
 def error_for(failure: pb.Failure) -> errors.Error:

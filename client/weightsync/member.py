@@ -1,6 +1,7 @@
 """What a trainer's and an engine's rank have in common: joining, and carrying a call through."""
 
 import contextlib
+import inspect
 import secrets
 import threading
 import time
@@ -11,7 +12,7 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.connection import Connection, Disconnected, error_for
+from weightsync.connection import Connection, Disconnected, Superseded, error_for
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
 from weightsync.views import Resolver, ShardInfo, Source
@@ -52,11 +53,12 @@ class Member:
         self._busy = threading.Lock()
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
+        self._torn = False  # whether writing began, and no update has succeeded since
 
         views = self._resolver.resolve()
         self._infos = views.infos
         self._addresses: Any = views.addresses
-        self._join.strategy = views.strategy
+        self._join.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
         self._connect()
 
     @property
@@ -104,9 +106,11 @@ class Member:
                 while (message := connection.receive()).WhichOneof("body") not in ("report", "failure"):
                     if not message.HasField("progress"):
                         connection.send(pb.ToAgent(ack=self._obey(message, window, raised)))
-            if message.HasField("report"):
-                return message.report
-            raise self._failed(message.failure)
+            if message.HasField("failure"):
+                raise self._noted(error_for(message.failure))
+            self._torn = False
+            self._join.seen = max(self._join.seen, message.report.version)
+            return message.report
         except errors.Error:
             if not raised:
                 raise
@@ -138,7 +142,8 @@ class Member:
             join.MergeFrom(self._join)
             joined, descriptor = connection.join(join, __version__)
             window = Window(descriptor, joined.slots, joined.slot_bytes)
-        except BaseException:
+        except BaseException as error:
+            self._noted(error)
             connection.close()
             raise
         self._join.MergeFrom(pb.Join(resumed=True, group=joined.group, replica=joined.replica))
@@ -152,6 +157,8 @@ class Member:
             self._infos = views.infos
         connection, window = self._link or self._connect()
         message = pb.ToAgent(call=call)
+        if self._torn:  # "Nothing has been published" is no answer for a half-written engine.
+            message.call.version = max(call.version, 1)
         message.call.moved = views.addresses != self._addresses
         changed = views.infos != self._infos
         if changed:
@@ -165,7 +172,7 @@ class Member:
             if answer.WhichOneof("body") not in ("progress", "failure"):
                 raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
         if answer.HasField("failure"):
-            raise self._failed(answer.failure)
+            raise self._noted(error_for(answer.failure))
         if changed:
             window.forget_regions()
         self._infos, self._addresses = views.infos, views.addresses
@@ -193,11 +200,14 @@ class Member:
 
     def _run_hook(self, kind: int, window: Window) -> bool:
         """Returns whether the tensors that are about to be written have moved."""
+        self._torn = True
         hook = self._hooks[kind]
         if hook is None:
             return False
         window.unbind()
-        hook()
+        if inspect.iscoroutine(result := hook()):
+            result.close()
+            raise errors.SpecError("a hook returned a coroutine, which update cannot await.")
         if kind != pb.Hook.BEFORE_UPDATE:
             return False
         views = self._resolver.resolve()
@@ -211,10 +221,10 @@ class Member:
         self._addresses = views.addresses
         return moved
 
-    def _failed(self, failure: pb.Failure) -> errors.Error:
-        if failure.kind == pb.Failure.SUPERSEDED:
-            self._ended = failure.message
-        return error_for(failure)
+    def _noted(self, error: BaseException) -> BaseException:
+        if isinstance(error, Superseded):
+            self._ended = str(error)
+        return error
 
     @contextlib.contextmanager
     def _dropping_on_error(self) -> Iterator[None]:

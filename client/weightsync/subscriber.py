@@ -1,5 +1,6 @@
 """The engine's side."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -38,8 +39,10 @@ class Subscriber:
         if load is not None:
             raise errors.SpecError("load=: this release has no loader targets; it writes tensors in place.")
         for name, hook in ("before_update", before_update), ("after_update", after_update):
-            if hook is not None and not callable(hook):
-                raise errors.SpecError(f"{name} must be a function of no arguments, not {hook!r}.")
+            if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
+                raise errors.SpecError(
+                    f"{name} must be a function of no arguments that is not async: {hook!r}."
+                )
         self.rank, self.world_size = arguments.place(rank, world_size)
         self.sync = arguments.sync_name(sync)
         join = pb.Join(sync=self.sync, role=pb.Join.ENGINE, rank=self.rank, world_size=self.world_size)

@@ -218,3 +218,17 @@ def test_an_agent_that_cannot_start_says_why(tmp_path_factory):
             assert (result.returncode in (1, 2), cause in result.stderr) == (True, True), result.stderr
         assert Path(live.socket).exists()
     assert (folder / "file").read_text() == "kept"
+
+
+UNREFERENCED = """
+import gc, os, torch, weightsync
+weightsync.local()
+gc.collect()
+print(weightsync.Subscriber({"w": torch.zeros(1)}).update().version, os.environ["WEIGHTSYNC_SOCKET"])
+"""
+
+
+def test_a_cluster_that_nobody_holds_lasts_until_the_process_ends():
+    version, path = subprocess.check_output([sys.executable, "-c", UNREFERENCED], text=True).split()
+    assert version == "0"
+    assert not Path(path).parent.exists()

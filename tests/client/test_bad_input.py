@@ -248,3 +248,28 @@ def test_a_call_from_inside_a_call_is_refused():
         Publisher(weights(1, rows=4)).publish()
         with pytest.raises(weightsync.Unavailable, match="already inside a call"):
             subscriber.update()
+
+
+def test_an_async_hook_is_refused_and_not_skipped():
+    async def pause():
+        pass
+
+    engine = weights(0, rows=4)
+    with cluster():
+        with pytest.raises(weightsync.SpecError, match="not async"):
+            Subscriber(engine, before_update=pause)
+        subscriber = Subscriber(engine, before_update=lambda: pause())
+        Publisher(weights(1, rows=4)).publish()
+        with pytest.raises(weightsync.SpecError, match="returned a coroutine"):
+            subscriber.update()
+    assert same(engine, weights(0, rows=4))
+
+
+def test_a_trainer_that_is_not_what_the_spec_declares():
+    with (
+        cluster(trainer={"strategy": "fsdp2"}),
+        pytest.raises(weightsync.SpecError, match="gave a plain module"),
+    ):
+        Publisher(torch.nn.Linear(2, 2))
+    with cluster(trainer={"strategy": "ddp"}), Publisher(torch.nn.Linear(2, 2)) as publisher:
+        assert publisher.rank == 0

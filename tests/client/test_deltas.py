@@ -14,6 +14,7 @@ from harness import (
     nudge,
     overwrite,
     same,
+    scrape,
     size,
     snapshot,
     weights,
@@ -183,3 +184,37 @@ def test_a_slow_reader_gets_the_version_it_began_while_newer_ones_overwrite_the_
         assert subscriber.update().version == 3
         assert same(engine, trainer)
         eventually(lambda: sum(metric(agent, "host_memory_bytes", tag="staging") for agent in c.agents) == 0)
+
+
+@both
+def test_a_piece_whose_delta_has_been_dropped_is_not_reported_as_a_delta(nodes):
+    trainer, engine = weights(1), weights(1)
+    with cluster(nodes) as c:
+        publisher = Publisher(trainer)
+        with Subscriber(engine, socket=c.agents[-1].socket) as subscriber:
+            publisher.publish()
+            subscriber.update()
+        eventually(lambda: "weightsync_replica_ready" not in scrape(c.agents[0]))
+        nudge(trainer, 0)
+        assert publisher.publish().mode == "delta"
+        eventually(lambda: metric(c.agents[0], "host_memory_bytes", tag="staging") == 0)
+        report = Subscriber(engine, socket=c.agents[-1].socket).update()
+        assert (report.mode, "no delta leads" in report.reason) == ("full", True)
+        assert metric(c.agents[-1], "fallbacks_total", reason="no_base") == 1
+        assert metric(c.agents[-1], "transfer_bytes_total", mode="delta") == 0
+        assert same(engine, trainer)
+
+
+def test_one_new_tensor_does_not_make_a_delta_a_full_update():
+    trainer, engine = weights(1), weights(0)
+    with cluster(transfer={"exclude": ["small"]}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine)
+        publisher.publish()
+        subscriber.update()
+        c.configure({"default": {}})
+        nudge(trainer, 0)
+        published, updated = publisher.publish(), subscriber.update()
+        assert (published.mode, updated.mode, published.changed) == ("delta", "delta", None)
+        assert "no snapshot to compare 300 elements" in published.reason
+        assert "1 piece came whole" in updated.reason
+        assert same(engine, trainer)

@@ -1,5 +1,6 @@
 #include "agent/sync/coordinator/admission.h"
 
+#include "absl/strings/escaping.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -19,11 +20,13 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
     return SpecError("rank ", join.rank(), " of ", join.world_size(),
                      " is impossible: rank must be below world_size, which is at most ", kMaxWorldSize, ".");
   }
+  if (join.seen() > kMaxVersion) return SpecError("version ", join.seen(), " is impossible.");
   if (join.role() == pb::Join::TRAINER) {
-    if (spec.strategy.empty() || join.strategy().empty() || join.strategy() == spec.strategy)
-      return absl::OkStatus();
-    return SpecError("spec.trainer.strategy is ", spec.strategy, ", and ", RankName(join), " uses ",
-                     Quoted(join.strategy().substr(0, kMaxName)), ".");
+    // A plain module may be what DDP or Megatron wraps, but FSDP2 would show in it.
+    const bool unknown = join.strategy().empty() || (join.strategy() == "plain" && spec.strategy != "fsdp2");
+    if (spec.strategy.empty() || unknown || join.strategy() == spec.strategy) return absl::OkStatus();
+    return SpecError("spec.trainer.strategy is ", spec.strategy, ", and ", RankName(join), " gave a ",
+                     absl::CHexEscape(join.strategy().substr(0, kMaxName)), " module.");
   }
   if (join.replica().size() > kMaxName || join.group().size() > kMaxName) {
     return SpecError("the name of a group or a replica may have at most ", kMaxName, " bytes.");

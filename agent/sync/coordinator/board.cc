@@ -14,9 +14,12 @@ absl::StatusOr<const ReplicaPlan*> Plans::For(const Team& replica) {
   return &*found->second;
 }
 
-void Plans::KeepOnly(const std::vector<uint64_t>& layouts) {
-  std::erase_if(replicas_,
-                [&](const auto& entry) { return std::ranges::find(layouts, entry.first) == layouts.end(); });
+void Plans::KeepOnly(std::map<std::string, std::set<uint64_t>> layouts) {
+  layouts.merge(kept_);
+  kept_ = std::move(layouts);
+  std::erase_if(replicas_, [&](const auto& plan) {
+    return std::ranges::none_of(kept_, [&](const auto& group) { return group.second.contains(plan.first); });
+  });
 }
 
 std::map<uint64_t, const ReplicaPlan*> Plans::known() const {

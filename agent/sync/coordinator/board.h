@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,8 +28,9 @@ class Plans {
 
   // The team is complete.
   absl::StatusOr<const ReplicaPlan*> For(const Team& replica);
-  // Drops the plans for all other layouts.
-  void KeepOnly(const std::vector<uint64_t>& layouts);
+  // Takes the layouts of each group's present replicas, and drops all other plans. A group with no replica
+  // keeps those it had: they are the best guess at what its restarting engines will need.
+  void KeepOnly(std::map<std::string, std::set<uint64_t>> layouts);
   // The layouts that have a plan.
   std::map<uint64_t, const ReplicaPlan*> known() const;
 
@@ -36,6 +38,7 @@ class Plans {
   uint64_t key_;
   absl::StatusOr<TrainerPlan> trainer_;
   std::map<uint64_t, absl::StatusOr<ReplicaPlan>> replicas_;
+  std::map<std::string, std::set<uint64_t>> kept_;
 };
 
 struct Commit {
@@ -54,6 +57,8 @@ struct Commit {
 // What the trainer's state machine shows the replicas'.
 struct Board {
   Spec spec;
+  // Differs for each coordinator, so that a rank drops what it knew of another one's versions.
+  uint64_t incarnation;
   std::optional<Commit> commit;
   // For the ranks that the trainer has now, if it has all of them.
   std::shared_ptr<Plans> upcoming;

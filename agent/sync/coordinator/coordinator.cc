@@ -5,11 +5,13 @@
 
 namespace weightsync {
 
-Coordinator::Coordinator(Spec spec, Post post)
-    : post_(std::move(post)), board_{std::move(spec)}, trainer_(board_, replicas_, post_) {}
+Coordinator::Coordinator(Spec spec, uint64_t incarnation, Post post)
+    : post_(std::move(post)), board_{std::move(spec), incarnation}, trainer_(board_, replicas_, post_) {}
 
 void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
   nodes_[link] = {hello.node()};
+  // The node may hold a store whose last member left under another coordinator.
+  last_attended_ = last_attended_.value_or(now);
   trainer_.NoteVersion(hello.highest_version());
   Advance(now);
 }
@@ -95,9 +97,11 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .token = join.token(),
             .rank = join.rank(),
             .layout = std::make_shared<Layout>(*std::move(layout)),
-            .publishes = join.publishes()},
+            .publishes = join.publishes(),
+            .seen = join.seen()},
            join.world_size());
   seats_[id] = seat;
+  trainer_.NoteVersion(join.seen());
   if (seat.replica == nullptr) trainer_.Recount();
   return absl::OkStatus();
 }

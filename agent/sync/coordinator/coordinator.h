@@ -14,7 +14,8 @@ namespace weightsync {
 // Not thread-safe.
 class Coordinator {
  public:
-  Coordinator(Spec spec, Post post);
+  // `incarnation` is a number that no earlier coordinator of the sync had.
+  Coordinator(Spec spec, uint64_t incarnation, Post post);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
 

@@ -44,7 +44,7 @@ void Replica::Advance(const Board& board, const Team& trainer, Time now) {
   if (state_ == State::kStalled && now >= deadline_) {
     Abort(Timeout(team_.name(), " waited ", ToString(board.spec.timeout),
                   " for the trainer to serve version ", commit_.version, ", because no node holds ", missing_,
-                  ". The trainer serves inside publish, wait and serving."));
+                  ". The trainer serves inside publish, wait and serving, until its weights change."));
   }
   if (state_ != State::kIdle && now >= deadline_ + kGrace) {
     Abort(Timeout(team_.Unfinished(), " its update within ", ToString(board.spec.timeout), "."));
@@ -63,7 +63,11 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
 
   // A layout that cannot work is refused now, and not after a wait for the version.
   const uint64_t least = least_version();
-  const Commit* commit = board.commit && board.commit->version >= least ? &*board.commit : nullptr;
+  // A new coordinator may have committed a low number before it heard of this replica's last.
+  uint64_t seen = 0;
+  for (const auto& [rank, member] : team_.members()) seen = std::max(seen, member.seen);
+  const Commit* commit =
+      board.commit && board.commit->version >= std::max(least, seen) ? &*board.commit : nullptr;
   if (Plans* plans = commit != nullptr ? commit->plans.get() : board.upcoming.get()) {
     if (const auto plan = plans->For(team_); !plan.ok()) return team_.FailAll(plan.status());
   }
@@ -90,7 +94,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
   write_ |= !ready_ || held_ != commit_.version;
   ready_ &= !write_;
 
-  uint64_t key = Fold(commit_.plans->key(), team_.layout_hash());
+  uint64_t key = Fold(Fold(board.incarnation, commit_.plans->key()), team_.layout_hash());
   for (const std::string& node : commit_.nodes) key = Fold(key, HashText(node));
   for (auto& [rank, member] : team_.members()) {
     pb::Directive directive;

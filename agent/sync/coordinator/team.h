@@ -40,6 +40,8 @@ struct Member {
   // Its count of publishes when the team last agreed on the count.
   uint64_t publishes_agreed = 0;
   uint64_t publishes = 0;
+  // The newest version that it had been told of when it joined.
+  uint64_t seen = 0;
   // Identifies the plan that it has been sent.
   uint64_t plan_sent = 0;
 };

@@ -147,10 +147,12 @@ absl::StatusOr<bool> Trainer::HasQuorum(bool late) const {
     if (joined >= group.min_replicas) continue;
     RETURN_IF_ERROR(refusal);
     if (late) {
-      return Timeout("the first publish waited ", ToString(board_.spec.timeout), " for ",
-                     Counted(group.min_replicas, "replica"), " of group ", Quoted(group.name), ", and ",
-                     joined, " joined", partial,
-                     ". Create the Subscribers first, or lower spec.rollouts[].minReplicas.");
+      return Timeout(
+          "the first publish waited ", ToString(board_.spec.timeout), " for ",
+          Counted(group.min_replicas, "replica"), " of group ", Quoted(group.name), ", and ", joined,
+          " joined", partial,
+          ". Create the Subscribers first and keep them, or lower spec.rollouts[].minReplicas. One that lost "
+          "its agent joins again at its next update.");
     }
     quorum = false;
   }
@@ -186,13 +188,12 @@ void Trainer::Begin(Time now) {
 
 void Trainer::SendPlans(const pb::OpenVersion& open) {
   Plans& plans = *attempt_.plans;
-  std::vector<uint64_t> layouts;
+  std::map<std::string, std::set<uint64_t>> layouts;
   for (const auto& [key, replica] : replicas_) {
-    if (replica.team().complete() && plans.For(replica.team()).ok())
-      layouts.push_back(replica.team().layout_hash());
+    if (!replica.team().complete() || !plans.For(replica.team()).ok()) continue;
+    layouts[replica.group()].insert(replica.team().layout_hash());
   }
-  // While every engine is restarting, the layouts that they had are the best guess at what they will need.
-  if (!layouts.empty()) plans.KeepOnly(layouts);
+  plans.KeepOnly(std::move(layouts));
 
   uint64_t key = plans.key();
   std::vector<const ReplicaPlan*> served;
@@ -218,11 +219,13 @@ void Trainer::SendPlans(const pb::OpenVersion& open) {
 
 void Trainer::Collect(Time now) {
   std::string unkept;
-  bool diffed = true;
+  int64_t diffed = 0;
+  int64_t undiffed = 0;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     if (unkept.empty()) unkept = member.done->unkept();
-    diffed &= member.done->diffed();
+    diffed += member.done->diffed();
+    undiffed += member.done->undiffed();
   }
   if (!team_.all_done()) {
     if (now >= deadline_)
@@ -234,11 +237,13 @@ void Trainer::Collect(Time now) {
     attempt_.reason = unkept;
   } else if (attempt_.whole) {
     attempt_.reason = "spec.transfer.fullEvery asks for a full update.";
-  } else if (attempt_.delta && !diffed) {
-    attempt_.reason = board_.commit ? "the layout has changed, so there is no snapshot to compare with."
-                                    : "the first version has no snapshot to compare with.";
+  } else if (attempt_.delta && undiffed > 0) {
+    attempt_.reason = board_.commit
+                          ? absl::StrCat("the layout has changed, so there is no snapshot to compare ",
+                                         Counted(undiffed, "element"), " with.")
+                          : "the first version has no snapshot to compare with.";
   }
-  attempt_.delta &= diffed;
+  attempt_.delta &= diffed >= undiffed;
   deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
   board_.commit = attempt_;
   ++board_.supply;

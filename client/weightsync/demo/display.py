@@ -53,5 +53,5 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
     )
     notes = sorted({report.reason for report in engines if report.reason})
     if not notes and all(report.mode == "none" for report in engines):
-        notes = ["the engines already held these weights"]
+        notes = [f"already held; {sum(report.wire_bytes for report in ranks):,} bytes if sent whole"]
     return "  ".join([line, *notes])

@@ -40,7 +40,7 @@ def check_distinct(names: Iterable[str]) -> None:
 def check_type(name: str, cls: type) -> None:
     if not issubclass(cls, torch.Tensor):
         raise LayoutError(f"{name} has type {cls.__name__} and is not a tensor. Leave it out of the source.")
-    if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
+    if issubclass(cls, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise LayoutError(f"{name} belongs to a lazy module and is uninitialised. Run a forward pass first.")
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise LayoutError(

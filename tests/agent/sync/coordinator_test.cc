@@ -79,7 +79,7 @@ class CoordinatorTest : public testing::Test {
   std::map<uint64_t, uint64_t> plans_;
   std::map<uint64_t, pb::Directive> last_;  // By member; the nodes' are under 0.
   Coordinator coordinator_{
-      Spec(), [this](LinkId, const pb::Directive& directive) { last_[directive.member()] = directive; }};
+      Spec(), 1, [this](LinkId, const pb::Directive& directive) { last_[directive.member()] = directive; }};
 };
 
 TEST_F(CoordinatorTest, CommitsOnlyWhenEveryRankHasFinished) {

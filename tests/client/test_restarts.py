@@ -1,0 +1,136 @@
+"""Agents that are killed and started again, and coordinators that know nothing of the past."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+import torch
+
+import weightsync
+from harness import background, cluster, eventually, metric, nudge, overwrite, same, weights
+from weightsync import Publisher, Subscriber
+from weightsync.cluster import Agent, configure
+
+pytestmark = pytest.mark.sanitized
+SYNCS = {"default": {"transfer": {"timeout": "2s"}, "rollouts": [{"minReplicas": 0}]}}
+
+
+class Pair:
+    """A coordinator that can be restarted with no saved state, and a second agent."""
+
+    def __init__(self, stack, folder):
+        self._stack, self._folder = stack, folder
+        self.first, self.second = stack.enter_context(Agent(folder)), stack.enter_context(Agent())
+        configure([self.first, self.second], SYNCS)
+
+    def restart_first(self):
+        os.kill(self.first.pid, signal.SIGKILL)
+        self.first.close()
+        self.first = self._stack.enter_context(Agent(self._folder, listen=self.first.address))
+        configure([self.first], SYNCS)
+
+    @contextlib.contextmanager
+    def second_frozen(self):
+        os.kill(self.second.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.second.pid, signal.SIGCONT)
+
+
+@pytest.fixture
+def pair(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Pair(stack, tmp_path_factory.mktemp("p"))
+
+
+def once_reconnected(subscriber):
+    reports = []
+
+    def attempt():
+        with contextlib.suppress(weightsync.Unavailable):
+            reports.append(subscriber.update())
+        return reports
+
+    eventually(attempt)
+    return reports[0]
+
+
+def test_a_torn_engine_is_never_told_that_there_is_nothing_to_do(pair):
+    trainer, engine, failures = weights(1), weights(0), [ZeroDivisionError()]
+
+    def fragile():
+        if failures:
+            raise failures.pop()
+
+    subscriber = Subscriber(engine, socket=pair.first.socket, after_update=fragile)
+    publisher = Publisher(trainer, socket=pair.first.socket)
+    publisher.publish()
+    with pytest.raises(ZeroDivisionError):
+        subscriber.update()
+    pair.restart_first()
+    with pytest.raises(weightsync.Timeout, match="for version 1, and the newest is 0"):
+        subscriber.update()
+    assert publisher.publish().version == subscriber.update().version == 2
+
+
+def test_a_version_number_that_is_used_again_is_not_taken_for_the_old_weights(pair):
+    trainer, engine = weights(1), weights(0)
+    subscriber = Subscriber(engine, socket=pair.second.socket)
+    Publisher(trainer, socket=pair.first.socket).publish()
+    subscriber.update()
+    with pair.second_frozen():
+        configure([pair.first], {})
+        configure([pair.first], SYNCS)
+        overwrite(trainer, weights(2))
+        assert Publisher(trainer, socket=pair.first.socket).publish().version == 1
+    assert once_reconnected(subscriber).verified == "memory"
+    assert same(engine, weights(2))
+
+
+def test_an_engine_is_never_taken_back_to_a_lower_version(pair):
+    trainer, engine = weights(1), weights(0)
+    subscriber = Subscriber(engine, socket=pair.second.socket)
+    with Publisher(trainer, socket=pair.first.socket) as publisher:
+        for _ in range(3):
+            publisher.publish()
+    assert subscriber.update().version == 3
+    with pair.second_frozen():
+        pair.restart_first()
+        publisher = Publisher(weights(2), socket=pair.first.socket)
+        assert publisher.publish().version == 1
+    assert once_reconnected(subscriber).version == 0
+    assert same(engine, weights(1))
+    assert publisher.publish().version == subscriber.update().version == 4
+    assert same(engine, weights(2))
+
+
+def test_a_superseded_trainer_stays_superseded_across_a_restart(pair):
+    old = Publisher(weights(1), socket=pair.first.socket)
+    new = Publisher(weights(2), socket=pair.first.socket)
+    new.publish()
+    pair.restart_first()
+    with pytest.raises(weightsync.Unavailable, match="superseded"):
+        old.publish()
+    assert new.publish().version == 2
+
+
+def test_a_store_is_freed_although_the_coordinator_that_saw_its_ranks_leave_is_gone(pair):
+    with Publisher(weights(1), socket=pair.second.socket) as publisher:
+        publisher.publish()
+    assert metric(pair.second, "host_memory_bytes", tag="store") > 0
+    pair.restart_first()
+    eventually(lambda: metric(pair.second, "host_memory_bytes") == 0)
+
+
+def test_a_group_in_its_own_dtype_that_restarts_across_a_publish_needs_no_other():
+    trainer, engine = weights(1, dtype=torch.float32), weights(0, dtype=torch.float16)
+    with cluster(rollouts=[{"name": "a"}, {"name": "b"}]), Subscriber(weights(0), group="a"):
+        publisher = Publisher(trainer)
+        with Subscriber(engine, group="b"):
+            publisher.publish()
+        nudge(trainer, 0)
+        publisher.publish()
+        assert background(Subscriber(engine, group="b").update).result(timeout=10).version == 2
+        assert same(engine, trainer)
