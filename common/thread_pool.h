@@ -21,6 +21,7 @@ class ThreadPool {
   // Finishes the queued tasks first.
   ~ThreadPool();
 
+  int size() const { return static_cast<int>(threads_.size()); }
   void Submit(std::function<void()> task);
 
  private:

@@ -86,11 +86,11 @@ void Node::OnDirective(const pb::Directive& directive) {
 }
 
 absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner) {
-  absl::StatusOr<std::unique_ptr<Window>> window = CreateHostWindow(account_, owner);
+  absl::StatusOr<std::unique_ptr<Window>> window = CreateHostWindow(account_, owner, pool().size());
   if (!absl::IsResourceExhausted(window.status())) return window;
   inbox_.Evict();
   holdings_.deltas.DropThrough(UINT64_MAX);
-  return CreateHostWindow(account_, owner);
+  return CreateHostWindow(account_, owner, pool().size());
 }
 
 void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing) {

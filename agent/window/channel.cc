@@ -1,5 +1,7 @@
 #include "agent/window/channel.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -7,6 +9,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "common/protocol.h"
 #include "common/status.h"
@@ -25,6 +28,38 @@ bool Readable(int fd, Time deadline) {
   pollfd entry{fd, POLLIN, 0};
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
   return poll(&entry, 1, static_cast<int>(std::max<int64_t>(0, left.count()))) != 0;
+}
+
+// How many entries a message has in the repeated field that `path`'s field numbers lead to.
+int64_t CountEntries(std::string_view message, std::span<const int> path) {
+  using google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(message.data()),
+                                            static_cast<int>(message.size()));
+  const uint32_t wanted = WireFormatLite::MakeTag(path.front(), WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
+  int64_t count = 0;
+  for (uint32_t tag = in.ReadTag(); tag != 0; tag = in.ReadTag()) {
+    int size = 0;
+    if (tag != wanted ? !WireFormatLite::SkipField(&in, tag)
+                      : !in.ReadVarintSizeAsInt(&size) || !in.Skip(size))
+      break;
+    if (tag != wanted) continue;
+    count += path.size() == 1
+                 ? 1
+                 : CountEntries(message.substr(in.CurrentPosition() - size, size), path.subspan(1));
+  }
+  return count;
+}
+
+// An empty shard is two bytes on the wire and over a hundred once parsed, so they are counted first.
+absl::Status CheckShardCount(std::string_view message) {
+  constexpr int kInJoin[] = {pb::ToAgent::kJoinFieldNumber, pb::Join::kLayoutFieldNumber,
+                             pb::Layout::kShardsFieldNumber};
+  constexpr int kInCall[] = {pb::ToAgent::kCallFieldNumber, pb::Call::kLayoutFieldNumber,
+                             pb::Layout::kShardsFieldNumber};
+  if (message.size() <= kMaxShards) return absl::OkStatus();
+  const int64_t shards = CountEntries(message, kInJoin) + CountEntries(message, kInCall);
+  return shards <= kMaxShards ? absl::OkStatus()
+                              : LayoutError("a rank has ", shards, " shards; the limit is ", kMaxShards, ".");
 }
 
 }  // namespace
@@ -66,6 +101,7 @@ absl::StatusOr<pb::ToAgent> Channel::Receive(Time deadline) {
                        ", and the limit is ", HumanBytes(kMaxMessageBytes), ".");
   }
   RETURN_IF_ERROR(Fill(kPrefix + length, deadline));
+  RETURN_IF_ERROR(CheckShardCount(std::string_view(received_).substr(kPrefix, length)));
   pb::ToAgent message;
   const bool parsed = message.ParseFromArray(received_.data() + kPrefix, static_cast<int>(length));
   received_.erase(0, kPrefix + length);

@@ -11,7 +11,9 @@
 namespace weightsync {
 namespace {
 
-constexpr int kSlots = 4;
+// More slots than CPUs to work on them only push one another out of cache.
+constexpr int kLeastSlots = 2;
+constexpr int kMostSlots = 4;
 // Two blocks and their patches. Much larger slots fall out of cache between the rank and the agent.
 constexpr int64_t kSlotBytes = 2 * kBlockBytes + kBlockBytes / 4;
 // A full-sized window may take this fraction of a sync's limit.
@@ -47,10 +49,12 @@ class HostWindow final : public Window {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner) {
+absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
+                                                         int cpus) {
+  const int wanted = std::clamp(cpus, kLeastSlots, kMostSlots);
   const int64_t share = account.ledger.Limit(account.sync) / kShareOfLimit;
-  const int64_t slot_bytes = share >= kSlots * kSlotBytes ? kSlotBytes : kBlockBytes;
-  const int slots = static_cast<int>(std::clamp<int64_t>(share / slot_bytes, 2, kSlots));
+  const int64_t slot_bytes = share >= wanted * kSlotBytes ? kSlotBytes : kBlockBytes;
+  const int slots = static_cast<int>(std::clamp<int64_t>(share / slot_bytes, kLeastSlots, wanted));
   const int64_t bytes = slots * slot_bytes;
   absl::StatusOr<Grant> grant = account.Acquire(Tag::kWindow, owner, bytes);
   if (!grant.ok()) return grant.status();

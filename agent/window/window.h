@@ -23,7 +23,8 @@ class Window {
   virtual std::byte* Slot(int index) const = 0;
 };
 
-// A sealed memfd. Under a tight memory limit it has fewer and smaller slots.
-absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner);
+// A sealed memfd, for a pool of `cpus` threads. Under a tight memory limit it has fewer and smaller slots.
+absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
+                                                         int cpus);
 
 }  // namespace weightsync

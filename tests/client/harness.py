@@ -5,6 +5,7 @@ import re
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -100,6 +101,11 @@ def metric(agent, name, **labels):
     ]
     assert values, f"no series of {name} with {labels}"
     return sum(values)
+
+
+def status(agent, field):
+    """From /proc: a count, or kibibytes."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{agent.pid}/status").read_text())[1])
 
 
 def eventually(condition, seconds=10):

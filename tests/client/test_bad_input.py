@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import weightsync
-from harness import cluster, eventually, metric, same, weights
+from harness import cluster, eventually, metric, same, status, weights
 from weightsync import Publisher, Subscriber, connection
 from weightsync._proto import window_pb2 as pb
 
@@ -92,6 +92,22 @@ def test_broken_messages_are_refused_by_cause():
     with cluster() as c:
         for cause, sent in BROKEN.items():
             assert cause in last_words(c.agents[0].socket, sent).message
+        assert_still_serves(c.agents[0])
+
+
+def test_too_many_shards_are_refused_before_they_are_parsed():
+    def field(number, body):
+        size, length = bytearray(), len(body)
+        while length > 127:
+            size.append(length & 127 | 128)
+            length >>= 7
+        return bytes([number << 3 | 2, *size, length]) + body
+
+    body = field(2, field(8, field(1, b"") * 8_000_000))  # Parsed, it would take a gigabyte.
+    with cluster() as c:
+        failure = last_words(c.agents[0].socket, HELLO + struct.pack("<I", len(body)) + body)
+        assert (failure.kind, "8000000 shards" in failure.message) == (pb.Failure.LAYOUT, True)
+        assert status(c.agents[0], "VmHWM") < 500_000
         assert_still_serves(c.agents[0])
 
 

@@ -159,9 +159,8 @@ def test_a_replica_that_lags_past_the_held_deltas_gets_whole_pieces_and_is_told_
             publisher.publish()
         report = subscriber.update()
         assert same(engine, trainer)
-        if report.mode == "full" or nodes == 1:  # Another node may not yet have staged the last few.
-            assert "no delta leads" in report.reason
-            assert metric(c.agents[-1], "fallbacks_total", reason="no_base") == 1
+        assert (report.mode, "no delta leads" in report.reason) == ("full", True)
+        assert metric(c.agents[-1], "fallbacks_total", reason="no_base") == 1
 
 
 @pytest.mark.parametrize(("mode", "nodes"), [("Delta", 1), ("Delta", 2), ("Full", 1), ("Full", 2)])

@@ -9,16 +9,12 @@ from pathlib import Path
 import pytest
 
 import weightsync
-from harness import MIB, background, cluster, eventually, metric, nudge, same, size, weights
+from harness import MIB, background, cluster, eventually, metric, nudge, same, size, status, weights
 from weightsync import Publisher, Subscriber
 
 
 def held(agent, tag=None):
     return metric(agent, "host_memory_bytes", **({"tag": tag} if tag else {}))
-
-
-def status(agent, field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{agent.pid}/status").read_text())[1])
 
 
 def test_the_ledger_matches_resident_memory_and_all_of_it_returns():
@@ -30,7 +26,7 @@ def test_the_ledger_matches_resident_memory_and_all_of_it_returns():
             publisher.publish()
             subscriber.update()
             assert held(agent, "store") == pytest.approx(size(trainer), abs=MIB)
-            assert held(agent, "window") == 18 * MIB
+            assert 9 * MIB <= held(agent, "window") <= 18 * MIB
             assert status(agent, "VmRSS") * 1024 - idle == pytest.approx(held(agent), abs=24 * MIB)
         eventually(lambda: held(agent, "window") == 0)
         assert held(agent, "store") > 0  # It outlives the ranks by one timeout.

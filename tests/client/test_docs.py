@@ -25,3 +25,17 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_folder_includes_only_those_above_it_in_the_architecture():
+    order = re.findall(
+        r"^\| `(common|agent/\w+)/`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    )
+    assert set(order) == {
+        "common",
+        *(f"agent/{path.name}" for path in (ROOT / "agent").iterdir() if path.is_dir()),
+    }
+    for place, folder in enumerate(order):
+        for source in [*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cc")]:
+            included = re.findall(r'#include "(common|agent/\w+)/', source.read_text())
+            assert set(included) <= set(order[: place + 1]), source
