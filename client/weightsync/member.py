@@ -44,7 +44,8 @@ class Member:
 
     def __init__(self, source: Source, join: pb.Join, path: str, hooks: Hooks) -> None:
         self._writable = join.role == pb.Join.ENGINE
-        self._resolver = Resolver(source, writable=self._writable)
+        # One rank of several may hold nothing. The agent checks that together they hold everything.
+        self._resolver = Resolver(source, writable=self._writable, may_be_empty=join.world_size > 1)
         self._join = join
         self._join.token = secrets.randbits(64)
         self._path = path

@@ -45,8 +45,9 @@ class Views:
 class Resolver:
     """Follows one source. It keeps no tensor alive, other than through the source itself."""
 
-    def __init__(self, source: Source, *, writable: bool) -> None:
+    def __init__(self, source: Source, *, writable: bool, may_be_empty: bool = False) -> None:
         self._source = source
+        self._may_be_empty = may_be_empty
         self._writable = writable
         self._form: object = None
         self._addresses: tuple[Any, ...] = ()
@@ -60,7 +61,7 @@ class Resolver:
         FSDP2 modules are resharded, so no forward pass may run between this call and a write.
         """
         found = find(self._source, writable=self._writable)
-        if not found.tensors:
+        if not found.tensors and not self._may_be_empty:
             raise LayoutError(
                 "The source has no tensors. Pass the model, or a mapping or list that has some."
             )

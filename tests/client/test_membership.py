@@ -379,3 +379,15 @@ def test_a_dead_or_frozen_agent_is_named_and_the_engine_is_intact(victim, blow, 
         if blow == signal.SIGSTOP:
             assert subscriber.update().version == 1
             assert same(engine, trainer)
+
+
+def test_one_rank_of_several_may_hold_nothing():
+    trainer, engine = weights(1), weights(0)
+    with cluster():
+        ranks = [Publisher(source, rank=r, world_size=2) for r, source in enumerate([[], trainer])]
+        subscribers = [
+            Subscriber(target, replica="r", rank=r, world_size=2) for r, target in enumerate([engine, {}])
+        ]
+        publish(ranks)
+        assert [report.version for report in together(*(each.update for each in subscribers))] == [1, 1]
+    assert same(engine, trainer)
