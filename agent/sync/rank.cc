@@ -89,11 +89,11 @@ bool Rank::Answer(const pb::Call& call) {
 
   // The client must have finished with the window before it is told that the call is over.
   const bool waited = absl::IsDeadlineExceeded(report.status());
-  const bool settled = port_.pump->Shut(Clock::now() + (waited ? Duration(kGrace) : spec_->timeout));
-  if (report.ok() && !settled) report = Timeout(port_.name, " did not finish its copies within the timeout.");
+  const absl::Status settled = port_.pump->Shut(Clock::now() + (waited ? Duration(kGrace) : spec_->timeout));
+  if (report.ok() && !settled.ok()) report = settled;
   if (!report.ok()) {
     channel_->SendFailure(report.status());
-    return settled;
+    return settled.ok();
   }
   pb::ToRank message;
   *message.mutable_report() = *std::move(report);

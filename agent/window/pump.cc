@@ -38,12 +38,13 @@ void Pump::Open() {
   open_ = true;
 }
 
-bool Pump::Shut(Time deadline) {
+absl::Status Pump::Shut(Time deadline) {
   absl::MutexLock lock(&mutex_);
   open_ = false;
-  return AwaitUntil(mutex_, deadline, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+  const bool settled = AwaitUntil(mutex_, deadline, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !broken_.ok() || (free_.size() == slots_.size() && !hook_running_);
   });
+  return settled ? absl::OkStatus() : Late();
 }
 
 void Pump::ForgetRegions() {

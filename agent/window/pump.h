@@ -49,8 +49,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   // The rank is inside a call, and will carry out batches.
   void Open();
-  // Refuses further batches. False if the rank has not answered the earlier ones by the deadline.
-  bool Shut(Time deadline);
+  // Refuses further batches. Fails if the rank has not answered the earlier ones by the deadline.
+  absl::Status Shut(Time deadline);
   // The rank has a new layout, and has dropped its regions.
   void ForgetRegions();
   // The connection has ended.

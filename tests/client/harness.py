@@ -30,6 +30,7 @@ def weights(seed, rows=600, columns=2048, dtype=torch.bfloat16):
 
 
 def bits(tensor):
+    """The same memory as integers, which every operation supports and which compare NaNs as equal."""
     return tensor.detach().view(INTEGERS[tensor.element_size()])
 
 

@@ -14,14 +14,9 @@ import torch
 import torch.distributed as dist
 
 import weightsync
+from harness import bits
 
 SPEC = {"transfer": {"timeout": "30s"}}
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bits(tensor):
-    """The same memory as integers, which every operation supports and which compare NaNs as equal."""
-    return tensor.detach().view(INTEGERS[tensor.element_size()])
 
 
 def assert_same(actual, expected):

@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-from ranks import INTEGERS, Job, assert_same, bits, slices
+from harness import INTEGERS, bits
+from ranks import Job, assert_same, slices
 from weightsync import Shard
 
 QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
