@@ -195,12 +195,17 @@ void ReadChecker(const Field& checker, Spec& spec) {
 }  // namespace
 
 absl::StatusOr<Spec> ParseSpec(const std::string& text) {
+  Spec spec;
+  RETURN_IF_ERROR(ReadSpec(text, spec));
+  return spec;
+}
+
+absl::Status ReadSpec(const std::string& text, Spec& spec) {
   const absl::StatusOr<Json> json = ParseJson(text, "spec", kMaxSpecBytes);
   if (!json.ok()) return json.status();
   absl::Status status;
   const Field root(&*json, "spec", status);
   root.Object({"trainer", "rollouts", "transfer", "lora", "checker", "hostMemory"});
-  Spec spec;
   ReadTrainer(root["trainer"], spec);
   ReadRollouts(root["rollouts"], spec);
   ReadTransfer(root["transfer"], spec);
@@ -208,8 +213,7 @@ absl::StatusOr<Spec> ParseSpec(const std::string& text) {
   ReadChecker(root["checker"], spec);
   root["hostMemory"].Object({"limit"})["limit"].ReadQuantity(spec.memory_limit);
   RETURN_IF_ERROR(status);
-  RETURN_IF_ERROR(CheckRules(spec));
-  return spec;
+  return CheckRules(spec);
 }
 
 absl::StatusOr<int64_t> ParseQuantity(const std::string& text) {

@@ -7,11 +7,11 @@
 
 #include "absl/status/statusor.h"
 #include "common/clock.h"
+#include "common/selector.h"
 
 namespace weightsync {
 
-// The .spec of a WeightSync resource, with its defaults. Selectors are checked and not kept: they
-// choose pods, and an agent is only ever told about ranks.
+// The .spec of a WeightSync resource, with its defaults. An absent selector matches no pod.
 struct Spec {
   enum class Backend { kTorch, kTrl, kVerl, kMiles, kAreal };
   enum class KeepBase { kAuto, kAlways, kNever };
@@ -25,10 +25,13 @@ struct Spec {
 
   struct Group {
     std::string name = "default";
+    std::optional<Selector> selector;
     int64_t min_replicas = 1;
+    Duration stale_after = std::chrono::seconds(10);
     KeepBase keep_base = KeepBase::kAuto;
   };
 
+  std::optional<Selector> trainer_selector;
   Backend backend = Backend::kTorch;
   std::string strategy;  // Empty for any that the backend supports.
   int64_t expert_parallel = 1;
@@ -57,6 +60,9 @@ struct Spec {
 
 // Reads any part of a spec from JSON and applies CheckRules. Fails with a SpecError that names the field.
 absl::StatusOr<Spec> ParseSpec(const std::string& text);
+
+// The same, but `spec` is given every field that could be read even when another could not.
+absl::Status ReadSpec(const std::string& text, Spec& spec);
 
 // Refuses the combinations that can never work.
 absl::Status CheckRules(const Spec& spec);
