@@ -1,0 +1,51 @@
+"""Installs etcd, Kubernetes and Helm from conda-forge into build/kubernetes/."""
+
+import asyncio
+import fcntl
+import shutil
+import sys
+from pathlib import Path
+
+from testbed.errors import Error
+
+ROOT = Path(__file__).resolve().parents[1]
+PREFIX = ROOT / "build" / "kubernetes"
+PACKAGES = ("etcd 3.*", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*")
+
+
+def tool(name: str) -> Path:
+    install()
+    return PREFIX / "bin" / name
+
+
+def install(prefix: Path = PREFIX) -> None:
+    """Does nothing if `prefix` is complete, and otherwise starts it afresh."""
+    receipt, wanted = prefix / "installed", "\n".join(PACKAGES)
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with prefix.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if receipt.exists() and receipt.read_text() == wanted:
+            return
+        print(f"Installing {', '.join(PACKAGES)} from conda-forge", file=sys.stderr)
+        shutil.rmtree(prefix, ignore_errors=True)
+        try:
+            asyncio.run(_download(prefix))
+        except Exception as error:
+            raise Error(f"Could not install into {prefix}: {error}. Check the network and retry.") from error
+        receipt.write_text(wanted)
+
+
+async def _download(prefix: Path) -> None:
+    import rattler
+
+    records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+    # The server's package depends on the kubelet's, which the testbed must never run.
+    records = [record for record in records if record.name.normalized != "kubernetes-node"]
+    await rattler.install(records, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    try:
+        install()
+    except Error as failure:
+        sys.exit(str(failure))
