@@ -1,0 +1,53 @@
+{{- range $component := list "agent" "operator" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "weightsync.metadata" (list $ $component) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: weightsync-{{ $component }}
+  labels: {{- include "weightsync.labels" (list $ $component) | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weightsync-{{ $component }}}
+subjects:
+  - {kind: ServiceAccount, name: weightsync-{{ $component }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weightsync-agent
+  labels: {{- include "weightsync.labels" (list $ "agent") | nindent 4 }}
+rules:
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weightsync-operator
+  labels: {{- include "weightsync.labels" (list $ "operator") | nindent 4 }}
+rules:
+  - {apiGroups: [weightsync.io], resources: [weightsyncs], verbs: [list, watch]}
+  - {apiGroups: [weightsync.io], resources: [weightsyncs/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "weightsync.metadata" (list $ "operator") | nindent 2 }}
+rules:
+  # RBAC cannot limit `create` to a name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [weightsync-operator]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "weightsync.metadata" (list $ "operator") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: weightsync-operator}
+subjects:
+  - {kind: ServiceAccount, name: weightsync-operator, namespace: {{ quote .Release.Namespace }}}

@@ -1,0 +1,28 @@
+{{- /* Pod Security `restricted` forbids hostPath, and admits a claim that is bound to one. */}}
+{{- range $namespace := .Values.clientNamespaces }}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: weightsync-socket-{{ $namespace }}
+  labels: {{- include "weightsync.labels" (list $ "socket") | nindent 4 }}
+spec:
+  capacity: {storage: 1Mi}
+  accessModes: [ReadOnlyMany]
+  persistentVolumeReclaimPolicy: Retain
+  claimRef: {name: weightsync-socket, namespace: {{ quote $namespace }}}
+  hostPath: {path: {{ quote $.Values.agent.socketDir }}, type: DirectoryOrCreate}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: weightsync-socket
+  namespace: {{ quote $namespace }}
+  labels: {{- include "weightsync.labels" (list $ "socket") | nindent 4 }}
+spec:
+  accessModes: [ReadOnlyMany]
+  storageClassName: ""
+  volumeName: weightsync-socket-{{ $namespace }}
+  resources:
+    requests: {storage: 1Mi}
+{{- end }}
