@@ -1,6 +1,6 @@
 """The `weightsync` command.
 
-It exits with 0 on success, 1 on failure, 2 on bad usage, and 128 plus the number of a signal that stopped it.
+It exits with 0 on success, 1 on failure, 2 on bad input, and 128 plus the number of a signal that stopped it.
 """
 
 import argparse
@@ -9,8 +9,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from weightsync.apply.commands import apply, delete
 from weightsync.demo.cleanup import exit_on_signals
-from weightsync.errors import Error
+from weightsync.errors import Error, SpecError
 from weightsync.version import __version__
 
 
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.run(arguments)
     except Error as error:
         print(f"weightsync: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, SpecError) else 1
     except KeyboardInterrupt:
         print("weightsync: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -33,6 +34,21 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _filled(text: str) -> str:
+    """An argparse type. An empty argument is most often a shell variable that was not set."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _addresses(text: str) -> list[str]:
+    """An argparse type."""
+    addresses = text.replace(",", " ").split()
+    if not addresses:
+        raise argparse.ArgumentTypeError("it is empty")
+    return addresses
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +71,49 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--steps", type=positive, default=5, help="optimizer steps (default: %(default)s)")
     demo.set_defaults(run=_demo)
+
+    applying = commands.add_parser(
+        "apply",
+        help="give WeightSync resources to agents, without Kubernetes",
+        description="Create or change a sync for each WeightSync in the files that kubectl would take. "
+        "Other kinds are skipped.",
+    )
+    applying.add_argument(
+        "-f",
+        "--filename",
+        metavar="FILE",
+        type=_filled,
+        action="append",
+        required=True,
+        help="a YAML or JSON file, a folder of them, or - for standard input; may be repeated",
+    )
+    _add_agents(applying)
+    applying.add_argument("--prune", action="store_true", help="delete the agents' other syncs")
+    applying.set_defaults(run=lambda given: apply(given.filename, given.agents, given.tls_dir, given.prune))
+
+    deleting = commands.add_parser(
+        "delete",
+        help="remove syncs from agents, without Kubernetes",
+        description="Delete syncs and free their memory, on every agent that can be reached.",
+    )
+    deleting.add_argument("names", metavar="NAME", type=_filled, nargs="+", help="a sync's metadata.name")
+    _add_agents(deleting)
+    deleting.set_defaults(run=lambda given: delete(given.names, given.agents, given.tls_dir))
     return parser
+
+
+def _add_agents(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--agents",
+        metavar="HOST:PORT,...",
+        type=_addresses,
+        action="extend",
+        required=True,
+        help="the agents of all the job's nodes, as they reach one another",
+    )
+    parser.add_argument(
+        "--tls-dir", metavar="DIR", type=_filled, help="the operator's tls.crt and tls.key, and ca.crt"
+    )
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -1,0 +1,1 @@
+"""`weightsync apply` and `weightsync delete`: configuring agents without Kubernetes."""
