@@ -54,7 +54,10 @@ class KubeletDouble:
         """Waits until it has started."""
 
         def started() -> Pod | None:
-            self.check()
+            for worker in self._all():
+                meta = worker.pod["metadata"]
+                if worker.failure and (meta["name"], meta["namespace"]) == (name, namespace):
+                    raise Unsupported(worker.failure)
             return next((pod for pod in self.pods(namespace) if pod.name == name), None)
 
         return until(started, f"pod {namespace}/{name} to start")

@@ -1,0 +1,181 @@
+"""The chart as it is installed, upgraded and uninstalled."""
+
+import itertools
+import json
+import os
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import torch
+
+import weightsync
+from testbed.certificates import Authority
+from testbed.cluster import CHART, NAMESPACE, RELEASE, Cluster, rank_pod
+from testbed.errors import ApiError
+from testbed.waiting import until
+
+KINDS = "daemonsets,deployments,pods,secrets,serviceaccounts,roles,rolebindings,leases,pvc,pv"
+
+
+@pytest.fixture(scope="module")
+def own_cluster():
+    with Cluster(nodes=1) as cluster:
+        cluster.kubelet.add_node("node-1", taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}])
+        cluster.create_namespace("default", enforce="restricted")
+        yield cluster
+
+
+def acting_as(pod):
+    return mock.patch.dict(os.environ, {k: v for k, v in pod.env.items() if k.startswith("WEIGHTSYNC_")})
+
+
+class Job:
+    """A trainer on node-0 and an engine on node-1, which join from this process as their pods."""
+
+    def __init__(self, cluster, name):
+        self.cluster, self.name, self.stack = cluster, name, ExitStack()
+        trainer, rollout = ({"selector": {"matchLabels": {name: role}}} for role in ("trainer", "rollout"))
+        spec = {"trainer": trainer, "rollouts": [{"name": "default", **rollout}]}
+        cluster.api.create({"kind": "WeightSync", "metadata": {"name": name}, "spec": spec})
+        self.source, self.target = {"w": torch.zeros(64)}, {"w": torch.zeros(64)}
+        self.trainer, self.engine = self._pod("trainer", "node-0"), self._pod("rollout", "node-1")
+        with acting_as(self.trainer):
+            self.publisher = self.stack.enter_context(weightsync.Publisher(self.source, name))
+        with acting_as(self.engine):
+            self.subscriber = self.stack.enter_context(weightsync.Subscriber(self.target, name))
+
+    def _pod(self, role, node):
+        pod = self.cluster.run(rank_pod(f"{self.name}-{role}", node, {self.name: role}))
+        self.stack.callback(self.cluster.api.delete, "Pod", pod.name)
+        return pod
+
+    def update(self):
+        self.source["w"] += 1
+        # After its agent has restarted, the engine counts for minReplicas only once it makes a call.
+        with acting_as(self.engine):
+            self.subscriber.update()
+        with acting_as(self.trainer):
+            version = self.publisher.publish().version
+        assert self.subscriber.update(min_version=version).verified == "memory"
+        assert torch.equal(self.target["w"], self.source["w"])
+        return version
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stack.close()
+        self.cluster.api.delete("WeightSync", self.name)
+
+
+def certificates(cluster):
+    secrets = cluster.api.find("Secret", NAMESPACE, "app.kubernetes.io/name=weightsync")
+    return {secret["metadata"]["name"]: secret["data"] for secret in secrets}
+
+
+def everything(cluster):
+    kinds = f"{KINDS},clusterroles,clusterrolebindings,crds"
+    names = cluster.kubectl("get", kinds, "--all-namespaces", "-o", "name").split()
+    return {name for name in names if "weightsync" in name}
+
+
+def test_upgrade_keeps_the_certificates_and_rolls_the_agents_only_if_they_change(own_cluster):
+    cluster = own_cluster
+    assert "Helm does not upgrade CRDs" not in cluster.install({"operator": {"leaseSeconds": 4}})
+    first, agents = certificates(cluster), {agent.pid for agent in cluster.agents()}
+    assert len(first) == len(agents) == 2
+
+    with Job(cluster, "upgrade") as job:
+        before = job.update()
+        crds = cluster.helm("show", "crds", CHART)
+        cluster.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", input=crds)
+        values = {"operator": {"leaseSeconds": 4, "replicas": 1}}
+        assert "Helm does not upgrade CRDs" in cluster.install(values)
+        assert {agent.pid for agent in cluster.agents()} == agents
+
+        cluster.install({**values, "agent": {"resources": {"limits": {"memory": "2Gi"}}}})
+        assert len({agent.pid for agent in cluster.agents()} - agents) == 2
+        assert all("at most 1.0 GiB" in agent.logs() for agent in cluster.agents())
+        assert certificates(cluster) == first
+        assert job.update() > before
+
+    cluster.api.delete("Secret", "weightsync-agent-generated", NAMESPACE)
+    cluster.install(values)
+    second = certificates(cluster)
+    assert len({data["ca.crt"] for data in second.values()}) == 1
+    assert all(second[name]["ca.crt"] != first[name]["ca.crt"] for name in first)
+
+
+def test_uninstall_leaves_only_the_crd_and_the_lease(own_cluster):
+    cluster = own_cluster
+    cluster.install({"operator": {"leaseSeconds": 4, "replicas": 1}})
+    pids = [pod.pid for pod in cluster.agents() + cluster.operators()]
+    cluster.helm("uninstall", RELEASE, "--namespace", NAMESPACE)
+    left = {
+        "customresourcedefinition.apiextensions.k8s.io/weightsyncs.weightsync.io",
+        "lease.coordination.k8s.io/weightsync-operator",
+    }
+    # Well inside the grace period, so the servers must have ended on SIGTERM.
+    until(lambda: everything(cluster) == left, "the release's objects to go", timeout=25)
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+def test_own_certificates_on_the_hosts_network(own_cluster, tmp_path):
+    cluster, authority = own_cluster, Authority(tmp_path)
+    cluster.create_namespace(NAMESPACE)
+    for name, usages in ("agent", "serverAuth,clientAuth"), ("operator", "clientAuth"):
+        folder = authority.issue(tmp_path / name, f"DNS:weightsync-{name}", usages=usages)
+        cluster.kubectl("create", "secret", "generic", f"my-{name}", f"--from-file={folder}", "-n", NAMESPACE)
+    cluster.install(
+        {
+            "tls": {"agentSecret": "my-agent", "operatorSecret": "my-operator"},
+            "agent": {"hostNetwork": True, "port": 17410, "metricsPort": 17411},
+            "operator": {"leaseSeconds": 4, "replicas": 1},
+        }
+    )
+    assert certificates(cluster) == {}
+    assert all(agent.ip == agent.body["status"]["hostIP"] for agent in cluster.agents())
+    with Job(cluster, "own-certificates") as job:
+        job.update()
+
+
+def rights(cluster, account, namespace):
+    review = {
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectRulesReview",
+        "spec": {"namespace": namespace},
+    }
+    user = f"--as=system:serviceaccount:{NAMESPACE}:{account}"
+    reply = cluster.kubectl("create", user, "--validate=false", "-ojson", "-f", "-", input=json.dumps(review))
+    return {
+        " ".join(right).strip()
+        for rule in json.loads(reply)["status"]["resourceRules"]
+        for right in itertools.product(rule["verbs"], rule["resources"], rule.get("resourceNames", [""]))
+    }
+
+
+def test_the_servers_have_no_rights_beyond_their_needs(cluster):
+    def granted(account, namespace):
+        return rights(cluster, account, namespace) - rights(cluster, "default", namespace)
+
+    everywhere = {"list weightsyncs", "watch weightsyncs", "patch weightsyncs/status", "create events"}
+    everywhere |= {"list pods", "watch pods", "patch pods/status"}
+    lease = {"create leases", "get leases weightsync-operator", "update leases weightsync-operator"}
+    assert granted("weightsync-agent", NAMESPACE) == {"create tokenreviews"}
+    assert granted("weightsync-operator", "default") == everywhere
+    assert granted("weightsync-operator", NAMESPACE) == everywhere | lease
+
+
+def test_a_restricted_pod_reaches_the_socket_by_the_claim_and_not_by_a_host_path(cluster):
+    manifest = rank_pod("by-claim", "node-1", {}, namespace="other")
+    pod = cluster.run(manifest)
+    socket = pod.path("/run/weightsync/agent.sock")
+    assert socket.samefile(cluster.agent("node-1").path("/run/weightsync/agent.sock"))
+    assert socket.stat().st_mode & 0o777 == 0o666
+    cluster.api.delete("Pod", pod.name, "other")
+
+    manifest["metadata"]["name"] = "by-host-path"
+    manifest["spec"]["volumes"][0] = {"name": "socket", "hostPath": {"path": "/run/weightsync"}}
+    with pytest.raises(ApiError, match=r"violates PodSecurity.*hostPath"):
+        cluster.api.create(manifest)

@@ -1,0 +1,83 @@
+"""The examples, run as they are written, in a namespace that enforces Pod Security `restricted`."""
+
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import yaml
+
+from testbed.cluster import rank_pod
+from testbed.tools import ROOT
+from testbed.waiting import until
+
+LINE = re.compile(r"^version=(\d+) loss=([\d.]+)(?: bytes=(\d+) verified=memory)?$", re.MULTILINE)
+
+
+@contextmanager
+def running(cluster, name):
+    file = ROOT / "examples" / f"{name}.yaml"
+    cluster.kubectl("apply", "--warnings-as-errors", "-f", file)
+    try:
+        cluster.kubectl("wait", "--for=condition=Ready", f"weightsync/{name}", "--timeout=3m")
+        yield cluster.kubelet.pods("default", {"job": name})
+    finally:
+        cluster.kubectl("delete", "-f", file)
+
+
+def updates(pods, tolerance):
+    """The bytes of each update, having checked that engines compute what the trainer did, and improve."""
+
+    def lines():
+        found = [line for pod in pods for line in LINE.findall(pod.logs())]
+        trained = {version: float(loss) for version, loss, size in found if not size}
+        served = [(v, float(loss), int(size)) for v, loss, size in found if size and v in trained]
+        return len({version for version, _, _ in served}) >= 3 and (trained, served)
+
+    trained, served = until(lines, "three versions to reach the engines")
+    for version, loss, _ in served:
+        assert loss == pytest.approx(trained[version], rel=tolerance)
+    assert served[-1][1] < served[0][1]
+    return [size for _, _, size in served]
+
+
+def test_the_demo_runs_the_disaggregated_example():
+    output = subprocess.run(
+        [sys.executable, "-m", "testbed.demo"], cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    nodes = re.findall(
+        r"^default +disaggregated-(trainer|rollout)\S* +1/1 .* (node-\d)", output, re.MULTILINE
+    )
+    assert sorted(role for role, _ in nodes) == ["rollout", "rollout", "trainer"]
+    assert len({node for _, node in nodes}) == len(set(nodes)) == 2
+    versions = [int(number) for number in re.findall(r"^disaggregated +True +(\d+) ", output, re.MULTILINE)]
+    assert len(set(versions)) >= 3
+    assert versions == sorted(versions)
+    losses = [float(loss) for loss in re.findall(r"loss=([\d.]+) bytes=\d+ verified=memory", output)]
+    assert losses[-1] < losses[0]
+    assert 'release "weightsync" uninstalled' in output
+
+
+def test_colocated(cluster):
+    with running(cluster, "colocated") as pods:
+        assert len(pods) == 1
+        updates(pods, tolerance=0.02)
+
+
+def test_lora_sends_only_the_adapter(cluster):
+    layers, targets, rank, hidden = 2, 2, 4, 128
+    adapter_bytes = layers * targets * 2 * rank * hidden * 4
+    with running(cluster, "lora") as pods:
+        assert max(updates(pods, tolerance=1e-4)) < 1.1 * adapter_bytes
+        (engine,) = cluster.kubelet.pods("default", {"job": "lora", "role": "rollout"})
+        until(lambda: engine.condition("Ready") == "True", "the engine's readiness gate")
+
+
+def test_the_manuals_pod_joins_as_the_tested_ones_do(cluster):
+    section = (ROOT / "docs/kubernetes.md").read_text().split("\n## Joining pods")[1]
+    manifest = yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
+    cluster.kubectl("create", "--dry-run=server", "-f", "-", input=yaml.safe_dump(manifest))
+    spec, tested = manifest["spec"], rank_pod("any", "node-0", {}, gate=True)["spec"]
+    assert (spec["volumes"], spec["readinessGates"]) == (tested["volumes"], tested["readinessGates"])
+    assert spec["containers"][0]["volumeMounts"] == tested["containers"][0]["volumeMounts"]
