@@ -1,9 +1,10 @@
 set(proto_dir ${CMAKE_CURRENT_SOURCE_DIR}/proto)
 set(generated ${PROJECT_BINARY_DIR}/generated)
-set(protos ${proto_dir}/window.proto ${proto_dir}/peer.proto ${proto_dir}/agent.proto)
+set(protos ${proto_dir}/window.proto ${proto_dir}/peer.proto ${proto_dir}/control.proto ${proto_dir}/agent.proto)
 file(MAKE_DIRECTORY ${generated})
 
-set(message_sources ${generated}/window.pb.cc ${generated}/peer.pb.cc ${generated}/agent.pb.cc)
+set(message_sources ${generated}/window.pb.cc ${generated}/peer.pb.cc ${generated}/control.pb.cc
+                    ${generated}/agent.pb.cc)
 add_custom_command(
   OUTPUT ${message_sources} ${generated}/agent.grpc.pb.cc
   COMMAND protobuf::protoc -I ${proto_dir} --cpp_out ${generated} ${protos}
@@ -17,9 +18,16 @@ target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
 # protoc gives the private names in each file the same spelling.
 set_target_properties(common_proto PROPERTIES UNITY_BUILD OFF)
 
-add_library(common_grpc rpc.cc ${generated}/agent.grpc.pb.cc)
-target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc)
+add_library(common_grpc certificate.cc credentials.cc rpc.cc ${generated}/agent.grpc.pb.cc)
+target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc PRIVATE OpenSSL::Crypto)
 target_compile_options(common_grpc PRIVATE ${cold_code})
+
+# What both servers need as processes and as pods.
+add_library(common_server endpoint.cc http_server.cc kube/api_client.cc log.cc process.cc)
+target_link_libraries(common_server
+  PUBLIC common_grpc nlohmann_json::nlohmann_json spdlog::spdlog
+  PRIVATE PkgConfig::httplib OpenSSL::SSL)
+target_compile_options(common_server PRIVATE ${cold_code})
 
 # The client's module is named by its place in the package, so that it cannot collide with another
 # library's window.proto in protobuf's process-wide registry.
@@ -37,7 +45,8 @@ add_custom_command(
   DEPENDS ${proto_dir}/window.proto)
 add_custom_target(python_proto ALL DEPENDS ${python_root}/weightsync/_proto/window_pb2.py)
 
-add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_rules.cc status.cc text.cc thread_pool.cc)
+add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_field.cc spec_rules.cc
+            spec_selector.cc spec_syntax.cc status.cc text.cc thread_pool.cc)
 target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
 target_compile_options(common PRIVATE ${cold_code})
 target_link_libraries(common

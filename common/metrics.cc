@@ -26,4 +26,18 @@ std::string Scrape::Text() const {
   return prometheus::TextSerializer().Serialize(collected);
 }
 
+void Counters::Count(const Metric& metric, const Labels& labels, double amount) {
+  absl::MutexLock lock(&mutex_);
+  values_[{&metric, labels}] += amount;
+}
+
+void Counters::Collect(const Labels& common, Scrape& scrape) const {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [key, value] : values_) {
+    Labels labels = common;
+    labels.insert(labels.end(), key.second.begin(), key.second.end());
+    scrape.Add(*key.first, labels, value);
+  }
+}
+
 }  // namespace weightsync

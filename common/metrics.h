@@ -7,7 +7,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
+
 namespace weightsync {
+
+inline constexpr auto kGauge = prometheus::MetricType::Gauge;
+inline constexpr auto kCounter = prometheus::MetricType::Counter;
 
 struct Metric {
   const char* name;
@@ -30,6 +35,18 @@ class Scrape {
     std::map<Labels, double> series;
   };
   std::map<std::string, Family> families_;
+};
+
+// Counters by metric and labels. Thread-safe.
+class Counters {
+ public:
+  void Count(const Metric& metric, const Labels& labels, double amount = 1);
+  // `common` goes in front of each series' own labels.
+  void Collect(const Labels& common, Scrape& scrape) const;
+
+ private:
+  mutable absl::Mutex mutex_;
+  std::map<std::pair<const Metric*, Labels>, double> values_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace weightsync

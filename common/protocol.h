@@ -14,6 +14,9 @@ inline constexpr int kMaxShards = 1 << 20;
 inline constexpr int kMaxAxes = 8;
 inline constexpr int kMaxTensorName = 1024;
 inline constexpr int kMaxName = 253;
+// Room for a namespace, a slash and a resource's name.
+inline constexpr int kMaxSyncName = 63 + 1 + kMaxName;
+inline constexpr int64_t kMaxHelloBytes = 64 << 10;
 inline constexpr int kMaxWorldSize = 1 << 16;
 inline constexpr int kMaxConnections = 1024;
 inline constexpr uint64_t kMaxVersion = uint64_t{1} << 62;

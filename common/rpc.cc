@@ -21,7 +21,7 @@ constexpr std::pair<const char*, int> kArguments[] = {
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Credentials& credentials) {
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : kArguments) arguments.SetInt(name, value);
   // Weights must not follow an http_proxy that was set for downloads.
@@ -29,8 +29,10 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
+  // Agents are known by their identity, as their addresses change.
+  if (credentials.secure()) arguments.SetSslTargetNameOverride(kAgentIdentity);
   // The scheme keeps an address from being read as another kind of target, such as "unix:".
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel("dns:///" + address, credentials.client(), arguments);
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
@@ -59,6 +61,8 @@ absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
       return absl::OkStatus();
     case grpc::INVALID_ARGUMENT:
       return SpecError(status.error_message());
+    case grpc::PERMISSION_DENIED:
+      return Unavailable("the agent at ", address, " refuses: ", status.error_message());
     case grpc::DEADLINE_EXCEEDED:
       return Timeout("the agent at ", address, " did not answer within the timeout.");
     default:

@@ -9,12 +9,13 @@
 
 #include "absl/status/status.h"
 #include "common/clock.h"
+#include "common/credentials.h"
 #include "common/queue.h"
 
 namespace weightsync {
 
 // Both ends of a connection get the same message limit, flow-control window and keepalive.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Credentials& credentials);
 void ConfigureServer(grpc::ServerBuilder& builder);
 
 void SetDeadline(grpc::ClientContext& context, Time deadline);

@@ -1,6 +1,7 @@
 #include "common/text.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
@@ -42,6 +43,13 @@ std::string HumanBytes(int64_t bytes) {
 }
 
 std::string Quoted(const std::string& text) { return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\""); }
+
+std::string Clipped(const std::string& text, size_t bytes) {
+  const std::string head = text.size() <= bytes ? text : text.substr(0, bytes - 3) + "...";
+  // The JSON writer drops whatever is not UTF-8, such as a character that was cut in two.
+  using Json = nlohmann::json;
+  return Json::parse(Json(head).dump(-1, ' ', false, Json::error_handler_t::ignore)).get<std::string>();
+}
 
 std::string Counted(int64_t count, const std::string& noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");

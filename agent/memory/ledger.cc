@@ -1,6 +1,7 @@
 #include "agent/memory/ledger.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "common/status.h"
@@ -15,6 +16,9 @@ const char* ToString(Tag tag) {
 
 void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
   absl::MutexLock lock(&mutex_);
+  const auto present = limits_.find(sync);
+  if (limit != (present == limits_.end() ? std::nullopt : std::optional(present->second)))
+    refusals_.erase(sync);
   if (limit) {
     limits_[sync] = *limit;
   } else {
@@ -22,15 +26,35 @@ void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
   }
 }
 
+void Ledger::Forget(const std::string& sync) {
+  absl::MutexLock lock(&mutex_);
+  limits_.erase(sync);
+  refusals_.erase(sync);
+}
+
+std::string Ledger::Refusal(const std::string& sync) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = refusals_.find(sync);
+  return found == refusals_.end() ? "" : found->second.message;
+}
+
+void Ledger::AgeRefusal(const std::string& sync) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = refusals_.find(sync);
+  if (found != refusals_.end() && std::exchange(found->second.aged, true)) refusals_.erase(found);
+}
+
 absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const std::string& owner,
                                       int64_t bytes) {
   absl::MutexLock lock(&mutex_);
   const bool over_sync = bytes > SyncHeadroom(sync);
   if (over_sync || bytes > limit_ - total_) {
-    return BudgetError(
+    absl::Status refusal = BudgetError(
         owner, " needs ", HumanBytes(bytes), " of host memory (", ToString(tag), "), which would pass ",
         over_sync ? "spec.hostMemory.limit, " : "the agent's --memory-limit, ",
         HumanBytes(over_sync ? limits_.at(sync) : limit_), ". Holders: ", Holders(sync, !over_sync), ".");
+    refusals_[sync] = {std::string(refusal.message())};
+    return refusal;
   }
   const auto entry = held_.try_emplace({sync, tag, owner}).first;
   entry->second += bytes;

@@ -27,6 +27,9 @@ class Ledger {
   // Memory that is already granted stays so, even above a lower limit.
   void SetLimit(const std::string& sync, std::optional<int64_t> limit);
 
+  // The sync has ended.
+  void Forget(const std::string& sync);
+
   // Fails with a BudgetError that lists the holders.
   absl::StatusOr<Grant> Acquire(const std::string& sync, Tag tag, const std::string& owner, int64_t bytes);
 
@@ -34,8 +37,17 @@ class Ledger {
   int64_t Headroom(const std::string& sync) const;
   int64_t Held(const std::string& sync, Tag tag) const;
 
+  // The last refusal, until the sync's limit changes or a whole version has passed without one.
+  std::string Refusal(const std::string& sync) const;
+  // A version has been committed.
+  void AgeRefusal(const std::string& sync);
+
  private:
   using Holder = std::tuple<std::string, Tag, std::string>;  // Sync, tag, owner.
+  struct Refused {
+    std::string message;
+    bool aged = false;
+  };
 
   int64_t SyncHeadroom(const std::string& sync) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::string Holders(const std::string& sync, bool others) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -43,6 +55,7 @@ class Ledger {
   const int64_t limit_;
   mutable absl::Mutex mutex_;
   std::map<std::string, int64_t> limits_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Refused> refusals_ ABSL_GUARDED_BY(mutex_);
   std::map<Holder, int64_t> held_ ABSL_GUARDED_BY(mutex_);
   int64_t total_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -1,10 +1,7 @@
 add_library(agent_server
-  configure.cc coordinator_host.cc endpoint.cc http_server.cc peer_server.cc rank_server.cc saved_state.cc
-  serve.cc session.cc syncs.cc)
-target_link_libraries(agent_server
-  PUBLIC agent_sync agent_transport spdlog::spdlog
-  PRIVATE PkgConfig::httplib nlohmann_json::nlohmann_json)
-
+  configuration.cc configure.cc coordinator_host.cc peer_server.cc rank_server.cc roles.cc saved_state.cc serve.cc
+  session.cc syncs.cc token_reviewer.cc)
+target_link_libraries(agent_server PUBLIC agent_sync agent_transport common_server)
 target_compile_options(agent_server PRIVATE ${cold_code})
 
 add_executable(weightsync-agent main.cc)

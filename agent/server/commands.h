@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/kube/api_client.h"
 
 namespace weightsync {
 
@@ -12,6 +13,11 @@ struct ServeOptions {
   std::string socket = "/run/weightsync/agent.sock";
   std::string listen = "127.0.0.1:7410";
   std::string metrics_listen = "127.0.0.1:7411";
+  std::string socket_mode;
+  std::string tls_dir;
+  bool plaintext = false;
+  std::string node_name;
+  std::string service_account_dir = kube::kServiceAccountDir;
   std::string state_dir;
   std::string memory_limit;
   int threads = 0;
@@ -24,10 +30,13 @@ absl::Status Serve(const ServeOptions& options);
 struct ConfigureOptions {
   std::vector<std::string> agents;
   std::string file = "-";
+  std::string tls_dir;
+  bool merge = false;
+  std::vector<std::string> remove;
   uint64_t generation = 0;
 };
 
-// Sends the agents a JSON object of specs by sync name. The first agent coordinates them all.
+// Sends the agents a JSON object of specs by sync name. The first agent coordinates those that are new.
 absl::Status Configure(const ConfigureOptions& options);
 
 }  // namespace weightsync

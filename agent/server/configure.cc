@@ -1,13 +1,16 @@
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "agent.grpc.pb.h"
 #include "agent/server/commands.h"
-#include "agent/server/endpoint.h"
-#include "agent/server/syncs.h"
+#include "agent/server/configuration.h"
+#include "common/endpoint.h"
 #include "common/json.h"
 #include "common/rpc.h"
+#include "common/status.h"
+#include "common/text.h"
 
 namespace weightsync {
 namespace {
@@ -15,7 +18,9 @@ namespace {
 constexpr std::chrono::seconds kTimeout(10);
 constexpr size_t kMaxFileBytes = 16 << 20;
 
-absl::StatusOr<nlohmann::json> ReadSpecs(const std::string& path) {
+using Specs = std::map<std::string, std::string>;
+
+absl::StatusOr<Specs> ReadSpecs(const std::string& path) {
   std::ifstream file;
   if (path != "-") file.open(path, std::ios::binary);
   std::istream& in = path == "-" ? std::cin : file;
@@ -24,39 +29,138 @@ absl::StatusOr<nlohmann::json> ReadSpecs(const std::string& path) {
   if (in.bad() || (in.fail() && !in.eof()))
     return SpecError("cannot read ", path, ": ", ErrnoText(errno), ".");
   text.resize(in.gcount());
-  absl::StatusOr<nlohmann::json> json = ParseJson(text, "the configuration", kMaxFileBytes);
-  if (json.ok() && !json->is_object())
-    return SpecError("the configuration must be an object of specs by sync name.");
-  return json;
+  const absl::StatusOr<nlohmann::json> json = ParseJson(text, "the configuration", kMaxFileBytes);
+  if (!json.ok()) return json.status();
+  if (!json->is_object()) return SpecError("the configuration must be an object of specs by sync name.");
+  Specs specs;
+  for (const auto& [name, spec] : json->items()) {
+    RETURN_IF_ERROR(CheckSyncName(name));
+    if (const absl::Status status = RunnableSpec(specs[name] = spec.dump()).status(); !status.ok())
+      return Prefixed("sync " + Quoted(name), status);
+  }
+  return specs;
+}
+
+// One of the agents that the command names.
+class Target {
+ public:
+  Target(const std::string& address, const Credentials& credentials)
+      : address_(address), stub_(OpenChannel(address, credentials)) {}
+
+  const std::string& address() const { return address_; }
+  // Its last answer.
+  const pb::Observation& seen() const { return seen_; }
+
+  absl::Status Observe() { return Call(&pb::Agent::Stub::Observe, pb::ObserveRequest()); }
+
+  absl::Status Configure(pb::Configuration configuration, uint64_t generation) {
+    // The last one may have come from a machine whose clock is ahead.
+    const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen_.generation() + 1);
+    configuration.set_generation(generation != 0 ? generation : next);
+    if (configuration.node().empty()) configuration.set_node(address_);
+    RETURN_IF_ERROR(Call(&pb::Agent::Stub::Configure, configuration));
+    for (const auto& [name, sync] : seen_.syncs()) {
+      if (configuration.syncs().contains(name) && !sync.refusal().empty())
+        return SpecError("the agent at ", address_, " refuses sync ", Quoted(name), ": ", sync.refusal());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  template <typename Method, typename Request>
+  absl::Status Call(Method method, const Request& request) {
+    grpc::ClientContext context;
+    SetDeadline(context, Clock::now() + kTimeout);
+    return FromGrpc((stub_.*method)(&context, request, &seen_), address_);
+  }
+
+  std::string address_;
+
+  pb::Agent::Stub stub_;
+  pb::Observation seen_;
+};
+
+// Moving a coordinator would fail the calls that are under way.
+std::string CoordinatorOf(const std::string& sync, const std::vector<Target>& targets) {
+  for (const Target& target : targets) {
+    const auto found = target.seen().syncs().find(sync);
+    if (found != target.seen().syncs().end() && found->second.coordinator() == target.address())
+      return target.address();
+  }
+  return targets.front().address();
+}
+
+std::set<std::string> SyncsOf(const std::vector<Target>& targets) {
+  std::set<std::string> names;
+  for (const Target& target : targets) {
+    for (const auto& [name, sync] : target.seen().syncs()) names.insert(name);
+  }
+  return names;
+}
+
+absl::Status Apply(const ConfigureOptions& options, std::vector<Target>& targets) {
+  const absl::StatusOr<Specs> specs = ReadSpecs(options.file);
+  if (!specs.ok()) return specs.status();
+  for (Target& target : targets) RETURN_IF_ERROR(target.Observe());
+  std::set<std::string> before = SyncsOf(targets);
+
+  pb::Configuration configuration;
+  configuration.set_merge(options.merge);
+  for (const auto& [name, spec] : *specs) {
+    pb::SyncConfiguration& sync = (*configuration.mutable_syncs())[name];
+    sync.set_spec(spec);
+    sync.set_coordinator(CoordinatorOf(name, targets));
+  }
+  for (Target& target : targets) RETURN_IF_ERROR(target.Configure(configuration, options.generation));
+  for (const auto& [name, spec] : *specs)
+    std::cout << name << (before.erase(name) ? " configured\n" : " created\n");
+  if (options.merge) return absl::OkStatus();
+  for (const std::string& name : before) std::cout << name << " deleted\n";
+  return absl::OkStatus();
+}
+
+// A dead agent must not keep the memory of the live ones.
+absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& targets) {
+  std::vector<std::string> failures;
+  std::vector<Target*> live;
+  for (Target& target : targets) {
+    const absl::Status status = target.Observe();
+    if (!status.ok()) failures.emplace_back(status.message());
+    if (status.ok() && !target.seen().syncs().empty()) live.push_back(&target);
+  }
+  const std::set<std::string> known = SyncsOf(targets);
+  pb::Configuration configuration;
+  configuration.set_merge(true);
+  for (const std::string& name : options.remove) {
+    if (known.contains(name)) {
+      configuration.add_remove(name);
+    } else if (failures.empty()) {
+      return SpecError("no agent has a sync ", Quoted(name), ".",
+                       Suggestion(name, {known.begin(), known.end()}));
+    }
+  }
+  for (Target* target : live) {
+    configuration.set_node(target->seen().node());
+    if (const absl::Status status = target->Configure(configuration, options.generation); !status.ok())
+      failures.emplace_back(status.message());
+  }
+  for (const std::string& name : configuration.remove()) std::cout << name << " deleted\n";
+  return failures.empty() ? absl::OkStatus() : Unavailable(Listed(failures));
 }
 
 }  // namespace
 
 absl::Status Configure(const ConfigureOptions& options) {
-  for (const std::string& agent : options.agents) RETURN_IF_ERROR(HostPort::Parse(agent).status());
-  const absl::StatusOr<nlohmann::json> specs = ReadSpecs(options.file);
-  if (!specs.ok()) return specs.status();
-
-  pb::Configuration configuration;
-  configuration.set_generation(options.generation != 0 ? options.generation
-                                                       : absl::ToUnixMicros(absl::Now()));
-  configuration.set_node(options.agents.front());
-  for (const auto& [name, spec] : specs->items()) {
-    pb::SyncConfiguration& sync = (*configuration.mutable_syncs())[name];
-    sync.set_spec(spec.dump());
-    sync.set_coordinator(options.agents.front());
-  }
-  RETURN_IF_ERROR(ParseSyncs(configuration).status());
-
+  const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kOperatorIdentity);
+  if (!credentials.ok()) return credentials.status();
+  std::vector<Target> targets;
   for (const std::string& agent : options.agents) {
-    configuration.set_node(agent);
-    grpc::ClientContext context;
-    SetDeadline(context, Clock::now() + kTimeout);
-    pb::Configured reply;
-    RETURN_IF_ERROR(
-        FromGrpc(pb::Agent::Stub(OpenChannel(agent)).Configure(&context, configuration, &reply), agent));
+    RETURN_IF_ERROR(HostPort::Parse(agent).status());
+    if (std::ranges::count(options.agents, agent) > 1) return SpecError("--agents repeats ", agent, ".");
+    targets.emplace_back(agent, *credentials);
   }
-  return absl::OkStatus();
+  if (targets.empty()) return SpecError("--agents names no agent.");
+  return options.remove.empty() ? Apply(options, targets) : Delete(options, targets);
 }
 
 }  // namespace weightsync

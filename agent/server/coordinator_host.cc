@@ -55,6 +55,11 @@ void CoordinatorHost::Detach(LinkId link) {
   coordinator_.Detach(link, Clock::now());
 }
 
+pb::Roster CoordinatorHost::Observe() {
+  absl::MutexLock lock(&mutex_);
+  return coordinator_.Observe(Clock::now(), unix_epoch_);
+}
+
 void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {
   absl::MutexLock lock(&mutex_);
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(coordinator_.committed()));

@@ -27,9 +27,12 @@ class CoordinatorHost {
   void Handle(LinkId link, const pb::Event& event);
   void Detach(LinkId link);
 
+  pb::Roster Observe();
   void Collect(const std::string& sync, Scrape& scrape);
 
  private:
+  // Read once, so that the times which it gives do not jitter.
+  const Time unix_epoch_ = Clock::now() - std::chrono::system_clock::now().time_since_epoch();
   absl::Mutex mutex_;
   std::map<LinkId, Queue<pb::Directive>*> links_ ABSL_GUARDED_BY(mutex_);
   LinkId last_link_ ABSL_GUARDED_BY(mutex_) = 0;

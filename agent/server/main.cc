@@ -1,17 +1,13 @@
-#include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
-
 #include <CLI/CLI.hpp>
 #include <iostream>
 
 #include "agent/server/commands.h"
+#include "common/log.h"
+#include "common/process.h"
 #include "common/protocol.h"
 
 namespace weightsync {
 namespace {
-
-constexpr int kFailed = 1;
-constexpr int kBadInput = 2;
 
 int Main(int argc, char** argv) {
   CLI::App app("The WeightSync node agent. When it is serving, it prints its addresses as one line of JSON.",
@@ -22,7 +18,16 @@ int Main(int argc, char** argv) {
   ServeOptions serve;
   std::string log_level = "info";
   app.add_option("--socket", serve.socket, "The Unix socket for this node's ranks");
-  app.add_option("--listen", serve.listen, "host:port for other agents. It is not authenticated");
+  app.add_option("--socket-mode", serve.socket_mode, "Its permissions, such as 0660. Default: by the umask");
+  app.add_option("--listen", serve.listen, "host:port for other agents and the operator");
+  CLI::Option* tls =
+      app.add_option("--tls-dir", serve.tls_dir, "A folder with tls.crt, tls.key and ca.crt, for mutual TLS");
+  app.add_flag("--plaintext", serve.plaintext,
+               "Listen beyond loopback without TLS, trusting the whole network")
+      ->excludes(tls);
+  app.add_option("--node-name", serve.node_name, "This Kubernetes node. Ranks must then prove their pod");
+  app.add_option("--service-account-dir", serve.service_account_dir,
+                 "A folder with token and ca.crt, for the API server");
   app.add_option("--metrics-listen", serve.metrics_listen, "host:port for /metrics, /healthz and /readyz");
   app.add_option("--state-dir", serve.state_dir,
                  "Keeps the configuration and version numbers across restarts");
@@ -35,27 +40,26 @@ int Main(int argc, char** argv) {
   app.add_option("--log-level", log_level)->check(CLI::IsMember({"info", "warning", "error"}));
 
   ConfigureOptions configure;
-  CLI::App* command = app.add_subcommand("configure", "Tell running agents all the syncs that they serve");
-  command->add_option("--agents", configure.agents, "Their addresses. The first one coordinates")
+  CLI::App* command = app.add_subcommand("configure", "Tell running agents which syncs they serve");
+  command->add_option("--agents", configure.agents, "Their addresses. The first one coordinates new syncs")
       ->delimiter(',')
       ->required();
-  command->add_option("-f,--file", configure.file,
-                      "A JSON object of specs by sync name; - is standard input");
+  CLI::Option* file = command->add_option("-f,--file", configure.file,
+                                          "A JSON object of specs by sync name; - is standard input");
+  command->add_flag("--merge", configure.merge, "Keep the syncs that the file leaves out");
+  command->add_option("--delete", configure.remove, "Only delete this sync")->excludes(file);
+  command->add_option("--tls-dir", configure.tls_dir,
+                      "A folder with the operator's tls.crt, tls.key and ca.crt");
   command->add_option("--generation", configure.generation,
                       "Agents refuse an older one. 0: the time in microseconds");
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadInput;
+    return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("weightsync-agent"));
-  spdlog::set_level(spdlog::level::from_str(log_level));
-
-  const absl::Status status = command->parsed() ? Configure(configure) : Serve(serve);
-  if (status.ok()) return 0;
-  std::cerr << status.message() << "\n";
-  return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
+  StartLogging("weightsync-agent", log_level);
+  return ExitCode(command->parsed() ? Configure(configure) : Serve(serve));
 }
 
 }  // namespace
@@ -66,6 +70,6 @@ int main(int argc, char** argv) {
     return weightsync::Main(argc, argv);
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
-    return weightsync::kFailed;
+    return 1;
   }
 }

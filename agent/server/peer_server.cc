@@ -10,10 +10,11 @@ namespace {
 
 class PeerServer final : public Endpoint, public pb::Agent::Service {
  public:
-  PeerServer(HostPort listen, Syncs& syncs) : bound_(std::move(listen)), syncs_(syncs) {
+  PeerServer(HostPort listen, Credentials credentials, Syncs& syncs)
+      : bound_(std::move(listen)), credentials_(std::move(credentials)), syncs_(syncs) {
     grpc::ServerBuilder builder;
     ConfigureServer(builder);
-    builder.AddListeningPort(bound_.ToString(), grpc::InsecureServerCredentials(), &bound_.port);
+    builder.AddListeningPort(bound_.ToString(), credentials_.Server(), &bound_.port);
     builder.RegisterService(this);
     server_ = builder.BuildAndStart();
   }
@@ -25,12 +26,26 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
   bool started() const { return server_ != nullptr; }
   std::string address() const override { return bound_.ToString(); }
 
-  grpc::Status Configure(grpc::ServerContext*, const pb::Configuration* request, pb::Configured*) override {
-    return ToGrpc(syncs_.Configure(*request));
+  grpc::Status Configure(grpc::ServerContext* context, const pb::Configuration* request,
+                         pb::Observation* response) override {
+    absl::Status status = credentials_.Require(*context, kOperatorIdentity, "configure an agent");
+    if (status.ok()) status = syncs_.Configure(*request);
+    if (status.ok()) *response = syncs_.Observe();
+    return ToGrpc(status);
+  }
+
+  grpc::Status Observe(grpc::ServerContext* context, const pb::ObserveRequest*,
+                       pb::Observation* response) override {
+    const absl::Status status = credentials_.Require(*context, kOperatorIdentity, "observe an agent");
+    if (status.ok()) *response = syncs_.Observe();
+    return ToGrpc(status);
   }
 
   grpc::Status Attend(grpc::ServerContext* context,
                       grpc::ServerReaderWriter<pb::Directive, pb::Event>* stream) override {
+    if (const absl::Status status = credentials_.Require(*context, kAgentIdentity, "join a sync");
+        !status.ok())
+      return ToGrpc(status);
     pb::Event first;
     if (!stream->Read(&first) || !first.has_hello())
       return ToGrpc(Unavailable("a link must begin with a hello."));
@@ -76,6 +91,9 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
  private:
   grpc::Status WithNode(const grpc::ServerContext& context, const std::string& sync,
                         const std::function<absl::Status(Node&, const Wait&)>& serve) {
+    if (const absl::Status status = credentials_.Require(context, kAgentIdentity, "read weights");
+        !status.ok())
+      return ToGrpc(status);
     const absl::StatusOr<std::shared_ptr<Node>> node = syncs_.FindNode(sync);
     if (!node.ok()) return ToGrpc(Unavailable(node.status().message()));
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
@@ -91,14 +109,16 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
   }
 
   HostPort bound_;
+  const Credentials credentials_;
   Syncs& syncs_;
   std::unique_ptr<grpc::Server> server_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, Syncs& syncs) {
-  auto server = std::make_unique<PeerServer>(listen, syncs);
+absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, const Credentials& credentials,
+                                                     Syncs& syncs) {
+  auto server = std::make_unique<PeerServer>(listen, credentials, syncs);
   if (!server->started()) return CannotListen(listen, "--listen");
   return server;
 }

@@ -2,13 +2,13 @@
 
 #include <spdlog/spdlog.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <atomic>
 #include <list>
 #include <thread>
 
-#include "agent/server/session.h"
 #include "common/interrupt.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -20,8 +20,11 @@ namespace fs = std::filesystem;
 
 class RankServer final : public Endpoint {
  public:
-  RankServer(fs::path path, Descriptor socket, const Syncs& syncs)
-      : path_(std::move(path)), socket_(std::move(socket)), syncs_(syncs), acceptor_([this] { Accept(); }) {}
+  RankServer(fs::path path, Descriptor socket, const Reception& reception)
+      : path_(std::move(path)),
+        socket_(std::move(socket)),
+        reception_(reception),
+        acceptor_([this] { Accept(); }) {}
 
   ~RankServer() override {
     unlink(path_.c_str());
@@ -61,7 +64,7 @@ class RankServer final : public Endpoint {
       Session& session = sessions_.emplace_back();
       session.channel = channel;
       session.thread = std::jthread([this, &session, channel = std::move(channel)] {
-        RunSession(channel, syncs_);
+        RunSession(channel, reception_);
         session.ended = true;
       });
     }
@@ -69,7 +72,7 @@ class RankServer final : public Endpoint {
 
   const fs::path path_;
   const Descriptor socket_;
-  const Syncs& syncs_;
+  const Reception reception_;
   Interrupt stop_;
   std::list<Session> sessions_;
   std::jthread acceptor_;
@@ -77,7 +80,8 @@ class RankServer final : public Endpoint {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, const Syncs& syncs) {
+absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, std::optional<mode_t> mode,
+                                                     const Reception& reception) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.empty() || path.native().size() >= sizeof(address.sun_path)) {
     return SpecError("--socket must have 1 to ", sizeof(address.sun_path) - 1, " bytes, and ", path.string(),
@@ -97,10 +101,10 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, const
   }
   Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!listener.valid() || bind(listener.get(), generic, sizeof(address)) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
+      (mode && chmod(path.c_str(), *mode) != 0) || listen(listener.get(), SOMAXCONN) != 0) {
     return Unavailable("cannot listen on ", path.string(), ": ", ErrnoText(errno), ".");
   }
-  return std::make_unique<RankServer>(path, std::move(listener), syncs);
+  return std::make_unique<RankServer>(path, std::move(listener), reception);
 }
 
 }  // namespace weightsync

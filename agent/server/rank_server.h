@@ -4,13 +4,14 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "agent/server/endpoint.h"
+#include "agent/server/session.h"
+#include "common/endpoint.h"
 
 namespace weightsync {
 
-class Syncs;
-
 // The Unix socket that ranks connect to. It replaces a dead agent's socket, and removes its own at the end.
-absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const std::filesystem::path& path, const Syncs& syncs);
+// Without a `mode`, the umask decides who may connect.
+absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const std::filesystem::path& path,
+                                                     std::optional<mode_t> mode, const Reception& reception);
 
 }  // namespace weightsync

@@ -56,6 +56,15 @@ absl::Status SavedState::Read() {
       pb::SyncConfiguration& sync = (*configuration_.mutable_syncs())[name];
       sync.set_spec(saved.at("spec").get<std::string>());
       sync.set_coordinator(saved.at("coordinator").get<std::string>());
+      sync.set_uid(saved.value("uid", ""));
+      sync.set_revision(saved.value("revision", int64_t{0}));
+      sync.set_running_spec(saved.value("runningSpec", ""));
+      const Json pods = saved.value("pods", Json::object());
+      for (const auto& [uid, pod] : pods.items()) {
+        pb::PodRoles& roles = (*sync.mutable_pods())[uid];
+        roles.set_trainer(pod.at("trainer").get<bool>());
+        for (const Json& group : pod.at("groups")) roles.add_groups(group.get<std::string>());
+      }
       versions_[name].seen = versions_[name].saved = saved.at("versionBound").get<uint64_t>();
     }
   } catch (const Json::exception& error) {
@@ -64,17 +73,20 @@ absl::Status SavedState::Read() {
   return absl::OkStatus();
 }
 
-absl::Status SavedState::Write(const pb::Configuration& configuration) const {
+absl::Status SavedState::Write(const pb::Configuration& configuration, const VersionsBySync& versions) const {
   if (file_.empty()) return absl::OkStatus();
   Json json = {{"format", kFormat},
                {"generation", configuration.generation()},
                {"node", configuration.node()},
                {"syncs", Json::object()}};
   for (const auto& [name, sync] : configuration.syncs()) {
-    const auto versions = versions_.find(name);
-    json["syncs"][name] = {{"spec", sync.spec()},
-                           {"coordinator", sync.coordinator()},
-                           {"versionBound", versions == versions_.end() ? 0 : versions->second.saved}};
+    Json& saved = json["syncs"][name] = {{"spec", sync.spec()},
+                                         {"coordinator", sync.coordinator()},
+                                         {"versionBound", versions.at(name).saved}};
+    if (!sync.running_spec().empty()) saved["runningSpec"] = sync.running_spec();
+    if (!sync.uid().empty()) saved.update({{"uid", sync.uid()}, {"revision", sync.revision()}});
+    for (const auto& [uid, roles] : sync.pods())
+      saved["pods"][uid] = {{"trainer", roles.trainer()}, {"groups", roles.groups()}};
   }
   return ReplaceFile(file_, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
@@ -86,9 +98,17 @@ pb::Configuration SavedState::configuration() const {
 
 absl::Status SavedState::Save(const pb::Configuration& configuration) {
   absl::MutexLock lock(&mutex_);
-  RETURN_IF_ERROR(Write(configuration));
+  VersionsBySync next;
+  for (const auto& [name, sync] : configuration.syncs()) {
+    const auto last = configuration_.syncs().find(name);
+    const bool same = last != configuration_.syncs().end() && last->second.uid() == sync.uid();
+    Versions& versions = next[name] = same ? versions_[name] : Versions();
+    versions.seen = std::max(versions.seen, sync.highest_version());
+    versions.saved = std::max(versions.saved, versions.seen);
+  }
+  RETURN_IF_ERROR(Write(configuration, next));
   configuration_ = configuration;
-  std::erase_if(versions_, [&](const auto& entry) { return !configuration.syncs().contains(entry.first); });
+  versions_ = std::move(next);
   return absl::OkStatus();
 }
 
@@ -106,7 +126,7 @@ void SavedState::Note(const std::string& sync, uint64_t version) {
   if (version <= versions.saved) return;
   versions.saved = version + kVersionsAhead;
   // A full disk must not stop training. The sync's other agents know the version too.
-  if (const absl::Status written = Write(configuration_); !written.ok())
+  if (const absl::Status written = Write(configuration_, versions_); !written.ok())
     spdlog::error("{}", std::string(written.message()));
 }
 

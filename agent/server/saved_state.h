@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "agent.pb.h"
 #include "agent/sync/node.h"
+#include "control.pb.h"
 
 namespace weightsync {
 
@@ -29,14 +29,15 @@ class SavedState final : public VersionRecord {
     uint64_t seen = 0;
     uint64_t saved = 0;
   };
+  using VersionsBySync = std::map<std::string, Versions>;
 
   absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Write(const pb::Configuration& configuration) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status Write(const pb::Configuration& configuration, const VersionsBySync& versions) const;
 
   std::filesystem::path file_;
   mutable absl::Mutex mutex_;
   pb::Configuration configuration_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Versions> versions_ ABSL_GUARDED_BY(mutex_);
+  VersionsBySync versions_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace weightsync

@@ -14,15 +14,25 @@ namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout(30);
 
-absl::StatusOr<pb::Join> Handshake(Channel& channel) {
+absl::StatusOr<pb::Join> Handshake(Channel& channel, const Reception& reception,
+                                   std::optional<PodIdentity>& pod) {
   const Time deadline = Clock::now() + kHandshakeTimeout;
-  absl::StatusOr<pb::ToAgent> message = channel.Receive(deadline);
+  // A client that has yet to prove its pod is given little memory.
+  absl::StatusOr<pb::ToAgent> message =
+      channel.Receive(deadline, reception.reviewer != nullptr ? kMaxHelloBytes : kMaxMessageBytes);
   if (!message.ok()) return message.status();
   if (!message->has_hello()) return Unavailable("the client's first message is not a hello.");
   if (const pb::Hello& hello = message->hello(); hello.protocol() != kProtocol) {
     return Unavailable("the client (release ", Quoted(hello.release().substr(0, 64)), ") speaks protocol ",
                        hello.protocol(), ", and the agent (release ", Quoted(kRelease), ") speaks protocol ",
                        kProtocol, ". Upgrade the older one.");
+  }
+  if (reception.reviewer != nullptr) {
+    absl::StatusOr<PodIdentity> reviewed = reception.reviewer->Review(message->hello().pod_token());
+    if (absl::IsInvalidArgument(reviewed.status()))
+      reception.counters.Count(kRefusedRanks, {{"reason", "token"}});
+    if (!reviewed.ok()) return reviewed.status();
+    pod = *std::move(reviewed);
   }
   pb::ToRank welcome;
   welcome.mutable_welcome()->set_protocol(kProtocol);
@@ -69,25 +79,53 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   return status;
 }
 
-absl::Status Serve(const std::shared_ptr<Channel>& channel, const Syncs& syncs) {
-  absl::StatusOr<pb::Join> join = Handshake(*channel);
-  if (!join.ok()) return join.status();
-  const absl::StatusOr<std::shared_ptr<Node>> node = syncs.FindNode(join->sync());
+absl::StatusOr<std::unique_ptr<Rank>> Admit(const std::shared_ptr<Channel>& channel,
+                                            const Reception& reception, const std::optional<PodIdentity>& pod,
+                                            pb::Join join, std::shared_ptr<Claim>& claim) {
+  join.clear_pod();
+  if (pod) {
+    absl::StatusOr<std::shared_ptr<Claim>> taken = reception.syncs.roles().Take(*pod, join);
+    if (absl::IsInvalidArgument(taken.status()))
+      reception.counters.Count(kRefusedRanks, {{"reason", "role"}});
+    if (!taken.ok()) return taken.status();
+    claim = *std::move(taken);
+  }
+  const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(join.sync());
   if (!node.ok()) return node.status();
-  const absl::StatusOr<std::unique_ptr<Rank>> rank = Rank::Join(*node, channel, *std::move(join));
+  return Rank::Join(*node, channel, std::move(join));
+}
+
+absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& reception) {
+  std::optional<PodIdentity> pod;
+  absl::StatusOr<pb::Join> join = Handshake(*channel, reception, pod);
+  if (!join.ok()) return join.status();
+  // A pod names a resource of its own namespace.
+  if (pod && join->sync().find('/') == std::string::npos)
+    join->set_sync(pod->name_space + "/" + join->sync());
+  const std::string sync = join->sync();
+  auto claim = std::make_shared<Claim>();
+  const absl::StatusOr<std::unique_ptr<Rank>> rank = Admit(channel, reception, pod, *std::move(join), claim);
+  // A stranger may not write in the status of another namespace's resource.
+  if (pod && sync.starts_with(pod->name_space + "/")) reception.syncs.NoteJoin(sync, rank.status());
   if (!rank.ok()) return rank.status();
 
   pb::ToRank joined;
   *joined.mutable_joined() = (*rank)->Greeting();
   channel->Send(joined, (*rank)->pump().window().descriptor());
-  const Interrupt::Watch closing((*node)->closing(), [&](const absl::Status&) { channel->StopReceiving(); });
+  // A call that is under way is told the cause. An idle client learns it when it next tries to join.
+  const auto end = [&](const absl::Status& cause) {
+    (*rank)->Evict(cause);
+    channel->StopReceiving();
+  };
+  const Interrupt::Watch closing((*rank)->closing(), end);
+  const Interrupt::Watch revoked(claim->revoked, end);
   return Converse(*channel, **rank);
 }
 
 }  // namespace
 
-void RunSession(const std::shared_ptr<Channel>& channel, const Syncs& syncs) {
-  const absl::Status status = Serve(channel, syncs);
+void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception) {
+  const absl::Status status = Serve(channel, reception);
   if (!absl::IsCancelled(status)) {
     spdlog::info("refused a client: {}", std::string(status.message()));
     channel->SendFailure(status);

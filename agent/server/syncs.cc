@@ -2,73 +2,68 @@
 
 #include <spdlog/spdlog.h>
 
+#include "agent/server/configuration.h"
 #include "common/protocol.h"
 #include "common/text.h"
 
 namespace weightsync {
 
-absl::StatusOr<std::map<std::string, Spec>> ParseSyncs(const pb::Configuration& configuration) {
-  std::map<std::string, Spec> specs;
-  for (const auto& [name, sync] : configuration.syncs()) {
-    if (name.empty() || name.size() > kMaxName)
-      return SpecError("a sync's name must have 1 to ", kMaxName, " bytes.");
-    absl::StatusOr<Spec> spec = ParseSpec(sync.spec());
-    const absl::Status status = spec.ok() ? CheckSupported(*spec) : spec.status();
-    if (!status.ok()) return Prefixed("sync " + Quoted(name), status);
-    if (sync.coordinator().empty() || configuration.node().empty()) {
-      return SpecError("sync ", Quoted(name), " needs the addresses of this node and of its coordinator.");
-    }
-    specs[name] = *std::move(spec);
-  }
-  return specs;
-}
-
 void Syncs::Sync::Close(const absl::Status& cause) const {
-  node->Close(cause);
+  if (node != nullptr) node->Close(cause);
   if (coordinator != nullptr) coordinator->Close();
 }
 
-absl::Status Syncs::Configure(const pb::Configuration& configuration) {
-  const absl::StatusOr<std::map<std::string, Spec>> specs = ParseSyncs(configuration);
-  if (!specs.ok()) return specs.status();
+absl::Status Syncs::Configure(const pb::Configuration& request) {
   std::vector<Sync> ended;  // Destroyed after the lock is released.
   absl::MutexLock lock(&mutex_);
   if (closed_) return Unavailable("it is shutting down.");
-  if (const uint64_t present = state_.configuration().generation(); configuration.generation() < present) {
-    return SpecError("configuration ", configuration.generation(), " is older than the agent's, ", present,
-                     ".");
-  }
-  RETURN_IF_ERROR(state_.Save(configuration));
-  configured_ = true;
+  absl::StatusOr<Resolved> resolved = Resolve(state_.configuration(), request);
+  if (!resolved.ok()) return resolved.status();
+  const pb::Configuration& next = resolved->configuration;
+  RETURN_IF_ERROR(state_.Save(next));
 
   std::erase_if(syncs_, [&](const auto& entry) {
     const auto& [name, sync] = entry;
-    const auto next = configuration.syncs().find(name);
-    const bool deleted = next == configuration.syncs().end();
-    if (!deleted && sync.node->address() == configuration.node() &&
-        sync.node->link().coordinator() == next->second.coordinator()) {
-      return false;
-    }
-    sync.Close(
-        Unavailable("sync ", Quoted(name), deleted ? " was deleted." : " has moved to another coordinator."));
-    services_.ledger.SetLimit(name, std::nullopt);
+    const auto found = next.syncs().find(name);
+    const bool deleted = found == next.syncs().end() || found->second.uid() != sync.state.uid();
+    if (!deleted && address_ == next.node()) return false;
+    sync.Close(Unavailable("sync ", Quoted(name),
+                           deleted ? " was deleted from this node." : " has moved to another address."));
+    services_.ledger.Forget(name);
     ended.push_back(sync);
     return true;
   });
-  for (const auto& [name, spec] : *specs) {
-    Sync& sync = syncs_[name];
-    if (sync.node == nullptr) {
-      const std::string& coordinator = configuration.syncs().at(name).coordinator();
-      if (coordinator == configuration.node()) sync.coordinator = std::make_shared<CoordinatorHost>(spec);
-      sync.node = std::make_shared<Node>(services_, name, configuration.node(), coordinator, spec);
-    } else {
-      sync.node->SetSpec(spec);
-      if (sync.coordinator != nullptr) sync.coordinator->SetSpec(spec);
-    }
+  generation_ = next.generation();
+  address_ = next.node();
+  for (const auto& [name, given] : next.syncs()) {
+    pb::SyncState& state = syncs_[name].state;
+    state.set_uid(given.uid());
+    state.set_revision(given.revision());
+    state.set_coordinator(given.coordinator());
+    state.set_refusal(resolved->refusals[name]);
+    state.set_needed(!given.pods().empty());
+    if (const auto spec = resolved->specs.find(name); spec != resolved->specs.end())
+      Run(name, spec->second, ended);
   }
-  spdlog::info("configured with {} at generation {}", Counted(std::ssize(syncs_), "sync"),
-               configuration.generation());
+  roles_.Set(next);
+  spdlog::info("configured with {} at generation {}", Counted(std::ssize(syncs_), "sync"), generation_);
   return absl::OkStatus();
+}
+
+void Syncs::Run(const std::string& name, const Spec& spec, std::vector<Sync>& ended) {
+  Sync& sync = syncs_[name];
+  const std::string& coordinator = sync.state.coordinator();
+  if (sync.coordinator != nullptr && coordinator != address_) {
+    sync.coordinator->Close();
+    ended.push_back({.coordinator = std::move(sync.coordinator)});
+  } else if (sync.coordinator != nullptr) {
+    sync.coordinator->SetSpec(spec);
+  } else if (coordinator == address_) {
+    sync.coordinator = std::make_shared<CoordinatorHost>(spec);
+  }
+  if (sync.node == nullptr) sync.node = std::make_shared<Node>(services_, name, address_, coordinator, spec);
+  sync.node->SetSpec(spec);
+  sync.node->link().SetCoordinator(coordinator);
 }
 
 void Syncs::Close() {
@@ -81,25 +76,54 @@ void Syncs::Close() {
 
 bool Syncs::ready() const {
   absl::MutexLock lock(&mutex_);
-  return configured_ && !closed_;
+  return !address_.empty() && !closed_;
 }
 
 absl::StatusOr<std::shared_ptr<Node>> Syncs::FindNode(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
-  if (const auto found = syncs_.find(sync); found != syncs_.end()) return found->second.node;
-  if (closed_ || !configured_)
+  if (const auto found = syncs_.find(sync); found != syncs_.end()) {
+    if (found->second.node != nullptr) return found->second.node;
+    return SpecError("sync ", Quoted(sync), ": ", found->second.state.refusal());
+  }
+  if (closed_ || address_.empty())
     return Unavailable(closed_ ? "the agent is shutting down." : "the agent has not been configured yet.");
+  // The names of resources are for their own namespaces to know.
   std::vector<std::string> names;
-  for (const auto& [name, known] : syncs_) names.push_back(Quoted(name));
-  return SpecError("the agent has no sync ", Quoted(sync.substr(0, kMaxName)), "; it has ",
-                   names.empty() ? "none" : Listed(names), ".");
+  for (const auto& [name, known] : syncs_) {
+    if (known.state.uid().empty()) names.push_back(Quoted(name));
+  }
+  return SpecError("the agent has no sync ", Quoted(Clipped(sync, kMaxSyncName)),
+                   names.size() < syncs_.size() ? "" : "; it has " + (names.empty() ? "none" : Listed(names)),
+                   ".");
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorHost>> Syncs::FindCoordinator(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
   const auto found = syncs_.find(sync);
   if (found != syncs_.end() && found->second.coordinator != nullptr) return found->second.coordinator;
-  return Unavailable("it does not coordinate sync ", Quoted(sync.substr(0, kMaxName)), ".");
+  return Unavailable("it does not coordinate sync ", Quoted(Clipped(sync, kMaxSyncName)), ".");
+}
+
+void Syncs::NoteJoin(const std::string& sync, const absl::Status& result) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = syncs_.find(sync); found != syncs_.end())
+    found->second.state.set_refused_join(std::string(result.message()));
+}
+
+// A coordinator may be busy planning, so it is asked without the lock.
+pb::Observation Syncs::Observe() const {
+  pb::Observation observation;
+  mutex_.Lock();
+  observation.set_generation(generation_);
+  observation.set_node(address_);
+  const std::map<std::string, Sync> syncs = syncs_;
+  mutex_.Unlock();
+  for (const auto& [name, sync] : syncs) {
+    pb::SyncState& state = (*observation.mutable_syncs())[name] = sync.state;
+    if (sync.node != nullptr) sync.node->Observe(state);
+    if (sync.coordinator != nullptr) *state.mutable_roster() = sync.coordinator->Observe();
+  }
+  return observation;
 }
 
 void Syncs::Collect(Scrape& scrape) const {
@@ -109,7 +133,7 @@ void Syncs::Collect(Scrape& scrape) const {
   for (const auto& [name, sync] : syncs) {
     // The coordinator goes first: it knows of all a replica's ranks, and the node only of its own.
     if (sync.coordinator != nullptr) sync.coordinator->Collect(name, scrape);
-    sync.node->Collect(scrape);
+    if (sync.node != nullptr) sync.node->Collect(scrape);
   }
 }
 

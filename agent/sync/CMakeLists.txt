@@ -1,5 +1,6 @@
 add_library(agent_coordinator
-  coordinator/admission.cc coordinator/board.cc coordinator/coordinator.cc coordinator/replica.cc
+  coordinator/admission.cc coordinator/board.cc coordinator/checks.cc coordinator/coordinator.cc coordinator/roster.cc
+ coordinator/replica.cc
   coordinator/team.cc coordinator/trainer.cc)
 target_link_libraries(agent_coordinator PUBLIC agent_plan)
 target_compile_options(agent_coordinator PRIVATE ${cold_code})

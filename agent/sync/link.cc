@@ -6,16 +6,40 @@ namespace weightsync {
 namespace {
 
 constexpr std::chrono::milliseconds kReconnectDelay(100);
+constexpr std::chrono::milliseconds kLongestReconnectDelay(500);
 
 }  // namespace
 
-Link::Link(Transport& transport, Options options) : transport_(transport), options_(std::move(options)) {
+Link::Link(Transport& transport, std::string coordinator, Options options)
+    : transport_(transport), options_(std::move(options)), coordinator_(std::move(coordinator)) {
   absl::MutexLock lock(&mutex_);
   Rewind();
   thread_ = std::jthread([this] { Run(); });
 }
 
 Link::~Link() { stop_.Raise(absl::CancelledError()); }
+
+std::string Link::coordinator() const {
+  absl::MutexLock lock(&mutex_);
+  return coordinator_;
+}
+
+void Link::SetCoordinator(const std::string& address) {
+  absl::MutexLock lock(&mutex_);
+  if (std::exchange(coordinator_, address) == address) return;
+  hang_up_->Raise(Unavailable("it has moved to ", address, "."));
+  if (down_since_) down_since_ = Clock::now();
+}
+
+absl::Status Link::DownSince(Time time) const {
+  absl::MutexLock lock(&mutex_);
+  return down_since_ && *down_since_ <= time ? Silence() : absl::OkStatus();
+}
+
+absl::Status Link::Silence() const {
+  return last_failure_.ok() ? Timeout("the coordinator at ", coordinator_, " did not answer.")
+                            : last_failure_;
+}
 
 void Link::Rewind() {
   events_ = std::make_shared<Queue<pb::Event>>();
@@ -36,21 +60,31 @@ void Link::PushJoin(uint64_t member, const Entry& entry) {
 }
 
 void Link::Run() {
+  Duration delay = kReconnectDelay;
   do {
     mutex_.Lock();
     const std::shared_ptr<Queue<pb::Event>> events = events_;
+    const std::shared_ptr<Interrupt> hang_up = hang_up_ = std::make_shared<Interrupt>();
+    const std::string coordinator = coordinator_;
     mutex_.Unlock();
+    const Interrupt::Watch watch(stop_, [&](const absl::Status& cause) { hang_up->Raise(cause); });
     const absl::Status failure = transport_.Attend(
-        options_.coordinator, *events, [this](pb::Directive&& directive) { Route(std::move(directive)); },
-        stop_);
+        coordinator, *events, [this](pb::Directive&& directive) { Route(std::move(directive)); }, *hang_up);
     absl::MutexLock lock(&mutex_);
+    delay = down_since_ ? std::min<Duration>(delay * 5 / 4, kLongestReconnectDelay) : kReconnectDelay;
+    down_since_ = down_since_.value_or(Clock::now());
     last_failure_ = Unavailable("the coordinator cannot be reached: ", failure.message());
     for (auto& [member, entry] : members_) entry.exchange->Fail(last_failure_);
     Rewind();
-  } while (stop_.Sleep(kReconnectDelay));
+  } while (stop_.Sleep(delay));
 }
 
 void Link::Route(pb::Directive&& directive) {
+  {
+    absl::MutexLock lock(&mutex_);
+    down_since_.reset();
+    last_failure_ = absl::OkStatus();
+  }
   if (directive.member() == 0) return options_.on_directive(directive);
   if (directive.has_evict()) return Evict(directive.member(), FromFailure(directive.evict()));
   absl::MutexLock lock(&mutex_);
@@ -77,8 +111,7 @@ absl::Status Link::Join(uint64_t member, const pb::Join& join, Time deadline, In
   PushJoin(member, entry);
   if (AwaitUntil(mutex_, deadline, [&] { return entry.admitted || !entry.evicted.ok(); }))
     return entry.evicted;
-  return last_failure_.ok() ? Timeout("the coordinator at ", options_.coordinator, " did not answer.")
-                            : last_failure_;
+  return Silence();
 }
 
 void Link::Leave(uint64_t member) {

@@ -30,16 +30,19 @@ struct Exchange {
 class Link {
  public:
   struct Options {
-    std::string coordinator;
     std::function<pb::NodeHello()> hello;
     // Gets the directives that are for the node itself, in order, on the link's thread.
     std::function<void(const pb::Directive&)> on_directive;
   };
 
-  Link(Transport& transport, Options options);
+  Link(Transport& transport, std::string coordinator, Options options);
   ~Link();
 
-  const std::string& coordinator() const { return options_.coordinator; }
+  std::string coordinator() const;
+  // To the members, a move is the same as the coordinator's restart.
+  void SetCoordinator(const std::string& address);
+  // Why the coordinator has not been heard from since `time`, if it has not.
+  absl::Status DownSince(Time time) const;
 
   // Waits until the coordinator has admitted the member. Whatever the result, call Leave afterwards.
   // `on_superseded` must not use the link.
@@ -65,11 +68,16 @@ class Link {
   // Starts the queue of events for the next connection.
   void Rewind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PushJoin(uint64_t member, const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Route(pb::Directive&& directive);
 
   Transport& transport_;
   const Options options_;
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
+  std::string coordinator_ ABSL_GUARDED_BY(mutex_);
+  // Ends the present connection.
+  std::shared_ptr<Interrupt> hang_up_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Interrupt>();
+  std::optional<Time> down_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   std::map<uint64_t, Entry> members_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Queue<pb::Event>> events_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);

@@ -38,16 +38,16 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
       inbox_(account_),
       sink_context_{sync, address, services.kernels, inbox_,
                     [this](const std::string& peer) { return Dial(peer); }},
-      link_(services.transport, {coordinator,
-                                 [this] {
-                                   pb::NodeHello hello;
-                                   hello.set_protocol(kProtocol);
-                                   hello.set_sync(account_.sync);
-                                   hello.set_node(sink_context_.node);
-                                   hello.set_highest_version(services_.versions.Highest(account_.sync));
-                                   return hello;
-                                 },
-                                 [this](const pb::Directive& directive) { OnDirective(directive); }}) {
+      link_(services.transport, coordinator,
+            {[this] {
+               pb::NodeHello hello;
+               hello.set_protocol(kProtocol);
+               hello.set_sync(account_.sync);
+               hello.set_node(sink_context_.node);
+               hello.set_highest_version(services_.versions.Highest(account_.sync));
+               return hello;
+             },
+             [this](const pb::Directive& directive) { OnDirective(directive); }}) {
   SetSpec(spec);
 }
 
@@ -78,7 +78,8 @@ void Node::OnDirective(const pb::Directive& directive) {
     source_.Open(directive.open());
   } else if (directive.has_retain()) {
     services_.versions.Note(account_.sync, directive.retain().committed());
-    committed_ = directive.retain().committed();
+    if (committed_.exchange(directive.retain().committed()) != directive.retain().committed())
+      services_.ledger.AgeRefusal(account_.sync);
     source_.Retain(directive.retain());
   } else if (directive.has_release()) {
     source_.Release();
@@ -99,6 +100,17 @@ void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing)
   if (standing) standings_[member] = *standing;
 }
 
+void Node::Observe(pb::SyncState& state) const {
+  // A link is down for a moment whenever this node is configured before its coordinator.
+  constexpr std::chrono::seconds kLinkGrace(3);
+  const Ledger& ledger = account_.ledger;
+  for (Tag tag : kTags) state.set_host_memory(state.host_memory() + ledger.Held(account_.sync, tag));
+  state.set_host_memory_limit(ledger.Limit(account_.sync));
+  state.set_pressure(ledger.Refusal(account_.sync));
+  state.set_link_failure(std::string(link_.DownSince(Clock::now() - kLinkGrace).message()));
+  if (source_.needed()) state.set_needed(true);
+}
+
 void Node::Collect(Scrape& scrape) const {
   const std::string& sync = account_.sync;
   for (Tag tag : kTags) {
@@ -107,7 +119,7 @@ void Node::Collect(Scrape& scrape) const {
   }
   scrape.Add(metric::kHostMemoryLimit, {{"sync", sync}}, static_cast<double>(account_.ledger.Limit(sync)));
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(committed_));
-  stats_.Collect(sync, scrape);
+  stats_.Collect({{"sync", sync}}, scrape);
 
   std::map<std::pair<std::string, std::string>, Standing> replicas;
   absl::MutexLock lock(&mutex_);

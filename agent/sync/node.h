@@ -12,6 +12,7 @@
 #include "agent/sync/source.h"
 #include "agent/sync/stats.h"
 #include "common/spec.h"
+#include "control.pb.h"
 
 namespace weightsync {
 
@@ -51,6 +52,8 @@ class Node {
   // What an engine rank on this node holds, for the metrics; nothing once it has left.
   void SetStanding(uint64_t member, const std::optional<Standing>& standing);
   void Collect(Scrape& scrape) const;
+  // Adds what the node knows.
+  void Observe(pb::SyncState& state) const;
 
   ThreadPool& pool() { return services_.pool; }
   Stats& stats() { return stats_; }

@@ -218,9 +218,9 @@ absl::Status Rank::RunRound(const pb::Round& round, bool& paused, const Wait& wa
     RETURN_IF_ERROR(RunHook(pb::Hook::BEFORE_UPDATE, wait));
     tally.stopwatch.Lap("before_update");
   }
-  const absl::StatusOr<pb::Done> done =
-      sink_.Run(round, spec_->on_failure == Spec::OnFailure::kHalt, wait, tally);
+  absl::StatusOr<pb::Done> done = sink_.Run(round, wait, tally);
   if (!done.ok()) return done.status();
+  done->set_repaired(tally.first_repaired);
   SendDone(*done);
   return absl::OkStatus();
 }

@@ -22,6 +22,10 @@ class Rank {
   // Sends the client its report or its failure. False if the connection cannot be used again.
   bool Answer(const pb::Call& call);
 
+  // Fails its present call and all later ones.
+  void Evict(const absl::Status& cause) { node_->link().Evict(id_, cause); }
+  // Raised when its sync ends on this node.
+  Interrupt& closing() { return node_->closing(); }
   // The client is gone.
   void Abandon(const absl::Status& cause);
   void StopServing() { stops_.Push(true); }

@@ -27,7 +27,7 @@ void CountFallback(Stats& stats, const char* reason) {
 
 pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
                          Stats& stats) {
-  pb::Report report = Begin(outcome, stopwatch, published.wire_bytes);
+  pb::Report report = Begin(outcome, stopwatch, published.done.wire_bytes());
   report.set_mode(outcome.delta() ? "delta" : "full");
   report.set_elements(published.elements);
   if (outcome.delta() && published.done.undiffed() == 0) report.set_changed(published.changed);

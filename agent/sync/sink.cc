@@ -59,11 +59,11 @@ std::string Sink::NameOf(const Entry& entry) const {
   return port_.layout->shards[entry.region.shard].name + ToString(entry.piece.box);
 }
 
-absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, bool halt, const Wait& wait, Tally& tally) {
+absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Wait& wait, Tally& tally) {
   if (round.has_plan()) RETURN_IF_ERROR(Replan(round.plan(), round.plan_key()));
   // Under another plan, every piece could verify while the engine held something else.
   if (plan_key_ != round.plan_key()) return Unavailable(port_.name, " was not sent its plan.");
-  Job job{round, halt, wait, tally};
+  Job job{round, wait, tally};
   RETURN_IF_ERROR(Describe(job));
   if (!job.done.missing().empty()) return job.done;
   RETURN_IF_ERROR(CheckTwins());
@@ -263,7 +263,7 @@ absl::StatusOr<std::vector<size_t>> Sink::FindDamage(const Job& job) {
     entries_[i].damaged = verifier_.held(i) != entries_[i].target;
     if (entries_[i].damaged) damaged.push_back(i);
   }
-  if (damaged.empty() || !job.halt) return damaged;
+  if (damaged.empty() || !job.round.halt()) return damaged;
   return CheckError(port_.name, " does not hold version ", job.round.version(), " in ",
                     Counted(std::ssize(damaged), "piece"), ", the first being ",
                     NameOf(entries_[damaged.front()]), ", and spec.checker.onFailure is Halt.");

@@ -52,8 +52,7 @@ class Sink {
   // The round on `version` has succeeded on every rank.
   void Reached(uint64_t version) { context_.inbox.Follow(member_, needs_, version); }
 
-  // With `halt`, a piece that fails verification is an error and is not repaired.
-  absl::StatusOr<pb::Done> Run(const pb::Round& round, bool halt, const Wait& wait, Tally& tally);
+  absl::StatusOr<pb::Done> Run(const pb::Round& round, const Wait& wait, Tally& tally);
 
   int64_t elements() const;
 
@@ -72,7 +71,6 @@ class Sink {
   // The arguments of one Run.
   struct Job {
     const pb::Round& round;
-    bool halt;
     const Wait& wait;
     Tally& tally;
     pb::Done done;

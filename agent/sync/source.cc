@@ -20,6 +20,7 @@ struct Source::Totals {
 
 void Source::Open(const pb::OpenVersion& open) {
   writable_ = opened_ = open.version();
+  needed_ = true;
   {
     absl::MutexLock lock(&mutex_);
     attempt_ = Attempt();  // Its blocks may be the last hold on memory that the new plan needs.
@@ -56,11 +57,13 @@ void Source::Retain(const pb::Retain& retain) {
 
   // The second case is a trainer that has moved to other nodes.
   const bool superseded = committed_ > opened_ && retain.floor() >= committed_;
+  if (superseded) needed_ = false;
   if (idle && retain.delivered() && (holdings_.store.tag() == Tag::kStaging || superseded))
     holdings_.store.Release();
 }
 
 void Source::Release() {
+  needed_ = false;
   holdings_.store.Release();
   holdings_.deltas.DropThrough(UINT64_MAX);
   holdings_.journal.Trim(UINT64_MAX, {});
@@ -92,7 +95,7 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   published.done.set_diffed(published.elements - totals.undiffed);
   published.done.set_undiffed(totals.undiffed);
   published.changed = totals.changed;
-  published.wire_bytes = totals.wire_bytes;
+  published.done.set_wire_bytes(totals.wire_bytes);
   absl::MutexLock lock(&totals.mutex);
   published.refusal = std::string(totals.refusal.message());
   return published;

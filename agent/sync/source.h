@@ -27,7 +27,6 @@ struct Published {
   pb::Done done;
   int64_t elements = 0;
   int64_t changed = 0;
-  int64_t wire_bytes = 0;
   // Why some delta could not be kept, if one could not.
   std::string refusal;
 };
@@ -41,6 +40,8 @@ class Source {
   void Open(const pb::OpenVersion& open);
   void Retain(const pb::Retain& retain);
   void Release();
+  // Whether a replica may still read some version from this node. From any thread.
+  bool needed() const { return needed_; }
 
   absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, const Wait& wait);
 
@@ -65,6 +66,7 @@ class Source {
   const Kernels& kernels_;
   uint64_t committed_ = 0;
   uint64_t opened_ = 0;
+  std::atomic<bool> needed_ = false;
   absl::Status plan_status_;
   // The version that may write to the store. An aborted attempt's stragglers may not.
   std::atomic<uint64_t> writable_ = 0;

@@ -18,11 +18,6 @@ Stats::Stats() {
   Count(metric::kRepairs, {}, 0);
 }
 
-void Stats::Count(const Metric& metric, const Labels& labels, double amount) {
-  absl::MutexLock lock(&mutex_);
-  counters_[{&metric, labels}] += amount;
-}
-
 void Stats::CountTransfer(const char* direction, bool delta, double bytes) {
   Count(metric::kTransferBytes,
         {{"direction", direction}, {"mode", delta ? "delta" : "full"}, {"transport", "host"}}, bytes);
@@ -39,15 +34,6 @@ ParcelHandler Stats::Metered(const char* direction, ParcelHandler handler) {
     }
     return handler(std::move(parcel));
   };
-}
-
-void Stats::Collect(const std::string& sync, Scrape& scrape) const {
-  absl::MutexLock lock(&mutex_);
-  for (const auto& [key, value] : counters_) {
-    Labels labels = {{"sync", sync}};
-    labels.insert(labels.end(), key.second.begin(), key.second.end());
-    scrape.Add(*key.first, labels, value);
-  }
 }
 
 }  // namespace weightsync

@@ -1,11 +1,7 @@
 #pragma once
 
-#include <map>
-#include <memory>
 #include <string>
-#include <utility>
 
-#include "absl/synchronization/mutex.h"
 #include "agent/transport/transport.h"
 #include "common/metrics.h"
 
@@ -13,9 +9,6 @@ namespace weightsync {
 
 // docs/reference.md lists these, and a test holds it to that.
 namespace metric {
-
-inline constexpr auto kGauge = prometheus::MetricType::Gauge;
-inline constexpr auto kCounter = prometheus::MetricType::Counter;
 
 inline constexpr Metric kHostMemory{"weightsync_host_memory_bytes", kGauge,
                                     "Host memory that the ledger has granted."};
@@ -50,20 +43,15 @@ struct Standing {
 void CollectStanding(const std::string& sync, const Standing& standing, Scrape& scrape);
 
 // One sync's counters on one node. Thread-safe.
-class Stats {
+class Stats : public Counters {
  public:
   Stats();
 
-  void Count(const Metric& metric, const Labels& labels, double amount = 1);
   // Wraps a handler of parcels that cross the network. `direction` is "sent" or "received".
   ParcelHandler Metered(const char* direction, ParcelHandler handler);
-  void Collect(const std::string& sync, Scrape& scrape) const;
 
  private:
   void CountTransfer(const char* direction, bool delta, double bytes);
-
-  mutable absl::Mutex mutex_;
-  std::map<std::pair<const Metric*, Labels>, double> counters_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace weightsync

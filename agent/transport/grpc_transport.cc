@@ -45,7 +45,8 @@ class Rpc {
 
 class GrpcPeer final : public Supplier {
  public:
-  explicit GrpcPeer(const std::string& address) : address_(address), stub_(OpenChannel(address)) {}
+  GrpcPeer(const std::string& address, const Credentials& credentials)
+      : address_(address), stub_(OpenChannel(address, credentials)) {}
 
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
     Rpc rpc(address_, wait);
@@ -82,6 +83,8 @@ class GrpcPeer final : public Supplier {
 
 class GrpcTransport final : public Transport {
  public:
+  explicit GrpcTransport(Credentials credentials) : credentials_(std::move(credentials)) {}
+
   std::shared_ptr<Supplier> Dial(const std::string& address) override { return Peer(address); }
 
   absl::Status Attend(const std::string& address, Queue<pb::Event>& events,
@@ -95,16 +98,19 @@ class GrpcTransport final : public Transport {
     absl::MutexLock lock(&mutex_);
     std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
     std::shared_ptr<GrpcPeer> peer = peers_[address].lock();
-    if (peer == nullptr) peers_[address] = peer = std::make_shared<GrpcPeer>(address);
+    if (peer == nullptr) peers_[address] = peer = std::make_shared<GrpcPeer>(address, credentials_);
     return peer;
   }
 
+  const Credentials credentials_;
   absl::Mutex mutex_;
   std::map<std::string, std::weak_ptr<GrpcPeer>> peers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> CreateGrpcTransport() { return std::make_unique<GrpcTransport>(); }
+std::unique_ptr<Transport> CreateGrpcTransport(const Credentials& credentials) {
+  return std::make_unique<GrpcTransport>(credentials);
+}
 
 }  // namespace weightsync

@@ -3,9 +3,10 @@
 #include <memory>
 
 #include "agent/transport/transport.h"
+#include "common/credentials.h"
 
 namespace weightsync {
 
-std::unique_ptr<Transport> CreateGrpcTransport();
+std::unique_ptr<Transport> CreateGrpcTransport(const Credentials& credentials);
 
 }  // namespace weightsync

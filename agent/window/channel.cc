@@ -92,13 +92,13 @@ absl::Status Channel::Fill(size_t bytes, Time deadline) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<pb::ToAgent> Channel::Receive(Time deadline) {
+absl::StatusOr<pb::ToAgent> Channel::Receive(Time deadline, int64_t max_bytes) {
   RETURN_IF_ERROR(Fill(kPrefix, deadline));
   uint32_t length = 0;
   std::memcpy(&length, received_.data(), kPrefix);
-  if (length > kMaxMessageBytes) {
+  if (length > max_bytes) {
     return Unavailable("a message from the client is oversized: it has ", HumanBytes(length),
-                       ", and the limit is ", HumanBytes(kMaxMessageBytes), ".");
+                       ", and the limit is ", HumanBytes(max_bytes), ".");
   }
   RETURN_IF_ERROR(Fill(kPrefix + length, deadline));
   RETURN_IF_ERROR(CheckShardCount(std::string_view(received_).substr(kPrefix, length)));

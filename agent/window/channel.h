@@ -6,6 +6,7 @@
 #include "absl/synchronization/mutex.h"
 #include "agent/window/descriptor.h"
 #include "common/clock.h"
+#include "common/protocol.h"
 #include "window.pb.h"
 
 namespace weightsync {
@@ -17,7 +18,7 @@ class Channel {
 
   // Fails with kCancelled if the rank closed the socket between messages. A message that has begun
   // must go on arriving, whatever the deadline.
-  absl::StatusOr<pb::ToAgent> Receive(Time deadline = Time::max());
+  absl::StatusOr<pb::ToAgent> Receive(Time deadline = Time::max(), int64_t max_bytes = kMaxMessageBytes);
 
   // Sends `descriptor` along, if there is one. A failed send ends the connection.
   void Send(const pb::ToRank& message, int descriptor = -1);

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.pod_token import pod_token
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
@@ -64,7 +65,7 @@ class Connection:
 
     def join(self, join: pb.Join, release: str) -> tuple[pb.Joined, int]:
         """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
-        self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release)))
+        self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release, pod_token=pod_token())))
         welcome = self._expect("welcome").welcome
         if welcome.protocol != PROTOCOL:
             raise errors.Unavailable(

@@ -23,9 +23,12 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
   if (join.seen() > kMaxVersion) return SpecError("version ", join.seen(), " is impossible.");
   if (join.role() == pb::Join::TRAINER) {
     // A plain module may be what DDP or Megatron wraps, but FSDP2 would show in it.
-    const bool unknown = join.strategy().empty() || (join.strategy() == "plain" && spec.strategy != "fsdp2");
-    if (spec.strategy.empty() || unknown || join.strategy() == spec.strategy) return absl::OkStatus();
-    return SpecError("spec.trainer.strategy is ", spec.strategy, ", and ", RankName(join), " gave a ",
+    const bool implied = spec.strategy.empty() && spec.backend == Spec::Backend::kVerl;
+    const std::string strategy = implied ? "fsdp2" : spec.strategy;
+    const bool unknown = join.strategy().empty() || (join.strategy() == "plain" && strategy != "fsdp2");
+    if (strategy.empty() || unknown || join.strategy() == strategy) return absl::OkStatus();
+    return SpecError(implied ? "verl is supported with FSDP2 only" : "spec.trainer.strategy is " + strategy,
+                     ", and ", RankName(join), " gave a ",
                      absl::CHexEscape(join.strategy().substr(0, kMaxName)), " module.");
   }
   if (join.replica().size() > kMaxName || join.group().size() > kMaxName) {

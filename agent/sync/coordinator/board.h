@@ -50,6 +50,8 @@ struct Commit {
   std::string reason;
   std::shared_ptr<Plans> plans;
   std::vector<std::string> nodes;  // By trainer rank.
+  int64_t wire_bytes = 0;
+  Time at;
 
   pb::Outcome ToOutcome() const;
 };

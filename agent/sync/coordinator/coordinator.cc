@@ -72,7 +72,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   if (join.role() != pb::Join::TRAINER) {
     const std::pair key(join.group(), join.replica());
     seat.replica =
-        &replicas_.try_emplace(key, key.first, key.second, board_.committed(), post_).first->second;
+        &replicas_.try_emplace(key, key.first, key.second, board_.committed(), checks_, post_).first->second;
   }
   Team& team = TeamOf(seat);
   const std::vector<const Member*> rivals = team.Rivals(join.rank(), join.world_size());
@@ -94,6 +94,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   team.Add({.id = id,
             .link = link,
             .node = nodes_[link].address,
+            .pod = join.pod(),
             .token = join.token(),
             .rank = join.rank(),
             .layout = std::make_shared<Layout>(*std::move(layout)),
@@ -159,6 +160,7 @@ void Coordinator::Advance(Time now) {
   SendRetain();
   trainer_.Advance(now);
   advance_replicas();
+  checks_.Advance(now);
   ReleaseIfDeserted(now);
   SendRetain();
 }

@@ -28,6 +28,8 @@ class Coordinator {
   // Enforces deadlines; call it often.
   void Advance(Time now);
 
+  // `unix_epoch` is when 1970 began, on the clock that the other times are of.
+  pb::Roster Observe(Time now, Time unix_epoch);
   uint64_t committed() const { return board_.committed(); }
   const Replicas& replicas() const { return replicas_; }
 
@@ -51,6 +53,7 @@ class Coordinator {
 
   const Post post_;
   Board board_;
+  Checks checks_;
   Replicas replicas_;
   Trainer trainer_;
   std::map<LinkId, Node> nodes_;

@@ -5,9 +5,11 @@
 
 namespace weightsync {
 
-Replica::Replica(const std::string& group, const std::string& name, uint64_t committed, const Post& post)
+Replica::Replica(const std::string& group, const std::string& name, uint64_t committed, Checks& checks,
+                 const Post& post)
     : group_(group),
       name_(name),
+      checks_(checks),
       team_("replica " + Quoted(group + "/" + name), pb::Call::UPDATE, post),
       floor_(committed) {}
 
@@ -24,6 +26,16 @@ bool Replica::Awaits(uint64_t version) const {
          (state_ == State::kIdle && team_.all_called() && least_version() <= version);
 }
 
+bool Replica::BehindFor(Duration duration, Time now) const {
+  return behind_since_ && now - *behind_since_ >= duration &&
+         (state_ == State::kIdle || state_ == State::kStalled);
+}
+
+void Replica::RecordCheck(pb::LastCheck::Result result, const std::string& message) {
+  check_failed_ = result == pb::LastCheck::FAILED;
+  checks_.Record(group_ + "/" + name_, commit_.version, result, message);
+}
+
 void Replica::Invalidate() {
   held_ = 0;
   ready_ = false;
@@ -33,11 +45,13 @@ void Replica::Abort(const absl::Status& cause) {
   if (state_ == State::kIdle) return;
   state_ = State::kIdle;
   failed_ = true;
+  if (absl::IsDataLoss(cause)) RecordCheck(pb::LastCheck::FAILED, std::string(cause.message()));
   Invalidate();
   team_.FailAll(cause);
 }
 
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
+  if (held_ < board.committed()) behind_since_ = behind_since_.value_or(now);
   if (state_ == State::kIdle) return Gather(board, trainer, now);
   if (state_ != State::kStalled && team_.all_done()) Conclude(board);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
@@ -75,6 +89,8 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     const int64_t every = board.spec.verify_every;
     verify_ = every != 0 && (++updates_ % every == 0 || failed_);
     write_ = false;
+    halt_ = board.spec.on_failure == Spec::OnFailure::kHalt;
+    repaired_.clear();
     deadline_ = now + board.spec.timeout;
     Begin(board, *commit);
   } else if (least == 0) {
@@ -105,6 +121,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_plan_key(key);
     round.set_write(write_);
     round.set_verify(verify_);
+    round.set_halt(halt_);
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
     team_.Tell(member, std::move(directive));
   }
@@ -116,6 +133,7 @@ void Replica::Conclude(const Board& board) {
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     dirty |= member.done->dirty();
+    if (repaired_.empty()) repaired_ = member.done->repaired();
     if (!member.done->missing().empty()) {
       missing_ = member.done->missing();
       state_ = State::kStalled;
@@ -138,6 +156,12 @@ void Replica::Succeed() {
   ready_ = true;
   failed_ = false;
   overdue_ = false;
+  behind_since_.reset();
+  if (!repaired_.empty()) {
+    RecordCheck(pb::LastCheck::REPAIRED, repaired_ + " failed verification, and was sent again.");
+  } else if (verify_) {
+    RecordCheck(pb::LastCheck::PASSED, "");
+  }
   team_.AnswerAll(commit_.ToOutcome());
 }
 

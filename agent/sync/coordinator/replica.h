@@ -3,6 +3,7 @@
 #include <string>
 
 #include "agent/sync/coordinator/board.h"
+#include "agent/sync/coordinator/checks.h"
 #include "agent/sync/coordinator/team.h"
 
 namespace weightsync {
@@ -20,7 +21,8 @@ namespace weightsync {
 // A failure, a lost rank or a deadline leads from any state to Idle, and fails the call on every rank.
 class Replica {
  public:
-  Replica(const std::string& group, const std::string& name, uint64_t committed, const Post& post);
+  Replica(const std::string& group, const std::string& name, uint64_t committed, Checks& checks,
+          const Post& post);
 
   const std::string& group() const { return group_; }
   const std::string& name() const { return name_; }
@@ -30,6 +32,10 @@ class Replica {
   // The version of its last round that succeeded, or zero if its memory has been in doubt since.
   uint64_t held() const { return held_; }
   bool ready() const { return ready_; }
+  // Whether it has lacked a committed version for that long, and is not taking one now.
+  bool BehindFor(Duration duration, Time now) const;
+  // It failed verification, and has not passed since.
+  bool check_failed() const { return check_failed_; }
   // The deltas after this version may be of use to it.
   uint64_t floor() const { return floor_; }
   // The version that it is reading, or zero.
@@ -56,11 +62,15 @@ class Replica {
   void Begin(const Board& board, const Commit& commit);
   void Conclude(const Board& board);
   void Succeed();
+  void RecordCheck(pb::LastCheck::Result result, const std::string& message);
 
   std::string group_;
   std::string name_;
+  Checks& checks_;
   Team team_;
   uint64_t held_ = 0;
+  std::optional<Time> behind_since_;
+  bool check_failed_ = false;
   uint64_t floor_;
   bool ready_ = false;
   bool overdue_ = false;
@@ -74,7 +84,9 @@ class Replica {
   uint64_t supply_ = 0;
   bool write_ = false;
   bool verify_ = false;
+  bool halt_ = false;
   std::string missing_;
+  std::string repaired_;
 };
 
 }  // namespace weightsync

@@ -32,6 +32,7 @@ std::vector<const Member*> Team::Rivals(uint32_t rank, uint32_t world_size) cons
 }
 
 void Team::Add(Member member, uint32_t world_size) {
+  if (members_.empty()) failure_.clear();
   world_size_ = world_size;
   members_.emplace(member.rank, std::move(member));
 }
@@ -76,21 +77,23 @@ bool Team::all_done() const {
 
 std::string Team::Awaited(const char* call) const {
   if (members_.empty()) return absl::StrCat("no rank of ", name_, " has joined");
-  std::vector<std::string> absent;
   std::vector<std::string> idle;
-  for (uint32_t rank = 0; rank < world_size_; ++rank) {
-    const auto found = members_.find(rank);
-    if (found == members_.end()) {
-      absent.push_back(absl::StrCat(rank));
-    } else if (!InJointCall(found->second)) {
-      idle.push_back(Located(found->second));
-    }
+  for (const auto& [rank, member] : members_) {
+    if (!InJointCall(member)) idle.push_back(Located(member));
   }
   std::vector<std::string> clauses;
-  if (!absent.empty()) clauses.push_back(absl::StrCat(Ranks(absent), " of ", name_, " did not join"));
+  if (!complete()) clauses.push_back(Absent());
   if (!idle.empty()) clauses.push_back(absl::StrCat(Ranks(idle), " of ", name_, " did not call ", call));
   if (clauses.empty()) return absl::StrCat(name_, " is still inside ", call);
   return absl::StrJoin(clauses, ", and ");
+}
+
+std::string Team::Absent() const {
+  std::vector<std::string> absent;
+  for (uint32_t rank = 0; rank < world_size_; ++rank) {
+    if (!members_.contains(rank)) absent.push_back(absl::StrCat(rank));
+  }
+  return absent.empty() ? "" : absl::StrCat(Ranks(absent), " of ", name_, " did not join");
 }
 
 std::string Team::Unfinished() const {
@@ -113,7 +116,8 @@ void Team::Tell(Member& member, pb::Directive directive) const {
   post_(member.link, directive);
 }
 
-void Team::Answer(Member& member, const pb::Outcome& outcome) const {
+void Team::Answer(Member& member, const pb::Outcome& outcome) {
+  if (InJointCall(member)) failure_ = outcome.failure().message();
   pb::Directive directive;
   *directive.mutable_outcome() = outcome;
   Tell(member, std::move(directive));

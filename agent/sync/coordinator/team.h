@@ -24,6 +24,7 @@ struct Member {
   uint64_t id;
   LinkId link;
   std::string node;
+  std::string pod;
   uint64_t token;
   uint32_t rank;
   std::shared_ptr<const Layout> layout;
@@ -56,6 +57,7 @@ class Team {
   const std::string& name() const { return name_; }
   std::map<uint32_t, Member>& members() { return members_; }
   const std::map<uint32_t, Member>& members() const { return members_; }
+  uint32_t world_size() const { return world_size_; }
   bool complete() const { return !members_.empty() && members_.size() == world_size_; }
 
   // The members that must go for this rank to join.
@@ -74,14 +76,17 @@ class Team {
   bool all_done() const;
   // Which ranks have not joined, called or finished, as a clause.
   std::string Awaited(const char* call) const;
+  std::string Absent() const;
   std::string Unfinished() const;
+  // Why the last joint call failed, if it did.
+  const std::string& failure() const { return failure_; }
 
   // The calls that have gathered now belong together.
   void FormCohort();
   // Gives the member new work.
   void Tell(Member& member, pb::Directive directive) const;
   // Ends the member's call.
-  void Answer(Member& member, const pb::Outcome& outcome) const;
+  void Answer(Member& member, const pb::Outcome& outcome);
   void AnswerAll(const pb::Outcome& outcome);
   void FailAll(const absl::Status& cause);
 
@@ -91,6 +96,7 @@ class Team {
   const Post& post_;
   uint32_t world_size_ = 0;
   uint64_t cohorts_ = 0;
+  std::string failure_;
   std::map<uint32_t, Member> members_;
 };
 

@@ -221,11 +221,13 @@ void Trainer::Collect(Time now) {
   std::string unkept;
   int64_t diffed = 0;
   int64_t undiffed = 0;
+  int64_t wire_bytes = 0;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     if (unkept.empty()) unkept = member.done->unkept();
     diffed += member.done->diffed();
     undiffed += member.done->undiffed();
+    wire_bytes += member.done->wire_bytes();
   }
   if (!team_.all_done()) {
     if (now >= deadline_)
@@ -244,6 +246,8 @@ void Trainer::Collect(Time now) {
                           : "the first version has no snapshot to compare with.";
   }
   attempt_.delta &= diffed >= undiffed;
+  attempt_.wire_bytes = wire_bytes;
+  attempt_.at = now;
   deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
   board_.commit = attempt_;
   ++board_.supply;

@@ -1,4 +1,4 @@
-#include "agent/server/http_server.h"
+#include "common/http_server.h"
 
 #include <httplib.h>
 
@@ -17,7 +17,7 @@ class HttpServer final : public Endpoint {
     server_.set_keep_alive_max_count(1);
     server_.set_keep_alive_timeout(1);
     server_.set_payload_max_length(4096);
-    // The default, SO_REUSEPORT, would let a second agent share the port.
+    // The default, SO_REUSEPORT, would let a second server share the port.
     server_.set_socket_options([](int socket) {
       const int yes = 1;
       setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
@@ -31,7 +31,7 @@ class HttpServer final : public Endpoint {
     });
     server_.Get("/readyz", [ready = std::move(ready)](const httplib::Request&, httplib::Response& response) {
       response.status = ready() ? 200 : 503;
-      response.set_content(response.status == 200 ? "ok\n" : "not configured\n", "text/plain");
+      response.set_content(response.status == 200 ? "ok\n" : "not ready\n", "text/plain");
     });
   }
 

@@ -10,6 +10,7 @@ struct HostPort {
   // "host:port" or "[v6]:port". Port 0 asks for any free one.
   static absl::StatusOr<HostPort> Parse(const std::string& text);
   std::string ToString() const;
+  bool loopback() const;
 
   std::string host;
   int port = 0;

@@ -1,4 +1,6 @@
-#include "agent/server/endpoint.h"
+#include "common/endpoint.h"
+
+#include <arpa/inet.h>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -23,6 +25,12 @@ absl::StatusOr<HostPort> HostPort::Parse(const std::string& text) {
 absl::Status CannotListen(const HostPort& address, const char* flag) {
   return Unavailable("cannot listen on ", address.ToString(), " (", flag,
                      "): the port is taken, or the host is not this machine.");
+}
+
+bool HostPort::loopback() const {
+  in_addr v4{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  return host == "localhost" || host == "::1";
 }
 
 std::string HostPort::ToString() const {

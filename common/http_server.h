@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "agent/server/endpoint.h"
+#include "common/endpoint.h"
 
 namespace weightsync {
 

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "agent/server/token_reviewer.h"
+#include "common/interrupt.h"
+#include "control.pb.h"
+#include "window.pb.h"
+
+namespace weightsync {
+
+// A role that a pod's rank has taken.
+struct Claim {
+  PodIdentity pod;
+  std::string sync;
+  bool trainer = false;
+  std::string group;
+  // Raised when the selectors give the pod that role no longer.
+  Interrupt revoked;
+};
+
+// Which of this node's pods may take which roles, as the operator last said. Thread-safe.
+class Roles {
+ public:
+  void Set(const pb::Configuration& configuration);
+
+  // Completes `join` with the pod and, if only one group selects it, the group. A new pod can
+  // be quicker than the operator, so a role that it lacks is awaited for some seconds. Fails with a
+  // SpecError.
+  absl::StatusOr<std::shared_ptr<Claim>> Take(const PodIdentity& pod, pb::Join& join);
+
+ private:
+  const pb::PodRoles* Find(const Claim& claim) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status Check(const Claim& claim) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  absl::Mutex mutex_;
+  pb::Configuration configuration_ ABSL_GUARDED_BY(mutex_);
+  std::list<std::weak_ptr<Claim>> claims_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync
