@@ -4,28 +4,33 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
-CXX_FILES = $(shell find agent common tests -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find agent common operator tests -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test test-cpp test-python bench lint format agent sanitized tools clean
+.PHONY: build demo demo-cluster test test-cpp test-python bench lint format binaries sanitized tools clean
 .NOTPARALLEL:
 
-build: agent .venv/installed
+build: binaries .venv/installed
 
 demo: build
 	$(BIN)/weightsync demo $(ARGS)
 
+demo-cluster: build tools
+	$(BIN)/python -m testbed.demo $(ARGS)
+
 test: lint test-cpp test-python
 
 # Optimised, as it ships, and again under ASan and UBSan.
-test-cpp: agent sanitized
+test-cpp: binaries sanitized
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure -j $(JOBS)
 	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 
-# The tests that need no other process of torch run again on the sanitized agent.
-test-python: build sanitized
+# The tests that need no other process of torch run again on the sanitized agent and operator.
+test-python: build sanitized tools
+	$(BIN)/python -m testbed.tools
 	$(BIN)/pytest -q $(ARGS)
-	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) $(BIN)/pytest -q -m sanitized
+	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) \
+	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(BIN)/pytest -q -m sanitized
 
 bench: build
 	scripts/install-system-packages bench
@@ -43,12 +48,12 @@ format: .venv/installed tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-agent:
+binaries:
 	scripts/install-system-packages build
 	test -f build/build.ninja || cmake -S . -B build -G Ninja $(LAUNCHER)
-	cmake --build build -j $(JOBS) --target weightsync-agent python_proto
+	cmake --build build -j $(JOBS) --target weightsync-agent weightsync-operator python_proto
 
-sanitized: agent
+sanitized: binaries
 	test -f build/sanitize/build.ninja || cmake -S . -B build/sanitize -G Ninja $(LAUNCHER) \
 	  -DWEIGHTSYNC_SANITIZE=address,undefined -DWEIGHTSYNC_VBMI2=ON -DCMAKE_CXX_FLAGS_RELEASE='-DNDEBUG -g1'
 	cmake --build build/sanitize -j $(JOBS)

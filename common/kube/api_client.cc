@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/protocol.h"
@@ -67,7 +68,9 @@ absl::Status FromHttp(int code, const std::string& body) {
   if (code == 401 || code == 403) return absl::PermissionDeniedError(message);
   if (code == 404) return absl::NotFoundError(message);
   if (code == 409) return absl::AbortedError(message);
-  if (code == 410) return absl::OutOfRangeError(message);
+  // The second is a resource version from before the server's store was restored.
+  if (code == 410 || absl::StrContains(body, "ResourceVersionTooLarge"))
+    return absl::OutOfRangeError(message);
   return Unavailable(message);
 }
 

@@ -3,18 +3,24 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "absl/time/time.h"
+
 // Reading what the API server sent. A field that is absent, or of another type, reads as empty.
 namespace weightsync::kube {
 
 using Json = nlohmann::json;
 
+inline const Json& Absent() {
+  static const Json& absent = *new Json;
+  return absent;
+}
+
 inline const Json& At(const Json& value) { return value; }
 
 template <typename... Keys>
 const Json& At(const Json& object, const char* key, const Keys&... rest) {
-  static const Json& absent = *new Json;
   const auto found = object.find(key);
-  return found == object.end() ? absent : At(*found, rest...);
+  return found == object.end() ? Absent() : At(*found, rest...);
 }
 
 template <typename... Keys>
@@ -34,6 +40,11 @@ inline Json Parsed(std::string_view text) { return Json::parse(text, nullptr, /*
 
 inline std::string Dumped(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// The API server takes exactly six digits.
+inline std::string MicroTime(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", time, absl::UTCTimeZone());
 }
 
 }  // namespace weightsync::kube

@@ -1,0 +1,164 @@
+#include "operator/loop/controller.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/log.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "operator/loop/metrics.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int kWorkers = 4;
+constexpr std::chrono::seconds kStatusTimeout(30);
+constexpr std::chrono::seconds kRecheck(1);
+// In the queue, for the agents' pods. A resource's key has a slash.
+constexpr char kAgentsKey[] = "agents";
+
+}  // namespace
+
+Controller::Controller(kube::ApiClient& api, Counters& counters, Options options, uint64_t term)
+    : api_(api),
+      counters_(counters),
+      options_(std::move(options)),
+      pods_([this](const auto& before, const auto& after) { OnPod(before.get(), after.get()); }),
+      resources_([this](const auto& before, const auto& after) { OnResource(before.get(), after.get()); }),
+      recorder_(api, options_.identity, stop_),
+      gatekeeper_(api, pods_, resources_, stop_),
+      fleet_({options_.credentials, term, options_.agent_port, options_.lease / 3, options_.lease * 2,
+              [this](const std::string& sync) { OnObserved(sync); }}),
+      pod_reflector_(api, "/api/v1/pods", "status.phase!=Succeeded,status.phase!=Failed", pods_, stop_),
+      resource_reflector_(api, absl::StrCat("/apis/", kApiVersion, "/weightsyncs"), "", resources_, stop_),
+      starter_([this] { Begin(); }) {}
+
+Controller::~Controller() {
+  stop_.Raise(absl::CancelledError("the term has ended."));
+  starter_.join();
+  queue_.Stop();
+  gatekeeper_.Stop();
+}
+
+void Controller::Begin() {
+  while (!pod_reflector_.synced() || !resource_reflector_.synced()) {
+    if (!stop_.Sleep(std::chrono::milliseconds(20))) return;
+  }
+  Handle(kAgentsKey).IgnoreError();
+  for (const std::shared_ptr<const Resource>& resource : resources_.In("")) {
+    if (resource->meta.deleting) continue;
+    const Pods pods = pods_.In(resource->meta.name_space);
+    fleet_.Assign(resource->meta.key(),
+                  Reconcile(*resource, pods, fleet_.Observe(*resource), absl::Now()).assignment);
+  }
+  fleet_.Start();
+  queue_.Start(kWorkers, [this](const std::string& key) { return Handle(key); });
+  gatekeeper_.Start();
+  ready_ = true;
+  spdlog::info("reconciling {} among {}", Counted(std::ssize(resources_), "resource"),
+               Counted(std::ssize(pods_), "pod"));
+}
+
+bool Controller::IsAgent(const Pod& pod) const {
+  return pod.meta.name_space == options_.name_space && options_.agent_selector.Matches(pod.labels);
+}
+
+void Controller::OnPod(const Pod* before, const Pod* after) {
+  if (after != nullptr) gatekeeper_.Check(*after);
+  for (const Pod* pod : {before, after}) {
+    if (pod == nullptr) continue;
+    if (IsAgent(*pod)) queue_.Add(kAgentsKey);
+    for (const std::shared_ptr<const Resource>& resource : resources_.In(pod->meta.name_space)) {
+      if (resource->Selects(*pod)) queue_.Add(resource->meta.key());
+    }
+  }
+}
+
+void Controller::OnResource(const Resource* before, const Resource* after) {
+  queue_.Add((after != nullptr ? after : before)->meta.key());
+  if (before == nullptr ||
+      (after != nullptr && after->meta == before->meta && after->generation == before->generation))
+    return;
+  for (const std::shared_ptr<const Pod>& pod : pods_.In(before->meta.name_space)) {
+    if (before->Selects(*pod)) gatekeeper_.Check(*pod);
+  }
+}
+
+void Controller::OnObserved(const std::string& sync) {
+  if (!sync.empty()) return queue_.Add(sync);
+  // Agents tend to come and go together.
+  for (const std::shared_ptr<const Resource>& resource : resources_.In(""))
+    queue_.Add(resource->meta.key(), std::chrono::milliseconds(200));
+}
+
+absl::Status Controller::Handle(const std::string& key) {
+  if (key == kAgentsKey) {
+    Pods agents = pods_.In(options_.name_space);
+    std::erase_if(agents, [&](const auto& pod) { return !IsAgent(*pod); });
+    fleet_.SetAgents(agents);
+    return absl::OkStatus();
+  }
+  const std::shared_ptr<const Resource> resource = resources_.Find(key);
+  if (resource == nullptr || resource->meta.deleting) {
+    // There is no finalizer to hang on a dead agent. One that returns is told then.
+    fleet_.Assign(key, std::nullopt);
+    gatekeeper_.Set(key, {}, {});
+    recorder_.Forget(key);
+    return absl::OkStatus();
+  }
+
+  const Pods pods = pods_.In(resource->meta.name_space);
+  Decision decision = Reconcile(*resource, pods, fleet_.Observe(*resource), absl::Now());
+  // The status goes first, so that the next leader finds the coordinator that the agents were given.
+  absl::Status status = decision.status ? WriteStatus(resource, *decision.status) : absl::OkStatus();
+  const bool outdated = absl::IsAborted(status) || absl::IsNotFound(status);
+  counters_.Count(metric::kReconciles, {{"result", outdated          ? "outdated"
+                                                   : !status.ok()    ? "failed"
+                                                   : decision.status ? "written"
+                                                                     : "unchanged"}});
+  if (outdated || !stop_.status().ok()) return status;
+
+  fleet_.Assign(key, std::move(decision.assignment));
+  gatekeeper_.Set(key, std::move(decision.gates), pods);
+  if (decision.recheck) queue_.Add(key, kRecheck);
+  if (!status.ok()) {
+    WarnSparingly(absl::StrCat("cannot write the status of ", key, ": ", status.message()));
+    return status;
+  }
+  for (const Event& event : decision.events) {
+    spdlog::log(event.warning ? spdlog::level::warn : spdlog::level::info, "{}: {}: {}", key, event.reason,
+                Quoted(event.note));
+    recorder_.Record(resource->meta, event);
+  }
+  return absl::OkStatus();
+}
+
+// The resource version makes it conditional, and strict validation shows up a CRD that was not upgraded.
+absl::Status Controller::WriteStatus(const std::shared_ptr<const Resource>& resource,
+                                     const kube::Json& status) {
+  const Meta& meta = resource->meta;
+  const kube::Json object = {{"apiVersion", kApiVersion},
+                             {"kind", kKind},
+                             {"metadata",
+                              {{"name", meta.name},
+                               {"namespace", meta.name_space},
+                               {"resourceVersion", resource->resource_version}}},
+                             {"status", status}};
+  const std::string path = absl::StrCat(
+      "/apis/", kApiVersion, "/namespaces/", kube::Escaped(meta.name_space), "/weightsyncs/",
+      kube::Escaped(meta.name), "/status?force=true&fieldValidation=Strict&fieldManager=", kFieldManager);
+  const absl::StatusOr<std::string> written =
+      api_.Call({"PATCH", path, kube::Dumped(object), "application/apply-patch+yaml"},
+                {Clock::now() + kStatusTimeout, stop_});
+  if (written.ok()) resources_.Replace(resource, kube::Parsed(*written));
+  return written.status();
+}
+
+void Controller::Collect(Scrape& scrape) const {
+  scrape.Add(metric::kObjects, {{"kind", "WeightSync"}}, static_cast<double>(resources_.size()));
+  scrape.Add(metric::kObjects, {{"kind", "Pod"}}, static_cast<double>(pods_.size()));
+  scrape.Add(metric::kQueueDepth, {{"queue", "resources"}}, static_cast<double>(queue_.depth()));
+  scrape.Add(metric::kQueueDepth, {{"queue", "gates"}}, static_cast<double>(gatekeeper_.depth()));
+  fleet_.Collect(scrape);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,60 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "common/log.h"
+#include "common/process.h"
+#include "common/protocol.h"
+#include "operator/loop/serve.h"
+
+namespace weightsync {
+namespace {
+
+int Main(int argc, char** argv) {
+  CLI::App app("The WeightSync operator. It runs in a pod; the Helm chart sets it up.",
+               "weightsync-operator");
+  app.set_version_flag("--version", kRelease);
+  app.option_defaults()->always_capture_default();
+  const CLI::Validator filled([](const std::string& text) { return text.empty() ? "it is empty" : ""; }, "");
+
+  OperatorOptions options;
+  std::string log_level = "info";
+  app.add_option("--namespace", options.name_space, "Where the Lease and the agents' pods are")
+      ->required()
+      ->check(filled);
+  app.add_option("--identity", options.identity, "This operator's name in the Lease, such as its pod's")
+      ->required()
+      ->check(filled);
+  app.add_option("--lease", options.lease, "The Lease's name")->check(filled);
+  app.add_option("--lease-seconds", options.lease_seconds, "How long a silent leader keeps the Lease")
+      ->check(CLI::Range(2, 3600));
+  app.add_option("--agent-selector", options.agent_selector,
+                 "The labels of the agents' pods, as key=value,key=value")
+      ->required();
+  app.add_option("--agent-port", options.agent_port, "Their --listen port")->check(CLI::Range(1, 65535));
+  app.add_option("--tls-dir", options.tls_dir, "A folder with tls.crt, tls.key and ca.crt")
+      ->required()
+      ->check(filled);
+  app.add_option("--service-account-dir", options.service_account_dir,
+                 "A folder with token and ca.crt, for the API server");
+  app.add_option("--metrics-listen", options.metrics_listen, "host:port for /metrics, /healthz and /readyz");
+  app.add_option("--log-level", log_level)->check(CLI::IsMember({"info", "warning", "error"}));
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kExitBadInput;
+  }
+  StartLogging("weightsync-operator", log_level);
+  return ExitCode(RunOperator(options));
+}
+
+}  // namespace
+}  // namespace weightsync
+
+int main(int argc, char** argv) {
+  try {
+    return weightsync::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << "\n";
+    return 1;
+  }
+}

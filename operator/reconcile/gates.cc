@@ -1,0 +1,41 @@
+// The readiness gate of each rollout pod.
+
+#include "operator/reconcile/scene.h"
+
+namespace weightsync {
+
+Gates JudgeGates(const Scene& scene) {
+  const std::string sync = "WeightSync " + scene.resource.meta.name;
+  std::map<std::string, Verdict> joined;
+  for (const GroupScene& group : scene.groups) {
+    for (const pb::ReplicaState* replica : group.replicas) {
+      for (const std::string& pod : replica->pods()) {
+        Verdict& verdict = joined.try_emplace(pod, Verdict{"True", "Current", ""}).first->second;
+        const std::string name = "replica " + ReplicaName(*replica) + " of " + sync;
+        if (replica->version() == 0) {
+          verdict = {"False", "NoVersion", name + " holds no whole version."};
+        } else if (replica->stale()) {
+          verdict = {"False", "Stale", name + " has been behind for longer than staleAfter."};
+        }
+      }
+    }
+  }
+
+  // A coordinator that is silent or has restarted knows nothing of engines that may be perfectly well.
+  // Closing all their gates could stop the generation that the next publish waits for.
+  const bool blind = !scene.coordinator.node.empty() && scene.committed() == 0 && scene.highest() != 0;
+  Gates gates;
+  for (const GroupScene& group : scene.groups) {
+    for (const Pod* pod : group.pods) {
+      if (!pod->gate || (!pod->gate->status.empty() && (blind || (!scene.roster && scene.configuring()))))
+        continue;
+      const auto found = joined.find(pod->meta.uid);
+      gates[pod->meta.uid] = found != joined.end() ? found->second
+                                                   : Verdict{"False", "NotJoined",
+                                                             "no rank in this pod has joined " + sync + "."};
+    }
+  }
+  return gates;
+}
+
+}  // namespace weightsync

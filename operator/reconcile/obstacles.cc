@@ -1,0 +1,145 @@
+// Why versions are not reaching replicas.
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "operator/reconcile/scene.h"
+
+namespace weightsync {
+namespace {
+
+using Obstacles = std::vector<Obstacle>;
+
+std::string GroupName(const GroupScene& group) { return "group " + Quoted(group.spec.name); }
+
+void CheckSpec(const Scene& scene, Obstacles& found) {
+  std::string refusal = scene.resource.refusal;
+  for (const std::string& node : scene.nodes) {
+    const pb::SyncState* state = scene.SyncOn(node);
+    if (refusal.empty() && state != nullptr && state->revision() == scene.resource.generation &&
+        !state->refusal().empty())
+      refusal = absl::StrCat("the agent on node ", node, " refuses the spec: ", state->refusal());
+  }
+  if (!refusal.empty()) found.push_back({"SpecRefused", refusal});
+}
+
+void CheckPods(const Scene& scene, Obstacles& found) {
+  const std::string none = "no live pod in namespace " + scene.resource.meta.name_space + " matches ";
+  const auto unscheduled = [](const std::vector<const Pod*>& pods) {
+    std::vector<std::string> names;
+    for (const Pod* pod : pods) {
+      if (pod->node.empty()) names.push_back(pod->meta.name);
+    }
+    return names;
+  };
+  if (scene.trainers.empty()) found.push_back({"NoTrainerPods", none + "spec.trainer.selector."});
+  if (const auto names = unscheduled(scene.trainers);
+      !names.empty() && !(scene.roster && IsComplete(scene.roster->trainer())))
+    found.push_back({"PodsNotScheduled", "pods of the trainer have no node: " + Listed(names) + "."});
+  for (const GroupScene& group : scene.groups) {
+    if (group.joined >= group.spec.min_replicas) continue;
+    if (group.pods.empty())
+      found.push_back({"NoRolloutPods", none + "the selector of " + GroupName(group) + "."});
+    if (const auto names = unscheduled(group.pods); !names.empty())
+      found.push_back(
+          {"PodsNotScheduled", "pods of " + GroupName(group) + " have no node: " + Listed(names) + "."});
+  }
+}
+
+void CheckAgents(const Scene& scene, Obstacles& found) {
+  std::vector<std::string> bare;
+  Obstacles silent;
+  Obstacles cut_off;
+  for (const std::string& node : scene.nodes) {
+    const std::string name = node == scene.coordinator.node ? node + " (the coordinator)" : node;
+    const AgentSight* agent = scene.AgentOn(node);
+    const pb::SyncState* state = scene.SyncOn(node);
+    if (agent == nullptr) {
+      bare.push_back(name);
+    } else if (!agent->problem.empty()) {
+      silent.push_back({"AgentUnreachable", absl::StrCat("on node ", name, ", ", agent->problem)});
+    } else if (state != nullptr && scene.roster != nullptr && !state->link_failure().empty()) {
+      // The cause's wording changes from one attempt to the next. The agent's log has it.
+      cut_off.push_back({"CoordinatorUnreachable",
+                         absl::StrCat("the agent on node ", node, " cannot reach the coordinator at ",
+                                      scene.coordinator.address, ". Check network policies, and its log.")});
+    }
+  }
+  if (!bare.empty()) {
+    found.push_back(
+        {"NoAgent", absl::StrCat("no agent's pod is on ", bare.size() == 1 ? "node " : "nodes ", Listed(bare),
+                                 ". Check the DaemonSet's tolerations and node selector.")});
+  }
+  found.insert(found.end(), silent.begin(), silent.end());
+  found.insert(found.end(), cut_off.begin(), cut_off.end());
+  if (scene.configuring()) found.push_back({"Configuring", "the agents are being configured."});
+}
+
+std::string RefusedJoin(const Scene& scene) {
+  for (const std::string& node : scene.nodes) {
+    if (const pb::SyncState* state = scene.SyncOn(node); state != nullptr && !state->refused_join().empty())
+      return absl::StrCat(" A rank on node ", node, " was refused: ", state->refused_join());
+  }
+  return "";
+}
+
+void CheckMembers(const Scene& scene, const pb::TeamState& trainer, Obstacles& found) {
+  if (!IsComplete(trainer) && !scene.trainers.empty()) {
+    const std::string absent = trainer.ranks() == 0 ? "no rank of the trainer has joined" : trainer.absent();
+    found.push_back({"WaitingForTrainer", absent + "." + RefusedJoin(scene)});
+  }
+  for (const GroupScene& group : scene.groups) {
+    if (group.joined >= group.spec.min_replicas || group.pods.empty()) continue;
+    const auto partial =
+        std::ranges::find_if(group.replicas, [](const auto* each) { return !IsComplete(each->team()); });
+    found.push_back(
+        {"WaitingForReplicas",
+         absl::StrCat(GroupName(group), " needs ", Counted(group.spec.min_replicas, "replica"), ", and has ",
+                      group.joined, partial == group.replicas.end() ? "" : ": " + (*partial)->team().absent(),
+                      ".", RefusedJoin(scene))});
+  }
+  if (!trainer.refusal().empty()) found.push_back({"LayoutRefused", trainer.refusal()});
+  for (const pb::ReplicaState& replica : scene.roster->replicas()) {
+    if (!replica.team().refusal().empty()) found.push_back({"LayoutRefused", replica.team().refusal()});
+  }
+}
+
+void CheckProgress(const Scene& scene, const pb::TeamState& trainer, Obstacles& found) {
+  if (!trainer.failure().empty()) found.push_back({"PublishFailed", trainer.failure()});
+  if (scene.committed() == 0) {
+    found.push_back(
+        {"WaitingForPublish", scene.highest() == 0
+                                  ? "the trainer has not published a version."
+                                  : "the coordinator has no version until the trainer next publishes."});
+    return;
+  }
+  for (const GroupScene& group : scene.groups) {
+    std::vector<std::string> behind;
+    for (const pb::ReplicaState* replica : group.replicas) {
+      if (IsServing(*replica) || !IsComplete(replica->team()) || !replica->team().refusal().empty()) continue;
+      if (!replica->team().failure().empty()) {
+        found.push_back(
+            {"UpdateFailed", "replica " + ReplicaName(*replica) + ": " + replica->team().failure()});
+      } else if (replica->stale() || group.serving < group.spec.min_replicas) {
+        behind.push_back(ReplicaName(*replica));  // A joiner that is not needed has staleAfter to catch up.
+      }
+    }
+    if (!behind.empty())
+      found.push_back({"ReplicasBehind", "the newest version has not been taken by " + Listed(behind) + "."});
+  }
+}
+
+}  // namespace
+
+std::vector<Obstacle> FindObstacles(const Scene& scene) {
+  Obstacles found;
+  CheckSpec(scene, found);
+  CheckPods(scene, found);
+  CheckAgents(scene, found);
+  if (scene.roster != nullptr) {
+    CheckMembers(scene, scene.roster->trainer(), found);
+    CheckProgress(scene, scene.roster->trainer(), found);
+  }
+  return found;
+}
+
+}  // namespace weightsync

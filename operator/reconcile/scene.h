@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "operator/reconcile/reconcile.h"
+
+namespace weightsync {
+
+struct Coordination {
+  bool operator==(const Coordination&) const = default;
+
+  std::string node;  // Empty for none.
+  std::string address;
+};
+
+// A group of replicas, counted.
+struct GroupScene {
+  const Spec::Group& spec;
+  std::vector<const Pod*> pods;
+  std::vector<const pb::ReplicaState*> replicas;
+  int64_t joined = 0;
+  int64_t current = 0;
+  int64_t serving = 0;
+};
+
+// One resource, and all that bears on it. It refers to what it was made from.
+struct Scene {
+  Scene(const Resource& resource, const Pods& pods, const Observed& observed);
+
+  // Null if the node has no agent's pod.
+  const AgentSight* AgentOn(const std::string& node) const;
+  // Null unless the node's agent answers, and has this resource's sync.
+  const pb::SyncState* SyncOn(const std::string& node) const;
+  // The version that replicas can be given, or 0.
+  uint64_t committed() const { return roster != nullptr ? roster->last_update().version() : 0; }
+  // The newest that there has ever been.
+  uint64_t highest() const;
+  // Some agent will have been told within moments.
+  bool configuring() const;
+
+  const Resource& resource;
+  const Observed& observed;
+  std::vector<const Pod*> trainers;
+  std::vector<GroupScene> groups;
+  // Those with selected pods, and the coordinator's.
+  std::set<std::string> nodes;
+  Coordination coordinator;
+  // Null if the coordinator has not told.
+  const pb::Roster* roster = nullptr;
+};
+
+// Whether it holds one whole version, and is not overdue for a newer one.
+inline bool IsServing(const pb::ReplicaState& replica) { return replica.version() != 0 && !replica.stale(); }
+inline bool IsComplete(const pb::TeamState& team) {
+  return team.ranks() != 0 && team.ranks() == team.world_size();
+}
+std::string ReplicaName(const pb::ReplicaState& replica);
+
+Coordination StoredCoordinator(const Resource& resource);
+
+// The policies, one file each.
+Coordination ChooseCoordinator(const Scene& scene);
+Assignment Assign(const Scene& scene);
+Gates JudgeGates(const Scene& scene);
+kube::Json MakeStatus(const Scene& scene, absl::Time now);
+std::vector<Event> EventsBetween(const kube::Json& before, const kube::Json& after);
+
+// Something that keeps versions from reaching replicas.
+struct Obstacle {
+  std::string reason;
+  std::string message;
+};
+// Causes come before their effects.
+std::vector<Obstacle> FindObstacles(const Scene& scene);
+
+}  // namespace weightsync
