@@ -119,6 +119,8 @@ def test_bad_input_changes_nothing(agents, write, run):
         assert (code, lines) == (2, [])
         assert errors.startswith("weightsync: job.yaml:7: ")
         assert cause in errors
+    code, lines, errors = run("delete", "old", "new", agents=agents)
+    assert (code, lines, 'no agent has a sync "new"' in errors) == (2, [], True)
     assert [(serves(agent, "old"), serves(agent, "new")) for agent in agents] == [(True, False)] * 2
 
 
@@ -141,11 +143,14 @@ def test_with_tls_only_the_operators_certificate_applies(tmp_path, write, run):
     authority = Authority(tmp_path / "ca")
     theirs = authority.issue(tmp_path / "agent", "DNS:weightsync-agent")
     ours = authority.issue(tmp_path / "operator", "DNS:weightsync-operator", usages="clientAuth")
+    foreign = Authority(tmp_path / "other").issue(tmp_path / "foreign", "DNS:weightsync-operator")
     apply = ["apply", "-f", write(resource("grpo"))]
     with Agent(flags=["--tls-dir", str(theirs)]) as first, Agent(flags=["--tls-dir", str(theirs)]) as second:
         agents = [first, second]
         assert run(*apply, agents=agents)[:2] == (1, [])
-        assert run(*apply, "--tls-dir", theirs, agents=agents)[:2] == (1, [])
+        assert run(*apply, "--tls-dir", foreign, agents=agents)[:2] == (1, [])
+        code, _, errors = run(*apply, "--tls-dir", theirs, agents=agents)
+        assert (code, "weightsync-operator" in errors) == (2, True)
         assert run(*apply, "--tls-dir", "absent", agents=agents)[:2] == (2, [])
         assert run(*apply, "--tls-dir", ours, agents=agents)[:2] == (0, ["grpo created"])
         trainer, engine = weights(0), weights(1)
@@ -240,7 +245,8 @@ FAULTS = [
     (PLAIN + PLAIN, "job.yaml:10: the key 'apiVersion' is repeated"),
     ('{"kind": "a",\n"kind": "b"}', "job.yaml:2: the key 'kind' is repeated"),
     ('{"kind": "a"\n"spec": {}}', "job.yaml:2: this is not valid YAML"),
-    (PLAIN.replace("    timeout", "\ttimeout"), "job.yaml:9: this is not valid YAML"),
+    (PLAIN.replace("    timeout", "\ttimeout"), "Indent with spaces, not tabs"),
+    (PLAIN.replace("apiVersion: ", "apiVersion:\xa0"), "non-breaking space"),
     (resource("a", "{transfer: {exclude: [*bias]}}"), "job.yaml:5: *bias names no anchor"),
     (resource("a", "{transfer: {exclude: [*.bias]}}"), "job.yaml:5: this is not valid YAML"),
     ("a: &a [*a]", "job.yaml:1: *a names no anchor"),

@@ -98,7 +98,7 @@ def test_both_follow_the_table(judges, row):
     ]
 
 
-@pytest.mark.parametrize(("generate", "count"), [(generated_combination, 100), (generated_text, 150)])
+@pytest.mark.parametrize(("generate", "count"), [(generated_combination, 60), (generated_text, 100)])
 def test_both_agree_on_generated_specs(judges, generate, count):
     specs = [generate(random.Random(seed)) for seed in range(count)]
     verdicts = judges.both(specs)

@@ -15,6 +15,10 @@ _VALUE_SIZE = 32
 _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = {"!", _CORE + "str"}
 _TAGS = {None, *_TEXT_TAGS, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
+_UNSEEN = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the non-breaking space on this line or the one above.",
+}
 
 
 class _Anchored(NamedTuple):
@@ -31,7 +35,10 @@ def read_yaml(text: str, source: str) -> Iterator[tuple[str, Any]]:
         context = ""
         if error.context and error.context_mark:
             context = f" ({error.context} on line {error.context_mark.line + 1})"
-        raise SpecError(f"{source}:{line}: this is not valid YAML: {error.problem}{context}.") from None
+        # The parser may notice only on the line after the cause.
+        near = "".join(text.split("\n", line)[max(line - 2, 0) : line])
+        hint = next((f" {hint}" for unseen, hint in _UNSEEN.items() if unseen in near), "")
+        raise SpecError(f"{source}:{line}: this is not valid YAML: {error.problem}{context}.{hint}") from None
 
 
 class _Reader:
