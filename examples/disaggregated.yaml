@@ -19,6 +19,7 @@ data:
   task.py: |
     import torch
 
+    torch.manual_seed(0)
     INPUTS = torch.linspace(-3, 3, 256).unsqueeze(1)
 
 

@@ -21,6 +21,7 @@ class KubeletDouble:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._workers: dict[str, Worker] = {}
+        self._ignored: set[str] = set()
 
     def add_node(self, name: str, labels: Mapping[str, str] = {}, taints: Sequence[Object] = ()) -> None:
         """Registers a Ready node, and runs the pods that are bound to it."""
@@ -37,6 +38,10 @@ class KubeletDouble:
         # Admission has tainted it as not ready, and no node controller runs.
         self._plane.api.patch("Node", name, {"spec": {"taints": list(taints)}})
         threading.Thread(target=self._watch, args=(name, ip), daemon=True).start()
+
+    def ignore(self, namespace: str) -> None:
+        """Starts no more of its pods, which stay as the API server stored them."""
+        self._ignored.add(namespace)
 
     def pods(self, namespace: str | None = None, labels: Mapping[str, str] = {}) -> list[Pod]:
         """Those that have started and are not being deleted. It works while the API server is down."""
@@ -115,7 +120,7 @@ class KubeletDouble:
                 worker.pod = pod
                 if gone:
                     worker.gone.set()
-            elif not gone and not self._closed.is_set():
+            elif not (gone or self._closed.is_set() or pod["metadata"]["namespace"] in self._ignored):
                 site = Site(
                     folder=sandbox.folder / "pods" / str(len(self._workers)),
                     ip=node_ip if pod["spec"].get("hostNetwork") else sandbox.address(),

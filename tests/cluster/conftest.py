@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from jobs import Job
 
 from testbed.cluster import Cluster
 from testbed.control_plane import ControlPlane
@@ -30,6 +31,12 @@ def cluster(values):
         cluster.kubelet.check()
         logs = cluster.kubelet.logs()
         assert not re.search(r"Sanitizer|runtime error:|terminate called", logs), logs
+
+
+@pytest.fixture
+def job(cluster):
+    with Job(cluster) as job:
+        yield job
 
 
 @pytest.hookimpl(wrapper=True)

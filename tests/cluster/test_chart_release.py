@@ -3,13 +3,10 @@
 import itertools
 import json
 import os
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
-import torch
+from jobs import Job, leader
 
-import weightsync
 from testbed.certificates import Authority
 from testbed.cluster import CHART, NAMESPACE, RELEASE, Cluster, rank_pod
 from testbed.errors import ApiError
@@ -24,49 +21,6 @@ def own_cluster():
         cluster.kubelet.add_node("node-1", taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}])
         cluster.create_namespace("default", enforce="restricted")
         yield cluster
-
-
-def acting_as(pod):
-    return mock.patch.dict(os.environ, {k: v for k, v in pod.env.items() if k.startswith("WEIGHTSYNC_")})
-
-
-class Job:
-    """A trainer on node-0 and an engine on node-1, which join from this process as their pods."""
-
-    def __init__(self, cluster, name):
-        self.cluster, self.name, self.stack = cluster, name, ExitStack()
-        trainer, rollout = ({"selector": {"matchLabels": {name: role}}} for role in ("trainer", "rollout"))
-        spec = {"trainer": trainer, "rollouts": [{"name": "default", **rollout}]}
-        cluster.api.create({"kind": "WeightSync", "metadata": {"name": name}, "spec": spec})
-        self.source, self.target = {"w": torch.zeros(64)}, {"w": torch.zeros(64)}
-        self.trainer, self.engine = self._pod("trainer", "node-0"), self._pod("rollout", "node-1")
-        with acting_as(self.trainer):
-            self.publisher = self.stack.enter_context(weightsync.Publisher(self.source, name))
-        with acting_as(self.engine):
-            self.subscriber = self.stack.enter_context(weightsync.Subscriber(self.target, name))
-
-    def _pod(self, role, node):
-        pod = self.cluster.run(rank_pod(f"{self.name}-{role}", node, {self.name: role}))
-        self.stack.callback(self.cluster.api.delete, "Pod", pod.name)
-        return pod
-
-    def update(self):
-        self.source["w"] += 1
-        # After its agent has restarted, the engine counts for minReplicas only once it makes a call.
-        with acting_as(self.engine):
-            self.subscriber.update()
-        with acting_as(self.trainer):
-            version = self.publisher.publish().version
-        assert self.subscriber.update(min_version=version).verified == "memory"
-        assert torch.equal(self.target["w"], self.source["w"])
-        return version
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stack.close()
-        self.cluster.api.delete("WeightSync", self.name)
 
 
 def certificates(cluster):
@@ -86,8 +40,8 @@ def test_upgrade_keeps_the_certificates_and_rolls_the_agents_only_if_they_change
     first, agents = certificates(cluster), {agent.pid for agent in cluster.agents()}
     assert len(first) == len(agents) == 2
 
-    with Job(cluster, "upgrade") as job:
-        before = job.update()
+    with Job(cluster) as job:
+        before = job.start().step().version
         crds = cluster.helm("show", "crds", CHART)
         cluster.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", input=crds)
         values = {"operator": {"leaseSeconds": 4, "replicas": 1}}
@@ -98,7 +52,7 @@ def test_upgrade_keeps_the_certificates_and_rolls_the_agents_only_if_they_change
         assert len({agent.pid for agent in cluster.agents()} - agents) == 2
         assert all("at most 1.0 GiB" in agent.logs() for agent in cluster.agents())
         assert certificates(cluster) == first
-        assert job.update() > before
+        assert job.step().version > before
 
     cluster.api.delete("Secret", "weightsync-agent-generated", NAMESPACE)
     cluster.install(values)
@@ -136,8 +90,10 @@ def test_own_certificates_on_the_hosts_network(own_cluster, tmp_path):
     )
     assert certificates(cluster) == {}
     assert all(agent.ip == agent.body["status"]["hostIP"] for agent in cluster.agents())
-    with Job(cluster, "own-certificates") as job:
-        job.update()
+    # After a reinstall, the operator first waits out the old Lease.
+    leader(cluster)
+    with Job(cluster) as job:
+        job.start()
 
 
 def rights(cluster, account, namespace):

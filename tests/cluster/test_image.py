@@ -2,10 +2,7 @@
 
 import re
 import shlex
-import shutil
 from pathlib import Path
-
-import pytest
 
 from testbed.sandbox import run
 from testbed.tools import ROOT
@@ -21,39 +18,26 @@ def arguments(*start):
     return [words[len(start) :] for words in INSTRUCTIONS if tuple(words[: len(start)]) == start]
 
 
-def package_of(library):
-    # dpkg may know it by its name from before /lib became a link.
-    path = Path(library).resolve()
-    return run(["dpkg-query", "--search", f"*/{path.parent.name}/{path.name}"]).partition(":")[0]
-
-
-@pytest.mark.parametrize("server", ["weightsync-agent", "weightsync-operator"])
-def test_the_runtime_packages_hold_the_servers_libraries(server):
+def test_the_runtime_packages_hold_the_servers_libraries():
     ((assignment,),) = arguments("ARG")
-    binary = ROOT / "build" / "bin" / server
-    needed = set(re.findall(r"\(NEEDED\).*\[(.*)\]", run(["readelf", "--dynamic", binary])))
-    found = dict(re.findall(r"(\S+) => (\S+)", run(["ldd", binary])))
-    packages = {package_of(found[name]) for name in needed if not name.startswith("ld-linux")}
+    ((*copied, _),) = arguments("COPY", "--from=servers")
+    binaries = [ROOT / Path(path).relative_to("/src") for path in copied]
+    needed = set(re.findall(r"\(NEEDED\).*\[(lib.*)\]", run(["readelf", "--dynamic", *binaries])))
+    found = dict(re.findall(r"(\S+) => (\S+)", run(["ldd", *binaries])))
+    # dpkg may know a library by its path from before /lib became a link.
+    patterns = [f"*/{Path(found[name]).parent.name}/{name}" for name in needed]
+    packages = set(re.findall(r"^[^:]+(?=:)", run(["dpkg-query", "--search", *patterns]), re.MULTILINE))
     assert "libprotobuf32" in packages, "the image is Debian 12, and this test needs the same"
     assert packages <= IN_THE_BASE_IMAGE | set(assignment.removeprefix("LIBRARIES=").split())
 
 
-def test_the_copied_files_are_enough_to_plan_the_build(tmp_path):
-    leave_out = shutil.ignore_patterns("bin", "__pycache__")
-    for *sources, target in arguments("COPY"):
-        if sources[0].startswith("--from") or target.startswith("/"):
-            continue
-        (tmp_path / target).mkdir(exist_ok=True)
-        for source in map(ROOT.joinpath, sources):
-            if source.is_dir():
-                shutil.copytree(source, tmp_path / target, ignore=leave_out, dirs_exist_ok=True)
-            else:
-                shutil.copy(source, tmp_path / target)
-    configure, build = arguments("RUN", "cmake")
-    in_the_copy = ["env", "--chdir", tmp_path, "cmake"]
-    run([*in_the_copy, *configure])
-    plan = run([*in_the_copy, *build, "--", "-n"])
-    ((*binaries, _),) = arguments("COPY", "--from=servers")
-    assert {f"/src/build/{name}" for name in re.findall(r"Linking CXX executable (\S+)", plan)} == set(
-        binaries
-    )
+def test_everything_that_the_build_reads_is_copied():
+    copied = [ROOT / path for *paths, _ in arguments("COPY") if "--from" not in paths[0] for path in paths]
+    assert [path for path in copied if not path.exists()] == []
+    (targets,) = arguments("RUN", "cmake", "--build", "build", "--target")
+    inputs = run(["ninja", "-C", ROOT / "build", "-t", "inputs", "build.ninja", *targets]).splitlines()
+    read = [path for path in map(Path, inputs) if path.is_relative_to(ROOT)]
+    assert {ROOT / "operator/CMakeLists.txt", ROOT / "cmake/Dependencies.cmake"} <= set(read)
+    # The image is built without tests.
+    covered = [*copied, ROOT / "build", ROOT / "tests"]
+    assert [path for path in read if not any(map(path.is_relative_to, covered))] == []
