@@ -21,7 +21,11 @@ def agents(link: Link, mode: str) -> Iterator[list[str]]:
     with ExitStack() as stack:
         started = []
         for host in (link.trainer, link.engine):
-            started.append(stack.enter_context(Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])))
+            started.append(
+                stack.enter_context(
+                    Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])
+                )
+            )
         configure(started, {"default": spec})
         yield [agent.socket for agent in started]
 

@@ -32,6 +32,10 @@ void PrepareServer() {
   // By default every thread would keep a heap of its own, up to eight for each of the machine's CPUs.
   mallopt(M_ARENA_MAX, 4);  // NOLINT(concurrency-mt-unsafe)
 
+  // Between calls nothing else drives a channel that is reconnecting, and at the default of five seconds for
+  // each step, a TLS handshake takes twenty.
+  setenv("GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS", "100", 0);  // NOLINT(concurrency-mt-unsafe)
+
 #ifndef __SANITIZE_ADDRESS__
   // Debian's Abseil otherwise updates a lock-order graph at every lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

@@ -19,6 +19,27 @@ constexpr std::pair<const char*, int> kArguments[] = {
     {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000},
 };
 
+constexpr char kHungUp[] =
+    "it ended the handshake, as an agent with --tls-dir does to a peer that has no certificate, or one from "
+    "another authority. Its log has the reason.";
+// gRPC's words for a connection that could not be made, and what they mean here.
+constexpr std::pair<const char*, const char*> kCauses[] = {
+    {"Connection refused", "nothing listens there."},
+    {"certificate verify failed",
+     "its certificate has expired, or is from an authority that is not in ca.crt."},
+    {"wrong version number", "it does not speak TLS. Start it with --tls-dir."},
+    {"Socket closed", kHungUp},
+    {"Connection reset", kHungUp},
+    {"Broken pipe", kHungUp},
+};
+
+std::string Explained(const std::string& message) {
+  for (const auto& [words, meaning] : kCauses) {
+    if (message.starts_with("failed to connect") && message.find(words) != std::string::npos) return meaning;
+  }
+  return message;
+}
+
 }  // namespace
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Credentials& credentials) {
@@ -66,7 +87,7 @@ absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
     case grpc::DEADLINE_EXCEEDED:
       return Timeout("the agent at ", address, " did not answer within the timeout.");
     default:
-      return Unavailable("the agent at ", address, " is unavailable: ", status.error_message());
+      return Unavailable("the agent at ", address, " is unavailable: ", Explained(status.error_message()));
   }
 }
 

@@ -18,7 +18,8 @@ struct Selector {
     bool Matches(const PodLabels& labels) const {
       const auto label = std::ranges::find(labels, key, &PodLabels::value_type::first);
       const bool exists = label != labels.end();
-      if (op == Operator::kExists || op == Operator::kDoesNotExist) return exists == (op == Operator::kExists);
+      if (op == Operator::kExists || op == Operator::kDoesNotExist)
+        return exists == (op == Operator::kExists);
       const bool listed = exists && std::ranges::find(values, label->second) != values.end();
       return listed == (op == Operator::kIn);
     }

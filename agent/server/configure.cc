@@ -54,11 +54,18 @@ class Target {
   absl::Status Observe() { return Call(&pb::Agent::Stub::Observe, pb::ObserveRequest()); }
 
   absl::Status Configure(pb::Configuration configuration, uint64_t generation) {
-    // The last one may have come from a machine whose clock is ahead.
-    const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen_.generation() + 1);
-    configuration.set_generation(generation != 0 ? generation : next);
     if (configuration.node().empty()) configuration.set_node(address_);
-    RETURN_IF_ERROR(Call(&pb::Agent::Stub::Configure, configuration));
+    while (true) {
+      // The last one may have come from a machine whose clock is ahead.
+      const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen_.generation() + 1);
+      configuration.set_generation(generation != 0 ? generation : next);
+      absl::Status status = Call(&pb::Agent::Stub::Configure, configuration);
+      if (status.ok()) break;
+      // Another command may have overtaken this one.
+      if (generation != 0 || !absl::IsInvalidArgument(status) || !Observe().ok() ||
+          seen_.generation() <= next)
+        return status;
+    }
     for (const auto& [name, sync] : seen_.syncs()) {
       if (configuration.syncs().contains(name) && !sync.refusal().empty())
         return SpecError("the agent at ", address_, " refuses sync ", Quoted(name), ": ", sync.refusal());

@@ -98,8 +98,10 @@ absl::Status Serve(const ServeOptions& options) {
   const absl::Cleanup close = [&] { syncs.Close(); };
   peers = ServePeers(*listen, *credentials, syncs);
   RETURN_IF_ERROR(peers.status());
-  if (const pb::Configuration saved = state.configuration(); !saved.node().empty())
-    RETURN_IF_ERROR(syncs.Configure(saved));
+  const pb::Configuration saved = state.configuration();
+  if (!saved.node().empty()) RETURN_IF_ERROR(syncs.Configure(saved));
+  // A new pod has a new address, which its peers learn only from the operator. A rollout must wait for that.
+  const bool moved = !options.node_name.empty() && saved.node() != (*peers)->address();
   http = ServeHttp(
       *metrics_listen,
       [&] {
@@ -109,7 +111,7 @@ absl::Status Serve(const ServeOptions& options) {
         credentials->Collect(scrape);
         return scrape.Text();
       },
-      [&] { return syncs.ready(); });
+      [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; });
   RETURN_IF_ERROR(http.status());
   ranks = ServeRanks(options.socket, *socket_mode, {syncs, reviewer->get(), counters});
   RETURN_IF_ERROR(ranks.status());

@@ -74,9 +74,9 @@ void Syncs::Close() {
   for (const auto& [name, sync] : ended) sync.Close(Unavailable("the agent is shutting down."));
 }
 
-bool Syncs::ready() const {
+uint64_t Syncs::generation() const {
   absl::MutexLock lock(&mutex_);
-  return !address_.empty() && !closed_;
+  return closed_ ? 0 : generation_;
 }
 
 absl::StatusOr<std::shared_ptr<Node>> Syncs::FindNode(const std::string& sync) const {

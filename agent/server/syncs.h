@@ -24,7 +24,8 @@ class Syncs {
   // Ends every sync, and leaves the saved state as it is.
   void Close();
 
-  bool ready() const;
+  // Zero until it is configured, and once it is closed.
+  uint64_t generation() const;
   Roles& roles() { return roles_; }
   absl::StatusOr<std::shared_ptr<Node>> FindNode(const std::string& sync) const;
   absl::StatusOr<std::shared_ptr<CoordinatorHost>> FindCoordinator(const std::string& sync) const;

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 import struct
 import threading
@@ -11,7 +12,6 @@ from google.protobuf.message import DecodeError
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.pod_token import pod_token
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
@@ -63,9 +63,9 @@ class Connection:
             ) from None
         _open.add(self)
 
-    def join(self, join: pb.Join, release: str) -> tuple[pb.Joined, int]:
+    def join(self, join: pb.Join, release: str, pod_token: bytes) -> tuple[pb.Joined, int]:
         """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
-        self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release, pod_token=pod_token())))
+        self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release, pod_token=pod_token)))
         welcome = self._expect("welcome").welcome
         if welcome.protocol != PROTOCOL:
             raise errors.Unavailable(
@@ -107,6 +107,12 @@ class Connection:
             return pb.ToRank.FromString(body)
         except DecodeError:
             raise errors.Unavailable(f"a message from the agent at {self.path} is malformed.") from None
+
+    def hung_up(self) -> bool:
+        """Whether the agent has ended the connection. What it said before can still be received."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     def hang_up(self) -> None:
         """Ends the connection, also for a thread that is waiting in `receive`."""

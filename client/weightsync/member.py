@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from weightsync import errors
+from weightsync import errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.connection import Connection, Disconnected, Superseded, error_for
+from weightsync.pod_token import PodToken
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
 from weightsync.views import Resolver, ShardInfo, Source
@@ -40,7 +41,7 @@ def _describe(error: Exception) -> str:
 
 
 class Member:
-    """A call is `begin` and then `finish`. After a lost connection, the next call joins again."""
+    """A call is `begin` and then `finish`. After a lost connection, it joins again."""
 
     def __init__(self, source: Source, join: pb.Join, path: str, hooks: Hooks) -> None:
         self._writable = join.role == pb.Join.ENGINE
@@ -49,9 +50,12 @@ class Member:
         self._join = join
         self._join.token = secrets.randbits(64)
         self._path = path
+        self._pod_token = PodToken()
         self._hooks = hooks
         self._link: tuple[Connection, Window] | None = None
         self._busy = threading.Lock()
+        self._rejoining = threading.Lock()  # callers wait for a rejoin, and do not take it for a call
+        self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
         self._torn = False  # whether writing began, and no update has succeeded since
@@ -61,6 +65,7 @@ class Member:
         self._addresses: Any = views.addresses
         self._join.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
         self._connect()
+        rejoin.keep_trying(self._rejoin)
 
     @property
     def identity(self) -> pb.Join:
@@ -77,10 +82,11 @@ class Member:
 
     def begin(self, call: pb.Call) -> None:
         """Returns once the agent has taken the call."""
-        if not self._busy.acquire(blocking=False):
-            raise errors.Unavailable(
-                "this rank is already inside a call. Give each thread an object of its own."
-            )
+        with self._rejoining:
+            if not self._busy.acquire(blocking=False):
+                raise errors.Unavailable(
+                    "this rank is already inside a call. Give each thread an object of its own."
+                )
         try:
             if self._ended:
                 raise errors.Unavailable(self._ended)
@@ -129,6 +135,8 @@ class Member:
 
     def close(self) -> None:
         self._ended = self._ended or "this rank has been closed."
+        if self._rejoining.acquire(timeout=1):  # A rejoin that takes longer counts as a call.
+            self._rejoining.release()
         if not self._busy.acquire(blocking=False):
             self.hang_up()  # The thread that is inside the call tidies up.
             return
@@ -136,12 +144,31 @@ class Member:
             self._link[0].leave()
         self._release()
 
+    def _rejoin(self) -> bool:
+        """Returns whether there may be need again."""
+        with self._rejoining:
+            if self._ended or not self._busy.acquire(blocking=False):
+                return not self._ended
+            try:
+                if self._link is not None and self._link[0].hung_up():
+                    with contextlib.suppress(errors.Error), self._dropping_on_error():
+                        while True:  # Its last words may be that this rank was superseded.
+                            self._noted(error_for(self._link[0].receive().failure))
+                if self._orphaned and not self._ended:
+                    self._connect()
+            except errors.Error as error:
+                # A refusal is for the next call to meet, and to raise.
+                self._orphaned = isinstance(error, errors.Unavailable | errors.Timeout)
+            finally:
+                self._release()
+        return not self._ended
+
     def _connect(self) -> tuple[Connection, Window]:
         connection = Connection(self._path)
         try:
             join = pb.Join(layout=_layout(self._infos))
             join.MergeFrom(self._join)
-            joined, descriptor = connection.join(join, __version__)
+            joined, descriptor = connection.join(join, __version__, self._pod_token.read())
             window = Window(descriptor, joined.slots, joined.slot_bytes)
         except BaseException as error:
             self._noted(error)
@@ -149,7 +176,7 @@ class Member:
             raise
         self._join.MergeFrom(pb.Join(resumed=True, group=joined.group, replica=joined.replica))
         self._timeout = joined.timeout_seconds
-        self._link = connection, window
+        self._link, self._orphaned = (connection, window), False
         return self._link
 
     def _offer(self, call: pb.Call) -> None:
@@ -232,7 +259,8 @@ class Member:
         """A call that is left half-way, by Ctrl-C for one, leaves the connection in no known state."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            self._orphaned = isinstance(error, Disconnected)
             self._disconnect()
             raise
 

@@ -192,5 +192,52 @@ TEST_F(CoordinatorTest, ALostNodeCostsTheTrainerNothingAndADesertedSyncIsRelease
   EXPECT_EQ(coordinator_.committed(), 0);
 }
 
+TEST_F(CoordinatorTest, VerlImpliesFsdp2) {
+  coordinator_.SetSpec({.backend = Spec::Backend::kVerl});
+  Join(5, true, 0, false, "ddp");
+  EXPECT_THAT(last_[5].evict().message(), HasSubstr("verl is supported with FSDP2 only"));
+}
+
+TEST_F(CoordinatorTest, ASpecThatChangesInsideARoundWaitsForTheNext) {
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  coordinator_.SetSpec({.verify_every = 0, .on_failure = Spec::OnFailure::kHalt});
+  Done({3, 4}, "a piece");
+  Publish();
+  EXPECT_EQ(std::tuple(last_[3].round().version(), last_[3].round().verify(), last_[3].round().halt()),
+            std::tuple(2, true, false));
+  for (int stage = 0; stage < 2; ++stage) Done({3, 4});
+  Call({3, 4}, pb::Call::UPDATE);
+  EXPECT_EQ(std::tuple(last_[4].round().verify(), last_[4].round().halt()), std::tuple(false, true));
+}
+
+TEST_F(CoordinatorTest, AReplicaIsStaleFromTheFirstVersionThatItMissedUntilItTakesOne) {
+  const auto stale = [&] { return coordinator_.Observe(now_, Time()).replicas(0).stale(); };
+  Publish();
+  now_ += 9s;
+  Publish();
+  EXPECT_FALSE(stale());
+  now_ += 1s;
+  EXPECT_TRUE(stale());
+  Call({3, 4}, pb::Call::UPDATE);
+  EXPECT_FALSE(stale());
+  for (int stage = 0; stage < 2; ++stage) Done({3, 4});
+  now_ += 1h;
+  EXPECT_FALSE(stale());
+}
+
+TEST_F(CoordinatorTest, AnEngineThatPollsChangesNothingThatIsObserved) {
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  for (int stage = 0; stage < 2; ++stage) Done({3, 4});
+  const pb::Roster before = coordinator_.Observe(now_, Time());
+  EXPECT_EQ(before.last_check().version(), 1);
+  now_ += 1min;
+  Call({3, 4}, pb::Call::UPDATE);
+  Done({3, 4});
+  EXPECT_EQ(last_[3].outcome().version(), 1);
+  EXPECT_EQ(coordinator_.Observe(now_, Time()).DebugString(), before.DebugString());
+}
+
 }  // namespace
 }  // namespace weightsync

@@ -1,0 +1,108 @@
+"""Every state in which nothing progresses is explained."""
+
+import pytest
+from jobs import Job
+
+import weightsync
+from harness import bits, part, together, weights
+from testbed.waiting import until
+
+pytestmark = pytest.mark.sanitized
+
+
+def test_each_step_towards_ready_says_what_is_missing(cluster, job):
+    job.apply(groups=[{"name": "actors", "minReplicas": 2}])
+    job.expect("Ready", "False", "NoTrainerPods", "matches spec.trainer.selector")
+    job.expect("Verified", "Unknown", "NotChecked")
+    trainer_pod = job.pod("trainer", "node-0")
+    job.expect("Ready", "False", "NoRolloutPods", 'group "actors"')
+
+    pending = job.manifest("actors", "")
+    pending["spec"]["nodeSelector"] = {"absent": "label"}
+    cluster.api.create(pending)
+    job.expect("Ready", "False", "PodsNotScheduled", pending["metadata"]["name"])
+    job.delete("Pod", pending["metadata"]["name"])
+
+    bare = cluster.api.create(job.manifest("actors", "node-without-agent"))
+    job.expect("Ready", "False", "NoAgent", "node-without-agent")
+    job.delete("Pod", bare["metadata"]["name"])
+
+    pod = job.pod("actors", "node-1")
+    job.expect("Ready", "False", "WaitingForTrainer", "no rank of the trainer has joined")
+    ranks = [job.publisher(trainer_pod, part(job.trained, 0, 2), rank=0, world_size=2)]
+    job.expect("Ready", "False", "WaitingForTrainer", "rank 1 of the trainer did not join")
+    ranks.append(job.publisher(trainer_pod, part(job.trained, 1, 2), rank=1, world_size=2))
+    engines = [job.subscriber(pod, replica="a")]
+    job.expect("Ready", "False", "WaitingForReplicas", "needs 2 replicas, and has 1")
+    with pytest.raises(weightsync.SpecError):
+        job.subscriber(pod, weights(0), rank=0, world_size=2)
+    job.expect(
+        "Ready",
+        "False",
+        "WaitingForReplicas",
+        "on node node-1 was refused: a replica of 2 ranks needs a name",
+    )
+
+    with job.subscriber(pod, {**weights(0), "extra": weights(0)["small"]}, replica="b"):
+        job.expect("Ready", "False", "LayoutRefused", "extra")
+    engines.append(job.subscriber(pod, weights(0), replica="b"))
+    job.expect("Ready", "False", "WaitingForPublish")
+    together(lambda: ranks[0].publish(1), lambda: ranks[1].publish(2))
+    job.expect("Ready", "False", "PublishFailed", "rank 0 published step 1, and rank 1 published step 2")
+    together(*(rank.publish for rank in ranks))
+    engines[0].update()
+    job.expect("Ready", "False", "ReplicasBehind", 'taken by "actors/b".')
+    engines[1].update()
+    job.expect("Ready", "True")
+    job.expect("Degraded", "False", "Healthy")
+    assert job.expect_event("NoAgent")["type"] == "Warning"
+
+
+def test_a_repair_and_a_failed_verification_are_reported(job):
+    job.start()
+    bits(job.served["small"])[7] ^= 1
+    assert job.engine.update().repaired == 1
+    job.expect("Verified", "True", "Repaired", "small")
+    assert "default/a" in job.expect_event("Repaired")["note"]
+
+    job.change(checker={"onFailure": "Halt"})
+    bits(job.served["small"])[7] ^= 1
+    with pytest.raises(weightsync.CheckError):
+        job.engine.update()
+    job.expect("Ready", "False", "UpdateFailed", "onFailure is Halt")
+    job.expect_gate(job.engine_pod, "False", "NoVersion")
+    job.engine.close()
+    job.expect("Ready", "False", "WaitingForReplicas")
+    job.expect("Verified", "False", "Failed", "small")
+    assert job.expect_event("VerificationFailed")["type"] == "Warning"
+
+    job.engine = job.subscriber(job.engine_pod)
+    job.step()
+    job.expect("Verified", "True", "Passed")
+
+
+def test_memory_pressure_comes_and_goes(cluster):
+    with Job(cluster) as job:
+        job.trained, job.served = weights(1, rows=4096), weights(0, rows=4096)
+        job.start()
+        job.change(hostMemory={"limit": "3Mi"})
+        with pytest.raises(weightsync.BudgetError):
+            job.subscriber(job.engine_pod, weights(0, rows=4096))
+        job.expect("MemoryPressure", "True", "GrantRefused", "on node node-1")
+        assert "spec.hostMemory.limit" in job.expect_event("MemoryPressure")["note"]
+        job.change(hostMemory={"limit": "1Gi"})
+        job.expect("MemoryPressure", "False")
+        until(lambda: job.status["hostMemory"]["limitBytes"] == 1 << 30, "the new limit")
+
+
+def test_names_stay_text_in_the_status(job):
+    group, replica = 'a "group"\n/é', "é" * 126
+    job.apply(groups=[{"name": group, "selector": {"matchLabels": {"job": job.name}}, "staleAfter": "0s"}])
+    pod = job.pod("trainer", "node-2")
+    job.trainer, job.engine = job.publisher(pod), job.subscriber(pod, replica=replica)
+    job.step()
+    job.expect("Ready", "True")
+    assert job.status["rollouts"][0]["name"] == group
+    assert job.status["lastCheck"]["replica"] == f"{group}/{replica}"
+    job.publish()
+    job.expect("Ready", "False", "ReplicasBehind", replica)

@@ -1,0 +1,154 @@
+"""Updates go on while parts of the control plane are down, and it catches up afterwards."""
+
+import signal
+import time
+
+import pytest
+from jobs import Job, fetch, leader, series, writes
+
+import weightsync
+from harness import same, weights
+from testbed.cluster import NAMESPACE
+from testbed.waiting import until
+
+
+def lease(cluster):
+    return cluster.api.get("Lease", "weightsync-operator", NAMESPACE)["spec"]
+
+
+@pytest.mark.sanitized
+def test_a_standby_takes_over_from_a_killed_leader_and_writes_nothing(cluster, job):
+    job.start()
+    job.expect_version(1)
+    job.expect_event("Ready")
+    first, before, status = leader(cluster), lease(cluster), job.status
+    written = len(writes(cluster))
+    first.kill(hold=True)
+    try:
+        second = leader(cluster, but=first)
+        after = lease(cluster)
+        assert (after["holderIdentity"], after["leaseTransitions"]) == (
+            second.name,
+            before["leaseTransitions"] + 1,
+        )
+        until(lambda: series(second, "operator_agents", state="answering") == [3], "the agents")
+        time.sleep(1.5)
+        assert (job.status, writes(cluster)[written:]) == (status, [])
+        job.expect_version(job.step().version)
+    finally:
+        first.release()
+    cluster.wait_for_release()
+
+
+def test_a_leader_that_is_asked_to_stop_hands_over_at_once(cluster):
+    first = leader(cluster)
+    first.signal(signal.SIGTERM)
+    until(lambda: lease(cluster)["holderIdentity"] != first.name, "the Lease to be released", timeout=2)
+    cluster.wait_for_release()
+
+
+@pytest.mark.sanitized
+def test_a_frozen_leader_does_no_harm_when_it_wakes(cluster, job):
+    first = leader(cluster)
+    first.signal(signal.SIGSTOP)
+    try:
+        until(lambda: lease(cluster)["holderIdentity"] != first.name, "a takeover")
+        job.start()
+    finally:
+        first.signal(signal.SIGCONT)
+    until(lambda: series(first, "operator_leader") == [0], "the old leader to step down")
+    assert job.step().mode == "delta"
+    cluster.wait_for_release()
+
+
+def test_updates_go_on_without_an_operator(cluster, job):
+    job.start()
+    operators, agent = cluster.operators(), cluster.agent("node-1")
+    with Job(cluster) as doomed:
+        doomed.start()
+        for operator in operators:
+            operator.kill(hold=True)
+    try:
+        assert job.step().mode == "delta"
+        restarts = agent.restarts
+        agent.kill()
+        until(lambda: agent.restarts > restarts and series(agent, "version", sync=job.sync), "the agent")
+        assert job.engine.update().version == 2  # It has joined again, by the saved roles.
+        version = job.step().version
+        assert job.status["version"] == 1
+    finally:
+        for operator in operators:
+            operator.release()
+    job.expect_version(version)
+    until(lambda: doomed.sync not in fetch(agent), "what was deleted meanwhile to be freed")
+    cluster.wait_for_release()
+
+
+@pytest.mark.sanitized
+def test_updates_go_on_without_the_api_server(cluster, job):
+    job.start()
+    reviewed = time.monotonic()
+    unseen = job.pod("rollout", "node-1")
+    operators = cluster.operators()
+    pids = [operator.pid for operator in operators]
+    cluster.stop_api_server()
+    try:
+        until(lambda: [series(each, "operator_leader") for each in operators] == [[0], [0]], "no leader")
+        for _ in range(3):
+            version = job.step().version
+        with pytest.raises(
+            weightsync.Unavailable, match=r"token reviewed: the API server .* cannot be reached"
+        ):
+            job.subscriber(unseen, weights(0))
+        time.sleep(max(0, reviewed + 10.5 - time.monotonic()))  # The agent asks again after ten seconds.
+        with job.subscriber(job.engine_pod, late := weights(0)) as known:
+            assert (known.update().version, same(late, job.trained)) == (version, True)
+    finally:
+        cluster.start_api_server()
+    job.expect_version(version)
+    assert [operator.pid for operator in operators] == pids
+    cluster.wait_for_release()
+
+
+@pytest.mark.sanitized
+def test_a_dead_coordinator_is_replaced_and_versions_still_rise(cluster, job):
+    job.apply()
+    first = job.pod("rollout", "node-2")
+    until(lambda: job.status.get("coordinator"), "a coordinator")
+    job.trainer = job.publisher(job.pod("trainer", "node-0"))
+    engine_pod = job.pod("rollout", "node-1", gate=True)
+    job.engine = job.subscriber(engine_pod)
+    job.delete("Pod", first.name)
+    job.expect_version(job.step().version)
+    since = job.expect_gate(engine_pod, "True")["lastTransitionTime"]
+    assert job.status["coordinator"]["node"] == "node-2"
+
+    dead = cluster.agent("node-2")
+    dead.kill(hold=True)
+    try:
+        job.expect("Ready", "False", "AgentUnreachable", "node-2 (the coordinator)")
+        job.expect("Ready", "False", "WaitingForPublish", "until the trainer next publishes")
+        assert (job.status["coordinator"]["node"], job.status["version"]) == ("node-0", 1)
+        assert job.expect_event("CoordinatorMoved")["type"] == "Warning"
+        assert job.step().version == 2  # Neither rank had to join again.
+        job.expect("Ready", "True")
+        assert job.expect_gate(engine_pod, "True")["lastTransitionTime"] == since
+    finally:
+        dead.release()
+    until(lambda: series(leader(cluster), "operator_agents", state="silent") == [0], "the agent to return")
+    until(lambda: job.sync not in fetch(dead), "the old coordinator to be told")
+    assert job.status["coordinator"]["node"] == "node-0"
+
+
+def test_a_run_goes_on_through_an_upgrade_that_replaces_every_pod(cluster, values, job):
+    job.start()
+    before = {pod.name for pod in cluster.agents() + cluster.operators()}
+    rolled = {"podAnnotations": {"rolled": job.name}}
+    cluster.install({**values, "agent": rolled, "operator": {**values["operator"], **rolled}})
+    assert before.isdisjoint(pod.name for pod in cluster.agents())
+    report = job.step()
+    assert report.version > 1
+    job.expect_version(report.version)
+    job.expect("Ready", "True")
+    assert job.status["coordinator"] == {"node": "node-0", "address": f"{cluster.agent('node-0').ip}:7410"}
+    assert job.step().mode == "delta"
