@@ -22,8 +22,8 @@ class PodToken:
             if not self._chosen and not os.path.exists(path):
                 return b""
             raise SpecError(
-                f"cannot read the pod's token from {path}: {error.strerror}. Mount a projected service-account "
-                "token of audience weightsync there."
+                f"cannot read the pod's token from {path}: {error.strerror}. Mount a projected "
+                "service-account token of audience weightsync there."
             ) from None
         if len(token) > MAX_BYTES:
             raise SpecError(f"{path} is not a token: it has more than {MAX_BYTES} bytes.")

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 constexpr int kPageSize = 200;
 constexpr std::chrono::seconds kPageTimeout(60);
 constexpr std::chrono::seconds kLeastWatch(300);
-// A watch that lasted this long was a success, whatever ended it.
+// A watch that lasted this long, or that brought an event, was a success whatever ended it.
 constexpr std::chrono::seconds kHealthyWatch(10);
 constexpr size_t kMaxEventBytes = 16 << 20;
 
@@ -48,8 +48,9 @@ void Reflector::Run() {
   do {
     absl::Status status = resource_version_.empty() ? List() : absl::OkStatus();
     const Time start = Clock::now();
+    const std::string from = resource_version_;
     if (status.ok()) status = Watch();
-    failures = Clock::now() - start < kHealthyWatch ? failures + 1 : 0;
+    failures = resource_version_ == from && Clock::now() - start < kHealthyWatch ? failures + 1 : 0;
     if (absl::IsOutOfRange(status)) {
       spdlog::info("listing {} again: {}", path_, std::string(status.message()));
       resource_version_.clear();
@@ -57,7 +58,7 @@ void Reflector::Run() {
       WarnSparingly(absl::StrCat("cannot follow ", path_, ": ", status.message(),
                                  absl::IsNotFound(status) ? " Is the CRD installed?" : ""));
     }
-  } while (stop_.Sleep(failures == 0 ? 0s : Backoff(failures, 200ms, 20s)));
+  } while (stop_.Sleep(Backoff(failures + 1, 100ms, 20s)));
 }
 
 absl::Status Reflector::List() {

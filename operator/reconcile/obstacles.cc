@@ -71,7 +71,8 @@ void CheckAgents(const Scene& scene, Obstacles& found) {
   }
   found.insert(found.end(), silent.begin(), silent.end());
   found.insert(found.end(), cut_off.begin(), cut_off.end());
-  if (scene.configuring()) found.push_back({"Configuring", "the agents are being configured."});
+  if (found.empty() && scene.configuring())
+    found.push_back({"Configuring", "the agents are being configured."});
 }
 
 std::string RefusedJoin(const Scene& scene) {

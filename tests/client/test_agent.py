@@ -120,8 +120,9 @@ def test_the_reference_lists_exactly_the_metrics_and_flags_that_there_are():
         Publisher(weights(1, rows=1)).publish()
         subscriber.update()
         served = set(re.findall(r"^# TYPE (\w+)", scrape(c.agents[0]), re.MULTILINE))
+    served.add("weightsync_certificate_expiry_timestamp_seconds")  # test_admission.py reads it.
     assert served == set(re.findall(r"^\| `(weightsync_\w+)`", reference, re.MULTILINE))
-    flags = set(re.findall(r"^  (--[a-z-]+) [A-Z]", run_agent("--help").stdout, re.MULTILINE))
+    flags = set(re.findall(r"^  (--[a-z-]+) ", run_agent("--help").stdout, re.MULTILINE)) - {"--version"}
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", reference, re.MULTILINE))
 
 
@@ -205,6 +206,9 @@ def test_an_agent_that_cannot_start_says_why(tmp_path_factory):
             ({"--listen": live.address}, "(--listen)"),
             ({"--metrics-listen": busy}, "(--metrics-listen)"),
             ({"--listen": "7410"}, "host:port"),
+            ({"--listen": "0.0.0.0:0"}, "Pass --tls-dir"),
+            ({"--socket-mode": "0686"}, "not an octal mode"),
+            ({"--node-name": "n", "--service-account-dir": str(folder)}, "--node-name: "),
             ({"--memory-limit": "64GB"}, "not a positive quantity"),
             ({"--state-dir": str(folder)}, "has format 9"),
         ]:

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -39,3 +41,18 @@ def test_each_folder_includes_only_those_above_it_in_the_architecture():
         for source in [*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cc")]:
             included = re.findall(r'#include "(common|agent/\w+)/', source.read_text())
             assert set(included) <= set(order[: place + 1]), source
+
+
+@pytest.mark.parametrize(
+    ("folder", "banned"),
+    [
+        ("agent", "operator/"),
+        ("common", "operator/"),
+        ("operator", "agent/"),
+        ("operator/reconcile", "operator/loop/"),
+    ],
+)
+def test_the_operator_and_the_agent_stay_apart(folder, banned):
+    sources = [*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cc")]
+    assert sources
+    assert [source for source in sources if f'#include "{banned}' in source.read_text()] == []

@@ -32,7 +32,9 @@ class ApiProxyDouble(ThreadingHTTPServer):
 
     def expire(self, form):
         """Ends the watches, and fails each collection's later ones until it has been listed again."""
-        self.expiry, self.expired = form, {path for path, _ in self.watches}
+        # The server's cache of pods is as old as its store, so no version is too old for that one.
+        paths = {path for path, _ in self.watches if form == "status" or path.endswith("/weightsyncs")}
+        self.expiry, self.expired = form, paths
         self.end_watches()
         self.deaf = False
 

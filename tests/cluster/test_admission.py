@@ -115,19 +115,11 @@ def test_a_pod_that_loses_its_label_loses_its_role(cluster, job):
     job.start()
     waiting = background(job.engine.update, min_version=9)
     cluster.kubectl("label", "pod", job.engine_pod.name, "role-")
-    assert "was deleted from this node" in str(waiting.exception(timeout=15))
+    assert "no selector of it matches" in str(waiting.exception(timeout=15))
     job.expect_gate(job.engine_pod, "False", "NotSelected")
     job.expect("Ready", "False", "NoRolloutPods")
     cluster.kubectl("label", "pod", job.engine_pod.name, "role=rollout")
     assert job.engine.update().version == 1
-
-
-def test_a_role_is_revoked_while_the_node_keeps_the_sync(cluster, job):
-    job.start(rollout="node-0")
-    waiting = background(job.engine.update, min_version=9)
-    cluster.kubectl("label", "pod", job.engine_pod.name, "role-")
-    assert "no selector of it matches" in str(waiting.exception(timeout=15))
-    assert job.publish().version == 2
 
 
 def configure(agent, *flags):

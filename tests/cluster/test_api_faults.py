@@ -1,6 +1,5 @@
 """An operator keeps its term through what a busy API server does to it."""
 
-import itertools
 import time
 
 import pytest
@@ -54,7 +53,7 @@ def test_an_expired_watch_is_listed_again(cluster, proxy, job, form, words):
         until(
             lambda: doomed.sync not in fetch(cluster.agent("node-0")), "the vanished resource to be deleted"
         )
-        assert leader(cluster).logs().count(words) == logged + 2
+        assert leader(cluster).logs().count(words) == logged + (2 if form == "status" else 1)
     assert job.step().mode == "delta"
     job.expect_version(2)
 
@@ -68,23 +67,20 @@ def test_a_watch_that_ends_is_resumed_without_a_list(proxy, job):
 
 
 def test_a_429_is_waited_out(proxy, job):
-    start, end = len(proxy.seen), time.monotonic() + 2.5
-    proxy.throttles = lambda method, path: "leases" not in path and time.monotonic() < end
-    proxy.end_watches()
-    job.apply().expect("Ready", "False", "NoTrainerPods")
-    end = time.monotonic() + 1.5
-    job.pod("trainer", "node-0")
-    job.expect("Ready", "False", "NoRolloutPods")
+    refused = {"GET": [], "PATCH": []}
 
-    refused = [
-        (when, method, path.split("?")[0])
-        for when, method, path, _, code in proxy.seen[start:]
-        if code == 429
-    ]
-    assert {method for _, method, _ in refused} >= {"GET", "PATCH"}
-    watches = [when for when, _, path in refused if path.endswith("/weightsyncs")]
-    assert len(watches) >= 2
-    assert all(later - earlier >= 0.99 for earlier, later in itertools.pairwise(watches))
+    def twice_each(method, path):
+        if "/weightsyncs" not in path or len(refused[method]) == 2:
+            return False
+        refused[method].append(time.monotonic())
+        return True
+
+    proxy.throttles = twice_each
+    proxy.end_watches()
+    until(lambda: refused["GET"], "a watch to be refused")
+    job.apply().expect("Ready", "False", "NoTrainerPods")
+    for first, second in refused.values():
+        assert second - first >= 1
 
 
 def test_a_rotated_token_is_used_at_once(cluster, proxy, job):

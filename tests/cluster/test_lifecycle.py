@@ -171,9 +171,7 @@ def test_the_manual_lists_exactly_the_operators_metrics_flags_and_reasons(cluste
     served = set(re.findall(r"^# TYPE (\w+)", fetch(leader(cluster)), re.MULTILINE))
     assert served == set(re.findall(r"^\| `(weightsync_\w+)`", manual, re.MULTILINE))
     binary = os.environ.get("WEIGHTSYNC_OPERATOR", ROOT / "build/bin/weightsync-operator")
-    flags = re.findall(
-        r"^  (--[a-z-]+) (?![ A-Z][a-z ])", subprocess.check_output([binary, "--help"], text=True), re.M
-    )
+    flags = re.findall(r"^  (--[a-z-]+) [A-Z]", subprocess.check_output([binary, "--help"], text=True), re.M)
     assert set(flags) == set(re.findall(r"^\| `(--[a-z-]+)`", manual, re.MULTILINE))
     reasons = set(re.findall(r'\{"([A-Z]\w+)",', (ROOT / "operator/reconcile/obstacles.cc").read_text()))
     assert reasons == set(

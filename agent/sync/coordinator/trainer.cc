@@ -147,12 +147,10 @@ absl::StatusOr<bool> Trainer::HasQuorum(bool late) const {
     if (joined >= group.min_replicas) continue;
     RETURN_IF_ERROR(refusal);
     if (late) {
-      return Timeout(
-          "the first publish waited ", ToString(board_.spec.timeout), " for ",
-          Counted(group.min_replicas, "replica"), " of group ", Quoted(group.name), ", and ", joined,
-          " joined", partial,
-          ". Create the Subscribers first and keep them, or lower spec.rollouts[].minReplicas. One that lost "
-          "its agent joins again at its next update.");
+      return Timeout("the first publish waited ", ToString(board_.spec.timeout), " for ",
+                     Counted(group.min_replicas, "replica"), " of group ", Quoted(group.name), ", and ",
+                     joined, " joined", partial,
+                     ". Create the Subscribers first and keep them, or lower spec.rollouts[].minReplicas.");
     }
     quorum = false;
   }
