@@ -79,7 +79,15 @@ HWY_INLINE void MultiplyAdd(const std::byte* row, int64_t index, hn::Vec<Tag32> 
   sum = hn::Add(sum, hn::Add(hn::MulEven(lanes, keys), hn::MulEven(OddLanes(lanes), OddLanes(keys))));
 }
 
-HWY_INLINE uint64_t Total(hn::Vec<Tag64> sum) { return hn::GetLane(hn::SumOfLanes(Tag64(), sum)); }
+HWY_INLINE uint64_t Total(hn::Vec<Tag64> sum) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  // GCC's 512-bit reduction adds signed numbers, whose overflow is undefined.
+  const hn::Half<Tag64> half;
+  return hn::GetLane(hn::SumOfLanes(half, hn::Add(hn::LowerHalf(half, sum), hn::UpperHalf(half, sum))));
+#else
+  return hn::GetLane(hn::SumOfLanes(Tag64(), sum));
+#endif
+}
 #endif
 
 // The sum of (lane + 1) x column key for each of one or four rows. Four share every load of keys.
