@@ -8,26 +8,41 @@ namespace {
 
 // Only deadlines wait for a tick; events are acted on as they come.
 constexpr std::chrono::milliseconds kTick(50);
+constexpr int kTicksPerRoster = 4;
+constexpr std::chrono::milliseconds kScrapePatience(200);
 
 }  // namespace
 
 CoordinatorHost::CoordinatorHost(const Spec& spec)
     : coordinator_(spec, RandomId(),
                    [this](LinkId link, const pb::Directive& directive) {
-                     mutex_.AssertHeld();
+                     absl::MutexLock lock(&mutex_);
                      if (const auto found = links_.find(link); found != links_.end())
                        found->second->Push(directive);
                    }),
-      ticker_([this] {
-        while (stop_.Sleep(kTick)) {
-          absl::MutexLock lock(&mutex_);
-          coordinator_.Advance(Clock::now());
-        }
-      }) {}
+      ticker_([this] { Tick(); }) {}
+
+void CoordinatorHost::Tick() {
+  for (int64_t ticks = 0; stop_.Sleep(kTick); ++ticks) {
+    absl::MutexLock work(&work_mutex_);
+    Current().Advance(Clock::now());
+    if (ticks % kTicksPerRoster != 0) continue;
+    pb::Roster roster = coordinator_.Observe(Clock::now(), unix_epoch_);
+    absl::MutexLock lock(&mutex_);
+    roster_.Swap(&roster);
+  }
+}
+
+Coordinator& CoordinatorHost::Current() {
+  absl::MutexLock lock(&mutex_);
+  if (next_spec_) coordinator_.SetSpec(*std::move(next_spec_));
+  next_spec_.reset();
+  return coordinator_;
+}
 
 void CoordinatorHost::SetSpec(const Spec& spec) {
   absl::MutexLock lock(&mutex_);
-  coordinator_.SetSpec(spec);
+  next_spec_ = spec;
 }
 
 void CoordinatorHost::Close() {
@@ -37,35 +52,45 @@ void CoordinatorHost::Close() {
 }
 
 LinkId CoordinatorHost::Attach(const pb::NodeHello& hello, Queue<pb::Directive>& directives) {
-  absl::MutexLock lock(&mutex_);
+  mutex_.Lock();
+  const LinkId link = ++last_link_;
+  links_[link] = &directives;
+  mutex_.Unlock();
   if (!stop_.status().ok()) directives.Close();
-  links_[++last_link_] = &directives;
-  coordinator_.Attach(last_link_, hello, Clock::now());
-  return last_link_;
+  absl::MutexLock work(&work_mutex_);
+  Current().Attach(link, hello, Clock::now());
+  return link;
 }
 
 void CoordinatorHost::Handle(LinkId link, const pb::Event& event) {
-  absl::MutexLock lock(&mutex_);
-  coordinator_.Handle(link, event, Clock::now());
+  absl::MutexLock work(&work_mutex_);
+  Current().Handle(link, event, Clock::now());
 }
 
 void CoordinatorHost::Detach(LinkId link) {
-  absl::MutexLock lock(&mutex_);
+  mutex_.Lock();
   links_.erase(link);
-  coordinator_.Detach(link, Clock::now());
+  mutex_.Unlock();
+  absl::MutexLock work(&work_mutex_);
+  Current().Detach(link, Clock::now());
 }
 
 pb::Roster CoordinatorHost::Observe() {
   absl::MutexLock lock(&mutex_);
-  return coordinator_.Observe(Clock::now(), unix_epoch_);
+  return roster_;
 }
 
 void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {
-  absl::MutexLock lock(&mutex_);
+  const Time deadline = Clock::now() + kScrapePatience;
+  while (!work_mutex_.TryLock()) {
+    if (Clock::now() > deadline) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(coordinator_.committed()));
   for (const auto& [key, replica] : coordinator_.replicas()) {
     CollectStanding(sync, {replica.group(), replica.name(), replica.held(), replica.ready()}, scrape);
   }
+  work_mutex_.Unlock();
 }
 
 }  // namespace weightsync

@@ -73,16 +73,16 @@ absl::Status SavedState::Read() {
   return absl::OkStatus();
 }
 
-absl::Status SavedState::Write(const pb::Configuration& configuration, const VersionsBySync& versions) const {
+absl::Status SavedState::Write() const {
   if (file_.empty()) return absl::OkStatus();
   Json json = {{"format", kFormat},
-               {"generation", configuration.generation()},
-               {"node", configuration.node()},
+               {"generation", configuration_.generation()},
+               {"node", configuration_.node()},
                {"syncs", Json::object()}};
-  for (const auto& [name, sync] : configuration.syncs()) {
+  for (const auto& [name, sync] : configuration_.syncs()) {
     Json& saved = json["syncs"][name] = {{"spec", sync.spec()},
                                          {"coordinator", sync.coordinator()},
-                                         {"versionBound", versions.at(name).saved}};
+                                         {"versionBound", versions_.at(name).saved}};
     if (!sync.running_spec().empty()) saved["runningSpec"] = sync.running_spec();
     if (!sync.uid().empty()) saved.update({{"uid", sync.uid()}, {"revision", sync.revision()}});
     for (const auto& [uid, roles] : sync.pods())
@@ -106,10 +106,9 @@ absl::Status SavedState::Save(const pb::Configuration& configuration) {
     versions.seen = std::max(versions.seen, sync.highest_version());
     versions.saved = std::max(versions.saved, versions.seen);
   }
-  RETURN_IF_ERROR(Write(configuration, next));
   configuration_ = configuration;
   versions_ = std::move(next);
-  return absl::OkStatus();
+  return Write();
 }
 
 uint64_t SavedState::Highest(const std::string& sync) const {
@@ -126,7 +125,7 @@ void SavedState::Note(const std::string& sync, uint64_t version) {
   if (version <= versions.saved) return;
   versions.saved = version + kVersionsAhead;
   // A full disk must not stop training. The sync's other agents know the version too.
-  if (const absl::Status written = Write(configuration_, versions_); !written.ok())
+  if (const absl::Status written = Write(); !written.ok())
     spdlog::error("{}", std::string(written.message()));
 }
 

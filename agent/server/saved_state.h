@@ -19,6 +19,7 @@ class SavedState final : public VersionRecord {
   static absl::StatusOr<std::unique_ptr<SavedState>> Open(const std::filesystem::path& folder);
 
   pb::Configuration configuration() const;
+  // It is the configuration from now on, even if the file cannot be written.
   absl::Status Save(const pb::Configuration& configuration);
 
   uint64_t Highest(const std::string& sync) const override;
@@ -32,7 +33,7 @@ class SavedState final : public VersionRecord {
   using VersionsBySync = std::map<std::string, Versions>;
 
   absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Write(const pb::Configuration& configuration, const VersionsBySync& versions) const;
+  absl::Status Write() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   std::filesystem::path file_;
   mutable absl::Mutex mutex_;

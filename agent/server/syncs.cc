@@ -20,7 +20,9 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   absl::StatusOr<Resolved> resolved = Resolve(state_.configuration(), request);
   if (!resolved.ok()) return resolved.status();
   const pb::Configuration& next = resolved->configuration;
-  RETURN_IF_ERROR(state_.Save(next));
+  // A full disk must not leave this node on another configuration than its peers.
+  if (const absl::Status saved = state_.Save(next); !saved.ok())
+    spdlog::error("{}", std::string(saved.message()));
 
   std::erase_if(syncs_, [&](const auto& entry) {
     const auto& [name, sync] = entry;
@@ -110,7 +112,6 @@ void Syncs::NoteJoin(const std::string& sync, const absl::Status& result) {
     found->second.state.set_refused_join(std::string(result.message()));
 }
 
-// A coordinator may be busy planning, so it is asked without the lock.
 pb::Observation Syncs::Observe() const {
   pb::Observation observation;
   mutex_.Lock();

@@ -123,6 +123,11 @@ void Link::Leave(uint64_t member) {
   events_->Push(std::move(event));
 }
 
+void Link::SetHolds(uint64_t member, uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  members_.at(member).join.set_holds(version);
+}
+
 void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
   if (!member) closed_.Update(cause);

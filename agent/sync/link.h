@@ -48,6 +48,8 @@ class Link {
   // `on_superseded` must not use the link.
   absl::Status Join(uint64_t member, const pb::Join& join, Time deadline, Interrupt::Wake on_superseded);
   void Leave(uint64_t member);
+  // For when the member must join again. See pb::Join::holds.
+  void SetHolds(uint64_t member, uint64_t version);
   // Fails the member's present call and all later ones. With no member, everyone's.
   void Evict(std::optional<uint64_t> member, const absl::Status& cause);
 

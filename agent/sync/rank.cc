@@ -84,6 +84,7 @@ bool Rank::Answer(const pb::Call& call) {
   if (std::exchange(in_round_, false) && !report.ok()) {
     sink_.Forget();
     Stand(0, false);
+    node_->link().SetHolds(id_, 0);
   }
   CountCall(call, report, node_->stats());
 
@@ -191,7 +192,10 @@ absl::StatusOr<pb::Report> Rank::Update() {
     tally.stopwatch.Lap("wait");
     if (directive->has_outcome()) {
       const uint64_t version = directive->outcome().version();
-      if (version != 0) sink_.Reached(version);
+      if (version != 0) {
+        sink_.Reached(version);
+        node_->link().SetHolds(id_, version);
+      }
       Stand(version, version != 0);
       pb::Report report = UpdateReport(directive->outcome(), tally, *spec_, verified, node_->stats());
       report.set_elements(sink_.elements());
@@ -215,6 +219,7 @@ absl::Status Rank::RunRound(const pb::Round& round, bool& paused, const Wait& wa
   // First of all and on every rank alike, because a hook may be a collective.
   if (round.write() && !std::exchange(paused, true)) {
     Stand(held_, false);
+    node_->link().SetHolds(id_, 0);
     RETURN_IF_ERROR(RunHook(pb::Hook::BEFORE_UPDATE, wait));
     tally.stopwatch.Lap("before_update");
   }

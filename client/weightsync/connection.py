@@ -63,7 +63,7 @@ class Connection:
             ) from None
         _open.add(self)
 
-    def join(self, join: pb.Join, release: str, pod_token: bytes) -> tuple[pb.Joined, int]:
+    def join(self, join: pb.Join, release: str, pod_token: bytes = b"") -> tuple[pb.Joined, int]:
         """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
         self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release, pod_token=pod_token)))
         welcome = self._expect("welcome").welcome

@@ -117,6 +117,7 @@ class Member:
                 raise self._noted(error_for(message.failure))
             self._torn = False
             self._join.seen = max(self._join.seen, message.report.version)
+            self._join.holds = message.report.version or self._join.holds
             return message.report
         except errors.Error:
             if not raised:
@@ -156,9 +157,6 @@ class Member:
                             self._noted(error_for(self._link[0].receive().failure))
                 if self._orphaned and not self._ended:
                     self._connect()
-            except errors.Error as error:
-                # A refusal is for the next call to meet, and to raise.
-                self._orphaned = isinstance(error, errors.Unavailable | errors.Timeout)
             finally:
                 self._release()
         return not self._ended
@@ -228,7 +226,7 @@ class Member:
 
     def _run_hook(self, kind: int, window: Window) -> bool:
         """Returns whether the tensors that are about to be written have moved."""
-        self._torn = True
+        self._torn, self._join.holds = True, 0
         hook = self._hooks[kind]
         if hook is None:
             return False
@@ -252,6 +250,8 @@ class Member:
     def _noted(self, error: BaseException) -> BaseException:
         if isinstance(error, Superseded):
             self._ended = str(error)
+        if isinstance(error, errors.CheckError):
+            self._join.holds = 0
         return error
 
     @contextlib.contextmanager

@@ -117,7 +117,9 @@ absl::Status Controller::Handle(const std::string& key) {
                                                                      : "unchanged"}});
   if (outdated || !stop_.status().ok()) return status;
 
-  fleet_.Assign(key, std::move(decision.assignment));
+  if (status.ok() ||
+      decision.assignment.sync.coordinator() == kube::TextAt(resource->status, "coordinator", "address"))
+    fleet_.Assign(key, std::move(decision.assignment));
   gatekeeper_.Set(key, std::move(decision.gates), pods);
   if (decision.recheck) queue_.Add(key, kRecheck);
   if (!status.ok()) {

@@ -88,7 +88,7 @@ void Fleet::Assign(const std::string& sync, std::optional<Assignment> assignment
 
 void Fleet::Start() {
   absl::MutexLock lock(&mutex_);
-  started_ = true;
+  started_ = Clock::now();
   for (const auto& [node, line] : lines_) {
     if (line != nullptr) line->Poke();
   }
@@ -100,7 +100,7 @@ Observed Fleet::Observe(const Resource& resource) const {
   const std::string coordinator = kube::TextAt(resource.status, "coordinator", "node");
   absl::ReaderMutexLock lock(&mutex_);
   const auto departed = departed_.find(coordinator);
-  Time heard = departed != departed_.end() ? departed->second : began_;
+  Time heard = departed != departed_.end() ? departed->second : started_.value_or(Clock::now());
   for (const auto& [node, line] : lines_) {
     const AgentSight& sight = observed.agents[node] =
         line != nullptr ? line->Sight(sync) : AgentSight{.problem = "the agent's pod has not started."};

@@ -40,11 +40,11 @@ class Fleet {
   void Poke(const Assignment& assignment) ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
-  const Time began_ = Clock::now();
+
   std::atomic<uint64_t> generation_;
   const AgentLine::Options line_options_;
   mutable absl::Mutex mutex_;
-  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<Time> started_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Assignment> assignments_ ABSL_GUARDED_BY(mutex_);
   // By node. Null while its agent's pod has no address.
   std::map<std::string, std::unique_ptr<AgentLine>> lines_ ABSL_GUARDED_BY(mutex_);

@@ -21,18 +21,18 @@ Gates JudgeGates(const Scene& scene) {
     }
   }
 
-  // A coordinator that is silent or has restarted knows nothing of engines that may be perfectly well.
-  // Closing all their gates could stop the generation that the next publish waits for.
+  // An engine whose agent or coordinator is away may be perfectly well. Closing its gate could stop the
+  // generation that the next publish waits for.
   const bool blind = !scene.coordinator.node.empty() && scene.committed() == 0 && scene.highest() != 0;
   Gates gates;
   for (const GroupScene& group : scene.groups) {
     for (const Pod* pod : group.pods) {
-      if (!pod->gate || (!pod->gate->status.empty() && (blind || (!scene.roster && scene.configuring()))))
-        continue;
-      const auto found = joined.find(pod->meta.uid);
-      gates[pod->meta.uid] = found != joined.end() ? found->second
-                                                   : Verdict{"False", "NotJoined",
-                                                             "no rank in this pod has joined " + sync + "."};
+      if (!pod->gate) continue;
+      if (const auto found = joined.find(pod->meta.uid); found != joined.end()) {
+        gates[pod->meta.uid] = found->second;
+      } else if (pod->gate->status.empty() || (!blind && scene.SyncOn(pod->node) != nullptr)) {
+        gates[pod->meta.uid] = {"False", "NotJoined", "no rank in this pod has joined " + sync + "."};
+      }
     }
   }
   return gates;

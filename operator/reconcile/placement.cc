@@ -19,6 +19,14 @@ Coordination BestCandidate(const Scene& scene) {
   return {};
 }
 
+// Agents that still reach it would be split from those of its ranks that the operator cannot reach.
+bool IsReachedByOthers(const Scene& scene, const Coordination& coordinator) {
+  return std::ranges::any_of(scene.nodes, [&](const std::string& node) {
+    const pb::SyncState* state = scene.SyncOn(node);
+    return state != nullptr && state->coordinator() == coordinator.address && state->link_failure().empty();
+  });
+}
+
 bool HasNothingToLose(const pb::SyncState* state) {
   if (state == nullptr) return false;
   const pb::Roster& roster = state->roster();
@@ -38,7 +46,8 @@ Coordination ChooseCoordinator(const Scene& scene) {
   Coordination present = StoredCoordinator(scene.resource);
   Coordination best = BestCandidate(scene);
   if (present.node.empty()) return best;
-  if (scene.observed.coordinator_lost && (!best.node.empty() || scene.nodes.empty())) return best;
+  const bool lost = scene.observed.coordinator_lost && !IsReachedByOthers(scene, present);
+  if (lost && (!best.node.empty() || scene.nodes.empty())) return best;
   if (!scene.nodes.contains(present.node) && HasNothingToLose(scene.SyncOn(present.node))) return best;
   if (const AgentSight* agent = scene.AgentOn(present.node); agent != nullptr && !agent->address.empty())
     present.address = agent->address;

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 import torch
 
 import weightsync
 from harness import background, cluster, eventually, metric, nudge, overwrite, same, weights
-from weightsync import Publisher, Subscriber
+from weightsync import Publisher, Subscriber, rejoin
 from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
@@ -134,3 +135,32 @@ def test_a_group_in_its_own_dtype_that_restarts_across_a_publish_needs_no_other(
         publisher.publish()
         assert background(Subscriber(engine, group="b").update).result(timeout=10).version == 2
         assert same(engine, trainer)
+
+
+def test_an_idle_engine_joins_again_also_after_a_refusal():
+    trainer, engine = weights(1), weights(0)
+    with weightsync.local() as c:
+        subscriber = Subscriber(engine)
+        c.configure({})
+        time.sleep(2 * rejoin.SECONDS)
+        c.configure({"default": {"transfer": {"timeout": "20s"}}})
+        Publisher(trainer).publish()  # It waits for the engine, which makes no call.
+        assert subscriber.update().version == 1
+        assert same(engine, trainer)
+
+
+def test_a_slow_plan_holds_up_no_other_sync():
+    globs = ["*" + "a" * 500 + f"{number}" for number in range(40)]
+    slow = {"a" * 1000 + f"-{number}": torch.zeros(1) for number in range(80)}
+    syncs = {"slow": {"transfer": {"exclude": globs}}, "default": {}}
+    with weightsync.local() as c:
+        c.configure(syncs)
+        publisher, subscriber = Publisher(weights(1, rows=1)), Subscriber(weights(0, rows=1))
+        # A join is answered before it is planned for, so the next one shows when planning has ended.
+        planning = background(lambda: (Publisher(slow, "slow"), Subscriber(slow, "slow")))
+        time.sleep(0.1)
+        c.configure(syncs)
+        publisher.publish()
+        assert subscriber.update().version == 1
+        assert not planning.done()
+        planning.exception()

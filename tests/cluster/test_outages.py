@@ -1,5 +1,6 @@
 """Updates go on while parts of the control plane are down, and it catches up afterwards."""
 
+import json
 import signal
 import time
 
@@ -10,6 +11,10 @@ import weightsync
 from harness import same, weights
 from testbed.cluster import NAMESPACE
 from testbed.waiting import until
+
+
+def state_folder(agent):
+    return agent.path("/var/lib/weightsync")
 
 
 def lease(cluster):
@@ -48,12 +53,16 @@ def test_a_leader_that_is_asked_to_stop_hands_over_at_once(cluster):
 
 
 @pytest.mark.sanitized
-def test_a_frozen_leader_does_no_harm_when_it_wakes(cluster, job):
-    first = leader(cluster)
+def test_a_frozen_leader_is_outranked_and_steps_down_when_it_wakes(cluster, job):
+    def generation():
+        return json.loads((state_folder(cluster.agent("node-0")) / "state.json").read_text())["generation"]
+
+    first, before = leader(cluster), generation()
     first.signal(signal.SIGSTOP)
     try:
         until(lambda: lease(cluster)["holderIdentity"] != first.name, "a takeover")
         job.start()
+        assert generation() > before + 500_000  # Far more than the old leader could count up to.
     finally:
         first.signal(signal.SIGCONT)
     until(lambda: series(first, "operator_leader") == [0], "the old leader to step down")
@@ -146,9 +155,21 @@ def test_a_run_goes_on_through_an_upgrade_that_replaces_every_pod(cluster, value
     rolled = {"podAnnotations": {"rolled": job.name}}
     cluster.install({**values, "agent": rolled, "operator": {**values["operator"], **rolled}})
     assert before.isdisjoint(pod.name for pod in cluster.agents())
+    # The engine has made no call, and must not have been taken out of its Service.
+    job.expect("Ready", "False", "WaitingForPublish")
+    job.expect_gate(job.engine_pod, "True")
     report = job.step()
     assert report.version > 1
     job.expect_version(report.version)
     job.expect("Ready", "True")
     assert job.status["coordinator"] == {"node": "node-0", "address": f"{cluster.agent('node-0').ip}:7410"}
     assert job.step().mode == "delta"
+
+
+def test_an_agent_that_cannot_save_its_state_still_takes_its_configuration(cluster, job):
+    (blocker := state_folder(cluster.agent("node-0")) / "state.json.new").mkdir()
+    try:
+        job.start()
+    finally:
+        blocker.rmdir()
+    assert "cannot write" in cluster.agent("node-0").logs()

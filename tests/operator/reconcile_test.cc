@@ -142,6 +142,7 @@ TEST_F(ReconcileTest, TheCoordinatorStaysPut) {
   observed_.agents["t"] = {"t:2"};
   EXPECT_EQ(Settle().assignment.sync.coordinator(), "t:2");
   observed_.coordinator_lost = true;
+  for (const char* node : {"a", "r"}) state(node).set_link_failure("down");
   EXPECT_EQ(Coordinator(), "a");
   EXPECT_EQ(object_["status"]["version"], 3);
 }
@@ -152,6 +153,14 @@ TEST_F(ReconcileTest, AnOperatorThatReachesNoAgentMovesNothing) {
   observed_.coordinator_lost = true;
   EXPECT_EQ(Coordinator(), "t");
   EXPECT_THAT(Decide().assignment.nodes, ElementsAre(Key("r"), Key("t")));
+}
+
+TEST_F(ReconcileTest, ACoordinatorThatOtherAgentsStillReachIsNotMoved) {
+  Silence("t");
+  observed_.coordinator_lost = true;
+  EXPECT_EQ(Coordinator(), "t");
+  state("r").set_link_failure("down");
+  EXPECT_EQ(Coordinator(), "r");
 }
 
 TEST_F(ReconcileTest, ACoordinatorWithNothingLeftIsLetGo) {

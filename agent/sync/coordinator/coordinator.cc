@@ -99,7 +99,8 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .rank = join.rank(),
             .layout = std::make_shared<Layout>(*std::move(layout)),
             .publishes = join.publishes(),
-            .seen = join.seen()},
+            .seen = join.seen(),
+            .holds = std::min(join.holds(), join.seen())},
            join.world_size());
   seats_[id] = seat;
   trainer_.NoteVersion(join.seen());
@@ -134,7 +135,7 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
     absl::StatusOr<Layout> layout = ParseLayout(call.layout());
     if (!layout.ok()) return team.Answer(member, Failed(layout.status()));
     member.layout = std::make_shared<Layout>(*std::move(layout));
-    member.plan_sent = 0;
+    member.plan_sent = member.holds = 0;
     if (seat.replica != nullptr) seat.replica->Invalidate();
   }
   member.call = call;

@@ -26,6 +26,14 @@ bool Replica::Awaits(uint64_t version) const {
          (state_ == State::kIdle && team_.all_called() && least_version() <= version);
 }
 
+uint64_t Replica::reported() const {
+  if (held_ != 0 || !team_.complete()) return held_;
+  const uint64_t first = team_.members().begin()->second.holds;
+  return std::ranges::all_of(team_.members(), [&](const auto& entry) { return entry.second.holds == first; })
+             ? first
+             : 0;
+}
+
 bool Replica::BehindFor(Duration duration, Time now) const {
   return behind_since_ && now - *behind_since_ >= duration &&
          (state_ == State::kIdle || state_ == State::kStalled);
@@ -45,13 +53,14 @@ void Replica::Abort(const absl::Status& cause) {
   if (state_ == State::kIdle) return;
   state_ = State::kIdle;
   failed_ = true;
+  for (auto& [rank, member] : team_.members()) member.holds = 0;
   if (absl::IsDataLoss(cause)) RecordCheck(pb::LastCheck::FAILED, std::string(cause.message()));
   Invalidate();
   team_.FailAll(cause);
 }
 
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
-  if (held_ < board.committed()) behind_since_ = behind_since_.value_or(now);
+  if (reported() < board.committed()) behind_since_ = behind_since_.value_or(now);
   if (state_ == State::kIdle) return Gather(board, trainer, now);
   if (state_ != State::kStalled && team_.all_done()) Conclude(board);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
@@ -157,6 +166,7 @@ void Replica::Succeed() {
   failed_ = false;
   overdue_ = false;
   behind_since_.reset();
+  for (auto& [rank, member] : team_.members()) member.holds = 0;
   if (!repaired_.empty()) {
     RecordCheck(pb::LastCheck::REPAIRED, repaired_ + " failed verification, and was sent again.");
   } else if (verify_) {

@@ -32,6 +32,8 @@ class Replica {
   // The version of its last round that succeeded, or zero if its memory has been in doubt since.
   uint64_t held() const { return held_; }
   bool ready() const { return ready_; }
+  // The same or, before its first round here, what all its ranks say that they hold.
+  uint64_t reported() const;
   // Whether it has lacked a committed version for that long, and is not taking one now.
   bool BehindFor(Duration duration, Time now) const;
   // It failed verification, and has not passed since.

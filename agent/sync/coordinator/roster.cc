@@ -41,7 +41,7 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
     std::set<std::string> pods;
     for (const auto& [rank, member] : replica.team().members()) pods.insert(member.pod);
     state.mutable_pods()->Add(pods.begin(), pods.end());
-    state.set_version(replica.held());
+    state.set_version(replica.reported());
     const auto group = std::ranges::find(board_.spec.groups, replica.group(), &Spec::Group::name);
     state.set_stale(group != board_.spec.groups.end() && replica.BehindFor(group->stale_after, now));
     state.set_check_failed(replica.check_failed());
