@@ -1,0 +1,45 @@
+"""A short table of every layer's scaling.
+
+A key is a layer's name with its last few numbers replaced by "#", and the key with the most numbers wins.
+So one entry serves a projection in every block, or in every expert of one block.
+"""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+
+@functools.lru_cache(maxsize=1 << 17)
+def _keys(name: str) -> tuple[str, ...]:
+    """From the most general to the name itself."""
+    words = name.split(".")
+    keys = [name]
+    for index in reversed(range(len(words))):
+        if re.fullmatch("[0-9]+", words[index]):
+            words[index] = "#"
+            keys.append(".".join(words))
+    return tuple(reversed(keys))
+
+
+def tabulate(scales: Mapping[str, float]) -> dict[str, float]:
+    table: dict[str, float] = {}
+
+    def add(names: list[str], depth: int, inherited: float | None) -> None:
+        groups = defaultdict(list)
+        for name in names:
+            groups[_keys(name)[depth]].append(name)
+        for key, group in groups.items():
+            counts = Counter(scales[name] for name in group)
+            usual = counts.most_common(1)[0][0]
+            if usual != inherited:
+                table[key] = usual
+            if len(counts) > 1:
+                add(group, depth + 1, usual)
+
+    add(list(scales), 0, None)
+    return table
+
+
+def look_up(table: Mapping[str, float], name: str) -> float | None:
+    return next((table[key] for key in reversed(_keys(name)) if key in table), None)
