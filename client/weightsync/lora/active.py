@@ -1,7 +1,7 @@
 """Finds the one adapter that a PEFT model computes with, and refuses what neither mode implements."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from weightsync.errors import LayoutError
 from weightsync.layouts.found import Found
@@ -46,7 +46,7 @@ def find_active(found: Found, side: str) -> Active | None:
     """None if there are no PEFT layers. `side` is "trainer" or "engine"."""
     if not found.adapted:
         return None
-    names = {name for layer in found.adapted for name in _active_names(layer.module)}
+    names = {name for layer in found.adapted for name in cast(Any, layer.module).active_adapters}
     if len(names) != 1:
         raise LayoutError(
             f"the {side}'s active adapters are {sorted(names)}, and exactly one can be synced. Choose it "
@@ -68,10 +68,6 @@ def find_active(found: Found, side: str) -> Active | None:
             f"no layer of the {side} has its active adapter {name!r}. Choose another with set_adapter()."
         )
     return Active(name, layers, configs, root)
-
-
-def _active_names(module: Any) -> list[str]:
-    return list(module.active_adapters)
 
 
 def _configs(found: Found, name: str) -> tuple[str, dict[str, Any]]:

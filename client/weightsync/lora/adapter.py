@@ -85,6 +85,9 @@ def _adopt(trainer: _Description, active: Active) -> None:
         # PEFT's set_scale computes the scaling anew from these.
         module.lora_alpha[name] = alpha_of(scaling, module.r[name], config["use_rslora"])
         getattr(module, "use_rslora", {})[name] = config["use_rslora"]
+        if config["use_dora"]:
+            # Under DoraCaching it holds the norms and the product of the previous version.
+            vars(module.lora_magnitude_vector[name]).get("_dora_cache", {}).clear()
     if active.config is not None and any(getattr(active.config, key) != config[key] for key in _ADOPTED):
         # Other models may have been built from the same object.
         active.configs[name] = copy.copy(active.config)

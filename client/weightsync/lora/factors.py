@@ -1,5 +1,6 @@
 """Reads, from each PEFT layer, the two factors whose product it adds to a tensor of the base."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def find_terms(found: Found, active: Active) -> list[Term]:
     """Looks only at what all ranks share, so that they all refuse or all go on to gather."""
     terms = [term for layer in active.layers for term in _terms(found, layer, active.name)]
     consumed = {id(factor) for term in terms for factor in (term.a, term.b)}
-    idle = {name for layer in found.adapted for name in layer.module.scaling} | set(active.configs)
+    idle = {name for layer in found.adapted for name in vars(layer.module)["scaling"]} | set(active.configs)
     idle.discard(active.name)
     for leaf in sorted(found.adapters):
         if id(found.tensors[leaf]) not in consumed and not _belongs_to(found.names[leaf], idle):
@@ -54,10 +55,9 @@ def find_terms(found: Found, active: Active) -> list[Term]:
 
 
 def _belongs_to(name: str, adapters: set[str]) -> bool:
-    words = name.split(".")
     return any(
         (holder.startswith("lora_") or holder == "modules_to_save") and adapter in adapters
-        for holder, adapter in zip(words, words[1:], strict=False)
+        for holder, adapter in itertools.pairwise(name.split("."))
     )
 
 

@@ -21,7 +21,7 @@ class _ShardMerge(NamedTuple):
     factors: tuple[torch.Tensor, ...]
     axes: tuple[int | None, ...]
 
-    def __call__(self, box: torch.Tensor, offset: Ints) -> torch.Tensor:
+    def merge(self, box: torch.Tensor, offset: Ints) -> torch.Tensor:
         left, right = (
             factor if axis is None else factor.narrow(0, offset[axis], box.shape[axis])
             for factor, axis in zip(self.factors, self.axes, strict=True)
@@ -56,7 +56,7 @@ def prepare(views: Views) -> dict[int, Merge]:
                 factor.narrow(0, at, 1 if axis is None else part.extent[axis]).to(device, copy=True)
                 for factor, at, axis in zip(factors, corner, axes, strict=True)
             )
-            merges[number] = _ShardMerge(own, axes)
+            merges[number] = _ShardMerge(own, axes).merge
     return merges
 
 

@@ -8,8 +8,8 @@ import math
 
 import torch
 
-# Small enough for a core's cache, and on an accelerator large enough to outweigh the launches.
-_CPU_TILE = (128, 512)
+# Large enough to outweigh the calls, and on a CPU small enough to stay in the cache.
+_CPU_TILE = (256, 1024)
 _DEVICE_TILE = (2048, 4096)
 
 
