@@ -1,4 +1,5 @@
-# A PEFT trainer and engine that sync only the adapter. Each loads the frozen base itself.
+# A PEFT trainer and engine that sync only the adapter. Each loads the frozen base itself,
+# and an engine is sent the base only if its own differs.
 apiVersion: weightsync.io/v1alpha1
 kind: WeightSync
 metadata:
@@ -10,9 +11,8 @@ spec:
     - name: default
       selector: {matchLabels: {job: lora, role: rollout}}
       minReplicas: 1
-  transfer:
-    # The base, which is then neither sent nor verified. Adapters end in lora_A.weight or lora_B.weight.
-    exclude: ["*_proj.weight", "*norm.weight", "*.embed_tokens.weight", lm_head.weight]
+  lora:
+    mode: Adapter
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -28,7 +28,7 @@ data:
 
 
     def build():
-        # The seed stands for a checkpoint: both sides must start from the same base.
+        # The seed stands for a checkpoint that both sides load.
         torch.manual_seed(0)
         config = transformers.LlamaConfig(
             vocab_size=64, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4
