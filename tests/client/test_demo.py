@@ -1,6 +1,7 @@
 """`weightsync demo`, run as a user runs it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -92,6 +93,29 @@ def test_tiny_model_trains_syncs_and_matches_a_fresh_load(demo):
     assert run.leftovers() == []
 
 
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        (["--lora"], "equal the fresh load's exactly"),
+        (["--lora", "merged"], "match those of PEFT's own merge"),
+    ],
+    ids=["adapter", "merged"],
+)
+def test_lora_is_audited_trained_and_matches_peft(demo, folder, flags, verdict):
+    run = demo("--model", str(folder), "--steps", "2", *flags, "--audit")
+    output, errors = run.process.communicate()
+
+    assert (run.process.returncode, errors) == (0, "")
+    assert re.findall(r"(engine-\d)'s audit (\w+)", output) == [
+        ("engine-0", "passed"),
+        ("engine-1", "passed"),
+    ]
+    _, *later = [line.split() for line in output.splitlines() if " ms " in line]
+    assert [(row[0], row[8]) for row in later] == [("2", "memory"), ("3", "memory")]
+    assert verdict in output
+    assert run.leftovers() == []
+
+
 def test_a_folder_is_trained_until_ctrl_c(demo, folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     run = demo("--model", str(folder), "--steps", "100000")
@@ -170,10 +194,11 @@ def test_only_the_default_model_falls_back(hub, folder, tmp_path):
         checkpoint.find(checkpoint.DEFAULT, tmp_path, said.append)
 
 
-def test_a_missing_extra_says_what_to_install(monkeypatch, capfd):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+@pytest.mark.parametrize(("package", "flags"), [("transformers", []), ("peft", ["--lora"])])
+def test_a_missing_extra_says_what_to_install(package, flags, monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, package, None)
 
-    assert cli.main(["demo"]) == 1
+    assert cli.main(["demo", *flags]) == 1
     (line,) = capfd.readouterr().err.splitlines()
     assert "pip install 'weightsync[demo]'" in line
 
@@ -185,6 +210,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, capfd):
         ([], 2, "required: COMMAND"),
         (["demo", "--steps", "0"], 2, "above 0"),
         (["demo", "--steps", "many"], 2, "above 0"),
+        (["demo", "--lora", "both"], 2, "invalid choice"),
     ],
 )
 def test_usage(arguments, status, text, capfd):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import weightsync
+from weightsync.report import CheckReport
 
 Timed = tuple[weightsync.Report, float]
 
@@ -55,3 +56,10 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
     if not notes and all(report.mode == "none" for report in engines):
         notes = [f"already held; {sum(report.wire_bytes for report in ranks):,} bytes if sent whole"]
     return "  ".join([line, *notes])
+
+
+def audit(engine: str, check: CheckReport) -> str:
+    return (
+        f"{'':7}  {engine}'s audit {check.result}: {check.tensors:,} tensors ({check.bytes:,} bytes) "
+        f"scrambled, synced and compared; {len(check.skipped):,} skipped"
+    )

@@ -1,5 +1,6 @@
 """One replica of the rollout engine."""
 
+import copy
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ import torch
 import transformers
 
 import weightsync
-from weightsync.demo import checkpoint, task
+from weightsync.demo import checkpoint, lora, task
+
+# PEFT sums in another order, so a few of its merged weights round the other way.
+MERGED_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,16 @@ class Comparison:
 
 
 class Engine:
-    def __init__(self, folder: Path, device: str, socket: str, replica: str, seed: int) -> None:
+    def __init__(
+        self, folder: Path, device: str, socket: str, replica: str, seed: int, mode: str | None
+    ) -> None:
         torch.manual_seed(seed)
-        self._device = device
+        self._folder, self._device, self._mode = folder, device, mode
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
         self._model = checkpoint.load(folder, torch.bfloat16, device)
-        self._start_logits = self._probe(self._model)
+        if mode == "adapter":
+            self._model = lora.adapt(self._model)
+        self._start_logits = self._own_logits()
         self._subscriber = weightsync.Subscriber(
             self._model, replica=replica, rank=0, world_size=1, socket=socket
         )
@@ -53,11 +61,23 @@ class Engine:
         return task.Group(prompt_tokens[0].tolist(), completions, texts)
 
     def compare(self, folder: Path) -> Comparison:
-        logits = self._probe(self._model)
-        fresh = self._probe(checkpoint.load(folder, torch.bfloat16, self._device))
-        return Comparison(
-            logits.numel(), int((logits != fresh).sum()), int((logits != self._start_logits).sum())
-        )
+        logits, fresh = self._own_logits(), self._probe(self._load_trained(folder))
+        unlike = logits != fresh
+        if self._mode == "merged":
+            moved = float((fresh - self._start_logits).abs().max())
+            unlike = ~torch.isclose(logits, fresh, rtol=0, atol=MERGED_TOLERANCE * moved)
+        return Comparison(logits.numel(), int(unlike.sum()), int((logits != self._start_logits).sum()))
+
+    def _load_trained(self, folder: Path) -> Any:
+        if self._mode == "merged":
+            return lora.load_merged(checkpoint.load(self._folder, torch.float32, self._device), folder)
+        if self._mode == "adapter":
+            return lora.load(checkpoint.load(self._folder, torch.bfloat16, self._device), folder)
+        return checkpoint.load(folder, torch.bfloat16, self._device)
+
+    def _own_logits(self) -> torch.Tensor:
+        # In bf16, one weight that is rounded the other way changes the rounding of all that follows.
+        return self._probe(copy.deepcopy(self._model).float() if self._mode == "merged" else self._model)
 
     @torch.no_grad()
     def _probe(self, model: Any) -> torch.Tensor:

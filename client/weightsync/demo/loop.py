@@ -8,26 +8,35 @@ from statistics import fmean
 import torch
 
 import weightsync
-from weightsync.demo import checkpoint, display, task
+from weightsync.demo import checkpoint, display, lora, task
 from weightsync.demo.cleanup import scratch_folder
-from weightsync.demo.engine import Comparison, Engine
+from weightsync.demo.engine import MERGED_TOLERANCE, Comparison, Engine
 from weightsync.demo.placement import place
-from weightsync.demo.trainer import LEARNING_RATE, Trainer
+from weightsync.demo.trainer import Trainer, learning_rate
 from weightsync.demo.workers import Worker, Workers
 
-_SPEC = {"rollouts": [{"name": "default", "minReplicas": 2}]}
 _TIMEOUT_SECONDS = 900
 
 
-def run(model: str | None, steps: int) -> None:
+def run(model: str | None, steps: int, mode: str | None = None, audit: bool = False) -> None:
+    """`mode` is "adapter" or "merged", to train with LoRA."""
+    spec = {
+        "rollouts": [{"name": "default", "minReplicas": 2}],
+        "lora": {"mode": (mode or "none").capitalize()},
+        "checker": {"audit": "Startup" if audit else "Never"},
+    }
     screen = display.Display()
     with scratch_folder() as scratch:
         folder = checkpoint.find(model, scratch, screen.say)
-        with weightsync.local(_SPEC, nodes=2) as cluster, Workers(_TIMEOUT_SECONDS) as workers:
+        with weightsync.local(spec, nodes=2) as cluster, Workers(_TIMEOUT_SECONDS) as workers:
             sockets = [agent.socket for agent in cluster.agents]
-            trainers, engines = _start(workers, folder, sockets, scratch, screen)
+            trainers, engines = _start(workers, folder, sockets, scratch, mode, screen)
 
-            screen.say(f"Training at a learning rate of {LEARNING_RATE:g}; the reward is the share of vowels")
+            if mode:
+                how = "which alone is synced" if mode == "adapter" else "which is merged as it is synced"
+                screen.say(f"Every linear layer has a LoRA adapter of rank {lora.RANK}, {how}")
+            rate = learning_rate(mode is not None)
+            screen.say(f"Training at a learning rate of {rate:g}; the reward is the share of vowels")
             print(f"\n{display.HEADER}", flush=True)
             for step in range(steps + 1):
                 groups = _roll_out(workers, trainers, engines, step, screen)
@@ -42,8 +51,13 @@ def run(model: str | None, steps: int) -> None:
             workers.call(trainers, Trainer.save, scratch / "trained")
             comparisons = workers.call(engines, Engine.compare, scratch / "trained")
     judge({engine.name: result for engine, result in zip(engines, comparisons, strict=True)})
+    agreement = "equal the fresh load's exactly"
+    if mode == "merged":
+        agreement = (
+            f"match those of PEFT's own merge, within {MERGED_TOLERANCE:.0%} of training's largest change"
+        )
     screen.say(
-        f"OK: each engine's {comparisons[0].logits:,} logits equal the fresh load's exactly, "
+        f"OK: each engine's {comparisons[0].logits:,} logits {agreement}, "
         f"and {comparisons[0].unlike_start:,} of them differ from the starting weights'"
     )
 
@@ -62,7 +76,12 @@ def judge(comparisons: Mapping[str, Comparison]) -> None:
 
 
 def _start(
-    workers: Workers, folder: Path, sockets: Sequence[str], scratch: Path, screen: display.Display
+    workers: Workers,
+    folder: Path,
+    sockets: Sequence[str],
+    scratch: Path,
+    mode: str | None,
+    screen: display.Display,
 ) -> tuple[list[Worker], list[Worker]]:
     placement = place(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     screen.say(
@@ -72,10 +91,12 @@ def _start(
     trainers, engines = [], []
     for rank, device in enumerate(placement.trainers):
         trainers.append(workers.start(f"trainer-{rank}", _environment(device)))
-        trainers[-1].post(Trainer, folder, device, sockets[0], rank, 2, scratch / "rendezvous")
+        trainers[-1].post(
+            Trainer, folder, device, sockets[0], rank, 2, scratch / "rendezvous", mode is not None
+        )
     for index, device in enumerate(placement.engines):
         engines.append(workers.start(f"engine-{index}", _environment(device)))
-        engines[-1].post(Engine, folder, device, sockets[1], engines[-1].name, index)
+        engines[-1].post(Engine, folder, device, sockets[1], engines[-1].name, index, mode)
     with screen.doing("Loading the model"):
         workers.collect(trainers + engines)
     return trainers, engines
@@ -107,4 +128,7 @@ def _roll_out(
             engine.post(Engine.generate, task.PROMPTS[index % len(task.PROMPTS)])
         groups: list[task.Group] = workers.collect(engines)
     print(display.row(published, updated, fmean(r for group in groups for r in group.rewards)), flush=True)
+    for engine, (report, _) in zip(engines, updated, strict=True):
+        if report.audit is not None:
+            print(display.audit(engine.name, report.audit), flush=True)
     return groups

@@ -11,14 +11,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import weightsync
-from weightsync.demo import checkpoint, task
+from weightsync.demo import checkpoint, lora, task
 
-LEARNING_RATE = 3e-6
+
+def learning_rate(adapted: bool) -> float:
+    return lora.LEARNING_RATE if adapted else 3e-6
 
 
 class Trainer:
     def __init__(
-        self, folder: Path, device: str, socket: str, rank: int, ranks: int, rendezvous: Path
+        self, folder: Path, device: str, socket: str, rank: int, ranks: int, rendezvous: Path, adapted: bool
     ) -> None:
         self._device = torch.device(device)
         if self._device.type == "cuda":
@@ -33,9 +35,13 @@ class Trainer:
         blocks = [
             m for m in self._model.modules() if type(m).__name__ in (self._model._no_split_modules or ())
         ]
+        self._adapted = adapted
+        if adapted:
+            self._model = lora.adapt(self._model)
         for module in [*reversed(blocks), self._model]:
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE, fused=True)
+        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, lr=learning_rate(adapted), fused=True)
         self._publisher = weightsync.Publisher(self._model, socket=socket)
 
     def learn(self, group: task.Group) -> None:
@@ -65,7 +71,12 @@ class Trainer:
         state = {
             name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
             for name, tensor in self._model.state_dict().items()
+            if not self._adapted or ".lora_" in name
         }
-        if dist.get_rank() == 0:
+        if dist.get_rank() != 0:
+            return
+        if self._adapted:
+            lora.save(self._model, state, folder)
+        else:
             self._model.config.save_pretrained(folder)
             save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
