@@ -23,6 +23,11 @@ class Queue {
     closed_ = true;
   }
 
+  bool closed() {
+    absl::MutexLock lock(&mutex_);
+    return closed_;
+  }
+
   // Nothing at the deadline, or when the queue is closed and empty.
   std::optional<T> Pop(Time deadline = Time::max()) {
     absl::MutexLock lock(&mutex_);

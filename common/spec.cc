@@ -64,7 +64,8 @@ void ReadTransfer(const SpecField& transfer, Spec& spec) {
 }
 
 void ReadChecker(const SpecField& checker, Spec& spec) {
-  checker.Object({"verifyEvery", "audit", "auditEvery", "scope", "skip", "onFailure", "keepFailedSnapshot"});
+  checker.Object({"verifyEvery", "audit", "auditEvery", "scope", "skip", "onFailure", "keepFailedSnapshot",
+                  "rejectNonFinite"});
   checker["verifyEvery"].Read(spec.verify_every, 0);
   checker["audit"].ReadEnum(spec.audit, {"Never", "Startup", "Periodic"});
   checker["auditEvery"].Read(spec.audit_every, 1);
@@ -72,6 +73,7 @@ void ReadChecker(const SpecField& checker, Spec& spec) {
   ReadGlobs(checker["skip"], spec.skip);
   checker["onFailure"].ReadEnum(spec.on_failure, {"Repair", "Halt"});
   checker["keepFailedSnapshot"].Read(spec.keep_failed_snapshot, absl::ZeroDuration());
+  checker["rejectNonFinite"].Read(spec.reject_non_finite);
 }
 
 }  // namespace

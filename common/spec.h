@@ -54,8 +54,11 @@ struct Spec {
   std::vector<std::string> skip;
   OnFailure on_failure = OnFailure::kRepair;
   Duration keep_failed_snapshot = std::chrono::hours(1);
+  bool reject_non_finite = false;
 
   std::optional<int64_t> memory_limit;
+
+  bool audits_adapter_only() const { return lora == Lora::kAdapter && scope != Scope::kAll; }
 };
 
 // Reads any part of a spec from JSON and applies CheckRules. Fails with a SpecError that names the field.

@@ -77,6 +77,10 @@ void SpecField::Read(std::string& out) const {
   if (Is(&Json::is_string, "a string")) out = value_->get<std::string>();
 }
 
+void SpecField::Read(bool& out) const {
+  if (Is(&Json::is_boolean, "true or false")) out = value_->get<bool>();
+}
+
 void SpecField::Read(int64_t& out, int64_t least) const {
   if (!present()) return;
   const std::optional<int64_t> number = WholeNumber(*value_);

@@ -31,6 +31,7 @@ class SpecField {
   std::vector<SpecField> Items(size_t most) const;
 
   void Read(std::string& out) const;
+  void Read(bool& out) const;
   void Read(int64_t& out, int64_t least) const;
   void Read(Duration& out, absl::Duration least) const;
   void ReadQuantity(std::optional<int64_t>& out) const;

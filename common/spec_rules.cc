@@ -33,10 +33,6 @@ constexpr Rule kUnsupported[] = {
      "spec.transfer.detector: this release has no AdamW detector; use Snapshot"},
     {[](const Spec& s) { return s.transport == Spec::Transport::kNccl; },
      "spec.transfer.transport: this release has no NCCL transport; use Auto or Host"},
-    {[](const Spec& s) { return s.lora != Spec::Lora::kNone; },
-     "spec.lora.mode: this release has no LoRA modes; use None, with the same adapter on both sides"},
-    {[](const Spec& s) { return s.audit != Spec::Audit::kNever; },
-     "spec.checker.audit: this release has no audit; use Never"},
     {[](const Spec& s) {
        return std::ranges::any_of(s.groups,
                                   [](const auto& g) { return g.keep_base == Spec::KeepBase::kAlways; });

@@ -256,7 +256,7 @@ spec:
                       type: string
                       description: >-
                         None syncs an adapter like any other tensors. Adapter syncs it over a frozen base, and Merged adds
-                        it into the base; this release refuses both at run time. The default is None.
+                        it into the base. The default is None.
                       enum: [None, Adapter, Merged]
                       default: None
                 checker:
@@ -273,13 +273,13 @@ spec:
                     audit:
                       type: string
                       description: >-
-                        When to snapshot, reset, sync and compare an engine. This release refuses Startup and Periodic at
-                        run time. The default is Never.
+                        When to snapshot, reset, sync and compare an engine: in its first update, against its own load, or
+                        every auditEvery versions. The default is Never.
                       enum: [Never, Startup, Periodic]
                       default: Never
                     auditEvery:
                       type: integer
-                      description: The updates between Periodic audits. The default is 100.
+                      description: The versions that a replica takes between Periodic audits. The default is 100.
                       minimum: 1
                       maximum: 2147483647
                       default: 100
@@ -308,6 +308,10 @@ spec:
                       maxLength: 32
                       default: 1h
                       x-kubernetes-validations: *durationFromZero
+                    rejectNonFinite:
+                      type: boolean
+                      description: Refuse to commit a version whose parameters hold a NaN or an infinity. The default is false.
+                      default: false
                 hostMemory:
                   type: object
                   description: The host memory that this sync may use.
@@ -378,6 +382,18 @@ spec:
                     replica: {type: string, maxLength: 1024, description: The replica that was checked.}
                     message: {type: string, maxLength: 32768, description: "What differed, if anything did."}
                     time: {type: string, format: date-time, maxLength: 64, description: When the check ended.}
+                lastAudit:
+                  type: object
+                  description: The last time that a replica was snapshotted, reset, synced and compared.
+                  properties:
+                    version: {type: integer, format: int64, description: The version that was audited.}
+                    result:
+                      type: string
+                      enum: [Passed, Repaired, Unproven, Skipped, Failed]
+                      description: Unproven means that the synced version passed, and the engine's own load was of other weights.
+                    replica: {type: string, maxLength: 1024, description: The replica that was audited.}
+                    message: {type: string, maxLength: 32768, description: "What differed, or why it was skipped."}
+                    time: {type: string, format: date-time, maxLength: 64, description: When the audit ended.}
                 repairs: {type: integer, format: int64, description: The updates that repaired a piece since the coordinator started.}
                 hostMemory:
                   type: object

@@ -15,7 +15,8 @@ add_subdirectory(agent/kernels)
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
 weightsync_test(sync_test
-  SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc agent/sync/ledger_test.cc
+  SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc
+    agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
   LIBRARIES agent_sync)
 weightsync_test(server_test SOURCES agent/server/configuration_test.cc LIBRARIES agent_server)
 weightsync_test(operator_test SOURCES operator/loop_test.cc operator/reconcile_test.cc LIBRARIES operator_loop)

@@ -33,6 +33,7 @@ absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
     if (!arena.ok()) return arena.status();
     arena_ = *std::move(arena);
     size_ = size;
+    mapped_ += RoundUp(size, sysconf(_SC_PAGESIZE));
     used_ = 0;
   }
   used_ += bytes;

@@ -28,6 +28,8 @@ class Carver {
 
   // `arena_bytes` is the size of the next arena, should this allocation need one.
   absl::StatusOr<Bytes> Allocate(int64_t bytes, int64_t arena_bytes);
+  // The size of all the arenas that it has taken.
+  int64_t mapped() const { return mapped_; }
 
  private:
   Account account_;
@@ -36,6 +38,7 @@ class Carver {
   Bytes arena_;
   int64_t used_ = 0;
   int64_t size_ = 0;
+  int64_t mapped_ = 0;
 };
 
 }  // namespace weightsync

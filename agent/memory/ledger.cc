@@ -8,6 +8,19 @@
 #include "common/text.h"
 
 namespace weightsync {
+namespace {
+
+// Set aside for each sync: the full-sized windows of sixteen ranks, within a quarter of the node's limit.
+constexpr int64_t kWindowAllowance = 144 << 20;
+constexpr int64_t kShareForWindows = 4;
+// A cgroup also pays for socket buffers, page tables and the heap, which no grant covers.
+constexpr int64_t kShareForMargin = 32;
+constexpr int64_t kLeastMargin = 32 << 20;
+constexpr int64_t kLargestMargin = 1 << 30;
+// memory.stat can take milliseconds on a large machine.
+constexpr std::chrono::milliseconds kSampleLife(100);
+
+}  // namespace
 
 const char* ToString(Tag tag) {
   constexpr const char* kNames[] = {"window", "store", "staging", "offload", "checker"};
@@ -16,14 +29,7 @@ const char* ToString(Tag tag) {
 
 void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
   absl::MutexLock lock(&mutex_);
-  const auto present = limits_.find(sync);
-  if (limit != (present == limits_.end() ? std::nullopt : std::optional(present->second)))
-    refusals_.erase(sync);
-  if (limit) {
-    limits_[sync] = *limit;
-  } else {
-    limits_.erase(sync);
-  }
+  if (std::exchange(limits_[sync], limit) != limit) refusals_.erase(sync);
 }
 
 void Ledger::Forget(const std::string& sync) {
@@ -44,15 +50,52 @@ void Ledger::AgeRefusal(const std::string& sync) {
   if (found != refusals_.end() && std::exchange(found->second.aged, true)) refusals_.erase(found);
 }
 
+std::shared_ptr<const void> Ledger::Offer(const std::string& sync, Evictable& cache) {
+  absl::MutexLock lock(&caches_mutex_);
+  return {this, [this, entry = caches_.insert(caches_.end(), {sync, &cache})](const void*) {
+            absl::MutexLock withdraw(&caches_mutex_);
+            caches_.erase(entry);
+          }};
+}
+
+void Ledger::MakeRoom(const std::string& sync, Tag tag, int64_t bytes) {
+  const auto room = [&] {
+    absl::MutexLock lock(&mutex_);
+    return RoomFor(sync, tag);
+  };
+  const Room before = room();
+  if (bytes <= before.least()) return;
+
+  absl::MutexLock lock(&caches_mutex_);
+  int64_t own = 0;
+  int64_t all = 0;
+  for (const auto& [its_sync, cache] : caches_) {
+    const int64_t evictable = cache->evictable_bytes();
+    own += its_sync == sync ? evictable : 0;
+    all += evictable;
+  }
+  // A grant that can never fit is asked for at every version, and would empty the caches each time.
+  if (bytes - own > before.in_sync || bytes - all > before.on_node) return;
+  for (const auto& [its_sync, cache] : caches_) {
+    while (its_sync == sync && bytes > room().least() && cache->EvictOldest()) {
+    }
+  }
+  for (const auto& [its_sync, cache] : caches_) {
+    while (bytes > room().on_node && cache->EvictOldest()) {
+    }
+  }
+}
+
 absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const std::string& owner,
-                                      int64_t bytes) {
+                                      int64_t bytes, Evict evict) {
+  if (evict == Evict::kAsNeeded) MakeRoom(sync, tag, bytes);
   absl::MutexLock lock(&mutex_);
-  const bool over_sync = bytes > SyncHeadroom(sync);
-  if (over_sync || bytes > limit_ - total_) {
+  if (const Room room = RoomFor(sync, tag); bytes > room.least()) {
+    const bool over_sync = bytes > room.in_sync;
     absl::Status refusal = BudgetError(
         owner, " needs ", HumanBytes(bytes), " of host memory (", ToString(tag), "), which would pass ",
-        over_sync ? "spec.hostMemory.limit, " : "the agent's --memory-limit, ",
-        HumanBytes(over_sync ? limits_.at(sync) : limit_), ". Holders: ", Holders(sync, !over_sync), ".");
+        over_sync ? "spec.hostMemory.limit, " + HumanBytes(limits_[sync].value_or(0)) : NodeLimitText(room),
+        ". Holders: ", Holders(sync, !over_sync), ".");
     refusals_[sync] = {std::string(refusal.message())};
     return refusal;
   }
@@ -69,31 +112,64 @@ absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const st
 int64_t Ledger::Limit(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
   const auto own = limits_.find(sync);
-  return own == limits_.end() ? limit_ : std::min(limit_, own->second);
+  return std::min({limit_, own == limits_.end() ? limit_ : own->second.value_or(limit_),
+                   SampleCgroup().memory.value_or(CgroupMemory()).limit.value_or(limit_)});
 }
 
-int64_t Ledger::Headroom(const std::string& sync) const {
+int64_t Ledger::Headroom(const std::string& sync, Tag tag) const {
   absl::MutexLock lock(&mutex_);
-  return std::max<int64_t>(0, std::min(SyncHeadroom(sync), limit_ - total_));
+  return std::max<int64_t>(0, RoomFor(sync, tag).least());
 }
 
-int64_t Ledger::Held(const std::string& sync, Tag tag) const {
+int64_t Ledger::Held(const std::string& sync, std::optional<Tag> tag) const {
   absl::MutexLock lock(&mutex_);
   int64_t sum = 0;
   for (const auto& [holder, bytes] : held_) {
-    if (std::get<0>(holder) == sync && std::get<1>(holder) == tag) sum += bytes;
+    if (std::get<0>(holder) == sync && (!tag || std::get<1>(holder) == tag)) sum += bytes;
   }
   return sum;
 }
 
-int64_t Ledger::SyncHeadroom(const std::string& sync) const {
-  const auto own = limits_.find(sync);
-  if (own == limits_.end()) return INT64_MAX;
-  int64_t room = own->second;
-  for (const auto& [holder, bytes] : held_) {
-    if (std::get<0>(holder) == sync) room -= bytes;
+const Ledger::Sample& Ledger::SampleCgroup() const {
+  if (Clock::now() < sample_.at + kSampleLife) return sample_;
+  sample_ = {Clock::now(), cgroup_.Read()};
+  if (const std::optional<CgroupMemory>& memory = sample_.memory; memory && memory->limit) {
+    // The cgroup's use includes only those granted bytes that have been touched.
+    sample_.ceiling = *memory->limit - memory->used + std::min(total_, ResidentBytes()) -
+                      std::clamp(*memory->limit / kShareForMargin, kLeastMargin, kLargestMargin);
   }
-  return room;
+  return sample_;
+}
+
+Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag) const {
+  const int64_t ceiling = std::min(limit_, SampleCgroup().ceiling);
+  // One more than there are, for the next sync to be configured.
+  const int64_t syncs = std::ssize(limits_) + 1;
+  const int64_t allowance = std::clamp<int64_t>(ceiling / kShareForWindows / syncs, 0, kWindowAllowance);
+  int64_t held = 0;
+  std::map<std::string_view, int64_t> windows;
+  for (const auto& [holder, bytes] : held_) {
+    const auto& [its_sync, its_tag, owner] = holder;
+    held += its_sync == sync ? bytes : 0;
+    if (its_tag == Tag::kWindow && limits_.contains(its_sync)) windows[its_sync] += bytes;
+  }
+  int64_t set_aside = syncs * allowance;
+  for (const auto& [its_sync, bytes] : windows) set_aside -= std::min(bytes, allowance);
+  if (tag == Tag::kWindow && windows[sync] < allowance) set_aside = 0;
+
+  const auto own = limits_.find(sync);
+  const int64_t limit = own == limits_.end() ? INT64_MAX : own->second.value_or(INT64_MAX);
+  return {limit - held, ceiling - total_ - set_aside, set_aside};
+}
+
+std::string Ledger::NodeLimitText(const Room& room) const {
+  const CgroupMemory cgroup = sample_.memory.value_or(CgroupMemory());
+  return absl::StrCat(
+      sample_.ceiling < limit_
+          ? absl::StrCat("the headroom in the agent's cgroup, which uses ", HumanBytes(cgroup.used), " of ",
+                         HumanBytes(cgroup.limit.value_or(0)))
+          : "the agent's --memory-limit, " + HumanBytes(limit_),
+      room.set_aside > 0 ? ", with " + HumanBytes(room.set_aside) + " set aside for windows" : "");
 }
 
 std::string Ledger::Holders(const std::string& sync, bool others) const {

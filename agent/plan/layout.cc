@@ -1,5 +1,8 @@
 #include "agent/plan/layout.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <bit>
 
 #include "agent/plan/piece.h"
@@ -57,7 +60,8 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
                                                           {in.dtype(), static_cast<int>(in.width())},
                                                           ToDims(in.shape()),
                                                           {ToDims(in.offset()), ToDims(in.extent())},
-                                                          in.view()});
+                                                          in.view(),
+                                                          in.traits()});
     RETURN_IF_ERROR(CheckShard(shard));
     if (shard.view >= layout.shards.size() || layout.shards[shard.view].box.extent != shard.box.extent ||
         layout.shards[shard.view].dtype != shard.dtype) {
@@ -67,7 +71,31 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
     if (bytes > kMaxRankBytes) return LayoutError("a rank holds more than ", HumanBytes(kMaxRankBytes), ".");
   }
   layout.hash = HashText(message.SerializeAsString());
+  layout.loader = message.loader();
   return layout;
+}
+
+pb::Shard Shard::ToMessage() const {
+  pb::Shard message;
+  message.set_name(name);
+  message.set_dtype(dtype.name);
+  message.set_width(dtype.width);
+  message.mutable_shape()->Assign(shape.begin(), shape.end());
+  ToProto(box, message);
+  message.set_view(view);
+  message.set_traits(traits);
+  return message;
+}
+
+Layout Concatenate(const Layout& first, const Layout& second) {
+  Layout both = first;
+  for (const Shard& shard : second.shards) both.shards.emplace_back(shard).view += first.shards.size();
+  return both;
+}
+
+bool MatchesAny(const std::vector<std::string>& globs, const std::string& name) {
+  return std::ranges::any_of(
+      globs, [&](const std::string& glob) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
 }
 
 }  // namespace weightsync

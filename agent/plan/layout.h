@@ -23,15 +23,25 @@ struct Shard {
   Dims shape;
   Box box;
   uint32_t view = 0;  // The first shard of the layout with the identical view of memory.
+  uint32_t traits = 0;
+
+  bool Is(pb::Shard::Trait trait) const { return (traits & trait) != 0; }
+  pb::Shard ToMessage() const;
 };
 
 // The shards that one rank holds.
 struct Layout {
   std::vector<Shard> shards;
   uint64_t hash = 0;
+  bool loader = false;  // See pb::Layout.
 };
 
 // Checks everything that a client could have got wrong. Fails with a LayoutError.
 absl::StatusOr<Layout> ParseLayout(const pb::Layout& message);
+
+// The shards of both, in order.
+Layout Concatenate(const Layout& first, const Layout& second);
+
+bool MatchesAny(const std::vector<std::string>& globs, const std::string& name);
 
 }  // namespace weightsync

@@ -72,7 +72,7 @@ std::set<std::string> Unknown(const TrainerPlan& trainer, const Layouts& replica
 
 }  // namespace
 
-absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
+absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter) {
   std::map<std::string, std::vector<Box>> held;
   std::vector<bool> reached(trainer.tensors.size());
   for (const auto& layout : replica) {
@@ -88,8 +88,11 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
   }
 
   std::vector<std::string> lacking;
+  bool lacks_adapter = false;
   for (size_t i = 0; i < reached.size(); ++i) {
-    if (!reached[i]) lacking.push_back(trainer.tensors[i].name);
+    if (reached[i] || only_adapter) continue;
+    lacking.push_back(trainer.tensors[i].name);
+    lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::set<std::string> unknown = Unknown(trainer, replica); !unknown.empty()) {
     return LayoutError("needs ", Listed({unknown.begin(), unknown.end()}), ", which no trainer rank holds.",
@@ -98,7 +101,11 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica) {
   }
   if (!lacking.empty()) {
     return LayoutError("has no place for the trainer's ", Listed(lacking),
-                       ". Register it on the engine, or add it to spec.transfer.exclude.");
+                       ". Register it on the engine, or add it to spec.transfer.exclude.",
+                       lacks_adapter
+                           ? " An engine with no place for an adapter needs spec.lora.mode: Merged, "
+                             "or Adapter and load=."
+                           : "");
   }
   for (const auto& [name, boxes] : held) {
     const Dims& shape = trainer.tensors[trainer.index.at(name)].shape;

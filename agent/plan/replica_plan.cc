@@ -27,7 +27,8 @@ void AddRoutes(const TrainerPlan& trainer, const Layout& layout, ReplicaPlan& pl
     const uint64_t salt = SaltOf(trainer.tensors[first->second].name);
     for (const Block& block : blocks) {
       if (std::optional<Box> box = Intersect(block.box, shard.box)) {
-        routes.push_back({Piece(block.key, *std::move(box), salt), &block, tensor, i, !fresh});
+        routes.push_back({Piece(block.key, *std::move(box), salt), &block, tensor, i, !fresh,
+                          trainer.tensors[tensor].frozen});
       }
     }
   }
@@ -35,11 +36,45 @@ void AddRoutes(const TrainerPlan& trainer, const Layout& layout, ReplicaPlan& pl
                            [](const auto& route) { return std::pair(route.tensor, route.block->turn); });
 }
 
+// The trained tensors that no rank has a place for, whole, and under each of their names.
+absl::StatusOr<Layout> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
+  if (trainer.lora != Spec::Lora::kAdapter)
+    return LayoutError("passes load=, which needs lora.mode: Adapter.");
+  std::vector<bool> placed(trainer.tensors.size());
+  for (const auto& layout : layouts) {
+    if (!layout->loader) return LayoutError("passes load= on some of its ranks and not on others.");
+    for (const Shard& shard : layout->shards) {
+      if (const auto found = trainer.index.find(shard.name); found != trainer.index.end())
+        placed[found->second] = true;
+    }
+  }
+  Layout loaded;
+  for (const auto& [name, place] : std::map(trainer.index.begin(), trainer.index.end())) {
+    const CanonicalTensor& tensor = trainer.tensors[place];
+    if (placed[place] || tensor.frozen || (tensor.traits & pb::Shard::BUFFER) != 0) continue;
+    loaded.shards.push_back({name, tensor.dtype, tensor.shape, Box::Whole(tensor.shape),
+                             static_cast<uint32_t>(loaded.shards.size()), tensor.traits});
+  }
+  if (loaded.shards.empty()) {
+    return LayoutError("passes load=, which would never be called: its target has a place for all of the ",
+                       "adapter. Leave load= out, or pass a target without the adapter.");
+  }
+  return loaded;
+}
+
 }  // namespace
 
-absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, const Layouts& layouts) {
-  RETURN_IF_ERROR(CheckMatch(trainer, layouts));
+absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layouts) {
   ReplicaPlan plan;
+  const bool empty = std::ranges::all_of(layouts, [](const auto& layout) { return layout->shards.empty(); });
+  const bool loader = std::ranges::any_of(layouts, &Layout::loader);
+  if (loader) {
+    absl::StatusOr<Layout> loaded = PlanLoader(trainer, layouts);
+    if (!loaded.ok()) return loaded.status();
+    plan.loaded = *std::move(loaded);
+    for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loaded));
+  }
+  RETURN_IF_ERROR(CheckMatch(trainer, layouts, /*only_adapter=*/loader && empty));
   for (const auto& layout : layouts) AddRoutes(trainer, *layout, plan);
   return plan;
 }
@@ -53,7 +88,7 @@ std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer,
 
   std::vector<pb::SourcePlan> plans(trainer.ranks);
   absl::flat_hash_map<uint64_t, pb::SourceBlock*> by_key;
-  const auto add = [&](const std::vector<Block>& blocks) {
+  const auto add = [&](const CanonicalTensor& tensor, const std::vector<Block>& blocks) {
     for (const Block& block : blocks) {
       pb::SourceBlock* out = by_key[block.key] = plans[block.holder.rank].add_blocks();
       out->set_key(block.key);
@@ -62,11 +97,13 @@ std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer,
       out->set_dtype(block.dtype.name);
       out->set_width(block.dtype.width);
       out->set_shard(block.holder.shard);
+      out->set_frozen(tensor.frozen);
+      out->set_parameter((tensor.traits & pb::Shard::BUFFER) == 0);
     }
   };
-  for (const auto& [key, blocks] : wanted) add(*blocks);
+  for (const auto& [key, blocks] : wanted) add(trainer.tensors[key.first], *blocks);
   if (replicas.empty()) {
-    for (const CanonicalTensor& tensor : trainer.tensors) add(tensor.Blocks(tensor.dtype));
+    for (const CanonicalTensor& tensor : trainer.tensors) add(tensor, tensor.Blocks(tensor.dtype));
   }
 
   absl::flat_hash_set<uint64_t> pieces;
@@ -91,7 +128,9 @@ pb::SinkPlan PlanSink(const ReplicaPlan& replica, size_t rank, const std::vector
     *out->mutable_piece() = route.piece.ToMessage();
     out->set_shard(route.shard);
     out->set_source(source->second);
+    out->set_frozen(route.frozen);
   }
+  for (const Shard& shard : replica.loaded.shards) *plan.mutable_loaded()->add_shards() = shard.ToMessage();
   return plan;
 }
 

@@ -21,6 +21,7 @@ struct ReplicaPlan {
     size_t tensor;
     uint32_t shard;  // Of the engine rank.
     bool twin;       // See pb::SinkPlan::twins.
+    bool frozen;
   };
 
   ReplicaPlan() = default;
@@ -32,11 +33,13 @@ struct ReplicaPlan {
   std::map<std::pair<size_t, std::string>, std::vector<Block>> blocks;
   // By engine rank, in the order in which the trainer fills them.
   std::vector<std::vector<Route>> ranks;
+  // What every rank's loader is given.
+  Layout loaded;
 };
 
 // Fails with a LayoutError unless the replica and the trainer hold the same tensors, wholly.
 // The message goes on from the replica's name.
-absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, const Layouts& layouts);
+absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layouts);
 
 // For each trainer rank, the blocks and pieces that serve all of `replicas`. With no replica, the blocks
 // are in the trainer's own dtypes.

@@ -1,7 +1,5 @@
 #include "agent/plan/trainer_plan.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "agent/plan/cover.h"
@@ -18,6 +16,7 @@ struct Named {
   std::vector<Holder> holders;  // Of the shards that are not empty.
   // The one earlier name whose memory every such shard is, if there is one.
   const std::string* tied_to = nullptr;
+  bool frozen = true;  // On every rank.
 };
 
 absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t rank) {
@@ -34,12 +33,14 @@ absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t ran
 }
 
 absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const TrainerPlan& plan) {
+  const bool merged = plan.lora == Spec::Lora::kMerged;
   std::vector<Named> names;
   absl::flat_hash_map<absl::string_view, size_t> index;
   for (uint32_t rank = 0; rank < layouts.size(); ++rank) {
     const std::vector<Shard>& shards = layouts[rank]->shards;
     for (uint32_t i = 0; i < shards.size(); ++i) {
       const Shard& shard = shards[i];
+      if (merged && shard.Is(pb::Shard::ADAPTER)) continue;
       if (!index.contains(shard.name) && plan.Excludes(shard.name)) continue;
       const auto [entry, added] = index.try_emplace(shard.name, names.size());
       if (added) names.push_back({&shard, rank});
@@ -48,7 +49,11 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
       if (shard.box.elements() == 0) continue;
 
       const Shard& twin = shards[shard.view];
-      const bool tied = twin.name != shard.name && twin.shape == shard.shape && twin.box == shard.box;
+      // Two layers may share a base weight, and each add its own adapter to it.
+      const bool apart = merged && (twin.Is(pb::Shard::ADAPTED) || shard.Is(pb::Shard::ADAPTED));
+      const bool tied =
+          twin.name != shard.name && twin.shape == shard.shape && twin.box == shard.box && !apart;
+      named.frozen &= shard.Is(pb::Shard::FROZEN);
       const bool always = named.holders.empty() || (named.tied_to != nullptr && *named.tied_to == twin.name);
       named.tied_to = tied && always ? &twin.name : nullptr;
       named.holders.push_back({rank, i});
@@ -95,18 +100,16 @@ std::vector<Block> CanonicalTensor::Blocks(const Dtype& as) const {
   return blocks;
 }
 
-bool TrainerPlan::Excludes(const std::string& name) const {
-  return std::ranges::any_of(
-      exclude, [&](const std::string& glob) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
-}
-
-absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude) {
-  TrainerPlan plan{.exclude = exclude, .ranks = layouts.size()};
+absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
+                                        Spec::Lora lora) {
+  TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
   const absl::StatusOr<std::vector<Named>> names = GroupByName(layouts, plan);
   if (!names.ok()) return names.status();
   for (const Named& named : *names) {
     absl::StatusOr<CanonicalTensor> tensor = Assemble(named, layouts);
     if (!tensor.ok()) return tensor.status();
+    tensor->traits = named.first->traits;
+    tensor->frozen = lora == Spec::Lora::kAdapter && named.frozen;
     const auto tie = named.tied_to == nullptr ? plan.index.end() : plan.index.find(*named.tied_to);
     const size_t place = tie == plan.index.end() ? plan.tensors.size() : tie->second;
     plan.index[tensor->name] = place;
@@ -115,6 +118,11 @@ absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vecto
   if (plan.tensors.empty()) {
     return LayoutError("the trainer has no tensor to sync",
                        exclude.empty() ? "." : " outside spec.transfer.exclude.");
+  }
+  if (std::ranges::all_of(plan.tensors, &CanonicalTensor::frozen)) {
+    return LayoutError(
+        "spec.lora.mode is Adapter, and the trainer has no adapter: all its tensors are frozen. Pass the "
+        "PEFT model itself to the Publisher.");
   }
   return plan;
 }

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "agent/plan/layout.h"
+#include "common/spec.h"
 
 namespace weightsync {
 
@@ -41,6 +42,9 @@ struct CanonicalTensor {
   Dims shape;
   Dtype dtype;
   std::vector<Holding> holdings;  // Disjoint, and together the whole tensor.
+  uint32_t traits = 0;
+  // Under lora.mode Adapter, it is part of the base.
+  bool frozen = false;
 };
 
 // Where every element of the model is to be had.
@@ -49,12 +53,14 @@ struct TrainerPlan {
   // Tied names lead to the same tensor.
   absl::flat_hash_map<std::string, size_t> index;
   std::vector<std::string> exclude;
+  Spec::Lora lora = Spec::Lora::kNone;
   size_t ranks = 0;
 
-  bool Excludes(const std::string& name) const;
+  bool Excludes(const std::string& name) const { return MatchesAny(exclude, name); }
 };
 
 // Fails with a LayoutError if the ranks disagree about a tensor or leave part of it out.
-absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude);
+absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
+                                        Spec::Lora lora = Spec::Lora::kNone);
 
 }  // namespace weightsync

@@ -20,6 +20,7 @@ struct ServeOptions {
   std::string service_account_dir = kube::kServiceAccountDir;
   std::string state_dir;
   std::string memory_limit;
+  std::string cgroup_dir;
   int threads = 0;
   int parent = 0;
 };

@@ -70,6 +70,10 @@ class Target {
       if (configuration.syncs().contains(name) && !sync.refusal().empty())
         return SpecError("the agent at ", address_, " refuses sync ", Quoted(name), ": ", sync.refusal());
     }
+    if (!seen_.unsaved().empty()) {
+      std::cerr << "warning: the agent at " << address_
+                << " will lose this change if it restarts: " << seen_.unsaved() << "\n";
+    }
     return absl::OkStatus();
   }
 
@@ -82,7 +86,6 @@ class Target {
   }
 
   std::string address_;
-
   pb::Agent::Stub stub_;
   pb::Observation seen_;
 };

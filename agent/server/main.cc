@@ -33,6 +33,7 @@ int Main(int argc, char** argv) {
                  "Keeps the configuration and version numbers across restarts");
   app.add_option("--memory-limit", serve.memory_limit,
                  "Host memory for all syncs, such as 64Gi. Default: half the machine's");
+  app.add_option("--cgroup-dir", serve.cgroup_dir, "The cgroup whose memory limit applies. Default: its own");
   app.add_option("--threads", serve.threads, "Threads for kernels. 0: the CPUs that the process may use")
       ->check(CLI::Range(0, 1024));
   app.add_option("--parent", serve.parent, "Exit when this process is no longer the parent")

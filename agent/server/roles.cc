@@ -50,6 +50,12 @@ absl::StatusOr<std::shared_ptr<Claim>> Roles::Take(const PodIdentity& pod, pb::J
   return claim;
 }
 
+absl::Status Roles::CheckAny(const PodIdentity& pod, const std::string& sync) {
+  const Claim claim{pod, sync};
+  absl::MutexLock lock(&mutex_);
+  return Find(claim) != nullptr ? absl::OkStatus() : Check(claim);
+}
+
 const pb::PodRoles* Roles::Find(const Claim& claim) const {
   const auto sync = configuration_.syncs().find(claim.sync);
   if (sync == configuration_.syncs().end()) return nullptr;

@@ -31,6 +31,8 @@ class Roles {
   // be quicker than the operator, so a role that it lacks is awaited for some seconds. Fails with a
   // SpecError.
   absl::StatusOr<std::shared_ptr<Claim>> Take(const PodIdentity& pod, pb::Join& join);
+  // Whether the pod may take any role in the sync. Fails with a SpecError.
+  absl::Status CheckAny(const PodIdentity& pod, const std::string& sync);
 
  private:
   const pb::PodRoles* Find(const Claim& claim) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -57,6 +57,12 @@ absl::StatusOr<int64_t> MemoryLimit(const std::string& flag) {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
 }
 
+absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
+  if (flag.empty()) return Cgroup::Own();
+  if (Cgroup cgroup({flag}); cgroup.Read()) return cgroup;
+  return SpecError(flag, " has neither memory.current nor memory.usage_in_bytes.");
+}
+
 }  // namespace
 
 absl::Status Serve(const ServeOptions& options) {
@@ -73,6 +79,8 @@ absl::Status Serve(const ServeOptions& options) {
   if (!metrics_listen.ok()) return Prefixed("--metrics-listen", metrics_listen.status());
   const absl::StatusOr<int64_t> limit = MemoryLimit(options.memory_limit);
   if (!limit.ok()) return Prefixed("--memory-limit", limit.status());
+  const absl::StatusOr<Cgroup> cgroup = FindCgroup(options.cgroup_dir);
+  if (!cgroup.ok()) return Prefixed("--cgroup-dir", cgroup.status());
   const absl::StatusOr<std::optional<mode_t>> socket_mode = SocketMode(options.socket_mode);
   if (!socket_mode.ok()) return Prefixed("--socket-mode", socket_mode.status());
   const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kAgentIdentity);
@@ -84,7 +92,7 @@ absl::Status Serve(const ServeOptions& options) {
   SavedState& state = **opened;
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
-  Ledger ledger(*limit);
+  Ledger ledger(*limit, *cgroup);
   ThreadPool pool(threads);
   const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);
   Syncs syncs({ledger, pool, CpuKernels(), *transport, state}, state);
@@ -109,6 +117,7 @@ absl::Status Serve(const ServeOptions& options) {
         syncs.Collect(scrape);
         counters.Collect({}, scrape);
         credentials->Collect(scrape);
+        CollectCgroup(*cgroup, scrape);
         return scrape.Text();
       },
       [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; });
@@ -117,7 +126,7 @@ absl::Status Serve(const ServeOptions& options) {
   RETURN_IF_ERROR(ranks.status());
 
   spdlog::info("serving with {} kernels on {}, and at most {} of host memory", CpuKernels().name(),
-               Counted(threads, "thread"), HumanBytes(*limit));
+               Counted(threads, "thread"), HumanBytes(ledger.Limit("")));
   const nlohmann::json started = {{"address", (*peers)->address()},
                                   {"metrics", "http://" + (*http)->address() + "/metrics"}};
   std::cout << started << std::endl;

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "agent/server/syncs.h"
+#include "agent/sync/coordinator/admission.h"
 #include "agent/sync/rank.h"
 #include "common/protocol.h"
 #include "common/text.h"
@@ -13,9 +14,11 @@ namespace weightsync {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout(30);
+constexpr std::chrono::milliseconds kHangUpPoll(200);
 
-absl::StatusOr<pb::Join> Handshake(Channel& channel, const Reception& reception,
-                                   std::optional<PodIdentity>& pod) {
+// Returns a join or a check.
+absl::StatusOr<pb::ToAgent> Handshake(Channel& channel, const Reception& reception,
+                                      std::optional<PodIdentity>& pod) {
   const Time deadline = Clock::now() + kHandshakeTimeout;
   // A client that has yet to prove its pod is given little memory.
   absl::StatusOr<pb::ToAgent> message =
@@ -41,8 +44,9 @@ absl::StatusOr<pb::Join> Handshake(Channel& channel, const Reception& reception,
 
   message = channel.Receive(deadline);
   if (!message.ok()) return message.status();
-  if (!message->has_join()) return Unavailable("the client's second message is not a join.");
-  return std::move(*message->mutable_join());
+  if (!message->has_join() && !message->has_check())
+    return Unavailable("the client's second message is not a join.");
+  return message;
 }
 
 // Reads on this thread while the calls run on another, so that a client's death is seen at once.
@@ -51,9 +55,15 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   // A client may send its next call before the thread is back from answering the last.
   std::atomic<int> unanswered = 0;
   const std::jthread caller([&] {
-    while (const std::optional<pb::Call> call = calls.Pop()) {
-      if (!rank.Answer(*call)) return channel.StopReceiving();
-      --unanswered;
+    for (Time expiry = Time::max();; expiry = rank.expiry()) {
+      if (const std::optional<pb::Call> call = calls.Pop(expiry)) {
+        if (!rank.Answer(*call)) return channel.StopReceiving();
+        --unanswered;
+      } else if (calls.closed()) {
+        return;
+      } else {
+        rank.Expire();
+      }
     }
   });
 
@@ -92,25 +102,54 @@ absl::StatusOr<std::unique_ptr<Rank>> Admit(const std::shared_ptr<Channel>& chan
   }
   const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(join.sync());
   if (!node.ok()) return node.status();
+  if (join.resource() != reception.syncs.UidOf(join.sync())) join.clear_holds();
   return Rank::Join(*node, channel, std::move(join));
+}
+
+// Ends as a rank's session does, with kCancelled, unless the check cannot be asked for.
+absl::Status RunCheck(Channel& channel, const Reception& reception, const std::optional<PodIdentity>& pod,
+                      const pb::CheckRequest& request) {
+  if (pod) RETURN_IF_ERROR(reception.syncs.roles().CheckAny(*pod, request.sync()));
+  const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(request.sync());
+  if (!node.ok()) return node.status();
+  const Duration patience = CheckPatience(request, *(*node)->spec()) + kGrace;
+  pb::ToRank message;
+  message.mutable_progress()->set_timeout_seconds(Seconds(patience));
+  channel.Send(message);
+
+  const std::shared_ptr<Exchange> exchange = (*node)->link().Check(request);
+  for (const Time deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    if (const auto answer = exchange->directives.Pop(Clock::now() + kHangUpPoll)) {
+      *message.mutable_checked() = answer->checked();
+      channel.Send(message);
+      return absl::CancelledError();
+    }
+    RETURN_IF_ERROR(exchange->interrupt.status());
+    if (!absl::IsDeadlineExceeded(channel.Receive(Clock::now()).status())) return absl::CancelledError();
+  }
+  return Timeout("the coordinator at ", (*node)->link().coordinator(), " did not answer.");
 }
 
 absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& reception) {
   std::optional<PodIdentity> pod;
-  absl::StatusOr<pb::Join> join = Handshake(*channel, reception, pod);
-  if (!join.ok()) return join.status();
+  absl::StatusOr<pb::ToAgent> request = Handshake(*channel, reception, pod);
+  if (!request.ok()) return request.status();
+  std::string& name = request->has_check() ? *request->mutable_check()->mutable_sync()
+                                           : *request->mutable_join()->mutable_sync();
   // A pod names a resource of its own namespace.
-  if (pod && join->sync().find('/') == std::string::npos)
-    join->set_sync(pod->name_space + "/" + join->sync());
-  const std::string sync = join->sync();
+  if (pod && name.find('/') == std::string::npos) name = pod->name_space + "/" + name;
+  if (request->has_check()) return RunCheck(*channel, reception, pod, request->check());
+  const std::string sync = name;
   auto claim = std::make_shared<Claim>();
-  const absl::StatusOr<std::unique_ptr<Rank>> rank = Admit(channel, reception, pod, *std::move(join), claim);
+  const absl::StatusOr<std::unique_ptr<Rank>> rank =
+      Admit(channel, reception, pod, std::move(*request->mutable_join()), claim);
   // A stranger may not write in the status of another namespace's resource.
   if (pod && sync.starts_with(pod->name_space + "/")) reception.syncs.NoteJoin(sync, rank.status());
   if (!rank.ok()) return rank.status();
 
   pb::ToRank joined;
   *joined.mutable_joined() = (*rank)->Greeting();
+  joined.mutable_joined()->set_resource(reception.syncs.UidOf(sync));
   channel->Send(joined, (*rank)->pump().window().descriptor());
   // A call that is under way is told the cause. An idle client learns it when it next tries to join.
   const auto end = [&](const absl::Status& cause) {

@@ -21,8 +21,8 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   if (!resolved.ok()) return resolved.status();
   const pb::Configuration& next = resolved->configuration;
   // A full disk must not leave this node on another configuration than its peers.
-  if (const absl::Status saved = state_.Save(next); !saved.ok())
-    spdlog::error("{}", std::string(saved.message()));
+  unsaved_ = std::string(state_.Save(next).message());
+  if (!unsaved_.empty()) spdlog::error("{}", unsaved_);
 
   std::erase_if(syncs_, [&](const auto& entry) {
     const auto& [name, sync] = entry;
@@ -106,6 +106,12 @@ absl::StatusOr<std::shared_ptr<CoordinatorHost>> Syncs::FindCoordinator(const st
   return Unavailable("it does not coordinate sync ", Quoted(Clipped(sync, kMaxSyncName)), ".");
 }
 
+std::string Syncs::UidOf(const std::string& sync) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = syncs_.find(sync);
+  return found == syncs_.end() ? "" : found->second.state.uid();
+}
+
 void Syncs::NoteJoin(const std::string& sync, const absl::Status& result) {
   absl::MutexLock lock(&mutex_);
   if (const auto found = syncs_.find(sync); found != syncs_.end())
@@ -117,6 +123,7 @@ pb::Observation Syncs::Observe() const {
   mutex_.Lock();
   observation.set_generation(generation_);
   observation.set_node(address_);
+  observation.set_unsaved(unsaved_);
   const std::map<std::string, Sync> syncs = syncs_;
   mutex_.Unlock();
   for (const auto& [name, sync] : syncs) {

@@ -29,6 +29,8 @@ class Syncs {
   Roles& roles() { return roles_; }
   absl::StatusOr<std::shared_ptr<Node>> FindNode(const std::string& sync) const;
   absl::StatusOr<std::shared_ptr<CoordinatorHost>> FindCoordinator(const std::string& sync) const;
+  // Empty outside Kubernetes.
+  std::string UidOf(const std::string& sync) const;
   // For the status. `result` is that of a rank's attempt to join.
   void NoteJoin(const std::string& sync, const absl::Status& result);
   void Collect(Scrape& scrape) const;
@@ -53,6 +55,7 @@ class Syncs {
   std::map<std::string, Sync> syncs_ ABSL_GUARDED_BY(mutex_);
   uint64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string address_ ABSL_GUARDED_BY(mutex_);  // Empty until it is configured.
+  std::string unsaved_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -94,6 +94,20 @@ void FrameLog::DropThrough(uint64_t version) {
   while (!versions_.empty() && versions_.begin()->first <= version) DropOldest();
 }
 
+int64_t FrameLog::evictable_bytes() const {
+  absl::MutexLock lock(&mutex_);
+  int64_t bytes = 0;
+  for (const auto& [number, version] : versions_) bytes += version.carver.mapped();
+  return bytes;
+}
+
+bool FrameLog::EvictOldest() {
+  absl::MutexLock lock(&mutex_);
+  if (versions_.empty()) return false;
+  DropOldest();
+  return true;
+}
+
 void FrameLog::DropOldest() {
   bytes_ -= versions_.begin()->second.bytes;
   versions_.erase(versions_.begin());

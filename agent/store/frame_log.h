@@ -26,9 +26,12 @@ struct Frame {
 
 // The frames that a node holds. They are looked up by the fingerprints they join, never by order of
 // arrival, so one that comes twice or late does no harm. Thread-safe.
-class FrameLog {
+class FrameLog final : public Evictable {
  public:
-  FrameLog(Account account, std::string owner) : account_(std::move(account)), owner_(std::move(owner)) {}
+  FrameLog(const Account& account, std::string owner)
+      : account_(account.WithoutEviction()),
+        owner_(std::move(owner)),
+        offer_(account.ledger.Offer(account.sync, *this)) {}
 
   // Older versions are evicted once the log holds more than this. The newest never is.
   void SetCapacity(int64_t bytes);
@@ -41,6 +44,9 @@ class FrameLog {
   std::optional<std::vector<Frame>> Route(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
 
   void DropThrough(uint64_t version);
+
+  int64_t evictable_bytes() const override;
+  bool EvictOldest() override;
 
  private:
   struct Version {
@@ -58,6 +64,7 @@ class FrameLog {
   std::map<uint64_t, Version> versions_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t capacity_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+  const std::shared_ptr<const void> offer_;  // Last, so that it is withdrawn first.
 };
 
 }  // namespace weightsync

@@ -26,8 +26,8 @@ bool IsBlock(const Box& box, uint32_t width) {
 }
 
 absl::StatusOr<StoredBlock> ParseBlock(const pb::SourceBlock& in, uint64_t member) {
-  StoredBlock block{in.key(), FromProto(in.box()), in.salt(), {in.dtype(), static_cast<int>(in.width())},
-                    member,   in.shard()};
+  StoredBlock block{in.key(), FromProto(in.box()), in.salt(),   {in.dtype(), static_cast<int>(in.width())},
+                    member,   in.shard(),          in.frozen(), in.parameter()};
   if (!IsBlock(block.box, in.width()))
     return Unavailable("the coordinator planned a block of an impossible size.");
   int64_t covered = 0;
@@ -65,9 +65,9 @@ absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>
       absl::StatusOr<StoredBlock> block = ParseBlock(message, member);
       if (!block.ok()) return block.status();
       const StoredBlock* same = old->Find(block->key);
-      const bool reuse = same != nullptr && same->bytes() == block->bytes();
+      const bool reuse = same != nullptr && same->bytes() == block->bytes() && same->frozen == block->frozen;
       block->copies = reuse ? same->copies : std::make_shared<BlockCopies>();
-      next->bytes += block->bytes();
+      next->bytes += block->frozen ? 0 : block->bytes();
       next->index[block->key] = next->blocks.size();
       next->blocks.push_back(*std::move(block));
     }
@@ -80,16 +80,32 @@ absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>
 absl::Status Store::Reserve(Tag tag) {
   if (tag_ != tag) Release();
   tag_ = tag;
+  return Allocate(false, tag, tag == Tag::kStore ? "the trainer's snapshot" : "the undelivered version");
+}
+
+void Store::Release() {
+  if (std::exchange(tag_, std::nullopt)) Free(false);
+}
+
+absl::Status Store::StageBase() {
+  base_staged_ = true;
+  return Allocate(true, Tag::kStaging, "the frozen base");
+}
+
+void Store::ReleaseBase() {
+  if (std::exchange(base_staged_, false)) Free(true);
+}
+
+absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) const {
   const std::shared_ptr<const BlockSet> set = blocks();
   std::vector<const StoredBlock*> bare;
   int64_t total = 0;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
-    if (block.copies->current.bytes != nullptr) continue;
+    if (block.frozen != frozen || block.copies->current.bytes != nullptr) continue;
     bare.push_back(&block);
     total += RoundUp(block.bytes(), kAlignment);
   }
-  const std::string owner = tag == Tag::kStore ? "the trainer's snapshot" : "the undelivered version";
   // Asks for all of it first, so that a refusal gives the whole need.
   if (!bare.empty()) RETURN_IF_ERROR(account_.Acquire(tag, owner, total).status());
 
@@ -108,10 +124,10 @@ absl::Status Store::Reserve(Tag tag) {
   return absl::OkStatus();
 }
 
-void Store::Release() {
-  tag_.reset();
+void Store::Free(bool frozen) const {
   const std::shared_ptr<const BlockSet> set = blocks();
   for (const StoredBlock& block : set->blocks) {
+    if (block.frozen != frozen) continue;
     absl::MutexLock lock(&block.copies->mutex);
     block.copies->current = {};
     block.copies->kept.clear();
@@ -145,8 +161,8 @@ void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
       return;
     any_kept_ = true;
   }
-  absl::StatusOr<Bytes> bytes =
-      MapArena(account_, Tag::kStaging, "a version that a replica is reading", block.bytes());
+  absl::StatusOr<Bytes> bytes = MapArena(account_.WithoutEviction(), Tag::kStaging,
+                                         "a version that a replica is reading", block.bytes());
   if (!bytes.ok()) return;
   std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());
   copies.kept.push_back({*std::move(bytes), version});

@@ -43,6 +43,8 @@ struct StoredBlock {
   Dtype dtype;
   uint64_t member;  // The rank that fills it.
   uint32_t shard;
+  bool frozen;  // See pb::SourceBlock.
+  bool parameter;
   std::vector<Piece> pieces;
   // Whether the pieces hold each element once, so that their fingerprints add up to the block's.
   bool tiled;
@@ -55,11 +57,11 @@ struct BlockSet {
 
   std::vector<StoredBlock> blocks;
   absl::flat_hash_map<uint64_t, size_t> index;
-  int64_t bytes = 0;
+  int64_t bytes = 0;  // Of those that are not frozen.
 };
 
-// The host copy of the blocks that this node's trainer ranks publish. Replan, Reserve and Release are
-// called from one thread; the rest from any.
+// The host copy of the blocks that this node's trainer ranks publish. The methods up to Pin are called
+// from one thread; the rest from any.
 class Store {
  public:
   explicit Store(Account account) : account_(std::move(account)) {}
@@ -69,10 +71,13 @@ class Store {
   // Blocks that are in the new plan too keep their bytes.
   absl::Status Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans);
 
-  // Gives every block memory under `tag`, or fails and gives none any that it did not have.
+  // Gives every block that is not frozen memory under `tag`, or fails and gives none any that it lacked.
   absl::Status Reserve(Tag tag);
   void Release();
   std::optional<Tag> tag() const { return tag_; }
+  // The same for the frozen blocks, which are only ever staged.
+  absl::Status StageBase();
+  void ReleaseBase();
 
   // Notes the versions that rounds are reading, and frees what was kept for any others.
   void Pin(const std::vector<uint64_t>& versions);
@@ -83,8 +88,12 @@ class Store {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
 
  private:
+  absl::Status Allocate(bool frozen, Tag tag, const std::string& owner) const;
+  void Free(bool frozen) const;
+
   const Account account_;
   std::optional<Tag> tag_;
+  bool base_staged_ = false;
   mutable absl::Mutex mutex_;
   std::shared_ptr<const BlockSet> blocks_ ABSL_GUARDED_BY(mutex_) = std::make_shared<BlockSet>();
   std::vector<uint64_t> pinned_ ABSL_GUARDED_BY(mutex_);

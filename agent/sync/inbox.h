@@ -40,9 +40,6 @@ class Inbox {
                                          std::optional<uint64_t> held, uint64_t target, const Wait& wait,
                                          const std::function<void()>& before_waiting);
 
-  // Frees everything that is staged.
-  void Evict() { frames_.DropThrough(UINT64_MAX); }
-
  private:
   struct Follower {
     std::shared_ptr<const Needs> needs;

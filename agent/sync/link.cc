@@ -1,5 +1,6 @@
 #include "agent/sync/link.h"
 
+#include "common/random_id.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -34,6 +35,11 @@ void Link::SetCoordinator(const std::string& address) {
 absl::Status Link::DownSince(Time time) const {
   absl::MutexLock lock(&mutex_);
   return down_since_ && *down_since_ <= time ? Silence() : absl::OkStatus();
+}
+
+bool Link::UpSince(Time time) const {
+  absl::MutexLock lock(&mutex_);
+  return !down_since_ && up_since_ <= time;
 }
 
 absl::Status Link::Silence() const {
@@ -75,6 +81,7 @@ void Link::Run() {
     down_since_ = down_since_.value_or(Clock::now());
     last_failure_ = Unavailable("the coordinator cannot be reached: ", failure.message());
     for (auto& [member, entry] : members_) entry.exchange->Fail(last_failure_);
+    FailChecks(last_failure_);
     Rewind();
   } while (stop_.Sleep(delay));
 }
@@ -82,8 +89,12 @@ void Link::Run() {
 void Link::Route(pb::Directive&& directive) {
   {
     absl::MutexLock lock(&mutex_);
-    down_since_.reset();
+    if (std::exchange(down_since_, std::nullopt)) up_since_ = Clock::now();
     last_failure_ = absl::OkStatus();
+    if (directive.has_checked()) {
+      if (const auto exchange = checks_[directive.sequence()].lock()) exchange->directives.Push(directive);
+      return;
+    }
   }
   if (directive.member() == 0) return options_.on_directive(directive);
   if (directive.has_evict()) return Evict(directive.member(), FromFailure(directive.evict()));
@@ -130,7 +141,10 @@ void Link::SetHolds(uint64_t member, uint64_t version) {
 
 void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
-  if (!member) closed_.Update(cause);
+  if (!member) {
+    closed_.Update(cause);
+    FailChecks(cause);
+  }
   const auto [begin, end] =
       member ? members_.equal_range(*member) : std::pair(members_.begin(), members_.end());
   for (auto it = begin; it != end; ++it) {
@@ -159,6 +173,25 @@ std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call, uint
   event.set_plan_key(plan_key);
   events_->Push(std::move(event));
   return entry.exchange;
+}
+
+std::shared_ptr<Exchange> Link::Check(const pb::CheckRequest& request) {
+  auto exchange = std::make_shared<Exchange>();
+  pb::Event event;
+  event.set_sequence(RandomId());
+  *event.mutable_check() = request;
+  absl::MutexLock lock(&mutex_);
+  std::erase_if(checks_, [](const auto& entry) { return entry.second.expired(); });
+  checks_[event.sequence()] = exchange;
+  events_->Push(std::move(event));
+  if (!closed_.ok()) exchange->Fail(closed_);
+  return exchange;
+}
+
+void Link::FailChecks(const absl::Status& cause) {
+  for (const auto& [sequence, check] : checks_) {
+    if (const auto exchange = check.lock()) exchange->Fail(cause);
+  }
 }
 
 void Link::Send(uint64_t member, const Exchange& exchange, pb::Event event) {

@@ -43,6 +43,7 @@ class Link {
   void SetCoordinator(const std::string& address);
   // Why the coordinator has not been heard from since `time`, if it has not.
   absl::Status DownSince(Time time) const;
+  bool UpSince(Time time) const;
 
   // Waits until the coordinator has admitted the member. Whatever the result, call Leave afterwards.
   // `on_superseded` must not use the link.
@@ -56,6 +57,9 @@ class Link {
   std::shared_ptr<Exchange> Call(uint64_t member, const pb::Call& call, uint64_t plan_key);
   // Sends a Done or a cancel.
   void Send(uint64_t member, const Exchange& exchange, pb::Event event);
+
+  // Its one directive is the answer. It is forgotten when the caller drops it.
+  std::shared_ptr<Exchange> Check(const pb::CheckRequest& request);
 
  private:
   struct Entry {
@@ -71,6 +75,7 @@ class Link {
   void Rewind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PushJoin(uint64_t member, const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void FailChecks(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Route(pb::Directive&& directive);
 
   Transport& transport_;
@@ -80,7 +85,9 @@ class Link {
   // Ends the present connection.
   std::shared_ptr<Interrupt> hang_up_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Interrupt>();
   std::optional<Time> down_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
+  Time up_since_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Entry> members_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::weak_ptr<Exchange>> checks_ ABSL_GUARDED_BY(mutex_);  // By sequence.
   std::shared_ptr<Queue<pb::Event>> events_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);

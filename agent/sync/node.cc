@@ -87,10 +87,6 @@ void Node::OnDirective(const pb::Directive& directive) {
 }
 
 absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner) {
-  absl::StatusOr<std::unique_ptr<Window>> window = CreateHostWindow(account_, owner, pool().size());
-  if (!absl::IsResourceExhausted(window.status())) return window;
-  inbox_.Evict();
-  holdings_.deltas.DropThrough(UINT64_MAX);
   return CreateHostWindow(account_, owner, pool().size());
 }
 
@@ -103,8 +99,11 @@ void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing)
 void Node::Observe(pb::SyncState& state) const {
   // A link is down for a moment whenever this node is configured before its coordinator.
   constexpr std::chrono::seconds kLinkGrace(3);
+  // Idle clients try to join again at least every three seconds.
+  constexpr std::chrono::seconds kRejoinGrace(5);
+  state.set_settling(!link_.UpSince(Clock::now() - kRejoinGrace));
   const Ledger& ledger = account_.ledger;
-  for (Tag tag : kTags) state.set_host_memory(state.host_memory() + ledger.Held(account_.sync, tag));
+  state.set_host_memory(ledger.Held(account_.sync));
   state.set_host_memory_limit(ledger.Limit(account_.sync));
   state.set_pressure(ledger.Refusal(account_.sync));
   state.set_link_failure(std::string(link_.DownSince(Clock::now() - kLinkGrace).message()));
@@ -118,6 +117,8 @@ void Node::Collect(Scrape& scrape) const {
                static_cast<double>(account_.ledger.Held(sync, tag)));
   }
   scrape.Add(metric::kHostMemoryLimit, {{"sync", sync}}, static_cast<double>(account_.ledger.Limit(sync)));
+  scrape.Add(metric::kHostMemoryHeadroom, {{"sync", sync}},
+             static_cast<double>(account_.ledger.Headroom(sync)));
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(committed_));
   stats_.Collect({{"sync", sync}}, scrape);
 

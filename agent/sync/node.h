@@ -46,7 +46,6 @@ class Node {
   // Fails every call and stream, now and later.
   void Close(const absl::Status& cause);
 
-  // Evicts frames, which can be fetched again or replaced by whole pieces, if there is no room.
   absl::StatusOr<std::unique_ptr<Window>> CreateWindow(const std::string& owner);
 
   // What an engine rank on this node holds, for the metrics; nothing once it has left.
@@ -55,6 +54,7 @@ class Node {
   // Adds what the node knows.
   void Observe(pb::SyncState& state) const;
 
+  const Account& account() const { return account_; }
   ThreadPool& pool() { return services_.pool; }
   Stats& stats() { return stats_; }
   Source& source() { return source_; }

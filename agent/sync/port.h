@@ -26,6 +26,7 @@ struct Port {
   std::string name;
   std::shared_ptr<const Layout> layout;
   std::shared_ptr<Pump> pump;
+  size_t loaded = 0;  // How many of the last shards are for the engine's loader.
 };
 
 }  // namespace weightsync

@@ -33,15 +33,16 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
   if (outcome.delta() && published.done.undiffed() == 0) report.set_changed(published.changed);
   Explain(report, outcome.reason());
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
-  if (!published.refusal.empty() || !published.done.unkept().empty()) CountFallback(stats, "budget");
+  if (!published.refusal.empty() || !published.done.unkept().empty() || !published.done.base_unkept().empty())
+    CountFallback(stats, "budget");
   return report;
 }
 
-pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec, bool verified,
-                        Stats& stats) {
+pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec,
+                        const char* verified, Stats& stats) {
   pb::Report report = Begin(outcome, tally.stopwatch, tally.wire_bytes);
   report.set_mode(tally.whole_bytes > tally.delta_bytes ? "full" : tally.delta_bytes > 0 ? "delta" : "none");
-  if (verified) report.set_verified("memory");
+  report.set_verified(verified);
   if (outcome.version() == 0) Explain(report, "no version has been published.");
   if (tally.whole_pieces > 0 && !outcome.delta()) {
     Explain(report, outcome.reason());
@@ -57,7 +58,31 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
     CountFallback(stats, "repair");
     stats.Count(metric::kRepairs, {}, static_cast<double>(tally.repaired));
   }
+  if (tally.reset_pieces > 0) {
+    Explain(report, Counted(tally.reset_pieces, "piece") + " came whole after the checker's reset.");
+  }
+  if (tally.rescued_pieces > 0) {
+    Explain(report,
+            absl::StrCat("No node held ", tally.rescued_pieces, " of them, which came from the engine's ",
+                         "own copy and had the trainer's fingerprints."));
+    CountFallback(stats, "no_source");
+  }
+  Explain(report, outcome.audit_message());
   return report;
+}
+
+void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
+                 const std::optional<pb::CheckReport>& check, Stats& stats) {
+  const auto count = [&](const char* kind, const std::string& result) {
+    stats.Count(metric::kChecks, {{"kind", kind}, {"result", result}});
+  };
+  const bool update = call.kind() == pb::Call::UPDATE;
+  if (check && !check->result().empty()) count(update ? "audit" : "compare", check->result());
+  if (report.ok() && update && report->verified() != "no") {
+    count("verify", report->repaired() > 0 ? "repaired" : "passed");
+  } else if (absl::IsDataLoss(report.status()) && !check && (update || call.kind() == pb::Call::PUBLISH)) {
+    count(update ? "verify" : "finite", "failed");
+  }
 }
 
 void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, Stats& stats) {

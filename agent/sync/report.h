@@ -12,8 +12,11 @@ namespace weightsync {
 pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
                          Stats& stats);
 
-pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec, bool verified,
-                        Stats& stats);
+pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec,
+                        const char* verified, Stats& stats);
+
+void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
+                 const std::optional<pb::CheckReport>& check, Stats& stats);
 
 void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, Stats& stats);
 

@@ -30,7 +30,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
       if (!region.ok()) return region.status();
       if (message.source() >= peers_.size())
         return Unavailable("the plan for ", port_.name, " lacks a source.");
-      entries->push_back({std::move(piece), *std::move(region), message.source()});
+      entries->push_back({std::move(piece), *std::move(region), message.source(), message.frozen()});
     }
   }
   verifier_.Reset(entries_.size());
@@ -55,15 +55,23 @@ int64_t Sink::elements() const {
   return sum;
 }
 
+absl::flat_hash_set<uint32_t> Sink::TrainedShards() const {
+  absl::flat_hash_set<uint32_t> shards;
+  for (const Entry& entry : entries_) {
+    if (plan_key_ != 0 && !entry.frozen) shards.insert(entry.region.shard);
+  }
+  return shards;
+}
+
 std::string Sink::NameOf(const Entry& entry) const {
   return port_.layout->shards[entry.region.shard].name + ToString(entry.piece.box);
 }
 
-absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Wait& wait, Tally& tally) {
-  if (round.has_plan()) RETURN_IF_ERROR(Replan(round.plan(), round.plan_key()));
+absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescue, const Wait& wait,
+                                   Tally& tally) {
   // Under another plan, every piece could verify while the engine held something else.
   if (plan_key_ != round.plan_key()) return Unavailable(port_.name, " was not sent its plan.");
-  Job job{round, wait, tally};
+  Job job{round, rescue, wait, tally};
   RETURN_IF_ERROR(Describe(job));
   if (!job.done.missing().empty()) return job.done;
   RETURN_IF_ERROR(CheckTwins());
@@ -73,12 +81,17 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Wait& wait, Tal
 
   if (round.write()) {
     const bool whole = round.whole() && !tally.resent;
+    std::vector<size_t> resent;
     std::vector<size_t> pieces;
     for (size_t i = 0; i < entries_.size(); ++i) {
-      if (whole || verifier_.held(i) != entries_[i].target || (round.verify() && !verifier_.proven(i)))
+      if (whole && !entries_[i].frozen) {
+        resent.push_back(i);
+      } else if (verifier_.held(i) != entries_[i].target || (round.verify() && !verifier_.proven(i))) {
         pieces.push_back(i);
+      }
     }
-    RETURN_IF_ERROR(Apply(job, pieces, whole));
+    RETURN_IF_ERROR(Apply(job, resent, /*whole=*/true));
+    RETURN_IF_ERROR(Apply(job, pieces, /*whole=*/false));
     tally.resent |= whole;
     tally.stopwatch.Lap("apply");
     if (!job.done.missing().empty()) return job.done;
@@ -216,7 +229,7 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
       const auto& [held, places] = wants[next++];
       const Entry& entry = entries_[places.front()];
       if (delivery.frames_size() == 0) {
-        if (job.done.missing().empty()) job.done.set_missing(NameOf(entry));
+        for (size_t index : places) RETURN_IF_ERROR(Rescue(job, pass, index));
         continue;
       }
       std::vector<Frame> frames;
@@ -239,6 +252,23 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
              : Unavailable("the agent at ", peer.address, " sent less than it was asked for.");
 }
 
+absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
+  const Entry& entry = entries_[index];
+  const Piece& piece = entry.piece;
+  const std::optional<ConstView> copy =
+      job.rescue == nullptr ? std::nullopt
+                            : job.rescue->ViewOf(port_.layout->shards[entry.region.shard], piece.box);
+  if (!copy || context_.kernels.Fingerprint(*copy, piece.box.offset, piece.salt) != entry.target) {
+    if (job.done.missing().empty()) job.done.set_missing(NameOf(entry));
+    return absl::OkStatus();
+  }
+  const auto bytes = std::make_shared<const std::string>(EncodeWhole({piece.id, 0, entry.target}, *copy));
+  const absl::StatusOr<FrameHeader> header = CheckFrame(*bytes);
+  if (!header.ok()) return header.status();
+  ++job.tally.rescued_pieces;
+  return Write(job, pass, index, {{*header, *bytes, bytes}});
+}
+
 absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames) {
   Entry& entry = entries_[index];
   for (const Frame& frame : frames)
@@ -248,7 +278,7 @@ absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<F
     const FrameHeader& first = frames.front().header;
     const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
     (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
-    if (!delta && !repair) ++job.tally.whole_pieces;
+    if (!delta && !repair) ++(job.rescue != nullptr ? job.tally.reset_pieces : job.tally.whole_pieces);
     if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
   }
   // Read back straight after the write, while the piece is still in the engine's cache.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/checker/snapshot.h"
 #include "agent/checker/verifier.h"
 #include "agent/sync/inbox.h"
 #include "agent/sync/port.h"
@@ -18,7 +19,9 @@ struct Tally {
   // The sizes of the pieces that were written, by how they came.
   int64_t delta_bytes = 0;
   int64_t whole_bytes = 0;
-  int64_t whole_pieces = 0;  // Repairs aside.
+  int64_t whole_pieces = 0;    // Repairs and resets aside.
+  int64_t reset_pieces = 0;    // Written because the checker had scrambled them.
+  int64_t rescued_pieces = 0;  // Those of them that no node had.
   int64_t repaired = 0;
   std::string first_repaired;
   bool resent = false;  // spec.transfer.fullEvery has been carried out.
@@ -52,15 +55,21 @@ class Sink {
   // The round on `version` has succeeded on every rank.
   void Reached(uint64_t version) { context_.inbox.Follow(member_, needs_, version); }
 
-  absl::StatusOr<pb::Done> Run(const pb::Round& round, const Wait& wait, Tally& tally);
+  absl::Status Replan(const pb::SinkPlan& plan, uint64_t key);
+  // `rescue` is what the engine held before the checker scrambled it, or null.
+  absl::StatusOr<pb::Done> Run(const pb::Round& round, const Snapshot* rescue, const Wait& wait,
+                               Tally& tally);
 
   int64_t elements() const;
+  // The shards that the plan writes and does not hold frozen.
+  absl::flat_hash_set<uint32_t> TrainedShards() const;
 
  private:
   struct Entry {
     Piece piece;
     Region region;
     uint32_t source;
+    bool frozen;
     uint64_t target = 0;
     bool damaged = false;  // It failed verification, and has not been written since.
   };
@@ -71,17 +80,19 @@ class Sink {
   // The arguments of one Run.
   struct Job {
     const pb::Round& round;
+    const Snapshot* rescue;
     const Wait& wait;
     Tally& tally;
     pb::Done done;
   };
 
-  absl::Status Replan(const pb::SinkPlan& plan, uint64_t key);
   absl::Status Describe(Job& job);
   absl::Status CheckTwins() const;
   absl::Status Survey(Job& job, bool all);
   // Brings the given pieces to their targets.
   absl::Status Apply(Job& job, const std::vector<size_t>& pieces, bool whole);
+  // For a piece that no node has. The rescue copy is trusted only if it has the trainer's fingerprint.
+  absl::Status Rescue(Job& job, Pass& pass, size_t index);
   absl::Status Fetch(Job& job, Pass& pass, const Peer& peer, const std::vector<size_t>& pieces, bool whole);
   absl::Status Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames);
   // Marks the pieces that were read back and are not their targets.

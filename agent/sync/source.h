@@ -43,20 +43,26 @@ class Source {
   // Whether a replica may still read some version from this node. From any thread.
   bool needed() const { return needed_; }
 
-  absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, const Wait& wait);
+  // The rank's frozen tensors have not been touched since it published `base_as_of`, unless that is zero.
+  absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, uint64_t base_as_of,
+                                    const Wait& wait);
 
  private:
   struct Attempt {
     uint64_t version = 0;
     uint64_t previous = 0;  // The committed version when it began.
     bool diff = false;
-    std::string unkept;
+    bool reject_non_finite = false;
     std::shared_ptr<const BlockSet> blocks;
+    std::string unkept;
+    std::string base_unkept;
   };
   struct Totals;
   // What became of a piece's changes.
   enum class Delta { kHeld, kDense, kRefused };
 
+  // Gives a frozen block its fingerprints of the previous version. False if it must be read after all.
+  bool CarryOver(const Attempt& attempt, const StoredBlock& block);
   absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
                       Totals& totals);
   Delta Compare(const Attempt& attempt, const ConstView& now, const ConstView& base, const FrameLabel& label,

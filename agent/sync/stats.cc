@@ -8,14 +8,24 @@ void CollectStanding(const std::string& sync, const Standing& standing, Scrape& 
   scrape.Add(metric::kReplicaReady, labels, standing.ready ? 1 : 0);
 }
 
+void CollectCgroup(const Cgroup& cgroup, Scrape& scrape) {
+  const std::optional<CgroupMemory> memory = cgroup.Read();
+  if (!memory) return;
+  if (memory->limit) scrape.Add(metric::kCgroupLimit, {}, static_cast<double>(*memory->limit));
+  scrape.Add(metric::kCgroupUsed, {}, static_cast<double>(memory->used));
+  scrape.Add(metric::kOomKills, {}, static_cast<double>(memory->oom_kills));
+}
+
 // A counter that first appears above zero has no rate, so those that alerts need start at zero.
 Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
     for (bool delta : {false, true}) CountTransfer(direction, delta, 0);
   }
-  for (const char* reason : {"budget", "no_base", "repair"})
+  for (const char* reason : {"budget", "no_base", "no_source", "repair"})
     Count(metric::kFallbacks, {{"reason", reason}}, 0);
   Count(metric::kRepairs, {}, 0);
+  for (const char* kind : {"verify", "audit", "compare", "finite"})
+    Count(metric::kChecks, {{"kind", kind}, {"result", "failed"}}, 0);
 }
 
 void Stats::CountTransfer(const char* direction, bool delta, double bytes) {

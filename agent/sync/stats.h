@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "agent/memory/cgroup.h"
 #include "agent/transport/transport.h"
 #include "common/metrics.h"
 
@@ -14,6 +15,8 @@ inline constexpr Metric kHostMemory{"weightsync_host_memory_bytes", kGauge,
                                     "Host memory that the ledger has granted."};
 inline constexpr Metric kHostMemoryLimit{"weightsync_host_memory_limit_bytes", kGauge,
                                          "The tightest limit on the sync's host memory on this node."};
+inline constexpr Metric kHostMemoryHeadroom{"weightsync_host_memory_headroom_bytes", kGauge,
+                                            "What the sync could still be granted on this node."};
 inline constexpr Metric kVersion{"weightsync_version", kGauge, "The newest committed version."};
 inline constexpr Metric kReplicaVersion{"weightsync_replica_version", kGauge,
                                         "The version that a replica last reached, or 0 if it is in doubt."};
@@ -29,6 +32,14 @@ inline constexpr Metric kFallbacks{"weightsync_fallbacks_total", kCounter,
                                    "Calls in which pieces went whole where a delta was wanted."};
 inline constexpr Metric kRepairs{"weightsync_repaired_pieces_total", kCounter,
                                  "Pieces that failed verification and were sent again."};
+inline constexpr Metric kChecks{"weightsync_checks_total", kCounter,
+                                "Verifications, audits and comparisons of this node's ranks."};
+inline constexpr Metric kCgroupLimit{"weightsync_cgroup_memory_limit_bytes", kGauge,
+                                     "The memory limit of the agent's cgroup, if it has one."};
+inline constexpr Metric kCgroupUsed{"weightsync_cgroup_memory_used_bytes", kGauge,
+                                    "The memory that the cgroup uses, less its inactive page cache."};
+inline constexpr Metric kOomKills{"weightsync_cgroup_oom_kills_total", kCounter,
+                                  "Processes of the cgroup that were killed for want of memory."};
 
 }  // namespace metric
 
@@ -41,6 +52,7 @@ struct Standing {
 };
 
 void CollectStanding(const std::string& sync, const Standing& standing, Scrape& scrape);
+void CollectCgroup(const Cgroup& cgroup, Scrape& scrape);
 
 // One sync's counters on one node. Thread-safe.
 class Stats : public Counters {

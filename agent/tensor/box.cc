@@ -34,6 +34,18 @@ int64_t Product(const Dims& dims) {
 
 std::string ToString(const Dims& dims) { return absl::StrCat("[", absl::StrJoin(dims, ", "), "]"); }
 
+int64_t FlatIndex(const Dims& index, const Dims& extent) {
+  int64_t flat = 0;
+  for (size_t axis = 0; axis < extent.size(); ++axis) flat = flat * extent[axis] + index[axis];
+  return flat;
+}
+
+Dims Box::IndexOf(int64_t flat) const {
+  Dims index = offset;
+  for (size_t axis = extent.size(); axis-- > 0; flat /= extent[axis]) index[axis] += flat % extent[axis];
+  return index;
+}
+
 bool Box::Contains(const Box& inner) const {
   if (inner.offset.size() != offset.size() || inner.extent.size() != extent.size()) return false;
   for (size_t axis = 0; axis < offset.size(); ++axis) {

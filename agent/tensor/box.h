@@ -14,6 +14,8 @@ using Dims = absl::InlinedVector<int64_t, 4>;
 
 int64_t Product(const Dims& dims);
 std::string ToString(const Dims& dims);
+// An element's place in the row-major order of `extent`.
+int64_t FlatIndex(const Dims& index, const Dims& extent);
 
 // An axis-aligned part of a canonical tensor.
 struct Box {
@@ -23,6 +25,8 @@ struct Box {
   static Box Whole(const Dims& shape) { return {Dims(shape.size(), 0), shape}; }
 
   int64_t elements() const { return Product(extent); }
+  // The canonical index of the box's element number `flat`.
+  Dims IndexOf(int64_t flat) const;
   bool Contains(const Box& inner) const;
   // This box in the coordinates of `outer`.
   Box Within(const Box& outer) const;

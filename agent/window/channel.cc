@@ -56,8 +56,13 @@ absl::Status CheckShardCount(std::string_view message) {
                              pb::Layout::kShardsFieldNumber};
   constexpr int kInCall[] = {pb::ToAgent::kCallFieldNumber, pb::Call::kLayoutFieldNumber,
                              pb::Layout::kShardsFieldNumber};
+  constexpr int kInAck[] = {pb::ToAgent::kAckFieldNumber, pb::Ack::kInventoryFieldNumber,
+                            pb::Inventory::kLayoutFieldNumber, pb::Layout::kShardsFieldNumber};
+  constexpr int kUnreadable[] = {pb::ToAgent::kAckFieldNumber, pb::Ack::kInventoryFieldNumber,
+                                 pb::Inventory::kUnreadableFieldNumber};
   if (message.size() <= kMaxShards) return absl::OkStatus();
-  const int64_t shards = CountEntries(message, kInJoin) + CountEntries(message, kInCall);
+  const int64_t shards = CountEntries(message, kInJoin) + CountEntries(message, kInCall) +
+                         CountEntries(message, kInAck) + CountEntries(message, kUnreadable);
   return shards <= kMaxShards ? absl::OkStatus()
                               : LayoutError("a rank has ", shards, " shards; the limit is ", kMaxShards, ".");
 }
@@ -135,9 +140,10 @@ void Channel::Send(const pb::ToRank& message, int descriptor) {
   }
 }
 
-void Channel::SendFailure(const absl::Status& status) {
+void Channel::SendFailure(const absl::Status& status, const pb::CheckReport* check) {
   pb::ToRank message;
   *message.mutable_failure() = ToFailure(status);
+  if (check != nullptr) *message.mutable_failure()->mutable_check() = *check;
   Send(message);
 }
 

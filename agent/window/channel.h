@@ -22,7 +22,7 @@ class Channel {
 
   // Sends `descriptor` along, if there is one. A failed send ends the connection.
   void Send(const pb::ToRank& message, int descriptor = -1);
-  void SendFailure(const absl::Status& status);
+  void SendFailure(const absl::Status& status, const pb::CheckReport* check = nullptr);
 
   // Ends Receive as if the rank had closed the socket.
   void StopReceiving();

@@ -52,7 +52,9 @@ class HostWindow final : public Window {
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
                                                          int cpus) {
   const int wanted = std::clamp(cpus, kLeastSlots, kMostSlots);
-  const int64_t share = account.ledger.Limit(account.sync) / kShareOfLimit;
+  // The smallest window is better than evicting for a larger one.
+  const int64_t share = std::min(account.ledger.Limit(account.sync) / kShareOfLimit,
+                                 account.ledger.Headroom(account.sync, Tag::kWindow) / 2);
   const int64_t slot_bytes = share >= wanted * kSlotBytes ? kSlotBytes : kBlockBytes;
   const int slots = static_cast<int>(std::clamp<int64_t>(share / slot_bytes, kLeastSlots, wanted));
   const int64_t bytes = slots * slot_bytes;

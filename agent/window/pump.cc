@@ -16,6 +16,19 @@ constexpr size_t kMaxRegions = 1 << 21;
 
 bool ReadsSlot(const Step& step) { return step.op == pb::Batch::FILL; }
 
+const char* HookName(pb::Hook::Kind kind) {
+  switch (kind) {
+    case pb::Hook::BEFORE_UPDATE:
+      return "before_update";
+    case pb::Hook::AFTER_UPDATE:
+      return "after_update";
+    case pb::Hook::PREPARE:
+      return "the preparation of the adapter";
+    default:
+      return "the client";
+  }
+}
+
 }  // namespace
 
 int64_t Step::bytes() const {
@@ -172,7 +185,7 @@ absl::Status Pump::Acknowledge(const pb::Ack& ack) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait) {
+absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook) {
   absl::Status interrupted;
   const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status& cause) {
     absl::MutexLock lock(&mutex_);
@@ -181,7 +194,8 @@ absl::StatusOr<bool> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait) {
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(interrupted);
   pb::ToRank message;
-  message.mutable_hook()->set_kind(kind);
+  hook.set_kind(kind);
+  *message.mutable_hook() = std::move(hook);
   hook_running_ = true;
   channel_->Send(message);
   AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
@@ -189,10 +203,10 @@ absl::StatusOr<bool> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait) {
   });
   RETURN_IF_ERROR(interrupted);
   RETURN_IF_ERROR(broken_);
-  const char* name = kind == pb::Hook::BEFORE_UPDATE ? "before_update" : "after_update";
+  const char* name = HookName(kind);
   if (hook_running_) return Timeout(rank_, " did not return from ", name, " within the timeout.");
   if (hook_ack_.has_error()) return Unavailable(name, " of ", rank_, " raised ", hook_ack_.error());
-  return hook_ack_.moved();
+  return std::move(hook_ack_);
 }
 
 Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)

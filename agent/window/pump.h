@@ -59,8 +59,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Fails if nothing was waiting for this answer.
   absl::Status Acknowledge(const pb::Ack& ack);
 
-  // Has the rank run a hook. Returns whether its tensors have moved.
-  absl::StatusOr<bool> RunHook(pb::Hook::Kind kind, const Wait& wait);
+  // Has the rank run a hook, and returns its answer.
+  absl::StatusOr<pb::Ack> RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook = {});
 
  private:
   friend class Pass;

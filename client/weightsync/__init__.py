@@ -1,9 +1,10 @@
 """Fast, verified weight updates from RL trainers to rollout engines."""
 
+from weightsync.checker.marks import skip_check
 from weightsync.cluster import local
 from weightsync.errors import BudgetError, CheckError, Error, LayoutError, SpecError, Timeout, Unavailable
 from weightsync.publisher import Publisher
-from weightsync.report import Report
+from weightsync.report import CheckReport, Mismatch, Report
 from weightsync.shard import Shard
 from weightsync.subscriber import Subscriber
 from weightsync.version import __version__
@@ -11,8 +12,10 @@ from weightsync.version import __version__
 __all__ = [
     "BudgetError",
     "CheckError",
+    "CheckReport",
     "Error",
     "LayoutError",
+    "Mismatch",
     "Publisher",
     "Report",
     "Shard",
@@ -22,4 +25,5 @@ __all__ = [
     "Unavailable",
     "__version__",
     "local",
+    "skip_check",
 ]

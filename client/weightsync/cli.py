@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from weightsync.apply.commands import apply, delete
+from weightsync.checker.command import check
 from weightsync.demo.cleanup import exit_on_signals
 from weightsync.errors import Error, SpecError
 from weightsync.version import __version__
@@ -70,6 +71,16 @@ def _parser() -> argparse.ArgumentParser:
         "(default: SmolLM2-135M-Instruct)",
     )
     demo.add_argument("--steps", type=positive, default=5, help="optimizer steps (default: %(default)s)")
+    demo.add_argument(
+        "--lora",
+        nargs="?",
+        const="adapter",
+        choices=("adapter", "merged"),
+        help="train a LoRA adapter, and sync it alone (the default) or merged into plain engines",
+    )
+    demo.add_argument(
+        "--audit", action="store_true", help="have each engine snapshot, reset, sync and compare at start-up"
+    )
     demo.set_defaults(run=_demo)
 
     applying = commands.add_parser(
@@ -99,6 +110,23 @@ def _parser() -> argparse.ArgumentParser:
     deleting.add_argument("names", metavar="NAME", type=_filled, nargs="+", help="a sync's metadata.name")
     _add_agents(deleting)
     deleting.set_defaults(run=lambda given: delete(given.names, given.agents, given.tls_dir))
+
+    checking = commands.add_parser(
+        "check",
+        help="audit running replicas now",
+        description="Have each replica snapshot, reset, sync and compare its weights inside its next update, "
+        "and wait for the results. Run it on any node of the job or, in Kubernetes, in any of its pods. A "
+        "replica that fails gets a CheckError from that update.",
+    )
+    checking.add_argument("--sync", type=_filled, help="default: WEIGHTSYNC_SYNC, else 'default'")
+    checking.add_argument("--group", type=_filled, help="only this group's replicas")
+    checking.add_argument("--replica", type=_filled, help="only the replica of this name")
+    checking.add_argument("--socket", type=_filled, help="this node's agent (default: WEIGHTSYNC_SOCKET)")
+    checking.add_argument(
+        "--timeout", metavar="SECONDS", type=positive, help="how long to wait (default: transfer.timeout)"
+    )
+    checking.add_argument("--json", action="store_true", help="print the results as JSON")
+    checking.set_defaults(run=check)
     return parser
 
 
@@ -117,9 +145,9 @@ def _add_agents(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    for package in ("transformers", "numpy"):
+    for package in ("transformers", "numpy", *(["peft"] if arguments.lora else [])):
         if importlib.util.find_spec(package) is None:
             raise Error(f"the demo needs {package}. Install it with: pip install 'weightsync[demo]'")
     from weightsync.demo.loop import run
 
-    run(arguments.model, arguments.steps)
+    run(arguments.model, arguments.steps, arguments.lora, arguments.audit)

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.report import check_from_message
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
@@ -40,7 +41,10 @@ _ERRORS: dict[int, type[errors.Error]] = {
 
 
 def error_for(failure: pb.Failure) -> errors.Error:
-    return _ERRORS.get(failure.kind, errors.Unavailable)(failure.message)
+    error = _ERRORS.get(failure.kind, errors.Unavailable)(failure.message)
+    if isinstance(error, errors.CheckError) and failure.HasField("check"):
+        error.report = check_from_message(failure.check)
+    return error
 
 
 class Connection:
@@ -63,17 +67,20 @@ class Connection:
             ) from None
         _open.add(self)
 
-    def join(self, join: pb.Join, release: str, pod_token: bytes = b"") -> tuple[pb.Joined, int]:
-        """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
+    def greet(self, release: str, pod_token: bytes) -> None:
         self.send(pb.ToAgent(hello=pb.Hello(protocol=PROTOCOL, release=release, pod_token=pod_token)))
-        welcome = self._expect("welcome").welcome
+        welcome = self.expect("welcome").welcome
         if welcome.protocol != PROTOCOL:
             raise errors.Unavailable(
                 f"the client (release {release!r}) speaks protocol {PROTOCOL}, and the agent (release "
                 f"{welcome.release!r}) speaks protocol {welcome.protocol}. Upgrade the older one."
             )
+
+    def join(self, join: pb.Join, release: str, pod_token: bytes = b"") -> tuple[pb.Joined, int]:
+        """Returns the agent's answer, and the window's descriptor, which lasts until `close`."""
+        self.greet(release, pod_token)
         self.send(pb.ToAgent(join=join))
-        joined = self._expect("joined").joined
+        joined = self.expect("joined").joined
         if len(self._descriptors) != 1:
             raise errors.Unavailable(
                 f"the window of the agent at {self.path} did not arrive. Is this process out of descriptors?"
@@ -134,7 +141,7 @@ class Connection:
     def __del__(self) -> None:
         self.close()
 
-    def _expect(self, kind: str) -> pb.ToRank:
+    def expect(self, kind: str) -> pb.ToRank:
         message = self.receive()
         if message.HasField("failure"):
             raise error_for(message.failure)

@@ -1,5 +1,7 @@
 """The errors that WeightSync raises."""
 
+from weightsync.report import CheckReport
+
 
 class Error(Exception):
     """The base of every WeightSync error."""
@@ -14,7 +16,10 @@ class LayoutError(Error):
 
 
 class CheckError(Error):
-    """An engine's memory does not hold the version that it should."""
+    """Some memory does not hold what it should."""
+
+    report: CheckReport | None = None
+    """What this rank's comparison found, if it made one."""
 
 
 class BudgetError(Error):

@@ -1,39 +1,33 @@
 """What a trainer's and an engine's rank have in common: joining, and carrying a call through."""
 
 import contextlib
-import inspect
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import torch
+from collections.abc import Iterator
+from typing import Protocol
 
 from weightsync import errors, rejoin
 from weightsync._proto import window_pb2 as pb
+from weightsync.binding import Binding
 from weightsync.connection import Connection, Disconnected, Superseded, error_for
 from weightsync.pod_token import PodToken
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
-from weightsync.views import Resolver, ShardInfo, Source
 from weightsync.window import Window
 
 # The agent enforces the timeout and knows who was awaited. The client waits this much longer, and so
 # gives up only on an agent that is frozen.
 GRACE_SECONDS = 4.0
 
-Hooks = Mapping[int, Callable[[], object] | None]
 
+class Duties(Protocol):
+    """What a trainer's or an engine's rank does beside copying."""
 
-def _layout(infos: tuple[ShardInfo, ...]) -> pb.Layout:
-    layout = pb.Layout()
-    for name, dtype, shape, offset, extent, view in infos:
-        width = getattr(torch, dtype).itemsize
-        layout.shards.add(
-            name=name, dtype=dtype, width=width, shape=shape, offset=offset, extent=extent, view=view
-        )
-    return layout
+    def annotate(self, call: pb.Call) -> None:
+        """Adds what the agent must know of the rank's past."""
+
+    def obey(self, hook: pb.Hook, ack: pb.Ack) -> None: ...
 
 
 def _describe(error: Exception) -> str:
@@ -43,27 +37,21 @@ def _describe(error: Exception) -> str:
 class Member:
     """A call is `begin` and then `finish`. After a lost connection, it joins again."""
 
-    def __init__(self, source: Source, join: pb.Join, path: str, hooks: Hooks) -> None:
+    def __init__(self, binding: Binding, join: pb.Join, path: str, duties: Duties) -> None:
         self._writable = join.role == pb.Join.ENGINE
-        # One rank of several may hold nothing. The agent checks that together they hold everything.
-        self._resolver = Resolver(source, writable=self._writable, may_be_empty=join.world_size > 1)
+        self._binding = binding
         self._join = join
         self._join.token = secrets.randbits(64)
         self._path = path
         self._pod_token = PodToken()
-        self._hooks = hooks
+        self._duties = duties
         self._link: tuple[Connection, Window] | None = None
         self._busy = threading.Lock()
         self._rejoining = threading.Lock()  # callers wait for a rejoin, and do not take it for a call
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
-        self._torn = False  # whether writing began, and no update has succeeded since
-
-        views = self._resolver.resolve()
-        self._infos = views.infos
-        self._addresses: Any = views.addresses
-        self._join.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
+        self._join.strategy = binding.strategy
         self._connect()
         rejoin.keep_trying(self._rejoin)
 
@@ -115,7 +103,6 @@ class Member:
                         connection.send(pb.ToAgent(ack=self._obey(message, window, raised)))
             if message.HasField("failure"):
                 raise self._noted(error_for(message.failure))
-            self._torn = False
             self._join.seen = max(self._join.seen, message.report.version)
             self._join.holds = message.report.version or self._join.holds
             return message.report
@@ -164,7 +151,7 @@ class Member:
     def _connect(self) -> tuple[Connection, Window]:
         connection = Connection(self._path)
         try:
-            join = pb.Join(layout=_layout(self._infos))
+            join = pb.Join(layout=self._binding.layout())
             join.MergeFrom(self._join)
             joined, descriptor = connection.join(join, __version__, self._pod_token.read())
             window = Window(descriptor, joined.slots, joined.slot_bytes)
@@ -172,24 +159,24 @@ class Member:
             self._noted(error)
             connection.close()
             raise
+        if joined.resource != self._join.resource:
+            self._join.resource, self._join.holds = joined.resource, 0
         self._join.MergeFrom(pb.Join(resumed=True, group=joined.group, replica=joined.replica))
         self._timeout = joined.timeout_seconds
         self._link, self._orphaned = (connection, window), False
         return self._link
 
     def _offer(self, call: pb.Call) -> None:
-        views = self._resolver.resolve()
+        binding = self._binding
+        binding.look()
         if self._link is None:
-            self._infos = views.infos
+            binding.accept_layout()
         connection, window = self._link or self._connect()
         message = pb.ToAgent(call=call)
-        if self._torn:  # "Nothing has been published" is no answer for a half-written engine.
-            message.call.version = max(call.version, 1)
-        message.call.moved = views.addresses != self._addresses
-        changed = views.infos != self._infos
+        self._duties.annotate(message.call)
+        message.call.moved, changed = binding.moved, binding.changed
         if changed:
-            message.call.layout.CopyFrom(_layout(views.infos))
-        window.bind(views.tensors)
+            message.call.layout.CopyFrom(binding.present_layout())
 
         with self._dropping_on_error():
             connection.set_timeout(self.patience)
@@ -201,7 +188,10 @@ class Member:
             raise self._noted(error_for(answer.failure))
         if changed:
             window.forget_regions()
-        self._infos, self._addresses = views.infos, views.addresses
+        binding.accept()
+        binding.attach(window)
+        if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
+            self._join.holds = 0
         self._timeout = answer.progress.timeout_seconds
         self._join.publishes = max(self._join.publishes, call.publishes)
 
@@ -215,7 +205,7 @@ class Member:
             if raised:
                 pass
             elif ack.hook:
-                ack.moved = self._run_hook(message.hook.kind, window)
+                self._run_hook(message.hook, ack, window)
             else:
                 window.run(message.batch, writable=self._writable)
         except Exception as error:
@@ -224,28 +214,14 @@ class Member:
             ack.error = _describe(raised[0])
         return ack
 
-    def _run_hook(self, kind: int, window: Window) -> bool:
-        """Returns whether the tensors that are about to be written have moved."""
-        self._torn, self._join.holds = True, 0
-        hook = self._hooks[kind]
-        if hook is None:
-            return False
+    def _run_hook(self, hook: pb.Hook, ack: pb.Ack, window: Window) -> None:
+        if hook.kind == pb.Hook.BEFORE_UPDATE:
+            self._join.holds = 0
         window.unbind()
-        if inspect.iscoroutine(result := hook()):
-            result.close()
-            raise errors.SpecError("a hook returned a coroutine, which update cannot await.")
-        if kind != pb.Hook.BEFORE_UPDATE:
-            return False
-        views = self._resolver.resolve()
-        if views.infos != self._infos:
-            raise errors.LayoutError(
-                "before_update changed the names, shapes or dtypes of the engine's tensors. Change them "
-                "before calling update."
-            )
-        window.bind(views.tensors)
-        moved: bool = views.addresses != self._addresses
-        self._addresses = views.addresses
-        return moved
+        try:
+            self._duties.obey(hook, ack)
+        finally:
+            self._binding.attach(window)
 
     def _noted(self, error: BaseException) -> BaseException:
         if isinstance(error, Superseded):
@@ -272,6 +248,7 @@ class Member:
     def _release(self) -> None:
         if self._link is not None:
             self._link[1].unbind()
+        self._binding.drop()
         if self._ended:
             self._disconnect()
         self._busy.release()

@@ -8,6 +8,8 @@ import torch
 
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.binding import Binding
+from weightsync.duties import TrainerDuties
 from weightsync.member import Member
 from weightsync.report import Report
 from weightsync.views import Source
@@ -61,7 +63,9 @@ class Publisher:
         self.rank, self.world_size = arguments.place(rank, world_size)
         self.sync = arguments.sync_name(sync)
         join = pb.Join(sync=self.sync, role=pb.Join.TRAINER, rank=self.rank, world_size=self.world_size)
-        self._member = Member(source, join, arguments.socket_path(socket), hooks={})
+        path = arguments.socket_path(socket)
+        binding = Binding(source, writable=False, alone=self.world_size == 1)
+        self._member = Member(binding, join, path, TrainerDuties(binding))
         self._publishes = 0
         self._serving: _Serving | None = None
 

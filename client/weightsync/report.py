@@ -1,9 +1,40 @@
-"""What a publish or an update did."""
+"""What a publish, an update or a check did."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from weightsync._proto import window_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How one shard differs from its snapshot."""
+
+    tensor: str
+    rank: int
+    count: int
+    """How many of `elements` differ in their bits."""
+    elements: int
+    first_index: tuple[int, ...]
+    """In the canonical tensor."""
+    max_error: float
+    mean_error: float
+    """Absolute, over the elements that differ."""
+    cause: str
+    """`scrambled`, `transposed`, `swapped`, `gone` or `unknown`."""
+    swapped_with: str | None
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """One rank's account of an audit, or of a call to its checker."""
+
+    result: str
+    """`passed`, `repaired`, `unproven`, `skipped` or `failed`. Empty if nothing was to be compared."""
+    tensors: int
+    bytes: int
+    skipped: tuple[str, ...]
+    mismatches: tuple[Mismatch, ...]
 
 
 @dataclass(frozen=True)
@@ -19,7 +50,8 @@ class Report:
     reason: str
     """Why pieces went whole or were repaired. Empty when there is nothing to explain."""
     verified: str
-    """`memory` if the engine was read back and matched the trainer's fingerprints, otherwise `no`."""
+    """`memory` if the engine was read back and matched the trainer's fingerprints, `loader-input` if what
+    its loader was given did, and otherwise `no`."""
     wire_bytes: int
     """Encoded weight bytes that the call produced or took in, whether or not they crossed a network."""
     elements: int
@@ -29,6 +61,26 @@ class Report:
     """Pieces that failed verification and were sent again."""
     seconds: Mapping[str, float]
     """By stage, and `total`."""
+    audit: CheckReport | None = None
+    """Set if the update was audited."""
+
+
+def check_from_message(message: pb.CheckReport) -> CheckReport:
+    mismatches = tuple(
+        Mismatch(
+            tensor=found.tensor,
+            rank=found.rank,
+            count=found.count,
+            elements=found.elements,
+            first_index=tuple(found.first_index),
+            max_error=found.max_error,
+            mean_error=found.mean_error,
+            cause=pb.Mismatch.Cause.Name(found.cause).lower(),
+            swapped_with=found.swapped_with or None,
+        )
+        for found in message.mismatches
+    )
+    return CheckReport(message.result, message.tensors, message.bytes, tuple(message.skipped), mismatches)
 
 
 def from_message(message: pb.Report, total_seconds: float) -> Report:
@@ -43,4 +95,5 @@ def from_message(message: pb.Report, total_seconds: float) -> Report:
         changed=message.changed if message.HasField("changed") else None,
         repaired=message.repaired,
         seconds={**dict(sorted(message.seconds.items())), "total": total_seconds},
+        audit=check_from_message(message.check) if message.HasField("check") else None,
     )

@@ -7,7 +7,11 @@ from typing import Any
 
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.member import Hooks, Member
+from weightsync.binding import Binding
+from weightsync.checker.calls import Checker
+from weightsync.duties import EngineDuties
+from weightsync.lora.loader import Load
+from weightsync.member import Member
 from weightsync.report import Report
 from weightsync.views import Source
 
@@ -20,6 +24,9 @@ class Subscriber:
 
     `before_update` runs before the first write, and `after_update` once every rank has verified. They run
     on all of a replica's ranks or on none: not when the replica already holds the version.
+
+    Under `lora.mode: Adapter`, `load` is given the adapter's tensors that `target` lacks, whole, as pairs
+    of canonical name and tensor.
     """
 
     def __init__(
@@ -32,12 +39,12 @@ class Subscriber:
         rank: int | None = None,
         world_size: int | None = None,
         socket: arguments.SocketPath = None,
-        load: Callable[..., Any] | None = None,
+        load: Load | None = None,
         before_update: Callable[[], object] | None = None,
         after_update: Callable[[], object] | None = None,
     ) -> None:
-        if load is not None:
-            raise errors.SpecError("load=: this release has no loader targets; it writes tensors in place.")
+        if load is not None and (not callable(load) or inspect.iscoroutinefunction(load)):
+            raise errors.SpecError(f"load must be a function of one argument that is not async: {load!r}.")
         for name, hook in ("before_update", before_update), ("after_update", after_update):
             if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
                 raise errors.SpecError(
@@ -50,8 +57,11 @@ class Subscriber:
             join.group = arguments.text("group", group)
         if replica is not None:
             join.replica = arguments.text("replica", replica)
-        hooks: Hooks = {pb.Hook.BEFORE_UPDATE: before_update, pb.Hook.AFTER_UPDATE: after_update}
-        self._member = Member(target, join, arguments.socket_path(socket), hooks)
+        path = arguments.socket_path(socket)
+        binding = Binding(target, writable=True, alone=self.world_size == 1, loader=load is not None)
+        self._duties = EngineDuties(binding, load, before_update, after_update)
+        self._member = Member(binding, join, path, self._duties)
+        self.checker = Checker(self._member, self._duties)
         self.group: str = self._member.identity.group
         self.replica: str = self._member.identity.replica
 
@@ -62,7 +72,15 @@ class Subscriber:
         update has returned.
         """
         least = 0 if min_version is None else arguments.version("min_version", min_version)
-        return self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+        report = self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+        if report.version != 0:
+            self._duties.note_updated()
+        return report
+
+    @property
+    def adapter_config(self) -> dict[str, Any] | None:
+        """Under `lora.mode: Adapter`, the trainer's PEFT configuration. It is set before `load` is called."""
+        return self._duties.adapter_config
 
     def close(self) -> None:
         """Leaves the sync, so that the trainer no longer waits for this replica."""

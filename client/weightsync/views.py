@@ -17,8 +17,9 @@ from weightsync.layouts.lineage import is_dtensor
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
 from weightsync.layouts.parts import Held, Part
 from weightsync.layouts.sources import Source, find
+from weightsync.layouts.traits import traits_of
 
-__all__ = ["Resolver", "ShardInfo", "Source", "Views"]
+__all__ = ["Resolver", "ShardInfo", "Source", "Views", "memory_key", "plain_tensors"]
 
 
 class ShardInfo(NamedTuple):
@@ -35,11 +36,14 @@ class Views:
     """A source's shards at one moment. Holding this keeps their memory alive."""
 
     infos: tuple[ShardInfo, ...]
+    traits: tuple[int, ...]  # by shard, a sum of pb.Shard.Trait
     # Plain tensors that may be written in any grad mode, in or out of inference mode.
     tensors: list[torch.Tensor]
     # While this and `infos` stay equal, views taken of earlier `tensors` are still the source's memory.
     addresses: tuple[Any, ...]
     strategy: str  # "fsdp2", "ddp", or "" if the source does not show it
+    found: Found
+    shards: Sequence[tuple[Held, Part]]  # where in `found` each shard is from
 
 
 class Resolver:
@@ -53,6 +57,7 @@ class Resolver:
         self._addresses: tuple[Any, ...] = ()
         self._shards: list[tuple[Held, Part]] = []
         self._infos: tuple[ShardInfo, ...] = ()
+        self._traits: tuple[int, ...] = ()
         self._views: weakref.ref[Views] | None = None
 
     def resolve(self) -> Views:
@@ -78,12 +83,16 @@ class Resolver:
                 shards = self._shards if form == self._form else describe(found, local)
                 infos = _infos(shards, local, self._writable)
                 self._form, self._addresses, self._shards, self._views = form, addresses, shards, None
+                self._traits = traits_of(found, shards, trainer=not self._writable)
                 if infos != self._infos:
                     self._infos = infos
 
             views = self._views() if self._views else None
             if views is None:
-                views = Views(self._infos, _tensors(self._shards, local), self._addresses, found.strategy)
+                tensors = plain_tensors(self._shards, local)
+                views = Views(
+                    self._infos, self._traits, tensors, self._addresses, found.strategy, found, self._shards
+                )
                 self._views = weakref.ref(views)
             return views
 
@@ -115,6 +124,7 @@ def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object])
         list(map(torch.Tensor.size, local)),
         list(map(torch.Tensor.stride, local)),
         list(map(operator.attrgetter("dtype"), local)),
+        list(map(operator.attrgetter("requires_grad"), found.tensors)),
         any(map(torch.Tensor.is_conj, local)) or any(map(torch.Tensor.is_neg, local)),
     )
 
@@ -136,6 +146,12 @@ def _check_memory(found: Found, local: Sequence[torch.Tensor]) -> None:
         checks.check_memory(name, tensor)
 
 
+def memory_key(tensor: torch.Tensor, address: int, extent: Sequence[int], strides: Sequence[int]) -> object:
+    """Equal for identical views of memory. `tensor` gives the device and the dtype."""
+    steps = tuple(stride for stride, size in zip(strides, extent, strict=True) if size > 1)
+    return tensor.device, address, tensor.dtype, tuple(extent), steps
+
+
 def _infos(
     shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], writable: bool
 ) -> tuple[ShardInfo, ...]:
@@ -145,12 +161,8 @@ def _infos(
     for index, (held, part) in enumerate(shards):
         tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
         address = tensor.data_ptr() + part.start * itemsize
-        steps = tuple(stride for stride, size in zip(part.strides, part.extent, strict=True) if size > 1)
-        view = (
-            index
-            if empty
-            else first.setdefault((tensor.device, address, held.dtype, part.extent, steps), index)
-        )
+        key = memory_key(tensor, address, part.extent, part.strides)
+        view = index if empty else first.setdefault(key, index)
         dtype = str(held.dtype).removeprefix("torch.")
         infos.append(ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view))
         if writable and view == index and not empty:
@@ -177,7 +189,7 @@ def _check_disjoint(shards: Sequence[tuple[ShardInfo, Region]]) -> None:
         )
 
 
-def _tensors(shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def plain_tensors(shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     # A view would inherit its base's subclass and the ban on writing to inference tensors. A new tensor
     # over the same storage has neither.
     tensors = []

@@ -3,7 +3,7 @@
 import math
 import mmap
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from weightsync.threads import single_threaded
 # Bytes that need no cast move as integers: every bit survives, and so does a dtype that torch can hold
 # but not compute with.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Takes a box of a shard and its offset there, and gives the values to send in its place, in the box's dtype.
+Merge = Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]
 
 
 class _Region(NamedTuple):
@@ -36,16 +39,17 @@ class Window:
             self._memory = {dtype: memory.view(dtype) for dtype in dtypes}
         self._regions: list[_Region] = []
         self._tensors: Sequence[torch.Tensor] = ()
+        self._merges: Mapping[int, Merge] = {}
         self._devices: set[torch.device] = set()
 
-    def bind(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = tensors
+    def bind(self, tensors: Sequence[torch.Tensor], merges: Mapping[int, Merge] | None = None) -> None:
+        self._tensors, self._merges = tensors, merges or {}
         self._devices = {device for device in {tensor.device for tensor in tensors} if device.type != "cpu"}
         # The framework's own streams may still be working on the weights.
         self._synchronize()
 
     def unbind(self) -> None:
-        self._tensors = ()
+        self._tensors, self._merges = (), {}
 
     def forget_regions(self) -> None:
         self._regions.clear()
@@ -95,6 +99,10 @@ class Window:
         return self._memory[dtype].as_strided(extent, strides, at // dtype.itemsize)
 
     def _fill(self, view: torch.Tensor, region: _Region, at: int) -> None:
+        if merge := self._merges.get(region.shard):
+            view = merge(view.view(self._tensors[region.shard].dtype), region.offset)
+            if view.dtype == region.dtype:
+                view = view.view(_INTEGERS[view.itemsize])
         dtype = region.dtype if view.is_floating_point() else view.dtype
         if self._devices:
             view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus

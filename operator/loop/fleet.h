@@ -40,7 +40,6 @@ class Fleet {
   void Poke(const Assignment& assignment) ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
-
   std::atomic<uint64_t> generation_;
   const AgentLine::Options line_options_;
   mutable absl::Mutex mutex_;

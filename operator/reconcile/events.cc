@@ -52,6 +52,17 @@ std::vector<Event> EventsBetween(const kube::Json& before, const kube::Json& aft
                    TextAt(after, "lastCheck", "message")
              : "a piece failed verification, and was sent again.");
   }
+  // Periodic audits that keep passing are no news.
+  const auto audit = [](const kube::Json& status, const char* name) {
+    return TextAt(status, "lastAudit", name);
+  };
+  if (const std::string result = audit(after, "result");
+      result != audit(before, "result") ||
+      (result == "Failed" && audit(after, "replica") != audit(before, "replica"))) {
+    add(result != "Passed", "Audit" + result,
+        result == "Passed" ? "replica " + audit(after, "replica") + " passed its audit."
+                           : audit(after, "message"));
+  }
   return events;
 }
 

@@ -96,9 +96,20 @@ void AddMemory(const Scene& scene, Json& status) {
   status["hostMemory"]["bytes"] = total;
 }
 
+Json CheckStatus(const pb::LastCheck& check) {
+  constexpr const char* kResults[] = {"Passed", "Repaired", "Failed", "Unproven", "Skipped"};
+  Json status = {
+      {"version", check.version()},
+      {"result", pb::LastCheck::Result_IsValid(check.result()) ? kResults[check.result()] : "Failed"},
+      {"replica", check.replica()},
+      {"time", Timestamp(absl::FromUnixMicros(check.unix_micros()))}};
+  if (!check.message().empty()) status["message"] = Clipped(check.message(), kMaxMessage);
+  return status;
+}
+
 // What has happened stays on record when the coordinator that saw it is gone.
 void AddHistory(const Scene& scene, Json& status) {
-  for (const char* field : {"lastUpdate", "lastCheck", "repairs"}) {
+  for (const char* field : {"lastUpdate", "lastCheck", "lastAudit", "repairs"}) {
     if (const Json& kept = At(scene.resource.status, field); !kept.is_null()) status[field] = kept;
   }
   status["version"] = scene.highest();
@@ -113,16 +124,8 @@ void AddHistory(const Scene& scene, Json& status) {
     if (update.has_step()) last["step"] = update.step();
     if (!update.reason().empty()) last["reason"] = Clipped(update.reason(), kMaxMessage);
   }
-  if (scene.roster->has_last_check()) {
-    const pb::LastCheck& check = scene.roster->last_check();
-    Json& last = status["lastCheck"] = {{"version", check.version()},
-                                        {"result", check.result() == pb::LastCheck::PASSED     ? "Passed"
-                                                   : check.result() == pb::LastCheck::REPAIRED ? "Repaired"
-                                                                                               : "Failed"},
-                                        {"replica", check.replica()},
-                                        {"time", Timestamp(absl::FromUnixMicros(check.unix_micros()))}};
-    if (!check.message().empty()) last["message"] = Clipped(check.message(), kMaxMessage);
-  }
+  if (scene.roster->has_last_check()) status["lastCheck"] = CheckStatus(scene.roster->last_check());
+  if (scene.roster->has_last_audit()) status["lastAudit"] = CheckStatus(scene.roster->last_audit());
 }
 
 }  // namespace

@@ -97,11 +97,15 @@ def metric(agent, name, **labels):
     """The sum of the matching series, of which there must be one at least."""
     values = [
         float(value)
-        for found, text, value in re.findall(r"^(\w+)\{(.*)\} (\S+)$", scrape(agent), re.MULTILINE)
+        for found, text, value in re.findall(r"^(\w+)(?:\{(.*)\})? (\S+)$", scrape(agent), re.MULTILINE)
         if found == f"weightsync_{name}" and all(f'{key}="{want}"' in text for key, want in labels.items())
     ]
     assert values, f"no series of {name} with {labels}"
     return sum(values)
+
+
+def held(agent, tag=None):
+    return metric(agent, "host_memory_bytes", **({"tag": tag} if tag else {}))
 
 
 def status(agent, field):

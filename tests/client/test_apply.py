@@ -294,3 +294,13 @@ def test_usage(arguments, cause, write, capfd):
     with pytest.raises(SystemExit, match=r"^2$"):
         sys.exit(cli.main(arguments))
     assert cause in capfd.readouterr().err
+
+
+def test_a_change_that_an_agent_cannot_save_comes_with_a_warning(write, run, tmp_path):
+    with Agent(flags=["--state-dir", str(tmp_path / "state")]) as agent:
+        (blocker := tmp_path / "state/state.json.new").mkdir()
+        code, output, errors = run("apply", "-f", write(resource("a")), agents=[agent])
+        assert (code, output) == (0, ["a created"])
+        assert f"warning: the agent at {agent.address} will lose this change if it restarts" in errors
+        blocker.rmdir()
+        assert "warning" not in run("apply", "-f", "job.yaml", agents=[agent])[2]

@@ -7,14 +7,12 @@ import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 import weightsync
-from harness import MIB, background, cluster, eventually, metric, nudge, same, size, status, weights
+from harness import MIB, background, cluster, eventually, held, metric, nudge, same, size, status, weights
 from weightsync import Publisher, Subscriber
-
-
-def held(agent, tag=None):
-    return metric(agent, "host_memory_bytes", **({"tag": tag} if tag else {}))
+from weightsync.cluster import Agent, configure
 
 
 def test_the_ledger_matches_resident_memory_and_all_of_it_returns():
@@ -161,3 +159,133 @@ def test_nothing_grows_as_versions_pass_and_replicas_come_and_go():
             assert after[1] <= before[1] + 6
             assert after[2] <= before[2] + 6
         assert same(engine, trainer)
+
+
+def resident(agent):
+    return status(agent, "VmRSS") * 1024
+
+
+@pytest.mark.parametrize("mebibytes", [64, 1024])
+def test_h1_the_ledger_follows_resident_memory_through_an_audit(mebibytes, record_property):
+    model = mebibytes * MIB
+    trainer = {f"layer.{i}": torch.randn(model // 64 // 4096, 2048, dtype=torch.bfloat16) for i in range(64)}
+    engine = {name: tensor.clone() for name, tensor in trainer.items()}
+    scratch = 10 * MIB  # What frames in flight take, whatever the model's size.
+    with cluster(timeout="60s", checker={"audit": "Startup"}) as c:
+        agent = c.agents[0]
+        idle = resident(agent)
+        stages = {}
+
+        def note(stage):
+            stages[stage] = held(agent), resident(agent) - idle
+
+        subscriber = Subscriber(engine, after_update=lambda: note("restored"))
+        with Publisher(trainer) as publisher:
+            publisher.publish(0)
+            note("published")
+            assert subscriber.update().audit.result == "passed"
+            note("audited")
+            subscriber.checker.snapshot()
+            note("snapshot")
+            subscriber.checker.reset()
+            note("reset")
+            subscriber.update()
+            subscriber.checker.compare()
+            note("compared")
+            nudge(trainer, 1)
+            publisher.publish(1)
+            note("delta")
+    record_property("stages", stages)
+    for stage, (ledger, growth) in stages.items():
+        assert ledger == pytest.approx(growth, rel=0.05, abs=scratch), stage
+    assert stages["restored"][0] - stages["published"][0] == model
+    for stage in "audited", "compared":
+        assert stages[stage][0] == stages["published"][0]
+        assert stages[stage][1] == pytest.approx(stages["published"][1], abs=max(0.02 * model, 3 * MIB)), (
+            stage
+        )
+
+
+@pytest.mark.sanitized
+def test_deltas_are_evicted_before_a_snapshot_is_refused():
+    trainer, engine, lagging = (weights(1, rows=4096) for _ in range(3))
+    with cluster(hostMemory={"limit": "43Mi"}) as c, Publisher(trainer) as publisher:
+        subscriber, other = Subscriber(engine), Subscriber(lagging)
+        publisher.publish()
+        other.update()
+        for seed in range(4):
+            nudge(trainer, seed, share=0.1)
+            publisher.publish()
+        subscriber.update()
+        staged = held(c.agents[0], "staging")
+        c.configure(
+            {"default": {"hostMemory": {"limit": int(held(c.agents[0]) + size(engine) - staged // 4)}}}
+        )
+        subscriber.checker.snapshot()
+        assert 0 < held(c.agents[0], "staging") < staged
+        assert other.update().mode == "full"
+        assert same(lagging, trainer)
+
+
+@pytest.mark.sanitized
+def test_one_sync_cannot_starve_another_of_its_windows():
+    with Agent(flags=["--memory-limit", "96Mi"]) as agent:
+        configure([agent], {"greedy": {}})
+        ranks = []
+        with pytest.raises(weightsync.BudgetError, match="set aside for windows"):  # noqa: PT012
+            for _ in range(100):
+                ranks.append(Subscriber(weights(0, rows=64), "greedy", socket=agent.socket))
+                ranks[-1].checker.snapshot()
+        configure([agent], {"greedy": {}, "late": {}})
+        trainer, engine = weights(1, rows=8), weights(0, rows=8)
+        publisher, subscriber = (
+            Publisher(trainer, "late", socket=agent.socket),
+            Subscriber(engine, "late", socket=agent.socket),
+        )
+        publishing = background(publisher.publish)
+        subscriber.update(min_version=1)
+        publishing.result()
+        assert same(engine, trainer)
+        assert held(agent) <= 96 * MIB
+
+
+def write_cgroup_fixture(folder, version, limit, used, cache=0):
+    """Plain files in the kernel's formats. Nothing is charged to them."""
+    files = {
+        1: {
+            "memory.limit_in_bytes": limit,
+            "memory.usage_in_bytes": used + cache,
+            "memory.stat": f"inactive_file 0\ntotal_cache {used + cache}\ntotal_inactive_file {cache}",
+            "memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 3",
+        },
+        2: {
+            "memory.max": limit,
+            "memory.current": used + cache,
+            "memory.stat": f"file {used + cache}\nshmem {used}\ninactive_file {cache}",
+            "memory.events": "oom 5\noom_kill 3\noom_group_kill 0",
+        },
+    }[version]
+    for name, text in files.items():
+        (folder / "next").write_text(f"{text}\n")
+        (folder / "next").replace(folder / name)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_headroom_in_the_cgroup_is_a_limit_too(version, tmp_path):
+    write_cgroup_fixture(tmp_path, version, limit=1024 * MIB, used=960 * MIB, cache=50 * MIB)
+    with Agent(flags=["--cgroup-dir", str(tmp_path)]) as agent:
+        configure([agent], {"default": {}})
+        assert (
+            metric(agent, "cgroup_memory_limit_bytes")
+            == metric(agent, "host_memory_limit_bytes")
+            == 1024 * MIB
+        )
+        assert metric(agent, "cgroup_memory_used_bytes") == 960 * MIB
+        assert metric(agent, "cgroup_oom_kills_total") == 3
+        subscriber = Subscriber(weights(0, rows=16384), socket=agent.socket)
+        with pytest.raises(weightsync.BudgetError, match=r"cgroup, which uses 960.0 MiB of 1.0 GiB"):
+            subscriber.checker.snapshot()
+        write_cgroup_fixture(tmp_path, version, limit=1024 * MIB, used=100 * MIB, cache=900 * MIB)
+        eventually(lambda: metric(agent, "host_memory_headroom_bytes") > 512 * MIB)
+        assert subscriber.checker.snapshot().bytes > 64 * MIB

@@ -19,6 +19,7 @@ from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, agent_binary
 
 pytestmark = pytest.mark.sanitized
+CURL_STREAM_ERROR = 92
 
 
 class Certificates:
@@ -86,7 +87,11 @@ def call(agent, folder, method):
     ]
     command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
     url = f"https://weightsync-agent:{port}/weightsync.pb.Agent/{method}"
-    result = subprocess.run([*command, url], input=bytes(5), capture_output=True, timeout=30, check=False)
+    for _ in range(20):
+        result = subprocess.run([*command, url], input=bytes(5), capture_output=True, timeout=30, check=False)
+        # A refusal may end the stream before curl has sent its message, and then curl drops the answer.
+        if result.returncode != CURL_STREAM_ERROR:
+            break
     return (result.stdout + result.stderr).decode(errors="replace")
 
 

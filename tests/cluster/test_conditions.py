@@ -1,11 +1,13 @@
 """Every state in which nothing progresses is explained."""
 
 import pytest
-from jobs import Job
+import torch
+from jobs import Job, as_pod
 
 import weightsync
 from harness import bits, part, together, weights
 from testbed.waiting import until
+from weightsync import cli
 
 pytestmark = pytest.mark.sanitized
 
@@ -79,6 +81,30 @@ def test_a_repair_and_a_failed_verification_are_reported(job):
     job.engine = job.subscriber(job.engine_pod)
     job.step()
     job.expect("Verified", "True", "Passed")
+
+
+def test_audits_are_reported_and_a_pod_may_ask_for_one(job, capfd):
+    job.start(checker={"audit": "Startup"})
+    assert "layout is unproven" in job.expect_event("AuditUnproven")["note"]
+    assert job.status["lastAudit"]["result"] == "Unproven"
+
+    with as_pod(job.pod("bystander", "node-0")):
+        assert cli.main(["check", "--sync", job.name]) == 2
+    assert "may not join" in capfd.readouterr().err
+    with as_pod(job.trainer_pod):
+        assert cli.main(["check", "--sync", job.name, "--timeout", "1"]) == 1
+    assert job.engine.update().audit.result == "passed"
+    assert job.expect_event("AuditPassed")["type"] == "Normal"
+
+    square = {"w": torch.randn(8, 8)}
+    job.engine.close()
+    job.engine = job.subscriber(job.engine_pod, {"w": square["w"].clone().T}, replica="b")
+    job.publisher(job.trainer_pod, square).publish(0)
+    with pytest.raises(weightsync.CheckError):
+        job.engine.update()
+    assert "w: transposed" in job.expect_event("AuditFailed")["note"]
+    job.expect("Verified", "False", "Failed", "transposed")
+    assert job.status["lastAudit"]["replica"] == "default/b"
 
 
 def test_memory_pressure_comes_and_goes(cluster):

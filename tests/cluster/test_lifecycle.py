@@ -119,6 +119,18 @@ def test_a_resource_made_again_under_its_name_starts_afresh(cluster, job):
         assert again.start().step().version == 2
 
 
+def test_an_engine_is_not_current_for_a_new_resource_by_what_it_took_from_the_old(cluster, job):
+    job.start()
+    job.delete("WeightSync", job.name)
+    until(lambda: job.sync not in fetch(cluster.agent("node-1")), "the sync to be deleted")
+    job.apply()
+    job.expect_gate(job.engine_pod, "False", "NoVersion")
+    job.publish()
+    job.expect("Ready", "False")
+    job.engine.update()
+    job.expect("Ready", "True")
+
+
 def test_the_last_version_outlasts_the_trainers_pod(cluster, job):
     job.apply()
     engine_pod = job.pod("rollout", "node-1")

@@ -8,7 +8,7 @@ import pytest
 from jobs import Job, fetch, leader, series, writes
 
 import weightsync
-from harness import same, weights
+from harness import part, same, together, weights
 from testbed.cluster import NAMESPACE
 from testbed.waiting import until
 
@@ -164,6 +164,28 @@ def test_a_run_goes_on_through_an_upgrade_that_replaces_every_pod(cluster, value
     job.expect("Ready", "True")
     assert job.status["coordinator"] == {"node": "node-0", "address": f"{cluster.agent('node-0').ip}:7410"}
     assert job.step().mode == "delta"
+
+
+def test_an_idle_replica_on_two_nodes_stays_in_service_while_one_agent_restarts(cluster, job):
+    job.apply(groups=[{"staleAfter": "1s"}])
+    pods = [job.pod("rollout", node, gate=True) for node in ("node-1", "node-2")]
+    job.trainer = job.publisher(job.pod("trainer", "node-0"))
+    ranks = [
+        job.subscriber(pod, part(job.served, rank, 2), replica="tp", rank=rank, world_size=2)
+        for rank, pod in enumerate(pods)
+    ]
+    until(lambda: job.status["trainer"].get("ranks"), "the trainer")
+    job.publish()
+    together(*(rank.update for rank in ranks))
+    opened = [job.expect_gate(pod, "True")["lastTransitionTime"] for pod in pods]
+    agent = cluster.agent("node-2" if job.status["coordinator"]["node"] != "node-2" else "node-1")
+    agent.kill(hold=True)
+    until(lambda: job.status.get("replicas") == "0/0", "the rank to be missed")
+    agent.release()
+    job.expect_version(1)
+    time.sleep(2)  # Past staleAfter.
+    job.expect("Degraded", "False")
+    assert [job.expect_gate(pod, "True")["lastTransitionTime"] for pod in pods] == opened
 
 
 def test_an_agent_that_cannot_save_its_state_still_takes_its_configuration(cluster, job):

@@ -17,7 +17,7 @@ auto Settings(const Spec& s) {
   return std::tuple(s.backend, s.strategy, s.expert_parallel, s.groups.size(), g.name, g.min_replicas,
                     g.stale_after, g.keep_base, s.mode, s.detector, s.full_every, s.transport, s.timeout,
                     s.exclude, s.lora, s.verify_every, s.audit, s.audit_every, s.scope, s.skip, s.on_failure,
-                    s.keep_failed_snapshot, s.memory_limit);
+                    s.reject_non_finite, s.keep_failed_snapshot, s.memory_limit);
 }
 
 Selector TrainerSelector(const std::string& text) {
@@ -103,7 +103,7 @@ TEST(Spec, NamesTheFieldAndTheCause) {
 
 TEST(Spec, ASettingThatCannotBeCarriedOutIsNotIgnored) {
   for (const char* text : {R"({"transfer": {"detector": "AdamW"}})", R"({"transfer": {"transport": "NCCL"}})",
-                           R"({"lora": {"mode": "Merged"}})", R"({"checker": {"audit": "Startup"}})",
+
                            R"({"rollouts": [{"keepBase": "Always"}]})"}) {
     EXPECT_THAT(std::string(CheckSupported(ParseSpec(text).value()).message()), HasSubstr("this release"))
         << text;

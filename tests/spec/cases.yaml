@@ -71,6 +71,7 @@
   invalid: [-1s, 720h1ms, "00", "10"]
   says: must be a duration such as "30s" or "5m", from 0 to 720h
 - {at: checker.keepFailedSnapshot, valid: ["0", 720h], invalid: [-1s, 721h], says: from 0 to 720h}
+- {at: checker.rejectNonFinite, valid: [true, false], invalid: ["true", 1]}
 
 # Quantities
 - at: hostMemory.limit

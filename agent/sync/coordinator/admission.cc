@@ -31,6 +31,10 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
                      ", and ", RankName(join), " gave a ",
                      absl::CHexEscape(join.strategy().substr(0, kMaxName)), " module.");
   }
+  if (join.layout().loader() && spec.lora != Spec::Lora::kAdapter) {
+    return SpecError(
+        "load=: this release gives a loader only adapters, which needs spec.lora.mode: Adapter.");
+  }
   if (join.replica().size() > kMaxName || join.group().size() > kMaxName) {
     return SpecError("the name of a group or a replica may have at most ", kMaxName, " bytes.");
   }
@@ -46,6 +50,12 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
   }
   return SpecError("spec.rollouts has no group ", Quoted(join.group()), ". Pass group= with one of ",
                    Listed(groups), ".");
+}
+
+Duration CheckPatience(const pb::CheckRequest& request, const Spec& spec) {
+  const absl::Duration asked = absl::Seconds(request.timeout_seconds());
+  return request.timeout_seconds() > 0 ? absl::ToChronoNanoseconds(std::min(asked, absl::Hours(720)))
+                                       : spec.timeout;
 }
 
 std::string RankName(const pb::Join& join) {

@@ -14,6 +14,9 @@ void CompleteJoin(const Spec& spec, pb::Join& join);
 // Whether a completed join agrees with the spec and the limits. Fails with a SpecError.
 absl::Status CheckJoin(const Spec& spec, const pb::Join& join);
 
+// How long a check waits for its audits.
+Duration CheckPatience(const pb::CheckRequest& request, const Spec& spec);
+
 // "trainer rank 1", or "rank 1 of replica "group/name"".
 std::string RankName(const pb::Join& join);
 

@@ -20,8 +20,8 @@ inline constexpr std::chrono::milliseconds kGrace(500);
 // The plans for one trainer layout. Replicas of the same layout share theirs, or their refusal.
 class Plans {
  public:
-  Plans(const Team& trainer, const std::vector<std::string>& exclude, uint64_t key)
-      : key_(key), trainer_(PlanTrainer(trainer.layouts(), exclude)) {}
+  Plans(const Team& trainer, const Spec& spec, uint64_t key)
+      : key_(key), trainer_(PlanTrainer(trainer.layouts(), spec.exclude, spec.lora)) {}
 
   uint64_t key() const { return key_; }
   const absl::StatusOr<TrainerPlan>& trainer() const { return trainer_; }
@@ -52,6 +52,9 @@ struct Commit {
   std::vector<std::string> nodes;  // By trainer rank.
   int64_t wire_bytes = 0;
   Time at;
+  // A replica that has reached this version holds the frozen base. Zero unless lora.mode is Adapter.
+  uint64_t base_version = 0;
+  std::string adapter;  // See pb::Ack::adapter.
 
   pb::Outcome ToOutcome() const;
 };

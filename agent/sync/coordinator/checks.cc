@@ -2,19 +2,29 @@
 
 namespace weightsync {
 
-void Checks::Record(const std::string& replica, uint64_t version, pb::LastCheck::Result result,
-                    const std::string& message) {
-  repairs_ += result == pb::LastCheck::REPAIRED ? 1 : 0;
-  if (last_ && result == pb::LastCheck::PASSED && version <= last_->version() &&
-      (last_->result() != pb::LastCheck::FAILED || last_->replica() != replica)) {
+void Checks::Record(const pb::LastCheck& check) {
+  repairs_ += check.result() == pb::LastCheck::REPAIRED ? 1 : 0;
+  const std::optional<pb::LastCheck>& last = last_.check;
+  if (last && check.result() == pb::LastCheck::PASSED && check.version() <= last->version() &&
+      (last->result() != pb::LastCheck::FAILED || last->replica() != check.replica())) {
     return;
   }
-  pb::LastCheck& check = last_.emplace();
-  check.set_version(version);
-  check.set_result(result);
-  check.set_replica(replica);
-  check.set_message(message);
-  at_.reset();
+  last_ = {check};
+}
+
+void Checks::RecordAudit(const pb::LastCheck& check) {
+  const std::optional<pb::LastCheck>& last = last_audit_.check;
+  if (last && check.version() <= last->version() && check.replica() != last->replica() &&
+      check.result() != pb::LastCheck::FAILED &&
+      (last->result() == pb::LastCheck::FAILED ||
+       (last->result() != pb::LastCheck::PASSED && check.result() == pb::LastCheck::PASSED))) {
+    return;
+  }
+  last_audit_ = {check};
+}
+
+void Checks::Advance(Time now) {
+  for (Last* last : {&last_, &last_audit_}) last->at = last->at.value_or(now);
 }
 
 }  // namespace weightsync

@@ -8,22 +8,29 @@
 
 namespace weightsync {
 
-// What verification has found. It outlasts the replicas, since an engine that fails often exits at once.
+// What verification and audits have found. It outlasts the replicas, since an engine that fails often exits
+// at once.
 class Checks {
  public:
-  // Engines may call update in a loop, so a result that tells nothing new is not recorded.
-  void Record(const std::string& replica, uint64_t version, pb::LastCheck::Result result,
-              const std::string& message);
-  // Dates the last result, if it is new.
-  void Advance(Time now) { at_ = at_.value_or(now); }
+  struct Last {
+    std::optional<pb::LastCheck> check;
+    std::optional<Time> at;  // Unset until the next Advance.
+  };
 
-  const std::optional<pb::LastCheck>& last() const { return last_; }
-  Time at() const { return at_.value_or(Time()); }
+  // Engines may call update in a loop, so a result that tells nothing new is not recorded.
+  void Record(const pb::LastCheck& check);
+  // One replica's pass does not hide how another fared with the same version.
+  void RecordAudit(const pb::LastCheck& check);
+  // Dates the results that are new.
+  void Advance(Time now);
+
+  const Last& last() const { return last_; }
+  const Last& last_audit() const { return last_audit_; }
   int64_t repairs() const { return repairs_; }
 
  private:
-  std::optional<pb::LastCheck> last_;
-  std::optional<Time> at_;
+  Last last_;
+  Last last_audit_;
   int64_t repairs_ = 0;
 };
 

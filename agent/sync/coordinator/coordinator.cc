@@ -6,7 +6,10 @@
 namespace weightsync {
 
 Coordinator::Coordinator(Spec spec, uint64_t incarnation, Post post)
-    : post_(std::move(post)), board_{std::move(spec), incarnation}, trainer_(board_, replicas_, post_) {}
+    : post_(std::move(post)),
+      board_{std::move(spec), incarnation},
+      trainer_(board_, replicas_, post_),
+      inquiries_(replicas_, post_) {}
 
 void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
   nodes_[link] = {hello.node()};
@@ -27,6 +30,10 @@ void Coordinator::Detach(LinkId link, Time now) {
 }
 
 void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
+  if (event.has_check()) {
+    inquiries_.Open(link, event, board_.spec, now);
+    return Advance(now);
+  }
   if (event.has_join()) {
     const absl::Status admitted = Admit(link, event.member(), event.join());
     pb::Directive answer;
@@ -144,13 +151,21 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
   member.done.reset();
   if (call.kind() == pb::Call::PUBLISH) member.publishes = call.publishes();
   if (call.kind() == pb::Call::WAIT || call.kind() == pb::Call::SERVE) ++board_.supply;
-  if (seat.replica != nullptr) {
+  if (seat.replica == nullptr) return;
+  if (call.kind() == pb::Call::UPDATE) {
     member.plan_sent = event.plan_key();
-    seat.replica->set_overdue(false);
+    return seat.replica->set_overdue(false);
   }
+  // The checker's calls are the rank's own affair, once its replica no longer counts as ready.
+  if (call.kind() == pb::Call::RESET || call.kind() == pb::Call::RESTORE) {
+    member.holds = 0;
+    seat.replica->Invalidate();
+  }
+  team.Answer(member, {});
 }
 
 void Coordinator::Advance(Time now) {
+  inquiries_.Advance(now);
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.team().members().empty(); });
   // The replicas go first so that a publish sees their pins, and again so that they see its commit.
   const auto advance_replicas = [&] {
@@ -173,6 +188,7 @@ void Coordinator::SendRetain() {
   retain.set_floor(board_.committed());
   retain.set_closed(trainer_.closed());
   retain.set_delivered(trainer_.delivered());
+  retain.set_base_wanted(board_.commit && !trainer_.WantingBase(*board_.commit).empty());
   for (const auto& [key, replica] : replicas_) {
     retain.set_floor(std::min(retain.floor(), replica.floor()));
     const uint64_t pin = replica.pinned();

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "agent/sync/coordinator/inquiries.h"
 #include "agent/sync/coordinator/trainer.h"
 
 namespace weightsync {
@@ -56,6 +57,7 @@ class Coordinator {
   Checks checks_;
   Replicas replicas_;
   Trainer trainer_;
+  Inquiries inquiries_;
   std::map<LinkId, Node> nodes_;
   absl::flat_hash_map<uint64_t, Seat> seats_;  // By member.
   std::optional<Time> last_attended_;

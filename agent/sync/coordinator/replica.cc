@@ -1,9 +1,34 @@
 #include "agent/sync/coordinator/replica.h"
 
+#include "absl/strings/ascii.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace weightsync {
+namespace {
+
+constexpr int kFindingsShown = 4;
+
+// The worst of the ranks' findings, with the words of the first few that share it.
+pb::Finding WorstFinding(const Team& team) {
+  pb::Finding worst;
+  int ranks = 0;
+  for (const auto& [rank, member] : team.members()) {
+    if (!member.done || member.done->finding().kind() < worst.kind()) continue;
+    const pb::Finding& finding = member.done->finding();
+    if (finding.kind() > worst.kind()) {
+      worst = finding;
+      ranks = 1;
+    } else if (finding.kind() != pb::Finding::MATCHED && ++ranks <= kFindingsShown) {
+      absl::StrAppend(worst.mutable_message(), "\nAlso, ", finding.message());
+    }
+  }
+  if (ranks > kFindingsShown)
+    absl::StrAppend(worst.mutable_message(), "\nAnd ", Counted(ranks - kFindingsShown, "more rank"), ".");
+  return worst;
+}
+
+}  // namespace
 
 Replica::Replica(const std::string& group, const std::string& name, uint64_t committed, Checks& checks,
                  const Post& post)
@@ -16,7 +41,7 @@ Replica::Replica(const std::string& group, const std::string& name, uint64_t com
 uint64_t Replica::least_version() const {
   uint64_t least = 0;
   for (const auto& [rank, member] : team_.members()) {
-    if (member.call) least = std::max(least, member.call->version());
+    if (team_.InJointCall(member)) least = std::max(least, member.call->version());
   }
   return least;
 }
@@ -39,9 +64,39 @@ bool Replica::BehindFor(Duration duration, Time now) const {
          (state_ == State::kIdle || state_ == State::kStalled);
 }
 
+uint64_t Replica::pinned() const {
+  const bool reading = state_ == State::kApplying || (state_ == State::kFinishing && (audit_next_ || audit_));
+  return reading ? commit_.version : 0;
+}
+
+bool Replica::WantsBase(const Spec& spec, const Commit& commit) const {
+  const bool audited =
+      (state_ != State::kIdle && (audit_next_ || audit_)) || schedule_.DueAt(spec, commit.version);
+  return held_ < commit.base_version || state_ == State::kStalled || (audited && !spec.audits_adapter_only());
+}
+
+pb::LastCheck Replica::MakeCheck(pb::LastCheck::Result result, const std::string& message) const {
+  pb::LastCheck check;
+  check.set_version(commit_.version);
+  check.set_result(result);
+  check.set_replica(group_ + "/" + name_);
+  check.set_message(message);
+  return check;
+}
+
 void Replica::RecordCheck(pb::LastCheck::Result result, const std::string& message) {
   check_failed_ = result == pb::LastCheck::FAILED;
-  checks_.Record(group_ + "/" + name_, commit_.version, result, message);
+  checks_.Record(MakeCheck(result, message));
+}
+
+void Replica::RecordAudit(pb::LastCheck::Result result, const std::string& message) {
+  schedule_.NoteAudited();
+  checks_.RecordAudit(MakeCheck(result, message));
+  last_audit_.set_group(group_);
+  last_audit_.set_replica(name_);
+  last_audit_.set_result(absl::AsciiStrToLower(pb::LastCheck::Result_Name(result)));
+  last_audit_.set_version(commit_.version);
+  last_audit_.set_message(message);
 }
 
 void Replica::Invalidate() {
@@ -54,15 +109,18 @@ void Replica::Abort(const absl::Status& cause) {
   state_ = State::kIdle;
   failed_ = true;
   for (auto& [rank, member] : team_.members()) member.holds = 0;
-  if (absl::IsDataLoss(cause)) RecordCheck(pb::LastCheck::FAILED, std::string(cause.message()));
+  const std::string message(cause.message());
+  if (absl::IsDataLoss(cause)) RecordCheck(pb::LastCheck::FAILED, message);
+  if (audit_ || audit_next_)
+    RecordAudit(absl::IsDataLoss(cause) ? pb::LastCheck::FAILED : pb::LastCheck::SKIPPED, message);
   Invalidate();
   team_.FailAll(cause);
 }
 
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
-  if (reported() < board.committed()) behind_since_ = behind_since_.value_or(now);
+  behind_since_ = reported() < board.committed() ? std::optional(behind_since_.value_or(now)) : std::nullopt;
   if (state_ == State::kIdle) return Gather(board, trainer, now);
-  if (state_ != State::kStalled && team_.all_done()) Conclude(board);
+  if (state_ != State::kStalled && team_.all_done()) Conclude(board, now);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
   if (state_ == State::kStalled && now >= deadline_) {
     Abort(Timeout(team_.name(), " waited ", ToString(board.spec.timeout),
@@ -83,6 +141,17 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     return;
   }
   team_.FormCohort();
+  bool fresh = false;
+  for (const auto& [rank, member] : team_.members()) {
+    if (!member.call) continue;
+    fresh |= member.call->fresh();
+    if (member.call->doubt().empty()) continue;
+    const std::string doubt = member.call->doubt();
+    RecordCheck(pb::LastCheck::FAILED, doubt);
+    if (schedule_.requested()) RecordAudit(pb::LastCheck::FAILED, doubt);
+    Invalidate();
+    return team_.FailAll(CheckError(doubt));
+  }
 
   // A layout that cannot work is refused now, and not after a wait for the version.
   const uint64_t least = least_version();
@@ -96,7 +165,12 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
   }
   if (commit != nullptr) {
     const int64_t every = board.spec.verify_every;
-    verify_ = every != 0 && (++updates_ % every == 0 || failed_);
+    audit_.reset();
+    first_audit_.reset();
+    if (fresh && board.spec.audit == Spec::Audit::kStartup) audit_.emplace().set_kind(pb::Audit::STARTUP);
+    audit_next_ = !audit_ && schedule_.DueAt(board.spec, commit->version);
+    // An audit is of a verified version, whatever verifyEvery says.
+    verify_ = (every != 0 && (++updates_ % every == 0 || failed_)) || audit_ || audit_next_;
     write_ = false;
     halt_ = board.spec.on_failure == Spec::OnFailure::kHalt;
     repaired_.clear();
@@ -116,7 +190,11 @@ void Replica::Begin(const Board& board, const Commit& commit) {
   supply_ = board.supply;
   const absl::StatusOr<const ReplicaPlan*> plan = commit_.plans->For(team_);
   if (!plan.ok()) return Abort(plan.status());
-  write_ |= !ready_ || held_ != commit_.version;
+  write_ |= !ready_ || held_ != commit_.version || audit_;
+  if (audit_) {
+    audit_->set_untrained(commit_.step == 0);
+    audit_->set_adapter_only(board.spec.audits_adapter_only());
+  }
   ready_ &= !write_;
 
   uint64_t key = Fold(Fold(board.incarnation, commit_.plans->key()), team_.layout_hash());
@@ -131,13 +209,14 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_write(write_);
     round.set_verify(verify_);
     round.set_halt(halt_);
+    if (audit_) *round.mutable_audit() = *audit_;
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
     team_.Tell(member, std::move(directive));
   }
 }
 
-void Replica::Conclude(const Board& board) {
-  if (state_ == State::kFinishing) return Succeed();
+void Replica::Conclude(const Board& board, Time now) {
+  if (state_ == State::kFinishing) return Proceed(board, now);
   bool dirty = false;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
@@ -152,27 +231,64 @@ void Replica::Conclude(const Board& board) {
   ready_ &= !dirty;
   if (state_ == State::kStalled) return;
   if (dirty) return Begin(board, board.commit.value_or(commit_));
-  if (!write_) return Succeed();
+  if (!write_) return Proceed(board, now);
   state_ = State::kFinishing;
   pb::Directive finish;
-  finish.mutable_finish();
+  finish.mutable_finish()->set_adapter(commit_.adapter);
   for (auto& [rank, member] : team_.members()) team_.Tell(member, finish);
 }
 
-void Replica::Succeed() {
+void Replica::Proceed(const Board& board, Time now) {
+  if (std::exchange(audit_next_, false)) return BeginAudit(board, /*last=*/halt_, now);
+  if (!audit_) return Succeed(pb::LastCheck::PASSED, "");
+
+  const pb::Finding finding = WorstFinding(team_);
+  const bool startup = audit_->kind() == pb::Audit::STARTUP;
+  if (finding.kind() == pb::Finding::FAILED) {
+    return Abort(CheckError("the ", startup ? "start-up " : "", "audit of version ", commit_.version,
+                            " failed: ", finding.message()));
+  }
+  if (finding.kind() == pb::Finding::DIFFERED) {
+    first_audit_ = {startup ? pb::LastCheck::UNPROVEN : pb::LastCheck::REPAIRED,
+                    (startup ? "The layout is unproven, as the engine started from other weights than the "
+                               "trainer's, and only the synced version passed the audit: "
+                             : "The audit passed only at its second try: ") +
+                        finding.message()};
+    return BeginAudit(board, /*last=*/true, now);
+  }
+  if (finding.kind() == pb::Finding::SKIPPED)
+    return Succeed(pb::LastCheck::SKIPPED, "The audit was skipped: " + finding.message());
+  const auto [result, message] = first_audit_.value_or(std::pair(pb::LastCheck::PASSED, ""));
+  Succeed(result, message);
+}
+
+void Replica::BeginAudit(const Board& board, bool last, Time now) {
+  audit_.emplace().set_last(last);
+  deadline_ = now + board.spec.timeout;
+  Begin(board, Commit(commit_));
+}
+
+void Replica::Succeed(pb::LastCheck::Result audit, const std::string& message) {
   state_ = State::kIdle;
   floor_ = held_ = commit_.version;
   ready_ = true;
   failed_ = false;
   overdue_ = false;
   behind_since_.reset();
-  for (auto& [rank, member] : team_.members()) member.holds = 0;
+  for (auto& [rank, member] : team_.members()) member.holds = held_;
   if (!repaired_.empty()) {
     RecordCheck(pb::LastCheck::REPAIRED, repaired_ + " failed verification, and was sent again.");
   } else if (verify_) {
     RecordCheck(pb::LastCheck::PASSED, "");
   }
-  team_.AnswerAll(commit_.ToOutcome());
+  schedule_.NoteTaken(commit_.version);
+  pb::Outcome outcome = commit_.ToOutcome();
+  if (audit_) {
+    RecordAudit(audit, message);
+    outcome.set_audit(last_audit_.result());
+    outcome.set_audit_message(message);
+  }
+  team_.AnswerAll(outcome);
 }
 
 }  // namespace weightsync

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "agent/sync/coordinator/audit_schedule.h"
 #include "agent/sync/coordinator/board.h"
 #include "agent/sync/coordinator/checks.h"
 #include "agent/sync/coordinator/team.h"
@@ -14,9 +15,10 @@ namespace weightsync {
 //   Idle       every rank's update, and a version Applying
 //   Applying   every rank's Done                  Stalled if a piece had no source; Applying again if a
 //                                                 read-only round found damage; Finishing if it wrote;
-//                                                 otherwise Idle
+//                                                 otherwise as after Finishing
 //   Stalled    a new version or a serving trainer Applying, on the newest version
-//   Finishing  every rank's after_update          Idle, and ready
+//   Finishing  every rank's after_update, and its Applying, as an audit, if one is due or the last found
+//              comparison if this is an audit     a difference that may pass; otherwise Idle, and ready
 //
 // A failure, a lost rank or a deadline leads from any state to Idle, and fails the call on every rank.
 class Replica {
@@ -41,9 +43,17 @@ class Replica {
   // The deltas after this version may be of use to it.
   uint64_t floor() const { return floor_; }
   // The version that it is reading, or zero.
-  uint64_t pinned() const { return state_ == State::kApplying ? commit_.version : 0; }
+  uint64_t pinned() const;
   // Whether it is inside update, and will start on `version` as soon as that is committed.
   bool Awaits(uint64_t version) const;
+  bool InUpdate(uint64_t version) const { return state_ != State::kIdle || Awaits(version); }
+  // Whether it may lack the frozen base of `commit`, or is to scramble it at that version.
+  bool WantsBase(const Spec& spec, const Commit& commit) const;
+
+  // Until its next audit has ended, in whatever way.
+  void RequestAudit() { schedule_.Request(); }
+  bool audit_requested() const { return schedule_.requested(); }
+  const pb::AuditResult& last_audit() const { return last_audit_; }
 
   // A replica that has cost the trainer a timeout is not waited for until it next calls update.
   bool overdue() const { return overdue_; }
@@ -62,9 +72,14 @@ class Replica {
   uint64_t least_version() const;
   void Gather(const Board& board, const Team& trainer, Time now);
   void Begin(const Board& board, const Commit& commit);
-  void Conclude(const Board& board);
-  void Succeed();
+  void Conclude(const Board& board, Time now);
+  // Every rank holds the version, and has run its hooks.
+  void Proceed(const Board& board, Time now);
+  void BeginAudit(const Board& board, bool last, Time now);
+  void Succeed(pb::LastCheck::Result audit, const std::string& message);
+  pb::LastCheck MakeCheck(pb::LastCheck::Result result, const std::string& message) const;
   void RecordCheck(pb::LastCheck::Result result, const std::string& message);
+  void RecordAudit(pb::LastCheck::Result result, const std::string& message);
 
   std::string group_;
   std::string name_;
@@ -78,6 +93,8 @@ class Replica {
   bool overdue_ = false;
   bool failed_ = false;
   int64_t updates_ = 0;
+  AuditSchedule schedule_;
+  pb::AuditResult last_audit_;
 
   // Of the round.
   State state_ = State::kIdle;
@@ -89,6 +106,10 @@ class Replica {
   bool halt_ = false;
   std::string missing_;
   std::string repaired_;
+  bool audit_next_ = false;
+  std::optional<pb::Audit> audit_;
+  // How the update will count its audit if a second one passes, and what the first found.
+  std::optional<std::pair<pb::LastCheck::Result, std::string>> first_audit_;
 };
 
 }  // namespace weightsync

@@ -56,10 +56,13 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
     update.set_wire_bytes(commit->wire_bytes);
     update.set_unix_micros(micros(commit->at));
   }
-  if (const std::optional<pb::LastCheck>& check = checks_.last()) {
-    *roster.mutable_last_check() = *check;
-    roster.mutable_last_check()->set_unix_micros(micros(checks_.at()));
-  }
+  const auto dated = [&](const Checks::Last& last) {
+    pb::LastCheck check = last.check.value_or(pb::LastCheck());
+    check.set_unix_micros(micros(last.at.value_or(now)));
+    return check;
+  };
+  if (checks_.last().check) *roster.mutable_last_check() = dated(checks_.last());
+  if (checks_.last_audit().check) *roster.mutable_last_audit() = dated(checks_.last_audit());
   roster.set_repairs(checks_.repairs());
   return roster;
 }

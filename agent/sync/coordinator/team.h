@@ -43,7 +43,7 @@ struct Member {
   uint64_t publishes = 0;
   // The newest version that it had been told of when it joined.
   uint64_t seen = 0;
-  // See pb::Join::holds. Zero once a round has ended.
+  // See pb::Join::holds.
   uint64_t holds = 0;
   // Identifies the plan that it has been sent.
   uint64_t plan_sent = 0;

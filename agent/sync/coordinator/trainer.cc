@@ -51,12 +51,12 @@ void Trainer::Advance(Time now) {
 
 void Trainer::Replan() {
   if (!team_.complete()) return board_.upcoming.reset();
-  uint64_t key = team_.layout_hash();
+  uint64_t key = Fold(team_.layout_hash(), static_cast<uint64_t>(board_.spec.lora));
   for (const std::string& glob : board_.spec.exclude) key = Fold(key, HashText(glob));
   if (board_.upcoming != nullptr && board_.upcoming->key() == key) return;
   board_.upcoming = board_.commit && board_.commit->plans->key() == key
                         ? board_.commit->plans
-                        : std::make_shared<Plans>(team_, board_.spec.exclude, key);
+                        : std::make_shared<Plans>(team_, board_.spec, key);
 }
 
 std::vector<Replica*> Trainer::Live(Plans& plans) const {
@@ -78,6 +78,13 @@ std::vector<Replica*> Trainer::Behind(uint64_t version) const {
 
 bool Trainer::delivered() const {
   return board_.commit && !Live(*board_.commit->plans).empty() && Behind(board_.commit->version).empty();
+}
+
+std::vector<Replica*> Trainer::WantingBase(const Commit& commit) const {
+  if (commit.base_version == 0) return {};
+  std::vector<Replica*> wanting = Live(*commit.plans);
+  std::erase_if(wanting, [&](const Replica* replica) { return !replica->WantsBase(board_.spec, commit); });
+  return wanting;
 }
 
 std::string Trainer::GiveUpOn(const std::vector<Replica*>& replicas) {
@@ -104,7 +111,7 @@ void Trainer::Gather(Time now) {
   if (!status.ok()) return team_.FailAll(status);
   const absl::StatusOr<bool> quorum = board_.commit ? true : HasQuorum(late);
   if (!quorum.ok()) return team_.FailAll(quorum.status());
-  if (*quorum) Begin(now);
+  if (*quorum) Begin(now, /*base_changed=*/false);
 }
 
 absl::Status Trainer::CheckAgreement() {
@@ -157,7 +164,7 @@ absl::StatusOr<bool> Trainer::HasQuorum(bool late) const {
   return quorum;
 }
 
-void Trainer::Begin(Time now) {
+void Trainer::Begin(Time now, bool base_changed) {
   const Spec& spec = board_.spec;
   const bool deltas = spec.mode == Spec::Mode::kDelta;
   state_ = State::kFilling;
@@ -168,8 +175,18 @@ void Trainer::Begin(Time now) {
               .plans = board_.upcoming};
   attempt_.delta = deltas && !attempt_.whole;
   streamed_ = !deltas && ShouldStream(Live(*attempt_.plans), attempt_.version);
+  if (spec.lora == Spec::Lora::kAdapter) {
+    const bool same = board_.commit && board_.commit->plans == attempt_.plans && !base_changed;
+    attempt_.base_version = same ? board_.commit->base_version : attempt_.version;
+  }
+  if (base_changed) attempt_.reason = "the frozen base has changed.";
+  const std::vector<Replica*> wanting = WantingBase(attempt_);
+  base_for_all_ = wanting.size() == Live(*attempt_.plans).size();
+  base_streamed_ = ShouldStream(wanting, attempt_.version);
 
   pb::OpenVersion open;
+  open.set_stage_base(!wanting.empty() && !base_streamed_);
+  open.set_reject_non_finite(spec.reject_non_finite);
   open.set_version(attempt_.version);
   open.set_keep(deltas      ? pb::OpenVersion::STORE
                 : streamed_ ? pb::OpenVersion::NOTHING
@@ -178,6 +195,9 @@ void Trainer::Begin(Time now) {
   SendPlans(open);
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
+  fill.mutable_fill()->set_lora(spec.lora == Spec::Lora::kAdapter  ? pb::Hook::ADAPTER
+                                : spec.lora == Spec::Lora::kMerged ? pb::Hook::MERGED
+                                                                   : pb::Hook::NONE);
   for (auto& [rank, member] : team_.members()) {
     attempt_.nodes.push_back(member.node);
     team_.Tell(member, fill);
@@ -216,21 +236,30 @@ void Trainer::SendPlans(const pb::OpenVersion& open) {
 }
 
 void Trainer::Collect(Time now) {
+  if (!team_.all_done()) {
+    if (now >= deadline_)
+      Abort(Timeout(team_.Unfinished(), " publishing within ", ToString(board_.spec.timeout), "."));
+    return;
+  }
   std::string unkept;
+  std::string base_unkept;
+  bool base_changed = false;
   int64_t diffed = 0;
   int64_t undiffed = 0;
   int64_t wire_bytes = 0;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     if (unkept.empty()) unkept = member.done->unkept();
+    if (base_unkept.empty()) base_unkept = member.done->base_unkept();
+    if (attempt_.adapter.empty()) attempt_.adapter = member.done->adapter();
+    base_changed |= member.done->base_changed();
     diffed += member.done->diffed();
     undiffed += member.done->undiffed();
     wire_bytes += member.done->wire_bytes();
   }
-  if (!team_.all_done()) {
-    if (now >= deadline_)
-      Abort(Timeout(team_.Unfinished(), " publishing within ", ToString(board_.spec.timeout), "."));
-    return;
+  if (base_changed && attempt_.base_version != attempt_.version) {
+    if (!base_for_all_) return Begin(now, /*base_changed=*/true);
+    attempt_.base_version = attempt_.version;
   }
 
   if (!unkept.empty()) {
@@ -243,6 +272,11 @@ void Trainer::Collect(Time now) {
                                          Counted(undiffed, "element"), " with.")
                           : "the first version has no snapshot to compare with.";
   }
+  if (!base_unkept.empty()) {
+    absl::StrAppend(&attempt_.reason, attempt_.reason.empty() ? "" : " ",
+                    "A replica that lacks the base can ",
+                    "get it only while the trainer is in publish, wait or serving: ", base_unkept);
+  }
   attempt_.delta &= diffed >= undiffed;
   attempt_.wire_bytes = wire_bytes;
   attempt_.at = now;
@@ -250,7 +284,8 @@ void Trainer::Collect(Time now) {
   board_.commit = attempt_;
   ++board_.supply;
 
-  if (!streamed_ && unkept.empty()) {
+  base_only_ = !streamed_ && unkept.empty();
+  if (base_only_ && !base_streamed_ && base_unkept.empty()) {
     state_ = State::kIdle;
     return team_.AnswerAll(attempt_.ToOutcome());
   }
@@ -262,7 +297,11 @@ void Trainer::Collect(Time now) {
 }
 
 void Trainer::Deliver(Time now) {
-  const std::vector<Replica*> behind = Behind(attempt_.version);
+  std::vector<Replica*> behind = Behind(attempt_.version);
+  // A replica that is not in update most likely holds the base, and may be waiting for this very thread.
+  std::erase_if(behind, [&](const Replica* replica) {
+    return base_only_ && !(replica->WantsBase(board_.spec, attempt_) && replica->InUpdate(attempt_.version));
+  });
   if (!behind.empty() && now < deadline_) return;
   pb::Outcome outcome = attempt_.ToOutcome();
   if (!behind.empty()) {

@@ -20,7 +20,8 @@ using Replicas = std::map<std::pair<std::string, std::string>, Replica>;
 //   Idle        every rank's publish; the first time,   Filling
 //               spec.rollouts[].minReplicas too
 //   Filling     every rank's Done                       commits; Delivering if some node kept no bytes,
-//                                                       otherwise Idle
+//                                                       Filling again if the frozen base has changed
+//                                                       and was not staged; otherwise Idle
 //   Delivering  every live replica to hold the version  Idle
 //
 // A failure, a lost rank or a deadline while Filling aborts the version, and its number is skipped.
@@ -36,6 +37,8 @@ class Trainer {
   uint64_t closed() const { return state_ == State::kFilling ? attempt_.version - 1 : highest_; }
   // Whether every live replica holds the committed version, and there is one.
   bool delivered() const;
+  // The live replicas that may need to be sent the frozen base of `commit`.
+  std::vector<Replica*> WantingBase(const Commit& commit) const;
 
   // Some node has seen this version, so no number up to it may be used again.
   void NoteVersion(uint64_t version) { highest_ = std::max(highest_, version); }
@@ -56,7 +59,7 @@ class Trainer {
   absl::Status CheckAgreement();
   // An error if a group has too few replicas and waiting would not help, or `late`.
   absl::StatusOr<bool> HasQuorum(bool late) const;
-  void Begin(Time now);
+  void Begin(Time now, bool base_changed);
   void SendPlans(const pb::OpenVersion& open);
   void Collect(Time now);
   void Deliver(Time now);
@@ -75,6 +78,9 @@ class Trainer {
   State state_ = State::kIdle;
   Commit attempt_;
   bool streamed_ = false;
+  bool base_for_all_ = false;  // The base was staged, or will be served, for every live replica.
+  bool base_streamed_ = false;
+  bool base_only_ = false;  // Delivering is only for the base.
   Time deadline_;
 };
 

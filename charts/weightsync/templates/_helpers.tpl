@@ -71,7 +71,7 @@ readinessProbe:
 {{- end -}}
 {{- end }}
 
-{{/* The agent does not read its cgroup. Empty when the container has no memory limit. */}}
+{{/* The agent would otherwise stop at half the machine. Empty when the container has no memory limit. */}}
 {{- define "weightsync.memoryLimit" -}}
 {{- with dig "resources" "limits" "memory" "" .Values.agent -}}
 {{- $headroom := $.Values.agent.memoryHeadroom -}}

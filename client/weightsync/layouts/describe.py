@@ -34,7 +34,7 @@ def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Pa
     for held in tensors:
         if not held.shape:
             parts = [part._replace(offset=(0,), extent=(1,), strides=(1,)) for part in held.parts]
-            held = held._replace(shape=(1,), parts=parts)
+            held = held._replace(shape=(1,), parts=parts, scalar=True)
         zeros = (0,) * len(held.shape)
         shards += [(held, part) for part in held.parts or [Part(held.leaf, zeros, zeros, zeros, 0)]]
     return shards

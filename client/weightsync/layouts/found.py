@@ -1,10 +1,16 @@
 """What one look at a source finds."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+
+class AdaptedLayer(NamedTuple):
+    prefix: str
+    module: nn.Module
+    base: range  # the indices of the wrapped layer's tensors
 
 
 @dataclass
@@ -17,6 +23,11 @@ class Found:
     boxes: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = field(default_factory=list)
     # The indices of PEFT's own tensors, which no model checkpoint has.
     adapters: set[int] = field(default_factory=set)
+    # The indices of the copies that PEFT trains in place of whole modules.
+    trained_copies: set[int] = field(default_factory=set)
+    buffers: set[int] = field(default_factory=set)
+    # The layers that PEFT has wrapped.
+    adapted: list[AdaptedLayer] = field(default_factory=list)
     # The modules that are not wrappers, parents first, and the prefix of each one's names.
     modules: list[nn.Module] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)

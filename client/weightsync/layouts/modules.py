@@ -9,7 +9,7 @@ from torch import nn
 
 from weightsync.errors import LayoutError
 from weightsync.layouts import fsdp
-from weightsync.layouts.found import Found
+from weightsync.layouts.found import AdaptedLayer, Found
 from weightsync.layouts.lineage import lineage
 
 # The attribute in which each kind of wrapper keeps what it wraps.
@@ -85,7 +85,9 @@ class _Walk:
             self.visit(module._modules[wrapped], prefix, nesting)
             self._add_adapters(module, prefix, wrapped)
         elif role is _Role.ADAPTED_LAYER:
+            first = len(found.names)
             self.visit(module._modules["base_layer"], prefix, nesting + "base_layer.")
+            found.adapted.append(AdaptedLayer(prefix, module, range(first, len(found.names))))
             self._add_adapters(module, prefix + nesting, "base_layer")
         elif role is _Role.TRAINED_TOKENS:
             self.visit(module.token_adapter, prefix, nesting + "token_adapter.")
@@ -105,6 +107,7 @@ class _Walk:
                 found.tensors.append(parameter)
         for key, buffer in module._buffers.items():
             if buffer is not None and key not in module._non_persistent_buffers_set:
+                found.buffers.add(len(found.names))
                 found.names.append(prefix + key)
                 found.tensors.append(buffer)
 
@@ -112,8 +115,11 @@ class _Walk:
         """The copy that the model computes with takes the place of the frozen original."""
         copies = module.modules_to_save
         active = next((name for name in module.active_adapters if name in copies), None)
+        begin = len(self.found.names)
         self.visit(module.original_module if active is None else copies[active], prefix)
         first = len(self.found.names)
+        if active is not None:
+            self.found.trained_copies.update(range(begin, first))
         for name, copy in copies.items():
             if name != active:
                 self.visit(copy, f"{prefix}modules_to_save.{name}.")

@@ -29,6 +29,7 @@ class Held(NamedTuple):
     shape: Ints
     parts: Sequence[Part]
     leaf: int  # gives the device when there are no parts
+    scalar: bool = False  # it has no axes in torch, and one here
 
 
 def whole(leaf: int, tensor: torch.Tensor) -> list[Part]:

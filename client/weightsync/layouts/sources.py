@@ -35,8 +35,10 @@ def _find_in_mapping(mapping: Mapping[Any, Any]) -> Found:
         if not isinstance(key, str):
             raise LayoutError(f"The name {key!r} is not a string. Key the mapping by canonical names.")
     found = Found()
-    for name, tensor in zip(canonical_names(tuple(mapping)), mapping.values(), strict=True):
+    for name, (key, tensor) in zip(canonical_names(tuple(mapping)), mapping.items(), strict=True):
         if name is not None:
+            if ".modules_to_save." in key:
+                found.trained_copies.add(len(found.names))
             found.names.append(name)
             found.tensors.append(tensor)
     return found

@@ -126,7 +126,8 @@ TEST_F(InboxTest, D2ARouteThatRepeatsSkipsOrReordersIsRefused) {
 
 TEST(FrameLog, EvictsOlderVersionsBeforeItRefusesANewOne) {
   const std::string bytes(64 << 10, 'x');
-  Ledger ledger(2 * std::ssize(bytes));
+  Ledger ledger(1 << 30);
+  ledger.SetLimit("sync", 2 * std::ssize(bytes));
   FrameLog log({ledger, "sync"}, "test");
   const auto add = [&](uint64_t version, uint64_t piece) {
     return log.Add(version, {{piece, version - 1, version}, Encoding::kSparse}, bytes);

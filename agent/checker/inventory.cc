@@ -1,0 +1,62 @@
+#include "agent/checker/inventory.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+
+namespace weightsync {
+namespace {
+
+// Rotary tables are computed once from the configuration, so no sync or refresh writes them again.
+// The last is a copy that SGLang's own checker leaves out.
+constexpr const char* kAlwaysSkipped[] = {"inv_freq",   "cos_sin_cache", "cos_cached",
+                                          "sin_cached", "freqs_cis",     "_weight_fp32"};
+
+bool IsSkipped(const Shard& shard, const Spec& spec) {
+  return shard.Is(pb::Shard::MARKED) || MatchesAny(spec.skip, shard.name) ||
+         std::ranges::any_of(kAlwaysSkipped,
+                             [&](const char* part) { return absl::StrContains(shard.name, part); });
+}
+
+}  // namespace
+
+absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Coverage& coverage) {
+  const absl::StatusOr<Layout> layout = ParseLayout(message.layout());
+  if (!layout.ok()) return layout.status();
+  const Spec& spec = coverage.spec;
+
+  std::map<uint32_t, Subject> views;
+  for (uint32_t i = 0; i < layout->shards.size(); ++i) {
+    const Shard& shard = layout->shards[i];
+    const bool own = i < coverage.own_shards;
+    // The loader's input is not the engine's memory, and tells nothing about it.
+    if (shard.box.elements() == 0 || (!own && i < coverage.own_shards + coverage.loaded_shards)) continue;
+    const auto [entry, first] = views.try_emplace(shard.view, Subject{i});
+    Subject& subject = entry->second;
+    const bool excluded = MatchesAny(spec.exclude, shard.name);
+    subject.names.push_back(shard);
+    subject.synced |= own && !excluded;
+    subject.trained |=
+        spec.lora == Spec::Lora::kAdapter && (shard.Is(pb::Shard::ADAPTER) || coverage.trained.contains(i));
+    // Nothing would bring an excluded tensor back.
+    subject.scramble |= subject.synced || (first && !excluded && !shard.Is(pb::Shard::READ_ONLY));
+  }
+
+  Inventory inventory;
+  std::set<std::string> skipped;
+  if (!coverage.adapter_only) skipped.insert(message.unreadable().begin(), message.unreadable().end());
+  for (auto& [view, subject] : views) {
+    if (coverage.adapter_only && !subject.trained) continue;
+    if (std::ranges::any_of(subject.names, [&](const Shard& shard) { return IsSkipped(shard, spec); })) {
+      for (const Shard& shard : subject.names) skipped.insert(shard.name);
+    } else {
+      inventory.subjects.push_back(std::move(subject));
+    }
+  }
+  inventory.skipped.assign(skipped.begin(), skipped.end());
+  return inventory;
+}
+
+}  // namespace weightsync

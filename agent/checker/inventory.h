@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "agent/plan/layout.h"
+#include "common/spec.h"
+
+namespace weightsync {
+
+// One view of an engine's memory that the checker covers.
+struct Subject {
+  uint32_t number;           // In regions.
+  std::vector<Shard> names;  // The shards that are this view. Reports use the first.
+  bool synced = false;       // Updates write it.
+  bool trained = false;      // It is the adapter's, or is trained with it.
+  bool scramble = false;     // Otherwise it is only compared.
+
+  const Shard& shard() const { return names.front(); }
+};
+
+struct Inventory {
+  std::vector<Subject> subjects;
+  std::vector<std::string> skipped;
+};
+
+// What the agent knows of the rank whose inventory it reads.
+struct Coverage {
+  const Spec& spec;
+  bool adapter_only;
+  size_t own_shards;
+  size_t loaded_shards;
+  // The shards that a plan under lora.mode Adapter does not hold frozen.
+  absl::flat_hash_set<uint32_t> trained;
+};
+
+// Decides what is checked. Fails with a LayoutError on a message that is not valid.
+absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Coverage& coverage);
+
+}  // namespace weightsync

@@ -1,0 +1,95 @@
+#include "agent/checker/snapshot.h"
+
+#include <cstring>
+
+#include "agent/plan/piece.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+int64_t AlignedBytes(const Subject& subject) {
+  return RoundUp(subject.shard().box.elements() * subject.shard().dtype.width, kAlignment);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& account,
+                                                               const std::string& owner,
+                                                               const Inventory& inventory,
+                                                               const std::shared_ptr<Pump>& pump,
+                                                               const Wait& wait) {
+  int64_t bytes = 0;
+  for (const Subject& subject : inventory.subjects) bytes += AlignedBytes(subject);
+  auto snapshot = std::make_shared<Snapshot>();
+  if (bytes == 0) return snapshot;
+  absl::StatusOr<Bytes> arena = MapArena(account, Tag::kChecker, owner, bytes);
+  if (!arena.ok()) return arena.status();
+  snapshot->arena_ = *std::move(arena);
+
+  std::byte* const start = snapshot->arena_.get();
+  const std::byte* next = start;
+  for (const Subject& subject : inventory.subjects) {
+    for (const Shard& shard : subject.names)
+      snapshot->index_.try_emplace({shard.name, shard.box, shard.dtype.name}, snapshot->entries_.size());
+    snapshot->entries_.push_back({subject, next});
+    next += AlignedBytes(subject);
+  }
+  Places places;
+  for (const Entry& entry : snapshot->entries_) places.emplace_back(&entry, entry.subject.number);
+  RETURN_IF_ERROR(Stream(places, pb::Batch::FILL, pump, wait, [start](const Chunk& chunk, std::byte* slot) {
+    std::memcpy(start + (chunk.data() - start), slot, chunk.bytes());
+  }));
+  return snapshot;
+}
+
+absl::Status Snapshot::Stream(const Places& places, pb::Batch::Op op, const std::shared_ptr<Pump>& pump,
+                              const Wait& wait, const Work& work) {
+  Pass pass(pump, wait);
+  for (const auto& [entry, number] : places) {
+    const Shard& shard = entry->subject.shard();
+    for (const Box& box : Cut(Box::Whole(shard.box.extent), kBlockBytes / shard.dtype.width)) {
+      const Chunk chunk{*entry, box, FlatIndex(box.offset, shard.box.extent)};
+      RETURN_IF_ERROR(pass.Add({op, {number, box, shard.dtype}, 0, [&work, chunk](std::byte* slot) {
+                                  work(chunk, slot);
+                                  return absl::OkStatus();
+                                }}));
+    }
+  }
+  return pass.Finish();
+}
+
+absl::Status Snapshot::Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait) {
+  return Stream(places, pb::Batch::DRAIN, pump, wait,
+                [](const Chunk& chunk, std::byte* slot) { std::memcpy(slot, chunk.data(), chunk.bytes()); });
+}
+
+const Snapshot::Entry* Snapshot::Find(const Shard& shard) const {
+  const auto found = index_.find({shard.name, shard.box, shard.dtype.name});
+  if (found == index_.end()) return nullptr;
+  const Entry& entry = entries_[found->second];
+  return entry.subject.shard().dtype == shard.dtype ? &entry : nullptr;
+}
+
+Snapshot::Places Snapshot::Locate(const Inventory& inventory, bool (*wanted)(const Subject&)) const {
+  // One name and box may be in several places. While their order stands, each keeps its own copy.
+  absl::flat_hash_map<uint32_t, const Entry*> by_number;
+  for (const Entry& entry : entries_) by_number[entry.subject.number] = &entry;
+  Places places;
+  for (const Subject& subject : inventory.subjects) {
+    const Entry* entry = Find(subject.shard());
+    if (entry == nullptr || (wanted != nullptr && !wanted(subject))) continue;
+    const Entry* same = by_number[subject.number];
+    places.emplace_back(same != nullptr && Find(same->subject.shard()) == entry ? same : entry,
+                        subject.number);
+  }
+  return places;
+}
+
+std::optional<ConstView> Snapshot::ViewOf(const Shard& shard, const Box& box) const {
+  const Entry* entry = Find(shard);
+  if (entry == nullptr) return std::nullopt;
+  return ConstView::Dense(entry->data, shard.dtype.width, shard.box.extent).Sub(box.Within(shard.box));
+}
+
+}  // namespace weightsync

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "agent/checker/inventory.h"
+#include "agent/memory/arena.h"
+#include "agent/tensor/view.h"
+#include "agent/window/pump.h"
+
+namespace weightsync {
+
+// A copy of an engine rank's tensors, in one arena of the agent's. It never changes.
+class Snapshot {
+ public:
+  struct Entry {
+    Subject subject;  // As it was when the copy was taken.
+    const std::byte* data;
+  };
+  // A run of one entry's elements that fits in a slot.
+  struct Chunk {
+    const Entry& entry;
+    Box box;        // In the shard's own coordinates.
+    int64_t first;  // The number of its first element in the shard.
+
+    int width() const { return entry.subject.shard().dtype.width; }
+    const std::byte* data() const { return entry.data + first * width(); }
+    int64_t bytes() const { return box.elements() * width(); }
+  };
+  // An entry, and the number by which regions now reach its memory.
+  using Places = std::vector<std::pair<const Entry*, uint32_t>>;
+  using Work = std::function<void(const Chunk& chunk, std::byte* slot)>;
+
+  // Fails with a BudgetError before anything is read.
+  static absl::StatusOr<std::shared_ptr<const Snapshot>> Take(const Account& account,
+                                                              const std::string& owner,
+                                                              const Inventory& inventory,
+                                                              const std::shared_ptr<Pump>& pump,
+                                                              const Wait& wait);
+
+  // Has the rank fill or drain each chunk, and runs `work` on it, on any thread.
+  static absl::Status Stream(const Places& places, pb::Batch::Op op, const std::shared_ptr<Pump>& pump,
+                             const Wait& wait, const Work& work);
+  // Drains the copies themselves.
+  static absl::Status Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait);
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  // Null if it has no shard of that name, box and dtype.
+  const Entry* Find(const Shard& shard) const;
+  // The subjects that it has a copy of, and that `wanted` accepts.
+  Places Locate(const Inventory& inventory, bool (*wanted)(const Subject&) = nullptr) const;
+  // A canonical box of a shard, if it has that.
+  std::optional<ConstView> ViewOf(const Shard& shard, const Box& box) const;
+
+ private:
+  Bytes arena_;
+  std::vector<Entry> entries_;
+  absl::flat_hash_map<std::tuple<std::string, Box, std::string>, size_t> index_;
+};
+
+}  // namespace weightsync

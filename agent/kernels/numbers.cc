@@ -1,0 +1,71 @@
+#include "agent/kernels/numbers.h"
+
+#include <cmath>
+#include <utility>
+
+#include "agent/kernels/elements.h"
+
+namespace weightsync {
+namespace {
+
+constexpr uint64_t kFloat64Exponent = uint64_t{0x7ff} << 52;
+constexpr std::pair<std::string_view, NumberFormat> kFloats[] = {
+    {"bfloat16", {2, true, 7, 127, 0x7f80, 0x7f80}},
+    {"float16", {2, true, 10, 15, 0x7c00, 0x7c00}},
+    {"float32", {4, true, 23, 127, 0x7f800000, 0x7f800000}},
+    {"float64", {8, true, 52, 1023, kFloat64Exponent, kFloat64Exponent}},
+    {"float8_e4m3fn", {1, true, 3, 7, 0x7f, 0x7f}},
+    {"float8_e5m2", {1, true, 2, 15, 0x7c, 0x7c}},
+    {"float8_e4m3fnuz", {1, true, 3, 8, 0xff, 0x80}},
+    {"float8_e5m2fnuz", {1, true, 2, 16, 0xff, 0x80}},
+    // Only an exponent, so it is compared as an integer.
+    {"float8_e8m0fnu", {1, false, 0, 0, 0xff, 0xff}},
+};
+
+template <typename T>
+std::optional<int64_t> FindSpecial(const std::byte* data, int64_t count, T mask, T special) {
+  // With no early exit, the compiler vectorises this loop.
+  T any = 0;
+  for (int64_t i = 0; i < count; ++i) any |= static_cast<T>((LoadElement<T>(data, i) & mask) == special);
+  for (int64_t i = 0; any != 0 && i < count; ++i) {
+    if ((LoadElement<T>(data, i) & mask) == special) return i;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+NumberFormat NumberFormat::Of(std::string_view dtype, int width) {
+  for (const auto& [name, format] : kFloats) {
+    if (name == dtype && format.width == width) return format;
+  }
+  return {width, dtype.starts_with("int")};
+}
+
+double NumberFormat::Value(uint64_t bits) const {
+  if (!IsFinite(bits)) return INFINITY;
+  const int unused = 64 - 8 * width;
+  if (!is_float()) {
+    return is_signed ? static_cast<double>(static_cast<int64_t>(bits << unused) >> unused)
+                     : static_cast<double>(bits);
+  }
+  if (bias == 127) return std::bit_cast<float>(static_cast<uint32_t>(bits << (32 - 8 * width)));
+  const uint64_t sign = uint64_t{1} << (8 * width - 1);
+  const uint64_t one = uint64_t{1} << mantissa_bits;
+  const auto exponent = static_cast<int>((bits & ~sign) >> mantissa_bits);
+  const double size = std::ldexp(static_cast<double>((bits & (one - 1)) + (exponent > 0 ? one : 0)),
+                                 std::max(exponent, 1) - bias - mantissa_bits);
+  return (bits & sign) != 0 ? -size : size;
+}
+
+std::optional<int64_t> FindNonFinite(const ConstView& view, std::string_view dtype) {
+  const int parts = dtype == "complex64" && view.width == 8 ? 2 : 1;
+  const NumberFormat format = NumberFormat::Of(parts == 2 ? "float32" : dtype, view.width / parts);
+  if (format.special_mask == 0) return std::nullopt;
+  const std::optional<int64_t> found = WithElementType(format.width, [&]<typename T>(T) {
+    return FindSpecial<T>(view.data, view.elements() * parts, format.special_mask, format.special);
+  });
+  return found ? std::optional(*found / parts) : std::nullopt;
+}
+
+}  // namespace weightsync

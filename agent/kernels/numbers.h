@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "agent/tensor/view.h"
+
+namespace weightsync {
+
+// What an element's bits mean. Transfers never ask; the checks do.
+struct NumberFormat {
+  // `dtype` is as torch calls it. One that is not known counts as unsigned integers.
+  static NumberFormat Of(std::string_view dtype, int width);
+
+  bool is_float() const { return mantissa_bits > 0; }
+  bool IsFinite(uint64_t bits) const { return special_mask == 0 || (bits & special_mask) != special; }
+  // Infinity for any element that is not finite.
+  double Value(uint64_t bits) const;
+
+  int width = 0;
+  bool is_signed = false;
+  int mantissa_bits = 0;
+  int bias = 0;
+  // An element is a NaN or an infinity if these of its bits equal `special`.
+  uint64_t special_mask = 0;
+  uint64_t special = 0;
+};
+
+// The row-major index of the first NaN or infinity in a dense view, if it has one.
+std::optional<int64_t> FindNonFinite(const ConstView& view, std::string_view dtype);
+
+}  // namespace weightsync

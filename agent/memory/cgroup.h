@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+namespace weightsync {
+
+struct CgroupMemory {
+  std::optional<int64_t> limit;
+  // Without the inactive page cache, which the kernel drops before it kills.
+  int64_t used = 0;
+  int64_t oom_kills = 0;
+};
+
+// Reads the memory controller of a cgroup, v1 or v2. It never writes.
+class Cgroup {
+ public:
+  // This process's, with the ancestors that it can see. `root` is the folder that holds /proc and the mounts.
+  static Cgroup Own(const std::filesystem::path& root = "/");
+  explicit Cgroup(std::vector<std::filesystem::path> levels = {}) : levels_(std::move(levels)) {}
+
+  // Of the level with the least room, or the innermost if none has a limit. Nothing if none can be read.
+  std::optional<CgroupMemory> Read() const;
+
+ private:
+  std::vector<std::filesystem::path> levels_;  // Innermost first.
+};
+
+// The anonymous and shared memory that this process has touched.
+int64_t ResidentBytes();
+
+}  // namespace weightsync

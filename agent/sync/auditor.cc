@@ -1,0 +1,277 @@
+#include "agent/sync/auditor.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "agent/checker/findings.h"
+#include "agent/checker/scramble.h"
+
+namespace weightsync {
+namespace {
+
+bool Unsynced(const Subject& subject) { return !subject.synced; }
+
+bool Scrambles(const Subject& subject) { return subject.scramble; }
+
+constexpr char kNothingInScope[] =
+    " has nothing to check: spec.checker.scope is Adapter, and it holds no adapter in place.";
+
+}  // namespace
+
+absl::StatusOr<Inventory> Auditor::List(const Visit& visit, bool adapter_only) {
+  const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(pb::Hook::LIST, visit.wait);
+  if (!ack.ok()) return ack.status();
+  if (ack->moved()) sink_.Forget();
+  return SelectSubjects(ack->inventory(),
+                        {visit.spec, adapter_only, port_.layout->shards.size() - port_.loaded, port_.loaded,
+                         sink_.TrainedShards()});
+}
+
+absl::StatusOr<Auditor::Held> Auditor::Take(const Inventory& inventory, const Visit& visit, bool audits) {
+  absl::StatusOr<std::shared_ptr<const Snapshot>> snapshot =
+      Snapshot::Take(account_, "the snapshot of " + port_.name, inventory, port_.pump, visit.wait);
+  if (!snapshot.ok()) return snapshot.status();
+  // Even one that nobody compares must not last for the whole run.
+  return Held{*std::move(snapshot),
+              Clock::now() + std::max(visit.spec.keep_failed_snapshot, visit.spec.timeout), audits};
+}
+
+absl::Status Auditor::Scramble(const Inventory& inventory, const Visit& visit) {
+  sink_.Forget();
+  return Snapshot::Stream(
+      rescue_.snapshot->Locate(inventory, Scrambles), pb::Batch::DRAIN, port_.pump, visit.wait,
+      [](const Snapshot::Chunk& chunk, std::byte* slot) {
+        Scrambler(chunk.entry.subject.shard()).Write(slot, chunk.data(), chunk.first, chunk.box.elements());
+      });
+}
+
+absl::Status Auditor::Restore(const Snapshot& snapshot, const Visit& visit, bool (*wanted)(const Subject&)) {
+  const absl::StatusOr<Inventory> inventory = List(visit, /*adapter_only=*/false);
+  if (!inventory.ok()) return inventory.status();
+  Snapshot::Places places = snapshot.Locate(*inventory, wanted);
+  std::erase_if(places, [](const auto& place) { return !place.first->subject.scramble; });
+  sink_.Forget();
+  return Snapshot::Write(places, port_.pump, visit.wait);
+}
+
+absl::Status Auditor::Note(const std::string& doubt, const Visit& visit) {
+  pb::Hook hook;
+  hook.set_doubt(doubt);
+  return port_.pump->RunHook(pb::Hook::NOTE, visit.wait, hook).status();
+}
+
+absl::StatusOr<std::vector<Difference>> Auditor::Differences(const Snapshot& snapshot,
+                                                             const Inventory& inventory, const Visit& visit) {
+  // The sync that came before has left its frames' memory in the heap, and a check should leave nothing.
+  malloc_trim(0);
+  return Compare(snapshot, inventory, kernels_, port_.pump, visit.wait);
+}
+
+void Auditor::Record(const std::vector<Difference>& differences) {
+  if (!report_ || differences.empty()) return;
+  report_->clear_mismatches();
+  for (const Difference& difference : differences) {
+    pb::Mismatch& mismatch = *report_->add_mismatches() = difference.mismatch;
+    mismatch.set_rank(rank_);
+  }
+}
+
+void Auditor::Expire() {
+  const Time now = Clock::now();
+  if (now >= rescue_.until) rescue_ = {};
+  if (now < kept_.until) return;
+  kept_ = {};
+  kept_expired_ = true;
+}
+
+// The user's calls
+
+absl::Status Auditor::Run(pb::Call::Kind kind, const Visit& visit) {
+  if (kind == pb::Call::SNAPSHOT || kind == pb::Call::RESET) {
+    const absl::StatusOr<Inventory> inventory = List(visit, visit.spec.audits_adapter_only());
+    if (!inventory.ok()) return inventory.status();
+    if (visit.spec.audits_adapter_only() && inventory->subjects.empty() && inventory->skipped.empty())
+      return SpecError(port_.name, kNothingInScope);
+    return kind == pb::Call::SNAPSHOT ? TakeKept(*inventory, visit) : Reset(*inventory, visit);
+  }
+  const std::shared_ptr<const Snapshot> snapshot =
+      kept_.snapshot == nullptr && kind == pb::Call::RESTORE ? rescue_.snapshot : kept_.snapshot;
+  if (snapshot == nullptr) {
+    return CheckError(port_.name, " has no snapshot",
+                      kept_expired_
+                          ? ": the last was released after spec.checker.keepFailedSnapshot."
+                          : ". Call checker.snapshot() first; a comparison that passes releases it.");
+  }
+  if (kind == pb::Call::COMPARE) return CompareKept(visit);
+  report_ = CoverageReport(*snapshot, {});
+  if (kind == pb::Call::SAVE) return Save(visit);
+  RETURN_IF_ERROR(Restore(*snapshot, visit));
+  kept_ = rescue_ = {};
+  return absl::OkStatus();
+}
+
+absl::Status Auditor::TakeKept(const Inventory& inventory, const Visit& visit) {
+  kept_ = {};  // First, so that the node need not hold two.
+  kept_expired_ = false;
+  absl::StatusOr<Held> held = Take(inventory, visit, /*audits=*/false);
+  if (!held.ok()) return held.status();
+  kept_ = *std::move(held);
+  kept_is_current_ = true;
+  report_ = CoverageReport(*kept_.snapshot, inventory);
+  return absl::OkStatus();
+}
+
+absl::Status Auditor::Reset(const Inventory& inventory, const Visit& visit) {
+  if (rescue_.snapshot == nullptr && kept_.snapshot != nullptr && kept_is_current_) {
+    rescue_ = kept_;
+  } else if (rescue_.snapshot == nullptr) {
+    absl::StatusOr<Held> held = Take(inventory, visit, /*audits=*/false);
+    if (!held.ok()) return held.status();
+    rescue_ = *std::move(held);
+  }
+  report_ = CoverageReport(*rescue_.snapshot, inventory);
+  return Scramble(inventory, visit);
+}
+
+absl::Status Auditor::CompareKept(const Visit& visit) {
+  const std::shared_ptr<const Snapshot> snapshot = kept_.snapshot;
+  const absl::StatusOr<Inventory> inventory = List(visit, visit.spec.audits_adapter_only());
+  if (!inventory.ok()) return inventory.status();
+  const auto differences = Differences(*snapshot, *inventory, visit);
+  if (!differences.ok()) return differences.status();
+  report_ = CoverageReport(*snapshot, *inventory);
+  report_->set_result(differences->empty() ? "passed" : "failed");
+  if (differences->empty()) {
+    kept_ = {};
+    if (!rescue_.audits) rescue_ = {};
+    return absl::OkStatus();
+  }
+  Record(*differences);
+  kept_.until = Clock::now() + visit.spec.keep_failed_snapshot;
+  if (rescue_.snapshot == snapshot) rescue_.until = kept_.until;
+  return CheckError("in ", port_.name, ", ", DescribeDifferences(*differences, "the snapshot"));
+}
+
+absl::Status Auditor::Save(const Visit& visit) {
+  pb::Hook hook;
+  Snapshot::Places places;
+  for (const Snapshot::Entry& entry : kept_.snapshot->entries()) {
+    for (const Shard& shard : entry.subject.names) {
+      *hook.mutable_layout()->add_shards() = shard.ToMessage();
+      places.emplace_back(&entry, places.size());
+    }
+  }
+  RETURN_IF_ERROR(port_.pump->RunHook(pb::Hook::OPEN_FILE, visit.wait, std::move(hook)).status());
+  return Snapshot::Write(places, port_.pump, visit.wait);
+}
+
+// Updates
+
+absl::Status Auditor::BeforeWrite(const Visit& visit) {
+  kept_is_current_ = false;
+  if (needs_healing()) return Heal(visit);
+  // With a snapshot to compare with, what the update leaves scrambled is what the user wants to find.
+  if (rescue_.snapshot == nullptr || (kept_.snapshot != nullptr && !kept_.audits)) return absl::OkStatus();
+  return Restore(*rescue_.snapshot, visit, Unsynced);
+}
+
+absl::Status Auditor::Heal(const Visit& visit) {
+  RETURN_IF_ERROR(Restore(*rescue_.snapshot, visit));
+  RETURN_IF_ERROR(Note("", visit));
+  rescue_ = {};
+  return absl::OkStatus();
+}
+
+absl::Status Auditor::Begin(const pb::Audit& audit, bool fresh, const Visit& visit) {
+  if (std::exchange(audit_, audit)) return absl::OkStatus();
+  own_load_ = fresh && audit.kind() == pb::Audit::STARTUP;
+  if (!report_) report_.emplace();
+  if (rescue_.snapshot != nullptr) {
+    skipped_ = port_.name + " was reset by hand.";
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<Inventory> inventory = List(visit, audit.adapter_only());
+  if (!inventory.ok()) return inventory.status();
+  if (inventory->subjects.empty()) {
+    const bool unplaced = audit.adapter_only() && inventory->skipped.empty();
+    if (!port_.layout->shards.empty())
+      skipped_ = port_.name + (unplaced ? kNothingInScope : " has no tensor that is not skipped.");
+    return absl::OkStatus();
+  }
+
+  if (kept_.audits) kept_ = {};
+  absl::StatusOr<Held> held = Take(*inventory, visit, /*audits=*/true);
+  // A running job goes on without its audit. One that asked for proof before it starts does not start.
+  if (absl::IsResourceExhausted(held.status()) && audit.kind() != pb::Audit::STARTUP) {
+    skipped_ = std::string(held.status().message());
+    return absl::OkStatus();
+  }
+  if (!held.ok()) return held.status();
+  rescue_ = *std::move(held);
+  const auto endangered = std::ranges::find_if(
+      inventory->subjects, [&](const Subject& subject) { return subject.scramble && !subject.synced; });
+  if (endangered != inventory->subjects.end()) {
+    RETURN_IF_ERROR(
+        Note(absl::StrCat("an audit of ", port_.name, " was cut short and its snapshot is lost, so ",
+                          endangered->shard().name, ", which no sync carries, may still be ",
+                          "scrambled. Restart the engine."),
+             visit));
+  }
+  return Scramble(*inventory, visit);
+}
+
+absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
+  const pb::Audit audit = std::exchange(audit_, std::nullopt).value_or(pb::Audit());
+  pb::Finding finding;
+  if (!needs_healing()) {
+    finding.set_kind(skipped_.empty() ? pb::Finding::MATCHED : pb::Finding::SKIPPED);
+    finding.set_message(std::exchange(skipped_, ""));
+    return finding;
+  }
+  const std::shared_ptr<const Snapshot> snapshot = rescue_.snapshot;
+  const absl::StatusOr<Inventory> inventory = List(visit, audit.adapter_only());
+  if (!inventory.ok()) return inventory.status();
+  const auto differences = Differences(*snapshot, *inventory, visit);
+  if (!differences.ok()) return differences.status();
+  // What a first audit of this update found stays in the report.
+  pb::CheckReport earlier = report_.value_or(pb::CheckReport());
+  report_ = CoverageReport(*snapshot, *inventory);
+  report_->mutable_mismatches()->Swap(earlier.mutable_mismatches());
+  Record(*differences);
+
+  bool scrambled = false;
+  bool misplaced = false;
+  for (const auto& [subject, mismatch] : *differences) {
+    scrambled |= mismatch.cause() == pb::Mismatch::SCRAMBLED;
+    // Each side initialises an adapter for itself, so at step 0 only the base must be equal.
+    misplaced |= own_load_ && subject->synced &&
+                 (mismatch.cause() == pb::Mismatch::SWAPPED || mismatch.cause() == pb::Mismatch::TRANSPOSED ||
+                  (audit.untrained() && !subject->trained));
+  }
+  if (!differences->empty()) {
+    finding.set_kind(scrambled || misplaced || audit.last() ? pb::Finding::FAILED : pb::Finding::DIFFERED);
+    finding.set_message(absl::StrCat(
+        "in ", port_.name, ", ",
+        DescribeDifferences(*differences, own_load_ ? "the engine's own load" : "the audit's snapshot")));
+  }
+  if (finding.kind() == pb::Finding::FAILED) {
+    RETURN_IF_ERROR(Restore(*snapshot, visit));
+    if (kept_.snapshot == nullptr) kept_ = {snapshot, Clock::now() + visit.spec.keep_failed_snapshot, true};
+    report_->set_result("failed");
+  }
+  // Once the trainer has moved on, a second audit could no longer tell that the shards are wrong.
+  RETURN_IF_ERROR(Note(
+      misplaced ? "the start-up audit failed, so this Subscriber takes no updates: " + finding.message() : "",
+      visit));
+  rescue_ = {};
+  return finding;
+}
+
+void Auditor::EndUpdate(bool succeeded) {
+  audit_.reset();
+  skipped_.clear();
+  if (succeeded) rescue_ = {};
+}
+
+}  // namespace weightsync

@@ -1,0 +1,103 @@
+"""Which tensor each shard number stands for, and what the agent has been told of them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+from weightsync.views import Resolver, ShardInfo, Source, Views
+from weightsync.window import Merge, Window
+
+
+def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
+    layout = pb.Layout()
+    for info, its_traits in zip(infos, traits, strict=True):
+        layout.shards.add(**info._asdict(), width=getattr(torch, info.dtype).itemsize, traits=its_traits)
+    return layout
+
+
+class Binding:
+    """Holds the rank's tensors only from `look` to `drop`, so that it keeps no memory alive between calls."""
+
+    def __init__(self, source: Source, *, writable: bool, alone: bool, loader: bool = False) -> None:
+        # One rank of several may hold nothing. The agent checks that together they hold everything.
+        self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone)
+        self._loader = loader
+        self._views: Views | None = None
+        self._bound: list[torch.Tensor] | None = None
+        self.loaded: list[torch.Tensor] = []
+        """What the engine's loader is given. These are numbered after the shards."""
+        self.merges: Mapping[int, Merge] = {}
+        """The last publish's. They stay, so that the version can be served."""
+
+        views = self._resolver.resolve()
+        self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
+        self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
+
+    @property
+    def views(self) -> Views:
+        assert self._views is not None
+        return self._views
+
+    @property
+    def looked(self) -> bool:
+        return self._views is not None
+
+    @property
+    def changed(self) -> bool:
+        return (self.views.infos, self.views.traits) != (self._infos, self._traits)
+
+    @property
+    def moved(self) -> bool:
+        return self.views.addresses != self._addresses
+
+    def layout(self) -> pb.Layout:
+        """The one that was last accepted."""
+        return self._message(self._infos, self._traits)
+
+    def present_layout(self) -> pb.Layout:
+        return self._message(self.views.infos, self.views.traits)
+
+    def look(self) -> None:
+        self.drop()
+        self._views = self._resolver.resolve()
+
+    def look_again(self, culprit: str) -> bool:
+        """For after the engine's own code has run inside a call. Returns whether the tensors have moved."""
+        self.look()
+        if self.views.infos != self._infos:
+            self.drop()
+            raise errors.LayoutError(
+                f"{culprit} changed the names, shapes or dtypes of the engine's tensors. Change them before "
+                "calling update."
+            )
+        moved = self.moved
+        self._addresses = self.views.addresses
+        return moved
+
+    def accept_layout(self) -> None:
+        if self.changed:
+            self.merges = {}
+        self._infos, self._traits = self.views.infos, self.views.traits
+
+    def accept(self) -> None:
+        """The agent now knows of what `look` found."""
+        self.accept_layout()
+        self._addresses = self.views.addresses
+
+    def renumber(self, tensors: list[torch.Tensor]) -> None:
+        """Until the next `look` or `drop`, shard numbers stand for these."""
+        self._bound = tensors
+
+    def attach(self, window: Window) -> None:
+        own = [] if self._views is None else self._views.tensors + self.loaded
+        window.bind(own if self._bound is None else self._bound, self.merges)
+
+    def drop(self) -> None:
+        self._views = self._bound = None
+
+    def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
+        layout = to_layout(infos, traits)
+        layout.loader = self._loader
+        return layout

@@ -1,0 +1,72 @@
+"""`subscriber.checker`."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+from weightsync.checker.file import SnapshotFile
+from weightsync.duties import EngineDuties
+from weightsync.member import Member
+from weightsync.report import CheckReport
+
+
+class Checker:
+    """Shows whether a sync, this one or any other, writes all of one rank's weights.
+
+    Take a `snapshot`, `reset`, sync the same weights again, and `compare`. Each rank makes these calls by
+    itself, and no trainer is needed. The engine must not generate between `reset` and the sync.
+    """
+
+    def __init__(self, member: Member, duties: EngineDuties) -> None:
+        self._member = member
+        self._duties = duties
+
+    def snapshot(self) -> CheckReport:
+        """Copies all parameters and buffers to the agent, in place of any earlier snapshot."""
+        return self._call(pb.Call.SNAPSHOT)
+
+    def reset(self) -> CheckReport:
+        """Scrambles them, so that whatever the next sync leaves out will show."""
+        scrambled, self._duties.scrambled = self._duties.scrambled, True
+        try:
+            return self._call(pb.Call.RESET)
+        except (errors.BudgetError, errors.SpecError, errors.LayoutError):  # These come before any write.
+            self._duties.scrambled = scrambled
+            raise
+
+    def compare(self) -> CheckReport:
+        """Releases the snapshot if every bit is back. Otherwise keeps it, and raises `CheckError`."""
+        report = self._call(pb.Call.COMPARE)
+        self._duties.scrambled = False
+        return report
+
+    def restore(self) -> CheckReport:
+        """Writes the snapshot back into the engine, and releases it."""
+        report = self._call(pb.Call.RESTORE)
+        self._duties.scrambled = False
+        return report
+
+    def save(self, path: str | os.PathLike[str]) -> CheckReport:
+        """Writes the snapshot, or that of a failed audit, to a safetensors file."""
+        if not isinstance(path, str | os.PathLike):
+            raise errors.SpecError(f"path must be a path, not {path!r}.")
+        try:
+            if Path(path).is_dir():
+                raise errors.SpecError(f"{path} is a folder. Name a file in it.")
+            file = self._duties.file = SnapshotFile(Path(path))
+        except (OSError, ValueError) as error:
+            raise errors.SpecError(f"cannot write {path}: {getattr(error, 'strerror', error)}.") from None
+        with contextlib.closing(file):
+            try:
+                report = self._call(pb.Call.SAVE)
+            finally:
+                self._duties.file = None
+            file.commit()
+        return report
+
+    def _call(self, kind: pb.Call.Kind) -> CheckReport:
+        report = self._member.call(pb.Call(kind=kind)).audit
+        assert report is not None
+        return report
