@@ -3,6 +3,9 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
+# Many tests mostly wait for a timeout or a control plane, so there is a worker more than there are CPUs.
+WORKERS ?= $(shell echo $$(( $(JOBS) < 4 ? $(JOBS) + 1 : 4 )))
+PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find agent common operator tests -name '*.cc' -o -name '*.h')
 
@@ -28,9 +31,9 @@ test-cpp: binaries sanitized
 # The tests that need no other process of torch run again on the sanitized agent and operator.
 test-python: build sanitized tools
 	$(BIN)/python -m testbed.tools
-	$(BIN)/pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) \
-	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(BIN)/pytest -q -m sanitized
+	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(PYTEST) -m sanitized
 
 bench: build
 	scripts/install-system-packages bench

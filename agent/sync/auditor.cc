@@ -232,8 +232,12 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
   const std::shared_ptr<const Snapshot> snapshot = rescue_.snapshot;
   const absl::StatusOr<Inventory> inventory = List(visit, audit.adapter_only());
   if (!inventory.ok()) return inventory.status();
-  const auto differences = Differences(*snapshot, *inventory, visit);
+  auto differences = Differences(*snapshot, *inventory, visit);
   if (!differences.ok()) return differences.status();
+  // What is synced has just been verified. A counter that has gone from 0 to 1 only looks scrambled.
+  for (auto& [subject, mismatch] : *differences) {
+    if (subject->synced && mismatch.cause() == pb::Mismatch::SCRAMBLED) mismatch.clear_cause();
+  }
   // What a first audit of this update found stays in the report.
   pb::CheckReport earlier = report_.value_or(pb::CheckReport());
   report_ = CoverageReport(*snapshot, *inventory);

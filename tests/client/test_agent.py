@@ -20,6 +20,7 @@ from weightsync.cluster import Agent, agent_binary, configure
 
 pytestmark = pytest.mark.sanitized
 ROOT = Path(__file__).parents[2]
+CGROUP_METRICS = "memory_limit_bytes", "memory_used_bytes", "oom_kills_total"
 
 
 def running(pid):
@@ -121,6 +122,7 @@ def test_the_reference_lists_exactly_the_metrics_and_flags_that_there_are():
         subscriber.update()
         served = set(re.findall(r"^# TYPE (\w+)", scrape(c.agents[0]), re.MULTILINE))
     served.add("weightsync_certificate_expiry_timestamp_seconds")  # test_admission.py reads it.
+    served |= {f"weightsync_cgroup_{name}" for name in CGROUP_METRICS}  # test_memory.py reads them.
     assert served == set(re.findall(r"^\| `(weightsync_\w+)`", reference, re.MULTILINE))
     flags = set(re.findall(r"^  (--[a-z-]+) ", run_agent("--help").stdout, re.MULTILINE)) - {"--version"}
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", reference, re.MULTILINE))

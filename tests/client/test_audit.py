@@ -149,6 +149,13 @@ def test_another_load_fails_at_step_0_and_is_unproven_on_a_resumed_run(step, on_
         assert held(c.agents[0], "checker") == 0
 
 
+def test_a_counter_that_has_moved_on_by_one_is_not_taken_for_the_scramble():
+    with cluster(checker=STARTUP), Publisher({"steps": torch.tensor(1)}) as publisher:
+        subscriber = Subscriber({"steps": torch.tensor(0)})
+        publisher.publish(1)
+        assert subscriber.update().audit.result == "unproven"
+
+
 def test_periodic_audits_count_versions_and_not_calls():
     trainer, engine = Derived(1), Derived(0)
     with cluster(checker={**ALWAYS, "auditEvery": 3, "verifyEvery": 0}), Publisher(trainer) as publisher:

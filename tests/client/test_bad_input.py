@@ -228,7 +228,7 @@ def test_invalid_arguments():
             ({"replica": "\ud800"}, "replica must be text"),
             ({"replica": "r" * 300}, "at most 253 bytes"),
             ({"after_update": "flush"}, "after_update must be a function"),
-            ({"load": print}, "no loader targets"),
+            ({"load": print}, "gives a loader only adapters"),
         ]:
             with pytest.raises(weightsync.SpecError, match=cause):
                 Subscriber(state, **keywords)

@@ -1,5 +1,6 @@
 """Real DTensors and FSDP2 modules: the ranks' shards add up to the whole tensors."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -24,7 +25,8 @@ def group():
 
 
 def resolve(source):
-    return Resolver(source, writable=True).resolve()
+    """Without the modules, which cannot be sent between processes."""
+    return dataclasses.replace(Resolver(source, writable=True).resolve(), found=None)
 
 
 def check(results):

@@ -153,6 +153,10 @@ def test_a_label_without_a_value_still_narrows_the_selector(judges):
     assert stored["trainer"]["selector"] == {"matchLabels": {"role": ""}}
 
 
+def written(default):
+    return str(default).lower() if isinstance(default, bool) else str(default)
+
+
 def test_the_page_lists_the_fields_with_their_defaults_and_choices():
     rows = {row[0]: row[1:] for row in re.findall(r"^\| `([\w.\[\]]+)` \| (.*?) \| (.*?) \|", PAGE, re.M)}
     leaves = {
@@ -163,7 +167,9 @@ def test_the_page_lists_the_fields_with_their_defaults_and_choices():
     assert list(rows) == list(leaves)
     for path, field in leaves.items():
         default, values = rows[path]
-        assert re.findall("`(.*)`", default) == ([str(field["default"])] if "default" in field else []), path
+        assert re.findall("`(.*)`", default) == ([written(field["default"])] if "default" in field else []), (
+            path
+        )
         if "enum" in field:
             assert re.findall("`(.*?)`", values) == field["enum"]
 
@@ -184,7 +190,9 @@ def test_every_field_is_described_and_bounded():
             assert "enum" in part or bounds.get(part.get("type"), "type") in part, path
         # kubectl explain does not show defaults.
         if field.get("default") not in (None, [], {}):
-            assert re.search(f'The default is "?{field["default"]}"?\\.$', field["description"]), path
+            assert re.search(f'The default is "?{written(field["default"])}"?\\.$', field["description"]), (
+                path
+            )
 
 
 @pytest.mark.usefixtures("judges")
