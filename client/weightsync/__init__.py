@@ -1,5 +1,6 @@
 """Fast, verified weight updates from RL trainers to rollout engines."""
 
+from weightsync.adamw.flat import FlatRange, FlatRanges
 from weightsync.checker.marks import skip_check
 from weightsync.cluster import local
 from weightsync.errors import BudgetError, CheckError, Error, LayoutError, SpecError, Timeout, Unavailable
@@ -14,6 +15,8 @@ __all__ = [
     "CheckError",
     "CheckReport",
     "Error",
+    "FlatRange",
+    "FlatRanges",
     "LayoutError",
     "Mismatch",
     "Publisher",

@@ -1,0 +1,149 @@
+"""Says at each publish which shards have marks, and hands those marks out."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from weightsync._proto import window_pb2 as pb
+from weightsync.adamw.checksum import checksum
+from weightsync.adamw.marks import Marks
+from weightsync.adamw.memory import to_host
+from weightsync.adamw.owners import Optimizers, Owned, Owners
+from weightsync.adamw.watch import EDITED, Track, Watch
+from weightsync.errors import Unavailable
+from weightsync.views import Views
+from weightsync.window import WriteMarks
+
+__all__ = ["Detector", "Optimizers"]
+
+
+class _Place(NamedTuple):
+    """Where a shard lies in a parameter. It stays the same when the parameter moves."""
+
+    key: int
+    start: int
+    strides: tuple[int, ...]
+
+
+_Box = tuple[str, tuple[int, ...], tuple[int, ...]]  # a shard's name, offset and extent
+
+
+@dataclass
+class _Base:
+    """One publish, which marks are kept against."""
+
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    tracks: dict[int, Track] = field(default_factory=dict)
+    places: set[tuple[_Box, _Place]] = field(default_factory=set)
+    version: int = 0
+
+
+class Detector:
+    """Does nothing until its first `prepare`, and keeps none of the trainer's memory alive."""
+
+    def __init__(self, optimizer: Optimizers | None) -> None:
+        self._optimizer = optimizer
+        self._base = _Base()
+        self._next: _Base | None = None
+        self._watches: list[Watch] = []
+
+    def prepare(
+        self, views: Views, casts: Sequence[pb.Region], merges: Collection[int], out: pb.Marks
+    ) -> WriteMarks:
+        """`casts` has each dtype in which this rank fills each shard. `merges` are LoRA-merged shards."""
+        self._next = None
+        wanted: dict[int, set[torch.dtype]] = defaultdict(set)
+        for cast in casts:
+            if isinstance(dtype := getattr(torch, cast.dtype, None), torch.dtype):
+                wanted[cast.shard].add(dtype)
+
+        owners = Owners(self._optimizer)
+        reasons: dict[int, str] = {}
+        places: dict[int, tuple[_Box, _Place]] = {}
+        dtypes: dict[Owned, set[torch.dtype]] = defaultdict(set)
+        for shard, (info, view) in enumerate(zip(views.infos, views.tensors, strict=True)):
+            if shard in merges:
+                reasons[shard] = "an adapter is merged into it"
+            elif isinstance(found := owners.find(view), str):
+                reasons[shard] = found
+            elif shard not in wanted:
+                reasons[shard] = "this rank does not send it"
+            else:
+                owned, start = found
+                if owned.rounded:  # Whatever the engine holds is a cast of the model's own rounded values.
+                    wanted[shard] = {view.dtype}
+                dtypes[owned] |= wanted[shard]
+                places[shard] = (info.name, info.offset, info.extent), _Place(owned.key, start, view.stride())
+
+        upcoming = _Base(owners.optimizers, _fresh_tracks(dtypes), set(places.values()))
+        marked = {}
+        for shard, (box, place) in places.items():
+            if reason := self._doubt(box, place, wanted[shard], upcoming.tracks[place.key]):
+                reasons[shard] = reason
+            else:
+                marked[shard] = self._base.tracks[place.key].marks, place
+
+        numbers = {reason: number for number, reason in enumerate(dict.fromkeys(reasons.values()), start=1)}
+        out.since = self._base.version
+        out.reasons[:] = numbers
+        out.unmarked[:] = [
+            0 if shard in marked else numbers[reasons[shard]] for shard in range(len(views.infos))
+        ]
+        self._next = upcoming
+        return functools.partial(_write, marked)
+
+    def published(self, version: int) -> None:
+        """Forgets the marks. If this publish was prepared, new ones are kept from here."""
+        base = self._next
+        # The hooks stay if they can: a publish from another hook must not change the list that torch is in.
+        if base is None or base.optimizers != [watch.optimizer for watch in self._watches]:
+            self.close()
+        if base is not None:
+            base.version, self._base, self._next = version, base, None
+            self._watches = self._watches or [Watch(optimizer) for optimizer in base.optimizers]
+            for watch in self._watches:
+                watch.follow(base.tracks)
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+        self._base, self._next, self._watches = _Base(), None, []
+
+    def _doubt(self, box: _Box, place: _Place, dtypes: set[torch.dtype], now: Track) -> str:
+        """Why a shard's marks may not cover its changes, or nothing."""
+        track = self._base.tracks.get(place.key)
+        if track is None or (box, place) not in self._base.places:
+            return "its steps have not been followed since the last version"
+        if track.lost:
+            return track.lost
+        if (track.checksum, track.dtype, track.marks.count) != (now.checksum, now.dtype, now.marks.count):
+            return EDITED
+        if not dtypes <= track.dtypes:
+            return "its marks were kept for another dtype"
+        return ""
+
+
+def _fresh_tracks(dtypes: Mapping[Owned, set[torch.dtype]]) -> dict[int, Track]:
+    sums = to_host([checksum(owned.values, owned.values.dtype) for owned in dtypes])
+    return {
+        owned.key: Track(Marks(len(owned.values)), frozenset(casts), owned.values.dtype, value)
+        for (owned, casts), value in zip(dtypes.items(), sums, strict=True)
+    }
+
+
+def _write(
+    marked: Mapping[int, tuple[Marks, _Place]],
+    shard: int,
+    offset: tuple[int, ...],
+    extent: tuple[int, ...],
+    out: torch.Tensor,
+) -> None:
+    if shard not in marked:
+        raise Unavailable("the agent asked for marks that this rank does not keep.")
+    marks, place = marked[shard]
+    marks.write(place.start + sum(map(operator.mul, offset, place.strides)), extent, place.strides, out)
