@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -58,6 +59,11 @@ struct Spec {
 
   std::optional<int64_t> memory_limit;
 
+  // A group that the spec no longer has keeps nothing.
+  KeepBase KeepBaseOf(const std::string& group) const {
+    const auto found = std::ranges::find(groups, group, &Group::name);
+    return found == groups.end() ? KeepBase::kNever : found->keep_base;
+  }
   bool audits_adapter_only() const { return lora == Lora::kAdapter && scope != Scope::kAll; }
 };
 

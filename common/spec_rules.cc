@@ -29,15 +29,8 @@ constexpr Rule kRules[] = {
 };
 
 constexpr Rule kUnsupported[] = {
-    {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW; },
-     "spec.transfer.detector: this release has no AdamW detector; use Snapshot"},
     {[](const Spec& s) { return s.transport == Spec::Transport::kNccl; },
      "spec.transfer.transport: this release has no NCCL transport; use Auto or Host"},
-    {[](const Spec& s) {
-       return std::ranges::any_of(s.groups,
-                                  [](const auto& g) { return g.keep_base == Spec::KeepBase::kAlways; });
-     },
-     "spec.rollouts[].keepBase: this release keeps no base on rollout nodes; use Auto or Never"},
 };
 
 absl::Status FirstBroken(absl::Span<const Rule> rules, const Spec& spec) {

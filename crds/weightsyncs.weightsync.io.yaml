@@ -188,7 +188,7 @@ spec:
                         type: string
                         description: >-
                           Whether the group's nodes keep a host copy of the weights. Auto keeps one only when an engine
-                          needs it. This release refuses Always at run time. The default is Auto.
+                          needs it. The default is Auto.
                         enum: [Auto, Always, Never]
                         default: Auto
                 transfer:
@@ -207,7 +207,7 @@ spec:
                       type: string
                       description: >-
                         How changes are found. Snapshot compares with the host copy. AdamW works them out from the
-                        optimizer's state, and this release refuses it at run time. The default is Snapshot.
+                        optimizer's state. The default is Snapshot.
                       enum: [Snapshot, AdamW]
                       default: Snapshot
                     fullEvery:

@@ -163,7 +163,7 @@ absl::StatusOr<std::vector<Difference>> Compare(const Snapshot& snapshot, const 
     mismatch.set_elements(shard.box.elements());
     mismatch.set_cause(pb::Mismatch::GONE);
   }
-  std::ranges::stable_partition(differences, [](const Difference& difference) {
+  std::stable_partition(differences.begin(), differences.end(), [](const Difference& difference) {
     return difference.mismatch.cause() != pb::Mismatch::UNKNOWN;
   });
   return differences;

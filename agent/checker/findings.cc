@@ -30,9 +30,7 @@ std::string Line(const pb::Mismatch& mismatch) {
 pb::CheckReport CoverageReport(const Snapshot& snapshot, const Inventory& inventory) {
   pb::CheckReport report;
   report.set_tensors(std::ssize(snapshot.entries()));
-  for (const Snapshot::Entry& entry : snapshot.entries())
-    report.set_bytes(report.bytes() +
-                     entry.subject.shard().box.elements() * entry.subject.shard().dtype.width);
+  report.set_bytes(snapshot.bytes());
   report.mutable_skipped()->Assign(inventory.skipped.begin(), inventory.skipped.end());
   // A buffer may have been made since the snapshot, as a cache is at its first use.
   for (const Subject& subject : inventory.subjects) {

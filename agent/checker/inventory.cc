@@ -26,6 +26,8 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
   const absl::StatusOr<Layout> layout = ParseLayout(message.layout());
   if (!layout.ok()) return layout.status();
   const Spec& spec = coverage.spec;
+  const bool adapter_only = coverage.purpose == Purpose::kCheckAdapter;
+  const bool offload = coverage.purpose == Purpose::kOffload;
 
   std::map<uint32_t, Subject> views;
   for (uint32_t i = 0; i < layout->shards.size(); ++i) {
@@ -41,15 +43,17 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
     subject.trained |=
         spec.lora == Spec::Lora::kAdapter && (shard.Is(pb::Shard::ADAPTER) || coverage.trained.contains(i));
     // Nothing would bring an excluded tensor back.
-    subject.scramble |= subject.synced || (first && !excluded && !shard.Is(pb::Shard::READ_ONLY));
+    subject.scramble |=
+        subject.synced || (first && (offload || !excluded) && !shard.Is(pb::Shard::READ_ONLY));
   }
 
   Inventory inventory;
   std::set<std::string> skipped;
-  if (!coverage.adapter_only) skipped.insert(message.unreadable().begin(), message.unreadable().end());
+  if (!adapter_only) skipped.insert(message.unreadable().begin(), message.unreadable().end());
   for (auto& [view, subject] : views) {
-    if (coverage.adapter_only && !subject.trained) continue;
-    if (std::ranges::any_of(subject.names, [&](const Shard& shard) { return IsSkipped(shard, spec); })) {
+    if (adapter_only && !subject.trained) continue;
+    if (!offload &&
+        std::ranges::any_of(subject.names, [&](const Shard& shard) { return IsSkipped(shard, spec); })) {
       for (const Shard& shard : subject.names) skipped.insert(shard.name);
     } else {
       inventory.subjects.push_back(std::move(subject));

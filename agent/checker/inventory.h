@@ -26,10 +26,16 @@ struct Inventory {
   std::vector<std::string> skipped;
 };
 
+enum class Purpose {
+  kCheckAll,
+  kCheckAdapter,
+  kOffload,  // Nothing that can be read is skipped, and `scramble` stands for the loss of the memory.
+};
+
 // What the agent knows of the rank whose inventory it reads.
 struct Coverage {
   const Spec& spec;
-  bool adapter_only;
+  Purpose purpose;
   size_t own_shards;
   size_t loaded_shards;
   // The shards that a plan under lora.mode Adapter does not hold frozen.

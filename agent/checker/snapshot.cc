@@ -14,7 +14,7 @@ int64_t AlignedBytes(const Subject& subject) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& account,
+absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& account, Tag tag,
                                                                const std::string& owner,
                                                                const Inventory& inventory,
                                                                const std::shared_ptr<Pump>& pump,
@@ -23,7 +23,7 @@ absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& ac
   for (const Subject& subject : inventory.subjects) bytes += AlignedBytes(subject);
   auto snapshot = std::make_shared<Snapshot>();
   if (bytes == 0) return snapshot;
-  absl::StatusOr<Bytes> arena = MapArena(account, Tag::kChecker, owner, bytes);
+  absl::StatusOr<Bytes> arena = MapArena(account, tag, owner, bytes);
   if (!arena.ok()) return arena.status();
   snapshot->arena_ = *std::move(arena);
 
@@ -62,6 +62,13 @@ absl::Status Snapshot::Stream(const Places& places, pb::Batch::Op op, const std:
 absl::Status Snapshot::Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait) {
   return Stream(places, pb::Batch::DRAIN, pump, wait,
                 [](const Chunk& chunk, std::byte* slot) { std::memcpy(slot, chunk.data(), chunk.bytes()); });
+}
+
+int64_t Snapshot::bytes() const {
+  int64_t sum = 0;
+  for (const Entry& entry : entries_)
+    sum += entry.subject.shard().box.elements() * entry.subject.shard().dtype.width;
+  return sum;
 }
 
 const Snapshot::Entry* Snapshot::Find(const Shard& shard) const {

@@ -37,7 +37,7 @@ class Snapshot {
   using Work = std::function<void(const Chunk& chunk, std::byte* slot)>;
 
   // Fails with a BudgetError before anything is read.
-  static absl::StatusOr<std::shared_ptr<const Snapshot>> Take(const Account& account,
+  static absl::StatusOr<std::shared_ptr<const Snapshot>> Take(const Account& account, Tag tag,
                                                               const std::string& owner,
                                                               const Inventory& inventory,
                                                               const std::shared_ptr<Pump>& pump,
@@ -50,6 +50,7 @@ class Snapshot {
   static absl::Status Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait);
 
   const std::vector<Entry>& entries() const { return entries_; }
+  int64_t bytes() const;
   // Null if it has no shard of that name, box and dtype.
   const Entry* Find(const Shard& shard) const;
   // The subjects that it has a copy of, and that `wanted` accepts.

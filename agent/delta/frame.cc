@@ -45,6 +45,7 @@ absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame) {
       if (count == elements && payload_bytes == piece_bytes) return header;
       break;
     case Encoding::kSparse:
+    case Encoding::kValues:
       if (count <= elements && payload_bytes < piece_bytes) return header;
       break;
     default:

@@ -16,7 +16,13 @@ namespace weightsync {
 enum class Encoding : uint8_t {
   kWhole = 0,   // Every element. It needs no base.
   kSparse = 1,  // Gap-coded positions, with differences from the base.
+  kValues = 2,  // The same positions, with their new values.
 };
+
+// How the changes of a frame that is not whole are applied.
+inline Direction DirectionOf(Encoding encoding) {
+  return encoding == Encoding::kValues ? Direction::kSet : Direction::kForward;
+}
 
 struct FrameLabel {
   uint64_t piece = 0;
@@ -37,7 +43,8 @@ inline constexpr int64_t kMaxPieceBytes = int64_t{64} << 20;
 std::string EncodeWhole(const FrameLabel& label, const ConstView& piece);
 
 // Nothing if the whole frame would be no larger. `elements` is the size of the piece.
-std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes);
+std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
+                                        Encoding encoding = Encoding::kSparse);
 
 // The size of the whole frame of a piece of `piece_bytes`.
 int64_t WholeFrameBytes(int64_t piece_bytes);
@@ -49,8 +56,8 @@ absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame);
 // The elements of a whole frame that passed CheckFrame, in row-major order.
 std::string_view WholePayload(std::string_view frame);
 
-// Decodes a sparse frame that passed CheckFrame. On success `changes` has `header.count` strictly rising
-// positions below `header.elements`, whatever the payload was. Fails with kDataLoss.
+// Decodes a frame that passed CheckFrame and is not whole. On success `changes` has `header.count` strictly
+// rising positions below `header.elements`, whatever the payload was. Fails with kDataLoss.
 absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Changes& changes);
 
 }  // namespace weightsync

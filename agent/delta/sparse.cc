@@ -7,6 +7,7 @@
 #include "agent/delta/frame.h"
 #include "agent/delta/header.h"
 #include "agent/delta/plane.h"
+#include "agent/delta/values.h"
 #include "agent/kernels/elements.h"
 
 namespace weightsync {
@@ -113,14 +114,19 @@ bool DecodeDifferences(Plane small, Plane large, Changes& changes) {
 
 }  // namespace
 
-std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes) {
+std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
+                                        Encoding encoding) {
   // Built in scratch and copied, so that a frame held in a store has no spare capacity.
   Scratch& scratch = ThreadScratch();
   scratch.frame.resize(kHeaderBytes);
   AppendPlane(EncodeGaps(elements, changes, scratch.gaps), scratch.frame);
-  WithElementType(changes.width, [&]<typename T>(T) { AppendDifferences<T>(changes, scratch); });
+  if (encoding == Encoding::kValues) {
+    AppendValues(changes, scratch.small, scratch.frame);
+  } else {
+    WithElementType(changes.width, [&]<typename T>(T) { AppendDifferences<T>(changes, scratch); });
+  }
   if (std::ssize(scratch.frame) >= WholeFrameBytes(elements * changes.width)) return std::nullopt;
-  SealFrame({label, Encoding::kSparse, changes.width, elements, changes.count}, scratch.frame);
+  SealFrame({label, encoding, changes.width, elements, changes.count}, scratch.frame);
   return scratch.frame;
 }
 
@@ -128,15 +134,20 @@ absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Cha
   const auto malformed = [&](const auto&... words) { return MalformedFrame(header, absl::StrCat(words...)); };
   changes.width = header.width;
   changes.count = 0;
-  if (header.encoding != Encoding::kSparse) return malformed("it is not sparse");
+  if (header.encoding == Encoding::kWhole) return malformed("it is not sparse");
 
   Scratch& scratch = ThreadScratch();
   std::string_view rest = frame.substr(kHeaderBytes);
   const auto gaps = TakePlane(rest, MaxGapBytes(header.elements, header.count), scratch.gaps);
   if (!gaps.ok()) return malformed("its plane of gaps ", gaps.status().message());
-  const auto small = TakePlane(rest, header.count, scratch.small);
+  const bool values = header.encoding == Encoding::kValues;
+  if (const absl::Status taken =
+          values ? TakeValues(rest, header.count, scratch.small, changes) : absl::OkStatus();
+      !taken.ok())
+    return malformed("a plane of its values ", taken.message());
+  const auto small = values ? Plane() : TakePlane(rest, header.count, scratch.small);
   if (!small.ok()) return malformed("its plane of small differences ", small.status().message());
-  const auto large = TakePlane(rest, header.count * header.width, scratch.large);
+  const auto large = values ? Plane() : TakePlane(rest, header.count * header.width, scratch.large);
   if (!large.ok()) return malformed("its plane of large differences ", large.status().message());
   if (!rest.empty()) return malformed(rest.size(), " bytes follow its last plane");
 
@@ -144,7 +155,7 @@ absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Cha
     return malformed("its gaps do not name ", header.count, " of ", header.elements, " elements");
   }
   const auto decode = [&]<typename T>(T) { return DecodeDifferences<T>(*small, *large, changes); };
-  if (std::ssize(*small) != header.count || !WithElementType(header.width, decode)) {
+  if (!values && (std::ssize(*small) != header.count || !WithElementType(header.width, decode))) {
     return malformed("it does not hold ", header.count, " differences");
   }
   changes.count = header.count;

@@ -16,11 +16,12 @@ struct Changes {
   int64_t count = 0;
   // Row-major indices into the piece, strictly rising.
   std::vector<uint32_t> positions;
-  // `width` bytes each: new bits minus old bits, as a little-endian integer that wraps.
+  // `width` bytes each: new bits minus old bits, as a little-endian integer that wraps. For
+  // Direction::kSet, the new bits themselves.
   std::vector<std::byte> differences;
 };
 
-enum class Direction { kForward, kBackward };
+enum class Direction { kForward, kBackward, kSet };
 
 // The passes over weight bytes. Every method is thread-safe and runs on the calling thread.
 // A view holds at least one element and fewer than 2^32.
@@ -38,7 +39,7 @@ class Kernels {
   virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
                        Changes& changes) const = 0;
 
-  // Adds the differences to `view`, or takes them away again. The positions lie inside it.
+  // Adds the differences to `view`, takes them away again, or stores them. The positions lie inside it.
   virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
 
   // The views have the same extent and width, and do not overlap.

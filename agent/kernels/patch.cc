@@ -12,7 +12,8 @@ void Patch(const View& view, const Changes& changes, Direction direction) {
   const int64_t count = changes.count;
   const uint32_t* positions = changes.positions.data();
   const std::byte* differences = changes.differences.data();
-  const bool forward = direction == Direction::kForward;
+  const bool forward = direction != Direction::kBackward;
+  const T kept = direction == Direction::kSet ? 0 : ~T{0};
 
   const ConstView layout = view.AsConst();
   RunCursor runs(layout, layout);
@@ -22,7 +23,7 @@ void Patch(const View& view, const Changes& changes, Direction direction) {
     std::byte* run = view.data + runs.first_offset();
     for (; i < count && positions[i] < start + length; ++i) {
       const int64_t at = positions[i] - start;
-      const T value = LoadElement<T>(run, at);
+      const T value = LoadElement<T>(run, at) & kept;
       const T difference = LoadElement<T>(differences, i);
       StoreElement<T>(forward ? value + difference : value - difference, run, at);
     }

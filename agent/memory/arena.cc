@@ -40,4 +40,23 @@ absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
   return Bytes(arena_, arena_.get() + used_ - bytes);
 }
 
+absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,
+                                               const std::vector<int64_t>& sizes) {
+  // An arena lives as long as any of its allocations, so a smaller one strands less when a plan changes.
+  constexpr int64_t kArenaBytes = 64 << 20;
+  int64_t total = 0;
+  for (int64_t size : sizes) total += RoundUp(size, kAlignment);
+  if (total > 0) RETURN_IF_ERROR(account.Acquire(tag, owner, total).status());
+
+  Carver carver(account, tag, owner);
+  std::vector<Bytes> granted;
+  for (int64_t size : sizes) {
+    absl::StatusOr<Bytes> bytes = carver.Allocate(size, std::min(total, kArenaBytes));
+    if (!bytes.ok()) return bytes.status();
+    granted.push_back(*std::move(bytes));
+    total -= RoundUp(size, kAlignment);
+  }
+  return granted;
+}
+
 }  // namespace weightsync

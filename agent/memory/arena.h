@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "agent/memory/ledger.h"
@@ -40,5 +41,9 @@ class Carver {
   int64_t size_ = 0;
   int64_t mapped_ = 0;
 };
+
+// An allocation of each size, or a BudgetError that gives their sum.
+absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,
+                                               const std::vector<int64_t>& sizes);
 
 }  // namespace weightsync

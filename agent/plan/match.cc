@@ -97,7 +97,9 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
   if (const std::set<std::string> unknown = Unknown(trainer, replica); !unknown.empty()) {
     return LayoutError("needs ", Listed({unknown.begin(), unknown.end()}), ", which no trainer rank holds.",
                        Suggestion(*unknown.begin(), lacking),
-                       " Register it on the trainer, or add it to spec.transfer.exclude.");
+                       trainer.lora == Spec::Lora::kMerged && absl::StrContains(*unknown.begin(), "lora_")
+                           ? " Under spec.lora.mode: Merged, the engine must be the plain model."
+                           : " Register it on the trainer, or add it to spec.transfer.exclude.");
   }
   if (!lacking.empty()) {
     return LayoutError("has no place for the trainer's ", Listed(lacking),

@@ -15,6 +15,11 @@ constexpr int64_t kLeastCapacity = 4 << 20;
 
 }  // namespace
 
+Frame WholeFrame(const FrameLabel& label, const ConstView& piece) {
+  const auto bytes = std::make_shared<const std::string>(EncodeWhole(label, piece));
+  return {{label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, *bytes, bytes};
+}
+
 void FrameLog::SetCapacity(int64_t bytes) {
   absl::MutexLock lock(&mutex_);
   capacity_ = std::max(bytes, kLeastCapacity);

@@ -24,6 +24,8 @@ struct Frame {
   std::shared_ptr<const void> owner;  // Keeps `bytes` valid.
 };
 
+Frame WholeFrame(const FrameLabel& label, const ConstView& piece);
+
 // The frames that a node holds. They are looked up by the fingerprints they join, never by order of
 // arrival, so one that comes twice or late does no harm. Thread-safe.
 class FrameLog final : public Evictable {

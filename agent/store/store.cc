@@ -12,9 +12,6 @@
 namespace weightsync {
 namespace {
 
-// An arena lives as long as any of its blocks, so a smaller one strands less when the plan changes.
-constexpr int64_t kArenaBytes = 64 << 20;
-
 bool IsBlock(const Box& box, uint32_t width) {
   if (box.extent.empty() || box.extent.size() > kMaxAxes || width > 8 || !std::has_single_bit(width) ||
       !Box::Whole(Dims(box.extent.size(), kMaxAxisLength)).Contains(box)) {
@@ -52,6 +49,11 @@ const StoredBlock* BlockSet::Find(uint64_t key) const {
   return found == index.end() ? nullptr : &blocks[found->second];
 }
 
+const StoredBlock* BlockSet::Holding(const Piece& piece) const {
+  const StoredBlock* block = Find(piece.block);
+  return block != nullptr && block->box.Contains(piece.box) && piece.box.elements() > 0 ? block : nullptr;
+}
+
 std::shared_ptr<const BlockSet> Store::blocks() const {
   absl::MutexLock lock(&mutex_);
   return blocks_;
@@ -87,9 +89,9 @@ void Store::Release() {
   if (std::exchange(tag_, std::nullopt)) Free(false);
 }
 
-absl::Status Store::StageBase() {
+absl::Status Store::StageBase(Tag tag) {
   base_staged_ = true;
-  return Allocate(true, Tag::kStaging, "the frozen base");
+  return Allocate(true, tag, "the frozen base");
 }
 
 void Store::ReleaseBase() {
@@ -99,27 +101,18 @@ void Store::ReleaseBase() {
 absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) const {
   const std::shared_ptr<const BlockSet> set = blocks();
   std::vector<const StoredBlock*> bare;
-  int64_t total = 0;
+  std::vector<int64_t> sizes;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
     if (block.frozen != frozen || block.copies->current.bytes != nullptr) continue;
     bare.push_back(&block);
-    total += RoundUp(block.bytes(), kAlignment);
+    sizes.push_back(block.bytes());
   }
-  // Asks for all of it first, so that a refusal gives the whole need.
-  if (!bare.empty()) RETURN_IF_ERROR(account_.Acquire(tag, owner, total).status());
-
-  Carver carver(account_, tag, owner);
-  std::vector<Bytes> granted;
-  for (const StoredBlock* block : bare) {
-    absl::StatusOr<Bytes> bytes = carver.Allocate(block->bytes(), std::min(total, kArenaBytes));
-    if (!bytes.ok()) return bytes.status();
-    granted.push_back(*std::move(bytes));
-    total -= RoundUp(block->bytes(), kAlignment);
-  }
+  absl::StatusOr<std::vector<Bytes>> granted = AllocateAll(account_, tag, owner, sizes);
+  if (!granted.ok()) return granted.status();
   for (size_t i = 0; i < bare.size(); ++i) {
     absl::MutexLock lock(&bare[i]->copies->mutex);
-    bare[i]->copies->current = {std::move(granted[i])};
+    bare[i]->copies->current = {std::move((*granted)[i])};
   }
   return absl::OkStatus();
 }

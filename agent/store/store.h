@@ -18,6 +18,9 @@ namespace weightsync {
 // The bytes that a node holds of one block. Readers and the publishing rank meet at `mutex`, so a
 // piece is always read from one version.
 struct BlockCopies {
+  // The version of a copy that engines have filled, piece by piece. Only a fingerprint shows what it holds.
+  static constexpr uint64_t kAdopted = uint64_t{1} << 63;
+
   struct Copy {
     Bytes bytes;
     uint64_t version = 0;  // Zero until it is written. It may be a version that was never committed.
@@ -54,14 +57,16 @@ struct StoredBlock {
 // The blocks of one plan. Immutable, but for their copies.
 struct BlockSet {
   const StoredBlock* Find(uint64_t key) const;
+  // The block that the piece lies in, or null. The piece may come from a peer.
+  const StoredBlock* Holding(const Piece& piece) const;
 
   std::vector<StoredBlock> blocks;
   absl::flat_hash_map<uint64_t, size_t> index;
   int64_t bytes = 0;  // Of those that are not frozen.
 };
 
-// The host copy of the blocks that this node's trainer ranks publish. The methods up to Pin are called
-// from one thread; the rest from any.
+// The host copy of the blocks that this node's trainer ranks publish. The methods from Replan to Pin are
+// called one at a time; the rest from any thread.
 class Store {
  public:
   explicit Store(Account account) : account_(std::move(account)) {}
@@ -75,8 +80,8 @@ class Store {
   absl::Status Reserve(Tag tag);
   void Release();
   std::optional<Tag> tag() const { return tag_; }
-  // The same for the frozen blocks, which are only ever staged.
-  absl::Status StageBase();
+  // The same for the frozen blocks, which keep the tag that they were granted under.
+  absl::Status StageBase(Tag tag);
   void ReleaseBase();
 
   // Notes the versions that rounds are reading, and frees what was kept for any others.

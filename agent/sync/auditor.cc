@@ -20,17 +20,12 @@ constexpr char kNothingInScope[] =
 }  // namespace
 
 absl::StatusOr<Inventory> Auditor::List(const Visit& visit, bool adapter_only) {
-  const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(pb::Hook::LIST, visit.wait);
-  if (!ack.ok()) return ack.status();
-  if (ack->moved()) sink_.Forget();
-  return SelectSubjects(ack->inventory(),
-                        {visit.spec, adapter_only, port_.layout->shards.size() - port_.loaded, port_.loaded,
-                         sink_.TrainedShards()});
+  return ListInventory(port_, sink_, visit, adapter_only ? Purpose::kCheckAdapter : Purpose::kCheckAll);
 }
 
 absl::StatusOr<Auditor::Held> Auditor::Take(const Inventory& inventory, const Visit& visit, bool audits) {
-  absl::StatusOr<std::shared_ptr<const Snapshot>> snapshot =
-      Snapshot::Take(account_, "the snapshot of " + port_.name, inventory, port_.pump, visit.wait);
+  absl::StatusOr<std::shared_ptr<const Snapshot>> snapshot = Snapshot::Take(
+      account_, Tag::kChecker, "the snapshot of " + port_.name, inventory, port_.pump, visit.wait);
   if (!snapshot.ok()) return snapshot.status();
   // Even one that nobody compares must not last for the whole run.
   return Held{*std::move(snapshot),
@@ -55,8 +50,16 @@ absl::Status Auditor::Restore(const Snapshot& snapshot, const Visit& visit, bool
   return Snapshot::Write(places, port_.pump, visit.wait);
 }
 
-absl::Status Auditor::Note(const std::string& doubt, const Visit& visit) {
+absl::Status Auditor::DropRescue(const Visit& visit) {
+  RETURN_IF_ERROR(KeepSpare(port_, {}, visit.wait));
+  rescue_ = {};
+  on_trial_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Auditor::Note(const Visit& visit, bool overwritten, const std::string& doubt) {
   pb::Hook hook;
+  hook.set_overwritten(overwritten);
   hook.set_doubt(doubt);
   return port_.pump->RunHook(pb::Hook::NOTE, visit.wait, hook).status();
 }
@@ -80,6 +83,7 @@ void Auditor::Record(const std::vector<Difference>& differences) {
 void Auditor::Expire() {
   const Time now = Clock::now();
   if (now >= rescue_.until) rescue_ = {};
+  on_trial_ &= now < kept_.until;
   if (now < kept_.until) return;
   kept_ = {};
   kept_expired_ = true;
@@ -87,13 +91,14 @@ void Auditor::Expire() {
 
 // The user's calls
 
-absl::Status Auditor::Run(pb::Call::Kind kind, const Visit& visit) {
+absl::Status Auditor::Run(pb::Call::Kind kind, const Visit& visit,
+                          const std::function<absl::Status()>& withdraw) {
   if (kind == pb::Call::SNAPSHOT || kind == pb::Call::RESET) {
     const absl::StatusOr<Inventory> inventory = List(visit, visit.spec.audits_adapter_only());
     if (!inventory.ok()) return inventory.status();
     if (visit.spec.audits_adapter_only() && inventory->subjects.empty() && inventory->skipped.empty())
       return SpecError(port_.name, kNothingInScope);
-    return kind == pb::Call::SNAPSHOT ? TakeKept(*inventory, visit) : Reset(*inventory, visit);
+    return kind == pb::Call::SNAPSHOT ? TakeKept(*inventory, visit) : Reset(*inventory, visit, withdraw);
   }
   const std::shared_ptr<const Snapshot> snapshot =
       kept_.snapshot == nullptr && kind == pb::Call::RESTORE ? rescue_.snapshot : kept_.snapshot;
@@ -106,12 +111,23 @@ absl::Status Auditor::Run(pb::Call::Kind kind, const Visit& visit) {
   if (kind == pb::Call::COMPARE) return CompareKept(visit);
   report_ = CoverageReport(*snapshot, {});
   if (kind == pb::Call::SAVE) return Save(visit);
+  RETURN_IF_ERROR(withdraw());
   RETURN_IF_ERROR(Restore(*snapshot, visit));
-  kept_ = rescue_ = {};
-  return absl::OkStatus();
+  kept_ = {};
+  return DropRescue(visit);
 }
 
 absl::Status Auditor::TakeKept(const Inventory& inventory, const Visit& visit) {
+  if (rescue_.snapshot != nullptr) {
+    const auto differences = Differences(*rescue_.snapshot, inventory, visit);
+    if (!differences.ok()) return differences.status();
+    for (const auto& [subject, mismatch] : *differences) {
+      if (mismatch.cause() != pb::Mismatch::SCRAMBLED) continue;
+      return SpecError(port_.name, " is still scrambled in ", mismatch.tensor(),
+                       ". Call restore() or update(), and ", "then take the snapshot before the reset.");
+    }
+    RETURN_IF_ERROR(DropRescue(visit));
+  }
   kept_ = {};  // First, so that the node need not hold two.
   kept_expired_ = false;
   absl::StatusOr<Held> held = Take(inventory, visit, /*audits=*/false);
@@ -122,14 +138,17 @@ absl::Status Auditor::TakeKept(const Inventory& inventory, const Visit& visit) {
   return absl::OkStatus();
 }
 
-absl::Status Auditor::Reset(const Inventory& inventory, const Visit& visit) {
-  if (rescue_.snapshot == nullptr && kept_.snapshot != nullptr && kept_is_current_) {
-    rescue_ = kept_;
-  } else if (rescue_.snapshot == nullptr) {
-    absl::StatusOr<Held> held = Take(inventory, visit, /*audits=*/false);
-    if (!held.ok()) return held.status();
-    rescue_ = *std::move(held);
-  }
+absl::Status Auditor::Reset(const Inventory& inventory, const Visit& visit,
+                            const std::function<absl::Status()>& withdraw) {
+  const bool current = kept_.snapshot != nullptr && kept_is_current_;
+  absl::StatusOr<Held> held = rescue_.snapshot != nullptr ? rescue_
+                              : current                   ? kept_
+                                                          : Take(inventory, visit, /*audits=*/false);
+  if (!held.ok()) return held.status();
+  RETURN_IF_ERROR(withdraw());
+  if (rescue_.snapshot == nullptr) RETURN_IF_ERROR(KeepSpare(port_, inventory, visit.wait));
+  rescue_ = *std::move(held);
+  on_trial_ = current;
   report_ = CoverageReport(*rescue_.snapshot, inventory);
   return Scramble(inventory, visit);
 }
@@ -144,9 +163,9 @@ absl::Status Auditor::CompareKept(const Visit& visit) {
   report_->set_result(differences->empty() ? "passed" : "failed");
   if (differences->empty()) {
     kept_ = {};
-    if (!rescue_.audits) rescue_ = {};
-    return absl::OkStatus();
+    return rescue_.audits ? absl::OkStatus() : DropRescue(visit);
   }
+  on_trial_ = false;
   Record(*differences);
   kept_.until = Clock::now() + visit.spec.keep_failed_snapshot;
   if (rescue_.snapshot == snapshot) rescue_.until = kept_.until;
@@ -168,24 +187,33 @@ absl::Status Auditor::Save(const Visit& visit) {
 
 // Updates
 
-absl::Status Auditor::BeforeWrite(const Visit& visit) {
+absl::StatusOr<bool> Auditor::BeforeWrite(bool spare, const Visit& visit) {
   kept_is_current_ = false;
-  if (needs_healing()) return Heal(visit);
-  // With a snapshot to compare with, what the update leaves scrambled is what the user wants to find.
-  if (rescue_.snapshot == nullptr || (kept_.snapshot != nullptr && !kept_.audits)) return absl::OkStatus();
-  return Restore(*rescue_.snapshot, visit, Unsynced);
+  if (needs_healing()) {
+    const bool own_load = rescue_.own_load;
+    RETURN_IF_ERROR(Heal(visit));
+    return own_load;
+  }
+  if (!spare || on_trial_ || std::exchange(mended_, true)) return false;
+  RETURN_IF_ERROR(rescue_.snapshot != nullptr ? Restore(*rescue_.snapshot, visit, Unsynced)
+                                              : port_.pump->RunHook(pb::Hook::RECOVER, visit.wait).status());
+  RETURN_IF_ERROR(KeepSpare(port_, {}, visit.wait));
+  return false;
 }
 
 absl::Status Auditor::Heal(const Visit& visit) {
   RETURN_IF_ERROR(Restore(*rescue_.snapshot, visit));
-  RETURN_IF_ERROR(Note("", visit));
-  rescue_ = {};
-  return absl::OkStatus();
+  if (rescue_.own_load) RETURN_IF_ERROR(Note(visit, /*overwritten=*/false));
+  mended_ = true;
+  return DropRescue(visit);
 }
 
-absl::Status Auditor::Begin(const pb::Audit& audit, bool fresh, const Visit& visit) {
-  if (std::exchange(audit_, audit)) return absl::OkStatus();
-  own_load_ = fresh && audit.kind() == pb::Audit::STARTUP;
+absl::Status Auditor::Begin(const pb::Audit& audit, bool own_load, const Visit& visit) {
+  if (audit_) {  // Its round had stalled, and goes on with a newer version.
+    audit_->set_untrained(audit.untrained());
+    return absl::OkStatus();
+  }
+  audit_ = audit;
   if (!report_) report_.emplace();
   if (rescue_.snapshot != nullptr) {
     skipped_ = port_.name + " was reset by hand.";
@@ -209,15 +237,9 @@ absl::Status Auditor::Begin(const pb::Audit& audit, bool fresh, const Visit& vis
   }
   if (!held.ok()) return held.status();
   rescue_ = *std::move(held);
-  const auto endangered = std::ranges::find_if(
-      inventory->subjects, [&](const Subject& subject) { return subject.scramble && !subject.synced; });
-  if (endangered != inventory->subjects.end()) {
-    RETURN_IF_ERROR(
-        Note(absl::StrCat("an audit of ", port_.name, " was cut short and its snapshot is lost, so ",
-                          endangered->shard().name, ", which no sync carries, may still be ",
-                          "scrambled. Restart the engine."),
-             visit));
-  }
+  rescue_.own_load = own_load;
+  RETURN_IF_ERROR(KeepSpare(port_, *inventory, visit.wait));
+  if (own_load) RETURN_IF_ERROR(Note(visit, /*overwritten=*/true));
   return Scramble(*inventory, visit);
 }
 
@@ -230,6 +252,7 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
     return finding;
   }
   const std::shared_ptr<const Snapshot> snapshot = rescue_.snapshot;
+  const bool own_load = rescue_.own_load;
   const absl::StatusOr<Inventory> inventory = List(visit, audit.adapter_only());
   if (!inventory.ok()) return inventory.status();
   auto differences = Differences(*snapshot, *inventory, visit);
@@ -249,7 +272,7 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
   for (const auto& [subject, mismatch] : *differences) {
     scrambled |= mismatch.cause() == pb::Mismatch::SCRAMBLED;
     // Each side initialises an adapter for itself, so at step 0 only the base must be equal.
-    misplaced |= own_load_ && subject->synced &&
+    misplaced |= own_load && subject->synced &&
                  (mismatch.cause() == pb::Mismatch::SWAPPED || mismatch.cause() == pb::Mismatch::TRANSPOSED ||
                   (audit.untrained() && !subject->trained));
   }
@@ -257,25 +280,34 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
     finding.set_kind(scrambled || misplaced || audit.last() ? pb::Finding::FAILED : pb::Finding::DIFFERED);
     finding.set_message(absl::StrCat(
         "in ", port_.name, ", ",
-        DescribeDifferences(*differences, own_load_ ? "the engine's own load" : "the audit's snapshot")));
+        DescribeDifferences(*differences, own_load ? "the engine's own load" : "the audit's snapshot")));
+  }
+  if (misplaced && differences->front().mismatch.cause() == pb::Mismatch::UNKNOWN) {
+    absl::StrAppend(finding.mutable_message(),
+                    "\nThe trainer published step 0, which says that it has not trained ",
+                    "yet, so both sides should have loaded the same checkpoint.");
   }
   if (finding.kind() == pb::Finding::FAILED) {
-    RETURN_IF_ERROR(Restore(*snapshot, visit));
+    // Once the trainer has moved on, a second audit could no longer tell that the shards are wrong.
+    if (misplaced) {
+      RETURN_IF_ERROR(
+          Note(visit, /*overwritten=*/true,
+               "the start-up audit failed, so this Subscriber takes no updates: " + finding.message()));
+    }
     if (kept_.snapshot == nullptr) kept_ = {snapshot, Clock::now() + visit.spec.keep_failed_snapshot, true};
-    report_->set_result("failed");
+    RETURN_IF_ERROR(Heal(visit));
+  } else {
+    if (own_load && differences->empty()) RETURN_IF_ERROR(Note(visit, /*overwritten=*/false));
+    RETURN_IF_ERROR(DropRescue(visit));
   }
-  // Once the trainer has moved on, a second audit could no longer tell that the shards are wrong.
-  RETURN_IF_ERROR(Note(
-      misplaced ? "the start-up audit failed, so this Subscriber takes no updates: " + finding.message() : "",
-      visit));
-  rescue_ = {};
   return finding;
 }
 
 void Auditor::EndUpdate(bool succeeded) {
   audit_.reset();
   skipped_.clear();
-  if (succeeded) rescue_ = {};
+  mended_ = false;
+  if (succeeded && !std::exchange(on_trial_, false)) rescue_ = {};
 }
 
 }  // namespace weightsync

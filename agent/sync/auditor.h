@@ -1,11 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "agent/checker/comparison.h"
-#include "agent/sync/sink.h"
+#include "agent/sync/visit.h"
 
 namespace weightsync {
 
@@ -13,27 +14,23 @@ namespace weightsync {
 // none outlives the rank. Used from the rank's thread.
 //
 // Nothing is scrambled without a copy to come back to. That copy is the source of last resort for pieces,
-// and the only one for buffers that no sync carries.
+// and the first for buffers that no sync carries.
 class Auditor {
  public:
-  // What a call brings.
-  struct Visit {
-    const Spec& spec;
-    const Wait& wait;
-  };
-
   Auditor(const Account& account, const Port& port, Sink& sink, const Kernels& kernels, uint32_t rank)
       : account_(account), port_(port), sink_(sink), kernels_(kernels), rank_(rank) {}
 
-  // One of the checker's calls. Whatever its result, `report` then describes it.
-  absl::Status Run(pb::Call::Kind kind, const Visit& visit);
+  // One of the checker's calls. `withdraw` is called before the first write. Whatever the result, `report`
+  // then describes it.
+  absl::Status Run(pb::Call::Kind kind, const Visit& visit, const std::function<absl::Status()>& withdraw);
 
   // The steps of an update. Only the first and the last two come without an audit.
 
-  // Between before_update and the first write.
-  absl::Status BeforeWrite(const Visit& visit);
-  // Snapshots and scrambles, unless this audit already has. `fresh` is as in pb::Call.
-  absl::Status Begin(const pb::Audit& audit, bool fresh, const Visit& visit);
+  // Between before_update and the first write, undoes what is left of a scramble. `spare` is as in pb::Call.
+  // Returns whether that gave the engine its own load back.
+  absl::StatusOr<bool> BeforeWrite(bool spare, const Visit& visit);
+  // Snapshots and scrambles, unless this audit already has.
+  absl::Status Begin(const pb::Audit& audit, bool own_load, const Visit& visit);
   bool auditing() const { return audit_.has_value(); }
   // Compares. If that fails, the engine gets its snapshot back.
   absl::StatusOr<pb::Finding> Conclude(const Visit& visit);
@@ -42,7 +39,7 @@ class Auditor {
   absl::Status Heal(const Visit& visit);
   bool needs_healing() const { return rescue_.snapshot != nullptr && rescue_.audits; }
 
-  // Null unless the engine is scrambled.
+  // Null unless the engine may be scrambled.
   const Snapshot* rescue() const { return rescue_.snapshot.get(); }
   // Of the present call, if it has checked anything.
   std::optional<pb::CheckReport>& report() { return report_; }
@@ -56,6 +53,7 @@ class Auditor {
     std::shared_ptr<const Snapshot> snapshot;
     Time until = Time::max();
     bool audits = false;  // An audit took it, and not the user.
+    bool own_load = false;
   };
 
   absl::StatusOr<Inventory> List(const Visit& visit, bool adapter_only);
@@ -63,13 +61,16 @@ class Auditor {
   absl::Status Scramble(const Inventory& inventory, const Visit& visit);
   absl::Status Restore(const Snapshot& snapshot, const Visit& visit,
                        bool (*wanted)(const Subject&) = nullptr);
-  absl::Status Note(const std::string& doubt, const Visit& visit);
+  // Nothing is scrambled any more.
+  absl::Status DropRescue(const Visit& visit);
+  absl::Status Note(const Visit& visit, bool overwritten, const std::string& doubt = "");
   absl::StatusOr<std::vector<Difference>> Differences(const Snapshot& snapshot, const Inventory& inventory,
                                                       const Visit& visit);
   void Record(const std::vector<Difference>& differences);
 
   absl::Status TakeKept(const Inventory& inventory, const Visit& visit);
-  absl::Status Reset(const Inventory& inventory, const Visit& visit);
+  absl::Status Reset(const Inventory& inventory, const Visit& visit,
+                     const std::function<absl::Status()>& withdraw);
   absl::Status CompareKept(const Visit& visit);
   absl::Status Save(const Visit& visit);
 
@@ -83,8 +84,10 @@ class Auditor {
   bool kept_is_current_ = false;  // No update has written since it was taken.
   bool kept_expired_ = false;
   Held rescue_;  // Often the same snapshot.
+  // The next update is the sync that the user is checking. What it leaves scrambled is for compare to find.
+  bool on_trial_ = false;
+  bool mended_ = false;  // This update has written back what no sync carries.
   std::optional<pb::Audit> audit_;
-  bool own_load_ = false;
   std::string skipped_;  // Why this rank sits the audit out.
   std::optional<pb::CheckReport> report_;
 };

@@ -17,6 +17,7 @@ namespace weightsync {
 struct Need {
   std::shared_ptr<Supplier> supplier;
   std::vector<Piece> pieces;
+  std::vector<int> widths;  // Of each piece's elements.
 };
 struct Needs {
   std::map<std::string, Need> by_source;

@@ -136,7 +136,9 @@ void Link::Leave(uint64_t member) {
 
 void Link::SetHolds(uint64_t member, uint64_t version) {
   absl::MutexLock lock(&mutex_);
-  members_.at(member).join.set_holds(version);
+  pb::Join& join = members_.at(member).join;
+  join.set_holds(version);
+  if (version != 0) join.set_offloaded(false);
 }
 
 void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
@@ -165,6 +167,7 @@ std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call, uint
     return entry.exchange;
   }
   if (call.has_layout()) *entry.join.mutable_layout() = call.layout();
+  entry.join.set_offloaded(call.offloaded());
   entry.join.set_publishes(std::max(entry.join.publishes(), call.publishes()));
   pb::Event event;
   event.set_member(member);

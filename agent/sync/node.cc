@@ -36,8 +36,9 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
       source_(holdings_, services.kernels),
       origin_(holdings_, services.kernels),
       inbox_(account_),
-      sink_context_{sync, address, services.kernels, inbox_,
-                    [this](const std::string& peer) { return Dial(peer); }},
+      base_(account_, services.kernels, inbox_, source_),
+      sink_context_{sync,   address, services.kernels,
+                    inbox_, base_,   [this](const std::string& peer) { return Dial(peer); }},
       link_(services.transport, coordinator,
             {[this] {
                pb::NodeHello hello;
@@ -58,6 +59,7 @@ std::shared_ptr<const Spec> Node::spec() const {
 
 void Node::SetSpec(const Spec& spec) {
   services_.ledger.SetLimit(account_.sync, spec.memory_limit);
+  base_.SetTimeout(spec.timeout);
   absl::MutexLock lock(&mutex_);
   spec_ = std::make_shared<Spec>(spec);
 }
@@ -75,13 +77,18 @@ std::shared_ptr<Supplier> Node::Dial(const std::string& address) {
 void Node::OnDirective(const pb::Directive& directive) {
   if (directive.has_open()) {
     services_.versions.Note(account_.sync, directive.open().version());
+    shelf_.DropStopgaps();
     source_.Open(directive.open());
   } else if (directive.has_retain()) {
     services_.versions.Note(account_.sync, directive.retain().committed());
-    if (committed_.exchange(directive.retain().committed()) != directive.retain().committed())
+    if (committed_.exchange(directive.retain().committed()) != directive.retain().committed()) {
       services_.ledger.AgeRefusal(account_.sync);
+      shelf_.DropStopgaps();
+    }
     source_.Retain(directive.retain());
+    base_.Commit(directive.retain().committed());
   } else if (directive.has_release()) {
+    base_.Drop(std::nullopt);
     source_.Release();
   }
 }
@@ -107,7 +114,7 @@ void Node::Observe(pb::SyncState& state) const {
   state.set_host_memory_limit(ledger.Limit(account_.sync));
   state.set_pressure(ledger.Refusal(account_.sync));
   state.set_link_failure(std::string(link_.DownSince(Clock::now() - kLinkGrace).message()));
-  if (source_.needed()) state.set_needed(true);
+  if (source_.needed() || base_.claimed()) state.set_needed(true);
 }
 
 void Node::Collect(Scrape& scrape) const {

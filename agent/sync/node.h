@@ -8,6 +8,7 @@
 
 #include "agent/sync/link.h"
 #include "agent/sync/origin.h"
+#include "agent/sync/shelf.h"
 #include "agent/sync/sink.h"
 #include "agent/sync/source.h"
 #include "agent/sync/stats.h"
@@ -58,6 +59,8 @@ class Node {
   ThreadPool& pool() { return services_.pool; }
   Stats& stats() { return stats_; }
   Source& source() { return source_; }
+  Base& base() { return base_; }
+  Shelf& shelf() { return shelf_; }
   Origin& origin() { return origin_; }
   const SinkContext& sink_context() const { return sink_context_; }
   Link& link() { return link_; }
@@ -80,6 +83,8 @@ class Node {
   Source source_;
   Origin origin_;
   Inbox inbox_;
+  Base base_;
+  Shelf shelf_;
   const SinkContext sink_context_;
   Link link_;  // Last, as its thread uses the rest.
 };

@@ -12,12 +12,6 @@ constexpr int64_t kParcelBytes = 1 << 20;
 constexpr int kParcelPieces = 256;
 constexpr std::chrono::milliseconds kIdleCheck(250);
 
-// The block that holds the piece, which may come from a peer.
-const StoredBlock* BlockOf(const BlockSet& blocks, const Piece& piece) {
-  const StoredBlock* block = blocks.Find(piece.block);
-  return block != nullptr && block->box.Contains(piece.box) && piece.box.elements() > 0 ? block : nullptr;
-}
-
 int64_t SizeOf(const pb::Delivery& delivery) {
   int64_t bytes = 0;
   for (const std::string& frame : delivery.frames()) bytes += std::ssize(frame);
@@ -95,7 +89,7 @@ absl::StatusOr<pb::Description> Origin::Describe(const pb::DescribeRequest& requ
       description.set_fingerprints(i, *known);
       continue;
     }
-    const StoredBlock* block = BlockOf(*blocks, piece);
+    const StoredBlock* block = blocks->Holding(piece);
     if (block == nullptr) return pb::Description();
     unknown[block].emplace_back(std::move(piece), description.mutable_fingerprints()->Mutable(i));
   }
@@ -140,13 +134,13 @@ bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const O
 
 void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
   const Piece& piece = order.piece;
-  if (const auto route =
-          order.held ? holdings_.deltas.Route(piece.id, order.held, order.target) : std::nullopt;
-      route && !route->empty()) {
+  // What is asked for whole may be a repair, which must not replay a delta.
+  if (const auto route = holdings_.deltas.Route(piece.id, order.held, order.target);
+      route && !route->empty() && (order.held || route->size() == 1)) {
     for (const Frame& frame : *route) out.add_frames(frame.bytes.data(), frame.bytes.size());
-    return out.set_delta(true);
+    return out.set_delta(route->front().header.label.base != 0);
   }
-  const StoredBlock* block = BlockOf(blocks, piece);
+  const StoredBlock* block = blocks.Holding(piece);
   if (block == nullptr) return;
   const auto fingerprint = [&](const ConstView& view) {
     return kernels_.Fingerprint(view, piece.box.offset, piece.salt);
@@ -158,20 +152,21 @@ void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& o
     const uint64_t has = fingerprint(stored);
     if (EncodeIfTarget(stored, has, order, out)) return;
 
-    // The store has moved on, to a newer version or an aborted one. Deltas are differences, so they undo.
+    // The store has moved on, to a newer version or an aborted one, and differences undo. Or an engine
+    // that was behind has filled it.
     const auto since = holdings_.deltas.Route(piece.id, order.target, has);
-    if (!since) continue;
+    const auto route = since ? since : holdings_.deltas.Route(piece.id, has, order.target);
+    if (!route) continue;
     std::vector<std::byte> scratch(stored.bytes());
-    const auto undone = View::Dense(scratch.data(), stored.width, stored.extent);
-    kernels_.Copy(undone, stored);
+    const auto patched = View::Dense(scratch.data(), stored.width, stored.extent);
+    kernels_.Copy(patched, stored);
     Changes changes;
-    for (const Frame& frame : *since) {
-      if (frame.header.elements == undone.elements() &&
-          DecodeSparse(frame.header, frame.bytes, changes).ok()) {
-        kernels_.Patch(undone, changes, Direction::kBackward);
-      }
+    for (const Frame& frame : *route) {
+      if (frame.header.elements == patched.elements() &&
+          DecodeSparse(frame.header, frame.bytes, changes).ok())
+        kernels_.Patch(patched, changes, since ? Direction::kBackward : DirectionOf(frame.header.encoding));
     }
-    if (EncodeIfTarget(undone.AsConst(), fingerprint(undone.AsConst()), order, out)) return;
+    if (EncodeIfTarget(patched.AsConst(), fingerprint(patched.AsConst()), order, out)) return;
   }
 }
 
@@ -196,7 +191,7 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Wait& wait, co
         pb::Delivery* out = parcel.add_deliveries();
         Resolve(*blocks, order, *out);
         bytes += SizeOf(*out);
-        const StoredBlock* block = BlockOf(*blocks, order.piece);
+        const StoredBlock* block = blocks->Holding(order.piece);
         if (out->frames_size() > 0 || block == nullptr) continue;
         bytes += order.piece.box.elements() * block->dtype.width;
         borrowing.Read(*block, order.piece.box, [this, order, out](const ConstView& view) {

@@ -52,7 +52,8 @@ Rank::Rank(std::shared_ptr<Node> node, std::shared_ptr<Channel> channel, pb::Joi
       id_(RandomId()),
       port_(std::move(port)),
       sink_(node_->sink_context(), id_, port_),
-      auditor_(node_->account(), port_, sink_, node_->sink_context().kernels, join_.rank()) {}
+      auditor_(node_->account(), port_, sink_, node_->sink_context().kernels, join_.rank()),
+      offloader_(*node_, id_, join_, port_, sink_) {}
 
 Rank::~Rank() {
   node_->link().Leave(id_);
@@ -133,17 +134,26 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
     sink_.DropPlan();
   }
   if (call.moved()) sink_.Forget();
-  if (is_trainer()) node_->origin().AddRank(id_, port_);
+  if (is_trainer() && !call.offloaded()) node_->origin().AddRank(id_, port_);
+  if (is_trainer() && call.offloaded()) node_->origin().RemoveRank(id_);
   SendProgress();  // Before any batch: it tells the client that its call was taken.
   port_.pump->Open();
-  if (auditor_.needs_healing()) call.clear_doubt();
-  exchange_ = node_->link().Call(id_, call, sink_.plan_key());
 
-  if (call.kind() == pb::Call::UPDATE) return Update(call.fresh());
-  if (call.kind() == pb::Call::PUBLISH) return Publish();
-  if (call.kind() == pb::Call::SERVE) return Serve();
-  RETURN_IF_ERROR(NextDirective().status());
-  return call.kind() == pb::Call::WAIT ? pb::Report() : Check(call.kind());
+  const pb::Call::Kind kind = call.kind();
+  // "Nothing has been published" is no answer for an engine whose memory is gone.
+  if (kind == pb::Call::UPDATE && call.offloaded() && call.version() == 0 && !offloader_.HoldOwnLoad())
+    call.set_version(1);
+  // Until it is sure to go ahead, a call of the rank's own is no more to the coordinator than a snapshot.
+  if (!is_trainer() && kind != pb::Call::UPDATE) call.set_kind(pb::Call::SNAPSHOT);
+  exchange_ = node_->link().Call(id_, call, sink_.plan_key());
+  call.set_kind(kind);
+
+  if (kind == pb::Call::UPDATE) return Update(call);
+  if (kind == pb::Call::PUBLISH) return Publish();
+  if (kind == pb::Call::SERVE) return Serve();
+  const absl::StatusOr<pb::Directive> answer = NextDirective();
+  if (!answer.ok()) return answer.status();
+  return kind == pb::Call::WAIT ? pb::Report() : RunAlone(call, answer->outcome());
 }
 
 void Rank::SendProgress() {
@@ -169,164 +179,6 @@ void Rank::SendDone(const pb::Done& done) {
   pb::Event event;
   *event.mutable_done() = done;
   node_->link().Send(id_, *exchange_, std::move(event));
-}
-
-absl::StatusOr<pb::Report> Rank::Publish() {
-  Stopwatch stopwatch;
-  Published published;
-  const char* stage = "wait";
-  while (true) {
-    const absl::StatusOr<pb::Directive> directive = NextDirective();
-    if (!directive.ok()) return directive.status();
-    stopwatch.Lap(stage);
-    if (directive->has_outcome())
-      return PublishReport(directive->outcome(), published, stopwatch, node_->stats());
-    stage = directive->has_fill() ? "commit" : "deliver";
-    if (!directive->has_fill()) continue;
-
-    absl::StatusOr<Published> result = Fill(directive->fill());
-    if (!result.ok()) return result.status();
-    published = *std::move(result);
-    stopwatch.Lap("encode");
-    SendDone(published.done);
-  }
-}
-
-absl::StatusOr<Published> Rank::Fill(const pb::Fill& fill) {
-  const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
-  const uint64_t base_as_of = std::exchange(base_as_of_, 0);
-  pb::Hook hook;
-  hook.set_lora(fill.lora());
-  const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(pb::Hook::PREPARE, wait, hook);
-  if (!ack.ok()) return ack.status();
-  absl::StatusOr<Published> published =
-      node_->source().Publish(id_, port_, fill.version(), ack->base_touched() ? 0 : base_as_of, wait);
-  if (!published.ok()) return published;
-  published->done.set_adapter(ack->adapter());
-  if (fill.lora() == pb::Hook::ADAPTER) base_as_of_ = fill.version();
-  return published;
-}
-
-// It lasts as long as the client's `with` block, and the node's origin does the work.
-absl::StatusOr<pb::Report> Rank::Serve() {
-  stops_.Pop();
-  RETURN_IF_ERROR(exchange_->interrupt.status());
-  return pb::Report();
-}
-
-absl::StatusOr<pb::Report> Rank::Update(bool fresh) {
-  Tally tally;
-  bool paused = false;
-  bool verified = false;
-  std::optional<Time> deadline;
-  sink_.Age();
-  while (true) {
-    const absl::StatusOr<pb::Directive> directive = NextDirective();
-    if (!directive.ok()) return directive.status();
-    tally.stopwatch.Lap("wait");
-    if (directive->has_outcome()) {
-      const pb::Outcome& outcome = directive->outcome();
-      if (outcome.version() != 0) {
-        sink_.Reached(outcome.version());
-        node_->link().SetHolds(id_, outcome.version());
-      }
-      Stand(outcome.version(), outcome.version() != 0);
-      if (auto& check = auditor_.report()) check->set_result(outcome.audit());
-      const char* proof = !verified ? "no" : port_.loaded > 0 ? "loader-input" : "memory";
-      pb::Report report = UpdateReport(outcome, tally, *spec_, proof, node_->stats());
-      report.set_elements(sink_.elements());
-      return report;
-    }
-    // Each audit has a timeout of its own.
-    if (directive->round().has_audit() && !auditor_.auditing()) deadline.reset();
-    const Wait wait{deadline.value_or(Clock::now() + spec_->timeout), exchange_->interrupt};
-    deadline = wait.deadline;
-    if (directive->has_round()) {
-      const pb::Round& round = directive->round();
-      in_round_ = true;
-      verified = round.verify();
-      RETURN_IF_ERROR(RunRound(round, round.write() && !std::exchange(paused, true), fresh, wait, tally));
-    } else {
-      paused = false;
-      RETURN_IF_ERROR(Finish(directive->finish(), wait, tally));
-    }
-  }
-}
-
-absl::Status Rank::RunRound(const pb::Round& round, bool first_write, bool fresh, const Wait& wait,
-                            Tally& tally) {
-  // First of all and on every rank alike, because a hook may be a collective.
-  if (first_write) {
-    Stand(held_, false);
-    node_->link().SetHolds(id_, 0);
-    RETURN_IF_ERROR(RunHook(pb::Hook::BEFORE_UPDATE, wait));
-    tally.stopwatch.Lap("before_update");
-    RETURN_IF_ERROR(auditor_.BeforeWrite({*spec_, wait}));
-  }
-  if (round.has_plan()) RETURN_IF_ERROR(Replan(round, wait));
-  if (round.has_audit()) {
-    scrambled_in_call_ = true;
-    RETURN_IF_ERROR(auditor_.Begin(round.audit(), fresh, {*spec_, wait}));
-    tally.stopwatch.Lap("reset");
-  }
-  absl::StatusOr<pb::Done> done = sink_.Run(round, auditor_.rescue(), wait, tally);
-  if (!done.ok()) return done.status();
-  done->set_repaired(tally.first_repaired);
-  SendDone(*done);
-  return absl::OkStatus();
-}
-
-absl::Status Rank::Replan(const pb::Round& round, const Wait& wait) {
-  if (port_.layout->loader) {
-    const absl::StatusOr<Layout> loaded = ParseLayout(round.plan().loaded());
-    if (!loaded.ok()) return loaded.status();
-    sink_.DropPlan();
-    Layout own = *port_.layout;
-    own.shards.resize(own.shards.size() - port_.loaded);
-    port_.layout = std::make_shared<Layout>(Concatenate(own, *loaded));
-    port_.loaded = loaded->shards.size();
-    pb::Hook hook;
-    *hook.mutable_layout() = round.plan().loaded();
-    RETURN_IF_ERROR(RunHook(pb::Hook::ALLOCATE, wait, std::move(hook)));
-  }
-  return sink_.Replan(round.plan(), round.plan_key());
-}
-
-absl::Status Rank::Finish(const pb::Finish& finish, const Wait& wait, Tally& tally) {
-  pb::Hook hook;
-  hook.set_adapter(finish.adapter());
-  RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait, std::move(hook)));
-  tally.stopwatch.Lap("after_update");
-  pb::Done done;
-  if (auditor_.auditing()) {
-    absl::StatusOr<pb::Finding> finding = auditor_.Conclude({*spec_, wait});
-    if (!finding.ok()) return finding.status();
-    *done.mutable_finding() = *std::move(finding);
-    tally.stopwatch.Lap("compare");
-  }
-  SendDone(done);
-  return absl::OkStatus();
-}
-
-absl::Status Rank::RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook) {
-  const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(kind, wait, std::move(hook));
-  if (!ack.ok()) return ack.status();
-  sink_.Age();
-  if (ack->moved()) sink_.Forget();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<pb::Report> Rank::Check(pb::Call::Kind kind) {
-  if (kind == pb::Call::RESET || kind == pb::Call::RESTORE) Doubt();
-  const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
-  RETURN_IF_ERROR(auditor_.Run(kind, {*spec_, wait}));
-  return pb::Report();
-}
-
-void Rank::Doubt() {
-  sink_.Forget();
-  Stand(0, false);
-  node_->link().SetHolds(id_, 0);
 }
 
 void Rank::Stand(uint64_t version, bool ready) {

@@ -4,6 +4,7 @@
 
 #include "agent/sync/auditor.h"
 #include "agent/sync/node.h"
+#include "agent/sync/offloader.h"
 #include "agent/window/channel.h"
 
 namespace weightsync {
@@ -43,16 +44,25 @@ class Rank {
   // Leaves the client with no copy outstanding and, if it can, the engine not scrambled.
   absl::Status Settle(bool timed_out);
 
+  // rank_trainer.cc
   absl::StatusOr<pb::Report> Publish();
   absl::StatusOr<Published> Fill(const pb::Fill& fill);
   absl::StatusOr<pb::Report> Serve();
 
-  absl::StatusOr<pb::Report> Update(bool fresh);
-  absl::Status RunRound(const pb::Round& round, bool first_write, bool fresh, const Wait& wait, Tally& tally);
+  // rank_engine.cc
+  struct Updating;
+  absl::StatusOr<pb::Report> Update(const pb::Call& call);
+  absl::Status RunRound(const pb::Round& round, Updating& update, const Wait& wait);
+  absl::Status Pause(Updating& update, const Wait& wait);
   absl::Status Replan(const pb::Round& round, const Wait& wait);
-  absl::Status Finish(const pb::Finish& finish, const Wait& wait, Tally& tally);
+  absl::Status BeginAudit(const pb::Round& round, Updating& update, const Wait& wait);
+  absl::Status Finish(Updating& update, const Wait& wait);
+  absl::StatusOr<pb::Report> Conclude(const pb::Outcome& outcome, Updating& update);
   absl::Status RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook = {});
-  absl::StatusOr<pb::Report> Check(pb::Call::Kind kind);
+  // The checker's calls, and offload. `newest` is the coordinator's answer.
+  absl::StatusOr<pb::Report> RunAlone(const pb::Call& call, const pb::Outcome& newest);
+  // Tells the coordinator that the memory is about to be scrambled, overwritten or given up.
+  absl::Status Withdraw(pb::Call::Kind kind, uint64_t secured);
   // The engine's memory is no longer a version.
   void Doubt();
 
@@ -68,9 +78,11 @@ class Rank {
   Port port_;
   Sink sink_;
   Auditor auditor_;
+  Offloader offloader_;
   Queue<bool> stops_;
   uint64_t held_ = 0;
-  uint64_t base_as_of_ = 0;  // The last version that it filled under lora.mode Adapter.
+  bool has_adapter_ = false;  // The last round came with an adapter's configuration.
+  uint64_t base_as_of_ = 0;   // The last version that it filled under lora.mode Adapter.
 
   // Of the present call.
   std::shared_ptr<const Spec> spec_;

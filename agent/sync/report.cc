@@ -1,5 +1,6 @@
 #include "agent/sync/report.h"
 
+#include "absl/strings/ascii.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -25,6 +26,12 @@ void CountFallback(Stats& stats, const char* reason) {
 
 }  // namespace
 
+std::string RescueNote(const Tally& tally) {
+  if (tally.rescued_pieces == 0) return "";
+  return absl::StrCat("No node held ", Counted(tally.rescued_pieces, "piece"),
+                      ", which came from the engine's own copy and had the trainer's fingerprints.");
+}
+
 pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
                          Stats& stats) {
   pb::Report report = Begin(outcome, stopwatch, published.done.wire_bytes());
@@ -32,6 +39,7 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
   report.set_elements(published.elements);
   if (outcome.delta() && published.done.undiffed() == 0) report.set_changed(published.changed);
   Explain(report, outcome.reason());
+  if (!published.done.unmarked().empty()) CountFallback(stats, "unmarked");
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
   if (!published.refusal.empty() || !published.done.unkept().empty() || !published.done.base_unkept().empty())
     CountFallback(stats, "budget");
@@ -44,7 +52,8 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   report.set_mode(tally.whole_bytes > tally.delta_bytes ? "full" : tally.delta_bytes > 0 ? "delta" : "none");
   report.set_verified(verified);
   if (outcome.version() == 0) Explain(report, "no version has been published.");
-  if (tally.whole_pieces > 0 && !outcome.delta()) {
+  if (tally.whole_pieces > 0 &&
+      (!outcome.delta() || (spec.detector == Spec::Detector::kAdamW && !outcome.reason().empty()))) {
     Explain(report, outcome.reason());
   } else if (tally.whole_pieces > 0 && spec.mode == Spec::Mode::kDelta) {
     Explain(report, Counted(tally.whole_pieces, "piece") +
@@ -58,16 +67,17 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
     CountFallback(stats, "repair");
     stats.Count(metric::kRepairs, {}, static_cast<double>(tally.repaired));
   }
+  if (tally.woken_pieces > 0)
+    Explain(report, Counted(tally.woken_pieces, "piece") + " came whole after the offload.");
+  if (!tally.base_refusal.empty()) {
+    Explain(report, "The node keeps no base: " + tally.base_refusal);
+    CountFallback(stats, "budget");
+  }
   if (tally.reset_pieces > 0) {
     Explain(report, Counted(tally.reset_pieces, "piece") + " came whole after the checker's reset.");
   }
-  if (tally.rescued_pieces > 0) {
-    Explain(report,
-            absl::StrCat("No node held ", tally.rescued_pieces, " of them, which came from the engine's ",
-                         "own copy and had the trainer's fingerprints."));
-    CountFallback(stats, "no_source");
-  }
-  Explain(report, outcome.audit_message());
+  if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
+  Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());
   return report;
 }
 
@@ -86,8 +96,9 @@ void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
 }
 
 void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, Stats& stats) {
-  if (call.kind() != pb::Call::PUBLISH && call.kind() != pb::Call::UPDATE) return;
-  const char* name = call.kind() == pb::Call::PUBLISH ? "publish" : "update";
+  if (call.kind() != pb::Call::PUBLISH && call.kind() != pb::Call::UPDATE && call.kind() != pb::Call::OFFLOAD)
+    return;
+  const std::string name = absl::AsciiStrToLower(pb::Call::Kind_Name(call.kind()));
   stats.Count(metric::kCalls, {{"call", name}, {"result", report.ok() ? report->mode() : "failed"}});
   if (!report.ok()) return;
   for (const auto& [stage, seconds] : report->seconds()) {

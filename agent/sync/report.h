@@ -9,6 +9,9 @@ namespace weightsync {
 
 // What a call's caller is told. A fallback gets its reason here, and is counted here.
 
+// Empty if no piece came from a reset engine's own copy.
+std::string RescueNote(const Tally& tally);
+
 pb::Report PublishReport(const pb::Outcome& outcome, const Published& published, const Stopwatch& stopwatch,
                          Stats& stats);
 

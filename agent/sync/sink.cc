@@ -20,6 +20,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   peers_.clear();
   entries_.clear();
   twins_.clear();
+  base_ = nullptr;
   described_ = 0;
   for (const std::string& address : plan.sources()) peers_.push_back({address, context_.dial(address)});
   for (const auto& [messages, entries] :
@@ -30,7 +31,8 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
       if (!region.ok()) return region.status();
       if (message.source() >= peers_.size())
         return Unavailable("the plan for ", port_.name, " lacks a source.");
-      entries->push_back({std::move(piece), *std::move(region), message.source(), message.frozen()});
+      entries->push_back({std::move(piece), *std::move(region), message.source(), message.frozen(),
+                          peers_[message.source()].address == context_.node});
     }
   }
   verifier_.Reset(entries_.size());
@@ -38,10 +40,11 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   auto needs = std::make_shared<Needs>();
   for (const Entry& entry : entries_) {
     const Peer& peer = peers_[entry.source];
-    if (peer.address == context_.node) continue;
+    if (entry.local) continue;
     Need& need = needs->by_source[peer.address];
     need.supplier = peer.supplier;
     need.pieces.push_back(entry.piece);
+    need.widths.push_back(entry.region.dtype.width);
     needs->bytes += WholeFrameBytes(entry.region.bytes());
   }
   needs_ = std::move(needs);
@@ -61,6 +64,22 @@ absl::flat_hash_set<uint32_t> Sink::TrainedShards() const {
     if (plan_key_ != 0 && !entry.frozen) shards.insert(entry.region.shard);
   }
   return shards;
+}
+
+StoredPiece* Sink::Stored(const Entry& entry) const {
+  if (base_ == nullptr || entry.local) return nullptr;
+  const auto found = base_->find(entry.piece.id);
+  return found == base_->end() ? nullptr : found->second.get();
+}
+
+absl::StatusOr<bool> Sink::LacksBase(const pb::Round& round, const Wait& wait, Tally& tally) {
+  Job job{round, nullptr, wait, tally};
+  RETURN_IF_ERROR(Describe(job));
+  RETURN_IF_ERROR(Survey(job, /*all=*/true));
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (entries_[i].frozen && verifier_.held(i) != entries_[i].target) return true;
+  }
+  return false;
 }
 
 std::string Sink::NameOf(const Entry& entry) const {
@@ -123,19 +142,17 @@ absl::Status Sink::Describe(Job& job) {
   for (size_t source = 0; source < peers_.size(); ++source) {
     const std::vector<Entry*>& entries = by_source[source];
     if (entries.empty()) continue;
-    pb::DescribeRequest request;
-    request.set_sync(context_.sync);
-    request.set_version(job.round.version());
-    for (const Entry* entry : entries) *request.add_pieces() = entry->piece.ToMessage();
-    const absl::StatusOr<pb::Description> description = peers_[source].supplier->Describe(request, job.wait);
-    if (!description.ok()) return description.status();
-    if (description->fingerprints_size() != request.pieces_size()) {
+    std::vector<const Piece*> pieces;
+    pieces.reserve(entries.size());
+    for (const Entry* entry : entries) pieces.push_back(&entry->piece);
+    const auto targets = peers_[source].Describe(context_.sync, job.round.version(), pieces, job.wait);
+    if (!targets.ok()) return targets.status();
+    if (targets->empty()) {
       job.done.set_missing(
           absl::StrCat("it in the layout of ", port_.name, " (a new dtype needs a new publish)"));
       return absl::OkStatus();
     }
-    for (size_t i = 0; i < entries.size(); ++i)
-      entries[i]->target = description->fingerprints(static_cast<int>(i));
+    for (size_t i = 0; i < entries.size(); ++i) entries[i]->target = (*targets)[i];
   }
   described_ = job.round.version();
   return absl::OkStatus();
@@ -173,17 +190,31 @@ absl::Status Sink::Survey(Job& job, bool all) {
   return pass.Finish();
 }
 
+std::optional<std::vector<Frame>> Sink::FindNearby(Job& job, Pass& pass, const Entry& entry,
+                                                   std::optional<uint64_t> held) {
+  const auto flush = [&] { pass.Flush().IgnoreError(); };
+  auto frames = context_.inbox.Take(peers_[entry.source].address, job.round.version(), entry.piece.id, held,
+                                    entry.target, job.wait, flush);
+  // A repair must not replay the delta that it may be repairing.
+  if (frames && (held || frames->size() == 1) &&
+      CheckRoute(*frames, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
+    return frames;
+  }
+  const StoredPiece* stored = Stored(entry);
+  if (stored == nullptr) return std::nullopt;
+  if (job.base_hold == nullptr) job.base_hold = context_.base.Hold(job.round.version(), job.wait);
+  const std::optional<Frame> whole = stored->Read(entry.target);
+  return whole ? std::optional(std::vector{*whole}) : std::nullopt;
+}
+
 absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, bool whole) {
   Pass pass(port_.pump, job.wait);
-  const std::function<void()> flush = [&] { pass.Flush().IgnoreError(); };
   std::vector<std::vector<size_t>> unstaged(peers_.size());
   absl::flat_hash_set<uint64_t> counted;
   for (size_t index : pieces) {
     const Entry& entry = entries_[index];
-    const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
-    const auto frames = context_.inbox.Take(peers_[entry.source].address, job.round.version(), entry.piece.id,
-                                            held, entry.target, job.wait, flush);
-    if (!frames || !CheckRoute(*frames, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
+    const auto frames = FindNearby(job, pass, entry, whole ? std::nullopt : verifier_.held(index));
+    if (!frames) {
       unstaged[entry.source].push_back(index);
       continue;
     }
@@ -203,53 +234,29 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
   // A tied tensor is one piece in two places, and is fetched once.
   using Key = std::pair<uint64_t, std::optional<uint64_t>>;
   absl::flat_hash_map<Key, size_t> numbers;
-  std::vector<std::pair<std::optional<uint64_t>, std::vector<size_t>>> wants;
-  pb::FetchRequest request;
-  request.set_sync(context_.sync);
+  std::vector<Peer::Want> wants;
+  std::vector<std::vector<size_t>> places;
   for (size_t index : pieces) {
     const Entry& entry = entries_[index];
     const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
     const auto [number, added] = numbers.try_emplace({entry.piece.id, held}, wants.size());
     if (added) {
-      wants.emplace_back().first = held;
-      pb::Want& want = *request.add_wants();
-      *want.mutable_piece() = entry.piece.ToMessage();
-      if (held) want.set_held(*held);
-      want.set_target(entry.target);
+      wants.push_back({&entry.piece, entry.region.dtype.width, held, entry.target});
+      places.emplace_back();
     }
-    wants[number->second].second.push_back(index);
+    places[number->second].push_back(index);
   }
-
-  size_t next = 0;
-  RETURN_IF_ERROR(peer.supplier->Fetch(request, job.wait, [&](pb::Parcel&& received) {
-    const auto parcel = std::make_shared<const pb::Parcel>(std::move(received));
-    for (const pb::Delivery& delivery : parcel->deliveries()) {
-      if (next == wants.size())
-        return Unavailable("the agent at ", peer.address, " sent more than it was asked for.");
-      const auto& [held, places] = wants[next++];
-      const Entry& entry = entries_[places.front()];
-      if (delivery.frames_size() == 0) {
-        for (size_t index : places) RETURN_IF_ERROR(Rescue(job, pass, index));
-        continue;
-      }
-      std::vector<Frame> frames;
-      absl::Status status;
-      for (const std::string& bytes : delivery.frames()) {
-        const absl::StatusOr<FrameHeader> header = CheckFrame(bytes);
-        status.Update(header.status());
-        if (header.ok()) frames.push_back({*header, bytes, parcel});
-      }
-      status.Update(CheckRoute(frames, entry.piece, entry.region.dtype.width, held, entry.target));
-      if (!status.ok())
-        return Prefixed(absl::StrCat(NameOf(entry), " from the agent at ", peer.address), status);
-      job.tally.wire_bytes += SizeOf(frames);
-      for (size_t index : places) RETURN_IF_ERROR(Write(job, pass, index, frames));
-    }
-    return absl::OkStatus();
-  }));
-  return next == wants.size()
-             ? absl::OkStatus()
-             : Unavailable("the agent at ", peer.address, " sent less than it was asked for.");
+  return peer.Fetch(
+      context_.sync, wants, job.wait, [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
+        if (!route.ok())
+          return Prefixed(
+              absl::StrCat(NameOf(entries_[places[want].front()]), " from the agent at ", peer.address),
+              route.status());
+        job.tally.wire_bytes += SizeOf(*route);
+        for (size_t index : places[want])
+          RETURN_IF_ERROR(route->empty() ? Rescue(job, pass, index) : Write(job, pass, index, *route));
+        return absl::OkStatus();
+      });
 }
 
 absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
@@ -259,14 +266,13 @@ absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
       job.rescue == nullptr ? std::nullopt
                             : job.rescue->ViewOf(port_.layout->shards[entry.region.shard], piece.box);
   if (!copy || context_.kernels.Fingerprint(*copy, piece.box.offset, piece.salt) != entry.target) {
-    if (job.done.missing().empty()) job.done.set_missing(NameOf(entry));
+    if (job.done.missing().empty())
+      job.done.set_missing(NameOf(entry) +
+                           (entry.frozen ? ", in which the engine's frozen base is not the trainer's" : ""));
     return absl::OkStatus();
   }
-  const auto bytes = std::make_shared<const std::string>(EncodeWhole({piece.id, 0, entry.target}, *copy));
-  const absl::StatusOr<FrameHeader> header = CheckFrame(*bytes);
-  if (!header.ok()) return header.status();
   ++job.tally.rescued_pieces;
-  return Write(job, pass, index, {{*header, *bytes, bytes}});
+  return Write(job, pass, index, {WholeFrame({piece.id, 0, entry.target}, *copy)});
 }
 
 absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames) {
@@ -278,7 +284,10 @@ absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<F
     const FrameHeader& first = frames.front().header;
     const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
     (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
-    if (!delta && !repair) ++(job.rescue != nullptr ? job.tally.reset_pieces : job.tally.whole_pieces);
+    if (!delta && !repair)
+      ++(job.rescue != nullptr ? job.tally.reset_pieces
+         : job.tally.waking    ? job.tally.woken_pieces
+                               : job.tally.whole_pieces);
     if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
   }
   // Read back straight after the write, while the piece is still in the engine's cache.

@@ -7,6 +7,8 @@
 
 #include "agent/checker/snapshot.h"
 #include "agent/checker/verifier.h"
+#include "agent/sync/base.h"
+#include "agent/sync/fetch.h"
 #include "agent/sync/inbox.h"
 #include "agent/sync/port.h"
 #include "agent/sync/stopwatch.h"
@@ -19,12 +21,15 @@ struct Tally {
   // The sizes of the pieces that were written, by how they came.
   int64_t delta_bytes = 0;
   int64_t whole_bytes = 0;
-  int64_t whole_pieces = 0;    // Repairs and resets aside.
+  int64_t whole_pieces = 0;    // Repairs, resets and offloads aside.
   int64_t reset_pieces = 0;    // Written because the checker had scrambled them.
   int64_t rescued_pieces = 0;  // Those of them that no node had.
   int64_t repaired = 0;
   std::string first_repaired;
-  bool resent = false;  // spec.transfer.fullEvery has been carried out.
+  int64_t woken_pieces = 0;  // Written after an offload.
+  bool waking = false;
+  std::string base_refusal;  // Why the node keeps no base, although it should.
+  bool resent = false;       // spec.transfer.fullEvery has been carried out.
   Stopwatch stopwatch;
 };
 
@@ -33,6 +38,7 @@ struct SinkContext {
   std::string node;
   const Kernels& kernels;
   Inbox& inbox;
+  Base& base;
   std::function<std::shared_ptr<Supplier>(const std::string& address)> dial;
 };
 
@@ -41,9 +47,19 @@ struct SinkContext {
 // Used from the rank's thread.
 class Sink {
  public:
+  struct Entry {
+    Piece piece;
+    Region region;
+    uint32_t source;
+    bool frozen;
+    bool local;  // Its source is this node.
+    uint64_t target = 0;
+    bool damaged = false;  // It failed verification, and has not been written since.
+  };
+
   Sink(const SinkContext& context, uint64_t member, const Port& port)
       : context_(context), member_(member), port_(port), verifier_(context.kernels) {}
-  ~Sink() { context_.inbox.Unfollow(member_); }
+  ~Sink() { Unfollow(); }
 
   // Zero if it has no plan.
   uint64_t plan_key() const { return plan_key_; }
@@ -54,29 +70,30 @@ class Sink {
   void Age() { verifier_.Age(); }
   // The round on `version` has succeeded on every rank.
   void Reached(uint64_t version) { context_.inbox.Follow(member_, needs_, version); }
+  void Unfollow() { context_.inbox.Unfollow(member_); }
+  // The node's copies of the pieces that come from other nodes, or null.
+  void SetBase(std::shared_ptr<const PieceSet> base) { base_ = std::move(base); }
 
   absl::Status Replan(const pb::SinkPlan& plan, uint64_t key);
   // `rescue` is what the engine held before the checker scrambled it, or null.
   absl::StatusOr<pb::Done> Run(const pb::Round& round, const Snapshot* rescue, const Wait& wait,
                                Tally& tally);
 
+  // Whether the engine holds something else than the frozen base of the round's version.
+  absl::StatusOr<bool> LacksBase(const pb::Round& round, const Wait& wait, Tally& tally);
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  // The version that their targets are of.
+  uint64_t described() const { return plan_key_ != 0 ? described_ : 0; }
+  const std::shared_ptr<const Needs>& needs() const { return needs_; }
+  // Null if the base does not have it.
+  StoredPiece* Stored(const Entry& entry) const;
+  std::string NameOf(const Entry& entry) const;
   int64_t elements() const;
   // The shards that the plan writes and does not hold frozen.
   absl::flat_hash_set<uint32_t> TrainedShards() const;
 
  private:
-  struct Entry {
-    Piece piece;
-    Region region;
-    uint32_t source;
-    bool frozen;
-    uint64_t target = 0;
-    bool damaged = false;  // It failed verification, and has not been written since.
-  };
-  struct Peer {
-    std::string address;
-    std::shared_ptr<Supplier> supplier;
-  };
   // The arguments of one Run.
   struct Job {
     const pb::Round& round;
@@ -84,6 +101,7 @@ class Sink {
     const Wait& wait;
     Tally& tally;
     pb::Done done;
+    std::shared_ptr<const void> base_hold;
   };
 
   absl::Status Describe(Job& job);
@@ -91,13 +109,15 @@ class Sink {
   absl::Status Survey(Job& job, bool all);
   // Brings the given pieces to their targets.
   absl::Status Apply(Job& job, const std::vector<size_t>& pieces, bool whole);
+  // The frames for a piece that this node already has.
+  std::optional<std::vector<Frame>> FindNearby(Job& job, Pass& pass, const Entry& entry,
+                                               std::optional<uint64_t> held);
   // For a piece that no node has. The rescue copy is trusted only if it has the trainer's fingerprint.
   absl::Status Rescue(Job& job, Pass& pass, size_t index);
   absl::Status Fetch(Job& job, Pass& pass, const Peer& peer, const std::vector<size_t>& pieces, bool whole);
   absl::Status Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames);
   // Marks the pieces that were read back and are not their targets.
   absl::StatusOr<std::vector<size_t>> FindDamage(const Job& job);
-  std::string NameOf(const Entry& entry) const;
 
   const SinkContext& context_;
   const uint64_t member_;
@@ -108,7 +128,8 @@ class Sink {
   std::vector<Entry> entries_;
   std::vector<Entry> twins_;
   std::shared_ptr<const Needs> needs_ = std::make_shared<Needs>();
-  uint64_t described_ = 0;  // The version that the targets are of.
+  std::shared_ptr<const PieceSet> base_;
+  uint64_t described_ = 0;
 };
 
 }  // namespace weightsync

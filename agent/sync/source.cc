@@ -1,13 +1,28 @@
 #include "agent/sync/source.h"
 
+#include <set>
+
 #include "agent/delta/frame.h"
+#include "agent/kernels/marks.h"
 #include "agent/kernels/numbers.h"
+#include "common/protocol.h"
+#include "common/text.h"
 
 namespace weightsync {
 namespace {
 
-// A lagging replica's deltas may take this fraction of the store's size.
-constexpr int64_t kDeltaShare = 4;
+// Which tensors went whole under the AdamW detector, and why the first did.
+std::string UnmarkedReason(const std::set<uint32_t>& shards, const pb::Marks& marks, const Port& port) {
+  if (shards.empty()) return "";
+  const auto shard = static_cast<int>(*shards.begin());
+  const uint32_t code = shard < marks.unmarked_size() ? marks.unmarked(shard) : 0;
+  const std::string why = code > 0 && code <= static_cast<uint32_t>(marks.reasons_size())
+                              ? Clipped(marks.reasons(static_cast<int>(code - 1)), kMaxTensorName)
+                              : "no marks lead to it from the last version";
+  return absl::StrCat(port.layout->shards[shard].name,
+                      shards.size() > 1 ? " and " + Counted(std::ssize(shards) - 1, "more shard") : "",
+                      " went whole: ", why, ".");
+}
 
 absl::Status CheckFinite(const StoredBlock& block, const std::byte* slot, const Port& port) {
   const std::optional<int64_t> found = FindNonFinite(block.ViewOf(slot, block.box), block.dtype.name);
@@ -26,62 +41,21 @@ struct Source::Totals {
   std::atomic<bool> base_changed = false;
   absl::Mutex mutex;
   absl::Status refusal ABSL_GUARDED_BY(mutex);
+  absl::Status unkept ABSL_GUARDED_BY(mutex);  // The node has some piece in no form at all.
+  std::set<uint32_t> unmarked ABSL_GUARDED_BY(mutex);
 };
 
-void Source::Open(const pb::OpenVersion& open) {
-  writable_ = opened_ = open.version();
-  needed_ = true;
-  {
-    absl::MutexLock lock(&mutex_);
-    attempt_ = Attempt();  // Its blocks may be the last hold on memory that the new plan needs.
+std::vector<std::pair<uint32_t, std::string>> Source::Casts(uint64_t member) const {
+  std::set<std::pair<uint32_t, std::string>> casts;
+  const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+  for (const StoredBlock& block : blocks->blocks) {
+    if (block.member == member && !block.frozen) casts.emplace(block.shard, block.dtype.name);
   }
-  Store& store = holdings_.store;
-  if (open.replanned()) plan_status_ = store.Replan(open.plans());
-  Attempt attempt{open.version(), committed_, open.diff(), open.reject_non_finite(), store.blocks()};
-  holdings_.deltas.SetCapacity(attempt.blocks->bytes / kDeltaShare);
-  holdings_.journal.Open(open.version());
-
-  if (!open.stage_base()) store.ReleaseBase();
-  if (open.keep() == pb::OpenVersion::NOTHING) {
-    store.Release();
-  } else {
-    const Tag tag = open.keep() == pb::OpenVersion::STORE ? Tag::kStore : Tag::kStaging;
-    attempt.unkept = std::string(store.Reserve(tag).message());
-  }
-  if (open.stage_base()) attempt.base_unkept = std::string(store.StageBase().message());
-  absl::MutexLock lock(&mutex_);
-  attempt_ = plan_status_.ok() ? absl::StatusOr<Attempt>(std::move(attempt)) : plan_status_;
-}
-
-void Source::Retain(const pb::Retain& retain) {
-  committed_ = retain.committed();
-  const bool idle = writable_ <= retain.closed();
-  if (idle) writable_ = 0;
-  std::vector<uint64_t> versions(retain.pinned().begin(), retain.pinned().end());
-  holdings_.store.Pin(versions);
-  versions.push_back(committed_);
-  holdings_.journal.CloseThrough(retain.closed());
-  holdings_.journal.Trim(retain.floor(), versions);
-  holdings_.deltas.DropThrough(retain.floor());
-
-  // The second case is a trainer that has moved to other nodes.
-  const bool superseded = committed_ > opened_ && retain.floor() >= committed_;
-  if (superseded) needed_ = false;
-  if (idle && retain.delivered() && (holdings_.store.tag() == Tag::kStaging || superseded))
-    holdings_.store.Release();
-  if (idle && (!retain.base_wanted() || superseded)) holdings_.store.ReleaseBase();
-}
-
-void Source::Release() {
-  needed_ = false;
-  holdings_.store.Release();
-  holdings_.store.ReleaseBase();
-  holdings_.deltas.DropThrough(UINT64_MAX);
-  holdings_.journal.Trim(UINT64_MAX, {});
+  return {casts.begin(), casts.end()};
 }
 
 absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uint64_t version,
-                                          uint64_t base_as_of, const Wait& wait) {
+                                          uint64_t base_as_of, const pb::Marks& marks, const Wait& wait) {
   const absl::StatusOr<Attempt> attempt = [this] {
     absl::MutexLock lock(&mutex_);
     return attempt_;
@@ -91,24 +65,28 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
 
   Published published;
   Totals totals;
-  const bool base_stands = base_as_of != 0 && base_as_of == attempt->previous;
+  const bool base_stands = base_as_of != 0 && base_as_of == attempt->previous && attempt->base_checked;
+  const bool has_marks = attempt->marked && marks.since() != 0 && marks.since() <= attempt->previous &&
+                         marks.unmarked_size() == std::ssize(port.layout->shards);
   int64_t frozen = 0;
   Pass pass(port.pump, wait);
   for (const StoredBlock& block : attempt->blocks->blocks) {
     if (block.member != member || (block.frozen && base_stands && CarryOver(*attempt, block))) continue;
     absl::StatusOr<Region> region = port.RegionOf(block.shard, block.box, &block.dtype);
     if (!region.ok()) return region.status();
-    RETURN_IF_ERROR(pass.Add({pb::Batch::FILL, *std::move(region), 0, [&](const std::byte* slot) {
-                                if (attempt->reject_non_finite && block.parameter)
-                                  RETURN_IF_ERROR(CheckFinite(block, slot, port));
-                                return Absorb(*attempt, block, slot, totals);
-                              }}));
+    const bool marked = has_marks && !block.frozen && marks.unmarked(static_cast<int>(block.shard)) == 0;
+    const auto absorb = [&, marked](const std::byte* slot) {
+      if (attempt->reject_non_finite && block.parameter) RETURN_IF_ERROR(CheckFinite(block, slot, port));
+      return Absorb(*attempt, block, slot, marked ? slot + RoundUp(block.bytes(), kAlignment) : nullptr,
+                    totals);
+    };
+    RETURN_IF_ERROR(
+        pass.Add({marked ? pb::Batch::FILL_MARKED : pb::Batch::FILL, *std::move(region), 0, absorb}));
     frozen += block.frozen ? block.box.elements() : 0;
     published.elements += block.box.elements();
   }
   RETURN_IF_ERROR(pass.Finish());
 
-  published.done.set_unkept(attempt->unkept);
   published.done.set_diffed(published.elements - frozen - totals.undiffed);
   published.done.set_base_unkept(attempt->base_unkept);
   published.done.set_base_changed(totals.base_changed);
@@ -117,6 +95,8 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   published.done.set_wire_bytes(totals.wire_bytes);
   absl::MutexLock lock(&totals.mutex);
   published.refusal = std::string(totals.refusal.message());
+  published.done.set_unkept(attempt->unkept.empty() ? std::string(totals.unkept.message()) : attempt->unkept);
+  published.done.set_unmarked(UnmarkedReason(totals.unmarked, marks, port));
   return published;
 }
 
@@ -138,7 +118,7 @@ bool Source::CarryOver(const Attempt& attempt, const StoredBlock& block) {
 }
 
 absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
-                            Totals& totals) {
+                            const std::byte* marks, Totals& totals) {
   thread_local std::vector<Changes> changes;
   thread_local std::vector<Journal::Entry> entries;
   if (changes.size() < block.pieces.size()) changes.resize(block.pieces.size());
@@ -149,7 +129,7 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   if (writable_ != attempt.version) return Unavailable("version ", attempt.version, " was aborted.");
   std::byte* stored = copies.current.bytes.get();
   const bool diff = attempt.diff && copies.current.version != 0 && !block.frozen;
-  if (!diff && !block.frozen) totals.undiffed += block.box.elements();
+  if (!diff && !block.frozen && !attempt.marked) totals.undiffed += block.box.elements();
 
   bool reversible = diff && !block.pieces.empty();
   uint64_t sum = 0;
@@ -160,6 +140,10 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
         Journal::Entry{piece.id, kernels_.Fingerprint(now, piece.box.offset, piece.salt)});
     sum += entry.fingerprint;
     if (block.frozen) continue;
+    if (attempt.marked) {
+      EncodeMarked(attempt, block, piece, slot, marks, stored != nullptr, entry, totals);
+      continue;
+    }
     if (!diff) {
       entry.changed = holdings_.journal.Fingerprint(attempt.previous, piece.id) != entry.fingerprint;
       totals.wire_bytes += WholeFrameBytes(now.bytes());
@@ -199,6 +183,47 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   }
   holdings_.journal.Record(attempt.version, entries);
   return absl::OkStatus();
+}
+
+void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, const Piece& piece,
+                          const std::byte* slot, const std::byte* marks, bool stored, Journal::Entry& entry,
+                          Totals& totals) {
+  thread_local Changes changes;
+  const ConstView now = block.ViewOf(slot, piece.box);
+  entry.base = holdings_.journal.Fingerprint(attempt.previous, piece.id);
+  entry.changed = entry.base != entry.fingerprint;
+  if (!entry.changed) return;
+
+  changes.count = 0;
+  if (marks != nullptr && entry.base)
+    GatherMarked(block.ViewOf(slot, block.box), marks, piece.box.Within(block.box), changes);
+  totals.changed += changes.count;
+  FrameLabel label{piece.id, entry.base.value_or(0), entry.fingerprint};
+  const bool sparse = changes.count > 0 && changes.count <= now.elements() / 2;
+  if (const auto frame =
+          sparse ? EncodeSparse(label, now.elements(), changes, Encoding::kValues) : std::nullopt) {
+    const FrameHeader header{label, Encoding::kValues, now.width, now.elements(), changes.count};
+    const absl::Status added = holdings_.deltas.Add(attempt.version, header, *frame);
+    totals.wire_bytes += added.ok() ? std::ssize(*frame) : 0;
+    if (added.ok()) return;
+    absl::MutexLock lock(&totals.mutex);
+    totals.refusal.Update(added);
+  }
+
+  // For a buffer, or a piece of which most has changed, the whole piece is the delta that was expected.
+  entry.dense = entry.base && (changes.count > 0 || !block.parameter);
+  totals.wire_bytes += WholeFrameBytes(now.bytes());
+  if (!entry.dense) label.base = 0;
+  absl::Status kept;
+  if (!stored) {
+    const Frame whole = WholeFrame(label, now);
+    kept = holdings_.deltas.Add(attempt.version, whole.header, whole.bytes);
+  }
+  absl::MutexLock lock(&totals.mutex);
+  totals.unkept.Update(kept);
+  if (entry.dense) return;
+  totals.undiffed += now.elements();
+  totals.unmarked.insert(block.shard);
 }
 
 Source::Delta Source::Compare(const Attempt& attempt, const ConstView& now, const ConstView& base,

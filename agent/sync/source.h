@@ -32,7 +32,7 @@ struct Published {
 };
 
 // Takes versions in from this node's trainer ranks: fingerprints them, encodes their changes and
-// keeps their bytes. The directives come from one thread, and each rank publishes from its own.
+// keeps their bytes. Thread-safe.
 class Source {
  public:
   Source(Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
@@ -43,16 +43,29 @@ class Source {
   // Whether a replica may still read some version from this node. From any thread.
   bool needed() const { return needed_; }
 
+  // Each shard that the member is to fill, with each dtype that it fills it in.
+  std::vector<std::pair<uint32_t, std::string>> Casts(uint64_t member) const;
   // The rank's frozen tensors have not been touched since it published `base_as_of`, unless that is zero.
   absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, uint64_t base_as_of,
-                                    const Wait& wait);
+                                    const pb::Marks& marks, const Wait& wait);
+
+  // While this node's engines want a base, the store holds every block, in any mode.
+  void SetKept(bool kept);
+  // Gives it the memory now, for them to fill.
+  absl::Status ReserveKept();
+  // Whether it has the piece at `version`, whose fingerprint is `target`, or at a newer one.
+  bool Holds(const Piece& piece, uint64_t target, uint64_t version) const;
+  // Takes an engine's piece of `version`, unless a publish has got there first.
+  void Adopt(const Piece& piece, const ConstView& view, uint64_t version);
 
  private:
   struct Attempt {
     uint64_t version = 0;
     uint64_t previous = 0;  // The committed version when it began.
     bool diff = false;
+    bool marked = false;
     bool reject_non_finite = false;
+    bool base_checked = false;  // What `reject_non_finite` asks for was done for the previous version too.
     std::shared_ptr<const BlockSet> blocks;
     std::string unkept;
     std::string base_unkept;
@@ -63,20 +76,31 @@ class Source {
 
   // Gives a frozen block its fingerprints of the previous version. False if it must be read after all.
   bool CarryOver(const Attempt& attempt, const StoredBlock& block);
+  // `marks` is null unless the slot has them.
   absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
-                      Totals& totals);
+                      const std::byte* marks, Totals& totals);
   Delta Compare(const Attempt& attempt, const ConstView& now, const ConstView& base, const FrameLabel& label,
                 Changes& changes, Totals& totals);
+  // The AdamW detector's part of Absorb, for a piece whose fingerprint is in `entry`.
+  void EncodeMarked(const Attempt& attempt, const StoredBlock& block, const Piece& piece,
+                    const std::byte* slot, const std::byte* marks, bool stored, Journal::Entry& entry,
+                    Totals& totals);
+  // Frees what neither the last Retain nor the engines need.
+  void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(keeping_);
 
   Holdings& holdings_;
   const Kernels& kernels_;
-  uint64_t committed_ = 0;
-  uint64_t opened_ = 0;
+  absl::Mutex keeping_ ABSL_ACQUIRED_BEFORE(mutex_);  // Also guards the store's plan and memory.
+  pb::Retain retain_ ABSL_GUARDED_BY(keeping_);
+  uint64_t opened_ ABSL_GUARDED_BY(keeping_) = 0;
+  bool snapshot_ ABSL_GUARDED_BY(keeping_) = false;  // The last version opened asked for a store.
+  bool rejecting_ ABSL_GUARDED_BY(keeping_) = false;
+  bool kept_ ABSL_GUARDED_BY(keeping_) = false;
+  absl::Status plan_status_ ABSL_GUARDED_BY(keeping_);
   std::atomic<bool> needed_ = false;
-  absl::Status plan_status_;
   // The version that may write to the store. An aborted attempt's stragglers may not.
   std::atomic<uint64_t> writable_ = 0;
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
   absl::StatusOr<Attempt> attempt_ ABSL_GUARDED_BY(mutex_) = Attempt();
 };
 

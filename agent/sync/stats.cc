@@ -21,7 +21,7 @@ Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
     for (bool delta : {false, true}) CountTransfer(direction, delta, 0);
   }
-  for (const char* reason : {"budget", "no_base", "no_source", "repair"})
+  for (const char* reason : {"budget", "no_base", "no_source", "repair", "unmarked"})
     Count(metric::kFallbacks, {{"reason", reason}}, 0);
   Count(metric::kRepairs, {}, 0);
   for (const char* kind : {"verify", "audit", "compare", "finite"})

@@ -25,7 +25,7 @@ inline constexpr Metric kReplicaReady{"weightsync_replica_ready", kGauge,
 inline constexpr Metric kTransferBytes{"weightsync_transfer_bytes_total", kCounter,
                                        "Encoded weight bytes moved between agents."};
 inline constexpr Metric kCalls{"weightsync_calls_total", kCounter,
-                               "Calls of publish and update by this node's ranks."};
+                               "Calls of publish, update and offload by this node's ranks."};
 inline constexpr Metric kStageSeconds{"weightsync_stage_seconds_total", kCounter,
                                       "Time that this node's ranks spent in each stage of a call."};
 inline constexpr Metric kFallbacks{"weightsync_fallbacks_total", kCounter,

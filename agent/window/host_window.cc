@@ -14,7 +14,8 @@ namespace {
 // More slots than CPUs to work on them only push one another out of cache.
 constexpr int kLeastSlots = 2;
 constexpr int kMostSlots = 4;
-// Two blocks and their patches. Much larger slots fall out of cache between the rank and the agent.
+// Two blocks, with their marks or patches. Much larger slots fall out of cache between the rank and the
+// agent.
 constexpr int64_t kSlotBytes = 2 * kBlockBytes + kBlockBytes / 4;
 // A full-sized window may take this fraction of a sync's limit.
 constexpr int64_t kShareOfLimit = 8;
@@ -55,7 +56,7 @@ absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account,
   // The smallest window is better than evicting for a larger one.
   const int64_t share = std::min(account.ledger.Limit(account.sync) / kShareOfLimit,
                                  account.ledger.Headroom(account.sync, Tag::kWindow) / 2);
-  const int64_t slot_bytes = share >= wanted * kSlotBytes ? kSlotBytes : kBlockBytes;
+  const int64_t slot_bytes = share >= wanted * kSlotBytes ? kSlotBytes : kSlotBytes / 2;
   const int slots = static_cast<int>(std::clamp<int64_t>(share / slot_bytes, kLeastSlots, wanted));
   const int64_t bytes = slots * slot_bytes;
   absl::StatusOr<Grant> grant = account.Acquire(Tag::kWindow, owner, bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "agent/kernels/marks.h"
 #include "agent/memory/arena.h"
 #include "agent/tensor/wire.h"
 #include "common/status.h"
@@ -14,7 +15,7 @@ constexpr size_t kMaxSteps = 256;
 // Changing plans leave dead regions behind. Past this many, both sides start again.
 constexpr size_t kMaxRegions = 1 << 21;
 
-bool ReadsSlot(const Step& step) { return step.op == pb::Batch::FILL; }
+bool ReadsSlot(const Step& step) { return step.op == pb::Batch::FILL || step.op == pb::Batch::FILL_MARKED; }
 
 const char* HookName(pb::Hook::Kind kind) {
   switch (kind) {
@@ -22,8 +23,6 @@ const char* HookName(pb::Hook::Kind kind) {
       return "before_update";
     case pb::Hook::AFTER_UPDATE:
       return "after_update";
-    case pb::Hook::PREPARE:
-      return "the preparation of the adapter";
     default:
       return "the client";
   }
@@ -32,8 +31,10 @@ const char* HookName(pb::Hook::Kind kind) {
 }  // namespace
 
 int64_t Step::bytes() const {
-  const int64_t exact = op == pb::Batch::PATCH ? count * (8 + region.dtype.width) : region.bytes();
-  return RoundUp(exact, kAlignment);
+  const bool sparse = op == pb::Batch::PATCH || op == pb::Batch::SET;
+  const int64_t marks = op == pb::Batch::FILL_MARKED ? MarkBytes(region.box.elements()) : 0;
+  return RoundUp(sparse ? count * (8 + region.dtype.width) : region.bytes(), kAlignment) +
+         RoundUp(marks, kAlignment);
 }
 
 Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, ThreadPool& pool,

@@ -18,7 +18,7 @@ class Window {
 
   virtual int descriptor() const = 0;
   virtual int slots() const = 0;
-  // At least kBlockBytes.
+  // At least a block and its marks.
   virtual int64_t slot_bytes() const = 0;
   virtual std::byte* Slot(int index) const = 0;
 };

@@ -7,7 +7,7 @@ import torch
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.views import Resolver, ShardInfo, Source, Views
-from weightsync.window import Merge, Window
+from weightsync.window import Merge, Window, WriteMarks
 
 
 def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
@@ -30,6 +30,9 @@ class Binding:
         """What the engine's loader is given. These are numbered after the shards."""
         self.merges: Mapping[int, Merge] = {}
         """The last publish's. They stay, so that the version can be served."""
+        self.write_marks: WriteMarks | None = None
+        self.offloaded = False
+        """Whether the engine's memory may be gone."""
 
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
@@ -46,11 +49,11 @@ class Binding:
 
     @property
     def changed(self) -> bool:
-        return (self.views.infos, self.views.traits) != (self._infos, self._traits)
+        return self.looked and (self.views.infos, self.views.traits) != (self._infos, self._traits)
 
     @property
     def moved(self) -> bool:
-        return self.views.addresses != self._addresses
+        return self.looked and self.views.addresses != self._addresses
 
     def layout(self) -> pb.Layout:
         """The one that was last accepted."""
@@ -79,23 +82,24 @@ class Binding:
     def accept_layout(self) -> None:
         if self.changed:
             self.merges = {}
-        self._infos, self._traits = self.views.infos, self.views.traits
+            self._infos, self._traits = self.views.infos, self.views.traits
 
     def accept(self) -> None:
         """The agent now knows of what `look` found."""
         self.accept_layout()
-        self._addresses = self.views.addresses
+        if self.moved:
+            self._addresses = self.views.addresses
 
-    def renumber(self, tensors: list[torch.Tensor]) -> None:
-        """Until the next `look` or `drop`, shard numbers stand for these."""
+    def renumber(self, tensors: list[torch.Tensor] | None) -> None:
+        """Until the next `look` or `drop`, shard numbers stand for these. With None, for the usual ones."""
         self._bound = tensors
 
     def attach(self, window: Window) -> None:
         own = [] if self._views is None else self._views.tensors + self.loaded
-        window.bind(own if self._bound is None else self._bound, self.merges)
+        window.bind(own if self._bound is None else self._bound, self.merges, self.write_marks)
 
     def drop(self) -> None:
-        self._views = self._bound = None
+        self._views = self._bound = self.write_marks = None
 
     def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
         layout = to_layout(infos, traits)

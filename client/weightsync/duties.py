@@ -1,17 +1,23 @@
 """What a rank does when its agent sends a hook."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.adamw.detector import Detector, Optimizers
 from weightsync.binding import Binding
 from weightsync.checker.file import SnapshotFile
 from weightsync.checker.inventory import take_inventory
 from weightsync.lora import adapter, merged
 from weightsync.lora.base import BaseWatch
 from weightsync.lora.loader import Load, Loader
+from weightsync.offload.padding import add_padding
+from weightsync.offload.spare import Spare
 
 UserHook = Callable[[], object] | None
 
@@ -27,8 +33,9 @@ def _run(hook: Callable[[], object]) -> None:
 
 
 class TrainerDuties:
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, optimizer: Optimizers | None) -> None:
         self._binding = binding
+        self.detector = Detector(optimizer)
         self._base = BaseWatch()
 
     def annotate(self, call: pb.Call) -> None:
@@ -44,6 +51,10 @@ class TrainerDuties:
         elif hook.lora == pb.Hook.ADAPTER:
             ack.adapter = adapter.describe(binding.views)
             ack.base_touched = self._base.touched(binding.views)
+        if hook.adamw:
+            binding.write_marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
+        else:
+            self.detector.close()
 
 
 class EngineDuties:
@@ -53,20 +64,39 @@ class EngineDuties:
         self._before, self._after = before, after
         self._fresh = True
         self._torn = False  # whether writing began, and no update has succeeded since
+        self._overwritten = False  # whether an audit has left other weights than the engine's own load
         self._doubt = ""
+        self._spare = Spare()
         self.scrambled = False
         """Whether the user has reset the engine, and nothing has shown it whole since."""
         self.file: SnapshotFile | None = None
         self.adapter_config: dict[str, Any] | None = None
 
-    def note_updated(self) -> None:
-        self._fresh = self._torn = self.scrambled = False
+    @property
+    def offloaded(self) -> bool:
+        return self._binding.offloaded
+
+    @contextlib.contextmanager
+    def offloading(self) -> Iterator[None]:
+        spare = self._spare
+        try:
+            yield
+        except BaseException:
+            self._spare = spare
+            raise
+        self._binding.offloaded = True
+
+    def note_updated(self, version: int) -> None:
+        self._fresh &= version == 0
+        if self._binding.offloaded:
+            self._spare = Spare()
+        self._torn = self.scrambled = self._binding.offloaded = False
 
     def annotate(self, call: pb.Call) -> None:
-        if call.kind != pb.Call.UPDATE:
-            return
-        call.fresh, call.doubt = self._fresh, self._doubt
-        if self._torn or self.scrambled:  # "Nothing has been published" is no answer for such an engine.
+        call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
+        call.doubt, call.spare = self._doubt, self._spare.held
+        # "Nothing has been published" is no answer for a torn or scrambled engine.
+        if call.kind == pb.Call.UPDATE and (self._torn or self.scrambled):
             call.version = max(call.version, 1)
 
     def obey(self, hook: pb.Hook, ack: pb.Ack) -> None:
@@ -79,22 +109,35 @@ class EngineDuties:
             if not binding.looked:
                 ack.moved = binding.look_again("before_update")
         elif hook.kind == pb.Hook.AFTER_UPDATE:
-            self._finish(hook.adapter)
+            self._finish()
+        elif hook.kind == pb.Hook.ADOPT:
+            self.adapter_config = adapter.apply(hook.adapter, binding.views)
         elif hook.kind == pb.Hook.LIST:
             ack.moved = binding.look_again("after_update")
-            tensors = take_inventory(binding.views, self._loader.layout, binding.loaded, ack.inventory)
-            binding.renumber(tensors)
+            binding.renumber(self._list(ack.inventory, padding=hook.padding))
+        elif hook.kind == pb.Hook.SPARE:
+            inventory = pb.Inventory()
+            tensors = self._list(inventory, padding=True) if hook.shards else []
+            self._spare = Spare([(inventory.layout.shards[n], tensors[n]) for n in hook.shards])
+        elif hook.kind == pb.Hook.RECOVER:
+            tensors = self._list(inventory := pb.Inventory(), padding=True)
+            self._spare.write_back(zip(inventory.layout.shards, tensors, strict=True))
         elif hook.kind == pb.Hook.ALLOCATE:
             binding.loaded = self._loader.allocate(hook.layout)
+            binding.renumber(None)
         elif hook.kind == pb.Hook.OPEN_FILE and self.file is not None:
             binding.renumber(self.file.open(hook.layout))
         elif hook.kind == pb.Hook.NOTE:
-            self._doubt = hook.doubt
+            self._doubt, self._overwritten = self._doubt or hook.doubt, hook.overwritten
         else:
             raise _out_of_turn()
 
-    def _finish(self, description: bytes) -> None:
-        self.adapter_config = adapter.apply(description, self._binding.views)
+    def _list(self, out: pb.Inventory, *, padding: bool) -> list[torch.Tensor]:
+        views = self._binding.views
+        tensors = take_inventory(views, self._loader.layout, self._binding.loaded, out, to_save=padding)
+        return tensors + add_padding(views, out.layout) if padding else tensors
+
+    def _finish(self) -> None:
         self._binding.drop()
         self._loader.load()
         if self._after is not None:

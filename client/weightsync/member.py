@@ -151,7 +151,7 @@ class Member:
     def _connect(self) -> tuple[Connection, Window]:
         connection = Connection(self._path)
         try:
-            join = pb.Join(layout=self._binding.layout())
+            join = pb.Join(layout=self._binding.layout(), offloaded=self._binding.offloaded)
             join.MergeFrom(self._join)
             joined, descriptor = connection.join(join, __version__, self._pod_token.read())
             window = Window(descriptor, joined.slots, joined.slot_bytes)
@@ -168,12 +168,18 @@ class Member:
 
     def _offer(self, call: pb.Call) -> None:
         binding = self._binding
-        binding.look()
+        try:
+            binding.look()
+        except errors.LayoutError:
+            # Neither call needs the memory yet: before_update may bring it back, and wait serves if it can.
+            if not binding.offloaded and call.kind != pb.Call.WAIT:
+                raise
         if self._link is None:
             binding.accept_layout()
         connection, window = self._link or self._connect()
         message = pb.ToAgent(call=call)
         self._duties.annotate(message.call)
+        message.call.offloaded = binding.offloaded or not binding.looked
         message.call.moved, changed = binding.moved, binding.changed
         if changed:
             message.call.layout.CopyFrom(binding.present_layout())

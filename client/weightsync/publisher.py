@@ -4,10 +4,9 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-import torch
-
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.adamw.detector import Optimizers
 from weightsync.binding import Binding
 from weightsync.duties import TrainerDuties
 from weightsync.member import Member
@@ -46,7 +45,7 @@ class Publisher:
     """One trainer rank. Its tensors are only ever read.
 
     `source` is a module, a mapping of canonical names to tensors, a list of `Shard`, or a callable that
-    returns one of these. `optimizer` is for detectors that read its state; `Snapshot` does not.
+    returns one of these. `optimizer`, or a list of them, is for the `AdamW` detector.
     """
 
     def __init__(
@@ -54,7 +53,7 @@ class Publisher:
         source: Source,
         sync: str = arguments.DEFAULT_SYNC,
         *,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizers | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         socket: arguments.SocketPath = None,
@@ -65,22 +64,26 @@ class Publisher:
         join = pb.Join(sync=self.sync, role=pb.Join.TRAINER, rank=self.rank, world_size=self.world_size)
         path = arguments.socket_path(socket)
         binding = Binding(source, writable=False, alone=self.world_size == 1)
-        self._member = Member(binding, join, path, TrainerDuties(binding))
+        join.optimizer = optimizer is not None
+        self._duties = TrainerDuties(binding, optimizer)
+        self._member = Member(binding, join, path, self._duties)
         self._publishes = 0
         self._serving: _Serving | None = None
 
     def publish(self, step: int | None = None) -> Report:
         """Makes the present weights the next version. Every rank calls it, with the same `step`.
 
-        When it returns, the weights may change again.
+        When it returns, the weights may change, move or be offloaded.
         """
         self._publishes += 1
         if step is not None:
             step = arguments.whole_number("step", step, -(2**63), 2**63 - 1)
-        return self._call(pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes))
+        report = self._call(pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes))
+        self._duties.detector.published(report.version)
+        return report
 
     def wait(self, version: int) -> None:
-        """Returns when every live replica holds `version` or a newer one."""
+        """Returns when every live replica that is not offloaded holds `version` or a newer one."""
         self._call(pb.Call(kind=pb.Call.WAIT, version=arguments.version("version", version)))
 
     @contextlib.contextmanager
@@ -102,6 +105,7 @@ class Publisher:
         """Leaves the sync. What the node holds of the last version stays available."""
         with contextlib.suppress(errors.Error):
             self._stop_serving()
+        self._duties.detector.close()
         self._member.close()
 
     def __enter__(self) -> "Publisher":

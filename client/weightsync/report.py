@@ -1,7 +1,7 @@
 """What a publish, an update or a check did."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from weightsync._proto import window_pb2 as pb
 
@@ -63,6 +63,8 @@ class Report:
     """By stage, and `total`."""
     audit: CheckReport | None = None
     """Set if the update was audited."""
+    tags: Mapping[str, int] = field(default_factory=dict)
+    """For an offload, the bytes that it copied out of the engine under each tag."""
 
 
 def check_from_message(message: pb.CheckReport) -> CheckReport:

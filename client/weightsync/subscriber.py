@@ -1,8 +1,10 @@
 """The engine's side."""
 
+import dataclasses
 import inspect
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from weightsync import arguments, errors
@@ -12,7 +14,8 @@ from weightsync.checker.calls import Checker
 from weightsync.duties import EngineDuties
 from weightsync.lora.loader import Load
 from weightsync.member import Member
-from weightsync.report import Report
+from weightsync.offload.tags import WEIGHTS, offload_tags
+from weightsync.report import Report, from_message
 from weightsync.views import Source
 
 
@@ -73,9 +76,23 @@ class Subscriber:
         """
         least = 0 if min_version is None else arguments.version("min_version", min_version)
         report = self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
-        if report.version != 0:
-            self._duties.note_updated()
+        self._duties.note_updated(report.version)
         return report
+
+    def offload(self, tags: str | Iterable[str] | None = None) -> Report:
+        """Lets the engine discard the memory under `tags`, by default all. The next `update` restores it.
+
+        Only `weights` costs anything. Each rank calls it by itself. If it raises, keep the memory.
+        """
+        names = offload_tags(tags)
+        report = pb.Report(version=self._member.identity.holds, mode="none", verified="no")
+        start = time.perf_counter()
+        if WEIGHTS in names and not self._duties.offloaded:
+            with self._duties.offloading():
+                self._member.begin(pb.Call(kind=pb.Call.OFFLOAD))
+                report = self._member.finish()
+        copied = {name: (report.wire_bytes + report.saved_bytes) * (name == WEIGHTS) for name in names}
+        return dataclasses.replace(from_message(report, time.perf_counter() - start), tags=copied)
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:

@@ -18,6 +18,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Takes a box of a shard and its offset there, and gives the values to send in its place, in the box's dtype.
 Merge = Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]
+# Takes a shard's number, and a box's offset and extent in it. Writes that box's marks, eight to a byte, into
+# a CPU tensor.
+WriteMarks = Callable[[int, tuple[int, ...], tuple[int, ...], torch.Tensor], None]
+_ALIGNMENT = 64
 
 
 class _Region(NamedTuple):
@@ -40,16 +44,22 @@ class Window:
         self._regions: list[_Region] = []
         self._tensors: Sequence[torch.Tensor] = ()
         self._merges: Mapping[int, Merge] = {}
+        self._write_marks: WriteMarks | None = None
         self._devices: set[torch.device] = set()
 
-    def bind(self, tensors: Sequence[torch.Tensor], merges: Mapping[int, Merge] | None = None) -> None:
-        self._tensors, self._merges = tensors, merges or {}
+    def bind(
+        self,
+        tensors: Sequence[torch.Tensor],
+        merges: Mapping[int, Merge] | None = None,
+        write_marks: WriteMarks | None = None,
+    ) -> None:
+        self._tensors, self._merges, self._write_marks = tensors, merges or {}, write_marks
         self._devices = {device for device in {tensor.device for tensor in tensors} if device.type != "cpu"}
         # The framework's own streams may still be working on the weights.
         self._synchronize()
 
     def unbind(self) -> None:
-        self._tensors, self._merges = (), {}
+        self._tensors, self._merges, self._write_marks = (), {}, None
 
     def forget_regions(self) -> None:
         self._regions.clear()
@@ -77,12 +87,15 @@ class Window:
                     view = self._view(region)
                 if op == pb.Batch.FILL:
                     self._fill(view, region, base + offset)
+                elif op == pb.Batch.FILL_MARKED:
+                    self._fill(view, region, base + offset)
+                    self._fill_marks(region, base + offset)
                 elif not writable:
                     raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
                 elif op == pb.Batch.DRAIN:
                     view.copy_(self._slot(view.dtype, region.extent, region.strides, base + offset))
                 else:
-                    self._patch(view, base + offset, count)
+                    self._patch(view, base + offset, count, add=op == pb.Batch.PATCH)
         self._synchronize()
 
     def _view(self, region: _Region) -> torch.Tensor:
@@ -108,13 +121,21 @@ class Window:
             view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus
         self._slot(dtype, region.extent, region.strides, at).copy_(view)
 
-    def _patch(self, view: torch.Tensor, at: int, count: int) -> None:
+    def _fill_marks(self, region: _Region, values_at: int) -> None:
+        if self._write_marks is None:
+            raise errors.Unavailable("the agent asked for marks that this rank does not keep.")
+        count = math.prod(region.extent)
+        at = values_at + -(-count * region.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        marks = self._slot(torch.uint8, (-(-count // 8),), (1,), at)
+        self._write_marks(region.shard, region.offset, region.extent, marks)
+
+    def _patch(self, view: torch.Tensor, at: int, count: int, *, add: bool) -> None:
         positions = self._slot(torch.int64, (count,), (1,), at)
-        differences = self._slot(view.dtype, (count,), (1,), at + 8 * count)
+        numbers = self._slot(view.dtype, (count,), (1,), at + 8 * count)
         if self._devices:
-            positions, differences = positions.to(view.device), differences.to(view.device)
+            positions, numbers = positions.to(view.device), numbers.to(view.device)
         dense = view.contiguous()
-        dense.view(-1).scatter_add_(0, positions, differences)
+        (torch.Tensor.scatter_add_ if add else torch.Tensor.scatter_)(dense.view(-1), 0, positions, numbers)
         if dense is not view:
             view.copy_(dense)
 

@@ -47,6 +47,13 @@ def overwrite(state, new):
         tensor.copy_(new[name])
 
 
+def poison(state):
+    """Overwrites all the storage of a module or a mapping."""
+    module = isinstance(state, torch.nn.Module)
+    for tensor in [*state.parameters(), *state.buffers()] if module else state.values():
+        tensor.untyped_storage().fill_(0xA5)
+
+
 def snapshot(state):
     return copy.deepcopy(state)
 

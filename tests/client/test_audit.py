@@ -254,28 +254,62 @@ def test_an_audit_that_another_rank_cuts_short_leaves_nothing_scrambled():
         assert held(c.agents[0], "checker") == 0
 
 
-def test_an_engine_whose_snapshot_died_with_its_agent_is_not_reported_as_right(tmp_path):
+def test_an_engine_whose_snapshot_died_with_its_agent_is_mended_and_unproven(tmp_path):
     trainer, engine = Derived(1), Derived(1)
     with contextlib.ExitStack() as stack:
+        agents = []
 
-        def start():
-            agent = stack.enter_context(Agent(tmp_path))
-            configure([agent], {"default": {"checker": {"audit": "Startup"}}})
-            return agent
+        def start(skip):
+            agents.append(stack.enter_context(Agent(tmp_path)))
+            configure(agents[-1:], {"default": {"checker": {"audit": "Startup", "skip": skip}}})
 
-        agent = start()
-        publisher = Publisher(trainer, socket=agent.socket)
-        subscriber = Subscriber(
-            engine, socket=agent.socket, after_update=lambda: os.kill(agent.pid, signal.SIGKILL)
-        )
+        def refresh():
+            engine.refresh()
+            if len(agents) == 1:
+                os.kill(agents[0].pid, signal.SIGKILL)
+
+        start(skip=[])
+        publisher = Publisher(trainer, socket=agents[0].socket)
+        subscriber = Subscriber(engine, socket=agents[0].socket, after_update=refresh)
         publisher.publish(0)
         with pytest.raises(weightsync.Unavailable):
             subscriber.update()
-        agent.close()
-        start()
-        publisher.publish(1)
-        with pytest.raises(CheckError, match="table, which no sync carries, may still be scrambled"):
+        assert bytes_of(engine)["table"] != bytes_of(trainer)["table"]
+        agents[0].close()
+        start(skip=["table"])
+        publisher.publish(0)
+        report = subscriber.update()
+        assert (report.audit.result, "had lost its own load" in report.reason) == ("unproven", True)
+        assert bytes_of(engine) == bytes_of(trainer)
+
+
+def test_a_second_try_at_an_unproven_start_does_not_pass():
+    trainer, engine = Derived(1), Derived(2)
+    calls = []
+
+    def refresh():
+        engine.refresh()
+        calls.append(True)
+        assert len(calls) != 2
+
+    with cluster(checker=STARTUP), Publisher(trainer) as publisher:
+        subscriber = Subscriber(engine, after_update=refresh)
+        publisher.publish(5)
+        with pytest.raises(AssertionError):
             subscriber.update()
+        assert subscriber.update().audit.result == "unproven"
+
+
+def test_an_adapter_audit_does_not_overwrite_a_swapped_base_and_pass():
+    trainer = {"gate": torch.randn(8, 6), "up": torch.randn(8, 6), "x.lora_A.weight": torch.randn(2, 6)}
+    engine = snapshot(trainer)
+    swapped = {**engine, "gate": engine["up"], "up": engine["gate"]}
+    with cluster(checker=STARTUP, lora={"mode": "Adapter"}), Publisher(trainer) as publisher:
+        subscriber = Subscriber(swapped)
+        publisher.publish(3)
+        with pytest.raises(CheckError, match="gate: swapped with up"):
+            subscriber.update()
+    assert same(engine, trainer)
 
 
 def test_an_audit_stays_on_its_version_while_the_trainer_moves_on():
@@ -390,4 +424,38 @@ def test_buffers_may_be_infinite_and_a_cast_may_not_make_a_parameter_so():
         assert publisher.publish().version == 1
         trainer.weight.data[2] = 1e6
         with pytest.raises(CheckError, match=r"weight\[2\], as float16"):
+            publisher.publish()
+
+
+@pytest.mark.parametrize("mode", ["Delta", "Full"])
+def test_a_refused_version_does_not_destroy_one_that_a_replica_has_yet_to_take(mode):
+    trainer, engine = weights(1, rows=4096), weights(0, rows=4096)
+    with (
+        cluster(transfer={"mode": mode}, checker={"rejectNonFinite": True}) as c,
+        Publisher(trainer) as publisher,
+    ):
+        subscriber = Subscriber(engine)
+        publisher.publish()
+        good = snapshot(trainer)
+        nudge(trainer, 1, share=1)
+        trainer["small"][-1] = math.nan
+        with pytest.raises(CheckError):
+            publisher.publish()
+        assert subscriber.update().version == 1
+        assert same(engine, good)
+        eventually(lambda: held(c.agents[0], "staging") == 0)
+
+
+def test_a_frozen_base_is_looked_at_again_when_the_check_is_turned_on():
+    trainer = {"w": torch.full((4, 4), math.inf), "w.lora_A.weight": torch.ones(2, 4)}
+    spec = {"lora": {"mode": "Adapter"}}
+    with (
+        weightsync.local(spec) as c,
+        Publisher(trainer) as publisher,
+        Subscriber(snapshot(trainer)) as subscriber,
+    ):
+        publisher.publish()
+        subscriber.update()
+        c.configure({"default": {**spec, "checker": {"rejectNonFinite": True}}})
+        with pytest.raises(CheckError, match=r"infinity in w\[0, 0\]"):
             publisher.publish()

@@ -251,6 +251,60 @@ def test_a_reset_alone_loses_nothing_even_when_no_node_holds_the_version(mode):
         assert (report.verified, held(agent, "checker"), metric(agent, "replica_ready")) == ("memory", 0, 1)
 
 
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "snapshot reset update compare update",
+        "snapshot reset compare update",
+        "snapshot reset update update",
+        "snapshot step update reset update",
+        "reset expire update",
+        "reset reset hang_up update",
+        "snapshot reset update expire step update",
+    ],
+)
+def test_no_order_of_calls_leaves_a_table_scrambled_for_good(calls):
+    trainer, engine = Derived(1), Derived(1)
+    with cluster(timeout="1s", checker={"keepFailedSnapshot": "1s"}) as c, Publisher(trainer) as publisher:
+        subscriber = Subscriber(engine, after_update=engine.refresh)
+        actions = {
+            "snapshot": subscriber.checker.snapshot,
+            "reset": subscriber.checker.reset,
+            "compare": lambda: failure(subscriber.checker),
+            "update": subscriber.update,
+            "step": lambda: (trainer.step(), publisher.publish()),
+            "expire": lambda: eventually(lambda: held(c.agents[0], "checker") == 0),
+            "hang_up": subscriber._member.hang_up,
+        }
+        publisher.publish()
+        for call in calls.split():
+            actions[call]()
+        assert bytes_of(engine) == bytes_of(trainer)
+
+
+def test_scrambled_memory_is_not_taken_for_a_snapshot():
+    engine = weights(1)
+    saved = snapshot(engine)
+    with cluster(), Subscriber(engine) as subscriber:
+        subscriber.checker.reset()
+        with pytest.raises(weightsync.SpecError, match="is still scrambled in big"):
+            subscriber.checker.snapshot()
+        overwrite(engine, saved)
+        subscriber.checker.snapshot()
+        assert subscriber.checker.compare().result == "passed"
+
+
+def test_a_call_that_is_refused_leaves_the_replica_ready():
+    with cluster(hostMemory={"limit": "32Mi"}) as c, Publisher(weights(1, rows=4096)) as publisher:
+        subscriber = Subscriber(weights(0, rows=4096))
+        publisher.publish()
+        subscriber.update()
+        for call in subscriber.checker.reset, subscriber.checker.restore:
+            with pytest.raises((weightsync.BudgetError, CheckError)):
+                call()
+            assert metric(c.agents[0], "replica_ready") == 1
+
+
 def test_a_scrambled_engine_is_never_told_that_all_is_well():
     with cluster(timeout="300ms"), Subscriber(weights(1)) as subscriber:
         subscriber.checker.reset()

@@ -102,12 +102,8 @@ TEST(Spec, NamesTheFieldAndTheCause) {
 }
 
 TEST(Spec, ASettingThatCannotBeCarriedOutIsNotIgnored) {
-  for (const char* text : {R"({"transfer": {"detector": "AdamW"}})", R"({"transfer": {"transport": "NCCL"}})",
-
-                           R"({"rollouts": [{"keepBase": "Always"}]})"}) {
-    EXPECT_THAT(std::string(CheckSupported(ParseSpec(text).value()).message()), HasSubstr("this release"))
-        << text;
-  }
+  const Spec spec = ParseSpec(R"({"transfer": {"transport": "NCCL"}})").value();
+  EXPECT_THAT(std::string(CheckSupported(spec).message()), HasSubstr("this release"));
 }
 
 TEST(Spec, KeepsWhatItCanReadButNoPartOfASelector) {

@@ -22,6 +22,8 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
   }
   if (join.seen() > kMaxVersion) return SpecError("version ", join.seen(), " is impossible.");
   if (join.role() == pb::Join::TRAINER) {
+    if (spec.detector == Spec::Detector::kAdamW && !join.optimizer())
+      return SpecError("spec.transfer.detector is AdamW, and ", RankName(join), " passed no optimizer=.");
     // A plain module may be what DDP or Megatron wraps, but FSDP2 would show in it.
     const bool implied = spec.strategy.empty() && spec.backend == Spec::Backend::kVerl;
     const std::string strategy = implied ? "fsdp2" : spec.strategy;

@@ -52,8 +52,12 @@ struct Commit {
   std::vector<std::string> nodes;  // By trainer rank.
   int64_t wire_bytes = 0;
   Time at;
-  // A replica that has reached this version holds the frozen base. Zero unless lora.mode is Adapter.
+  uint64_t previous = 0;  // The version that was committed before it.
+  // A replica that has reached this version holds the frozen base, and has the pieces that marks apply to.
   uint64_t base_version = 0;
+  bool frozen = false;  // It has a frozen base.
+  bool marked = false;  // Its changes are from the AdamW detector.
+  bool stored = false;  // The trainer's nodes keep all of it until the next.
   std::string adapter;  // See pb::Ack::adapter.
 
   pb::Outcome ToOutcome() const;

@@ -107,7 +107,9 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .layout = std::make_shared<Layout>(*std::move(layout)),
             .publishes = join.publishes(),
             .seen = join.seen(),
-            .holds = std::min(join.holds(), join.seen())},
+            .holds = std::min(join.holds(), join.seen()),
+            .offloaded = join.offloaded(),
+            .has_offloaded = join.offloaded()},
            join.world_size());
   seats_[id] = seat;
   trainer_.NoteVersion(join.seen());
@@ -119,6 +121,9 @@ void Coordinator::Remove(uint64_t id, const std::string& how) {
   const Seat seat = seats_.extract(id).mapped();
   Team& team = TeamOf(seat);
   const absl::Status cause = Unavailable("rank ", seat.rank, " of ", team.name(), " ", how, ".");
+  base_orphaned_ |=
+      seat.replica != nullptr && (team.members().at(seat.rank).has_offloaded ||
+                                  board_.spec.KeepBaseOf(seat.replica->group()) == Spec::KeepBase::kAlways);
   team.Remove(seat.rank, cause);
   Abort(seat, cause);
   if (seat.replica != nullptr) seat.replica->Invalidate();
@@ -156,16 +161,25 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
     member.plan_sent = event.plan_key();
     return seat.replica->set_overdue(false);
   }
-  // The checker's calls are the rank's own affair, once its replica no longer counts as ready.
-  if (call.kind() == pb::Call::RESET || call.kind() == pb::Call::RESTORE) {
+  // Other calls are the rank's own affair, once its replica no longer counts as ready.
+  if (call.kind() == pb::Call::OFFLOAD) {
+    member.offloaded = member.has_offloaded = true;
+    member.secured = call.version();
+    seat.replica->NoteOffload(board_.committed());
+  } else if (call.kind() != pb::Call::SNAPSHOT) {
     member.holds = 0;
     seat.replica->Invalidate();
   }
-  team.Answer(member, {});
+  pb::Outcome newest;
+  newest.set_version(board_.committed());
+  newest.set_stored(board_.commit && board_.commit->stored);
+  team.Answer(member, newest);
 }
 
 void Coordinator::Advance(Time now) {
   inquiries_.Advance(now);
+  if (std::exchange(base_orphaned_, false)) orphans_until_ = now + board_.spec.timeout;
+  if (orphans_until_ && now >= *orphans_until_) orphans_until_.reset();
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.team().members().empty(); });
   // The replicas go first so that a publish sees their pins, and again so that they see its commit.
   const auto advance_replicas = [&] {
@@ -185,7 +199,7 @@ void Coordinator::SendRetain() {
   pb::Directive directive;
   pb::Retain& retain = *directive.mutable_retain();
   retain.set_committed(board_.committed());
-  retain.set_floor(board_.committed());
+  retain.set_floor(orphans_until_ && board_.commit ? board_.commit->previous : board_.committed());
   retain.set_closed(trainer_.closed());
   retain.set_delivered(trainer_.delivered());
   retain.set_base_wanted(board_.commit && !trainer_.WantingBase(*board_.commit).empty());
@@ -194,6 +208,9 @@ void Coordinator::SendRetain() {
     const uint64_t pin = replica.pinned();
     if (pin != 0 && std::ranges::find(retain.pinned(), pin) == retain.pinned().end()) retain.add_pinned(pin);
   }
+  // A version that is refused half-way has overwritten part of the last, which some replica has yet to take.
+  if (board_.spec.reject_non_finite && board_.commit && !retain.delivered() && !replicas_.empty())
+    retain.add_pinned(board_.committed());
   const std::string state = directive.SerializeAsString();
   for (auto& [link, node] : nodes_) {
     if (node.retain_sent == state) continue;

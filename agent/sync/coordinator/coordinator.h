@@ -61,6 +61,9 @@ class Coordinator {
   std::map<LinkId, Node> nodes_;
   absl::flat_hash_map<uint64_t, Seat> seats_;  // By member.
   std::optional<Time> last_attended_;
+  // A base outlasts its engine, and needs each version's deltas although no replica does.
+  bool base_orphaned_ = false;
+  std::optional<Time> orphans_until_;
 };
 
 }  // namespace weightsync

@@ -16,7 +16,7 @@ pb::Finding WorstFinding(const Team& team) {
   for (const auto& [rank, member] : team.members()) {
     if (!member.done || member.done->finding().kind() < worst.kind()) continue;
     const pb::Finding& finding = member.done->finding();
-    if (finding.kind() > worst.kind()) {
+    if (finding.kind() > worst.kind() || worst.message().empty()) {
       worst = finding;
       ranks = 1;
     } else if (finding.kind() != pb::Finding::MATCHED && ++ranks <= kFindingsShown) {
@@ -69,10 +69,34 @@ uint64_t Replica::pinned() const {
   return reading ? commit_.version : 0;
 }
 
+bool Replica::Lacks(const Commit& commit) const {
+  return state_ == State::kStalled || std::ranges::any_of(team_.members(), [&](const auto& entry) {
+           const Member& member = entry.second;
+           return (member.offloaded ? member.secured : member.holds) < commit.base_version;
+         });
+}
+
+bool Replica::AuditedAt(const Spec& spec, const Commit& commit) const {
+  return (state_ != State::kIdle && (audit_next_ || audit_)) || schedule_.DueAt(spec, commit.version);
+}
+
 bool Replica::WantsBase(const Spec& spec, const Commit& commit) const {
-  const bool audited =
-      (state_ != State::kIdle && (audit_next_ || audit_)) || schedule_.DueAt(spec, commit.version);
-  return held_ < commit.base_version || state_ == State::kStalled || (audited && !spec.audits_adapter_only());
+  return commit.frozen && (Lacks(commit) || (AuditedAt(spec, commit) && !spec.audits_adapter_only()));
+}
+
+bool Replica::WantsWhole(const Spec& spec, const Commit& commit) const {
+  return commit.marked && (Lacks(commit) || AuditedAt(spec, commit));
+}
+
+bool Replica::asleep() const {
+  return std::ranges::any_of(team_.members(), [&](const auto& entry) {
+    return entry.second.offloaded && !team_.InJointCall(entry.second);
+  });
+}
+
+void Replica::NoteOffload(uint64_t committed) {
+  offloaded_at_ = committed;
+  Invalidate();
 }
 
 pb::LastCheck Replica::MakeCheck(pb::LastCheck::Result result, const std::string& message) const {
@@ -108,7 +132,7 @@ void Replica::Abort(const absl::Status& cause) {
   if (state_ == State::kIdle) return;
   state_ = State::kIdle;
   failed_ = true;
-  for (auto& [rank, member] : team_.members()) member.holds = 0;
+  for (auto& [rank, member] : team_.members()) member.holds = member.secured = 0;
   const std::string message(cause.message());
   if (absl::IsDataLoss(cause)) RecordCheck(pb::LastCheck::FAILED, message);
   if (audit_ || audit_next_)
@@ -118,7 +142,11 @@ void Replica::Abort(const absl::Status& cause) {
 }
 
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
-  behind_since_ = reported() < board.committed() ? std::optional(behind_since_.value_or(now)) : std::nullopt;
+  behind_since_ =
+      reported() < board.committed() && !asleep() ? std::optional(behind_since_.value_or(now)) : std::nullopt;
+  // Its base follows each version as it comes. The last deltas are also of use to an engine with a backup.
+  if (asleep() && board.commit && board.commit->version > offloaded_at_)
+    floor_ = std::max(floor_, board.commit->previous);
   if (state_ == State::kIdle) return Gather(board, trainer, now);
   if (state_ != State::kStalled && team_.all_done()) Conclude(board, now);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
@@ -142,9 +170,13 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
   }
   team_.FormCohort();
   bool fresh = false;
+  bool spare = false;
+  wake_ = false;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.call) continue;
     fresh |= member.call->fresh();
+    spare |= member.call->spare();
+    wake_ |= member.call->offloaded();
     if (member.call->doubt().empty()) continue;
     const std::string doubt = member.call->doubt();
     RecordCheck(pb::LastCheck::FAILED, doubt);
@@ -170,13 +202,14 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     if (fresh && board.spec.audit == Spec::Audit::kStartup) audit_.emplace().set_kind(pb::Audit::STARTUP);
     audit_next_ = !audit_ && schedule_.DueAt(board.spec, commit->version);
     // An audit is of a verified version, whatever verifyEvery says.
-    verify_ = (every != 0 && (++updates_ % every == 0 || failed_)) || audit_ || audit_next_;
-    write_ = false;
+    verify_ = (every != 0 && (++updates_ % every == 0 || failed_)) || audit_ || audit_next_ || wake_;
+    write_ = wake_ || spare;
     halt_ = board.spec.on_failure == Spec::OnFailure::kHalt;
     repaired_.clear();
     deadline_ = now + board.spec.timeout;
     Begin(board, *commit);
   } else if (least == 0) {
+    for (auto& [rank, member] : team_.members()) member.offloaded = false;
     team_.AnswerAll({});
   } else if (late) {
     team_.FailAll(Timeout(team_.name(), " waited ", ToString(board.spec.timeout), " for version ", least,
@@ -209,7 +242,9 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_write(write_);
     round.set_verify(verify_);
     round.set_halt(halt_);
-    if (audit_) *round.mutable_audit() = *audit_;
+    round.set_wake(wake_);
+    round.set_adapter(commit_.adapter);
+    if (audit_ && !wake_) *round.mutable_audit() = *audit_;
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
     team_.Tell(member, std::move(directive));
   }
@@ -217,7 +252,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
 
 void Replica::Conclude(const Board& board, Time now) {
   if (state_ == State::kFinishing) return Proceed(board, now);
-  bool dirty = false;
+  bool dirty = std::exchange(wake_, false);
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     dirty |= member.done->dirty();
@@ -234,7 +269,7 @@ void Replica::Conclude(const Board& board, Time now) {
   if (!write_) return Proceed(board, now);
   state_ = State::kFinishing;
   pb::Directive finish;
-  finish.mutable_finish()->set_adapter(commit_.adapter);
+  finish.mutable_finish();
   for (auto& [rank, member] : team_.members()) team_.Tell(member, finish);
 }
 
@@ -250,15 +285,15 @@ void Replica::Proceed(const Board& board, Time now) {
   }
   if (finding.kind() == pb::Finding::DIFFERED) {
     first_audit_ = {startup ? pb::LastCheck::UNPROVEN : pb::LastCheck::REPAIRED,
-                    (startup ? "The layout is unproven, as the engine started from other weights than the "
-                               "trainer's, and only the synced version passed the audit: "
+                    (startup ? "The layout is unproven, as the engine did not start from the trainer's "
+                               "weights, and only the synced version passed the audit: "
                              : "The audit passed only at its second try: ") +
                         finding.message()};
     return BeginAudit(board, /*last=*/true, now);
   }
   if (finding.kind() == pb::Finding::SKIPPED)
     return Succeed(pb::LastCheck::SKIPPED, "The audit was skipped: " + finding.message());
-  const auto [result, message] = first_audit_.value_or(std::pair(pb::LastCheck::PASSED, ""));
+  const auto [result, message] = first_audit_.value_or(std::pair(pb::LastCheck::PASSED, finding.message()));
   Succeed(result, message);
 }
 
@@ -275,7 +310,10 @@ void Replica::Succeed(pb::LastCheck::Result audit, const std::string& message) {
   failed_ = false;
   overdue_ = false;
   behind_since_.reset();
-  for (auto& [rank, member] : team_.members()) member.holds = held_;
+  for (auto& [rank, member] : team_.members()) {
+    member.holds = held_;
+    member.offloaded = false;
+  }
   if (!repaired_.empty()) {
     RecordCheck(pb::LastCheck::REPAIRED, repaired_ + " failed verification, and was sent again.");
   } else if (verify_) {

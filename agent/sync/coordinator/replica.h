@@ -14,7 +14,8 @@ namespace weightsync {
 //   State      Waits for                          Then
 //   Idle       every rank's update, and a version Applying
 //   Applying   every rank's Done                  Stalled if a piece had no source; Applying again if a
-//                                                 read-only round found damage; Finishing if it wrote;
+//                                                 read-only round found damage, or it only woke;
+//                                                 Finishing if it wrote;
 //                                                 otherwise as after Finishing
 //   Stalled    a new version or a serving trainer Applying, on the newest version
 //   Finishing  every rank's after_update, and its Applying, as an audit, if one is due or the last found
@@ -49,6 +50,12 @@ class Replica {
   bool InUpdate(uint64_t version) const { return state_ != State::kIdle || Awaits(version); }
   // Whether it may lack the frozen base of `commit`, or is to scramble it at that version.
   bool WantsBase(const Spec& spec, const Commit& commit) const;
+  // The same for the pieces that marks apply to.
+  bool WantsWhole(const Spec& spec, const Commit& commit) const;
+
+  // Some rank has offloaded, and has not called update since.
+  bool asleep() const;
+  void NoteOffload(uint64_t committed);
 
   // Until its next audit has ended, in whatever way.
   void RequestAudit() { schedule_.Request(); }
@@ -70,6 +77,9 @@ class Replica {
   enum class State { kIdle, kApplying, kStalled, kFinishing };
 
   uint64_t least_version() const;
+  // Whether it is stalled, or neither it nor its nodes' bases have reached `commit.base_version`.
+  bool Lacks(const Commit& commit) const;
+  bool AuditedAt(const Spec& spec, const Commit& commit) const;
   void Gather(const Board& board, const Team& trainer, Time now);
   void Begin(const Board& board, const Commit& commit);
   void Conclude(const Board& board, Time now);
@@ -89,6 +99,7 @@ class Replica {
   std::optional<Time> behind_since_;
   bool check_failed_ = false;
   uint64_t floor_;
+  uint64_t offloaded_at_ = 0;  // The version that was committed then.
   bool ready_ = false;
   bool overdue_ = false;
   bool failed_ = false;
@@ -101,6 +112,7 @@ class Replica {
   Commit commit_;
   Time deadline_;
   uint64_t supply_ = 0;
+  bool wake_ = false;
   bool write_ = false;
   bool verify_ = false;
   bool halt_ = false;

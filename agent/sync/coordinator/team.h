@@ -45,6 +45,11 @@ struct Member {
   uint64_t seen = 0;
   // See pb::Join::holds.
   uint64_t holds = 0;
+  // From its offload until its next update has succeeded.
+  bool offloaded = false;
+  bool has_offloaded = false;
+  // While it is offloaded, the version that its node's base had then, or zero.
+  uint64_t secured = 0;
   // Identifies the plan that it has been sent.
   uint64_t plan_sent = 0;
 };

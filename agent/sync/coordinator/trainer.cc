@@ -76,12 +76,18 @@ std::vector<Replica*> Trainer::Behind(uint64_t version) const {
   return behind;
 }
 
+std::vector<Replica*> Trainer::AwakeBehind(uint64_t version) const {
+  std::vector<Replica*> behind = Behind(version);
+  std::erase_if(behind, [](const Replica* replica) { return replica->asleep(); });
+  return behind;
+}
+
 bool Trainer::delivered() const {
   return board_.commit && !Live(*board_.commit->plans).empty() && Behind(board_.commit->version).empty();
 }
 
 std::vector<Replica*> Trainer::WantingBase(const Commit& commit) const {
-  if (commit.base_version == 0) return {};
+  if (!commit.frozen) return {};
   std::vector<Replica*> wanting = Live(*commit.plans);
   std::erase_if(wanting, [&](const Replica* replica) { return !replica->WantsBase(board_.spec, commit); });
   return wanting;
@@ -173,28 +179,42 @@ void Trainer::Begin(Time now, bool base_changed) {
               .step = StepOf(team_.members().begin()->second),
               .whole = deltas && spec.full_every > 0 && deltas_in_a_row_ >= spec.full_every,
               .plans = board_.upcoming};
-  attempt_.delta = deltas && !attempt_.whole;
-  streamed_ = !deltas && ShouldStream(Live(*attempt_.plans), attempt_.version);
-  if (spec.lora == Spec::Lora::kAdapter) {
-    const bool same = board_.commit && board_.commit->plans == attempt_.plans && !base_changed;
-    attempt_.base_version = same ? board_.commit->base_version : attempt_.version;
-  }
+  const bool adamw = spec.detector == Spec::Detector::kAdamW;
+  const bool snapshot = deltas && !adamw;
+  attempt_.previous = board_.committed();
+  attempt_.delta = deltas && !attempt_.whole && (snapshot || board_.commit);
+  attempt_.marked = attempt_.delta && adamw;
+  attempt_.frozen = spec.lora == Spec::Lora::kAdapter;
+  attempt_.stored = snapshot && !attempt_.frozen;
+  const bool same = board_.commit && board_.commit->plans == attempt_.plans && !base_changed;
+  attempt_.base_version = same ? board_.commit->base_version : attempt_.version;
   if (base_changed) attempt_.reason = "the frozen base has changed.";
-  const std::vector<Replica*> wanting = WantingBase(attempt_);
-  base_for_all_ = wanting.size() == Live(*attempt_.plans).size();
-  base_streamed_ = ShouldStream(wanting, attempt_.version);
+  if (adamw && !board_.commit) attempt_.reason = "the first version has no marks.";
+
+  const std::vector<Replica*> live = Live(*attempt_.plans);
+  const std::vector<Replica*> want_base = WantingBase(attempt_);
+  std::vector<Replica*> want_whole = live;
+  std::erase_if(want_whole, [&](const Replica* replica) { return !replica->WantsWhole(spec, attempt_); });
+  streamed_ = !snapshot && !attempt_.marked && ShouldStream(live, attempt_.version);
+  base_for_all_ = want_base.size() == live.size();
+  const bool base_streamed = ShouldStream(want_base, attempt_.version);
+  const bool whole_streamed = ShouldStream(want_whole, attempt_.version);
+  wanted_streamed_ = base_streamed || whole_streamed;
+  const bool staged = attempt_.marked ? !want_whole.empty() && !whole_streamed : !streamed_;
 
   pb::OpenVersion open;
-  open.set_stage_base(!wanting.empty() && !base_streamed_);
-  open.set_reject_non_finite(spec.reject_non_finite);
   open.set_version(attempt_.version);
-  open.set_keep(deltas      ? pb::OpenVersion::STORE
-                : streamed_ ? pb::OpenVersion::NOTHING
-                            : pb::OpenVersion::STAGING);
-  open.set_diff(attempt_.delta);
+  open.set_keep(snapshot ? pb::OpenVersion::STORE
+                : staged ? pb::OpenVersion::STAGING
+                         : pb::OpenVersion::NOTHING);
+  open.set_stage_base(!want_base.empty() && !base_streamed);
+  open.set_diff(attempt_.delta && snapshot);
+  open.set_marked(attempt_.marked);
+  open.set_reject_non_finite(spec.reject_non_finite);
   SendPlans(open);
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
+  fill.mutable_fill()->set_adamw(adamw);
   fill.mutable_fill()->set_lora(spec.lora == Spec::Lora::kAdapter  ? pb::Hook::ADAPTER
                                 : spec.lora == Spec::Lora::kMerged ? pb::Hook::MERGED
                                                                    : pb::Hook::NONE);
@@ -243,6 +263,7 @@ void Trainer::Collect(Time now) {
   }
   std::string unkept;
   std::string base_unkept;
+  std::string unmarked;
   bool base_changed = false;
   int64_t diffed = 0;
   int64_t undiffed = 0;
@@ -251,6 +272,7 @@ void Trainer::Collect(Time now) {
     if (!member.done) continue;
     if (unkept.empty()) unkept = member.done->unkept();
     if (base_unkept.empty()) base_unkept = member.done->base_unkept();
+    if (unmarked.empty()) unmarked = member.done->unmarked();
     if (attempt_.adapter.empty()) attempt_.adapter = member.done->adapter();
     base_changed |= member.done->base_changed();
     diffed += member.done->diffed();
@@ -266,6 +288,8 @@ void Trainer::Collect(Time now) {
     attempt_.reason = unkept;
   } else if (attempt_.whole) {
     attempt_.reason = "spec.transfer.fullEvery asks for a full update.";
+  } else if (!unmarked.empty()) {
+    attempt_.reason = unmarked;
   } else if (attempt_.delta && undiffed > 0) {
     attempt_.reason = board_.commit
                           ? absl::StrCat("the layout has changed, so there is no snapshot to compare ",
@@ -277,6 +301,7 @@ void Trainer::Collect(Time now) {
                     "A replica that lacks the base can ",
                     "get it only while the trainer is in publish, wait or serving: ", base_unkept);
   }
+  attempt_.stored &= unkept.empty();
   attempt_.delta &= diffed >= undiffed;
   attempt_.wire_bytes = wire_bytes;
   attempt_.at = now;
@@ -284,8 +309,8 @@ void Trainer::Collect(Time now) {
   board_.commit = attempt_;
   ++board_.supply;
 
-  base_only_ = !streamed_ && unkept.empty();
-  if (base_only_ && !base_streamed_ && base_unkept.empty()) {
+  wanted_only_ = !streamed_ && unkept.empty();
+  if (wanted_only_ && !wanted_streamed_ && base_unkept.empty()) {
     state_ = State::kIdle;
     return team_.AnswerAll(attempt_.ToOutcome());
   }
@@ -297,10 +322,12 @@ void Trainer::Collect(Time now) {
 }
 
 void Trainer::Deliver(Time now) {
-  std::vector<Replica*> behind = Behind(attempt_.version);
+  std::vector<Replica*> behind = AwakeBehind(attempt_.version);
   // A replica that is not in update most likely holds the base, and may be waiting for this very thread.
   std::erase_if(behind, [&](const Replica* replica) {
-    return base_only_ && !(replica->WantsBase(board_.spec, attempt_) && replica->InUpdate(attempt_.version));
+    const bool wants =
+        replica->WantsBase(board_.spec, attempt_) || replica->WantsWhole(board_.spec, attempt_);
+    return wanted_only_ && !(wants && replica->InUpdate(attempt_.version));
   });
   if (!behind.empty() && now < deadline_) return;
   pb::Outcome outcome = attempt_.ToOutcome();
@@ -326,7 +353,7 @@ void Trainer::AnswerWaits(Time now) {
     if (version > board_.committed()) {
       verdict =
           Failed(SpecError("cannot wait for version ", version, ": the newest is ", board_.committed(), "."));
-    } else if (const std::vector<Replica*> behind = Behind(version); behind.empty() || version == 0) {
+    } else if (const std::vector<Replica*> behind = AwakeBehind(version); behind.empty() || version == 0) {
       verdict.emplace();
     } else if (now >= member.called_at + board_.spec.timeout) {
       verdict = Failed(Timeout(GiveUpOn(behind), " did not reach version ", version, " within ",

@@ -55,6 +55,8 @@ class Trainer {
 
   std::vector<Replica*> Live(Plans& plans) const;
   std::vector<Replica*> Behind(uint64_t version) const;
+  // Those of them that are worth waiting for.
+  std::vector<Replica*> AwakeBehind(uint64_t version) const;
   void Gather(Time now);
   absl::Status CheckAgreement();
   // An error if a group has too few replicas and waiting would not help, or `late`.
@@ -79,8 +81,9 @@ class Trainer {
   Commit attempt_;
   bool streamed_ = false;
   bool base_for_all_ = false;  // The base was staged, or will be served, for every live replica.
-  bool base_streamed_ = false;
-  bool base_only_ = false;  // Delivering is only for the base.
+  // What only some replicas want, a frozen base or whole pieces beside marks, is not staged for them.
+  bool wanted_streamed_ = false;
+  bool wanted_only_ = false;  // Delivering is only for that.
   Time deadline_;
 };
 

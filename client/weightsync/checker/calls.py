@@ -67,6 +67,8 @@ class Checker:
         return report
 
     def _call(self, kind: pb.Call.Kind) -> CheckReport:
+        if self._duties.offloaded and kind != pb.Call.SAVE:
+            raise errors.SpecError("the engine is offloaded. Call update() first, which brings it back.")
         report = self._member.call(pb.Call(kind=kind)).audit
         assert report is not None
         return report

@@ -19,7 +19,7 @@ from weightsync.views import ShardInfo, Views, memory_key, plain_tensors
 
 
 def take_inventory(
-    views: Views, loader: pb.Layout, loaded: Sequence[torch.Tensor], out: pb.Inventory
+    views: Views, loader: pb.Layout, loaded: Sequence[torch.Tensor], out: pb.Inventory, *, to_save: bool
 ) -> list[torch.Tensor]:
     """Fills `out`, and returns the tensor of each of its shards."""
     buffers = dict(_unsynced_buffers(views.found))
@@ -41,6 +41,8 @@ def take_inventory(
         if not _readable(buffer):
             out.unreadable.append(name)
             continue
+        if to_save:  # An expanded view cannot be written, and the elements that it repeats can.
+            buffer = buffer[tuple(slice(None if stride else 1) for stride in buffer.stride())]
         shards = describe(Found(names=[name], tensors=[buffer]), [buffer])
         held, part = shards[0]
         (tensor,) = plain_tensors(shards, [buffer])

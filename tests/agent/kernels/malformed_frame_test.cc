@@ -63,17 +63,20 @@ std::string Refusal(std::string_view frame) {
   return std::string(status.message());
 }
 
-std::string SparseFrame(int width, Random& random) {
+std::string SparseFrame(int width, Random& random, Encoding encoding = Encoding::kSparse) {
   const TestTensor base(width, {8000}, random);
   TestTensor now = base;
   Perturb(now.view(), base.const_view(), 0.05, random);
-  return EncodeSparse({1, 2, 3}, 8000, reference::Diff(now.const_view(), base.const_view())).value_or("");
+  return EncodeSparse({1, 2, 3}, 8000, reference::Diff(now.const_view(), base.const_view()), encoding)
+      .value_or("");
 }
 
 TEST(FrameBytesTest, AreAsDocumented) {
   const Changes changes{2, 2, {3, 260}, {std::byte{0xff}, std::byte{0xff}, std::byte{0x00}, std::byte{0x01}}};
   const std::string planes = Plain("\3\xff\1") + Plain("\1\xff") + Plain(Bytes<uint16_t>(512));
   EXPECT_EQ(EncodeSparse({7, 8, 9}, 1000, changes), Forge(1, 2, 1000, 2, planes));
+  EXPECT_EQ(EncodeSparse({7, 8, 9}, 1000, changes, Encoding::kValues),
+            Forge(2, 2, 1000, 2, Plain("\3\xff\1") + Plain(Bytes<uint16_t>(0x00ff)) + Plain("\xff\1")));
   EXPECT_EQ(EncodeWhole({7, 8, 9}, ConstView::Dense(changes.differences.data(), 2, {2})),
             Forge(0, 2, 2, 2, Bytes<uint32_t>(0x0100ffff)));
 }
@@ -105,7 +108,10 @@ TEST(MalformedFrameTest, ForgeriesAreRefusedWithTheReason) {
   };
   const std::pair<std::string, std::string> cases[] = {
       {std::string(100, 'x'), "not a frame"},
-      {Forge(2, 2, 1, 1, "ab"), "encoding, 2, is unknown"},
+      {Forge(3, 2, 1, 1, "ab"), "encoding, 3, is unknown"},
+      {Forge(2, 2, 300, 1, Plain("\1") + Plain("a")), "of its values is missing"},
+      {Forge(2, 2, 300, 2, Plain("\1\1") + Plain("ab") + Plain("a")), "of its values is too short"},
+      {Forge(2, 2, 300, 1, Plain("\1") + Plain("a") + Plain("a") + none), "8 bytes follow"},
       {Forge(0, 0, 1, 1, ""), "0 bytes wide"},
       {Forge(0, 3, 1, 1, "abc"), "3 bytes wide"},
       {Forge(0, 16, 1, 1, std::string(16, 'x')), "16 bytes wide"},
@@ -139,9 +145,10 @@ TEST(MalformedFrameTest, MutationsWithAValidChecksumNeverYieldBadPositions) {
   Random random(6);
   int accepted = 0;
   for (const int width : kWidths) {
-    const std::string original = SparseFrame(width, random);
+    const std::string originals[] = {SparseFrame(width, random),
+                                     SparseFrame(width, random, Encoding::kValues)};
     for (int trial = 0; trial < 3000; ++trial) {
-      std::string frame = original;
+      std::string frame = originals[trial / 1500];
       if (trial % 8 == 0) frame.resize(48 + random() % (frame.size() - 40));
       // Half of the trials hit the sizes, in the header and before the first plane.
       const size_t reach = trial % 2 == 0 ? frame.size() - 40 : 16;

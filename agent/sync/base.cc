@@ -1,0 +1,219 @@
+#include "agent/sync/base.h"
+
+#include "agent/sync/apply.h"
+#include "agent/sync/fetch.h"
+#include "common/random_id.h"
+
+namespace weightsync {
+namespace {
+
+constexpr char kBaseOwner[] = "the engines' base";
+// Also how late a claim may expire.
+constexpr std::chrono::milliseconds kBaseTick(100);
+
+}  // namespace
+
+Base::~Base() {
+  stop_.Raise(absl::CancelledError());
+  if (thread_.joinable()) thread_.join();
+}
+
+absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding) {
+  PieceSet pieces;
+  std::vector<std::pair<const Piece*, int>> fresh;
+  std::vector<int64_t> sizes;
+  for (const auto& [source, need] : needs.by_source) {
+    for (size_t i = 0; i < need.pieces.size(); ++i) {
+      const Piece& piece = need.pieces[i];
+      const auto [entry, added] = pieces.try_emplace(piece.id);
+      for (const auto& [member, other] : holdings_) {
+        const auto found = other.pieces->find(piece.id);
+        if (found != other.pieces->end() && found->second->width() == need.widths[i] &&
+            found->second->piece().box == piece.box) {
+          entry->second = found->second;
+        }
+      }
+      if (!added || entry->second != nullptr) continue;
+      fresh.emplace_back(&piece, need.widths[i]);
+      sizes.push_back(piece.box.elements() * need.widths[i]);
+    }
+  }
+  holding.pieces = std::make_shared<PieceSet>();  // What only its last plan needed makes room.
+  absl::StatusOr<std::vector<Bytes>> granted = AllocateAll(account_, Tag::kStore, kBaseOwner, sizes);
+  if (!granted.ok()) return granted.status();
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    const auto& [piece, width] = fresh[i];
+    pieces[piece->id] = std::make_shared<StoredPiece>(*piece, width, std::move((*granted)[i]));
+  }
+  return pieces;
+}
+
+absl::StatusOr<std::shared_ptr<const PieceSet>> Base::Claim(uint64_t member,
+                                                            const std::shared_ptr<const Needs>& needs,
+                                                            uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  if (!thread_.joinable()) thread_ = std::jthread([this] { Run(); });
+  Holding& holding =
+      holdings_.try_emplace(member, Holding{RandomId(), nullptr, std::make_shared<PieceSet>()}).first->second;
+  source_.SetKept(true);
+  if (holding.needs == needs) return holding.pieces;
+
+  absl::StatusOr<PieceSet> pieces = Reserve(*needs, holding);
+  if (!pieces.ok()) {
+    holding.needs = nullptr;
+    inbox_.Unfollow(holding.follower);
+    return pieces.status();
+  }
+  holding.needs = needs;
+  holding.pieces = std::make_shared<PieceSet>(*std::move(pieces));
+  Follow(holding, version);
+  return holding.pieces;
+}
+
+void Base::Follow(const Holding& holding, uint64_t version) {
+  if (holding.needs != nullptr && !holding.needs->by_source.empty())
+    inbox_.Follow(holding.follower, holding.needs, version);
+}
+
+void Base::SetAway(uint64_t member, bool away) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = holdings_.find(member);
+  if (found == holdings_.end()) return;
+  found->second.away = away;
+  again_ |= away;
+  if (!away) Follow(found->second, passed_);
+}
+
+void Base::Leave(uint64_t member, Time until) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = holdings_.find(member);
+  if (found == holdings_.end()) return;
+  found->second.away = true;
+  found->second.until = until;
+}
+
+void Base::Drop(std::optional<uint64_t> member) {
+  absl::MutexLock lock(&mutex_);
+  DropIf([&](uint64_t its_member, const Holding&) { return !member || its_member == member; });
+}
+
+void Base::DropIf(const std::function<bool(uint64_t, const Holding&)>& ended) {
+  const size_t dropped = std::erase_if(holdings_, [&](const auto& entry) {
+    if (!ended(entry.first, entry.second)) return false;
+    inbox_.Unfollow(entry.second.follower);
+    return true;
+  });
+  if (dropped > 0 && holdings_.empty()) source_.SetKept(false);
+}
+
+bool Base::claimed() const {
+  absl::MutexLock lock(&mutex_);
+  return !holdings_.empty();
+}
+
+uint64_t Base::passed() const {
+  absl::MutexLock lock(&mutex_);
+  return passed_;
+}
+
+void Base::SetTimeout(Duration timeout) {
+  absl::MutexLock lock(&mutex_);
+  timeout_ = timeout;
+}
+
+void Base::Commit(uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  committed_ = version;
+}
+
+uint64_t Base::Due() const {
+  const uint64_t version = holds_ > 0 ? demanded_ : committed_;
+  return version > passed_ || (again_ && version == passed_) ? version : 0;
+}
+
+std::shared_ptr<const void> Base::Hold(uint64_t version, const Wait& wait) {
+  bool interrupted = false;
+  const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status&) {
+    absl::MutexLock lock(&mutex_);
+    interrupted = true;
+  });
+  absl::MutexLock lock(&mutex_);
+  ++holds_;
+  demanded_ = std::max(demanded_, version);
+  AwaitUntil(mutex_, wait.deadline,
+             [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return interrupted || (!working_ && Due() == 0); });
+  return {this, [this](const void*) {
+            absl::MutexLock release(&mutex_);
+            --holds_;
+          }};
+}
+
+void Base::Run() {
+  bool stopped = false;
+  const Interrupt::Watch watch(stop_, [&](const absl::Status&) {
+    absl::MutexLock lock(&mutex_);
+    stopped = true;
+  });
+  absl::MutexLock lock(&mutex_);
+  while (!stopped) {
+    AwaitUntil(mutex_, Clock::now() + kBaseTick,
+               [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopped || Due() != 0; });
+    DropIf([now = Clock::now()](uint64_t, const Holding& holding) { return now >= holding.until; });
+    const uint64_t version = Due();
+    if (version == 0) continue;
+
+    again_ = false;
+    working_ = true;
+    std::map<uint64_t, Holding> holdings = holdings_;
+    const Wait wait{Clock::now() + timeout_, stop_};
+    mutex_.Unlock();
+    bool sparse = true;
+    for (const auto& [member, holding] : holdings) {
+      if (holding.needs == nullptr) continue;
+      // What is left behind is fetched by the round that needs it, which also reports why it cannot be.
+      for (const auto& [source, need] : holding.needs->by_source)
+        Advance(holding, source, version, wait, sparse).IgnoreError();
+    }
+    holdings.clear();
+    mutex_.Lock();
+    working_ = false;
+    passed_ = version;
+    // An engine that wakes with a backup of its own can use the last deltas, which are small.
+    for (const auto& [member, holding] : holdings_)
+      Follow(holding, holding.away && sparse ? version - 1 : version);
+  }
+}
+
+absl::Status Base::Advance(const Holding& holding, const std::string& source, uint64_t version,
+                           const Wait& wait, bool& sparse) {
+  const Need& need = holding.needs->by_source.at(source);
+  const Peer peer{source, need.supplier};
+  std::vector<const Piece*> pieces;
+  pieces.reserve(need.pieces.size());
+  for (const Piece& piece : need.pieces) pieces.push_back(&piece);
+  const auto targets = peer.Describe(account_.sync, version, pieces, wait);
+  if (!targets.ok() || targets->empty()) return targets.status();
+
+  std::vector<Peer::Want> wants;
+  absl::flat_hash_set<uint64_t> seen;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    StoredPiece& stored = *holding.pieces->at(pieces[i]->id);
+    const uint64_t target = (*targets)[i];
+    std::optional<uint64_t> held = stored.fingerprint();
+    if (held == target || (!held && !holding.away) || !seen.insert(pieces[i]->id).second) continue;
+    const auto frames = inbox_.Take(source, version, pieces[i]->id, held, target, wait, [] {});
+    if (frames && CheckRoute(*frames, stored.piece(), stored.width(), held, target).ok()) {
+      stored.Advance(*frames, kernels_);
+      sparse &= frames->empty() || frames->front().header.encoding != Encoding::kWhole;
+    }
+    if (held = stored.fingerprint(); held != target)
+      wants.push_back({&stored.piece(), stored.width(), held, target});
+  }
+  return peer.Fetch(account_.sync, wants, wait,
+                    [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
+                      if (route.ok()) holding.pieces->at(wants[want].piece->id)->Advance(*route, kernels_);
+                      return route.status();
+                    });
+}
+
+}  // namespace weightsync

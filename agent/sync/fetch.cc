@@ -1,0 +1,62 @@
+#include "agent/sync/fetch.h"
+
+#include "agent/sync/apply.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, const Peer::Want& want,
+                                                 const std::shared_ptr<const pb::Parcel>& owner) {
+  std::vector<Frame> frames;
+  for (const std::string& bytes : delivery.frames()) {
+    const absl::StatusOr<FrameHeader> header = CheckFrame(bytes);
+    if (!header.ok()) return header.status();
+    frames.push_back({*header, bytes, owner});
+  }
+  if (!frames.empty()) RETURN_IF_ERROR(CheckRoute(frames, *want.piece, want.width, want.held, want.target));
+  return frames;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<uint64_t>> Peer::Describe(const std::string& sync, uint64_t version,
+                                                     const std::vector<const Piece*>& pieces,
+                                                     const Wait& wait) const {
+  pb::DescribeRequest request;
+  request.set_sync(sync);
+  request.set_version(version);
+  for (const Piece* piece : pieces) *request.add_pieces() = piece->ToMessage();
+  const absl::StatusOr<pb::Description> description = supplier->Describe(request, wait);
+  if (!description.ok()) return description.status();
+  if (description->fingerprints_size() != request.pieces_size()) return std::vector<uint64_t>();
+  return std::vector<uint64_t>(description->fingerprints().begin(), description->fingerprints().end());
+}
+
+absl::Status Peer::Fetch(const std::string& sync, const std::vector<Want>& wants, const Wait& wait,
+                         const RouteHandler& handler) const {
+  if (wants.empty()) return absl::OkStatus();
+  pb::FetchRequest request;
+  request.set_sync(sync);
+  for (const Want& want : wants) {
+    pb::Want& message = *request.add_wants();
+    *message.mutable_piece() = want.piece->ToMessage();
+    if (want.held) message.set_held(*want.held);
+    message.set_target(want.target);
+  }
+  size_t next = 0;
+  RETURN_IF_ERROR(supplier->Fetch(request, wait, [&](pb::Parcel&& received) {
+    const auto parcel = std::make_shared<const pb::Parcel>(std::move(received));
+    for (const pb::Delivery& delivery : parcel->deliveries()) {
+      if (next == wants.size())
+        return Unavailable("the agent at ", address, " sent more than it was asked for.");
+      RETURN_IF_ERROR(handler(next, CheckDelivery(delivery, wants[next], parcel)));
+      ++next;
+    }
+    return absl::OkStatus();
+  }));
+  return next == wants.size() ? absl::OkStatus()
+                              : Unavailable("the agent at ", address, " sent less than it was asked for.");
+}
+
+}  // namespace weightsync

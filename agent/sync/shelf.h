@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "agent/checker/snapshot.h"
+
+namespace weightsync {
+
+// The copies that a node's offloaded ranks have made of what no store holds. Ranks whose copies would be
+// equal share one. Thread-safe.
+class Shelf {
+ public:
+  struct Item {
+    std::atomic<std::shared_ptr<const Snapshot>> snapshot;
+  };
+
+  // The item lasts as long as some rank holds it. `key` stands for its contents. A `stopgap` is a copy of
+  // an engine's own load, which is emptied as soon as there is a version to wake to.
+  std::shared_ptr<Item> Get(uint64_t key, bool stopgap) {
+    absl::MutexLock lock(&mutex_);
+    std::erase_if(items_, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<Item> item = items_[{key, stopgap}].lock();
+    if (item == nullptr) items_[{key, stopgap}] = item = std::make_shared<Item>();
+    return item;
+  }
+
+  void DropStopgaps() {
+    absl::MutexLock lock(&mutex_);
+    for (const auto& [key, held] : items_) {
+      if (const std::shared_ptr<Item> item = key.second ? held.lock() : nullptr) item->snapshot.store({});
+    }
+  }
+
+ private:
+  absl::Mutex mutex_;
+  std::map<std::pair<uint64_t, bool>, std::weak_ptr<Item>> items_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync
