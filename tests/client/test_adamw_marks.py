@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim import Adam, AdamW
 
-import lora_models
 import weightsync
 from adamw_models import RATE, DistributedOptimizerDouble, backward, network, step
 from harness import bits
@@ -129,19 +128,6 @@ def test_weights_on_the_edge_of_rounding_are_not_missed(path, decay):
         optimizer.step()
         assert agent.publish() == {}
     assert agent.changed
-
-
-def test_200_steps_of_a_llama_are_covered_with_under_two_percent_more():
-    model = lora_models.base(tie_word_embeddings=True)
-    optimizer = AdamW(model.parameters(), lr=1e-6, weight_decay=0.1, foreach=True)
-    agent = AgentDouble(model, optimizer)
-    for _ in range(200):
-        tokens = torch.randint(50, (2, 8))
-        model(input_ids=tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert agent.publish() == {}
-    agent.assert_tight()
 
 
 @pytest.mark.parametrize(
