@@ -51,11 +51,13 @@ def main() -> int:
 
 
 def _rows(text: str) -> list[str]:
+    """A number alone, such as S7, stands for all the rows that have it."""
+    spellings = {row: {row.upper(), row.split()[0]} for row in ROWS}
     names = [name.strip().upper() for name in text.split(",")]
     for name in names:
-        if name not in ROWS:
+        if not any(name in known for known in spellings.values()):
             raise argparse.ArgumentTypeError(f"there is no row {name!r}. Choose from {', '.join(ROWS)}.")
-    return [name for name in ROWS if name in names]
+    return [row for row, known in spellings.items() if known.intersection(names)]
 
 
 if __name__ == "__main__":

@@ -8,7 +8,14 @@ from bench.measure import Need
 
 
 def render(results: dict[str, Any]) -> str:
-    sections = [_targets(results), *results["notes"], _times(results), _stages(results), _setting(results)]
+    sections = [
+        _targets(results),
+        *results["notes"],
+        _times(results),
+        _hooks(results),
+        _stages(results),
+        _setting(results),
+    ]
     return "\n\n".join(section for section in sections if section)
 
 
@@ -65,6 +72,19 @@ def _times(results: dict[str, Any]) -> str:
 
     return _table(
         ["Time", "Median, ms", "Warm repetitions, ms", "Cold first sync, ms", "MiB on the link"], lines()
+    )
+
+
+def _hooks(results: dict[str, Any]) -> str:
+    step = results["adamw_step"]
+    if not step["seconds"]:
+        return ""
+    fused, foreach, hooked = (median(step["seconds"][kind]) for kind in ("fused", "foreach", "hooked"))
+    added = hooked - fused
+    return (
+        f"The AdamW detector's hooks add {_ms(added)} ms to a step on {step['elements']:,} parameters, "
+        f"on one core: {added / fused:.1f} times torch's fused step ({_ms(fused)} ms), "
+        f"and {added / foreach:.1f} times its foreach step ({_ms(foreach)} ms)."
     )
 
 

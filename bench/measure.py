@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 
-from bench import limits, network, recording, rig, scenarios
+from bench import hooks, limits, network, recording, rig, scenarios
 from bench.workload import Llama
 
 
@@ -18,7 +19,10 @@ class Need(Enum):
     FULL = "WeightSync Full, shaped link"
     BROADCAST_LOOPBACK = "Broadcast, loopback"
     FULL_LOOPBACK = "WeightSync Full, loopback"
+    COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
+    MARKED = "WeightSync Delta with AdamW, loopback, small model"
+    HOOKS = "AdamW step"
 
 
 _Scenarios = dict[Need, Callable[[rig.Rig], scenarios.Series]]
@@ -29,8 +33,11 @@ _SHAPED: _Scenarios = {
     Need.STAGED: scenarios.staged_deltas,
     Need.FULL: scenarios.fulls,
 }
-_LOOPBACK: _Scenarios = {Need.BROADCAST_LOOPBACK: scenarios.broadcasts, Need.FULL_LOOPBACK: scenarios.fulls}
-_SMALL: _Scenarios = {Need.REAL_STEPS: scenarios.deltas}
+_LOOPBACK: _Scenarios = {
+    Need.BROADCAST_LOOPBACK: scenarios.broadcasts,
+    Need.FULL_LOOPBACK: scenarios.fulls,
+    Need.COLOCATED: partial(scenarios.fulls, colocated=True),
+}
 
 
 @dataclass
@@ -40,6 +47,10 @@ class Measurements:
     """Of the model's elements, at each warm step."""
     copy_seconds: list[float] = field(default_factory=list)
     iperf_bytes_per_second: list[float] = field(default_factory=list)
+    recorded_changes: list[int] = field(default_factory=list)
+    """How many of the small model's elements each warm step changes."""
+    step_seconds: dict[str, list[float]] = field(default_factory=dict)
+    step_elements: int = 0
     series: dict[Need, scenarios.Series] = field(default_factory=dict)
 
     def seconds(self, need: Need) -> list[float]:
@@ -52,11 +63,14 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
         network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
 
     say("Recording AdamW steps")
-    states = recording.record(scenarios.EXTRA_STATES + repeats)
+    recorded = recording.record(scenarios.EXTRA_STATES + repeats)
+    states = recorded.weights
     steps = range(scenarios.EXTRA_STATES, len(states))
     result = Measurements(
         model, [recording.changed(states, s, model.elements) / model.elements for s in steps]
     )
+
+    result.recorded_changes = [recording.changed(states, s, recording.SMALL.elements) for s in steps]
 
     def run(table: _Scenarios, link: network.Link, size: Llama) -> None:
         if wanted := [need for need in table if need in needs]:
@@ -76,5 +90,13 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
                 result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
             run(_SHAPED, link, model)
     run(_LOOPBACK, network.LOOPBACK, model)
-    run(_SMALL, network.LOOPBACK, recording.SMALL)
+    small: _Scenarios = {
+        Need.REAL_STEPS: scenarios.deltas,
+        Need.MARKED: partial(scenarios.marked_deltas, run=recorded),
+    }
+    run(small, network.LOOPBACK, recording.SMALL)
+    if Need.HOOKS in needs:
+        say(Need.HOOKS.value)
+        stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)
+        result.step_seconds, result.step_elements = hooks.step_seconds(stepped, repeats), stepped.elements
     return result

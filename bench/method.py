@@ -24,6 +24,8 @@ class TrainerSide:
     peers: dist.ProcessGroup
     bridge: dist.ProcessGroup
     """The first rank of each side."""
+    optimizer: torch.optim.Optimizer | None = None
+    """Set while the recorded steps are really taken, and not just loaded."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """WeightSync itself, through its public API: an agent on each host, and every update verified."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import weightsync
@@ -9,30 +9,36 @@ from bench.network import Link
 from bench.workload import RANKS
 from weightsync.cluster import Agent, configure
 
+FULL = {"mode": "Full"}
+SNAPSHOT = {"mode": "Delta", "detector": "Snapshot"}
+ADAMW = {"mode": "Delta", "detector": "AdamW"}
+
 
 @contextmanager
-def agents(link: Link, mode: str) -> Iterator[list[str]]:
-    """Yields the sockets of the trainer's agent and the engine's."""
+def agents(link: Link, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields the sockets of the trainer's agent and the engine's, which are one if `colocated`."""
     spec = {
         "rollouts": [{"name": "default", "minReplicas": 1}],
-        "transfer": {"mode": mode},
+        "transfer": dict(transfer),
         "checker": {"verifyEvery": 1},
     }
     with ExitStack() as stack:
         started = []
-        for host in (link.trainer, link.engine):
+        for host in [link.trainer] if colocated else [link.trainer, link.engine]:
             started.append(
                 stack.enter_context(
                     Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])
                 )
             )
         configure(started, {"default": spec})
-        yield [agent.socket for agent in started]
+        yield started[0].socket, started[-1].socket
 
 
 class Sender(End):
     def __init__(self, side: TrainerSide, socket: str) -> None:
-        self._publisher = weightsync.Publisher(side.module, rank=side.rank, world_size=RANKS, socket=socket)
+        self._publisher = weightsync.Publisher(
+            side.module, optimizer=side.optimizer, rank=side.rank, world_size=RANKS, socket=socket
+        )
 
     def sync(self) -> weightsync.Report:
         return self._publisher.publish()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import weightsync
 from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
+from bench.recording import Run, adamw
 from bench.workload import RANKS, Llama, State, tile
 
 
@@ -56,6 +57,8 @@ class Rank:
 
 
 class TrainerRank(Rank):
+    _side: TrainerSide
+
     def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
         super().__init__(TRAINERS[rank], rendezvous)
         mesh = DeviceMesh.from_group(self._peers, "cpu")
@@ -74,6 +77,29 @@ class TrainerRank(Rank):
         for tensor in self._side.model.tensors:
             rows = self._side.shards[tensor.name]
             tile(values, tensor.start + self._side.rank * rows.numel(), rows)
+
+    def resume(self, run: Run) -> None:
+        """Sets up a real optimizer, as it was after the run's first step."""
+        optimizer = adamw(self._side.module.parameters())
+        for key, values in run.moments.items():
+            for parameter, moment in self._spread(values):
+                optimizer.state[parameter].update({key: moment, "step": torch.tensor(float(run.count))})
+        self._side, self._gradients = replace(self._side, optimizer=optimizer), run.gradients
+
+    def step(self, state: State) -> None:
+        """Reaches `state` from the one before it by taking the recorded step again."""
+        assert self._side.optimizer is not None
+        for parameter, gradient in self._spread(self._gradients[state.step]):
+            parameter.grad = gradient
+        self._side.optimizer.step()
+
+    def _spread(self, values: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each parameter, and its part of `values`, sharded as it is."""
+        for tensor, parameter in zip(self._side.model.tensors, self._side.module.parameters(), strict=True):
+            part: Any = torch.empty_like(parameter)
+            rows = part.to_local()
+            tile(values, tensor.start + self._side.rank * rows.numel(), rows)
+            yield parameter, part
 
     def bytes_sent(self, interface: str) -> int:
         """By this rank's host, as the kernel counts them."""

@@ -1,5 +1,8 @@
 """Real AdamW steps on a small model, which the benchmark tiles over a large one."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import torch
 
 from bench.limits import one_core
@@ -13,22 +16,49 @@ _SETTLING_STEPS = 40
 """AdamW's first steps move every element by the whole learning rate, which is not typical of a run."""
 
 
+@dataclass(frozen=True)
+class Run:
+    """Consecutive steps. Each row holds all of `SMALL`'s elements in fp32, end to end."""
+
+    weights: torch.Tensor
+    """After each step."""
+    gradients: torch.Tensor
+    """Of each step."""
+    moments: dict[str, torch.Tensor]
+    """The optimizer's, after the first step."""
+    count: int
+    """The number of the first step."""
+
+
+def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
+    return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+
+
 @one_core()  # So that the values do not depend on the number of CPUs.
-def record(states: int) -> torch.Tensor:
-    """One row for each of `states` consecutive steps: all of `SMALL`'s fp32 weights, end to end."""
+def record(states: int) -> Run:
     torch.manual_seed(0)
     model = SMALL.build()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    parameters = list(model.parameters())
+    optimizer = adamw(parameters)
     zipf = 1 / torch.arange(1, SMALL.vocabulary + 1)
-    rows = []
+    weights, gradients, moments = [], [], {}
     for step in range(_SETTLING_STEPS + states):
         tokens = torch.multinomial(zipf, 4 * 32, replacement=True).view(4, 32)
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
+        if step == _SETTLING_STEPS:
+            moments = {
+                key: _row(optimizer.state[p][key] for p in parameters) for key in ("exp_avg", "exp_avg_sq")
+            }
         if step >= _SETTLING_STEPS:
-            rows.append(torch.cat([parameter.detach().flatten() for parameter in model.parameters()]))
-    return torch.stack(rows)
+            weights.append(_row(parameters))
+            gradients.append(_row(p.grad for p in parameters if p.grad is not None))
+        optimizer.zero_grad()
+    return Run(torch.stack(weights), torch.stack(gradients), moments, _SETTLING_STEPS + 1)
+
+
+def _row(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
 def changed(recording: torch.Tensor, step: int, elements: int) -> int:

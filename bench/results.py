@@ -43,6 +43,7 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
         },
         "copy_seconds": measurements.copy_seconds,
         "iperf_bytes_per_second": measurements.iperf_bytes_per_second,
+        "adamw_step": {"elements": measurements.step_elements, "seconds": measurements.step_seconds},
         "series": {
             need.value: {"cold": _update(series.cold), "warm": [_update(update) for update in series.warm]}
             for need, series in measurements.series.items()

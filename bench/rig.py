@@ -64,13 +64,15 @@ class Rig:
         # Not after an error, which may leave calls in progress, and which ends the workers anyway.
         self.workers.call(self.engines + self.trainers, Rank.close)
 
-    def update(self, state: State, delay: Callable[[list[Call]], float] | None = None) -> Update:
+    def update(
+        self, state: State, delay: Callable[[list[Call]], float] | None = None, *, stepped: bool = False
+    ) -> Update:
         """Moves `state` from the trainer to the engine, and then checks every bit of it, untimed.
 
         The engine's ranks are already waiting when the trainer's enter. With `delay`, they enter only that
-        many seconds after the trainer's have returned.
+        many seconds after the trainer's have returned. If `stepped`, the trainer's optimizer reaches `state`.
         """
-        self.workers.call(self.trainers, TrainerRank.load, state)
+        self.workers.call(self.trainers, TrainerRank.step if stepped else TrainerRank.load, state)
         sent = self._bytes_sent()
         if delay is None:
             for engine in self.engines:

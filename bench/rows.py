@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from bench.measure import Measurements, Need
-from bench.scenarios import changed, wire_bytes
+from bench.scenarios import wire_bytes
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,18 @@ def _pause(m: Measurements) -> Figure:
     return Figure.ratio([update.pause for update in m.series[Need.STAGED].warm], m.copy_seconds)
 
 
-def _bytes_per_change(m: Measurements) -> Figure:
-    """Untiled steps. The bytes are what the trainer produced or the engine took in, whichever is more."""
-    updates = m.series[Need.REAL_STEPS].warm
-    return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed(u) for u in updates])
+def _colocated(m: Measurements) -> Figure:
+    """From the first trainer rank entering to the last engine rank returning, verification included."""
+    return Figure.ratio(m.seconds(Need.COLOCATED), m.copy_seconds)
+
+
+def _bytes_per_change(need: Need, m: Measurements) -> Figure:
+    """Untiled steps. The bytes are what the trainer produced or the engine took in, whichever is more.
+
+    Only elements that really changed count, so a needless mark raises the figure.
+    """
+    steps = zip(m.series[need].warm, m.recorded_changes, strict=True)
+    return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed for u, changed in steps])
 
 
 ROWS = {
@@ -84,5 +93,19 @@ ROWS = {
     ),
     "S5": Row("Trainer stall for a delta, in copies", (Need.STAGED, Need.COPY), _stall, 5, 3),
     "S6": Row("Engine pause for a delta, in copies", (Need.STAGED, Need.COPY), _pause, 4, 2),
-    "S7": Row("Bytes per changed element, Snapshot", (Need.REAL_STEPS,), _bytes_per_change, 1.6, 1.25),
+    "S7": Row(
+        "Bytes per changed element, Snapshot",
+        (Need.REAL_STEPS,),
+        partial(_bytes_per_change, Need.REAL_STEPS),
+        1.6,
+        1.25,
+    ),
+    "S7 AdamW": Row(
+        "Bytes per changed element, AdamW",
+        (Need.MARKED, Need.HOOKS),
+        partial(_bytes_per_change, Need.MARKED),
+        3.5,
+        2.6,
+    ),
+    "S9": Row("Colocated full update, streamed, in copies", (Need.COLOCATED, Need.COPY), _colocated, 5, 3),
 }

@@ -1,6 +1,6 @@
 """Series of updates on a rig: a cold one, and then a warm one for each recorded step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ import weightsync
 from bench import broadcast, product, recording, sparse
 from bench.errors import BenchError
 from bench.network import BITS_PER_SECOND
-from bench.ranks import Call
+from bench.ranks import Call, TrainerRank
 from bench.rig import Rig, Update
 from bench.workload import State
 
@@ -45,13 +45,28 @@ def staged_deltas(rig: Rig) -> Series:
     return _deltas(rig, lambda trainers: 0.2 + 4 * wire_bytes(trainers) * 8 / BITS_PER_SECOND)
 
 
-def fulls(rig: Rig) -> Series:
+def marked_deltas(rig: Rig, run: recording.Run) -> Series:
+    """The AdamW detector needs an optimizer to watch, so the trainer takes the recorded steps again."""
+    rig.workers.call(rig.trainers, TrainerRank.resume, run)
+    with _product(rig, product.ADAMW):
+        cold, *warm = (rig.update(State(step), stepped=True) for step in range(1, len(rig.recording)))
+    for update in warm:
+        _require(update, "delta")
+        if repaired := sum(report.repaired for report in reports(update.engines)):
+            raise BenchError(f"the AdamW detector missed changes in {repaired} pieces.")
+    return Series(cold, warm)
+
+
+def fulls(rig: Rig, *, colocated: bool = False) -> Series:
     """Unchanged pieces are never sent, so every other state is negated."""
-    with _product(rig, "Full"):
+    with _product(rig, product.FULL, colocated=colocated):
         series = _series(rig, negate=True)
     for update in series.warm:
         _require(update, "full")
-        if (moved := min(wire_bytes(update.engines), update.link_bytes)) < rig.model.bytes:
+        moved = (
+            wire_bytes(update.engines) if colocated else min(wire_bytes(update.engines), update.link_bytes)
+        )
+        if moved < rig.model.bytes:
             raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
     return series
 
@@ -69,7 +84,7 @@ def changed(update: Update) -> int:
 
 
 def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
-    with _product(rig, "Delta"):
+    with _product(rig, product.SNAPSHOT):
         series = _series(rig, delay=delay)
     for step, update in enumerate(series.warm, start=EXTRA_STATES):
         _require(update, "delta")
@@ -81,10 +96,10 @@ def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
 
 
 @contextmanager
-def _product(rig: Rig, mode: str) -> Iterator[None]:
+def _product(rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[None]:
     rig.load(State(0), None)
     with (
-        product.agents(rig.link, mode) as (trainer, engine),
+        product.agents(rig.link, transfer, colocated=colocated) as (trainer, engine),
         rig.using(partial(product.Sender, socket=trainer), partial(product.Receiver, socket=engine)),
     ):
         yield

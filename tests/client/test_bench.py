@@ -26,7 +26,7 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
             "-m",
             "bench",
             "--rows",
-            "S4,S7",
+            "S4,S7,S9",
             "--mib",
             "2",
             "--repeats",
@@ -42,10 +42,12 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
     assert path.exists(), run.stderr
     written = json.loads(path.read_text())
 
-    assert list(written["rows"]) == ["S4", "S7"]
+    assert list(written["rows"]) == ["S4", "S7", "S7 AdamW", "S9"]
     assert run.returncode == (0 if all(row["milestone_met"] for row in written["rows"].values()) else 1)
-    assert [len(series["warm"]) for series in written["series"].values()] == [2, 2, 2]
+    assert [len(series["warm"]) for series in written["series"].values()] == [2] * 5
     assert written["rows"]["S7"]["milestone_met"]
+    assert written["rows"]["S7 AdamW"]["milestone_met"]
+    assert "hooks add" in run.stdout
     assert 0.01 < written["workload"]["changed_shares"][0] < 0.02
     assert "| S4 |" in run.stdout
     assert "peers were not run" in run.stdout
@@ -55,7 +57,7 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
 def loopback():
     """Large enough that the baselines need several buckets, and that the recording is tiled."""
     with rig.start(
-        network.LOOPBACK, Llama.of_size(72), recording.record(scenarios.EXTRA_STATES + 1)
+        network.LOOPBACK, Llama.of_size(72), recording.record(scenarios.EXTRA_STATES + 1).weights
     ) as started:
         yield started
 
