@@ -10,8 +10,8 @@ spec:
     - name: default
       selector: {matchLabels: {job: colocated}}
   transfer:
-    # No network is crossed, so deltas would not repay their host copy of the model.
-    mode: Full
+    # The node keeps one host copy, which is both the trainer's snapshot and the offloaded engine's base.
+    mode: Delta
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -42,6 +42,19 @@ data:
     model = task.build(torch.float32)
     engine = task.build(torch.bfloat16).requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+
+    def release():
+        for weight in engine.parameters():
+            weight.untyped_storage().resize_(0)
+
+
+    def wake():
+        for weight in engine.parameters():
+            if not weight.untyped_storage().nbytes():
+                weight.untyped_storage().resize_(weight.nbytes)
+
+
     with weightsync.Publisher(model) as publisher, weightsync.Subscriber(engine) as subscriber:
         for step in range(3600):
             optimizer.zero_grad()
@@ -50,9 +63,12 @@ data:
             try:
                 version = publisher.publish(step).version
                 print(f"version={version} loss={task.loss(model):.5f}")
+                wake()  # The memory is back, and update() fills it.
                 report = subscriber.update(min_version=version)
                 loss = task.loss(engine)
                 print(f"version={version} loss={loss:.5f} bytes={report.wire_bytes} verified={report.verified}")
+                subscriber.offload()
+                release()  # The trainer has the memory to itself.
             except (weightsync.Unavailable, weightsync.Timeout) as error:
                 print(error)  # An agent may be restarting. The next calls join again.
             time.sleep(0.5)

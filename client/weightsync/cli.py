@@ -81,6 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--audit", action="store_true", help="have each engine snapshot, reset, sync and compare at start-up"
     )
+    demo.add_argument(
+        "--colocated",
+        action="store_true",
+        help="use one agent, and have the trainer and the engines give up their weights' memory in turn",
+    )
     demo.set_defaults(run=_demo)
 
     applying = commands.add_parser(
@@ -150,4 +155,4 @@ def _demo(arguments: argparse.Namespace) -> None:
             raise Error(f"the demo needs {package}. Install it with: pip install 'weightsync[demo]'")
     from weightsync.demo.loop import run
 
-    run(arguments.model, arguments.steps, arguments.lora, arguments.audit)
+    run(arguments.model, arguments.steps, arguments.lora, arguments.audit, arguments.colocated)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import weightsync
@@ -56,6 +56,16 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
     if not notes and all(report.mode == "none" for report in engines):
         notes = [f"already held; {sum(report.wire_bytes for report in ranks):,} bytes if sent whole"]
     return "  ".join([line, *notes])
+
+
+def host_memory(held: Mapping[str, int], models: Sequence[int]) -> str:
+    """`held` is by tag, and `models` has the bytes that each engine freed."""
+    weights = sum(size for tag, size in held.items() if tag != "window")
+    return (
+        f"{'':7}  the engines gave up {sum(models) / 2**20:,.1f} MiB; "
+        f"the agent holds {weights / 2**20:,.1f} MiB, {weights / max(models):.2f} times the model, "
+        f"and {held.get('window', 0) / 2**20:,.0f} MiB of windows"
+    )
 
 
 def audit(engine: str, check: CheckReport) -> str:

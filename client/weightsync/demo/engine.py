@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import weightsync
-from weightsync.demo import checkpoint, lora, task
+from weightsync.demo import checkpoint, lora, memory, task
 
 # PEFT sums in another order, so a few of its merged weights round the other way.
 MERGED_TOLERANCE = 0.01
@@ -36,15 +36,25 @@ class Engine:
         if mode == "adapter":
             self._model = lora.adapt(self._model)
         self._start_logits = self._own_logits()
+        self._released: memory.Released | None = None
         self._subscriber = weightsync.Subscriber(
             self._model, replica=replica, rank=0, world_size=1, socket=socket
         )
 
     def update(self, version: int) -> tuple[weightsync.Report, float]:
         """The report, and the seconds for which the engine stood still."""
+        if self._released is not None:
+            self._released.reallocate()
+            self._released = None
         start = time.monotonic()
         report = self._subscriber.update(min_version=version)
         return report, time.monotonic() - start
+
+    def offload(self) -> int:
+        """Frees the weights, and keeps no copy. Returns their size in bytes."""
+        self._subscriber.offload()
+        self._released = memory.Released(self._model.parameters(), keep=False)
+        return self._released.bytes
 
     @torch.no_grad()
     def generate(self, prompt: str) -> task.Group:

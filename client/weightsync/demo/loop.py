@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 
 import weightsync
-from weightsync.demo import checkpoint, display, lora, task
+from weightsync.demo import checkpoint, display, lora, memory, task
 from weightsync.demo.cleanup import scratch_folder
 from weightsync.demo.engine import MERGED_TOLERANCE, Comparison, Engine
 from weightsync.demo.placement import place
@@ -18,7 +18,9 @@ from weightsync.demo.workers import Worker, Workers
 _TIMEOUT_SECONDS = 900
 
 
-def run(model: str | None, steps: int, mode: str | None = None, audit: bool = False) -> None:
+def run(
+    model: str | None, steps: int, mode: str | None = None, audit: bool = False, colocated: bool = False
+) -> None:
     """`mode` is "adapter" or "merged", to train with LoRA."""
     spec = {
         "rollouts": [{"name": "default", "minReplicas": 2}],
@@ -28,7 +30,10 @@ def run(model: str | None, steps: int, mode: str | None = None, audit: bool = Fa
     screen = display.Display()
     with scratch_folder() as scratch:
         folder = checkpoint.find(model, scratch, screen.say)
-        with weightsync.local(spec, nodes=2) as cluster, Workers(_TIMEOUT_SECONDS) as workers:
+        with (
+            weightsync.local(spec, nodes=1 if colocated else 2) as cluster,
+            Workers(_TIMEOUT_SECONDS) as workers,
+        ):
             sockets = [agent.socket for agent in cluster.agents]
             trainers, engines = _start(workers, folder, sockets, scratch, mode, screen)
 
@@ -39,7 +44,14 @@ def run(model: str | None, steps: int, mode: str | None = None, audit: bool = Fa
             screen.say(f"Training at a learning rate of {rate:g}; the reward is the share of vowels")
             print(f"\n{display.HEADER}", flush=True)
             for step in range(steps + 1):
-                groups = _roll_out(workers, trainers, engines, step, screen)
+                groups = _roll_out(workers, trainers, engines, step, colocated, screen)
+                if colocated:
+                    if step < steps:
+                        freed = workers.call(engines, Engine.offload)
+                        print(
+                            display.host_memory(memory.held(cluster.agents[0].metrics_url), freed), flush=True
+                        )
+                    workers.call(trainers, Trainer.wake)
                 if step < steps:
                     with screen.doing(f"Step {step + 1} of {steps}: training"):
                         for trainer, group in zip(trainers, groups, strict=True):
@@ -83,10 +95,12 @@ def _start(
     mode: str | None,
     screen: display.Display,
 ) -> tuple[list[Worker], list[Worker]]:
-    placement = place(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    colocated = len(sockets) == 1
+    placement = place(torch.cuda.device_count() if torch.cuda.is_available() else 0, colocated)
     screen.say(
         f"Starting two FSDP2 ranks (fp32, {' and '.join(placement.trainers)}) on one agent, "
-        f"and two engines (bf16, {' and '.join(placement.engines)}) on another"
+        f"and two engines (bf16, {' and '.join(placement.engines)}) "
+        f"on {'the same' if colocated else 'another'}"
     )
     trainers, engines = [], []
     for rank, device in enumerate(placement.trainers):
@@ -96,7 +110,7 @@ def _start(
         )
     for index, device in enumerate(placement.engines):
         engines.append(workers.start(f"engine-{index}", _environment(device)))
-        engines[-1].post(Engine, folder, device, sockets[1], engines[-1].name, index, mode)
+        engines[-1].post(Engine, folder, device, sockets[-1], engines[-1].name, index, mode)
     with screen.doing("Loading the model"):
         workers.collect(trainers + engines)
     return trainers, engines
@@ -117,11 +131,14 @@ def _roll_out(
     trainers: Sequence[Worker],
     engines: Sequence[Worker],
     step: int,
+    colocated: bool,
     screen: display.Display,
 ) -> list[task.Group]:
     """Syncs the weights of `step` into the engines, samples from them, and prints the version's row."""
     with screen.doing("Syncing"):
         published = workers.call(trainers, Trainer.publish, step)
+        if colocated:
+            workers.call(trainers, Trainer.offload)
         updated = workers.call(engines, Engine.update, published[0][0].version)
     with screen.doing("Generating"):
         for index, engine in enumerate(engines, start=step * len(engines)):

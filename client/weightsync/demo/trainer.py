@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import weightsync
-from weightsync.demo import checkpoint, lora, task
+from weightsync.demo import checkpoint, lora, memory, task
 
 
 def learning_rate(adapted: bool) -> float:
@@ -43,6 +43,7 @@ class Trainer:
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=learning_rate(adapted), fused=True)
         self._publisher = weightsync.Publisher(self._model, socket=socket)
+        self._released: memory.Released | None = None
 
     def learn(self, group: task.Group) -> None:
         """One policy-gradient step. The samples came from these very weights, so no ratio is needed."""
@@ -65,6 +66,15 @@ class Trainer:
         start = time.monotonic()
         report = self._publisher.publish(step=step)
         return report, time.monotonic() - start
+
+    def offload(self) -> None:
+        """Moves the weights out of the memory that they were published from. Call it after `publish`."""
+        self._released = memory.Released(self._model.parameters(), keep=True)
+
+    def wake(self) -> None:
+        if self._released is not None:
+            self._released.reallocate()
+            self._released = None
 
     def save(self, folder: Path) -> None:
         """Writes a checkpoint the ordinary way, by gathering, in which WeightSync has no part."""
