@@ -8,6 +8,7 @@ namespace weightsync {
 namespace {
 
 constexpr char kBaseOwner[] = "the engines' base";
+constexpr int64_t kLeastShare = 4;
 // Also how late a claim may expire.
 constexpr std::chrono::milliseconds kBaseTick(100);
 
@@ -19,24 +20,37 @@ Base::~Base() {
 }
 
 absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding) {
-  PieceSet pieces;
-  std::vector<std::pair<const Piece*, int>> fresh;
-  std::vector<int64_t> sizes;
+  absl::flat_hash_map<uint64_t, std::pair<const Piece*, int>> wanted;
+  int64_t elements = 0;
   for (const auto& [source, need] : needs.by_source) {
     for (size_t i = 0; i < need.pieces.size(); ++i) {
       const Piece& piece = need.pieces[i];
-      const auto [entry, added] = pieces.try_emplace(piece.id);
-      for (const auto& [member, other] : holdings_) {
-        const auto found = other.pieces->find(piece.id);
-        if (found != other.pieces->end() && found->second->width() == need.widths[i] &&
-            found->second->piece().box == piece.box) {
-          entry->second = found->second;
-        }
-      }
-      if (!added || entry->second != nullptr) continue;
-      fresh.emplace_back(&piece, need.widths[i]);
-      sizes.push_back(piece.box.elements() * need.widths[i]);
+      if (wanted.try_emplace(piece.id, &piece, need.widths[i]).second) elements += piece.box.elements();
     }
+  }
+  PieceSet pieces;
+  for (const auto& [member, other] : holdings_) {
+    PieceSet common;
+    int64_t shared = 0;
+    int64_t its_elements = 0;
+    for (const auto& [id, stored] : *other.pieces) {
+      its_elements += stored->piece().box.elements();
+      const auto found = wanted.find(id);
+      if (found == wanted.end() || found->second.second != stored->width() ||
+          found->second.first->box != stored->piece().box)
+        continue;
+      common.emplace(id, stored);
+      shared += stored->piece().box.elements();
+    }
+    // A few small pieces in common would keep all the arenas of an old plan alive.
+    if (kLeastShare * shared >= std::min(elements, its_elements)) pieces.merge(common);
+  }
+  std::vector<std::pair<const Piece*, int>> fresh;
+  std::vector<int64_t> sizes;
+  for (const auto& [id, piece] : wanted) {
+    if (pieces.contains(id)) continue;
+    fresh.push_back(piece);
+    sizes.push_back(piece.first->box.elements() * piece.second);
   }
   holding.pieces = std::make_shared<PieceSet>();  // What only its last plan needed makes room.
   absl::StatusOr<std::vector<Bytes>> granted = AllocateAll(account_, Tag::kStore, kBaseOwner, sizes);

@@ -68,7 +68,7 @@ def test_a_window_that_does_not_fit_is_a_budget_error_that_lists_the_holders():
         cluster(hostMemory={"limit": "3Mi"}),
         Publisher(weights(1)),
         pytest.raises(
-            weightsync.BudgetError, match=r"needs 2.0 MiB .* Holders: trainer rank 0 \(window, 2.0 MiB\)"
+            weightsync.BudgetError, match=r"needs 2.2 MiB .* Holders: trainer rank 0 \(window, 2.2 MiB\)"
         ),
     ):
         Subscriber(weights(0))
@@ -77,7 +77,7 @@ def test_a_window_that_does_not_fit_is_a_budget_error_that_lists_the_holders():
 @pytest.mark.sanitized
 def test_deltas_that_do_not_fit_go_whole_from_the_store():
     trainer, engine = weights(1, rows=1024), weights(1, rows=1024)
-    with cluster(hostMemory={"limit": 8 * MIB + 16384}) as c:
+    with cluster(hostMemory={"limit": int(8.5 * MIB) + 16384}) as c:
         publisher, subscriber = Publisher(trainer), Subscriber(engine)
         publisher.publish()
         subscriber.update()
@@ -201,7 +201,7 @@ def test_h1_the_ledger_follows_resident_memory_through_an_audit(mebibytes, recor
     assert stages["restored"][0] - stages["published"][0] == model
     for stage in "audited", "compared":
         assert stages[stage][0] == stages["published"][0]
-        assert stages[stage][1] == pytest.approx(stages["published"][1], abs=max(0.02 * model, 3 * MIB)), (
+        assert stages[stage][1] == pytest.approx(stages["published"][1], abs=max(0.02 * model, scratch)), (
             stage
         )
 
