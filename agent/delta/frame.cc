@@ -8,7 +8,7 @@
 
 namespace weightsync {
 
-std::string EncodeWhole(const FrameLabel& label, const ConstView& piece) {
+std::string EncodeWhole(const FrameLabel& label, const ConstView& piece, Checksummed checksummed) {
   // Appending writes each byte once, where resizing would zero it first.
   std::string frame;
   frame.reserve(WholeFrameBytes(piece.bytes()));
@@ -18,14 +18,14 @@ std::string EncodeWhole(const FrameLabel& label, const ConstView& piece) {
     frame.append(reinterpret_cast<const char*>(piece.data + runs.first_offset()),
                  runs.length() * piece.width);
   } while (runs.Next());
-  SealFrame({label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, frame);
+  SealFrame({label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, frame, checksummed);
   return frame;
 }
 
 int64_t WholeFrameBytes(int64_t piece_bytes) { return kHeaderBytes + piece_bytes; }
 
-absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame) {
-  absl::StatusOr<FrameHeader> header = ReadHeader(frame);
+absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed checksummed) {
+  absl::StatusOr<FrameHeader> header = ReadHeader(frame, checksummed);
   if (!header.ok()) return header;
   const auto malformed = [&](const auto&... words) {
     return MalformedFrame(*header, absl::StrCat(words...));

@@ -40,7 +40,11 @@ struct FrameHeader {
 
 inline constexpr int64_t kMaxPieceBytes = int64_t{64} << 20;
 
-std::string EncodeWhole(const FrameLabel& label, const ConstView& piece);
+// Only a frame that stays in this process may do without its checksum.
+enum class Checksummed { kYes, kNo };
+
+std::string EncodeWhole(const FrameLabel& label, const ConstView& piece,
+                        Checksummed checksummed = Checksummed::kYes);
 
 // Nothing if the whole frame would be no larger. `elements` is the size of the piece.
 std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
@@ -51,7 +55,7 @@ int64_t WholeFrameBytes(int64_t piece_bytes);
 
 // Checks the format version, the checksum over header and payload, and that the header's sizes agree
 // with each other and with the frame's length. Any bytes are safe to pass. Fails with kDataLoss.
-absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame);
+absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed checksummed = Checksummed::kYes);
 
 // The elements of a whole frame that passed CheckFrame, in row-major order.
 std::string_view WholePayload(std::string_view frame);

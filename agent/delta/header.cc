@@ -42,7 +42,7 @@ absl::Status Truncated(std::string_view frame) {
 
 }  // namespace
 
-void SealFrame(const FrameHeader& header, std::string& frame) {
+void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed) {
   StoreElement(WireHeader{.magic = kMagic,
                           .version = kFormatVersion,
                           .encoding = static_cast<uint8_t>(header.encoding),
@@ -54,10 +54,11 @@ void SealFrame(const FrameHeader& header, std::string& frame) {
                           .elements = static_cast<uint32_t>(header.elements),
                           .count = static_cast<uint32_t>(header.count)},
                frame.data());
-  StoreElement(Checksum(frame), frame.data() + offsetof(WireHeader, checksum));
+  if (checksummed == Checksummed::kYes)
+    StoreElement(Checksum(frame), frame.data() + offsetof(WireHeader, checksum));
 }
 
-absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame) {
+absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed) {
   // Magic and version come first, because another version may have a shorter header or another checksum.
   if (frame.size() < offsetof(WireHeader, encoding)) return Truncated(frame);
   if (LoadElement<uint32_t>(frame.data()) != kMagic) {
@@ -71,7 +72,7 @@ absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame) {
   }
   if (frame.size() < kHeaderBytes) return Truncated(frame);
   const auto wire = LoadElement<WireHeader>(frame.data());
-  if (wire.checksum != Checksum(frame)) {
+  if (checksummed == Checksummed::kYes && wire.checksum != Checksum(frame)) {
     return absl::DataLossError(
         absl::StrCat("A frame of ", frame.size(), " bytes fails its checksum: it was damaged or cut short."));
   }

@@ -14,10 +14,10 @@ inline constexpr uint16_t kFormatVersion = 1;
 inline constexpr int64_t kHeaderBytes = 48;
 
 // Writes the header, checksum included, over the first kHeaderBytes of `frame`. The payload follows them.
-void SealFrame(const FrameHeader& header, std::string& frame);
+void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed = Checksummed::kYes);
 
 // Checks the magic, the format version and the checksum, and not what the fields say.
-absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame);
+absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed);
 
 // kDataLoss, for a frame whose checksum holds and whose contents do not.
 absl::Status MalformedFrame(const FrameHeader& header, std::string_view problem);

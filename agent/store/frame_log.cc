@@ -15,8 +15,8 @@ constexpr int64_t kLeastCapacity = 4 << 20;
 
 }  // namespace
 
-Frame WholeFrame(const FrameLabel& label, const ConstView& piece) {
-  const auto bytes = std::make_shared<const std::string>(EncodeWhole(label, piece));
+Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed checksummed) {
+  const auto bytes = std::make_shared<const std::string>(EncodeWhole(label, piece, checksummed));
   return {{label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, *bytes, bytes};
 }
 

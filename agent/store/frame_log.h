@@ -24,7 +24,7 @@ struct Frame {
   std::shared_ptr<const void> owner;  // Keeps `bytes` valid.
 };
 
-Frame WholeFrame(const FrameLabel& label, const ConstView& piece);
+Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed checksummed = Checksummed::kNo);
 
 // The frames that a node holds. They are looked up by the fingerprints they join, never by order of
 // arrival, so one that comes twice or late does no harm. Thread-safe.

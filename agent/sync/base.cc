@@ -205,14 +205,14 @@ absl::Status Base::Advance(const Holding& holding, const std::string& source, ui
   std::vector<const Piece*> pieces;
   pieces.reserve(need.pieces.size());
   for (const Piece& piece : need.pieces) pieces.push_back(&piece);
-  const auto targets = peer.Describe(account_.sync, version, pieces, wait);
-  if (!targets.ok() || targets->empty()) return targets.status();
+  const auto targets = peer.Describe(account_.sync, version, pieces, /*may_defer=*/false, wait);
+  if (!targets.ok() || targets->fingerprints().empty()) return targets.status();
 
   std::vector<Peer::Want> wants;
   absl::flat_hash_set<uint64_t> seen;
   for (size_t i = 0; i < pieces.size(); ++i) {
     StoredPiece& stored = *holding.pieces->at(pieces[i]->id);
-    const uint64_t target = (*targets)[i];
+    const uint64_t target = targets->fingerprints(static_cast<int>(i));
     std::optional<uint64_t> held = stored.fingerprint();
     if (held == target || (!held && !holding.away) || !seen.insert(pieces[i]->id).second) continue;
     const auto frames = inbox_.Take(source, version, pieces[i]->id, held, target, wait, [] {});
@@ -223,7 +223,7 @@ absl::Status Base::Advance(const Holding& holding, const std::string& source, ui
     if (held = stored.fingerprint(); held != target)
       wants.push_back({&stored.piece(), stored.width(), held, target});
   }
-  return peer.Fetch(account_.sync, wants, wait,
+  return peer.Fetch(account_.sync, version, wants, wait,
                     [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
                       if (route.ok()) holding.pieces->at(wants[want].piece->id)->Advance(*route, kernels_);
                       return route.status();

@@ -6,43 +6,50 @@
 namespace weightsync {
 namespace {
 
-absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, const Peer::Want& want,
+absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, Peer::Want& want, bool local,
                                                  const std::shared_ptr<const pb::Parcel>& owner) {
+  if (!want.target && delivery.has_target()) want.target = delivery.target();
   std::vector<Frame> frames;
+  if (!want.target) return frames;
   for (const std::string& bytes : delivery.frames()) {
-    const absl::StatusOr<FrameHeader> header = CheckFrame(bytes);
+    const absl::StatusOr<FrameHeader> header =
+        CheckFrame(bytes, local ? Checksummed::kNo : Checksummed::kYes);
     if (!header.ok()) return header.status();
     frames.push_back({*header, bytes, owner});
   }
-  if (!frames.empty()) RETURN_IF_ERROR(CheckRoute(frames, *want.piece, want.width, want.held, want.target));
+  if (!frames.empty()) RETURN_IF_ERROR(CheckRoute(frames, *want.piece, want.width, want.held, *want.target));
   return frames;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<uint64_t>> Peer::Describe(const std::string& sync, uint64_t version,
-                                                     const std::vector<const Piece*>& pieces,
-                                                     const Wait& wait) const {
+absl::StatusOr<pb::Description> Peer::Describe(const std::string& sync, uint64_t version,
+                                               const std::vector<const Piece*>& pieces, bool may_defer,
+                                               const Wait& wait) const {
   pb::DescribeRequest request;
   request.set_sync(sync);
   request.set_version(version);
   for (const Piece* piece : pieces) *request.add_pieces() = piece->ToMessage();
-  const absl::StatusOr<pb::Description> description = supplier->Describe(request, wait);
-  if (!description.ok()) return description.status();
-  if (description->fingerprints_size() != request.pieces_size()) return std::vector<uint64_t>();
-  return std::vector<uint64_t>(description->fingerprints().begin(), description->fingerprints().end());
+  request.set_may_defer(may_defer);
+  absl::StatusOr<pb::Description> description = supplier->Describe(request, wait);
+  if (!description.ok()) return description;
+  if (description->fingerprints_size() != request.pieces_size()) description->clear_fingerprints();
+  if (!may_defer) description->clear_deferred();
+  return description;
 }
 
-absl::Status Peer::Fetch(const std::string& sync, const std::vector<Want>& wants, const Wait& wait,
-                         const RouteHandler& handler) const {
+absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<Want>& wants,
+                         const Wait& wait, const RouteHandler& handler) const {
   if (wants.empty()) return absl::OkStatus();
   pb::FetchRequest request;
   request.set_sync(sync);
+  request.set_version(version);
+  request.set_local(local);
   for (const Want& want : wants) {
     pb::Want& message = *request.add_wants();
     *message.mutable_piece() = want.piece->ToMessage();
     if (want.held) message.set_held(*want.held);
-    message.set_target(want.target);
+    if (want.target) message.set_target(*want.target);
   }
   size_t next = 0;
   RETURN_IF_ERROR(supplier->Fetch(request, wait, [&](pb::Parcel&& received) {
@@ -50,7 +57,7 @@ absl::Status Peer::Fetch(const std::string& sync, const std::vector<Want>& wants
     for (const pb::Delivery& delivery : parcel->deliveries()) {
       if (next == wants.size())
         return Unavailable("the agent at ", address, " sent more than it was asked for.");
-      RETURN_IF_ERROR(handler(next, CheckDelivery(delivery, wants[next], parcel)));
+      RETURN_IF_ERROR(handler(next, CheckDelivery(delivery, wants[next], local, parcel)));
       ++next;
     }
     return absl::OkStatus();

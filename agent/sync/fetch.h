@@ -17,22 +17,23 @@ struct Peer {
     const Piece* piece;
     int width;
     std::optional<uint64_t> held;
-    uint64_t target;
+    std::optional<uint64_t> target;  // If it is deferred, Fetch sets it.
   };
   // Takes each want's number in turn, and its route, which is empty if the node has none. A route that
   // failed its checks is an error.
   using RouteHandler =
       std::function<absl::Status(size_t want, const absl::StatusOr<std::vector<Frame>>& route)>;
 
-  // The pieces' fingerprints in `version`, or none if the node cannot tell them all.
-  absl::StatusOr<std::vector<uint64_t>> Describe(const std::string& sync, uint64_t version,
-                                                 const std::vector<const Piece*>& pieces,
-                                                 const Wait& wait) const;
-  absl::Status Fetch(const std::string& sync, const std::vector<Want>& wants, const Wait& wait,
+  // Has the pieces' fingerprints in `version`, or none.
+  absl::StatusOr<pb::Description> Describe(const std::string& sync, uint64_t version,
+                                           const std::vector<const Piece*>& pieces, bool may_defer,
+                                           const Wait& wait) const;
+  absl::Status Fetch(const std::string& sync, uint64_t version, std::vector<Want>& wants, const Wait& wait,
                      const RouteHandler& handler) const;
 
   std::string address;
   std::shared_ptr<Supplier> supplier;
+  bool local = false;  // It is this node.
 };
 
 }  // namespace weightsync

@@ -72,6 +72,18 @@ void Origin::RemoveRank(uint64_t member) {
   ports_.erase(member);
 }
 
+void Origin::SetStanding(uint64_t member, uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  standing_.erase(member);
+  if (version != 0) standing_[member] = version;
+}
+
+bool Origin::Stands(const StoredBlock& block, uint64_t version) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = standing_.find(block.member);
+  return found != standing_.end() && found->second == version;
+}
+
 std::optional<Port> Origin::PortOf(uint64_t member) const {
   absl::MutexLock lock(&mutex_);
   const auto found = ports_.find(member);
@@ -91,6 +103,11 @@ absl::StatusOr<pb::Description> Origin::Describe(const pb::DescribeRequest& requ
     }
     const StoredBlock* block = blocks->Holding(piece);
     if (block == nullptr) return pb::Description();
+    if (request.may_defer() && Stands(*block, request.version())) {
+      description.Clear();
+      description.set_deferred(true);
+      return description;
+    }
     unknown[block].emplace_back(std::move(piece), description.mutable_fingerprints()->Mutable(i));
   }
   for (const auto& [block, pieces] : unknown) {
@@ -102,16 +119,18 @@ absl::StatusOr<pb::Description> Origin::Describe(const pb::DescribeRequest& requ
 bool Origin::DescribeBlock(const StoredBlock& block, uint64_t version,
                            const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const {
   const std::optional<uint64_t> expected = holdings_.journal.Fingerprint(version, block.key);
-  if (!expected) return false;
+  if (!expected && !Stands(block, version)) return false;
   bool found = false;
   const auto describe = [&](const ConstView& view) {
-    if (found || kernels_.Fingerprint(view, block.box.offset, block.salt) != *expected) return;
+    if (found || (expected ? kernels_.Fingerprint(view, block.box.offset, block.salt) != *expected
+                           : !Stands(block, version)))
+      return;
     found = true;
     for (const auto& [piece, out] : pieces) {
       *out = kernels_.Fingerprint(block.ViewOf(view.data, piece.box), piece.box.offset, piece.salt);
     }
   };
-  {
+  if (expected) {
     absl::ReaderMutexLock lock(&block.copies->mutex);
     for (const auto* copy : Written(*block.copies))
       describe(block.ViewOf(copy->bytes.get(), block.box).AsConst());
@@ -128,7 +147,8 @@ bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const O
   if (fingerprint != order.target) return false;
   // A whole frame that names its base is a delta in which most elements changed.
   out.set_delta(order.held && holdings_.journal.ChangedDensely(order.piece.id, *order.held));
-  out.add_frames(EncodeWhole({order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target}, view));
+  out.add_frames(EncodeWhole({order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target}, view,
+                             order.checksummed));
   return true;
 }
 
@@ -170,6 +190,36 @@ void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& o
   }
 }
 
+int64_t Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
+                     Borrowing& borrowing, pb::Delivery& out) const {
+  Order order{Piece(want.piece()), want.has_held() ? std::optional(want.held()) : std::nullopt, want.target(),
+              request.local() ? Checksummed::kNo : Checksummed::kYes};
+  const uint64_t version = request.version();
+  const std::optional<uint64_t> known =
+      want.has_target() ? want.target() : holdings_.journal.Fingerprint(version, order.piece.id);
+  if (known) {
+    order.target = *known;
+    if (!want.has_target()) out.set_target(*known);
+    if (!want.has_target() && order.held == known) return 0;
+    Resolve(blocks, order, out);
+  }
+  const StoredBlock* block = blocks.Holding(order.piece);
+  if (out.frames_size() > 0 || block == nullptr) return SizeOf(out);
+  borrowing.Read(
+      *block, order.piece.box, [this, order, block, version, known, &out](const ConstView& view) mutable {
+        const uint64_t fingerprint = kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt);
+        if (!known) {
+          if (!Stands(*block, version)) return;
+          const Journal::Entry entry[] = {{order.piece.id, fingerprint}};
+          holdings_.journal.Record(version, entry);
+          out.set_target(order.target = fingerprint);
+          if (order.held == fingerprint) return;
+        }
+        EncodeIfTarget(view, fingerprint, order, out);
+      });
+  return order.piece.box.elements() * block->dtype.width;
+}
+
 absl::Status Origin::Fetch(const pb::FetchRequest& request, const Wait& wait, const ParcelHandler& handler) {
   struct Packing {
     Packing(const Origin& origin, const Wait& wait) : borrowing(origin, wait) {}
@@ -183,21 +233,9 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Wait& wait, co
     while (next < request.wants_size() && packing.size() < 2) {
       auto& [parcel, borrowing] = packing.emplace_back(*this, wait);
       int64_t bytes = 0;
-      while (next < request.wants_size() && bytes < kParcelBytes &&
+      while (next < request.wants_size() && bytes < (request.local() ? 2 : 1) * kParcelBytes &&
              parcel.deliveries_size() < kParcelPieces) {
-        const pb::Want& want = request.wants(next++);
-        const Order order{Piece(want.piece()), want.has_held() ? std::optional(want.held()) : std::nullopt,
-                          want.target()};
-        pb::Delivery* out = parcel.add_deliveries();
-        Resolve(*blocks, order, *out);
-        bytes += SizeOf(*out);
-        const StoredBlock* block = blocks->Holding(order.piece);
-        if (out->frames_size() > 0 || block == nullptr) continue;
-        bytes += order.piece.box.elements() * block->dtype.width;
-        borrowing.Read(*block, order.piece.box, [this, order, out](const ConstView& view) {
-          EncodeIfTarget(view, kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt), order,
-                         *out);
-        });
+        bytes += Pack(*blocks, request, request.wants(next++), borrowing, *parcel.add_deliveries());
       }
       borrowing.Start();
     }

@@ -14,10 +14,12 @@ namespace weightsync {
 // the one asked for is never sent.
 class Origin final : public Supplier {
  public:
-  Origin(const Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
+  Origin(Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
 
   void AddRank(uint64_t member, const Port& port);
   void RemoveRank(uint64_t member);
+  // Whatever is read from the rank is `version`, until that is set to zero. It has no fingerprints yet.
+  void SetStanding(uint64_t member, uint64_t version);
 
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override;
   absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
@@ -29,6 +31,7 @@ class Origin final : public Supplier {
     Piece piece;
     std::optional<uint64_t> held;
     uint64_t target;
+    Checksummed checksummed = Checksummed::kYes;
   };
   class Borrowing;
 
@@ -40,11 +43,16 @@ class Origin final : public Supplier {
   // For pieces of a layout that joined after `version` was published. False if some cannot be told.
   bool DescribeBlock(const StoredBlock& block, uint64_t version,
                      const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const;
+  // Returns about how many bytes `out` will have.
+  int64_t Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
+               Borrowing& borrowing, pb::Delivery& out) const;
+  bool Stands(const StoredBlock& block, uint64_t version) const;
   std::optional<Port> PortOf(uint64_t member) const;
 
-  const Holdings& holdings_;
+  Holdings& holdings_;
   const Kernels& kernels_;
   mutable absl::Mutex mutex_;
+  std::map<uint64_t, uint64_t> standing_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Port> ports_ ABSL_GUARDED_BY(mutex_);
 };
 

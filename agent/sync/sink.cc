@@ -22,7 +22,8 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   twins_.clear();
   base_ = nullptr;
   described_ = 0;
-  for (const std::string& address : plan.sources()) peers_.push_back({address, context_.dial(address)});
+  for (const std::string& address : plan.sources())
+    peers_.push_back({address, context_.dial(address), address == context_.node});
   for (const auto& [messages, entries] :
        {std::pair(&plan.pieces(), &entries_), std::pair(&plan.twins(), &twins_)}) {
     for (const pb::SinkPiece& message : *messages) {
@@ -32,7 +33,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
       if (message.source() >= peers_.size())
         return Unavailable("the plan for ", port_.name, " lacks a source.");
       entries->push_back({std::move(piece), *std::move(region), message.source(), message.frozen(),
-                          peers_[message.source()].address == context_.node});
+                          peers_[message.source()].local});
     }
   }
   verifier_.Reset(entries_.size());
@@ -105,7 +106,8 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (whole && !entries_[i].frozen) {
         resent.push_back(i);
-      } else if (verifier_.held(i) != entries_[i].target || (round.verify() && !verifier_.proven(i))) {
+      } else if (entries_[i].deferred || verifier_.held(i) != entries_[i].target ||
+                 (round.verify() && !verifier_.proven(i))) {
         pieces.push_back(i);
       }
     }
@@ -114,6 +116,7 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
     tally.resent |= whole;
     tally.stopwatch.Lap("apply");
     if (!job.done.missing().empty()) return job.done;
+    described_ = round.version();
   }
 
   absl::StatusOr<std::vector<size_t>> damaged = FindDamage(job);
@@ -135,6 +138,10 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
 absl::Status Sink::Describe(Job& job) {
   if (described_ == job.round.version()) return absl::OkStatus();
   described_ = 0;
+  // All but a plain write compare something with the targets first.
+  const bool may_defer = job.round.write() && !job.round.has_audit() && twins_.empty() && base_ == nullptr &&
+                         job.rescue == nullptr;
+  bool deferred = false;
   std::vector<std::vector<Entry*>> by_source(peers_.size());
   for (std::vector<Entry>* entries : {&entries_, &twins_}) {
     for (Entry& entry : *entries) by_source[entry.source].push_back(&entry);
@@ -145,16 +152,21 @@ absl::Status Sink::Describe(Job& job) {
     std::vector<const Piece*> pieces;
     pieces.reserve(entries.size());
     for (const Entry* entry : entries) pieces.push_back(&entry->piece);
-    const auto targets = peers_[source].Describe(context_.sync, job.round.version(), pieces, job.wait);
+    const auto targets =
+        peers_[source].Describe(context_.sync, job.round.version(), pieces, may_defer, job.wait);
     if (!targets.ok()) return targets.status();
-    if (targets->empty()) {
+    for (Entry* entry : entries) entry->deferred = targets->deferred();
+    deferred |= targets->deferred();
+    if (targets->deferred()) continue;
+    if (targets->fingerprints().empty()) {
       job.done.set_missing(
           absl::StrCat("it in the layout of ", port_.name, " (a new dtype needs a new publish)"));
       return absl::OkStatus();
     }
-    for (size_t i = 0; i < entries.size(); ++i) entries[i]->target = (*targets)[i];
+    for (size_t i = 0; i < entries.size(); ++i)
+      entries[i]->target = targets->fingerprints(static_cast<int>(i));
   }
-  described_ = job.round.version();
+  if (!deferred) described_ = job.round.version();
   return absl::OkStatus();
 }
 
@@ -213,7 +225,9 @@ absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, bool whole
   absl::flat_hash_set<uint64_t> counted;
   for (size_t index : pieces) {
     const Entry& entry = entries_[index];
-    const auto frames = FindNearby(job, pass, entry, whole ? std::nullopt : verifier_.held(index));
+    const auto frames = entry.deferred
+                            ? std::nullopt
+                            : FindNearby(job, pass, entry, whole ? std::nullopt : verifier_.held(index));
     if (!frames) {
       unstaged[entry.source].push_back(index);
       continue;
@@ -241,20 +255,27 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
     const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
     const auto [number, added] = numbers.try_emplace({entry.piece.id, held}, wants.size());
     if (added) {
-      wants.push_back({&entry.piece, entry.region.dtype.width, held, entry.target});
+      wants.push_back({&entry.piece, entry.region.dtype.width, held,
+                       entry.deferred ? std::nullopt : std::optional(entry.target)});
       places.emplace_back();
     }
     places[number->second].push_back(index);
   }
   return peer.Fetch(
-      context_.sync, wants, job.wait, [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
+      context_.sync, job.round.version(), wants, job.wait,
+      [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
         if (!route.ok())
           return Prefixed(
               absl::StrCat(NameOf(entries_[places[want].front()]), " from the agent at ", peer.address),
               route.status());
         job.tally.wire_bytes += SizeOf(*route);
-        for (size_t index : places[want])
-          RETURN_IF_ERROR(route->empty() ? Rescue(job, pass, index) : Write(job, pass, index, *route));
+        const Peer::Want& answered = wants[want];
+        const bool missing = route->empty() && (!answered.target || answered.target != answered.held);
+        for (size_t index : places[want]) {
+          entries_[index].target = answered.target.value_or(0);
+          entries_[index].deferred = false;
+          RETURN_IF_ERROR(missing ? Rescue(job, pass, index) : Write(job, pass, index, *route));
+        }
         return absl::OkStatus();
       });
 }

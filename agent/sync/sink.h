@@ -54,7 +54,8 @@ class Sink {
     bool frozen;
     bool local;  // Its source is this node.
     uint64_t target = 0;
-    bool damaged = false;  // It failed verification, and has not been written since.
+    bool deferred = false;  // Its target will come with it.
+    bool damaged = false;   // It failed verification, and has not been written since.
   };
 
   Sink(const SinkContext& context, uint64_t member, const Port& port)

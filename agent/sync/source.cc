@@ -100,6 +100,56 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   return published;
 }
 
+std::optional<Published> Source::Defer(uint64_t member, uint64_t version) const {
+  absl::MutexLock lock(&mutex_);
+  if (!attempt_.ok() || attempt_->version != version || !attempt_->bare) return std::nullopt;
+  Published published{.deferred = true};
+  int64_t wire_bytes = 0;
+  for (const StoredBlock& block : attempt_->blocks->blocks) {
+    if (block.member != member) continue;
+    published.elements += block.box.elements();
+    for (const Piece& piece : block.pieces)
+      wire_bytes += WholeFrameBytes(piece.box.elements() * block.dtype.width);
+  }
+  published.done.set_undiffed(published.elements);
+  published.done.set_wire_bytes(wire_bytes);
+  return published;
+}
+
+absl::Status Source::Complete(uint64_t member, const Port& port, uint64_t version, const Wait& wait) {
+  Journal& journal = holdings_.journal;
+  const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+  Pass pass(port.pump, wait);
+  for (const StoredBlock& block : blocks->blocks) {
+    if (block.member != member) continue;
+    Journal::Entry sum[] = {{block.key, 0}};
+    bool summed = block.tiled;
+    for (const Piece& piece : block.pieces) {
+      const std::optional<uint64_t> known = journal.Fingerprint(version, piece.id);
+      summed &= known.has_value();
+      sum[0].fingerprint += known.value_or(0);
+    }
+    if (summed) {
+      journal.Record(version, sum);
+      continue;
+    }
+    absl::StatusOr<Region> region = port.RegionOf(block.shard, block.box, &block.dtype);
+    if (!region.ok()) return region.status();
+    RETURN_IF_ERROR(
+        pass.Add({pb::Batch::FILL, *std::move(region), 0, [&](const std::byte* slot) {
+                    std::vector<Journal::Entry> entries = {
+                        {block.key,
+                         kernels_.Fingerprint(block.ViewOf(slot, block.box), block.box.offset, block.salt)}};
+                    for (const Piece& piece : block.pieces)
+                      entries.push_back({piece.id, kernels_.Fingerprint(block.ViewOf(slot, piece.box),
+                                                                        piece.box.offset, piece.salt)});
+                    journal.Record(version, entries);
+                    return absl::OkStatus();
+                  }}));
+  }
+  return pass.Finish();
+}
+
 bool Source::CarryOver(const Attempt& attempt, const StoredBlock& block) {
   std::vector<Journal::Entry> entries = {{block.key}};
   for (const Piece& piece : block.pieces) entries.push_back({piece.id});
@@ -216,7 +266,7 @@ void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, cons
   if (!entry.dense) label.base = 0;
   absl::Status kept;
   if (!stored) {
-    const Frame whole = WholeFrame(label, now);
+    const Frame whole = WholeFrame(label, now, Checksummed::kYes);
     kept = holdings_.deltas.Add(attempt.version, whole.header, whole.bytes);
   }
   absl::MutexLock lock(&totals.mutex);

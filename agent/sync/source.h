@@ -29,6 +29,7 @@ struct Published {
   int64_t changed = 0;
   // Why some delta could not be kept, if one could not.
   std::string refusal;
+  bool deferred = false;  // Nothing has been read yet.
 };
 
 // Takes versions in from this node's trainer ranks: fingerprints them, encodes their changes and
@@ -49,6 +50,12 @@ class Source {
   absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, uint64_t base_as_of,
                                     const pb::Marks& marks, const Wait& wait);
 
+  // What Publish would come to, if this node keeps nothing of `version` and so need not read it yet.
+  std::optional<Published> Defer(uint64_t member, uint64_t version) const;
+  // Once such a version is delivered, gives the blocks their fingerprints, for later joiners. It reads only
+  // what no fetch has.
+  absl::Status Complete(uint64_t member, const Port& port, uint64_t version, const Wait& wait);
+
   // While this node's engines want a base, the store holds every block, in any mode.
   void SetKept(bool kept);
   // Gives it the memory now, for them to fill.
@@ -63,6 +70,7 @@ class Source {
     uint64_t version = 0;
     uint64_t previous = 0;  // The committed version when it began.
     bool diff = false;
+    bool bare = false;  // No block has memory.
     bool marked = false;
     bool reject_non_finite = false;
     bool base_checked = false;  // What `reject_non_finite` asks for was done for the previous version too.

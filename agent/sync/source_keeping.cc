@@ -35,6 +35,7 @@ void Source::Open(const pb::OpenVersion& open) {
   if (!open.stage_base() && !kept_) store.ReleaseBase();
   if (open.keep() == pb::OpenVersion::NOTHING && !kept_) {
     store.Release();
+    attempt.bare = true;
   } else {
     attempt.unkept = std::string(store.Reserve(snapshot_ || kept_ ? Tag::kStore : Tag::kStaging).message());
   }

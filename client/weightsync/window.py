@@ -22,6 +22,7 @@ Merge = Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]
 # a CPU tensor.
 WriteMarks = Callable[[int, tuple[int, ...], tuple[int, ...], torch.Tensor], None]
 _ALIGNMENT = 64
+_MOST_BLOCKS = 4096
 
 
 class _Region(NamedTuple):
@@ -46,6 +47,9 @@ class Window:
         self._merges: Mapping[int, Merge] = {}
         self._write_marks: WriteMarks | None = None
         self._devices: set[torch.device] = set()
+        self._blocks: dict[object, torch.Tensor] = {}
+        # The shard of the last step, which is most often the next one's too, with its strides and offset.
+        self._last: tuple[object, torch.Tensor, tuple[int, ...], int] | None = None
 
     def bind(
         self,
@@ -54,12 +58,14 @@ class Window:
         write_marks: WriteMarks | None = None,
     ) -> None:
         self._tensors, self._merges, self._write_marks = tensors, merges or {}, write_marks
+        self._last = None
         self._devices = {device for device in {tensor.device for tensor in tensors} if device.type != "cpu"}
         # The framework's own streams may still be working on the weights.
         self._synchronize()
 
     def unbind(self) -> None:
         self._tensors, self._merges, self._write_marks = (), {}, None
+        self._last = None
 
     def forget_regions(self) -> None:
         self._regions.clear()
@@ -93,18 +99,30 @@ class Window:
                 elif not writable:
                     raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
                 elif op == pb.Batch.DRAIN:
-                    view.copy_(self._slot(view.dtype, region.extent, region.strides, base + offset))
+                    view.copy_(self._block(view.dtype, region, base + offset))
                 else:
                     self._patch(view, base + offset, count, add=op == pb.Batch.PATCH)
         self._synchronize()
 
     def _view(self, region: _Region) -> torch.Tensor:
-        tensor = self._tensors[region.shard]
-        strides = tensor.stride()
-        start = tensor.storage_offset() + sum(map(operator.mul, region.offset, strides))
-        if tensor.dtype == region.dtype:
-            tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
-        return tensor.as_strided(region.extent, strides, start)
+        if self._last is None or self._last[0] != (region.shard, region.dtype):
+            tensor = self._tensors[region.shard]
+            if tensor.dtype == region.dtype:
+                tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
+            self._last = (region.shard, region.dtype), tensor, tensor.stride(), int(tensor.storage_offset())
+        _, tensor, strides, start = self._last
+        return tensor.as_strided(
+            region.extent, strides, start + sum(map(operator.mul, region.offset, strides))
+        )
+
+    def _block(self, dtype: torch.dtype, region: _Region, at: int) -> torch.Tensor:
+        """Regions of a few shapes go through a few places, again and again."""
+        key = dtype, region.extent, at
+        if (block := self._blocks.get(key)) is None:
+            if len(self._blocks) >= _MOST_BLOCKS:
+                self._blocks.clear()
+            block = self._blocks[key] = self._slot(dtype, region.extent, region.strides, at)
+        return block
 
     def _slot(
         self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int
@@ -119,7 +137,7 @@ class Window:
         dtype = region.dtype if view.is_floating_point() else view.dtype
         if self._devices:
             view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus
-        self._slot(dtype, region.extent, region.strides, at).copy_(view)
+        self._block(dtype, region, at).copy_(view)
 
     def _fill_marks(self, region: _Region, values_at: int) -> None:
         if self._write_marks is None:

@@ -1,5 +1,7 @@
 """What is sent follows from what is held."""
 
+import time
+
 import pytest
 import torch
 
@@ -266,3 +268,62 @@ def test_copies_take_one_thread_and_the_callers_setting_survives(monkeypatch):
         assert (seen, torch.get_num_threads()) == ({1}, 3)
     finally:
         torch.set_num_threads(before)
+
+
+def streamed(publisher, subscribers, version):
+    """Publishes once the engines are waiting."""
+    updates = [background(subscriber.update, min_version=version) for subscriber in subscribers]
+    time.sleep(0.3)
+    published = publisher.publish()
+    assert "deliver" in published.seconds
+    return [update.result() for update in updates]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_streamed_version_moves_only_what_differs_and_can_be_served_to_another_layout(nodes):
+    trainer, engine = weights(1), weights(1)
+    with cluster(nodes, transfer={"mode": "Full"}) as c, Publisher(trainer) as publisher:
+        socket = c.agents[-1].socket
+        subscriber = Subscriber(engine, socket=socket)
+        (report,) = streamed(publisher, [subscriber], 1)
+        assert (report.wire_bytes, report.verified) == (0, "memory")
+        trainer["small"][0] += 1
+        bits(engine["big"])[0, 0] ^= 1
+        (report,) = streamed(publisher, [subscriber], 2)
+        assert (report.repaired, report.wire_bytes < size(trainer) / 2) == (1, True)
+        assert same(engine, trainer)
+
+        late = weights(0)
+        ranks = [
+            Subscriber(part(late, rank, 2, axis=1), replica="late", rank=rank, world_size=2, socket=socket)
+            for rank in range(2)
+        ]
+        with publisher.serving():
+            assert [report.version for report in together(*(rank.update for rank in ranks))] == [2, 2]
+        assert same(late, trainer)
+
+
+def test_weights_that_have_moved_on_are_not_served_as_a_streamed_version():
+    trainer = weights(1)
+    with cluster(timeout="1s", transfer={"mode": "Full"}), Publisher(trainer) as publisher:
+        streamed(publisher, [Subscriber(weights(0))], 1)
+        nudge(trainer, 1)
+        with publisher.serving(), pytest.raises(weightsync.Timeout, match="no node holds"):
+            Subscriber(weights(0)).update()
+
+
+@pytest.mark.parametrize(
+    "spec", [{"checker": {"audit": "Startup"}}, {"rollouts": [{"keepBase": "Always"}]}, {}]
+)
+def test_a_streamed_version_reaches_engines_that_need_its_fingerprints_first(spec):
+    trainer, engine = weights(1), weights(1)
+    trainer["copy"], engine["copy"] = (
+        trainer["big"].clone(),
+        engine["big"] if not spec else engine["big"].clone(),
+    )
+    with cluster(2, transfer={"mode": "Full"}, **spec) as c, Publisher(trainer) as publisher:
+        subscriber = Subscriber(engine, socket=c.agents[1].socket)
+        for version in 1, 2:
+            assert streamed(publisher, [subscriber], version)[0].verified == "memory"
+            assert same(engine, trainer)
+            trainer["big"].neg_(), trainer["copy"].neg_()

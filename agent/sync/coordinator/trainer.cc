@@ -215,6 +215,7 @@ void Trainer::Begin(Time now, bool base_changed) {
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
   fill.mutable_fill()->set_adamw(adamw);
+  fill.mutable_fill()->set_defer(streamed_ && !attempt_.frozen && !spec.reject_non_finite);
   fill.mutable_fill()->set_lora(spec.lora == Spec::Lora::kAdapter  ? pb::Hook::ADAPTER
                                 : spec.lora == Spec::Lora::kMerged ? pb::Hook::MERGED
                                                                    : pb::Hook::NONE);
