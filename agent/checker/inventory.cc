@@ -37,7 +37,8 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
     if (shard.box.elements() == 0 || (!own && i < coverage.own_shards + coverage.loaded_shards)) continue;
     const auto [entry, first] = views.try_emplace(shard.view, Subject{i});
     Subject& subject = entry->second;
-    const bool excluded = MatchesAny(spec.exclude, shard.name);
+    const bool excluded =
+        MatchesAny(spec.exclude, shard.name) || std::ranges::binary_search(coverage.unwritten, shard.view);
     subject.names.push_back(shard);
     subject.synced |= own && !excluded;
     subject.trained |=

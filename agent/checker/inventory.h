@@ -40,6 +40,9 @@ struct Coverage {
   size_t loaded_shards;
   // The shards that a plan under lora.mode Adapter does not hold frozen.
   absl::flat_hash_set<uint32_t> trained;
+  // The shards that the present plan writes neither themselves nor through a tie. It may be older than
+  // `spec`.
+  std::vector<uint32_t> unwritten;
 };
 
 // Decides what is checked. Fails with a LayoutError on a message that is not valid.

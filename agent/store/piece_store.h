@@ -22,8 +22,8 @@ class StoredPiece {
   int width() const { return width_; }
   std::optional<uint64_t> fingerprint() const;
 
-  // Takes `view`, which has that fingerprint.
-  void Adopt(const ConstView& view, uint64_t fingerprint, const Kernels& kernels);
+  // Copies `from`, which has that fingerprint.
+  void Adopt(const ConstView& from, uint64_t fingerprint, const Kernels& kernels);
   // Applies a checked route, unless it no longer holds what that starts from. If the result has another
   // fingerprint than the last frame says, it holds nothing afterwards.
   void Advance(const std::vector<Frame>& frames, const Kernels& kernels);

@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kBaseTick(100);
 
 }  // namespace
 
-Base::~Base() {
+void Base::Stop() {
   stop_.Raise(absl::CancelledError());
   if (thread_.joinable()) thread_.join();
 }
@@ -89,11 +89,12 @@ void Base::Follow(const Holding& holding, uint64_t version) {
     inbox_.Follow(holding.follower, holding.needs, version);
 }
 
-void Base::SetAway(uint64_t member, bool away) {
+void Base::SetAway(uint64_t member, bool away, bool tell_progress) {
   absl::MutexLock lock(&mutex_);
   const auto found = holdings_.find(member);
   if (found == holdings_.end()) return;
   found->second.away = away;
+  found->second.tell_progress = tell_progress;
   again_ |= away;
   if (!away) Follow(found->second, passed_);
 }
@@ -185,8 +186,10 @@ void Base::Run() {
     for (const auto& [member, holding] : holdings) {
       if (holding.needs == nullptr) continue;
       // What is left behind is fetched by the round that needs it, which also reports why it cannot be.
+      bool reached = true;
       for (const auto& [source, need] : holding.needs->by_source)
-        Advance(holding, source, version, wait, sparse).IgnoreError();
+        reached &= Advance(holding, source, version, wait, sparse).ok();
+      if (holding.tell_progress) progress_(member, reached ? version : 0);
     }
     holdings.clear();
     mutex_.Lock();
@@ -206,7 +209,8 @@ absl::Status Base::Advance(const Holding& holding, const std::string& source, ui
   pieces.reserve(need.pieces.size());
   for (const Piece& piece : need.pieces) pieces.push_back(&piece);
   const auto targets = peer.Describe(account_.sync, version, pieces, /*may_defer=*/false, wait);
-  if (!targets.ok() || targets->fingerprints().empty()) return targets.status();
+  if (!targets.ok()) return targets.status();
+  if (targets->fingerprints().empty()) return Unavailable("the source cannot describe the version.");
 
   std::vector<Peer::Want> wants;
   absl::flat_hash_set<uint64_t> seen;
@@ -223,11 +227,16 @@ absl::Status Base::Advance(const Holding& holding, const std::string& source, ui
     if (held = stored.fingerprint(); held != target)
       wants.push_back({&stored.piece(), stored.width(), held, target});
   }
-  return peer.Fetch(account_.sync, version, wants, wait,
-                    [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
-                      if (route.ok()) holding.pieces->at(wants[want].piece->id)->Advance(*route, kernels_);
-                      return route.status();
-                    });
+  RETURN_IF_ERROR(peer.Fetch(account_.sync, version, wants, wait,
+                             [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
+                               if (route.ok())
+                                 holding.pieces->at(wants[want].piece->id)->Advance(*route, kernels_);
+                               return route.status();
+                             }));
+  const auto arrived = [&](const Peer::Want& want) {
+    return holding.pieces->at(want.piece->id)->fingerprint() == want.target;
+  };
+  return std::ranges::all_of(wants, arrived) ? absl::OkStatus() : Unavailable("the source lacks a piece.");
 }
 
 }  // namespace weightsync

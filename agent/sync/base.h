@@ -16,9 +16,18 @@ namespace weightsync {
 // here, once for all ranks, and a thread rolls them forward as versions are committed. Thread-safe.
 class Base {
  public:
-  Base(const Account& account, const Kernels& kernels, Inbox& inbox, Source& source)
-      : account_(account), kernels_(kernels), inbox_(inbox), source_(source) {}
-  ~Base();
+  // Is told the version that a member's pieces have reached, or zero if some could not.
+  using Progress = std::function<void(uint64_t member, uint64_t version)>;
+
+  Base(const Account& account, const Kernels& kernels, Inbox& inbox, Source& source, Progress progress)
+      : account_(account),
+        kernels_(kernels),
+        inbox_(inbox),
+        source_(source),
+        progress_(std::move(progress)) {}
+  ~Base() { Stop(); }
+  // Nothing advances after this, and no progress is told.
+  void Stop();
 
   // The member wants a base, and has these needs of other nodes. They start out empty, unless another claim
   // has them. It holds `version`, or is about to. Fails with a BudgetError, and then claims none of them.
@@ -26,7 +35,7 @@ class Base {
                                                         const std::shared_ptr<const Needs>& needs,
                                                         uint64_t version);
   // While its engine cannot fill its empty pieces, they are fetched.
-  void SetAway(uint64_t member, bool away);
+  void SetAway(uint64_t member, bool away, bool tell_progress);
   // The claim lasts until then, for the member's successor.
   void Leave(uint64_t member, Time until);
   // With no member, everyone's.
@@ -47,6 +56,7 @@ class Base {
     std::shared_ptr<const Needs> needs;
     std::shared_ptr<const PieceSet> pieces;
     bool away = false;
+    bool tell_progress = false;
     Time until = Time::max();
   };
 
@@ -58,7 +68,7 @@ class Base {
   // The version to roll forward to now, or zero.
   uint64_t Due() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Run();
-  // Clears `sparse` if a piece came whole from the inbox.
+  // Fails unless every piece that is wanted gets there. Clears `sparse` if a piece came whole from the inbox.
   absl::Status Advance(const Holding& holding, const std::string& source, uint64_t version, const Wait& wait,
                        bool& sparse);
 
@@ -66,6 +76,7 @@ class Base {
   const Kernels& kernels_;
   Inbox& inbox_;
   Source& source_;
+  const Progress progress_;
   Interrupt stop_;
   mutable absl::Mutex mutex_;
   std::map<uint64_t, Holding> holdings_ ABSL_GUARDED_BY(mutex_);

@@ -191,6 +191,14 @@ std::shared_ptr<Exchange> Link::Check(const pb::CheckRequest& request) {
   return exchange;
 }
 
+void Link::SendSecured(uint64_t member, uint64_t version) {
+  pb::Event event;
+  event.set_member(member);
+  event.set_secured(version);
+  absl::MutexLock lock(&mutex_);
+  events_->Push(std::move(event));
+}
+
 void Link::FailChecks(const absl::Status& cause) {
   for (const auto& [sequence, check] : checks_) {
     if (const auto exchange = check.lock()) exchange->Fail(cause);

@@ -40,6 +40,7 @@ class Node {
  public:
   Node(const Services& services, const std::string& sync, const std::string& address,
        const std::string& coordinator, const Spec& spec);
+  ~Node() { base_.Stop(); }  // Its thread uses the link.
 
   const std::string& address() const { return sink_context_.node; }
   std::shared_ptr<const Spec> spec() const;

@@ -61,17 +61,23 @@ absl::Status Offloader::ClaimPieces(uint64_t version) {
   sink_.SetBase(nullptr);
   absl::StatusOr<std::shared_ptr<const PieceSet>> pieces =
       node_.base().Claim(member_, sink_.needs(), version);
-  if (pieces.ok()) sink_.SetBase(*std::move(pieces));
-  return pieces.status();
+  if (!pieces.ok()) return pieces.status();
+  sink_.SetBase(*std::move(pieces));
+  return absl::OkStatus();
 }
 
 void Offloader::Claim(const Spec& spec, uint64_t version, Tally& tally) {
-  if (Keeps(spec)) {
+  if (Keeps(spec) || (tally.waking && claimed_)) {
     tally.base_refusal = std::string(ClaimPieces(version).message());
-  } else if (std::exchange(claimed_, false)) {
-    sink_.SetBase(nullptr);
-    node_.base().Drop(member_);
+  } else {
+    Unclaim();
   }
+}
+
+void Offloader::Unclaim() {
+  if (!std::exchange(claimed_, false)) return;
+  sink_.SetBase(nullptr);
+  node_.base().Drop(member_);
 }
 
 absl::Status Offloader::Replenish(uint64_t version, const Wait& wait, Tally& tally) {
@@ -151,6 +157,7 @@ absl::StatusOr<Offloader::Secured> Offloader::Offload(uint64_t held, const pb::O
 
   if (keeps) {
     const bool planned = held != 0 && sink_.described() == held;
+    const bool claimed_before = claimed_;
     absl::StatusOr<int64_t> copied = 0;
     if (const absl::Status claimed = ClaimPieces(held); !claimed.ok()) {
       copied = claimed;
@@ -163,6 +170,7 @@ absl::StatusOr<Offloader::Secured> Offloader::Offload(uint64_t held, const pb::O
           absl::StrCat("The weights will come whole from the trainer's nodes: ", copied.status().message()));
       node_.stats().Count(metric::kFallbacks, {{"reason", "budget"}});
     } else if (!copied.ok()) {
+      if (!claimed_before) Unclaim();
       return copied.status();
     } else if (planned) {
       secured.version = held;
@@ -186,10 +194,10 @@ absl::StatusOr<Offloader::Secured> Offloader::Offload(uint64_t held, const pb::O
   return secured;
 }
 
-void Offloader::Sleep() {
+void Offloader::Sleep(bool secured) {
   sink_.Forget();
   sink_.Unfollow();
-  node_.base().SetAway(member_, true);
+  node_.base().SetAway(member_, true, secured);
 }
 
 bool Offloader::HoldOwnLoad() {
@@ -210,23 +218,21 @@ absl::StatusOr<bool> Offloader::Wake(const Visit& visit) {
   }
   const absl::StatusOr<Inventory> inventory = ListInventory(port_, sink_, visit, Purpose::kOffload);
   if (!inventory.ok()) return inventory.status();
-  const Inventory unsynced = Half(*inventory, /*synced=*/false);
-  for (const Subject& subject : unsynced.subjects) {
-    if (subject.number >= port_.layout->shards.size() || remainder->Find(subject.shard()) != nullptr)
-      continue;
-    return CheckError(
-        port_.name, " has no source for ", subject.shard().name, ", which was added to ",
-        "spec.transfer.exclude while it was offloaded. Take it out again, or restart the engine.");
-  }
-  RETURN_IF_ERROR(Snapshot::Write(remainder->Locate(unsynced), port_.pump, visit.wait));
+  RETURN_IF_ERROR(Snapshot::Write(remainder->Locate(*inventory), port_.pump, visit.wait));
   const std::shared_ptr<const Snapshot> load = own_load_ == nullptr ? nullptr : own_load_->snapshot.load();
   if (load != nullptr) RETURN_IF_ERROR(Snapshot::Write(load->Locate(*inventory), port_.pump, visit.wait));
   return load != nullptr;
 }
 
+absl::Status Offloader::Confirm(const Wait& wait) {
+  pb::Hook hook;
+  for (uint32_t view : sink_.UnwrittenViews()) hook.add_shards(view);
+  return port_.pump->RunHook(pb::Hook::CONFIRM, wait, std::move(hook)).status();
+}
+
 void Offloader::Woken() {
   remainder_ = own_load_ = nullptr;
-  node_.base().SetAway(member_, false);
+  node_.base().SetAway(member_, false, false);
 }
 
 }  // namespace weightsync

@@ -23,13 +23,15 @@ class Offloader {
   // fails, the engine must keep its memory.
   absl::StatusOr<Secured> Offload(uint64_t held, const pb::Outcome& newest, bool own_load,
                                   const Visit& visit);
-  // The coordinator knows.
-  void Sleep();
+  // The coordinator knows. If the base is `secured`, it is told how that advances.
+  void Sleep(bool secured);
 
   // Whether it can wake with no version. If so, it still can once one is published.
   bool HoldOwnLoad();
   // After before_update. Returns whether the engine has its own load back.
   absl::StatusOr<bool> Wake(const Visit& visit);
+  // Fails unless the wake and the present plan together write all of the engine.
+  absl::Status Confirm(const Wait& wait);
   // The update has succeeded.
   void Woken();
 
@@ -41,6 +43,7 @@ class Offloader {
  private:
   bool Keeps(const Spec& spec) const;
   absl::Status ClaimPieces(uint64_t version);
+  void Unclaim();
   // Gives the base the pieces that it lacks, or with `stale_too` lacks at `version`. Returns the bytes that
   // it read from the engine.
   absl::StatusOr<int64_t> Fill(uint64_t version, bool stale_too, const Wait& wait);

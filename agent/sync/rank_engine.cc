@@ -13,6 +13,7 @@ struct Rank::Updating {
   bool paused = false;  // before_update has run, and after_update has not.
   bool verified = false;
   bool startup = false;  // The present audit is a start-up audit.
+  bool untrained = false;
   Tally tally;
 };
 
@@ -42,6 +43,8 @@ absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait
   // First of all and on every rank alike, because a hook may be a collective.
   if (round.write() && !update.paused) RETURN_IF_ERROR(Pause(update, wait));
   if (round.has_plan()) RETURN_IF_ERROR(Replan(round, wait));
+  if (update.call.offloaded() && (round.wake() || round.has_plan()))
+    RETURN_IF_ERROR(offloader_.Confirm(wait));
   if (round.wake()) {
     SendDone({});
     return absl::OkStatus();
@@ -100,6 +103,7 @@ absl::Status Rank::Replan(const pb::Round& round, const Wait& wait) {
 absl::Status Rank::BeginAudit(const pb::Round& round, Updating& update, const Wait& wait) {
   pb::Audit audit = round.audit();
   update.startup = audit.kind() == pb::Audit::STARTUP;
+  update.untrained = audit.untrained();
   const bool own_load = update.startup && update.own_load;
   // A base that is about to be overwritten may have been loaded rightly, and registered wrongly.
   if (own_load && audit.adapter_only() && !auditor_.auditing()) {
@@ -123,9 +127,10 @@ absl::Status Rank::Finish(Updating& update, const Wait& wait) {
     if (!concluded.ok()) return concluded.status();
     pb::Finding& finding = *done.mutable_finding() = *std::move(concluded);
     if (finding.kind() == pb::Finding::MATCHED && update.startup && update.call.fresh() && !update.own_load) {
-      finding.set_kind(pb::Finding::DIFFERED);
-      finding.set_message(port_.name +
-                          " had lost its own load to an update or an offload that was cut short.");
+      finding.set_kind(update.untrained ? pb::Finding::FAILED : pb::Finding::DIFFERED);
+      finding.set_message(
+          absl::StrCat(port_.name, " had lost its own load to an update or an offload that was cut short.",
+                       update.untrained ? " Restart the engine." : ""));
     } else if (finding.kind() == pb::Finding::MATCHED) {
       finding.set_message(RescueNote(update.tally));
     }
@@ -136,9 +141,10 @@ absl::Status Rank::Finish(Updating& update, const Wait& wait) {
 }
 
 absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& update) {
-  if (update.asleep) {  // There is no version, so it wakes to its own load.
+  if (outcome.wake()) {  // There is no version, so it wakes to its own load.
     const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
     RETURN_IF_ERROR(Pause(update, wait));
+    if (update.call.offloaded()) RETURN_IF_ERROR(offloader_.Confirm(wait));
     RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait));
   }
   offloader_.Woken();
@@ -178,7 +184,7 @@ absl::StatusOr<pb::Report> Rank::RunAlone(const pb::Call& call, const pb::Outcom
       offloader_.Offload(held_, newest, call.own_load(), {*spec_, wait});
   if (!secured.ok()) return secured.status();
   RETURN_IF_ERROR(Withdraw(kind, secured->version));
-  offloader_.Sleep();
+  offloader_.Sleep(secured->version != 0);
   return secured->report;
 }
 

@@ -67,6 +67,18 @@ absl::flat_hash_set<uint32_t> Sink::TrainedShards() const {
   return shards;
 }
 
+std::vector<uint32_t> Sink::UnwrittenViews() const {
+  if (plan_key_ == 0) return {};
+  const std::vector<Shard>& shards = port_.layout->shards;
+  std::vector<bool> written(shards.size());
+  for (const Entry& entry : entries_) written[shards[entry.region.shard].view] = true;
+  std::vector<uint32_t> views;
+  for (uint32_t i = 0; i < shards.size(); ++i) {
+    if (shards[i].view == i && !written[i] && shards[i].box.elements() > 0) views.push_back(i);
+  }
+  return views;
+}
+
 StoredPiece* Sink::Stored(const Entry& entry) const {
   if (base_ == nullptr || entry.local) return nullptr;
   const auto found = base_->find(entry.piece.id);

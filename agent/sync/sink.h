@@ -91,6 +91,8 @@ class Sink {
   StoredPiece* Stored(const Entry& entry) const;
   std::string NameOf(const Entry& entry) const;
   int64_t elements() const;
+  // In order, the views of memory that the plan does not write. None if there is no plan.
+  std::vector<uint32_t> UnwrittenViews() const;
   // The shards that the plan writes and does not hold frozen.
   absl::flat_hash_set<uint32_t> TrainedShards() const;
 

@@ -264,13 +264,15 @@ void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, cons
   entry.dense = entry.base && (changes.count > 0 || !block.parameter);
   totals.wire_bytes += WholeFrameBytes(now.bytes());
   if (!entry.dense) label.base = 0;
+  // A staged copy goes with the next version, and a replica that lags would then find no way through this
+  // one.
   absl::Status kept;
-  if (!stored) {
+  if (!stored || (!attempt.lasting && entry.base)) {
     const Frame whole = WholeFrame(label, now, Checksummed::kYes);
     kept = holdings_.deltas.Add(attempt.version, whole.header, whole.bytes);
   }
   absl::MutexLock lock(&totals.mutex);
-  totals.unkept.Update(kept);
+  if (!stored) totals.unkept.Update(kept);
   if (entry.dense) return;
   totals.undiffed += now.elements();
   totals.unmarked.insert(block.shard);

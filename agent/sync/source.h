@@ -70,7 +70,8 @@ class Source {
     uint64_t version = 0;
     uint64_t previous = 0;  // The committed version when it began.
     bool diff = false;
-    bool bare = false;  // No block has memory.
+    bool bare = false;     // No block has memory.
+    bool lasting = false;  // The store will outlast the version's delivery.
     bool marked = false;
     bool reject_non_finite = false;
     bool base_checked = false;  // What `reject_non_finite` asks for was done for the previous version too.

@@ -37,7 +37,9 @@ void Source::Open(const pb::OpenVersion& open) {
     store.Release();
     attempt.bare = true;
   } else {
-    attempt.unkept = std::string(store.Reserve(snapshot_ || kept_ ? Tag::kStore : Tag::kStaging).message());
+    const absl::Status reserved = store.Reserve(snapshot_ || kept_ ? Tag::kStore : Tag::kStaging);
+    if (open.keep() != pb::OpenVersion::NOTHING) attempt.unkept = std::string(reserved.message());
+    attempt.lasting = kept_;
   }
   if (open.stage_base() || kept_)
     attempt.base_unkept = std::string(store.StageBase(kept_ ? Tag::kStore : Tag::kStaging).message());

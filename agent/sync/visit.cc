@@ -9,7 +9,7 @@ absl::StatusOr<Inventory> ListInventory(const Port& port, Sink& sink, const Visi
   if (!ack.ok()) return ack.status();
   if (ack->moved()) sink.Forget();
   return SelectSubjects(ack->inventory(), {visit.spec, purpose, port.layout->shards.size() - port.loaded,
-                                           port.loaded, sink.TrainedShards()});
+                                           port.loaded, sink.TrainedShards(), sink.UnwrittenViews()});
 }
 
 absl::Status KeepSpare(const Port& port, const Inventory& inventory, const Wait& wait) {

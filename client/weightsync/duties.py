@@ -93,10 +93,12 @@ class EngineDuties:
         self._torn = self.scrambled = self._binding.offloaded = False
 
     def annotate(self, call: pb.Call) -> None:
+        if call.kind == pb.Call.OFFLOAD:
+            self._overwritten |= self._torn
         call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
         call.doubt, call.spare = self._doubt, self._spare.held
-        # "Nothing has been published" is no answer for a torn or scrambled engine.
-        if call.kind == pb.Call.UPDATE and (self._torn or self.scrambled):
+        # "Nothing has been published" is no answer for a torn or scrambled engine, unless it wakes anew.
+        if call.kind == pb.Call.UPDATE and ((self._torn and not self.offloaded) or self.scrambled):
             call.version = max(call.version, 1)
 
     def obey(self, hook: pb.Hook, ack: pb.Ack) -> None:
@@ -122,6 +124,9 @@ class EngineDuties:
         elif hook.kind == pb.Hook.RECOVER:
             tensors = self._list(inventory := pb.Inventory(), padding=True)
             self._spare.write_back(zip(inventory.layout.shards, tensors, strict=True))
+        elif hook.kind == pb.Hook.CONFIRM:
+            self._list(inventory := pb.Inventory(), padding=True)
+            self._spare.confirm(inventory, hook.shards)
         elif hook.kind == pb.Hook.ALLOCATE:
             binding.loaded = self._loader.allocate(hook.layout)
             binding.renumber(None)

@@ -278,6 +278,9 @@ def test_an_engine_whose_snapshot_died_with_its_agent_is_mended_and_unproven(tmp
         agents[0].close()
         start(skip=["table"])
         publisher.publish(0)
+        with pytest.raises(CheckError, match="had lost its own load"):
+            subscriber.update()
+        publisher.publish(1)
         report = subscriber.update()
         assert (report.audit.result, "had lost its own load" in report.reason) == ("unproven", True)
         assert bytes_of(engine) == bytes_of(trainer)

@@ -142,6 +142,8 @@ def test_releasing_only_the_cache_costs_nothing_and_keeps_deltas(nodes):
         for tags, says in [
             ("weight", "Did you mean 'weights'"),
             (["WEIGHTS"], "Did you"),
+            ("kv_cache,weights", "Did you"),
+            ("all", "Did you"),
             (3, "a list"),
             ([""], "text"),
         ]:
@@ -226,14 +228,134 @@ def test_what_no_sync_carries_comes_back():
         assert held(c.agents[0], "offload") == 0
 
 
-def test_a_tensor_that_is_excluded_during_the_offload_is_not_left_as_garbage():
-    with synced() as (c, _, engine, publisher, subscriber):
+@pytest.mark.parametrize(
+    ("calls", "error"),
+    [
+        ("exclude publish update include offload", None),
+        ("exclude publish update offload include", None),
+        ("exclude publish update offload include publish", None),
+        ("exclude offload", None),
+        ("offload exclude", None),
+        ("offload exclude publish", "no source for small"),
+        ("offload exclude publish include", "no source for small"),
+        ("offload hang_up exclude publish", "no source for small"),
+    ],
+)
+def test_a_change_of_the_exclusions_never_leaves_garbage(calls, error):
+    with synced() as (c, trainer, engine, publisher, subscriber):
+        actions = {
+            "exclude": lambda: c.configure({"default": {"transfer": {"exclude": ["small"]}}}),
+            "include": lambda: c.configure({"default": {}}),
+            "publish": publisher.publish,
+            "update": subscriber.update,
+            "offload": lambda: (subscriber.offload(), poison(engine)),
+            "hang_up": subscriber._member.hang_up,
+        }
+        for call in calls.split():
+            actions[call]()
+        if error:
+            with pytest.raises(weightsync.CheckError, match=error):
+                subscriber.update()
+            actions["include"]()
+            publisher.publish()
+        subscriber.update()
+        assert same(engine, trainer)
+
+
+@pytest.mark.parametrize("change", ["freed", "cast"])
+def test_a_saved_buffer_that_has_no_place_at_the_wake_is_an_error(change):
+    trainer, engine = Derived(1), Derived(1)
+    with cluster(), Publisher(trainer) as publisher, Subscriber(engine) as subscriber:
+        publisher.publish()
+        subscriber.offload()
+        table = engine.table
+        table.untyped_storage().resize_(0)
+        engine.table = table if change == "freed" else torch.zeros(10, dtype=torch.int32)
+        with pytest.raises(weightsync.LayoutError, match="table, which the offload saved"):
+            subscriber.update()
+        engine.table = torch.zeros(10, dtype=torch.int64)
+        subscriber.update()
+        assert bytes_of(engine) == bytes_of(trainer)
+
+
+def test_a_wake_with_no_version_runs_every_ranks_hooks_and_can_be_tried_again():
+    engines, calls = [weights(1), weights(1)], []
+
+    def before():
+        calls.append(True)
+        assert len(calls) > 1
+
+    with cluster():
+        lone = Subscriber(engines[0], before_update=before)
+        lone.offload()
+        poison(engines[0])
+        with pytest.raises(AssertionError):
+            lone.update()
+        assert (lone.update().version, same(*engines)) == (0, True)
+
+        ranks = [
+            Subscriber(engines[n], replica="r", rank=n, world_size=2, before_update=before) for n in range(2)
+        ]
+        ranks[0].offload()
+        together(*(rank.update for rank in ranks))
+        assert len(calls) == 4
+
+
+@contextlib.contextmanager
+def under_adamw(nodes, full_every=0, **spec):
+    """Gives the cluster, both sides' weights, a function that trains and publishes, and the subscriber."""
+    trainer = {"w": torch.nn.Parameter(torch.randn(2048, 2048))}
+    engine = {"w": torch.zeros(2048, 2048, dtype=torch.bfloat16)}
+    optimizer = torch.optim.AdamW(trainer.values(), lr=1e-5, fused=True)
+    trainer["w"].grad = torch.randn(2048, 2048)
+    transfer = {"detector": "AdamW", "fullEvery": full_every}
+    with cluster(nodes, "5s", transfer, **spec) as c, Publisher(trainer, optimizer=optimizer) as publisher:
+        subscriber = Subscriber(engine, socket=c.agents[-1].socket)
+        publisher.publish()
+        subscriber.update()
+        yield c, trainer, engine, lambda: optimizer.step() or publisher.publish(), subscriber
+
+
+@pytest.mark.parametrize("full_every", [0, 2])
+@pytest.mark.parametrize("offloads", ["never", "first", "last"])
+def test_under_adamw_a_slow_node_loses_no_version(offloads, full_every):
+    with under_adamw(2, full_every) as (c, trainer, engine, step, subscriber):
+        if offloads == "first":
+            subscriber.offload()
+        os.kill(c.agents[1].pid, signal.SIGSTOP)
+        try:
+            for _ in range(4):
+                step()
+        finally:
+            os.kill(c.agents[1].pid, signal.SIGCONT)
+        if offloads != "never":
+            subscriber.offload()
+            poison(engine)
+            # Once the base has the version, the trainer's node need not.
+            eventually(lambda: beside_windows(c.agents[0]) < 0.1 * size(engine))
+        subscriber.update()
+        assert same(engine, trainer)
+
+
+def test_a_base_that_the_spec_no_longer_wants_still_serves_the_wake():
+    with under_adamw(2) as (c, trainer, engine, step, subscriber):
         subscriber.offload()
         poison(engine)
-        c.configure({"default": {"transfer": {"exclude": ["small"]}}})
-        publisher.publish()
-        with pytest.raises(weightsync.CheckError, match="no source for small"):
-            subscriber.update()
+        c.configure({"default": {"transfer": {"detector": "AdamW"}, "rollouts": [{"keepBase": "Never"}]}})
+        step()
+        subscriber.update()
+        assert same(engine, trainer)
+
+
+def test_a_refused_offload_does_not_hold_up_later_versions():
+    with under_adamw(1) as (c, trainer, engine, step, subscriber):
+        eventually(lambda: beside_windows(c.agents[0]) == 0)
+        limit = {"limit": int(held(c.agents[0])) + 4 * MIB}
+        c.configure({"default": {"transfer": {"detector": "AdamW", "timeout": "2s"}, "hostMemory": limit}})
+        with pytest.raises(weightsync.BudgetError):
+            subscriber.offload()
+        assert step().mode == subscriber.update().mode == "delta"
+        assert same(engine, trainer)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -377,7 +499,7 @@ def test_a_base_that_cannot_fit_is_an_error_unless_the_trainers_node_has_a_store
         else:
             assert "whole from the trainer's nodes" in subscriber.offload().reason
             poison(engine)
-        assert "keeps no base" in subscriber.update().reason
+        assert ("keeps no base" in subscriber.update().reason) == (mode == "Delta")
         assert same(engine, trainer)
 
 

@@ -60,6 +60,8 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
     Remove(member.id, "left");
   } else if (event.has_call()) {
     OnCall(seat, member, event, now);
+  } else if (event.has_secured() && seat.replica != nullptr) {
+    seat.replica->NoteSecured(member, event.secured(), board_);
   } else if (event.has_done() && current) {
     member.done = event.done();
   } else if (event.has_cancel() && current) {
@@ -165,7 +167,7 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
   if (call.kind() == pb::Call::OFFLOAD) {
     member.offloaded = member.has_offloaded = true;
     member.secured = call.version();
-    seat.replica->NoteOffload(board_.committed());
+    seat.replica->Invalidate();
   } else if (call.kind() != pb::Call::SNAPSHOT) {
     member.holds = 0;
     seat.replica->Invalidate();

@@ -69,11 +69,15 @@ uint64_t Replica::pinned() const {
   return reading ? commit_.version : 0;
 }
 
+uint64_t Replica::secured() const {
+  uint64_t least = UINT64_MAX;
+  for (const auto& [rank, member] : team_.members())
+    least = std::min(least, member.offloaded ? member.secured : member.holds);
+  return least;
+}
+
 bool Replica::Lacks(const Commit& commit) const {
-  return state_ == State::kStalled || std::ranges::any_of(team_.members(), [&](const auto& entry) {
-           const Member& member = entry.second;
-           return (member.offloaded ? member.secured : member.holds) < commit.base_version;
-         });
+  return state_ == State::kStalled || secured() < commit.base_version;
 }
 
 bool Replica::AuditedAt(const Spec& spec, const Commit& commit) const {
@@ -94,9 +98,11 @@ bool Replica::asleep() const {
   });
 }
 
-void Replica::NoteOffload(uint64_t committed) {
-  offloaded_at_ = committed;
-  Invalidate();
+void Replica::NoteSecured(Member& member, uint64_t version, const Board& board) const {
+  // Its base follows the plan of its last round.
+  const bool same_plan =
+      board.commit && board.commit->plans == commit_.plans && board.commit->nodes == commit_.nodes;
+  if (member.offloaded) member.secured = same_plan ? version : 0;
 }
 
 pb::LastCheck Replica::MakeCheck(pb::LastCheck::Result result, const std::string& message) const {
@@ -144,9 +150,11 @@ void Replica::Abort(const absl::Status& cause) {
 void Replica::Advance(const Board& board, const Team& trainer, Time now) {
   behind_since_ =
       reported() < board.committed() && !asleep() ? std::optional(behind_since_.value_or(now)) : std::nullopt;
-  // Its base follows each version as it comes. The last deltas are also of use to an engine with a backup.
-  if (asleep() && board.commit && board.commit->version > offloaded_at_)
-    floor_ = std::max(floor_, board.commit->previous);
+  if (asleep() && board.commit) {
+    // Its bases need the deltas that they have not taken. The last are also of use to an engine's own backup.
+    const uint64_t previous = board.commit->previous;
+    floor_ = std::max(floor_, secured() == 0 ? previous : std::min(secured(), previous));
+  }
   if (state_ == State::kIdle) return Gather(board, trainer, now);
   if (state_ != State::kStalled && team_.all_done()) Conclude(board, now);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
@@ -210,7 +218,9 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     Begin(board, *commit);
   } else if (least == 0) {
     for (auto& [rank, member] : team_.members()) member.offloaded = false;
-    team_.AnswerAll({});
+    pb::Outcome none;
+    none.set_wake(wake_);
+    team_.AnswerAll(none);
   } else if (late) {
     team_.FailAll(Timeout(team_.name(), " waited ", ToString(board.spec.timeout), " for version ", least,
                           ", and the newest is ", board.committed(), ": ", trainer.Awaited("publish"), "."));

@@ -55,7 +55,9 @@ class Replica {
 
   // Some rank has offloaded, and has not called update since.
   bool asleep() const;
-  void NoteOffload(uint64_t committed);
+  void NoteSecured(Member& member, uint64_t version, const Board& board) const;
+  // The version that each rank holds or, if it has offloaded, that its node's base does.
+  uint64_t secured() const;
 
   // Until its next audit has ended, in whatever way.
   void RequestAudit() { schedule_.Request(); }
@@ -99,7 +101,6 @@ class Replica {
   std::optional<Time> behind_since_;
   bool check_failed_ = false;
   uint64_t floor_;
-  uint64_t offloaded_at_ = 0;  // The version that was committed then.
   bool ready_ = false;
   bool overdue_ = false;
   bool failed_ = false;

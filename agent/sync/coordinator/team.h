@@ -48,7 +48,7 @@ struct Member {
   // From its offload until its next update has succeeded.
   bool offloaded = false;
   bool has_offloaded = false;
-  // While it is offloaded, the version that its node's base had then, or zero.
+  // While it is offloaded, the version that its node's base has reached, or zero.
   uint64_t secured = 0;
   // Identifies the plan that it has been sent.
   uint64_t plan_sent = 0;

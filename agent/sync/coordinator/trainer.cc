@@ -71,8 +71,9 @@ std::vector<Replica*> Trainer::Live(Plans& plans) const {
 std::vector<Replica*> Trainer::Behind(uint64_t version) const {
   if (!board_.commit) return {};
   std::vector<Replica*> behind = Live(*board_.commit->plans);
-  std::erase_if(behind,
-                [&](const Replica* replica) { return replica->ready() && replica->held() >= version; });
+  std::erase_if(behind, [&](const Replica* replica) {
+    return replica->asleep() ? replica->secured() >= version : replica->ready() && replica->held() >= version;
+  });
   return behind;
 }
 
@@ -186,7 +187,8 @@ void Trainer::Begin(Time now, bool base_changed) {
   attempt_.marked = attempt_.delta && adamw;
   attempt_.frozen = spec.lora == Spec::Lora::kAdapter;
   attempt_.stored = snapshot && !attempt_.frozen;
-  const bool same = board_.commit && board_.commit->plans == attempt_.plans && !base_changed;
+  const bool same =
+      board_.commit && board_.commit->plans == attempt_.plans && !base_changed && (!adamw || attempt_.marked);
   attempt_.base_version = same ? board_.commit->base_version : attempt_.version;
   if (base_changed) attempt_.reason = "the frozen base has changed.";
   if (adamw && !board_.commit) attempt_.reason = "the first version has no marks.";

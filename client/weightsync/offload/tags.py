@@ -1,11 +1,13 @@
 """The names of an engine's regions of memory."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from weightsync import arguments, errors
 
 WEIGHTS = "weights"
+_MEANS_WEIGHTS = re.compile(r"weight|param|^(all|model|\*)$", re.IGNORECASE)
 
 
 def offload_tags(tags: str | Iterable[str] | None) -> list[str]:
@@ -16,7 +18,8 @@ def offload_tags(tags: str | Iterable[str] | None) -> list[str]:
     names = [arguments.text("a tag", tag) for tag in ([tags] if isinstance(tags, str) else tags)]
     # Any other tag is the engine's own affair, so a misspelt one would leave the weights unsaved.
     for name in names:
-        if name != WEIGHTS and difflib.get_close_matches(name.lower(), [WEIGHTS], cutoff=0.8):
+        close = difflib.get_close_matches(name.lower(), [WEIGHTS], cutoff=0.8)
+        if name != WEIGHTS and (close or _MEANS_WEIGHTS.search(name)):
             raise errors.SpecError(f"there is no tag {name!r}. Did you mean {WEIGHTS!r}?")
     # To SGLang an empty list means everything, so that is the safe reading.
     return names or [WEIGHTS]
