@@ -189,7 +189,7 @@ void Base::Run() {
       bool reached = true;
       for (const auto& [source, need] : holding.needs->by_source)
         reached &= Advance(holding, source, version, wait, sparse).ok();
-      if (holding.tell_progress) progress_(member, reached ? version : 0);
+      if (holding.tell_progress) progress_(member, version, reached);
     }
     holdings.clear();
     mutex_.Lock();

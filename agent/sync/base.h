@@ -16,8 +16,8 @@ namespace weightsync {
 // here, once for all ranks, and a thread rolls them forward as versions are committed. Thread-safe.
 class Base {
  public:
-  // Is told the version that a member's pieces have reached, or zero if some could not.
-  using Progress = std::function<void(uint64_t member, uint64_t version)>;
+  // Is told whether all of a member's pieces have reached a version.
+  using Progress = std::function<void(uint64_t member, uint64_t version, bool reached)>;
 
   Base(const Account& account, const Kernels& kernels, Inbox& inbox, Source& source, Progress progress)
       : account_(account),

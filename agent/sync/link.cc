@@ -191,10 +191,11 @@ std::shared_ptr<Exchange> Link::Check(const pb::CheckRequest& request) {
   return exchange;
 }
 
-void Link::SendSecured(uint64_t member, uint64_t version) {
+void Link::SendSecured(uint64_t member, uint64_t version, bool reached) {
   pb::Event event;
   event.set_member(member);
-  event.set_secured(version);
+  event.mutable_secured()->set_version(version);
+  event.mutable_secured()->set_reached(reached);
   absl::MutexLock lock(&mutex_);
   events_->Push(std::move(event));
 }

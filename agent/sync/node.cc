@@ -37,7 +37,9 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
       origin_(holdings_, services.kernels),
       inbox_(account_),
       base_(account_, services.kernels, inbox_, source_,
-            [this](uint64_t member, uint64_t version) { link_.SendSecured(member, version); }),
+            [this](uint64_t member, uint64_t version, bool reached) {
+              link_.SendSecured(member, version, reached);
+            }),
       sink_context_{sync,   address, services.kernels,
                     inbox_, base_,   [this](const std::string& peer) { return Dial(peer); }},
       link_(services.transport, coordinator,

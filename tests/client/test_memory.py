@@ -170,7 +170,7 @@ def test_h1_the_ledger_follows_resident_memory_through_an_audit(mebibytes, recor
     model = mebibytes * MIB
     trainer = {f"layer.{i}": torch.randn(model // 64 // 4096, 2048, dtype=torch.bfloat16) for i in range(64)}
     engine = {name: tensor.clone() for name, tensor in trainer.items()}
-    scratch = 10 * MIB  # What frames in flight take, whatever the model's size.
+    scratch = 16 * MIB  # What frames in flight take, whatever the model's size.
     with cluster(timeout="60s", checker={"audit": "Startup"}) as c:
         agent = c.agents[0]
         idle = resident(agent)

@@ -98,11 +98,13 @@ bool Replica::asleep() const {
   });
 }
 
-void Replica::NoteSecured(Member& member, uint64_t version, const Board& board) const {
+void Replica::NoteSecured(Member& member, const pb::Secured& secured, const Board& board) const {
+  // A slow node may try a version that is gone. It still needs the deltas to the newest.
+  if (!secured.reached() && secured.version() < board.committed()) return;
   // Its base follows the plan of its last round.
   const bool same_plan =
       board.commit && board.commit->plans == commit_.plans && board.commit->nodes == commit_.nodes;
-  if (member.offloaded) member.secured = same_plan ? version : 0;
+  if (member.offloaded) member.secured = same_plan && secured.reached() ? secured.version() : 0;
 }
 
 pb::LastCheck Replica::MakeCheck(pb::LastCheck::Result result, const std::string& message) const {

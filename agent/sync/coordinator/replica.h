@@ -55,7 +55,7 @@ class Replica {
 
   // Some rank has offloaded, and has not called update since.
   bool asleep() const;
-  void NoteSecured(Member& member, uint64_t version, const Board& board) const;
+  void NoteSecured(Member& member, const pb::Secured& secured, const Board& board) const;
   // The version that each rank holds or, if it has offloaded, that its node's base does.
   uint64_t secured() const;
 
