@@ -9,7 +9,7 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find agent common operator tests -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo demo-cluster test test-cpp test-python bench lint format binaries sanitized tools clean
+.PHONY: build demo demo-cluster test test-cpp test-python test-long bench lint format binaries sanitized tools clean
 .NOTPARALLEL:
 
 build: binaries .venv/installed
@@ -34,6 +34,10 @@ test-python: build sanitized tools
 	$(PYTEST) $(ARGS)
 	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) \
 	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(PYTEST) -m sanitized
+
+test-long: build tools
+	$(BIN)/python -m testbed.tools
+	$(BIN)/pytest -q -m long $(ARGS)
 
 bench: build
 	scripts/install-system-packages bench

@@ -18,6 +18,7 @@ from bench.rows import ROWS
 from bench.workload import Llama, State, tile
 
 
+@pytest.mark.long
 def test_the_command_measures_the_rows_it_is_given(tmp_path):
     path = tmp_path / "bench.json"
     run = subprocess.run(

@@ -116,6 +116,7 @@ def test_colocated_engines_free_their_weights_and_wake_to_the_next_version(demo,
     ],
     ids=["adapter", "merged"],
 )
+@pytest.mark.long
 def test_lora_is_audited_trained_and_matches_peft(demo, folder, flags, verdict):
     run = demo("--model", str(folder), "--steps", "2", *flags, "--audit")
     output, errors = run.process.communicate()

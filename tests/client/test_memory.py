@@ -165,7 +165,7 @@ def resident(agent):
     return status(agent, "VmRSS") * 1024
 
 
-@pytest.mark.parametrize("mebibytes", [64, 1024])
+@pytest.mark.parametrize("mebibytes", [64, pytest.param(1024, marks=pytest.mark.long)])
 def test_h1_the_ledger_follows_resident_memory_through_an_audit(mebibytes, record_property):
     model = mebibytes * MIB
     trainer = {f"layer.{i}": torch.randn(model // 64 // 4096, 2048, dtype=torch.bfloat16) for i in range(64)}

@@ -35,6 +35,7 @@ def manifest(number):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_operator_converges_stays_small_and_then_writes_nothing(record_property):
     with Cluster(nodes=NODES, audit=True) as cluster:
         cluster.install()
