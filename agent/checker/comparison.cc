@@ -7,7 +7,6 @@
 
 #include "agent/checker/scramble.h"
 #include "agent/kernels/elements.h"
-#include "agent/plan/piece.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -45,7 +44,7 @@ uint64_t UnsaltedFingerprint(const Kernels& kernels, const Snapshot::Entry& entr
   const Shard& shard = entry.subject.shard();
   const int width = shard.dtype.width;
   uint64_t sum = 0;
-  for (const Box& box : Cut(Box::Whole(shard.box.extent), kBlockBytes / width))
+  for (const Box& box : Chunks(shard))
     sum += UnsaltedFingerprint(kernels, entry.data + FlatIndex(box.offset, shard.box.extent) * width, width,
                                box);
   return sum;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "agent/plan/piece.h"
 
 namespace weightsync {
 namespace {
@@ -21,6 +22,10 @@ bool IsSkipped(const Shard& shard, const Spec& spec) {
 }
 
 }  // namespace
+
+std::vector<Box> Chunks(const Shard& shard) {
+  return Cut(Box::Whole(shard.box.extent), kBlockBytes / shard.dtype.width);
+}
 
 absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Coverage& coverage) {
   const absl::StatusOr<Layout> layout = ParseLayout(message.layout());

@@ -21,6 +21,9 @@ struct Subject {
   const Shard& shard() const { return names.front(); }
 };
 
+// The shard in runs that fit in a slot, in its own coordinates.
+std::vector<Box> Chunks(const Shard& shard);
+
 struct Inventory {
   std::vector<Subject> subjects;
   std::vector<std::string> skipped;

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "agent/plan/piece.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -48,7 +47,7 @@ absl::Status Snapshot::Stream(const Places& places, pb::Batch::Op op, const std:
   Pass pass(pump, wait);
   for (const auto& [entry, number] : places) {
     const Shard& shard = entry->subject.shard();
-    for (const Box& box : Cut(Box::Whole(shard.box.extent), kBlockBytes / shard.dtype.width)) {
+    for (const Box& box : Chunks(shard)) {
       const Chunk chunk{*entry, box, FlatIndex(box.offset, shard.box.extent)};
       RETURN_IF_ERROR(pass.Add({op, {number, box, shard.dtype}, 0, [&work, chunk](std::byte* slot) {
                                   work(chunk, slot);

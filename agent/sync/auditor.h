@@ -24,7 +24,7 @@ class Auditor {
   // then describes it.
   absl::Status Run(pb::Call::Kind kind, const Visit& visit, const std::function<absl::Status()>& withdraw);
 
-  // The steps of an update. Only the first and the last two come without an audit.
+  // The steps of an update. BeforeWrite and EndUpdate come with or without an audit.
 
   // Between before_update and the first write, undoes what is left of a scramble. `spare` is as in pb::Call.
   // Returns whether that gave the engine its own load back.

@@ -15,6 +15,10 @@ Inventory Half(Inventory inventory, bool synced) {
   return inventory;
 }
 
+std::shared_ptr<const Snapshot> SnapshotOf(const std::shared_ptr<Shelf::Item>& item) {
+  return item == nullptr ? nullptr : item->snapshot.load();
+}
+
 absl::StatusOr<uint64_t> ContentKey(const Inventory& inventory, const Kernels& kernels,
                                     const std::shared_ptr<Pump>& pump, const Wait& wait) {
   std::atomic<uint64_t> sum = 0;
@@ -22,7 +26,7 @@ absl::StatusOr<uint64_t> ContentKey(const Inventory& inventory, const Kernels& k
   for (const Subject& subject : inventory.subjects) {
     const Shard& shard = subject.shard();
     const uint64_t salt = HashText(shard.ToMessage().SerializeAsString(), subject.number);
-    for (const Box& box : Cut(Box::Whole(shard.box.extent), kBlockBytes / shard.dtype.width)) {
+    for (const Box& box : Chunks(shard)) {
       RETURN_IF_ERROR(pass.Add(
           {pb::Batch::FILL, {subject.number, box, shard.dtype}, 0, [&, box, salt](const std::byte* slot) {
              sum +=
@@ -201,7 +205,7 @@ void Offloader::Sleep(bool secured) {
 }
 
 bool Offloader::HoldOwnLoad() {
-  std::shared_ptr<const Snapshot> load = own_load_ == nullptr ? nullptr : own_load_->snapshot.load();
+  std::shared_ptr<const Snapshot> load = SnapshotOf(own_load_);
   if (load == nullptr) return false;
   own_load_ = std::make_shared<Shelf::Item>();
   own_load_->snapshot = std::move(load);
@@ -210,8 +214,7 @@ bool Offloader::HoldOwnLoad() {
 
 absl::StatusOr<bool> Offloader::Wake(const Visit& visit) {
   sink_.Forget();
-  const std::shared_ptr<const Snapshot> remainder =
-      remainder_ == nullptr ? nullptr : remainder_->snapshot.load();
+  const std::shared_ptr<const Snapshot> remainder = SnapshotOf(remainder_);
   if (remainder == nullptr) {
     RETURN_IF_ERROR(port_.pump->RunHook(pb::Hook::RECOVER, visit.wait).status());
     return false;
@@ -219,7 +222,7 @@ absl::StatusOr<bool> Offloader::Wake(const Visit& visit) {
   const absl::StatusOr<Inventory> inventory = ListInventory(port_, sink_, visit, Purpose::kOffload);
   if (!inventory.ok()) return inventory.status();
   RETURN_IF_ERROR(Snapshot::Write(remainder->Locate(*inventory), port_.pump, visit.wait));
-  const std::shared_ptr<const Snapshot> load = own_load_ == nullptr ? nullptr : own_load_->snapshot.load();
+  const std::shared_ptr<const Snapshot> load = SnapshotOf(own_load_);
   if (load != nullptr) RETURN_IF_ERROR(Snapshot::Write(load->Locate(*inventory), port_.pump, visit.wait));
   return load != nullptr;
 }
