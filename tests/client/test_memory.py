@@ -109,7 +109,9 @@ def test_full_mode_stages_for_a_busy_replica_and_streams_to_a_waiting_one(nodes)
 
 
 @pytest.mark.sanitized
-def test_deleting_a_sync_frees_it_on_every_node_and_ends_its_calls():
+def test_deleting_a_sync_frees_it_on_every_node_and_ends_its_calls(monkeypatch):
+    # The ranks live on, and would take new windows as soon as the sync is back.
+    monkeypatch.setattr("weightsync.rejoin.keep_trying", lambda attempt: None)
     with cluster(2) as c:
         publisher, subscriber = Publisher(weights(1)), Subscriber(weights(0), socket=c.agents[1].socket)
         publisher.publish()
