@@ -10,6 +10,7 @@ function(weightsync_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
+add_subdirectory(doubles)
 add_subdirectory(agent/kernels)
 
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)

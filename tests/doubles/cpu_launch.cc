@@ -1,0 +1,63 @@
+#include "tests/doubles/cpu_launch.h"
+
+#include "tests/doubles/platform.h"
+// It must come second.
+#include "agent/kernels/cuda/kernels.cu"
+
+namespace cuda_double {
+namespace {
+
+namespace cuda = weightsync::cuda;
+
+// A collective decides the order in which a block's threads run.
+enum class Order { kRising, kFalling };
+
+template <typename Argument, void (*kKernel)(Argument), Order kOrder>
+__attribute__((flatten)) void RunBlock(const void* bytes) {
+  Argument argument;
+  std::memcpy(&argument, bytes, sizeof(argument));
+  for (uint32_t turn = 0; turn < cuda::kThreads; ++turn) {
+    threadIdx.x = kOrder == Order::kRising ? turn : cuda::kThreads - 1 - turn;
+    kKernel(argument);
+  }
+}
+
+template <typename Argument, void (*kKernel)(Argument), Order kOrder>
+constexpr CpuKernel Entry(const char* name, bool writes_weights = false) {
+  return {name, sizeof(Argument), RunBlock<Argument, kKernel, kOrder>, writes_weights};
+}
+
+constexpr CpuKernel kCpuKernels[] = {
+    Entry<cuda::FingerprintArguments, cuda::Fingerprint, Order::kFalling>("Fingerprint"),
+    Entry<cuda::DiffArguments, cuda::Compare, Order::kFalling>("Compare"),
+    Entry<cuda::DiffArguments, cuda::Offsets, Order::kRising>("Offsets"),
+    Entry<cuda::DiffArguments, cuda::Compact, Order::kRising>("Compact"),
+    Entry<cuda::PatchArguments, cuda::Patch, Order::kFalling>("Patch", true),
+    Entry<cuda::Walk, cuda::Copy, Order::kFalling>("Copy", true),
+};
+static_assert(std::size(kCpuKernels) == std::size(cuda::kKernelNames));
+
+}  // namespace
+
+const CpuKernel* FindCpuKernel(std::string_view name) {
+  for (const CpuKernel& kernel : kCpuKernels) {
+    if (kernel.name == name) return &kernel;
+  }
+  return nullptr;
+}
+
+// A device runs blocks in any order, so these go backwards.
+void RunOnCpu(const CpuLaunch& launch) {
+  running = {&launch, launch.corrupt && launch.kernel->writes_weights};
+  for (uint32_t y = launch.grid_y; y-- > 0;) {
+    for (uint32_t x = launch.grid_x; x-- > 0;) {
+      blockIdx = {x, y};
+      running.arrived = 0;
+      running.sum = 0;
+      launch.kernel->run_block(launch.argument);
+      if (running.arrived > 0) Arrive(cuda::kThreads);
+    }
+  }
+}
+
+}  // namespace cuda_double

@@ -1,0 +1,56 @@
+#pragma once
+
+// libcuda_double.so and libnccl_double.so are test doubles of the CUDA driver and of NCCL. They move real
+// bytes, and are as strict as the documentation allows the real ones to be. A call that breaks the contract
+// gets the documented error, and a line on stderr that starts "cuda double: violation:" or
+// "nccl double: violation:". They say nothing about speed, or about races between a kernel's threads.
+//
+// CUDA_DOUBLE_DEVICES   The devices that this process sees, in ordinal order. The default is "0,1". Device N
+//                       has the UUID GPU-00000000-0000-0000-0000-0000000000XX, where XX is N + 1 in hex.
+// CUDA_DOUBLE_STATS     A folder. From cuInit on, the file <pid> in it has a line "<counter> <value>" for
+// each
+//                       of kCounterNames. It is overwritten in place, and outlasts the process.
+// CUDA_DOUBLE_FAULTS    A file that may be missing, and may change at any time. It has one fault on each
+// line:
+//
+//   <cuFunction> fail:N|hang|crash    N is a CUresult. Names have no _v2. A crash is SIGKILL.
+//   kernel corrupt                    Fingerprints, and what Patch and Copy write, are wrong.
+//   kernel fail|stall                 A failure is an illegal address, and sticks to the device.
+//   compute-mode exclusive
+//   peer-access none
+//   nccl-init stall|fail
+//   nccl-transfer stall|fail|corrupt
+//   ncclCommAbort hang
+//
+// A hang or a stall ends when its line is gone. One in NCCL also ends when the communicator is aborted.
+
+#include <cstdint>
+
+namespace cuda_double {
+
+// Those up to "communicators" say what is held now. The others only rise.
+inline constexpr const char* kCounterNames[] = {
+    "contexts",
+    "streams",
+    "allocated_bytes",
+    "mapped_bytes",
+    "registered_bytes",
+    "communicators",
+    "launches",
+    "host_to_device_bytes",
+    "device_to_host_bytes",
+    "device_to_device_bytes",
+    "pageable_bytes",  // Of the copies to and from the host, those whose memory was not registered.
+    "nccl_sent_bytes",
+    "nccl_received_bytes",
+    "violations"};
+
+}  // namespace cuda_double
+
+extern "C" {
+// Where the host can reach what a device pointer points to. Null unless it is mapped, and a device has
+// access.
+void* cuda_double_host_address(uint64_t device_pointer);
+// -1 if there is no such counter.
+int64_t cuda_double_count(const char* counter);
+}

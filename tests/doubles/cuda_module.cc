@@ -1,0 +1,111 @@
+// The double's modules and launches. Whatever fatbin is loaded, the kernels are those of cpu_launch.h.
+
+#include <cstring>
+#include <vector>
+
+#include "agent/kernels/cuda/arguments.h"
+#include "tests/doubles/cpu_launch.h"
+#include "tests/doubles/driver.h"
+
+namespace cuda_double {
+namespace {
+
+constexpr uint32_t kFatbinMagic = 0xba55ed50;
+constexpr uint32_t kMostGridY = 65535;
+
+struct Module {
+  const Context* context;
+};
+
+struct LoadedKernel {
+  CUmodule module;
+  const CpuKernel* kernel;
+};
+
+// The mappings that a running kernel has touched.
+struct Touched {
+  static std::byte* Translate(void* state, uint64_t granule, bool writes) {
+    Touched& touched = *static_cast<Touched*>(state);
+    const std::lock_guard lock(DriverMutex());
+    touched.mappings.push_back(Reach(granule, kGranularity, touched.device,
+                                     writes ? Access::kWrite : Access::kRead, CUDA_ERROR_ILLEGAL_ADDRESS));
+    return touched.mappings.back()->HostAddress(granule);
+  }
+
+  int device;
+  std::vector<std::shared_ptr<const Mapping>> mappings;
+};
+
+Handles<CUmodule, Module>& Modules() { return Lasting<Handles<CUmodule, Module>>(); }
+Handles<CUfunction, LoadedKernel>& Functions() { return Lasting<Handles<CUfunction, LoadedKernel>>(); }
+
+void RequireLoadedHere(CUmodule module) {
+  Require(&CurrentContext() ==
+              Modules().Find(module, CUDA_ERROR_INVALID_HANDLE, "the module is not loaded")->context,
+          CUDA_ERROR_INVALID_HANDLE, "the module is not the current context's");
+}
+
+void RunKernel(const CpuKernel& kernel, int device, uint32_t grid_x, uint32_t grid_y, const void* argument) {
+  const std::string fault = FaultOf("kernel");
+  if (fault == "fail") throw Refusal{CUDA_ERROR_ILLEGAL_ADDRESS};
+  if (fault == "stall") Linger("kernel", fault);
+  Touched touched{device};
+  static constinit std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  RunOnCpu({&kernel, grid_x, grid_y, argument, fault == "corrupt", Touched::Translate, &touched});
+  for (const auto& mapping : touched.mappings) RequireStillMapped(*mapping);
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  return Call(__func__, [&] {
+    const Context& context = CurrentContext();
+    Require(image != nullptr && std::memcmp(image, &kFatbinMagic, sizeof(kFatbinMagic)) == 0,
+            CUDA_ERROR_INVALID_IMAGE, "the image is not a fatbin");
+    *module = Modules().Add(std::make_shared<Module>(Module{&context}));
+  });
+}
+
+CUresult cuModuleUnload(CUmodule hmod) {
+  return Call(__func__, [&] {
+    RequireLoadedHere(hmod);
+    Modules().live.erase(hmod);
+    std::erase_if(Functions().live, [&](const auto& entry) { return entry.second->module == hmod; });
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
+  return Call(__func__, [&] {
+    RequireLoadedHere(hmod);
+    const CpuKernel* const kernel = FindCpuKernel(name);
+    if (kernel == nullptr) throw Refusal{CUDA_ERROR_NOT_FOUND};
+    *hfunc = Functions().Add(std::make_shared<LoadedKernel>(LoadedKernel{hmod, kernel}));
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX, unsigned int gridDimY, unsigned int gridDimZ,
+                        unsigned int blockDimX, unsigned int blockDimY, unsigned int blockDimZ,
+                        unsigned int sharedMemBytes, CUstream hStream, void** kernelParams, void** extra) {
+  return Call(__func__, [&] {
+    const auto [module, found] = *Functions().Find(f, CUDA_ERROR_INVALID_HANDLE, "there is no such function");
+    const CpuKernel* const kernel = found;
+    RequireLoadedHere(module);
+    Require(gridDimX > 0 && gridDimX <= INT32_MAX && gridDimY > 0 && gridDimY <= kMostGridY && gridDimZ == 1,
+            CUDA_ERROR_INVALID_VALUE, "the grid is empty, or too large");
+    Require(
+        blockDimX == weightsync::cuda::kThreads && blockDimY == 1 && blockDimZ == 1 && sharedMemBytes == 0,
+        CUDA_ERROR_INVALID_VALUE, "the block is not the one that the kernel was written for");
+    Require(kernelParams != nullptr && extra == nullptr, CUDA_ERROR_INVALID_VALUE, "there are no parameters");
+    const std::string argument(static_cast<const char*>(kernelParams[0]), kernel->argument_bytes);
+    EnqueueHere(hStream, kernel->name, [=, device = CurrentContext().device] {
+      RunKernel(*kernel, device, gridDimX, gridDimY, argument.data());
+    });
+    Count("launches", 1);
+  });
+}
+
+}  // extern "C"
+}  // namespace cuda_double
