@@ -31,6 +31,7 @@ endif()
 include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(common)
 add_subdirectory(agent)

@@ -7,7 +7,7 @@ BIN := .venv/bin
 WORKERS ?= $(shell echo $$(( $(JOBS) < 4 ? $(JOBS) + 1 : 4 )))
 PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
-CXX_FILES = $(shell find agent common operator tests -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find agent bench common operator tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo demo-cluster test test-cpp test-python test-long bench lint format binaries sanitized tools clean
 .NOTPARALLEL:
@@ -30,6 +30,7 @@ test-cpp: binaries sanitized
 
 # The tests that need no other process of torch run again on the sanitized agent and operator.
 test-python: build sanitized tools
+	cmake --build build -j $(JOBS)
 	$(BIN)/python -m testbed.tools
 	$(PYTEST) $(ARGS)
 	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) \
@@ -74,6 +75,8 @@ tools:
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]' --config-setting wheel.cmake=false
 	touch $@
+
+include gpu.mk
 
 clean:
 	rm -rf build client/weightsync/bin client/weightsync/_proto/*_pb2.py*

@@ -76,16 +76,6 @@ absl::Status ReadSpec(const std::string& text, Spec& spec);
 // Refuses the combinations that can never work.
 absl::Status CheckRules(const Spec& spec);
 
-// Refuses the valid settings that this release cannot carry out, so that none is silently ignored.
-absl::Status CheckSupported(const Spec& spec);
-
-// ParseSpec, and then CheckSupported.
-inline absl::StatusOr<Spec> RunnableSpec(const std::string& text) {
-  absl::StatusOr<Spec> spec = ParseSpec(text);
-  const absl::Status supported = spec.ok() ? CheckSupported(*spec) : absl::OkStatus();
-  return supported.ok() ? std::move(spec) : supported;
-}
-
 // A Kubernetes quantity of bytes, such as "64Gi" or "1.5G".
 absl::StatusOr<int64_t> ParseQuantity(const std::string& text);
 

@@ -28,22 +28,13 @@ constexpr Rule kRules[] = {
      "spec.checker.scope: Adapter needs spec.lora.mode: Adapter"},
 };
 
-constexpr Rule kUnsupported[] = {
-    {[](const Spec& s) { return s.transport == Spec::Transport::kNccl; },
-     "spec.transfer.transport: this release has no NCCL transport; use Auto or Host"},
-};
+}  // namespace
 
-absl::Status FirstBroken(absl::Span<const Rule> rules, const Spec& spec) {
-  for (const Rule& rule : rules) {
+absl::Status CheckRules(const Spec& spec) {
+  for (const Rule& rule : kRules) {
     if (rule.broken(spec)) return SpecError(rule.message, ".");
   }
   return absl::OkStatus();
 }
-
-}  // namespace
-
-absl::Status CheckRules(const Spec& spec) { return FirstBroken(kRules, spec); }
-
-absl::Status CheckSupported(const Spec& spec) { return FirstBroken(kUnsupported, spec); }
 
 }  // namespace weightsync

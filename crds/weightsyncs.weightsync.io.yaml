@@ -219,8 +219,9 @@ spec:
                     transport:
                       type: string
                       description: >-
-                        How pieces travel between nodes. Host goes through host memory and gRPC, and Auto chooses it. This
-                        release refuses NCCL at run time. The default is Auto.
+                        How pieces travel between nodes. Host goes through host memory and gRPC. NCCL goes between the
+                        agents' GPUs, and fails if it cannot. Auto takes NCCL for whole pieces that are bound for a GPU,
+                        and otherwise Host, which it also falls back to. The default is Auto.
                       enum: [Auto, NCCL, Host]
                       default: Auto
                     timeout:
@@ -405,7 +406,8 @@ spec:
                     limitBytes: {type: integer, format: int64, description: The limit on that node.}
                 conditions:
                   type: array
-                  description: Ready, Verified, MemoryPressure and Degraded. When nothing progresses, Ready says why.
+                  description: >-
+                    Ready, Verified, MemoryPressure, GpuFallback and Degraded. When nothing progresses, Ready says why.
                   maxItems: 32
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

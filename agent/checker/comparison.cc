@@ -132,14 +132,21 @@ absl::StatusOr<std::vector<Difference>> Compare(const Snapshot& snapshot, const 
   absl::Mutex mutex;
   std::map<const Snapshot::Entry*, Evidence> found;
   const Snapshot::Places places = snapshot.Locate(now);
-  RETURN_IF_ERROR(Snapshot::Stream(
-      places, pb::Batch::FILL, pump, wait, [&](const Snapshot::Chunk& chunk, std::byte* slot) {
-        if (std::memcmp(slot, chunk.data(), chunk.bytes()) == 0) return;
-        const Evidence evidence =
-            WithElementType(chunk.width(), [&]<typename T>(T) { return Examine<T>(chunk, slot, kernels); });
-        absl::MutexLock lock(&mutex);
-        found[&chunk.entry].Add(evidence);
-      }));
+  const auto compare = [&](const Snapshot::Chunk& chunk, const Contents& contents) {
+    if (contents.kernels.Equal(contents.view, chunk.view())) return absl::OkStatus();
+    std::vector<std::byte> bytes(chunk.bytes());
+    contents.kernels.Copy(View::Dense(bytes.data(), chunk.width(), chunk.box.extent), contents.view);
+    RETURN_IF_ERROR(contents.kernels.status());
+    const Evidence evidence = WithElementType(
+        chunk.width(), [&]<typename T>(T) { return Examine<T>(chunk, bytes.data(), kernels); });
+    absl::MutexLock lock(&mutex);
+    found[&chunk.entry].Add(evidence);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(Snapshot::Stream(places, pump, wait, [&](const Snapshot::Chunk& chunk, Region region) {
+    return Step::Read(std::move(region), std::nullopt,
+                      [&compare, chunk](const Contents& contents) { return compare(chunk, contents); });
+  }));
 
   std::vector<Difference> differences;
   std::vector<uint64_t> before;

@@ -11,6 +11,12 @@ int64_t AlignedBytes(const Subject& subject) {
   return RoundUp(subject.shard().box.elements() * subject.shard().dtype.width, kAlignment);
 }
 
+Snapshot::StepFor Copying(pb::Batch::Op op) {
+  return [op](const Snapshot::Chunk& chunk, Region region) {
+    return Step::Copy(op, std::move(region), chunk.view(), chunk.entry.arena);
+  };
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& account, Tag tag,
@@ -24,43 +30,36 @@ absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& ac
   if (bytes == 0) return snapshot;
   absl::StatusOr<Bytes> arena = MapArena(account, tag, owner, bytes);
   if (!arena.ok()) return arena.status();
-  snapshot->arena_ = *std::move(arena);
 
-  std::byte* const start = snapshot->arena_.get();
-  const std::byte* next = start;
+  const std::byte* next = arena->get();
   for (const Subject& subject : inventory.subjects) {
     for (const Shard& shard : subject.names)
       snapshot->index_.try_emplace({shard.name, shard.box, shard.dtype.name}, snapshot->entries_.size());
-    snapshot->entries_.push_back({subject, next});
+    snapshot->entries_.push_back({subject, next, *arena});
     next += AlignedBytes(subject);
   }
   Places places;
   for (const Entry& entry : snapshot->entries_) places.emplace_back(&entry, entry.subject.number);
-  RETURN_IF_ERROR(Stream(places, pb::Batch::FILL, pump, wait, [start](const Chunk& chunk, std::byte* slot) {
-    std::memcpy(start + (chunk.data() - start), slot, chunk.bytes());
-  }));
+  RETURN_IF_ERROR(Stream(places, pump, wait, Copying(pb::Batch::FILL)));
   return snapshot;
 }
 
-absl::Status Snapshot::Stream(const Places& places, pb::Batch::Op op, const std::shared_ptr<Pump>& pump,
-                              const Wait& wait, const Work& work) {
+absl::Status Snapshot::Stream(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait,
+                              const StepFor& step_for) {
   Pass pass(pump, wait);
   for (const auto& [entry, number] : places) {
+    if (pass.gpu() != nullptr) pass.gpu()->Pin(entry->arena);
     const Shard& shard = entry->subject.shard();
     for (const Box& box : Chunks(shard)) {
       const Chunk chunk{*entry, box, FlatIndex(box.offset, shard.box.extent)};
-      RETURN_IF_ERROR(pass.Add({op, {number, box, shard.dtype}, 0, [&work, chunk](std::byte* slot) {
-                                  work(chunk, slot);
-                                  return absl::OkStatus();
-                                }}));
+      RETURN_IF_ERROR(pass.Add(step_for(chunk, {number, box, shard.dtype})));
     }
   }
   return pass.Finish();
 }
 
 absl::Status Snapshot::Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait) {
-  return Stream(places, pb::Batch::DRAIN, pump, wait,
-                [](const Chunk& chunk, std::byte* slot) { std::memcpy(slot, chunk.data(), chunk.bytes()); });
+  return Stream(places, pump, wait, Copying(pb::Batch::DRAIN));
 }
 
 int64_t Snapshot::bytes() const {

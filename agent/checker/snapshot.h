@@ -21,6 +21,7 @@ class Snapshot {
   struct Entry {
     Subject subject;  // As it was when the copy was taken.
     const std::byte* data;
+    Bytes arena;
   };
   // A run of one entry's elements that fits in a slot.
   struct Chunk {
@@ -31,10 +32,11 @@ class Snapshot {
     int width() const { return entry.subject.shard().dtype.width; }
     const std::byte* data() const { return entry.data + first * width(); }
     int64_t bytes() const { return box.elements() * width(); }
+    ConstView view() const { return ConstView::Dense(data(), width(), box.extent); }
   };
   // An entry, and the number by which regions now reach its memory.
   using Places = std::vector<std::pair<const Entry*, uint32_t>>;
-  using Work = std::function<void(const Chunk& chunk, std::byte* slot)>;
+  using StepFor = std::function<Step(const Chunk& chunk, Region region)>;
 
   // Fails with a BudgetError before anything is read.
   static absl::StatusOr<std::shared_ptr<const Snapshot>> Take(const Account& account, Tag tag,
@@ -43,9 +45,9 @@ class Snapshot {
                                                               const std::shared_ptr<Pump>& pump,
                                                               const Wait& wait);
 
-  // Has the rank fill or drain each chunk, and runs `work` on it, on any thread.
-  static absl::Status Stream(const Places& places, pb::Batch::Op op, const std::shared_ptr<Pump>& pump,
-                             const Wait& wait, const Work& work);
+  // Carries out a step for each chunk.
+  static absl::Status Stream(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait,
+                             const StepFor& step_for);
   // Drains the copies themselves.
   static absl::Status Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait);
 
@@ -59,7 +61,6 @@ class Snapshot {
   std::optional<ConstView> ViewOf(const Shard& shard, const Box& box) const;
 
  private:
-  Bytes arena_;
   std::vector<Entry> entries_;
   absl::flat_hash_map<std::tuple<std::string, Box, std::string>, size_t> index_;
 };

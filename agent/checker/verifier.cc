@@ -7,13 +7,12 @@ void Verifier::Age() {
 }
 
 Step Verifier::Read(size_t index, const Piece& piece, const Region& region) {
-  entries_[index] = {};
-  return {pb::Batch::FILL, region, 0,
-          [this, index, &piece, width = region.dtype.width](const std::byte* slot) {
-            const auto view = ConstView::Dense(slot, width, piece.box.extent);
-            entries_[index] = {kernels_.Fingerprint(view, piece.box.offset, piece.salt), true};
-            return absl::OkStatus();
-          }};
+  Forget(index);
+  return Step::Read(region, Step::Keys{piece.box.offset, piece.salt},
+                    [this, index](const Contents& contents) {
+                      entries_[index] = {contents.fingerprint, true};
+                      return absl::OkStatus();
+                    });
 }
 
 }  // namespace weightsync

@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "agent/kernels/kernels.h"
 #include "agent/plan/piece.h"
 #include "agent/window/pump.h"
 
@@ -14,11 +13,10 @@ namespace weightsync {
 // One thread calls it. A piece's entry may be asked for only while no read of that piece is in a pass.
 class Verifier {
  public:
-  explicit Verifier(const Kernels& kernels) : kernels_(kernels) {}
-
   // Nothing is known of any of `pieces` pieces.
   void Reset(size_t pieces) { entries_.assign(pieces, {}); }
   void Forget() { Reset(entries_.size()); }
+  void Forget(size_t index) { entries_[index] = {}; }
   // The engine's own code has run, so earlier reads no longer prove anything.
   void Age();
 
@@ -29,7 +27,7 @@ class Verifier {
   // Takes a write's result on trust.
   void Assume(size_t index, uint64_t fingerprint) { entries_[index] = {fingerprint, false}; }
 
-  // The step that reads a piece back and fingerprints it. `piece` outlives the pass.
+  // The step that reads a piece back and fingerprints it.
   Step Read(size_t index, const Piece& piece, const Region& region);
 
  private:
@@ -38,7 +36,6 @@ class Verifier {
     bool proven = false;
   };
 
-  const Kernels& kernels_;
   std::vector<Entry> entries_;
 };
 

@@ -29,6 +29,10 @@ class TargetKernels final : public Kernels {
                            [&]<typename T>(T) { return DiffElements<T>(now, base, limit, changes); });
   }
 
+  bool Equal(const ConstView& first, const ConstView& second) const override {
+    return EqualRuns(first, second);
+  }
+
   void Patch(const View& view, const Changes& changes, Direction direction) const override {
     PatchElements(view, changes, direction);
   }

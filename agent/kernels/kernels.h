@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "agent/tensor/view.h"
 
 namespace weightsync {
@@ -23,13 +25,27 @@ struct Changes {
 
 enum class Direction { kForward, kBackward, kSet };
 
-// The passes over weight bytes. Every method is thread-safe and runs on the calling thread.
-// A view holds at least one element and fewer than 2^32.
+// The arguments of one fingerprint, and of one copy.
+struct Keyed {
+  ConstView view;
+  Dims origin;
+  uint64_t salt;
+};
+struct Move {
+  View to;
+  ConstView from;
+};
+
+// The passes over weight bytes. Every method is thread-safe, and has finished when it returns. A view holds
+// at least one element and fewer than 2^32. A device's kernels take views on that device and on the host,
+// and the CPU's only the latter.
 class Kernels {
  public:
   virtual ~Kernels() = default;
 
   virtual std::string name() const = 0;
+  // A device can fail. From then on, results and written views mean nothing.
+  virtual absl::Status status() const { return absl::OkStatus(); }
 
   // The fingerprint of the box at `origin` in the canonical tensor whose name gave `salt`.
   virtual uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) const = 0;
@@ -39,11 +55,26 @@ class Kernels {
   virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
                        Changes& changes) const = 0;
 
+  // Whether Diff would find nothing.
+  virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
+
   // Adds the differences to `view`, takes them away again, or stores them. The positions lie inside it.
   virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
 
-  // The views have the same extent and width, and do not overlap.
+  // The views have the same extent and width, and do not overlap. If one is on this device, the other may be
+  // on any.
   virtual void Copy(const View& to, const ConstView& from) const = 0;
+
+  // A device is waited for once, and not for each.
+  virtual std::vector<uint64_t> FingerprintAll(std::span<const Keyed> all) const {
+    std::vector<uint64_t> fingerprints;
+    fingerprints.reserve(all.size());
+    for (const auto& [view, origin, salt] : all) fingerprints.push_back(Fingerprint(view, origin, salt));
+    return fingerprints;
+  }
+  virtual void CopyAll(std::span<const Move> all) const {
+    for (const auto& [to, from] : all) Copy(to, from);
+  }
 };
 
 // The fastest kernels that this CPU runs.

@@ -24,4 +24,14 @@ void CopyRuns(const View& to, const ConstView& from) {
   } while (runs.Next());
 }
 
+bool EqualRuns(const ConstView& first, const ConstView& second) {
+  RunCursor runs(first, second);
+  const size_t bytes = runs.length() * first.width;
+  do {
+    if (std::memcmp(first.data + runs.first_offset(), second.data + runs.second_offset(), bytes) != 0)
+      return false;
+  } while (runs.Next());
+  return true;
+}
+
 }  // namespace weightsync

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "absl/container/inlined_vector.h"
 #include "agent/tensor/view.h"
@@ -12,10 +13,19 @@ namespace weightsync {
 // contiguous in both. To walk one view, pass it twice. Offsets are in bytes from each view's `data`.
 class RunCursor {
  public:
+  struct Axis {
+    int64_t extent;
+    int64_t first_stride;
+    int64_t second_stride;
+    int64_t index = 0;
+  };
+
   RunCursor(const ConstView& first, const ConstView& second);
 
   // In elements. All runs are equally long.
   int64_t length() const { return length_; }
+  // Those that lie outside a run, innermost first.
+  std::span<const Axis> axes() const { return {axes_.data(), axes_.size()}; }
   int64_t first_offset() const { return first_offset_; }
   int64_t second_offset() const { return second_offset_; }
 
@@ -35,20 +45,14 @@ class RunCursor {
   }
 
  private:
-  struct Axis {
-    int64_t extent;
-    int64_t first_stride;
-    int64_t second_stride;
-    int64_t index = 0;
-  };
-
-  absl::InlinedVector<Axis, 4> axes_;  // Innermost first.
+  absl::InlinedVector<Axis, 4> axes_;
   int64_t length_ = 1;
   int64_t first_offset_ = 0;
   int64_t second_offset_ = 0;
 };
 
-// Kernels::Copy for host memory. The C library's memcpy already picks its instructions at run time.
+// Kernels::Copy and Kernels::Equal for host memory. The C library already picks its instructions at run time.
 void CopyRuns(const View& to, const ConstView& from);
+bool EqualRuns(const ConstView& first, const ConstView& second);
 
 }  // namespace weightsync

@@ -1,2 +1,2 @@
 add_library(agent_memory arena.cc cgroup.cc ledger.cc)
-target_link_libraries(agent_memory PUBLIC common)
+target_link_libraries(agent_memory PUBLIC agent_device)

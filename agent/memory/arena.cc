@@ -3,10 +3,35 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "common/status.h"
 #include "common/text.h"
 
 namespace weightsync {
+namespace {
+
+// The deleter of an arena, which all its Bytes share.
+struct Mapping {
+  struct Pinning {
+    std::once_flag once;
+    absl::StatusOr<std::shared_ptr<const void>> pin;
+  };
+
+  // A range that stayed registered would be refused when the same address is mapped and pinned again.
+  void operator()(std::byte*) {
+    pinning.reset();
+    munmap(data, bytes);
+    grant.reset();
+  }
+
+  std::byte* data;
+  int64_t bytes;
+  Grant grant;
+  std::shared_ptr<Pinning> pinning = std::make_shared<Pinning>();
+};
+
+}  // namespace
 
 absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes) {
   bytes = RoundUp(bytes, sysconf(_SC_PAGESIZE));
@@ -19,10 +44,16 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
   // Advice only. Huge pages make the first touch several times faster.
   madvise(data, bytes, MADV_HUGEPAGE);
   madvise(data, bytes, MADV_DONTDUMP);
-  return Bytes(static_cast<std::byte*>(data), [bytes, held = *std::move(grant)](std::byte* mapped) mutable {
-    munmap(mapped, bytes);
-    held.reset();
-  });
+  auto* const start = static_cast<std::byte*>(data);
+  return Bytes(start, Mapping{start, bytes, *std::move(grant)});
+}
+
+absl::Status PinArena(const Bytes& bytes, Device& device) {
+  const Mapping* mapping = std::get_deleter<Mapping>(bytes);
+  if (mapping == nullptr) return absl::OkStatus();
+  Mapping::Pinning& pinning = *mapping->pinning;
+  std::call_once(pinning.once, [&] { pinning.pin = device.Pin(mapping->data, mapping->bytes); });
+  return pinning.pin.status();
 }
 
 absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "agent/device/device.h"
 #include "agent/memory/ledger.h"
 
 namespace weightsync {
@@ -20,6 +21,9 @@ constexpr int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 
 
 // A mapping of its own, so that freeing it gives the pages back to the operating system at once.
 absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes);
+
+// Pins the whole arena that `bytes` lie in, until it is unmapped. Only the first call for an arena tries.
+absl::Status PinArena(const Bytes& bytes, Device& device);
 
 // Cuts aligned allocations from arenas, one after another. Not thread-safe.
 class Carver {

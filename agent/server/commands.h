@@ -21,6 +21,10 @@ struct ServeOptions {
   std::string state_dir;
   std::string memory_limit;
   std::string cgroup_dir;
+  std::string gpu = "auto";
+  std::string device_memory_limit = "1Gi";
+  int nccl_links = 32;
+  int gpu_watchdog = 180;
   int threads = 0;
   int parent = 0;
 };
@@ -39,5 +43,8 @@ struct ConfigureOptions {
 
 // Sends the agents a JSON object of specs by sync name. The first agent coordinates those that are new.
 absl::Status Configure(const ConfigureOptions& options);
+
+// Prints what this machine has, and what each GPU makes of the self-test. It fails if a GPU fails a check.
+absl::Status Doctor(bool json);
 
 }  // namespace weightsync

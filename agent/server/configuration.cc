@@ -45,13 +45,13 @@ absl::StatusOr<Resolved> Resolve(const pb::Configuration& present, const pb::Con
     if (sync.highest_version() > kMaxVersion)
       return SpecError("version ", sync.highest_version(), " is impossible.");
     sync.clear_running_spec();
-    absl::StatusOr<Spec> spec = RunnableSpec(sync.spec());
+    absl::StatusOr<Spec> spec = ParseSpec(sync.spec());
     if (!spec.ok()) resolved.refusals[name] = std::string(spec.status().message());
     if (const auto last = present.syncs().find(name);
         !spec.ok() && last != present.syncs().end() && last->second.uid() == sync.uid()) {
       const std::string& text =
           last->second.running_spec().empty() ? last->second.spec() : last->second.running_spec();
-      spec = RunnableSpec(text);
+      spec = ParseSpec(text);
       if (spec.ok()) sync.set_running_spec(text);
     }
     if (spec.ok()) resolved.specs[name] = *std::move(spec);

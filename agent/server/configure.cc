@@ -35,7 +35,7 @@ absl::StatusOr<Specs> ReadSpecs(const std::string& path) {
   Specs specs;
   for (const auto& [name, spec] : json->items()) {
     RETURN_IF_ERROR(CheckSyncName(name));
-    if (const absl::Status status = RunnableSpec(specs[name] = spec.dump()).status(); !status.ok())
+    if (const absl::Status status = ParseSpec(specs[name] = spec.dump()).status(); !status.ok())
       return Prefixed("sync " + Quoted(name), status);
   }
   return specs;

@@ -2,6 +2,8 @@
 #include <iostream>
 
 #include "agent/server/commands.h"
+#include "agent/server/gpu_registry.h"
+#include "agent/server/trial.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/protocol.h"
@@ -34,6 +36,16 @@ int Main(int argc, char** argv) {
   app.add_option("--memory-limit", serve.memory_limit,
                  "Host memory for all syncs, such as 64Gi. Default: half the machine's");
   app.add_option("--cgroup-dir", serve.cgroup_dir, "The cgroup whose memory limit applies. Default: its own");
+  app.add_option("--gpu", serve.gpu,
+                 "off: never load the driver, and serve ranks on GPUs through host memory")
+      ->check(CLI::IsMember({"auto", "off"}));
+  app.add_option("--device-memory-limit", serve.device_memory_limit,
+                 "What the agent may allocate on each GPU");
+  app.add_option("--nccl-links", serve.nccl_links, "The most NCCL communicators on each GPU")
+      ->check(CLI::Range(1, 1024));
+  app.add_option("--gpu-watchdog", serve.gpu_watchdog,
+                 "Exit if a call into the driver or NCCL takes this many seconds")
+      ->check(CLI::Range(1, 86400));
   app.add_option("--threads", serve.threads, "Threads for kernels. 0: the CPUs that the process may use")
       ->check(CLI::Range(0, 1024));
   app.add_option("--parent", serve.parent, "Exit when this process is no longer the parent")
@@ -54,12 +66,23 @@ int Main(int argc, char** argv) {
   command->add_option("--generation", configure.generation,
                       "Agents refuse an older one. 0: the time in microseconds");
 
+  bool json = false;
+  CLI::App* doctor = app.add_subcommand("doctor", "Test this machine's GPUs, and say which paths they allow");
+  doctor->add_flag("--json", json, "Print JSON");
+
+  std::string uuid;
+  CLI::App* self_test = app.add_subcommand("self-test")->group("");  // The agent runs it.
+  self_test->add_option("uuid", uuid)->required();
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
+  PrepareGpuEnvironment();
   StartLogging("weightsync-agent", log_level);
+  if (self_test->parsed()) PrintTrial(uuid);
+  if (doctor->parsed()) return ExitCode(Doctor(json));
   return ExitCode(command->parsed() ? Configure(configure) : Serve(serve));
 }
 

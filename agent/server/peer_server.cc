@@ -2,6 +2,7 @@
 
 #include "agent.grpc.pb.h"
 #include "agent/server/syncs.h"
+#include "agent/transport/grpc_caller.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 
@@ -77,7 +78,8 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
   grpc::Status Fetch(grpc::ServerContext* context, const pb::FetchRequest* request,
                      grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      return node.origin().Fetch(*request, wait, Sender(node, *context, *writer));
+      if (request->cargo_bytes() != 0) return Unavailable("a cargo needs an NCCL link.");
+      return node.origin().Fetch(*request, nullptr, wait, Sender(node, *context, *writer));
     });
   }
 
@@ -85,6 +87,26 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
                     grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
       return node.origin().Feed(*request, wait, Sender(node, *context, *writer));
+    });
+  }
+
+  grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,
+                    grpc::ServerWriter<pb::Pairing>* writer) override {
+    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+      return node.nccl().Pair(*request, PairCaller(*context, *writer), NcclPatience(node.spec()->timeout),
+                              wait);
+    });
+  }
+
+  grpc::Status Carry(grpc::ServerContext* context,
+                     grpc::ServerReaderWriter<pb::Announcement, pb::Ask>* stream) override {
+    pb::Ask ask;
+    if (!stream->Read(&ask)) return ToGrpc(ReceiverGone());
+    return WithNode(*context, ask.sync(), [&](Node& node, const Wait& wait) {
+      return node.nccl().Carry(
+          ask, CarryCaller(*context, *stream), node.origin(),
+          [&](const pb::Parcel& parcel) { node.stats().Meter("sent", parcel); },
+          NcclPatience(node.spec()->timeout), wait);
     });
   }
 
@@ -101,10 +123,9 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
 
   static ParcelHandler Sender(Node& node, grpc::ServerContext& context,
                               grpc::ServerWriter<pb::Parcel>& writer) {
-    return node.stats().Metered("sent", [&](pb::Parcel&& parcel) {
-      const bool idle = parcel.deliveries().empty() && parcel.version() == 0;
-      const bool there = idle ? !context.IsCancelled() : writer.Write(parcel);
-      return there ? absl::OkStatus() : absl::CancelledError("the receiver has gone.");
+    return node.stats().Metered("sent", [&](pb::Parcel&& parcel, const Cargo&) {
+      const bool there = IsIdle(parcel) ? !context.IsCancelled() : writer.Write(parcel);
+      return there ? absl::OkStatus() : ReceiverGone();
     });
   }
 

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "agent/window/descriptor.h"
+#include "common/descriptor.h"
 
 namespace weightsync {
 namespace {

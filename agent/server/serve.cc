@@ -7,10 +7,13 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
+#include "agent/device/watchdog.h"
 #include "agent/server/commands.h"
+#include "agent/server/gpu_registry.h"
 #include "agent/server/peer_server.h"
 #include "agent/server/rank_server.h"
 #include "agent/server/syncs.h"
+#include "agent/server/trial.h"
 #include "agent/transport/grpc_transport.h"
 #include "common/http_server.h"
 #include "common/process.h"
@@ -57,6 +60,17 @@ absl::StatusOr<int64_t> MemoryLimit(const std::string& flag) {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
 }
 
+absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
+  constexpr int64_t kLeastDeviceMemory = 64 << 20;
+  const absl::StatusOr<int64_t> memory = ParseQuantity(options.device_memory_limit);
+  if (!memory.ok()) return memory.status();
+  if (*memory < kLeastDeviceMemory)
+    return SpecError("it must be at least 64Mi. To use no GPU, pass --gpu off.");
+  return GpuRegistry::Options{options.gpu != "off",
+                              {*memory, options.nccl_links},
+                              std::min(kLongestTrial, std::chrono::seconds(options.gpu_watchdog))};
+}
+
 absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
   if (flag.empty()) return Cgroup::Own();
   if (Cgroup cgroup({flag}); cgroup.Read()) return cgroup;
@@ -79,6 +93,8 @@ absl::Status Serve(const ServeOptions& options) {
   if (!metrics_listen.ok()) return Prefixed("--metrics-listen", metrics_listen.status());
   const absl::StatusOr<int64_t> limit = MemoryLimit(options.memory_limit);
   if (!limit.ok()) return Prefixed("--memory-limit", limit.status());
+  const absl::StatusOr<GpuRegistry::Options> gpu_options = GpuOptions(options);
+  if (!gpu_options.ok()) return Prefixed("--device-memory-limit", gpu_options.status());
   const absl::StatusOr<Cgroup> cgroup = FindCgroup(options.cgroup_dir);
   if (!cgroup.ok()) return Prefixed("--cgroup-dir", cgroup.status());
   const absl::StatusOr<std::optional<mode_t>> socket_mode = SocketMode(options.socket_mode);
@@ -93,9 +109,11 @@ absl::Status Serve(const ServeOptions& options) {
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
   Ledger ledger(*limit, *cgroup);
+  Watchdog::SetLimit(options.gpu_watchdog);
+  GpuRegistry gpus(*gpu_options);
   ThreadPool pool(threads);
   const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);
-  Syncs syncs({ledger, pool, CpuKernels(), *transport, state}, state);
+  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus}, state);
   Counters counters;
   for (const char* reason : {"token", "role"}) counters.Count(kRefusedRanks, {{"reason", reason}}, 0);
 
@@ -115,6 +133,7 @@ absl::Status Serve(const ServeOptions& options) {
       [&] {
         Scrape scrape;
         syncs.Collect(scrape);
+        gpus.Collect(scrape);
         counters.Collect({}, scrape);
         credentials->Collect(scrape);
         CollectCgroup(*cgroup, scrape);

@@ -10,6 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "agent/delta/frame.h"
+#include "agent/device/device.h"
 #include "agent/memory/arena.h"
 
 namespace weightsync {
@@ -19,9 +20,12 @@ inline constexpr size_t kMaxHeldVersions = 64;
 
 // A frame that passed CheckFrame.
 struct Frame {
+  int64_t size() const { return stowed.data != nullptr ? header.elements * header.width : std::ssize(bytes); }
+
   FrameHeader header;
   std::string_view bytes;
-  std::shared_ptr<const void> owner;  // Keeps `bytes` valid.
+  std::shared_ptr<const void> owner;  // Keeps `bytes` or `stowed` valid.
+  Place stowed = {};                  // In place of `bytes`: a whole piece on a GPU, on its way to a rank.
 };
 
 Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed checksummed = Checksummed::kNo);

@@ -12,7 +12,7 @@ std::optional<uint64_t> StoredPiece::fingerprint() const {
 void StoredPiece::Adopt(const ConstView& from, uint64_t fingerprint, const Kernels& kernels) {
   absl::MutexLock lock(&mutex_);
   kernels.Copy(view(), from);
-  fingerprint_ = fingerprint;
+  fingerprint_ = kernels.status().ok() ? std::optional(fingerprint) : std::nullopt;
 }
 
 void StoredPiece::Advance(const std::vector<Frame>& frames, const Kernels& kernels) {

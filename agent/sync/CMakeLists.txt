@@ -5,6 +5,6 @@ target_link_libraries(agent_coordinator PUBLIC agent_plan)
 target_compile_options(agent_coordinator PRIVATE ${cold_code})
 
 add_library(agent_sync
-  apply.cc auditor.cc base.cc fetch.cc inbox.cc link.cc node.cc offloader.cc origin.cc rank.cc rank_engine.cc
-  rank_trainer.cc report.cc sink.cc source.cc source_keeping.cc stats.cc visit.cc)
-target_link_libraries(agent_sync PUBLIC agent_checker agent_coordinator agent_store)
+  apply.cc attachment.cc auditor.cc base.cc borrowing.cc fetch.cc inbox.cc link.cc node.cc offloader.cc origin.cc
+  rank.cc rank_engine.cc rank_trainer.cc report.cc sink.cc source.cc source_keeping.cc stats.cc visit.cc)
+target_link_libraries(agent_sync PUBLIC agent_checker agent_coordinator agent_store agent_transport)

@@ -37,11 +37,12 @@ absl::Status CheckRoute(const std::vector<Frame>& frames, const Piece& piece, in
 
 absl::Status AddWrite(Pass& pass, const Frame& frame, const Region& region, int64_t slot_bytes) {
   if (frame.header.encoding == Encoding::kWhole) {
-    return pass.Add({pb::Batch::DRAIN, region, 0, [frame](std::byte* slot) {
-                       const std::string_view payload = WholePayload(frame.bytes);
-                       std::memcpy(slot, payload.data(), payload.size());
-                       return absl::OkStatus();
-                     }});
+    const Place from = frame.stowed.data != nullptr
+                           ? frame.stowed
+                           : Place{reinterpret_cast<const std::byte*>(WholePayload(frame.bytes).data())};
+    return pass.Add(Step::Copy(
+        pb::Batch::DRAIN, region,
+        ConstView::Dense(from.data, region.dtype.width, region.box.extent, from.device), frame.owner));
   }
   const auto op = frame.header.encoding == Encoding::kValues ? pb::Batch::SET : pb::Batch::PATCH;
   const int64_t most = slot_bytes / (int64_t{sizeof(int64_t)} + region.dtype.width);

@@ -1,16 +1,29 @@
 #include "agent/sync/fetch.h"
 
 #include "agent/sync/apply.h"
+#include "agent/transport/cargo.h"
 #include "common/status.h"
 
 namespace weightsync {
 namespace {
 
 absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, Peer::Want& want, bool local,
-                                                 const std::shared_ptr<const pb::Parcel>& owner) {
+                                                 const std::shared_ptr<const pb::Parcel>& owner,
+                                                 const Cargo& cargo) {
   if (!want.target && delivery.has_target()) want.target = delivery.target();
   std::vector<Frame> frames;
   if (!want.target) return frames;
+  if (delivery.has_stowed()) {
+    const pb::Stowed& stowed = delivery.stowed();
+    const absl::StatusOr<ConstView> view = StowedView(stowed, want.piece->box.extent, cargo);
+    if (!view.ok()) return view.status();
+    const FrameHeader header{{want.piece->id, stowed.base(), stowed.result()},
+                             Encoding::kWhole,
+                             view->width,
+                             view->elements(),
+                             view->elements()};
+    frames.push_back({header, {}, cargo, {view->data, view->device}});
+  }
   for (const std::string& bytes : delivery.frames()) {
     const absl::StatusOr<FrameHeader> header =
         CheckFrame(bytes, local ? Checksummed::kNo : Checksummed::kYes);
@@ -39,12 +52,14 @@ absl::StatusOr<pb::Description> Peer::Describe(const std::string& sync, uint64_t
 }
 
 absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<Want>& wants,
-                         const Wait& wait, const RouteHandler& handler) const {
+                         const Wait& wait, const RouteHandler& handler, const Berth* berth) const {
   if (wants.empty()) return absl::OkStatus();
   pb::FetchRequest request;
   request.set_sync(sync);
   request.set_version(version);
   request.set_local(local);
+  const Gpu* gpu = berth != nullptr ? &berth->gpu : nullptr;
+  if (local && gpu != nullptr) request.set_cargo_bytes(gpu->unit_bytes());
   for (const Want& want : wants) {
     pb::Want& message = *request.add_wants();
     *message.mutable_piece() = want.piece->ToMessage();
@@ -52,15 +67,18 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
     if (want.target) message.set_target(*want.target);
   }
   size_t next = 0;
-  RETURN_IF_ERROR(supplier->Fetch(request, wait, [&](pb::Parcel&& received) {
+  RETURN_IF_ERROR(supplier->Fetch(request, gpu, wait, [&](pb::Parcel&& received, const Cargo& cargo) {
     const auto parcel = std::make_shared<const pb::Parcel>(std::move(received));
     for (const pb::Delivery& delivery : parcel->deliveries()) {
       if (next == wants.size())
         return Unavailable("the agent at ", address, " sent more than it was asked for.");
-      RETURN_IF_ERROR(handler(next, CheckDelivery(delivery, wants[next], local, parcel)));
+      RETURN_IF_ERROR(handler(
+          next, CheckDelivery(delivery, wants[next], local, parcel, berth != nullptr ? cargo : nullptr)));
       ++next;
     }
-    return absl::OkStatus();
+    if (berth == nullptr) return absl::OkStatus();
+    if (berth->detour.empty()) berth->detour = parcel->detour();
+    return cargo != nullptr ? berth->unload() : absl::OkStatus();
   }));
   return next == wants.size() ? absl::OkStatus()
                               : Unavailable("the agent at ", address, " sent less than it was asked for.");

@@ -11,6 +11,14 @@
 
 namespace weightsync {
 
+// The GPU that pieces are bound for.
+struct Berth {
+  const Gpu& gpu;
+  // Is called after the last piece of each cargo. The sender may be waiting for that cargo to be let go.
+  std::function<absl::Status()> unload;
+  std::string& detour;  // See pb::Parcel.
+};
+
 // A trainer's node, as a rollout node sees it.
 struct Peer {
   struct Want {
@@ -29,7 +37,7 @@ struct Peer {
                                            const std::vector<const Piece*>& pieces, bool may_defer,
                                            const Wait& wait) const;
   absl::Status Fetch(const std::string& sync, uint64_t version, std::vector<Want>& wants, const Wait& wait,
-                     const RouteHandler& handler) const;
+                     const RouteHandler& handler, const Berth* berth = nullptr) const;
 
   std::string address;
   std::shared_ptr<Supplier> supplier;

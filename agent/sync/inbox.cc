@@ -96,7 +96,7 @@ void Inbox::Run(const std::string& source, Supplier& supplier, Feed& feed) {
     // Its failures are the next fetch's to report.
     supplier
         .Feed(feed.request, {Time::max(), feed.stop},
-              [&](pb::Parcel&& parcel) { return Stage(source, parcel); })
+              [&](pb::Parcel&& parcel, const Cargo&) { return Stage(source, parcel); })
         .IgnoreError();
     absl::MutexLock lock(&mutex_);
     progress_[source].live = false;

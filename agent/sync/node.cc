@@ -13,9 +13,9 @@ class MeteredSupplier final : public Supplier {
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
     return peer_->Describe(request, wait);
   }
-  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override {
-    return peer_->Fetch(request, wait, stats_.Metered("received", handler));
+    return peer_->Fetch(request, berth, wait, stats_.Metered("received", handler));
   }
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
     return peer_->Feed(request, wait, stats_.Metered("received", handler));
@@ -32,6 +32,10 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
            const std::string& coordinator, const Spec& spec)
     : services_(services),
       account_{services.ledger, sync},
+      chooser_context_{sync, seats_, [this] { return this->spec(); },
+                       [this](const std::string& peer, const absl::Status& cause) {
+                         detours_.OfPeer(peer, cause, committed_);
+                       }},
       holdings_(account_),
       source_(holdings_, services.kernels),
       origin_(holdings_, services.kernels),
@@ -74,7 +78,8 @@ void Node::Close(const absl::Status& cause) {
 
 std::shared_ptr<Supplier> Node::Dial(const std::string& address) {
   if (address == sink_context_.node) return {std::shared_ptr<void>(), &origin_};
-  return std::make_shared<MeteredSupplier>(services_.transport.Dial(address), stats_);
+  return std::make_shared<MeteredSupplier>(
+      CreateChooser(chooser_context_, address, services_.transport.Dial(address)), stats_);
 }
 
 void Node::OnDirective(const pb::Directive& directive) {
@@ -94,6 +99,16 @@ void Node::OnDirective(const pb::Directive& directive) {
     base_.Drop(std::nullopt);
     source_.Release();
   }
+  if (source_.needed()) return;
+  std::set<std::shared_ptr<Seat>> idle;  // Closing a GPU is slow, so it is done without the lock.
+  absl::MutexLock lock(&mutex_);
+  idle.swap(inherited_);
+}
+
+void Node::Inherit(std::shared_ptr<Seat> seat) {
+  if (seat == nullptr || spec()->transport != Spec::Transport::kNccl || !source_.needed()) return;
+  absl::MutexLock lock(&mutex_);
+  inherited_.insert(std::move(seat));
 }
 
 absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner) {
@@ -116,6 +131,7 @@ void Node::Observe(pb::SyncState& state) const {
   state.set_host_memory(ledger.Held(account_.sync));
   state.set_host_memory_limit(ledger.Limit(account_.sync));
   state.set_pressure(ledger.Refusal(account_.sync));
+  state.set_fallback(detours_.First(committed_));
   state.set_link_failure(std::string(link_.DownSince(Clock::now() - kLinkGrace).message()));
   if (source_.needed() || base_.claimed()) state.set_needed(true);
 }

@@ -4,14 +4,18 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
+#include "agent/sync/detours.h"
 #include "agent/sync/link.h"
 #include "agent/sync/origin.h"
 #include "agent/sync/shelf.h"
 #include "agent/sync/sink.h"
 #include "agent/sync/source.h"
 #include "agent/sync/stats.h"
+#include "agent/transport/chooser.h"
+#include "agent/transport/nccl_sender.h"
 #include "common/spec.h"
 #include "control.pb.h"
 
@@ -33,6 +37,7 @@ struct Services {
   const Kernels& kernels;
   Transport& transport;
   VersionRecord& versions;
+  Gpus& gpus;
 };
 
 // One sync on one node: everything that its ranks there share. Thread-safe.
@@ -52,12 +57,18 @@ class Node {
 
   // What an engine rank on this node holds, for the metrics; nothing once it has left.
   void SetStanding(uint64_t member, const std::optional<Standing>& standing);
+  // A trainer rank leaves. If nothing but NCCL may carry what it published, its GPU stays open for that.
+  void Inherit(std::shared_ptr<Seat> seat);
   void Collect(Scrape& scrape) const;
   // Adds what the node knows.
   void Observe(pb::SyncState& state) const;
 
   const Account& account() const { return account_; }
   ThreadPool& pool() { return services_.pool; }
+  Gpus& gpus() { return services_.gpus; }
+  Seats& seats() { return seats_; }
+  NcclSender& nccl() { return nccl_; }
+  Detours& detours() { return detours_; }
   Stats& stats() { return stats_; }
   Source& source() { return source_; }
   Base& base() { return base_; }
@@ -80,6 +91,11 @@ class Node {
   std::atomic<uint64_t> committed_ = 0;
   Interrupt closing_;
   Stats stats_;
+  Detours detours_;
+  Seats seats_;
+  std::set<std::shared_ptr<Seat>> inherited_ ABSL_GUARDED_BY(mutex_);
+  NcclSender nccl_{seats_};
+  const ChooserContext chooser_context_;
   Holdings holdings_;
   Source source_;
   Origin origin_;

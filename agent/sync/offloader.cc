@@ -19,20 +19,19 @@ std::shared_ptr<const Snapshot> SnapshotOf(const std::shared_ptr<Shelf::Item>& i
   return item == nullptr ? nullptr : item->snapshot.load();
 }
 
-absl::StatusOr<uint64_t> ContentKey(const Inventory& inventory, const Kernels& kernels,
-                                    const std::shared_ptr<Pump>& pump, const Wait& wait) {
+absl::StatusOr<uint64_t> ContentKey(const Inventory& inventory, const std::shared_ptr<Pump>& pump,
+                                    const Wait& wait) {
   std::atomic<uint64_t> sum = 0;
   Pass pass(pump, wait);
   for (const Subject& subject : inventory.subjects) {
     const Shard& shard = subject.shard();
     const uint64_t salt = HashText(shard.ToMessage().SerializeAsString(), subject.number);
     for (const Box& box : Chunks(shard)) {
-      RETURN_IF_ERROR(pass.Add(
-          {pb::Batch::FILL, {subject.number, box, shard.dtype}, 0, [&, box, salt](const std::byte* slot) {
-             sum +=
-                 kernels.Fingerprint(ConstView::Dense(slot, shard.dtype.width, box.extent), box.offset, salt);
-             return absl::OkStatus();
-           }}));
+      RETURN_IF_ERROR(pass.Add(Step::Read({subject.number, box, shard.dtype}, Step::Keys{box.offset, salt},
+                                          [&sum](const Contents& contents) {
+                                            sum += contents.fingerprint;
+                                            return absl::OkStatus();
+                                          })));
     }
   }
   RETURN_IF_ERROR(pass.Finish());
@@ -94,7 +93,6 @@ absl::Status Offloader::Replenish(uint64_t version, const Wait& wait, Tally& tal
 
 absl::StatusOr<int64_t> Offloader::Fill(uint64_t version, bool stale_too, const Wait& wait) {
   Source& source = node_.source();
-  const Kernels& kernels = node_.sink_context().kernels;
   if (std::ranges::any_of(sink_.entries(), &Sink::Entry::local)) RETURN_IF_ERROR(source.ReserveKept());
   int64_t bytes = 0;
   absl::flat_hash_set<uint64_t> read;
@@ -106,21 +104,21 @@ absl::StatusOr<int64_t> Offloader::Fill(uint64_t version, bool stale_too, const 
     if (entry.local && source.Holds(entry.piece, entry.target, version)) continue;
     if (!read.insert(entry.piece.id).second) continue;
     bytes += entry.region.bytes();
-    RETURN_IF_ERROR(pass.Add(
-        {pb::Batch::FILL, entry.region, 0, [&, stored](const std::byte* slot) {
-           const auto view = ConstView::Dense(slot, entry.region.dtype.width, entry.piece.box.extent);
-           if (kernels.Fingerprint(view, entry.piece.box.offset, entry.piece.salt) != entry.target) {
-             return CheckError(
-                 port_.name, " no longer holds version ", version, " in ", sink_.NameOf(entry),
-                 ", and its node has no other copy. Call update before the engine gives its memory up.");
-           }
-           if (stored != nullptr) {
-             stored->Adopt(view, entry.target, kernels);
-           } else {
-             source.Adopt(entry.piece, view, version);
-           }
-           return absl::OkStatus();
-         }}));
+    const auto adopt = [&, stored](const Contents& contents) {
+      if (contents.fingerprint != entry.target) {
+        return CheckError(
+            port_.name, " no longer holds version ", version, " in ", sink_.NameOf(entry),
+            ", and its node has no other copy. Call update before the engine gives its memory up.");
+      }
+      if (stored != nullptr) {
+        stored->Adopt(contents.view, entry.target, contents.kernels);
+      } else {
+        source.Adopt(entry.piece, contents, version);
+      }
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(
+        pass.Add(Step::Read(entry.region, Step::Keys{entry.piece.box.offset, entry.piece.salt}, adopt)));
   }
   RETURN_IF_ERROR(pass.Finish());
   return bytes;
@@ -128,7 +126,7 @@ absl::StatusOr<int64_t> Offloader::Fill(uint64_t version, bool stale_too, const 
 
 absl::StatusOr<std::shared_ptr<Shelf::Item>> Offloader::Save(const Inventory& inventory, bool stopgap,
                                                              const Wait& wait, int64_t& copied) {
-  const absl::StatusOr<uint64_t> key = ContentKey(inventory, node_.sink_context().kernels, port_.pump, wait);
+  const absl::StatusOr<uint64_t> key = ContentKey(inventory, port_.pump, wait);
   if (!key.ok()) return key.status();
   std::shared_ptr<Shelf::Item> item = node_.shelf().Get(*key, stopgap);
   if (item->snapshot.load() != nullptr) return item;

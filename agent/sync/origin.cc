@@ -29,38 +29,17 @@ std::vector<const BlockCopies::Copy*> Written(const BlockCopies& copies)
 
 }  // namespace
 
-// Reads from the trainer's ranks. One that is not inside a call reads nothing, which is no error here.
-class Origin::Borrowing {
- public:
-  Borrowing(const Origin& origin, const Wait& wait) : origin_(origin), wait_(wait) {}
+struct Origin::Packing {
+  Packing(const Origin& origin, const Wait& wait) : borrowing(origin.Borrow(wait)) {}
 
-  void Read(const StoredBlock& block, const Box& box, std::function<void(const ConstView&)> use) {
-    const std::optional<Port> port = origin_.PortOf(block.member);
-    if (!port) return;
-    absl::StatusOr<Region> region = port->RegionOf(block.shard, box, &block.dtype);
-    if (!region.ok()) return;
-    Pass& pass = passes_.try_emplace(block.member, port->pump, wait_).first->second;
-    pass.Add({pb::Batch::FILL, *std::move(region), 0,
-              [use = std::move(use), width = block.dtype.width, extent = box.extent](const std::byte* slot) {
-                use(ConstView::Dense(slot, width, extent));
-                return absl::OkStatus();
-              }})
-        .IgnoreError();
-  }
-
-  void Start() {
-    for (auto& [member, pass] : passes_) pass.Flush().IgnoreError();
-  }
-
-  void Finish() {
-    for (auto& [member, pass] : passes_) pass.Finish().IgnoreError();
-  }
-
- private:
-  const Origin& origin_;
-  const Wait& wait_;
-  std::map<uint64_t, Pass> passes_;
+  pb::Parcel parcel;
+  int64_t host_bytes = 0;  // About what its frames will have.
+  Borrowing borrowing;
 };
+
+Borrowing Origin::Borrow(const Wait& wait) const {
+  return {[this](uint64_t member) { return PortOf(member); }, wait};
+}
 
 void Origin::AddRank(uint64_t member, const Port& port) {
   absl::MutexLock lock(&mutex_);
@@ -136,19 +115,22 @@ bool Origin::DescribeBlock(const StoredBlock& block, uint64_t version,
       describe(block.ViewOf(copy->bytes.get(), block.box).AsConst());
   }
   if (found) return true;
-  Borrowing borrowing(*this, wait);
+  Borrowing borrowing = Borrow(wait);
   borrowing.Read(block, block.box, describe);
   borrowing.Finish();
   return found;
 }
 
+FrameLabel Origin::LabelWhole(const Order& order, pb::Delivery& out) const {
+  // A whole frame that names its base is a delta in which most elements changed.
+  out.set_delta(order.held && holdings_.journal.ChangedDensely(order.piece.id, *order.held));
+  return {order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target};
+}
+
 bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const Order& order,
                             pb::Delivery& out) const {
   if (fingerprint != order.target) return false;
-  // A whole frame that names its base is a delta in which most elements changed.
-  out.set_delta(order.held && holdings_.journal.ChangedDensely(order.piece.id, *order.held));
-  out.add_frames(EncodeWhole({order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target}, view,
-                             order.checksummed));
+  out.add_frames(EncodeWhole(LabelWhole(order, out), view, order.checksummed));
   return true;
 }
 
@@ -190,8 +172,9 @@ void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& o
   }
 }
 
-int64_t Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
-                     Borrowing& borrowing, pb::Delivery& out) const {
+void Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
+                  Packing& packing) const {
+  pb::Delivery& out = *packing.parcel.add_deliveries();
   Order order{Piece(want.piece()), want.has_held() ? std::optional(want.held()) : std::nullopt, want.target(),
               request.local() ? Checksummed::kNo : Checksummed::kYes};
   const uint64_t version = request.version();
@@ -200,48 +183,66 @@ int64_t Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, co
   if (known) {
     order.target = *known;
     if (!want.has_target()) out.set_target(*known);
-    if (!want.has_target() && order.held == known) return 0;
+    if (!want.has_target() && order.held == known) return;
     Resolve(blocks, order, out);
+    packing.host_bytes += SizeOf(out);
   }
   const StoredBlock* block = blocks.Holding(order.piece);
-  if (out.frames_size() > 0 || block == nullptr) return SizeOf(out);
-  borrowing.Read(
-      *block, order.piece.box, [this, order, block, version, known, &out](const ConstView& view) mutable {
-        const uint64_t fingerprint = kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt);
-        if (!known) {
-          if (!Stands(*block, version)) return;
-          const Journal::Entry entry[] = {{order.piece.id, fingerprint}};
-          holdings_.journal.Record(version, entry);
-          out.set_target(order.target = fingerprint);
-          if (order.held == fingerprint) return;
-        }
-        EncodeIfTarget(view, fingerprint, order, out);
-      });
-  return order.piece.box.elements() * block->dtype.width;
+  if (out.frames_size() > 0 || block == nullptr) return;
+
+  // The label under which the rank's piece is sent, unless it is not wanted after all.
+  const auto admit = [this, order, block, version, known,
+                      &out](uint64_t fingerprint) -> std::optional<FrameLabel> {
+    Order read = order;
+    if (!known) {
+      if (!Stands(*block, version)) return std::nullopt;
+      const Journal::Entry entry[] = {{order.piece.id, fingerprint}};
+      holdings_.journal.Record(version, entry);
+      out.set_target(read.target = fingerprint);
+      if (order.held == fingerprint) return std::nullopt;
+    }
+    return fingerprint == read.target ? std::optional(LabelWhole(read, out)) : std::nullopt;
+  };
+  const auto stow = [admit, &out](uint64_t fingerprint, const pb::Stowed& place) {
+    const std::optional<FrameLabel> label = admit(fingerprint);
+    if (!label) return;
+    pb::Stowed& stowed = *out.mutable_stowed() = place;
+    stowed.set_base(label->base);
+    stowed.set_result(label->result);
+  };
+  if (request.cargo_bytes() > 0 && packing.borrowing.Stow(*block, order.piece, stow)) return;
+  packing.borrowing.Read(*block, order.piece.box, [this, admit, order, &out](const ConstView& view) {
+    if (const auto label = admit(kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt)))
+      out.add_frames(EncodeWhole(*label, view, order.checksummed));
+  });
+  packing.host_bytes += order.piece.box.elements() * block->dtype.width;
 }
 
-absl::Status Origin::Fetch(const pb::FetchRequest& request, const Wait& wait, const ParcelHandler& handler) {
-  struct Packing {
-    Packing(const Origin& origin, const Wait& wait) : borrowing(origin, wait) {}
-    pb::Parcel parcel;
-    Borrowing borrowing;
-  };
+absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+                           const ParcelHandler& handler) {
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
+  const int64_t most = (request.local() ? 2 : request.cargo_bytes() > 0 ? 4 : 1) * kParcelBytes;
   // The trainer fills the next parcel while this thread sends the last.
-  std::deque<Packing> packing;
-  for (int next = 0; next < request.wants_size() || !packing.empty(); packing.pop_front()) {
-    while (next < request.wants_size() && packing.size() < 2) {
-      auto& [parcel, borrowing] = packing.emplace_back(*this, wait);
-      int64_t bytes = 0;
-      while (next < request.wants_size() && bytes < (request.local() ? 2 : 1) * kParcelBytes &&
-             parcel.deliveries_size() < kParcelPieces) {
-        bytes += Pack(*blocks, request, request.wants(next++), borrowing, *parcel.add_deliveries());
+  std::deque<Packing> packings;
+  for (int next = 0; next < request.wants_size() || !packings.empty(); packings.pop_front()) {
+    while (next < request.wants_size() && packings.size() < 2) {
+      Packing& packing = packings.emplace_back(*this, wait);
+      packing.borrowing.AllowCargo(request.cargo_bytes());
+      while (next < request.wants_size() && packing.host_bytes < most && !packing.borrowing.laden() &&
+             packing.parcel.deliveries_size() < kParcelPieces) {
+        Pack(*blocks, request, request.wants(next++), packing);
       }
-      borrowing.Start();
+      packing.borrowing.Start();
     }
-    packing.front().borrowing.Finish();
+    pb::Parcel& parcel = packings.front().parcel;
+    Borrowing& borrowing = packings.front().borrowing;
+    borrowing.Finish();
     RETURN_IF_ERROR(wait.interrupt.status());
-    RETURN_IF_ERROR(handler(std::move(packing.front().parcel)));
+    if (!borrowing.refusal().ok())
+      parcel.set_detour(
+          absl::StrCat("Some pieces passed through host memory: ", borrowing.refusal().message()));
+    if (borrowing.cargo() != nullptr && berth != nullptr) borrowing.cargo()->ShareWith(berth->device());
+    RETURN_IF_ERROR(handler(std::move(parcel), borrowing.cargo()));
   }
   return absl::OkStatus();
 }
@@ -258,7 +259,7 @@ absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, cons
     RETURN_IF_ERROR(wait.interrupt.status());
     const std::optional<Journal::News> news = holdings_.journal.Read(cursor, Clock::now() + kIdleCheck);
     if (!news) {
-      RETURN_IF_ERROR(handler({}));
+      RETURN_IF_ERROR(handler({}, nullptr));
       continue;
     }
     const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
@@ -268,7 +269,7 @@ absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, cons
       parcel.set_version(news->version);
       parcel.set_closed(closed);
       bytes = 0;
-      return handler(std::exchange(parcel, {}));
+      return handler(std::exchange(parcel, {}), nullptr);
     };
     for (const Journal::Entry& change : news->changes) {
       const auto piece = wanted.find(change.id);

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "agent/sync/borrowing.h"
 #include "agent/sync/port.h"
 #include "agent/sync/source.h"
 #include "agent/transport/transport.h"
@@ -22,7 +23,7 @@ class Origin final : public Supplier {
   void SetStanding(uint64_t member, uint64_t version);
 
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override;
-  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override;
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override;
 
@@ -33,19 +34,22 @@ class Origin final : public Supplier {
     uint64_t target;
     Checksummed checksummed = Checksummed::kYes;
   };
-  class Borrowing;
+  struct Packing;
 
   // Fills `out` if the node's own memory can.
   void Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const;
+  // The label of the whole piece that answers `order`. It notes in `out` whether that counts as a delta.
+  FrameLabel LabelWhole(const Order& order, pb::Delivery& out) const;
   // Fills `out` if `view` is the order's target.
   bool EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const Order& order,
                       pb::Delivery& out) const;
   // For pieces of a layout that joined after `version` was published. False if some cannot be told.
   bool DescribeBlock(const StoredBlock& block, uint64_t version,
                      const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const;
-  // Returns about how many bytes `out` will have.
-  int64_t Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
-               Borrowing& borrowing, pb::Delivery& out) const;
+  // Adds a delivery to the parcel. It is filled by the time that the packing's borrowing has finished.
+  void Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
+            Packing& packing) const;
+  Borrowing Borrow(const Wait& wait) const;
   bool Stands(const StoredBlock& block, uint64_t version) const;
   std::optional<Port> PortOf(uint64_t member) const;
 

@@ -51,6 +51,7 @@ Rank::Rank(std::shared_ptr<Node> node, std::shared_ptr<Channel> channel, pb::Joi
       join_(std::move(join)),
       id_(RandomId()),
       port_(std::move(port)),
+      attachment_(*node_, id_, port_),
       sink_(node_->sink_context(), id_, port_),
       auditor_(node_->account(), port_, sink_, node_->sink_context().kernels, join_.rank()),
       offloader_(*node_, id_, join_, port_, sink_) {}
@@ -59,6 +60,7 @@ Rank::~Rank() {
   node_->link().Leave(id_);
   node_->origin().RemoveRank(id_);
   node_->SetStanding(id_, std::nullopt);
+  if (is_trainer()) node_->Inherit(attachment_.seat());
 }
 
 pb::Joined Rank::Greeting() const {
@@ -92,6 +94,8 @@ bool Rank::Answer(const pb::Call& call) {
   if (std::exchange(in_round_, false) && !report.ok()) Doubt();
   std::optional<pb::CheckReport> check = std::exchange(auditor_.report(), std::nullopt);
   if (check && absl::IsDataLoss(report.status())) check->set_result("failed");
+  if (report.ok() && (call.kind() == pb::Call::PUBLISH || call.kind() == pb::Call::UPDATE))
+    ReportAttachment(attachment_, *report, node_->stats());
   CountCall(call, report, node_->stats());
   CountChecks(call, report, check, node_->stats());
 
@@ -122,7 +126,8 @@ absl::Status Rank::Settle(bool timed_out) {
 }
 
 absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
-  if (!pb::Call::Kind_IsValid(call.kind()) || is_trainer() != IsTrainers(call.kind())) {
+  const bool attach = call.kind() == pb::Call::ATTACH;
+  if (!pb::Call::Kind_IsValid(call.kind()) || (!attach && is_trainer() != IsTrainers(call.kind()))) {
     return Unavailable(port_.name, " made a call that is not its role's.");
   }
   if (call.has_layout()) {
@@ -137,6 +142,9 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
   if (is_trainer() && !call.offloaded()) node_->origin().AddRank(id_, port_);
   if (is_trainer() && call.offloaded()) node_->origin().RemoveRank(id_);
   SendProgress();  // Before any batch: it tells the client that its call was taken.
+  RETURN_IF_ERROR(attachment_.Follow(call, spec_->timeout));
+  if (attach) return pb::Report();
+  if (call.has_device()) SendProgress();  // A self-test may have taken half the timeout.
   port_.pump->Open();
 
   const pb::Call::Kind kind = call.kind();

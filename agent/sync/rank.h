@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "agent/sync/attachment.h"
 #include "agent/sync/auditor.h"
 #include "agent/sync/node.h"
 #include "agent/sync/offloader.h"
@@ -76,6 +77,7 @@ class Rank {
   const pb::Join join_;  // Without its layout.
   const uint64_t id_;
   Port port_;
+  Attachment attachment_;
   Sink sink_;
   Auditor auditor_;
   Offloader offloader_;

@@ -76,9 +76,22 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   if (tally.reset_pieces > 0) {
     Explain(report, Counted(tally.reset_pieces, "piece") + " came whole after the checker's reset.");
   }
+  if (!tally.detour.empty()) {
+    Explain(report, Clipped(tally.detour, kMaxCause));
+    CountFallback(stats, "host_transport");
+  }
   if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
   Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());
   return report;
+}
+
+void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& stats) {
+  report.set_on_device(attachment.has_window());
+  for (const auto& [reason, note] :
+       {std::pair("host_window", attachment.WindowNote()), std::pair("unpinned", attachment.PinningNote())}) {
+    Explain(report, note);
+    if (!note.empty()) CountFallback(stats, reason);
+  }
 }
 
 void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "agent/sync/attachment.h"
 #include "agent/sync/sink.h"
 #include "agent/sync/source.h"
 #include "agent/sync/stats.h"
@@ -17,6 +18,8 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
 
 pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Spec& spec,
                         const char* verified, Stats& stats);
+
+void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& stats);
 
 void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
                  const std::optional<pb::CheckReport>& check, Stats& stats);

@@ -9,7 +9,7 @@ namespace {
 
 int64_t SizeOf(const std::vector<Frame>& frames) {
   int64_t bytes = 0;
-  for (const Frame& frame : frames) bytes += std::ssize(frame.bytes);
+  for (const Frame& frame : frames) bytes += frame.size();
   return bytes;
 }
 
@@ -252,6 +252,8 @@ absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, bool whole
     const size_t source = (turn + member_ % peers_.size()) % peers_.size();
     if (!unstaged[source].empty()) RETURN_IF_ERROR(Fetch(job, pass, peers_[source], unstaged[source], whole));
   }
+  for (size_t index : std::exchange(job.unread, {}))
+    RETURN_IF_ERROR(pass.Add(verifier_.Read(index, entries_[index].piece, entries_[index].region)));
   return pass.Finish();
 }
 
@@ -273,6 +275,10 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
     }
     places[number->second].push_back(index);
   }
+  std::optional<Berth> berth;
+  // A repair comes in frames, which have checksums, and not the way that may have done the damage.
+  if (pass.gpu() != nullptr && !entries_[pieces.front()].damaged)
+    berth.emplace(Berth{*pass.gpu(), [&pass] { return pass.Flush(); }, job.tally.detour});
   return peer.Fetch(
       context_.sync, job.round.version(), wants, job.wait,
       [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
@@ -289,7 +295,8 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
           RETURN_IF_ERROR(missing ? Rescue(job, pass, index) : Write(job, pass, index, *route));
         }
         return absl::OkStatus();
-      });
+      },
+      berth ? &*berth : nullptr);
 }
 
 absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
@@ -323,9 +330,14 @@ absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<F
                                : job.tally.whole_pieces);
     if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
   }
-  // Read back straight after the write, while the piece is still in the engine's cache.
-  if (job.round.verify()) return pass.Add(verifier_.Read(index, entry.piece, entry.region));
-  verifier_.Assume(index, entry.target);
+  if (!job.round.verify()) {
+    verifier_.Assume(index, entry.target);
+    return absl::OkStatus();
+  }
+  // On a CPU the piece is read back while it is in cache. On a GPU the writes of neighbours become one copy.
+  if (pass.gpu() == nullptr) return pass.Add(verifier_.Read(index, entry.piece, entry.region));
+  verifier_.Forget(index);
+  job.unread.push_back(index);
   return absl::OkStatus();
 }
 

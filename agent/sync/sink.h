@@ -29,6 +29,7 @@ struct Tally {
   int64_t woken_pieces = 0;  // Written after an offload.
   bool waking = false;
   std::string base_refusal;  // Why the node keeps no base, although it should.
+  std::string detour;        // See pb::Parcel.
   bool resent = false;       // spec.transfer.fullEvery has been carried out.
   Stopwatch stopwatch;
 };
@@ -59,7 +60,7 @@ class Sink {
   };
 
   Sink(const SinkContext& context, uint64_t member, const Port& port)
-      : context_(context), member_(member), port_(port), verifier_(context.kernels) {}
+      : context_(context), member_(member), port_(port) {}
   ~Sink() { Unfollow(); }
 
   // Zero if it has no plan.
@@ -105,6 +106,7 @@ class Sink {
     Tally& tally;
     pb::Done done;
     std::shared_ptr<const void> base_hold;
+    std::vector<size_t> unread;  // Written through a device window, and yet to be read back.
   };
 
   absl::Status Describe(Job& job);

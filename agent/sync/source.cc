@@ -32,9 +32,25 @@ absl::Status CheckFinite(const StoredBlock& block, const std::byte* slot, const 
                     ", and spec.checker.rejectNonFinite is set. The version was not committed.");
 }
 
+// Otherwise the block's fingerprint is the sum of its pieces'.
+bool WantsWhole(const StoredBlock& block) { return !block.tiled || block.pieces.size() == 1; }
+
+std::optional<Step::Keys> KeysOf(const StoredBlock& block) {
+  return WantsWhole(block) ? std::optional(Step::Keys{block.box.offset, block.salt}) : std::nullopt;
+}
+
+Contents PieceOf(const StoredBlock& block, const Contents& whole, const Piece& piece) {
+  const ConstView view = whole.view.Sub(piece.box.Within(block.box));
+  const bool known = block.tiled && WantsWhole(block);
+  return {view, whole.kernels,
+          known ? whole.fingerprint : whole.kernels.Fingerprint(view, piece.box.offset, piece.salt)};
+}
+
 }  // namespace
 
 struct Source::Totals {
+  Gpu* gpu = nullptr;  // Of the rank's device window.
+
   std::atomic<int64_t> changed = 0;
   std::atomic<int64_t> wire_bytes = 0;
   std::atomic<int64_t> undiffed = 0;
@@ -70,18 +86,27 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
                          marks.unmarked_size() == std::ssize(port.layout->shards);
   int64_t frozen = 0;
   Pass pass(port.pump, wait);
+  totals.gpu = pass.gpu();
   for (const StoredBlock& block : attempt->blocks->blocks) {
     if (block.member != member || (block.frozen && base_stands && CarryOver(*attempt, block))) continue;
     absl::StatusOr<Region> region = port.RegionOf(block.shard, block.box, &block.dtype);
     if (!region.ok()) return region.status();
     const bool marked = has_marks && !block.frozen && marks.unmarked(static_cast<int>(block.shard)) == 0;
-    const auto absorb = [&, marked](const std::byte* slot) {
-      if (attempt->reject_non_finite && block.parameter) RETURN_IF_ERROR(CheckFinite(block, slot, port));
-      return Absorb(*attempt, block, slot, marked ? slot + RoundUp(block.bytes(), kAlignment) : nullptr,
-                    totals);
+    const bool screened = attempt->reject_non_finite && block.parameter;
+    const auto absorb = [&](const Contents& contents) {
+      return Absorb(*attempt, block, contents, nullptr, totals);
     };
-    RETURN_IF_ERROR(
-        pass.Add({marked ? pb::Batch::FILL_MARKED : pb::Batch::FILL, *std::move(region), 0, absorb}));
+    const auto absorb_on_host = [&, marked, screened](const std::byte* slot) {
+      if (screened) RETURN_IF_ERROR(CheckFinite(block, slot, port));
+      const ConstView view = block.ViewOf(slot, block.box);
+      const uint64_t whole = WantsWhole(block) ? kernels_.Fingerprint(view, block.box.offset, block.salt) : 0;
+      return Absorb(*attempt, block, {view, kernels_, whole},
+                    marked ? slot + RoundUp(block.bytes(), kAlignment) : nullptr, totals);
+    };
+    RETURN_IF_ERROR(pass.Add(
+        attempt->marked || screened
+            ? Step{marked ? pb::Batch::FILL_MARKED : pb::Batch::FILL, *std::move(region), 0, absorb_on_host}
+            : Step::Read(*std::move(region), KeysOf(block), absorb)));
     frozen += block.frozen ? block.box.elements() : 0;
     published.elements += block.box.elements();
   }
@@ -135,17 +160,16 @@ absl::Status Source::Complete(uint64_t member, const Port& port, uint64_t versio
     }
     absl::StatusOr<Region> region = port.RegionOf(block.shard, block.box, &block.dtype);
     if (!region.ok()) return region.status();
+    const auto record = [&](const Contents& contents) {
+      std::vector<Journal::Entry> entries = {{block.key, contents.fingerprint}};
+      for (const Piece& piece : block.pieces)
+        entries.push_back({piece.id, PieceOf(block, contents, piece).fingerprint});
+      RETURN_IF_ERROR(contents.kernels.status());
+      journal.Record(version, entries);
+      return absl::OkStatus();
+    };
     RETURN_IF_ERROR(
-        pass.Add({pb::Batch::FILL, *std::move(region), 0, [&](const std::byte* slot) {
-                    std::vector<Journal::Entry> entries = {
-                        {block.key,
-                         kernels_.Fingerprint(block.ViewOf(slot, block.box), block.box.offset, block.salt)}};
-                    for (const Piece& piece : block.pieces)
-                      entries.push_back({piece.id, kernels_.Fingerprint(block.ViewOf(slot, piece.box),
-                                                                        piece.box.offset, piece.salt)});
-                    journal.Record(version, entries);
-                    return absl::OkStatus();
-                  }}));
+        pass.Add(Step::Read(*std::move(region), Step::Keys{block.box.offset, block.salt}, record)));
   }
   return pass.Finish();
 }
@@ -167,7 +191,7 @@ bool Source::CarryOver(const Attempt& attempt, const StoredBlock& block) {
   return true;
 }
 
-absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
+absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, const Contents& contents,
                             const std::byte* marks, Totals& totals) {
   thread_local std::vector<Changes> changes;
   thread_local std::vector<Journal::Entry> entries;
@@ -178,6 +202,7 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   absl::MutexLock lock(&copies.mutex);
   if (writable_ != attempt.version) return Unavailable("version ", attempt.version, " was aborted.");
   std::byte* stored = copies.current.bytes.get();
+  if (stored != nullptr && totals.gpu != nullptr) totals.gpu->Pin(copies.current.bytes);
   const bool diff = attempt.diff && copies.current.version != 0 && !block.frozen;
   if (!diff && !block.frozen && !attempt.marked) totals.undiffed += block.box.elements();
 
@@ -185,18 +210,17 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   uint64_t sum = 0;
   for (size_t i = 0; i < block.pieces.size(); ++i) {
     const Piece& piece = block.pieces[i];
-    const ConstView now = block.ViewOf(slot, piece.box);
-    Journal::Entry& entry = entries.emplace_back(
-        Journal::Entry{piece.id, kernels_.Fingerprint(now, piece.box.offset, piece.salt)});
+    const Contents now = PieceOf(block, contents, piece);
+    Journal::Entry& entry = entries.emplace_back(Journal::Entry{piece.id, now.fingerprint});
     sum += entry.fingerprint;
     if (block.frozen) continue;
     if (attempt.marked) {
-      EncodeMarked(attempt, block, piece, slot, marks, stored != nullptr, entry, totals);
+      EncodeMarked(attempt, block, piece, contents.view.data, marks, stored != nullptr, entry, totals);
       continue;
     }
     if (!diff) {
       entry.changed = holdings_.journal.Fingerprint(attempt.previous, piece.id) != entry.fingerprint;
-      totals.wire_bytes += WholeFrameBytes(now.bytes());
+      totals.wire_bytes += WholeFrameBytes(now.view.bytes());
       continue;
     }
     const ConstView base = block.ViewOf(stored, piece.box).AsConst();
@@ -210,9 +234,8 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
     entry.dense = delta == Delta::kDense;
     reversible &= delta == Delta::kHeld;
   }
-  const ConstView whole = block.ViewOf(slot, block.box);
-  entries.push_back(
-      {block.key, block.tiled ? sum : kernels_.Fingerprint(whole, block.box.offset, block.salt)});
+  RETURN_IF_ERROR(contents.kernels.status());
+  entries.push_back({block.key, block.tiled ? sum : contents.fingerprint});
   if (block.frozen) {
     const std::optional<uint64_t> known = holdings_.journal.Fingerprint(attempt.previous, block.key);
     if (known && *known != entries.back().fingerprint) totals.base_changed = true;
@@ -227,7 +250,9 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
           kernels_.Patch(block.ViewOf(stored, block.pieces[i].box), changes[i], Direction::kForward);
       }
     } else {
-      kernels_.Copy(block.ViewOf(stored, block.box), whole);
+      copies.current.version = 0;  // A GPU may fail half way.
+      contents.kernels.Copy(block.ViewOf(stored, block.box), contents.view);
+      RETURN_IF_ERROR(contents.kernels.status());
     }
     copies.current.version = attempt.version;
   }
@@ -278,11 +303,13 @@ void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, cons
   totals.unmarked.insert(block.shard);
 }
 
-Source::Delta Source::Compare(const Attempt& attempt, const ConstView& now, const ConstView& base,
+Source::Delta Source::Compare(const Attempt& attempt, const Contents& contents, const ConstView& base,
                               const FrameLabel& label, Changes& changes, Totals& totals) {
+  const ConstView& now = contents.view;
   // Past one half, patching costs the engine more than the bytes save.
   const int64_t limit = now.elements() / 2;
-  const int64_t count = kernels_.Diff(now, base, limit, changes);
+  const int64_t count = contents.kernels.Diff(now, base, limit, changes);
+  if (!contents.kernels.status().ok()) return Delta::kRefused;
   totals.changed += count;
   if (count == 0) return Delta::kHeld;
   const std::optional<std::string> frame =

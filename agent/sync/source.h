@@ -63,7 +63,7 @@ class Source {
   // Whether it has the piece at `version`, whose fingerprint is `target`, or at a newer one.
   bool Holds(const Piece& piece, uint64_t target, uint64_t version) const;
   // Takes an engine's piece of `version`, unless a publish has got there first.
-  void Adopt(const Piece& piece, const ConstView& view, uint64_t version);
+  void Adopt(const Piece& piece, const Contents& contents, uint64_t version);
 
  private:
   struct Attempt {
@@ -85,10 +85,10 @@ class Source {
 
   // Gives a frozen block its fingerprints of the previous version. False if it must be read after all.
   bool CarryOver(const Attempt& attempt, const StoredBlock& block);
-  // `marks` is null unless the slot has them.
-  absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const std::byte* slot,
+  // `contents` has the block's fingerprint if WantsWhole. `marks` is null unless the slot has them.
+  absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const Contents& contents,
                       const std::byte* marks, Totals& totals);
-  Delta Compare(const Attempt& attempt, const ConstView& now, const ConstView& base, const FrameLabel& label,
+  Delta Compare(const Attempt& attempt, const Contents& now, const ConstView& base, const FrameLabel& label,
                 Changes& changes, Totals& totals);
   // The AdamW detector's part of Absorb, for a piece whose fingerprint is in `entry`.
   void EncodeMarked(const Attempt& attempt, const StoredBlock& block, const Piece& piece,

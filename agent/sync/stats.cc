@@ -19,30 +19,38 @@ void CollectCgroup(const Cgroup& cgroup, Scrape& scrape) {
 // A counter that first appears above zero has no rate, so those that alerts need start at zero.
 Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
-    for (bool delta : {false, true}) CountTransfer(direction, delta, 0);
+    for (bool delta : {false, true}) CountTransfer(direction, delta, /*nccl=*/false, 0);
   }
-  for (const char* reason : {"budget", "no_base", "no_source", "repair", "unmarked"})
+  for (const char* reason :
+       {"budget", "host_transport", "host_window", "no_base", "no_source", "repair", "unmarked", "unpinned"})
     Count(metric::kFallbacks, {{"reason", reason}}, 0);
   Count(metric::kRepairs, {}, 0);
   for (const char* kind : {"verify", "audit", "compare", "finite"})
     Count(metric::kChecks, {{"kind", kind}, {"result", "failed"}}, 0);
 }
 
-void Stats::CountTransfer(const char* direction, bool delta, double bytes) {
+void Stats::CountTransfer(const char* direction, bool delta, bool nccl, double bytes) {
   Count(metric::kTransferBytes,
-        {{"direction", direction}, {"mode", delta ? "delta" : "full"}, {"transport", "host"}}, bytes);
+        {{"direction", direction}, {"mode", delta ? "delta" : "full"}, {"transport", nccl ? "nccl" : "host"}},
+        bytes);
+}
+
+void Stats::Meter(const char* direction, const pb::Parcel& parcel) {
+  double bytes[2] = {};
+  for (const pb::Delivery& delivery : parcel.deliveries()) {
+    double& sum = bytes[delivery.delta() ? 1 : 0];
+    sum += static_cast<double>(delivery.stowed().bytes());
+    for (const std::string& frame : delivery.frames()) sum += static_cast<double>(frame.size());
+  }
+  for (int delta : {0, 1}) {
+    if (bytes[delta] > 0) CountTransfer(direction, delta == 1, parcel.nccl(), bytes[delta]);
+  }
 }
 
 ParcelHandler Stats::Metered(const char* direction, ParcelHandler handler) {
-  return [this, direction, handler = std::move(handler)](pb::Parcel&& parcel) {
-    size_t bytes[2] = {};
-    for (const pb::Delivery& delivery : parcel.deliveries()) {
-      for (const std::string& frame : delivery.frames()) bytes[delivery.delta() ? 1 : 0] += frame.size();
-    }
-    for (int delta : {0, 1}) {
-      if (bytes[delta] > 0) CountTransfer(direction, delta == 1, static_cast<double>(bytes[delta]));
-    }
-    return handler(std::move(parcel));
+  return [this, direction, handler = std::move(handler)](pb::Parcel&& parcel, const Cargo& cargo) {
+    Meter(direction, parcel);
+    return handler(std::move(parcel), cargo);
   };
 }
 

@@ -17,6 +17,14 @@ inline constexpr Metric kHostMemoryLimit{"weightsync_host_memory_limit_bytes", k
                                          "The tightest limit on the sync's host memory on this node."};
 inline constexpr Metric kHostMemoryHeadroom{"weightsync_host_memory_headroom_bytes", kGauge,
                                             "What the sync could still be granted on this node."};
+inline constexpr Metric kDeviceMemory{"weightsync_device_memory_bytes", kGauge,
+                                      "GPU memory that the agent has allocated."};
+inline constexpr Metric kDeviceMemoryLimit{"weightsync_device_memory_limit_bytes", kGauge,
+                                           "The most that the agent allocates on a GPU."};
+inline constexpr Metric kPinnedMemory{"weightsync_pinned_memory_bytes", kGauge,
+                                      "Host memory that the agent has pinned for a GPU."};
+inline constexpr Metric kNcclLinks{"weightsync_nccl_links", kGauge,
+                                   "The agent's NCCL communicators on a GPU."};
 inline constexpr Metric kVersion{"weightsync_version", kGauge, "The newest committed version."};
 inline constexpr Metric kReplicaVersion{"weightsync_replica_version", kGauge,
                                         "The version that a replica last reached, or 0 if it is in doubt."};
@@ -29,7 +37,7 @@ inline constexpr Metric kCalls{"weightsync_calls_total", kCounter,
 inline constexpr Metric kStageSeconds{"weightsync_stage_seconds_total", kCounter,
                                       "Time that this node's ranks spent in each stage of a call."};
 inline constexpr Metric kFallbacks{"weightsync_fallbacks_total", kCounter,
-                                   "Calls in which pieces went whole where a delta was wanted."};
+                                   "Calls that took a slower way than was wanted."};
 inline constexpr Metric kRepairs{"weightsync_repaired_pieces_total", kCounter,
                                  "Pieces that failed verification and were sent again."};
 inline constexpr Metric kChecks{"weightsync_checks_total", kCounter,
@@ -59,11 +67,12 @@ class Stats : public Counters {
  public:
   Stats();
 
-  // Wraps a handler of parcels that cross the network. `direction` is "sent" or "received".
+  // For parcels that cross the network. `direction` is "sent" or "received".
+  void Meter(const char* direction, const pb::Parcel& parcel);
   ParcelHandler Metered(const char* direction, ParcelHandler handler);
 
  private:
-  void CountTransfer(const char* direction, bool delta, double bytes);
+  void CountTransfer(const char* direction, bool delta, bool nccl, double bytes);
 };
 
 }  // namespace weightsync

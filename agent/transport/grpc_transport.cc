@@ -27,9 +27,15 @@ class Rpc {
   }
 
   absl::Status Drain(grpc::ClientReader<pb::Parcel>& reader, const ParcelHandler& handler) {
+    return Drain<pb::Parcel>(reader,
+                             [&](pb::Parcel&& parcel) { return handler(std::move(parcel), nullptr); });
+  }
+
+  template <typename Message, typename Reader>
+  absl::Status Drain(Reader& reader, const std::function<absl::Status(Message&&)>& handler) {
     absl::Status handled;
-    for (pb::Parcel parcel; handled.ok() && reader.Read(&parcel); parcel = pb::Parcel()) {
-      handled = handler(std::move(parcel));
+    for (Message message; handled.ok() && reader.Read(&message); message = Message()) {
+      handled = handler(std::move(message));
     }
     if (!handled.ok()) context_.TryCancel();
     handled.Update(Result(reader.Finish()));
@@ -43,7 +49,7 @@ class Rpc {
   Interrupt::Watch watch_;
 };
 
-class GrpcPeer final : public Supplier {
+class GrpcPeer final : public Remote {
  public:
   GrpcPeer(const std::string& address, const Credentials& credentials)
       : address_(address), stub_(OpenChannel(address, credentials)) {}
@@ -55,7 +61,7 @@ class GrpcPeer final : public Supplier {
     return description;
   }
 
-  absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, const Gpu*, const Wait& wait,
                      const ParcelHandler& handler) override {
     Rpc rpc(address_, wait);
     return rpc.Drain(*stub_.Fetch(rpc.context(), request), handler);
@@ -64,6 +70,24 @@ class GrpcPeer final : public Supplier {
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
     Rpc rpc(address_, wait);
     return rpc.Drain(*stub_.Feed(rpc.context(), request), handler);
+  }
+
+  absl::Status Pair(const pb::PairRequest& request, const Wait& wait,
+                    const std::function<void(const pb::Pairing&)>& handler) override {
+    Rpc rpc(address_, wait);
+    return rpc.Drain<pb::Pairing>(*stub_.Pair(rpc.context(), request), [&](pb::Pairing&& pairing) {
+      handler(pairing);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Carry(const pb::Ask& ask, const Wait& wait, const AnnouncementHandler& handler) override {
+    Rpc rpc(address_, wait);
+    const auto stream = stub_.Carry(rpc.context());
+    stream->Write(ask);  // If it fails, so does the first read.
+    const Ready ready = [&] { return stream->Write(pb::Ask()); };
+    return rpc.Drain<pb::Announcement>(
+        *stream, [&](pb::Announcement&& announcement) { return handler(std::move(announcement), ready); });
   }
 
   absl::Status Attend(Queue<pb::Event>& events, const std::function<void(pb::Directive&&)>& handler,
@@ -85,7 +109,7 @@ class GrpcTransport final : public Transport {
  public:
   explicit GrpcTransport(Credentials credentials) : credentials_(std::move(credentials)) {}
 
-  std::shared_ptr<Supplier> Dial(const std::string& address) override { return Peer(address); }
+  std::shared_ptr<Remote> Dial(const std::string& address) override { return Peer(address); }
 
   absl::Status Attend(const std::string& address, Queue<pb::Event>& events,
                       const std::function<void(pb::Directive&&)>& handler, Interrupt& interrupt) override {

@@ -5,14 +5,20 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "agent/kernels/gpu.h"
 #include "common/interrupt.h"
 #include "common/queue.h"
 #include "peer.pb.h"
 
 namespace weightsync {
 
-// Takes each parcel of a stream. An error ends the stream, and is what the stream returns.
-using ParcelHandler = std::function<absl::Status(pb::Parcel&&)>;
+// Takes each parcel of a stream, and the cargo that its stowed pieces lie in. An error ends the stream, and
+// is what the stream returns.
+using ParcelHandler = std::function<absl::Status(pb::Parcel&&, const Cargo&)>;
+
+// Such a parcel of a feed only asks whether the receiver is still there.
+inline bool IsIdle(const pb::Parcel& parcel) { return parcel.deliveries().empty() && parcel.version() == 0; }
+inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }
 
 // Where a rollout node gets pieces: a trainer's node, whether it is this one or another. Thread-safe.
 class Supplier {
@@ -20,12 +26,25 @@ class Supplier {
   virtual ~Supplier() = default;
 
   virtual absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) = 0;
-  virtual absl::Status Fetch(const pb::FetchRequest& request, const Wait& wait,
+  // With a `berth`, the GPU that they are bound for, whole pieces may come in cargoes.
+  virtual absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
                              const ParcelHandler& handler) = 0;
-  // Runs until it fails or is interrupted. While idle it may hand over empty parcels, which only ask
-  // whether the receiver is still there.
+  // Runs until it fails or is interrupted. It may hand over idle parcels.
   virtual absl::Status Feed(const pb::FeedRequest& request, const Wait& wait,
                             const ParcelHandler& handler) = 0;
+};
+
+// Another agent. As a supplier it sends frames from host to host, and the rest is for NCCL's use.
+class Remote : public Supplier {
+ public:
+  // Tells the sender that the next receive is being posted. False if the stream has ended.
+  using Ready = std::function<bool()>;
+  using AnnouncementHandler = std::function<absl::Status(pb::Announcement&&, const Ready&)>;
+
+  // Lasts as long as the link.
+  virtual absl::Status Pair(const pb::PairRequest& request, const Wait& wait,
+                            const std::function<void(const pb::Pairing&)>& handler) = 0;
+  virtual absl::Status Carry(const pb::Ask& ask, const Wait& wait, const AnnouncementHandler& handler) = 0;
 };
 
 // Reaches other agents. Thread-safe.
@@ -33,7 +52,7 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual std::shared_ptr<Supplier> Dial(const std::string& address) = 0;
+  virtual std::shared_ptr<Remote> Dial(const std::string& address) = 0;
 
   // Sends `events` to a coordinator and hands over its directives, until the link fails or is
   // interrupted. Then closes `events` and says why.

@@ -4,8 +4,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "agent/window/descriptor.h"
 #include "common/clock.h"
+#include "common/descriptor.h"
 #include "common/protocol.h"
 #include "window.pb.h"
 

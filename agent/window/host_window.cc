@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "agent/plan/piece.h"
-#include "agent/window/descriptor.h"
 #include "agent/window/window.h"
+#include "common/descriptor.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -36,6 +36,8 @@ class HostWindow final : public Window {
   }
 
   int descriptor() const override { return file_.get(); }
+  int64_t bytes() const override { return slots_ * slot_bytes_; }
+  Gpu* gpu() const override { return nullptr; }
   int slots() const override { return slots_; }
   int64_t slot_bytes() const override { return slot_bytes_; }
   std::byte* Slot(int index) const override { return static_cast<std::byte*>(data_) + index * slot_bytes_; }

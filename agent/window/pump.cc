@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "agent/kernels/marks.h"
-#include "agent/memory/arena.h"
 #include "agent/tensor/wire.h"
 #include "common/status.h"
 
@@ -14,8 +12,6 @@ namespace {
 constexpr size_t kMaxSteps = 256;
 // Changing plans leave dead regions behind. Past this many, both sides start again.
 constexpr size_t kMaxRegions = 1 << 21;
-
-bool ReadsSlot(const Step& step) { return step.op == pb::Batch::FILL || step.op == pb::Batch::FILL_MARKED; }
 
 const char* HookName(pb::Hook::Kind kind) {
   switch (kind) {
@@ -30,13 +26,6 @@ const char* HookName(pb::Hook::Kind kind) {
 
 }  // namespace
 
-int64_t Step::bytes() const {
-  const bool sparse = op == pb::Batch::PATCH || op == pb::Batch::SET;
-  const int64_t marks = op == pb::Batch::FILL_MARKED ? MarkBytes(region.box.elements()) : 0;
-  return RoundUp(sparse ? count * (8 + region.dtype.width) : region.bytes(), kAlignment) +
-         RoundUp(marks, kAlignment);
-}
-
 Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, ThreadPool& pool,
            std::string rank)
     : channel_(std::move(channel)),
@@ -45,6 +34,11 @@ Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, Thr
       rank_(std::move(rank)),
       slots_(window_->slots()) {
   for (int i = 0; i < window_->slots(); ++i) free_.push_back(i);
+}
+
+void Pump::UseDevice(std::shared_ptr<const Window> device) {
+  absl::MutexLock lock(&mutex_);
+  device_.swap(device);
 }
 
 void Pump::Open() {
@@ -82,7 +76,7 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
     return !free_.empty() || !open_ || !broken_.ok() || !pass->status.ok();
   });
   pass->status.Update(broken_);
-  if (!open_) pass->status.Update(Unavailable(rank_, " is not inside a call."));
+  if (!open_ || pass->device != device_) pass->status.Update(Unavailable(rank_, " is not inside a call."));
   if (!in_time) pass->status.Update(Late());
   RETURN_IF_ERROR(pass->status);
 
@@ -96,11 +90,8 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
     regions_.clear();
     batch.set_forget(true);
   }
-  int64_t offset = 0;
-  for (const Step& step : steps) {
-    for (int64_t number : {int64_t{step.op}, Number(step.region, batch), offset, step.count})
-      batch.add_steps(number);
-    offset += step.bytes();
+  for (const auto& [op, region, offset, count] : ListCopies(steps, pass->device != nullptr)) {
+    for (int64_t number : {int64_t{op}, Number(region, batch), offset, count}) batch.add_steps(number);
   }
   slot.steps = std::move(steps);
   slot.pass = pass;
@@ -126,7 +117,7 @@ void Pump::Start(int index, Slot::State state) {
   Slot& slot = slots_[index];
   slot.state = state;
   if (std::ranges::none_of(slot.steps,
-                           [&](const Step& step) { return ReadsSlot(step) == (state == Slot::kReading); })) {
+                           [&](const Step& step) { return step.fills() == (state == Slot::kReading); })) {
     return Complete(index);
   }
   pool_.Submit([self = shared_from_this(), index] { self->Work(index); });
@@ -138,12 +129,8 @@ void Pump::Work(int index) {
   if (slot.pass->status.ok()) {
     ++slot.pass->working;
     mutex_.Unlock();
-    absl::Status status;
-    std::byte* at = window_->Slot(index);
-    for (const Step& step : slot.steps) {
-      if (status.ok() && ReadsSlot(step) == (slot.state == Slot::kReading)) status = step.work(at);
-      at += step.bytes();
-    }
+    const absl::Status status =
+        WorkOn(slot.steps, slot.state == Slot::kReading, index, *window_, slot.pass->device.get());
     mutex_.Lock();
     --slot.pass->working;
     slot.pass->status.Update(status);
@@ -186,7 +173,7 @@ absl::Status Pump::Acknowledge(const pb::Ack& ack) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook) {
+absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook, int descriptor) {
   absl::Status interrupted;
   const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status& cause) {
     absl::MutexLock lock(&mutex_);
@@ -198,7 +185,7 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb:
   hook.set_kind(kind);
   *message.mutable_hook() = std::move(hook);
   hook_running_ = true;
-  channel_->Send(message);
+  channel_->Send(message, descriptor);
   AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !hook_running_ || !broken_.ok() || !interrupted.ok();
   });
@@ -216,7 +203,10 @@ Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
       watch_(wait.interrupt, [this](const absl::Status& cause) {
         absl::MutexLock lock(&pump_->mutex_);
         progress_->status.Update(cause);
-      }) {}
+      }) {
+  absl::MutexLock lock(&pump_->mutex_);
+  progress_->device = pump_->device_;
+}
 
 Pass::~Pass() {
   absl::MutexLock lock(&pump_->mutex_);
@@ -225,16 +215,21 @@ Pass::~Pass() {
 }
 
 absl::Status Pass::Add(Step step) {
-  if (bytes_ + step.bytes() > pump_->window().slot_bytes() || steps_.size() == kMaxSteps)
-    RETURN_IF_ERROR(Flush());
-  bytes_ += step.bytes();
+  const bool on_device = gpu() != nullptr && step.portable();
+  if (!on_device && step.twin.device != nullptr) return Unavailable(pump_->rank_, " has no device window.");
+  const Window& window = on_device ? *progress_->device : pump_->window();
+  if (step.bytes() > window.slot_bytes())
+    return Unavailable("a step does not fit the window of ", pump_->rank_, ".");
+  int64_t& bytes = on_device ? device_bytes_ : host_bytes_;
+  if (bytes + step.bytes() > window.slot_bytes() || steps_.size() == kMaxSteps) RETURN_IF_ERROR(Flush());
+  bytes += step.bytes();
   steps_.push_back(std::move(step));
   return absl::OkStatus();
 }
 
 absl::Status Pass::Flush() {
   if (steps_.empty()) return absl::OkStatus();
-  bytes_ = 0;
+  host_bytes_ = device_bytes_ = 0;
   return pump_->Submit(progress_, std::exchange(steps_, {}), deadline_);
 }
 

@@ -9,43 +9,26 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "agent/plan/layout.h"
 #include "agent/window/channel.h"
+#include "agent/window/step.h"
 #include "agent/window/window.h"
 #include "common/interrupt.h"
 #include "common/thread_pool.h"
 
 namespace weightsync {
 
-// A box in a shard's own coordinates, and the dtype that it has in a slot.
-struct Region {
-  uint32_t shard;
-  Box box;
-  Dtype dtype;
-
-  int64_t bytes() const { return box.elements() * dtype.width; }
-};
-
-// One thing for a rank to do with part of a slot.
-struct Step {
-  int64_t bytes() const;
-
-  pb::Batch::Op op;
-  Region region;
-  int64_t count = 0;  // Of a patch's positions.
-  // The agent's side, run on the pool: it reads the bytes after a fill, and writes them before the
-  // other ops. A rank carries steps out in order, but the pool works on several slots at once.
-  std::function<absl::Status(std::byte*)> work;
-};
-
-// The agent's end of a window: it keeps the rank and the pool busy on different slots. Work goes in
-// through a Pass. Thread-safe, and held by shared_ptr.
+// The agent's end of a rank's windows: it keeps the rank and the pool busy on different slots. Work goes in
+// through a Pass. A rank always has a host window, and may have a device window with as many slots. A batch
+// has the slot of its number in both. Thread-safe, and held by shared_ptr.
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
   // `rank` names the rank in errors.
   Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, ThreadPool& pool, std::string rank);
 
   const Window& window() const { return *window_; }
+
+  // Between batches. The rank has mapped `device`, unless that is null.
+  void UseDevice(std::shared_ptr<const Window> device);
 
   // The rank is inside a call, and will carry out batches.
   void Open();
@@ -60,7 +43,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   absl::Status Acknowledge(const pb::Ack& ack);
 
   // Has the rank run a hook, and returns its answer.
-  absl::StatusOr<pb::Ack> RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook = {});
+  absl::StatusOr<pb::Ack> RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook = {},
+                                  int descriptor = -1);
 
  private:
   friend class Pass;
@@ -68,8 +52,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Guarded by the pump's mutex.
   struct Progress {
     absl::Status status;
-    int batches = 0;  // In slots.
-    int working = 0;  // Whose work is running now.
+    int batches = 0;                       // In slots.
+    int working = 0;                       // Whose work is running now.
+    std::shared_ptr<const Window> device;  // The pump's, when the pass began. It does not change.
   };
   struct Slot {
     enum State { kFree, kWriting, kReady, kSent, kReading } state = kFree;
@@ -93,6 +78,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   const std::string rank_;
 
   absl::Mutex mutex_;
+  std::shared_ptr<const Window> device_ ABSL_GUARDED_BY(mutex_);
   bool open_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
@@ -110,7 +96,10 @@ class Pass {
   Pass(std::shared_ptr<Pump> pump, const Wait& wait);
   ~Pass();
 
-  // Blocks while every slot is in use. The step fits in a slot.
+  // Where the steps go that need no host memory, or null.
+  Gpu* gpu() const { return progress_->device != nullptr ? progress_->device->gpu() : nullptr; }
+
+  // Blocks while every slot is in use.
   absl::Status Add(Step step);
   // Hands over the steps that are waiting for their slot to fill up.
   absl::Status Flush();
@@ -122,7 +111,8 @@ class Pass {
   const std::shared_ptr<Pump::Progress> progress_ = std::make_shared<Pump::Progress>();
   const Interrupt::Watch watch_;
   std::vector<Step> steps_;
-  int64_t bytes_ = 0;
+  int64_t host_bytes_ = 0;
+  int64_t device_bytes_ = 0;
 };
 
 }  // namespace weightsync

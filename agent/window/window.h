@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "agent/kernels/gpu.h"
 #include "agent/memory/ledger.h"
 
 namespace weightsync {
@@ -17,14 +18,24 @@ class Window {
   virtual ~Window() = default;
 
   virtual int descriptor() const = 0;
+  // Of the whole mapping.
+  virtual int64_t bytes() const = 0;
   virtual int slots() const = 0;
   // At least a block and its marks.
   virtual int64_t slot_bytes() const = 0;
   virtual std::byte* Slot(int index) const = 0;
+  // Null if the slots are on the host.
+  virtual Gpu* gpu() const = 0;
+
+  const Device* device() const { return gpu() != nullptr ? &gpu()->device() : nullptr; }
+  const Kernels& kernels() const { return gpu() != nullptr ? gpu()->kernels() : CpuKernels(); }
 };
 
 // A sealed memfd, for a pool of `cpus` threads. Under a tight memory limit it has fewer and smaller slots.
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
                                                          int cpus);
+
+// An allocation of CUDA's virtual memory API. If the GPU is nearly full, its slots are smaller.
+absl::StatusOr<std::unique_ptr<Window>> CreateDeviceWindow(const std::shared_ptr<Gpu>& gpu, int slots);
 
 }  // namespace weightsync

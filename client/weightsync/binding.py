@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from weightsync import errors
+from weightsync import devices, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.views import Resolver, ShardInfo, Source, Views
 from weightsync.window import Merge, Window, WriteMarks
@@ -36,6 +36,7 @@ class Binding:
 
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
+        self.began_on_gpu = devices.gpu_of(views.tensors) is not None
         self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
 
     @property

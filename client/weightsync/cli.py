@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from weightsync.apply.commands import apply, delete
 from weightsync.checker.command import check
 from weightsync.demo.cleanup import exit_on_signals
+from weightsync.doctor import doctor
 from weightsync.errors import Error, SpecError
 from weightsync.version import __version__
 
@@ -132,6 +133,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     checking.add_argument("--json", action="store_true", help="print the results as JSON")
     checking.set_defaults(run=check)
+
+    doctoring = commands.add_parser(
+        "doctor",
+        help="test this machine's GPUs, and say which paths they allow",
+        description="Run the agent's self-test on each GPU, and then an update between CUDA tensors. It "
+        "fails if a GPU fails a check. Having no GPU is no failure.",
+    )
+    doctoring.add_argument("--json", action="store_true", help="print the results as JSON")
+    doctoring.set_defaults(run=lambda given: doctor(given.json))
     return parser
 
 

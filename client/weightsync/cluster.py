@@ -7,6 +7,7 @@ import os
 import select
 import shutil
 import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,13 @@ def agent_binary() -> str:
     if found := shutil.which(chosen):
         return found
     raise errors.Unavailable(f"cannot find {chosen}. Run `make build`, or set WEIGHTSYNC_AGENT to its path.")
+
+
+def agent_environment() -> dict[str, str]:
+    """This process's. Unless that names an NCCL, the agent is given the one that pip installed with torch."""
+    packaged = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
+    nccl = next((str(path) for path in packaged if os.path.exists(path)), "")
+    return {"WEIGHTSYNC_NCCL_LIBRARY": nccl, **os.environ}
 
 
 def _stop(process: "subprocess.Popen[bytes]", folder: Path | None, owner: int) -> None:
@@ -73,7 +81,11 @@ class Agent:
         try:
             # A session of its own keeps Ctrl-C from the agent, which must outlast this process to tidy up.
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+                env=agent_environment(),
             )
         except OSError as error:
             if folder is None:

@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import weakref
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
@@ -20,6 +21,7 @@ MAX_MESSAGE_BYTES = 256 << 20
 HANDSHAKE_SECONDS = 15.0
 
 _LENGTH = struct.Struct("<I")
+_ROOM_FOR_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))
 
 
 class Disconnected(errors.Unavailable):
@@ -86,6 +88,17 @@ class Connection:
                 f"the window of the agent at {self.path} did not arrive. Is this process out of descriptors?"
             )
         return joined, self._descriptors[0]
+
+    @contextlib.contextmanager
+    def later_descriptor(self) -> Iterator[int]:
+        """One that came with a hook. It is closed afterwards, as it would keep a GPU's memory allocated."""
+        if len(self._descriptors) < 2:
+            raise errors.Unavailable("its descriptor did not arrive. Is this process out of descriptors?")
+        descriptor = self._descriptors.pop(1)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     def set_timeout(self, seconds: float | None) -> None:
         self._socket.settimeout(seconds)
@@ -169,11 +182,10 @@ class Connection:
             self._received += chunk
 
     def _read(self) -> bytes:
-        if self._descriptors:
-            return self._socket.recv(1 << 16)
-        chunk, self._descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
-        for descriptor in self._descriptors:
-            os.set_inheritable(descriptor, False)
+        chunk, extras, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_DESCRIPTOR, socket.MSG_CMSG_CLOEXEC)
+        for level, kind, data in extras:
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                self._descriptors += memoryview(data).cast("i")
         return chunk
 
 

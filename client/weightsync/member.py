@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from weightsync import errors, rejoin
+from weightsync import devices, errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
 from weightsync.connection import Connection, Disconnected, Superseded, error_for
@@ -53,6 +53,8 @@ class Member:
         self._timeout = 0.0
         self._join.strategy = binding.strategy
         self._connect()
+        if binding.began_on_gpu:  # The agent takes its memory there before an engine sizes its cache.
+            self.call(pb.Call(kind=pb.Call.ATTACH))
         rejoin.keep_trying(self._rejoin)
 
     @property
@@ -178,9 +180,14 @@ class Member:
             binding.accept_layout()
         connection, window = self._link or self._connect()
         message = pb.ToAgent(call=call)
-        self._duties.annotate(message.call)
         message.call.offloaded = binding.offloaded or not binding.looked
-        message.call.moved, changed = binding.moved, binding.changed
+        if not message.call.offloaded and (gpu := devices.gpu_of(binding.views.tensors)) is not None:
+            message.call.device.CopyFrom(window.claim(gpu))
+        # The coordinator does not hear of an ATTACH, so any news waits for the next call.
+        news = call.kind != pb.Call.ATTACH
+        if news:
+            self._duties.annotate(message.call)
+        message.call.moved, changed = news and binding.moved, news and binding.changed
         if changed:
             message.call.layout.CopyFrom(binding.present_layout())
 
@@ -194,7 +201,8 @@ class Member:
             raise self._noted(error_for(answer.failure))
         if changed:
             window.forget_regions()
-        binding.accept()
+        if news:
+            binding.accept()
         binding.attach(window)
         if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
             self._join.holds = 0
@@ -208,7 +216,9 @@ class Member:
                 raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
             window.learn_regions(message.batch)
         try:
-            if raised:
+            if message.hook.kind == pb.Hook.IMPORT:
+                ack.not_imported = self._import(message.hook, window)
+            elif raised:
                 pass
             elif ack.hook:
                 self._run_hook(message.hook, ack, window)
@@ -219,6 +229,20 @@ class Member:
         if raised:
             ack.error = _describe(raised[0])
         return ack
+
+    def _import(self, hook: pb.Hook, window: Window) -> str:
+        """Returns why it failed. That fails no call, as the host window can do the work."""
+        assert self._link is not None
+        window.drop_device()
+        try:
+            if hook.HasField("window"):
+                with self._link[0].later_descriptor() as descriptor:
+                    window.map_device(hook.window, descriptor)
+        except Exception as error:
+            return _describe(error)
+        finally:
+            self._binding.attach(window)
+        return ""
 
     def _run_hook(self, hook: pb.Hook, ack: pb.Ack, window: Window) -> None:
         if hook.kind == pb.Hook.BEFORE_UPDATE:

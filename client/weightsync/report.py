@@ -48,7 +48,7 @@ class Report:
     mode: str
     """`delta` or `full`; `none` for an update that had nothing to move."""
     reason: str
-    """Why pieces went whole or were repaired. Empty when there is nothing to explain."""
+    """Why pieces went whole, were repaired, or left the GPU. Empty when there is nothing to explain."""
     verified: str
     """`memory` if the engine was read back and matched the trainer's fingerprints, `loader-input` if what
     its loader was given did, and otherwise `no`."""
@@ -65,6 +65,8 @@ class Report:
     """Set if the update was audited."""
     tags: Mapping[str, int] = field(default_factory=dict)
     """For an offload, the bytes that it copied out of the engine under each tag."""
+    window: str = "host"
+    """`device` if the rank had a window on its GPU, else `host`."""
 
 
 def check_from_message(message: pb.CheckReport) -> CheckReport:
@@ -98,4 +100,5 @@ def from_message(message: pb.Report, total_seconds: float) -> Report:
         repaired=message.repaired,
         seconds={**dict(sorted(message.seconds.items())), "total": total_seconds},
         audit=check_from_message(message.check) if message.HasField("check") else None,
+        window="device" if message.on_device else "host",
     )

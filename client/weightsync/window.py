@@ -1,4 +1,4 @@
-"""A rank's end of its window: carries out the agent's copy lists with plain torch calls."""
+"""A rank's end of its windows: carries out the agent's copy lists with plain torch calls."""
 
 import math
 import mmap
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightsync import errors
+from weightsync import devices, driver, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.threads import single_threaded
 
@@ -33,23 +33,73 @@ class _Region(NamedTuple):
     strides: tuple[int, ...]  # in a slot
 
 
+class _Slots:
+    """One window's memory."""
+
+    def __init__(self, memory: torch.Tensor, slot_bytes: int) -> None:
+        dtypes = [*_INTEGERS.values(), torch.float16, torch.bfloat16, torch.float32, torch.float64]
+        self.memory = memory
+        self.slot_bytes = slot_bytes
+        self._typed = {dtype: memory.view(dtype) for dtype in dtypes}
+        self._blocks: dict[object, torch.Tensor] = {}
+
+    def block(self, dtype: torch.dtype, region: _Region, at: int) -> torch.Tensor:
+        """Regions of a few shapes go through a few places, again and again."""
+        key = dtype, region.extent, at
+        if (block := self._blocks.get(key)) is None:
+            if len(self._blocks) >= _MOST_BLOCKS:
+                self._blocks.clear()
+            block = self._typed[dtype].as_strided(region.extent, region.strides, at // dtype.itemsize)
+            self._blocks[key] = block
+        return block
+
+    def row(self, dtype: torch.dtype, count: int, at: int) -> torch.Tensor:
+        return self._typed[dtype].as_strided((count,), (1,), at // dtype.itemsize)
+
+
 class Window:
     """Holds the rank's tensors only between `bind` and `unbind`, so that it keeps no memory alive."""
 
     def __init__(self, descriptor: int, slots: int, slot_bytes: int) -> None:
-        self._slot_bytes = slot_bytes
         with torch.inference_mode(False):
             memory = torch.frombuffer(mmap.mmap(descriptor, slots * slot_bytes), dtype=torch.uint8)
-            dtypes = [*_INTEGERS.values(), torch.float16, torch.bfloat16, torch.float32, torch.float64]
-            self._memory = {dtype: memory.view(dtype) for dtype in dtypes}
+            self._host = _Slots(memory, slot_bytes)
+        self._device: _Slots | None = None
+        self._gpu = 0  # the ordinal that was last claimed
+        self._pinned: driver.Pinned | str | None = None  # or why it is not
         self._regions: list[_Region] = []
         self._tensors: Sequence[torch.Tensor] = ()
         self._merges: Mapping[int, Merge] = {}
         self._write_marks: WriteMarks | None = None
         self._devices: set[torch.device] = set()
-        self._blocks: dict[object, torch.Tensor] = {}
         # The shard of the last step, which is most often the next one's too, with its strides and offset.
         self._last: tuple[object, torch.Tensor, tuple[int, ...], int] | None = None
+
+    def claim(self, gpu: int) -> pb.DeviceClaim:
+        """Names the rank's GPU to the agent. The first time, it also pins the host window."""
+        try:
+            claim = pb.DeviceClaim(uuid=driver.uuid_of(gpu))
+        except driver.DriverError as error:
+            return pb.DeviceClaim(failure=str(error))
+        self._gpu = gpu
+        if self._pinned is None:
+            memory = self._host.memory
+            try:
+                self._pinned = driver.Pinned(gpu, memory.data_ptr(), memory.nbytes, memory)
+            except driver.DriverError as error:
+                self._pinned = str(error)
+        if isinstance(self._pinned, str):
+            claim.unpinned = self._pinned
+        return claim
+
+    def drop_device(self) -> None:
+        self._device = None
+
+    def map_device(self, window: pb.DeviceWindow, descriptor: int) -> None:
+        """On the GPU that was last claimed."""
+        with torch.inference_mode(False):
+            memory = devices.as_tensor(driver.Imported(self._gpu, descriptor, window.bytes), self._gpu)
+            self._device = _Slots(memory, window.slot_bytes)
 
     def bind(
         self,
@@ -59,7 +109,8 @@ class Window:
     ) -> None:
         self._tensors, self._merges, self._write_marks = tensors, merges or {}, write_marks
         self._last = None
-        self._devices = {device for device in {tensor.device for tensor in tensors} if device.type != "cpu"}
+        in_use = [*tensors, self._device.memory] if self._device else tensors
+        self._devices = {device for device in {tensor.device for tensor in in_use} if device.type != "cpu"}
         # The framework's own streams may still be working on the weights.
         self._synchronize()
 
@@ -83,7 +134,8 @@ class Window:
 
     def run(self, batch: pb.Batch, *, writable: bool) -> None:
         """When this returns, the agent may have the slot back."""
-        base = batch.slot * self._slot_bytes
+        host = self._host
+        base = batch.slot * host.slot_bytes
         numbers = iter(batch.steps[:])
         viewed = None
         with single_threaded():
@@ -92,14 +144,19 @@ class Window:
                     viewed, region = number, self._regions[number]
                     view = self._view(region)
                 if op == pb.Batch.FILL:
-                    self._fill(view, region, base + offset)
+                    self._fill(view, region, host, base + offset)
+                elif op == pb.Batch.DEVICE_FILL:
+                    self._fill(view, region, *self._on_device(batch.slot, offset))
                 elif op == pb.Batch.FILL_MARKED:
-                    self._fill(view, region, base + offset)
+                    self._fill(view, region, host, base + offset)
                     self._fill_marks(region, base + offset)
                 elif not writable:
                     raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
                 elif op == pb.Batch.DRAIN:
-                    view.copy_(self._block(view.dtype, region, base + offset))
+                    view.copy_(host.block(view.dtype, region, base + offset))
+                elif op == pb.Batch.DEVICE_DRAIN:
+                    slots, at = self._on_device(batch.slot, offset)
+                    view.copy_(slots.block(view.dtype, region, at))
                 else:
                     self._patch(view, base + offset, count, add=op == pb.Batch.PATCH)
         self._synchronize()
@@ -115,41 +172,32 @@ class Window:
             region.extent, strides, start + sum(map(operator.mul, region.offset, strides))
         )
 
-    def _block(self, dtype: torch.dtype, region: _Region, at: int) -> torch.Tensor:
-        """Regions of a few shapes go through a few places, again and again."""
-        key = dtype, region.extent, at
-        if (block := self._blocks.get(key)) is None:
-            if len(self._blocks) >= _MOST_BLOCKS:
-                self._blocks.clear()
-            block = self._blocks[key] = self._slot(dtype, region.extent, region.strides, at)
-        return block
+    def _on_device(self, slot: int, offset: int) -> tuple[_Slots, int]:
+        if self._device is None:
+            raise errors.Unavailable("the agent used a device window that this rank does not have.")
+        return self._device, slot * self._device.slot_bytes + offset
 
-    def _slot(
-        self, dtype: torch.dtype, extent: Sequence[int], strides: Sequence[int], at: int
-    ) -> torch.Tensor:
-        return self._memory[dtype].as_strided(extent, strides, at // dtype.itemsize)
-
-    def _fill(self, view: torch.Tensor, region: _Region, at: int) -> None:
+    def _fill(self, view: torch.Tensor, region: _Region, slots: _Slots, at: int) -> None:
         if merge := self._merges.get(region.shard):
             view = merge(view.view(self._tensors[region.shard].dtype), region.offset)
             if view.dtype == region.dtype:
                 view = view.view(_INTEGERS[view.itemsize])
         dtype = region.dtype if view.is_floating_point() else view.dtype
-        if self._devices:
+        if self._devices and slots is self._host:
             view = view.to(dtype)  # on the device, so that only the narrower bytes cross the bus
-        self._block(dtype, region, at).copy_(view)
+        slots.block(dtype, region, at).copy_(view)
 
     def _fill_marks(self, region: _Region, values_at: int) -> None:
         if self._write_marks is None:
             raise errors.Unavailable("the agent asked for marks that this rank does not keep.")
         count = math.prod(region.extent)
         at = values_at + -(-count * region.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        marks = self._slot(torch.uint8, (-(-count // 8),), (1,), at)
+        marks = self._host.row(torch.uint8, -(-count // 8), at)
         self._write_marks(region.shard, region.offset, region.extent, marks)
 
     def _patch(self, view: torch.Tensor, at: int, count: int, *, add: bool) -> None:
-        positions = self._slot(torch.int64, (count,), (1,), at)
-        numbers = self._slot(view.dtype, (count,), (1,), at + 8 * count)
+        positions = self._host.row(torch.int64, count, at)
+        numbers = self._host.row(view.dtype, count, at + 8 * count)
         if self._devices:
             positions, numbers = positions.to(view.device), numbers.to(view.device)
         dense = view.contiguous()

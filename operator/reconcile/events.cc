@@ -44,6 +44,7 @@ std::vector<Event> EventsBetween(const kube::Json& before, const kube::Json& aft
   if (changed("Degraded", "False") && TextAt(FindCondition(before, "Degraded"), "status") == "True")
     add(false, "Recovered", "nothing holds versions up any more.");
   if (changed("MemoryPressure", "True")) add(true, "MemoryPressure", field("MemoryPressure", "message"));
+  if (changed("GpuFallback", "True")) add(true, "GpuFallback", field("GpuFallback", "message"));
   if (changed("Verified", "False")) add(true, "VerificationFailed", field("Verified", "message"));
   if (kube::NumberAt(after, "repairs") > kube::NumberAt(before, "repairs")) {
     const bool last = TextAt(after, "lastCheck", "result") == "Repaired";

@@ -56,9 +56,7 @@ Resource Resource::Read(const Json& object) {
                     .generation = kube::NumberAt(object, "metadata", "generation"),
                     .spec_text = kube::Dumped(At(object, "spec"))};
   resource.status = At(object, "status");
-  absl::Status status = ReadSpec(resource.spec_text, resource.spec);
-  status.Update(CheckSupported(resource.spec));
-  resource.refusal = std::string(status.message());
+  resource.refusal = std::string(ReadSpec(resource.spec_text, resource.spec).message());
   return resource;
 }
 

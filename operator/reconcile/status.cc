@@ -62,6 +62,14 @@ Verdict JudgeMemory(const Scene& scene) {
   return {"False", "WithinLimit", ""};
 }
 
+Verdict JudgeFallback(const Scene& scene) {
+  for (const auto& [node, agent] : scene.observed.agents) {
+    if (const pb::SyncState* state = scene.SyncOn(node); state != nullptr && !state->fallback().empty())
+      return {"True", "ThroughHost", absl::StrCat("on node ", node, ": ", state->fallback())};
+  }
+  return {"False", "NoFallback", ""};
+}
+
 void AddCounts(const Scene& scene, Json& status) {
   // With a coordinator that is silent, the counts are unknown and not zero.
   const bool known = scene.roster != nullptr || scene.coordinator.node.empty();
@@ -142,6 +150,7 @@ Json MakeStatus(const Scene& scene, absl::Time now) {
   std::pair<const char*, Verdict> verdicts[] = {{"Ready", JudgeReady(scene, obstacles)},
                                                 {"Verified", JudgeVerified(scene, At(status, "lastCheck"))},
                                                 {"MemoryPressure", JudgeMemory(scene)},
+                                                {"GpuFallback", JudgeFallback(scene)},
                                                 {"Degraded", JudgeDegraded(scene, obstacles)}};
   for (auto& [type, verdict] : verdicts) {
     verdict.message = Clipped(verdict.message, kMaxMessage);

@@ -1,6 +1,9 @@
+import os
 import re
 
 import pytest
+
+from gpu_rigs import GpuDoubles, real_gpus
 
 
 @pytest.fixture(autouse=True)
@@ -8,4 +11,21 @@ def no_sanitizer_report(capfd):
     """An agent's sanitizer may speak only as the agent exits, when every call has already returned."""
     yield
     stderr = capfd.readouterr().err
-    assert not re.search(r"Sanitizer|runtime error:|terminate called", stderr), stderr
+    assert not re.search(r"Sanitizer|runtime error:|terminate called|double: violation", stderr), stderr
+
+
+@pytest.fixture
+def doubles(monkeypatch):
+    return GpuDoubles(monkeypatch)
+
+
+@pytest.fixture(params=["doubles", pytest.param("real", marks=pytest.mark.gpu)])
+def gpus(request):
+    return real_gpus() if request.param == "real" else request.getfixturevalue("doubles")
+
+
+@pytest.fixture(autouse=True)
+def everything_on_doubles(monkeypatch):
+    """With this setting, every test's ranks get device windows. Tests that expect no GPU then fail."""
+    if os.environ.get("WEIGHTSYNC_TEST_DOUBLES"):
+        GpuDoubles(monkeypatch, everything=True)

@@ -39,7 +39,7 @@ def nudge(state, seed, share=0.02):
     generator = torch.Generator().manual_seed(seed)
     for tensor in state.values():
         if tensor.is_floating_point():
-            bits(tensor).add_(torch.rand(tensor.shape, generator=generator) < share)
+            bits(tensor).add_((torch.rand(tensor.shape, generator=generator) < share).to(tensor.device))
 
 
 def overwrite(state, new):

@@ -14,6 +14,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync.window import Window
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("source", ["cpu", "cuda"])
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_full_delta_and_repair(source, target):

@@ -7,7 +7,9 @@ from jobs import Job, as_pod
 import weightsync
 from harness import bits, part, together, weights
 from testbed.waiting import until
-from weightsync import cli
+from weightsync import cli, devices
+from weightsync._proto import window_pb2 as pb
+from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
 
@@ -119,6 +121,19 @@ def test_memory_pressure_comes_and_goes(cluster):
         job.change(hostMemory={"limit": "1Gi"})
         job.expect("MemoryPressure", "False")
         until(lambda: job.status["hostMemory"]["limitBytes"] == 1 << 30, "the new limit")
+
+
+def test_a_rank_on_a_gpu_that_its_agent_cannot_use_is_named(job, monkeypatch):
+    job.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "gpu_of", lambda tensors: 0)
+        patch.setattr(Window, "claim", lambda window, gpu: pb.DeviceClaim(failure="no driver here."))
+        assert "no driver here." in job.step().reason
+        job.expect("GpuFallback", "True", "ThroughHost", "no driver here.")
+        assert "host window" in job.expect_event("GpuFallback")["note"]
+        job.expect("Ready", "True")
+    job.step()
+    job.expect("GpuFallback", "False")
 
 
 def test_names_stay_text_in_the_status(job):

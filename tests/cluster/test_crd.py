@@ -62,8 +62,7 @@ class Judges:
         command = [agent_binary(), "configure", "--agents", self._agent.address]
         result = subprocess.run(command, input=json.dumps({"judged": spec}), capture_output=True, text=True)
         assert result.returncode in (0, 2), result.stderr
-        # What this release cannot carry out is looked at last, and is valid.
-        return result.stderr if result.returncode and ": this release " not in result.stderr else None
+        return result.stderr if result.returncode else None
 
     def both(self, specs):
         with ThreadPoolExecutor(1) as pool:

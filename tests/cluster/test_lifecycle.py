@@ -1,5 +1,7 @@
 """A resource from its creation to its deletion."""
 
+import contextlib
+import json
 import os
 import re
 import signal
@@ -12,6 +14,7 @@ from jobs import Job, fetch, leader, series
 
 import weightsync
 from harness import MIB, background, same, size, weights
+from testbed.api import ApiError
 from testbed.tools import ROOT
 from testbed.waiting import until
 
@@ -45,7 +48,13 @@ def test_versions_advance_in_kubectl(cluster, job):
     assert status["hostMemory"]["fullestNode"] == "node-0"
     assert size(job.trained) < status["hostMemory"]["fullestNodeBytes"] < status["hostMemory"]["bytes"]
     conditions = {each["type"]: each["status"] for each in status["conditions"]}
-    assert conditions == {"Ready": "True", "Verified": "True", "MemoryPressure": "False", "Degraded": "False"}
+    assert conditions == {
+        "Ready": "True",
+        "Verified": "True",
+        "MemoryPressure": "False",
+        "GpuFallback": "False",
+        "Degraded": "False",
+    }
     (owner,) = [each for each in job.body["metadata"]["managedFields"] if each.get("subresource")]
     assert (owner["manager"], owner["operation"]) == ("weightsync-operator", "Apply")
 
@@ -77,14 +86,35 @@ def test_a_changed_spec_takes_effect_between_versions(job):
     assert job.expect("Ready", "True")["lastTransitionTime"] == since
 
 
+@pytest.fixture
+def newer_crd(cluster):
+    """It allows a transport that this release does not know."""
+    schema = (
+        "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/transfer/properties/transport"
+    )
+
+    def edit(**change):
+        patch = json.dumps([{"path": f"{schema}/enum/3", **change}])
+        cluster.kubectl("patch", "crd", "weightsyncs.weightsync.io", "--type=json", "-p", patch)
+
+    def takes_it():
+        with contextlib.suppress(ApiError), Job(cluster).apply(transfer={"transport": "Beam"}):
+            return True
+
+    edit(op="add", value="Beam")
+    until(takes_it, "the API server to use the new schema")
+    yield
+    edit(op="remove")
+
+
 @pytest.mark.sanitized
-def test_a_spec_that_cannot_be_carried_out_stops_nothing(cluster, job):
+def test_a_spec_that_cannot_be_carried_out_stops_nothing(cluster, job, newer_crd):
     job.start()
-    job.change(transfer={"transport": "NCCL"})
-    job.expect("Ready", "False", "SpecRefused", "no NCCL transport")
+    job.change(transfer={"transport": "Beam"})
+    job.expect("Ready", "False", "SpecRefused", "Beam")
     assert job.step().mode == "delta"
-    with Job(cluster).apply(transfer={"transport": "NCCL"}) as refused:
-        with pytest.raises(weightsync.SpecError, match="no NCCL transport"):
+    with Job(cluster).apply(transfer={"transport": "Beam"}) as refused:
+        with pytest.raises(weightsync.SpecError, match="Beam"):
             refused.publisher(refused.pod("trainer", "node-0"))
         with Job(cluster) as neighbour:
             neighbour.start()

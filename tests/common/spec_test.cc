@@ -36,7 +36,6 @@ TEST(Spec, HasTheDefaultsOfTheCrd) {
     ASSERT_TRUE(spec.ok()) << spec.status();
     EXPECT_EQ(Settings(*spec), Settings(*written));
     EXPECT_FALSE(spec->trainer_selector.has_value() || spec->groups[0].selector.has_value());
-    EXPECT_TRUE(CheckSupported(*spec).ok());
   }
 }
 
@@ -99,11 +98,6 @@ TEST(Spec, NamesTheFieldAndTheCause) {
     EXPECT_TRUE(absl::IsInvalidArgument(status)) << cause;
     EXPECT_THAT(std::string(status.message()), HasSubstr(cause));
   }
-}
-
-TEST(Spec, ASettingThatCannotBeCarriedOutIsNotIgnored) {
-  const Spec spec = ParseSpec(R"({"transfer": {"transport": "NCCL"}})").value();
-  EXPECT_THAT(std::string(CheckSupported(spec).message()), HasSubstr("this release"));
 }
 
 TEST(Spec, KeepsWhatItCanReadButNoPartOfASelector) {

@@ -20,11 +20,11 @@ class ScriptedSupplierDouble final : public Supplier {
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest&, const Wait&) override {
     return absl::UnimplementedError("only a feed");
   }
-  absl::Status Fetch(const pb::FetchRequest&, const Wait&, const ParcelHandler&) override {
+  absl::Status Fetch(const pb::FetchRequest&, const Gpu*, const Wait&, const ParcelHandler&) override {
     return absl::UnimplementedError("only a feed");
   }
   absl::Status Feed(const pb::FeedRequest&, const Wait& wait, const ParcelHandler& handler) override {
-    for (pb::Parcel& parcel : script_) EXPECT_TRUE(handler(std::move(parcel)).ok());
+    for (pb::Parcel& parcel : script_) EXPECT_TRUE(handler(std::move(parcel), nullptr).ok());
     script_.clear();
     wait.interrupt.Sleep(std::chrono::minutes(1));
     return absl::CancelledError();

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/descriptor.h"
+
+namespace weightsync {
+
+class Device;
+
+// An address in a device's memory or, with no device, in the host's.
+struct Place {
+  const std::byte* data;
+  const Device* device = nullptr;
+};
+
+enum class DeviceTag { kWindow, kCargo, kScratch };
+inline constexpr DeviceTag kDeviceTags[] = {DeviceTag::kWindow, DeviceTag::kCargo, DeviceTag::kScratch};
+inline const char* ToString(DeviceTag tag) {
+  return tag == DeviceTag::kWindow ? "window" : tag == DeviceTag::kCargo ? "cargo" : "scratch";
+}
+
+// It keeps its device open. No stream may be using it when it is destroyed.
+class DeviceMemory {
+ public:
+  virtual ~DeviceMemory() = default;
+
+  // The host cannot read or write there.
+  virtual std::byte* data() const = 0;
+  virtual int64_t bytes() const = 0;
+  virtual const Device& device() const = 0;
+  // For a window's memory. It is not freed while any copy of the descriptor is open.
+  virtual absl::StatusOr<Descriptor> Export() const = 0;
+  // Lets copies from or to `peer` go directly, if the two are linked. Others pass through the host.
+  virtual void ShareWith(const Device& peer) = 0;
+};
+
+// A queue of work on one device, used from one thread at a time. Its methods return before the work is done.
+// A failure becomes the device's status, and from then on nothing is queued.
+class Stream {
+ public:
+  struct Grid {
+    int64_t x;
+    int64_t y = 1;
+  };
+
+  virtual ~Stream() = default;
+
+  virtual const Device& device() const = 0;
+
+  // One of the places is on this stream's device.
+  virtual void Copy(Place to, Place from, int64_t bytes) = 0;
+  // One of the places is on this stream's device, and the other on the host.
+  virtual void CopyRows(Place to, int64_t to_pitch, Place from, int64_t from_pitch, int64_t row_bytes,
+                        int64_t rows) = 0;
+  virtual void Zero(std::byte* data, int64_t bytes) = 0;
+  // `kernel` is an index into the names that the device loaded. It takes one argument, which is copied.
+  virtual void Launch(int kernel, Grid grid, int threads, const void* argument) = 0;
+  // What is queued here from now on waits for what `other` has queued so far.
+  virtual void After(Stream& other) = 0;
+
+  virtual absl::StatusOr<bool> Idle() = 0;
+  // Waits until it is idle. If that takes unreasonably long, the device has failed.
+  virtual absl::Status Finish() = 0;
+  // Makes its device the thread's current one, and gives the driver's handle.
+  virtual void* Enter() = 0;
+};
+
+struct DeviceInfo {
+  std::string uuid;  // As nvidia-smi prints it. Ordinals differ between containers.
+  std::string name;
+  int capability = 0;  // 90 is sm_90.
+};
+
+// A GPU on which this process has a context. Thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  // The first failure of any stream.
+  virtual absl::Status status() const = 0;
+
+  // At least `bytes`, with unknown contents. A refusal, by the limit or the driver, does no harm.
+  virtual absl::StatusOr<std::shared_ptr<DeviceMemory>> Allocate(DeviceTag tag, int64_t bytes) = 0;
+  // What another process has exported, as a rank maps it. `bytes` is its whole size.
+  virtual absl::StatusOr<std::shared_ptr<DeviceMemory>> Import(int descriptor, int64_t bytes) = 0;
+  virtual int64_t limit() const = 0;
+  virtual int64_t Held(DeviceTag tag) const = 0;
+
+  // Pins whole pages for all devices, until the result is dropped. They stay mapped for that long.
+  virtual absl::StatusOr<std::shared_ptr<const void>> Pin(std::byte* data, int64_t bytes) = 0;
+  virtual int64_t pinned() const = 0;
+
+  // Once, before any launch.
+  virtual absl::Status Load(const void* image, const std::vector<const char*>& kernels) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+};
+
+inline absl::StatusOr<std::shared_ptr<DeviceMemory>> AllocateZeros(Device& device, DeviceTag tag,
+                                                                   int64_t bytes) {
+  absl::StatusOr<std::shared_ptr<DeviceMemory>> memory = device.Allocate(tag, bytes);
+  const absl::StatusOr<std::unique_ptr<Stream>> stream = memory.ok() ? device.NewStream() : memory.status();
+  if (!stream.ok()) return stream.status();
+  (*stream)->Zero((*memory)->data(), (*memory)->bytes());
+  const absl::Status zeroed = (*stream)->Finish();
+  return zeroed.ok() ? memory : zeroed;
+}
+
+// The first of these calls loads the driver: WEIGHTSYNC_CUDA_LIBRARY, else libcuda.so.1. Only OpenDevice
+// makes a context.
+
+// The newest CUDA that the driver supports, such as "13.0".
+absl::StatusOr<std::string> DriverVersion();
+absl::StatusOr<std::vector<DeviceInfo>> ListDevices();
+// `limit` bounds what Allocate grants.
+absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& uuid, int64_t limit);
+
+// The CUDA that the kernels were compiled with, or "" if the build left them out.
+std::string BuiltWithCuda();
+
+}  // namespace weightsync

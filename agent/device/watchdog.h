@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+
+namespace weightsync {
+
+inline constexpr int kExitWatchdog = 70;
+
+// Covers one call into the driver or NCCL. Nothing can interrupt such a call, so if it outlasts the limit,
+// the process ends and whatever runs the agent starts it again.
+class Watchdog {
+ public:
+  static void SetLimit(int seconds);
+
+  explicit Watchdog(const char* call);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+ private:
+  struct Entry {
+    const char* call;
+    int64_t began;
+  };
+  struct State;
+  static State& state();
+
+  std::list<Entry>::iterator entry_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,107 @@
+#include "agent/kernels/gpu.h"
+
+#include <algorithm>
+
+#include "agent/kernels/cuda/device_kernels.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int64_t kLeastUnit = 2 << 20;
+constexpr int64_t kLargestUnit = 32 << 20;
+constexpr int64_t kUnitsInLimit = 32;
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const std::string& uuid, const GpuLimits& limits,
+                                               Fitness fitness) {
+  absl::StatusOr<std::shared_ptr<Device>> device = OpenDevice(uuid, limits.memory);
+  if (!device.ok()) return device.status();
+  std::shared_ptr<Gpu> gpu(new Gpu(*std::move(device), limits.links, std::move(fitness)));
+  absl::StatusOr<std::unique_ptr<Kernels>> kernels = CreateDeviceKernels(gpu->device());
+  if (!kernels.ok()) return kernels.status();
+  gpu->kernels_ = *std::move(kernels);
+  absl::StatusOr<std::shared_ptr<DeviceMemory>> zeros =
+      AllocateZeros(gpu->device(), DeviceTag::kScratch, kLeastUnit);
+  if (!zeros.ok()) return zeros.status();
+  gpu->zeros_ = *std::move(zeros);
+  return gpu;
+}
+
+int64_t Gpu::unit_bytes() const {
+  return std::clamp(device_->limit() / kUnitsInLimit / kLeastUnit * kLeastUnit, kLeastUnit, kLargestUnit);
+}
+
+absl::StatusOr<Cargo> Gpu::TakeCargo(Use use) {
+  // Half the limit is left for windows and scratch.
+  const int64_t most = device_->limit() / 2 / unit_bytes() - 2 * static_cast<int>(use);
+  Cargo cargo;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (in_use_ >= most)
+      return BudgetError("all the buffers that --device-memory-limit allows on ", uuid(), " were in use.");
+    ++in_use_;
+    if (!idle_.empty()) {
+      cargo = std::move(idle_.back());
+      idle_.pop_back();
+    }
+  }
+  if (cargo == nullptr) {
+    // With no lock: the driver may wait for an NCCL kernel, whose peer waits for a turn on this GPU.
+    absl::StatusOr<Cargo> made = device_->Allocate(DeviceTag::kCargo, unit_bytes());
+    if (!made.ok()) {
+      absl::MutexLock lock(&mutex_);
+      --in_use_;
+      return made.status();
+    }
+    cargo = *std::move(made);
+  }
+  return Cargo(cargo.get(), [self = shared_from_this(), cargo](DeviceMemory*) {
+    absl::MutexLock release(&self->mutex_);
+    self->idle_.push_back(cargo);
+    --self->in_use_;
+  });
+}
+
+std::shared_ptr<const void> Gpu::TakeTurn(Use use, Time deadline) {
+  absl::MutexLock lock(&mutex_);
+  bool& taken = turns_[use == Use::kSend ? 0 : 1];
+  if (!AwaitUntil(mutex_, deadline, [&taken] { return !taken; })) return nullptr;
+  taken = true;
+  return {&taken, [self = shared_from_this()](bool* turn) {
+            absl::MutexLock release(&self->mutex_);
+            *turn = false;
+          }};
+}
+
+absl::StatusOr<std::shared_ptr<const void>> Gpu::CountLink() {
+  RETURN_IF_ERROR(fitness_.nccl);
+  RETURN_IF_ERROR(device_->status());
+  absl::MutexLock lock(&mutex_);
+  if (links_ >= most_links_)
+    return Unavailable(uuid(), " has all the ", most_links_, " links that --nccl-links allows.");
+  ++links_;
+  return std::shared_ptr<const void>(this, [self = shared_from_this()](const void*) {
+    absl::MutexLock release(&self->mutex_);
+    --self->links_;
+  });
+}
+
+int Gpu::links() const {
+  absl::MutexLock lock(&mutex_);
+  return links_;
+}
+
+void Gpu::Pin(const Bytes& arena) {
+  const absl::Status pinned = PinArena(arena, *device_);
+  absl::MutexLock lock(&mutex_);
+  unpinned_ = pinned;
+}
+
+absl::Status Gpu::unpinned() const {
+  absl::MutexLock lock(&mutex_);
+  return unpinned_;
+}
+
+}  // namespace weightsync

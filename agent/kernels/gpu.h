@@ -1,0 +1,90 @@
+#pragma once
+
+#include <future>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "agent/device/device.h"
+#include "agent/kernels/kernels.h"
+#include "agent/memory/arena.h"
+#include "common/clock.h"
+
+namespace weightsync {
+
+// Device memory in which whole pieces travel from one window to another, or null.
+using Cargo = std::shared_ptr<DeviceMemory>;
+
+// What a GPU's self-test found of the paths that it can do without.
+struct Fitness {
+  absl::Status windows;
+  absl::Status nccl;
+};
+
+// For each GPU.
+struct GpuLimits {
+  int64_t memory = int64_t{1} << 30;
+  int links = 32;
+};
+
+// An open device with its kernels and buffers, which all the ranks and links on it share. Thread-safe.
+class Gpu : public std::enable_shared_from_this<Gpu> {
+ public:
+  enum class Use { kSend, kReceive, kStow };
+
+  static absl::StatusOr<std::shared_ptr<Gpu>> Open(const std::string& uuid, const GpuLimits& limits,
+                                                   Fitness fitness = {});
+
+  Device& device() const { return *device_; }
+  const std::string& uuid() const { return device_->info().uuid; }
+  const Kernels& kernels() const { return *kernels_; }
+  const Fitness& fitness() const { return fitness_; }
+  // The size of a cargo, and of a window's slot.
+  int64_t unit_bytes() const;
+
+  // With unknown contents. It fails at once if too many are in use: each use leaves some for those before it,
+  // which is what frees them.
+  absl::StatusOr<Cargo> TakeCargo(Use use);
+  // Zeros that new links exchange.
+  const std::shared_ptr<DeviceMemory>& zeros() const { return zeros_; }
+
+  // One may send and one may receive at a time, until the result is dropped. It is null after the deadline.
+  std::shared_ptr<const void> TakeTurn(Use use, Time deadline);
+  // Counts an NCCL communicator until the result is dropped, or says why there may be none.
+  absl::StatusOr<std::shared_ptr<const void>> CountLink();
+  int links() const;
+
+  // Copies work without it, and more slowly, so a failure is only kept for `unpinned`.
+  void Pin(const Bytes& arena);
+  absl::Status unpinned() const;
+
+ private:
+  Gpu(std::shared_ptr<Device> device, int most_links, Fitness fitness)
+      : device_(std::move(device)), most_links_(most_links), fitness_(std::move(fitness)) {}
+
+  const std::shared_ptr<Device> device_;
+  const int most_links_;
+  const Fitness fitness_;
+  std::unique_ptr<Kernels> kernels_;
+  std::shared_ptr<DeviceMemory> zeros_;
+  mutable absl::Mutex mutex_;
+  bool turns_[2] ABSL_GUARDED_BY(mutex_) = {};
+  int links_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Freeing device memory waits for running kernels, so cargoes stay until the GPU is closed.
+  std::vector<Cargo> idle_ ABSL_GUARDED_BY(mutex_);
+  int64_t in_use_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status unpinned_ ABSL_GUARDED_BY(mutex_);
+};
+
+// Opens GPUs for ranks. Thread-safe.
+class Gpus {
+ public:
+  using Opening = std::shared_future<absl::StatusOr<std::shared_ptr<Gpu>>>;
+
+  virtual ~Gpus() = default;
+  // Returns at once. `uuid` comes from a client. The GPU stays open while anything holds it, or the result.
+  virtual std::shared_ptr<const Opening> Open(const std::string& uuid) = 0;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,81 @@
+#include <future>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "agent/device/nccl.h"
+#include "agent/server/commands.h"
+#include "agent/server/self_test.h"
+#include "agent/server/trial.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "nlohmann/json.hpp"
+
+namespace weightsync {
+namespace {
+
+using Findings = nlohmann::ordered_json;
+
+Findings Library(const absl::StatusOr<std::string>& version) {
+  return version.ok() ? Findings{{"version", *version}}
+                      : Findings{{"failure", std::string(version.status().message())}};
+}
+
+Findings Diagnose(const DeviceInfo& device) {
+  Trial trial = TryGpu(device.uuid, kLongestTrial);
+  Findings gpu = {{"uuid", device.uuid}, {"name", device.name}, {"capability", device.capability}};
+  for (const char* check : kGpuChecks)
+    gpu["checks"][check] = trial[check].ok() ? "ok" : std::string(trial[check].message());
+  gpu["window"] = trial["windows"].ok() ? "device" : "host";
+  gpu["transport"] = trial["windows"].ok() && trial["nccl"].ok() ? "NCCL" : "Host";
+  return gpu;
+}
+
+void PrintRow(const std::string& name, const std::string& value) {
+  std::cout << absl::StrFormat("%-13s%s\n", name, value);
+}
+
+void PrintFindings(const Findings& findings) {
+  PrintRow("Agent", findings["release"]);
+  PrintRow("CPU kernels", findings["cpuKernels"]);
+  const std::string cuda = findings["builtWithCuda"];
+  PrintRow("GPU kernels", cuda.empty() ? "left out of this build" : "CUDA " + cuda);
+  for (const auto& [name, key] : {std::pair("Driver", "driver"), std::pair("NCCL", "nccl")})
+    PrintRow(name, findings[key].value("version", "none: " + findings[key].value("failure", "")));
+  if (findings["gpus"].empty())
+    PrintRow("GPUs", "none. There is no GPU, so ranks use host windows and the host transport.");
+  for (const Findings& gpu : findings["gpus"]) {
+    std::cout << absl::StrFormat("%s (%s, sm_%d)\n", gpu.value("uuid", ""), gpu.value("name", ""),
+                                 gpu.value("capability", 0));
+    for (const char* check : kGpuChecks) PrintRow(absl::StrCat("  ", check), gpu["checks"][check]);
+    PrintRow("  Auto takes", absl::StrCat(gpu.value("window", ""), " windows and the ",
+                                          gpu.value("transport", ""), " transport"));
+  }
+}
+
+}  // namespace
+
+absl::Status Doctor(bool json) {
+  const absl::StatusOr<std::vector<DeviceInfo>> devices = ListDevices();
+  Findings findings = {{"release", kRelease},
+                       {"cpuKernels", CpuKernels().name()},
+                       {"builtWithCuda", BuiltWithCuda()},
+                       {"driver", Library(devices.ok() ? DriverVersion() : devices.status())},
+                       {"nccl", Library(NcclVersion())},
+                       {"gpus", Findings::array()}};
+  std::vector<std::future<Findings>> trials;
+  for (const DeviceInfo& device : devices.value_or(std::vector<DeviceInfo>()))
+    trials.push_back(std::async(std::launch::async, Diagnose, device));
+  int64_t failed = 0;
+  for (std::future<Findings>& trial : trials) {
+    findings["gpus"].push_back(trial.get());
+    for (const Findings& result : findings["gpus"].back()["checks"]) failed += result == "ok" ? 0 : 1;
+  }
+  if (json) {
+    std::cout << findings.dump(2, ' ', false, Findings::error_handler_t::replace) << "\n";
+  } else {
+    PrintFindings(findings);
+  }
+  return failed == 0 ? absl::OkStatus() : Unavailable(Counted(failed, "check"), " failed.");
+}
+
+}  // namespace weightsync

@@ -1,0 +1,139 @@
+#include "agent/server/gpu_registry.h"
+
+#include <cstdlib>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "agent/server/trial.h"
+#include "agent/sync/stats.h"
+#include "common/status.h"
+#include "spdlog/spdlog.h"
+
+namespace weightsync {
+namespace {
+
+// Long enough for a job's ranks to share one failed self-test.
+constexpr std::chrono::seconds kFailureLasts(10);
+constexpr int kMostTrials = 16;
+
+bool IsGpuUuid(const std::string& text) {
+  return text.size() == 40 && absl::StartsWith(text, "GPU-") &&
+         text.find_first_not_of("0123456789abcdef-", 4) == std::string::npos;
+}
+
+std::shared_ptr<const Gpus::Opening> Opened(absl::StatusOr<std::shared_ptr<Gpu>> result) {
+  std::promise<absl::StatusOr<std::shared_ptr<Gpu>>> promise;
+  promise.set_value(std::move(result));
+  return std::make_shared<const Gpus::Opening>(promise.get_future());
+}
+
+}  // namespace
+
+void PrepareGpuEnvironment() {
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  unsetenv("NCCL_COMM_BLOCKING");                 // It would override our non-blocking communicators.
+  setenv("NCCL_RAS_ENABLE", "0", /*replace=*/0);  // RAS listens on a port that the ranks' own NCCL wants.
+  // Streams that share a hardware queue wait for one another, and a receive can wait for long.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+struct GpuRegistry::State {
+  struct Entry {
+    std::weak_ptr<Gpu> gpu;
+    std::shared_ptr<const Opening> underway;
+    bool passed = false;  // Every check, so it need not be tried again.
+    absl::Status failure;
+    Time failed_at;
+  };
+
+  absl::StatusOr<std::shared_ptr<Gpu>> TryAndOpen(const std::string& uuid, bool& passed) const {
+    if (passed) return Gpu::Open(uuid, options.limits);
+    Trial trial = TryGpu(uuid, options.longest_trial);
+    const auto verdict = [&](const char* check) {
+      const absl::Status& status = trial[check];
+      return status.ok()
+                 ? status
+                 : Prefixed(absl::StrCat("the agent's ", check, " check of ", uuid, " failed"), status);
+    };
+    RETURN_IF_ERROR(verdict("context"));
+    RETURN_IF_ERROR(verdict("kernels"));
+    passed = true;
+    for (const auto& [check, status] : trial) {
+      if (!status.ok()) spdlog::warn("{}", std::string(verdict(check.c_str()).message()));
+      passed &= status.ok();
+    }
+    return Gpu::Open(uuid, options.limits, {verdict("windows"), verdict("nccl")});
+  }
+
+  std::vector<std::shared_ptr<Gpu>> All() const {
+    std::vector<std::shared_ptr<Gpu>> all;
+    absl::MutexLock lock(&mutex);
+    for (const auto& [uuid, entry] : entries) {
+      if (std::shared_ptr<Gpu> gpu = entry.gpu.lock()) all.push_back(std::move(gpu));
+    }
+    return all;
+  }
+
+  Options options;
+  mutable absl::Mutex mutex;
+  std::map<std::string, Entry> entries ABSL_GUARDED_BY(mutex);
+  int trials ABSL_GUARDED_BY(mutex) = 0;
+};
+
+GpuRegistry::GpuRegistry(const Options& options) : state_(std::make_shared<State>()) {
+  state_->options = options;
+}
+
+// Links close on threads of their own, which should not be inside the driver while the process exits.
+GpuRegistry::~GpuRegistry() {
+  const Time deadline = Clock::now() + std::chrono::seconds(3);
+  while (!state_->All().empty() && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+}
+
+std::shared_ptr<const Gpus::Opening> GpuRegistry::Open(const std::string& uuid) {
+  if (!state_->options.enabled) return Opened(Unavailable("the agent runs with --gpu off."));
+  if (!IsGpuUuid(uuid)) return Opened(Unavailable(Quoted(uuid), " is not a GPU's UUID."));
+  absl::MutexLock lock(&state_->mutex);
+  std::erase_if(state_->entries, [](const auto& named) {
+    return !named.second.failure.ok() && Clock::now() > named.second.failed_at + kFailureLasts;
+  });
+  if (const auto found = state_->entries.find(uuid); found != state_->entries.end()) {
+    const State::Entry& entry = found->second;
+    if (std::shared_ptr<Gpu> gpu = entry.gpu.lock()) return Opened(std::move(gpu));
+    if (entry.underway != nullptr) return entry.underway;
+    if (!entry.failure.ok()) return Opened(entry.failure);
+  }
+  if (state_->trials == kMostTrials)
+    return Opened(Unavailable("the agent is opening ", kMostTrials, " other GPUs."));
+  ++state_->trials;
+  State::Entry& entry = state_->entries[uuid];
+  std::promise<absl::StatusOr<std::shared_ptr<Gpu>>> promise;
+  entry.underway = std::make_shared<const Opening>(promise.get_future());
+  std::thread([state = state_, uuid, passed = entry.passed, promise = std::move(promise)]() mutable {
+    const absl::StatusOr<std::shared_ptr<Gpu>> gpu = state->TryAndOpen(uuid, passed);
+    if (gpu.ok()) spdlog::info("opened {}, a {}", uuid, (*gpu)->device().info().name);
+    absl::MutexLock done(&state->mutex);
+    --state->trials;
+    state->entries[uuid] = {gpu.value_or(nullptr), nullptr, passed, gpu.status(), Clock::now()};
+    promise.set_value(gpu);
+  }).detach();
+  return entry.underway;
+}
+
+void GpuRegistry::Collect(Scrape& scrape) const {
+  for (const std::shared_ptr<Gpu>& gpu : state_->All()) {
+    const Device& device = gpu->device();
+    const Labels labels = {{"gpu", gpu->uuid()}};
+    for (DeviceTag tag : kDeviceTags) {
+      scrape.Add(metric::kDeviceMemory, {{"gpu", gpu->uuid()}, {"tag", ToString(tag)}},
+                 static_cast<double>(device.Held(tag)));
+    }
+    scrape.Add(metric::kDeviceMemoryLimit, labels, static_cast<double>(device.limit()));
+    scrape.Add(metric::kPinnedMemory, labels, static_cast<double>(device.pinned()));
+    scrape.Add(metric::kNcclLinks, labels, gpu->links());
+  }
+}
+
+}  // namespace weightsync

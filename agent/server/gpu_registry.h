@@ -1,0 +1,33 @@
+#pragma once
+
+#include "agent/kernels/gpu.h"
+#include "common/metrics.h"
+
+namespace weightsync {
+
+// Sets what NCCL and the driver read from the environment. Before any thread starts.
+void PrepareGpuEnvironment();
+
+// Opens each GPU when a rank first names it, and once it has passed its self-test.
+class GpuRegistry final : public Gpus {
+ public:
+  struct Options {
+    bool enabled = true;
+    GpuLimits limits;
+    Duration longest_trial;
+  };
+
+  explicit GpuRegistry(const Options& options);
+  ~GpuRegistry() override;
+
+  std::shared_ptr<const Opening> Open(const std::string& uuid) override;
+  void Collect(Scrape& scrape) const;
+
+ private:
+  struct State;
+
+  // Shared with the threads that open GPUs, which nobody waits for.
+  const std::shared_ptr<State> state_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+
+#include "agent/store/store.h"
+#include "agent/sync/port.h"
+#include "agent/transport/transport.h"
+
+namespace weightsync {
+
+// Reads from a trainer's ranks. One that is not inside a call reads nothing, which is no error here.
+// Used from one thread. What it is given to run, runs on the pool.
+class Borrowing {
+ public:
+  using FindPort = std::function<std::optional<Port>(uint64_t member)>;
+
+  Borrowing(FindPort find_port, const Wait& wait) : find_port_(std::move(find_port)), wait_(wait) {}
+
+  // Through the rank's host window.
+  void Read(const StoredBlock& block, const Box& box, std::function<void(const ConstView&)> use);
+
+  // Lets Stow fill a cargo of up to `capacity` bytes.
+  void AllowCargo(int64_t capacity) { capacity_ = capacity; }
+  // Through the rank's device window, into the cargo. `use` is told the piece's fingerprint and where it
+  // lies. False if the piece must be read instead.
+  bool Stow(const StoredBlock& block, const Piece& piece,
+            std::function<void(uint64_t, const pb::Stowed&)> use);
+  const Cargo& cargo() const { return cargo_; }
+  // Whether another block might not fit.
+  bool laden() const { return cargo_ != nullptr && stowed_ + kBlockBytes > capacity_; }
+  // Why a GPU gave no cargo.
+  const absl::Status& refusal() const { return refusal_; }
+
+  void Start();
+  void Finish();
+
+ private:
+  // The pass to the block's rank, and `box` as a region of that rank.
+  std::optional<std::pair<Pass*, Region>> Reach(const StoredBlock& block, const Box& box);
+
+  const FindPort find_port_;
+  const Wait& wait_;
+  int64_t capacity_ = 0;
+  int64_t stowed_ = 0;
+  Cargo cargo_;
+  absl::Status refusal_;
+  std::map<uint64_t, Pass> passes_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "agent/transport/seats.h"
+#include "common/spec.h"
+
+namespace weightsync {
+
+// What one sync's choosers on a node share. It outlives them.
+struct ChooserContext {
+  std::string sync;
+  Seats& seats;
+  std::function<std::shared_ptr<const Spec>()> spec;
+  // Is told why an agent's bytes take the host transport in place of NCCL, and OK once they no longer do.
+  std::function<void(const std::string& address, const absl::Status& cause)> note;
+};
+
+// The agent at `address`, over NCCL or the host transport as spec.transfer.transport says. Under Auto, a
+// fetch that NCCL fails goes on over the host from where it was.
+std::shared_ptr<Supplier> CreateChooser(const ChooserContext& context, const std::string& address,
+                                        std::shared_ptr<Remote> remote);
+
+}  // namespace weightsync

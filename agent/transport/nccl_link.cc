@@ -1,0 +1,186 @@
+#include "agent/transport/nccl_link.h"
+
+#include <thread>
+
+#include "agent/device/poll.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int kSenderRank = 0;
+constexpr int kReceiverRank = 1;
+constexpr std::chrono::milliseconds kTurnCheck(100);
+
+absl::Status Outwaited(const Wait& wait) {
+  RETURN_IF_ERROR(wait.interrupt.status());
+  return Clock::now() < wait.deadline ? absl::OkStatus() : Timeout("NCCL did not finish within the timeout.");
+}
+
+}  // namespace
+
+std::string NcclHost() {
+  const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
+  return host != nullptr ? host : "";
+}
+
+absl::StatusOr<std::shared_ptr<NcclLink>> NcclLink::Open(const std::shared_ptr<Gpu>& gpu, End end) {
+  absl::StatusOr<std::shared_ptr<const void>> counted = gpu->CountLink();
+  if (!counted.ok()) return counted.status();
+  std::shared_ptr<NcclLink> link(new NcclLink(gpu, end));
+  std::thread([link, counted = *std::move(counted)] { link->Run(); }).detach();
+  return link;
+}
+
+void NcclLink::Break(const absl::Status& cause) {
+  mutex_.Lock();
+  status_.Update(cause);
+  const absl::Status first = status_;
+  mutex_.Unlock();
+  broken_.Raise(first);
+}
+
+void NcclLink::SetPairing(const pb::Pairing& pairing) {
+  absl::MutexLock lock(&mutex_);
+  pairing_ = pairing;
+}
+
+std::optional<pb::Pairing> NcclLink::pairing() const {
+  absl::MutexLock lock(&mutex_);
+  return pairing_;
+}
+
+Duration NcclLink::wasted() const {
+  absl::MutexLock lock(&mutex_);
+  return wasted_;
+}
+
+absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wait& wait,
+                                  const std::function<bool()>& reached) {
+  {
+    const Time start = Clock::now();
+    bool interrupted = false;
+    const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status&) {
+      absl::MutexLock lock(&mutex_);
+      interrupted = true;
+    });
+    absl::MutexLock lock(&mutex_);
+    AwaitUntil(mutex_, std::min(wait.deadline, start + patience), [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return reached() || !status_.ok() || interrupted;
+    });
+    if (reached()) return absl::OkStatus();
+    wasted_ = std::max(wasted_, Clock::now() - start);
+    RETURN_IF_ERROR(status_);
+  }
+  RETURN_IF_ERROR(Outwaited(wait));
+  Break(Unavailable(what, " on ", gpu_->uuid(), " did not finish within ",
+                    ToString(std::chrono::round<std::chrono::milliseconds>(patience)), "."));
+  return broken_.status();
+}
+
+absl::StatusOr<std::string> NcclLink::AwaitId(Duration patience, const Wait& wait) {
+  RETURN_IF_ERROR(AwaitState("making an NCCL id", patience, wait,
+                             [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !id_.empty(); }));
+  absl::MutexLock lock(&mutex_);
+  return id_;
+}
+
+absl::Status NcclLink::AwaitJoined(Duration patience, const Wait& wait) {
+  return AwaitState("joining an NCCL communicator", patience, wait,
+                    [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return joined_; });
+}
+
+absl::StatusOr<std::shared_ptr<const void>> NcclLink::AwaitTurn(const Wait& wait) const {
+  while (true) {
+    std::shared_ptr<const void> turn = gpu_->TakeTurn(
+        end_ == End::kSender ? Gpu::Use::kSend : Gpu::Use::kReceive, Clock::now() + kTurnCheck);
+    RETURN_IF_ERROR(broken_.status());
+    RETURN_IF_ERROR(Outwaited(wait));
+    if (turn != nullptr) return turn;
+  }
+}
+
+absl::Status NcclLink::Exchange(const Cargo& cargo, std::vector<Stretch> stretches, Duration patience,
+                                const Wait& wait) {
+  {
+    absl::MutexLock lock(&mutex_);
+    RETURN_IF_ERROR(status_);
+    job_ = {cargo, std::move(stretches)};
+  }
+  absl::Status status = AwaitState(end_ == End::kSender ? "an NCCL send" : "an NCCL receive", patience, wait,
+                                   [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !job_; });
+  if (status.ok()) return status;
+  Break(absl::CancelledError("a transfer on its NCCL link was given up."));
+  absl::MutexLock lock(&mutex_);
+  job_.reset();
+  return status;
+}
+
+void NcclLink::Run() {
+  const absl::StatusOr<std::unique_ptr<Stream>> stream = gpu_->device().NewStream();
+  if (!stream.ok()) return Break(stream.status());
+  // NCCL may use a job's memory until the communicator is aborted and the stream is idle.
+  Job job{gpu_->zeros(), {{0, gpu_->zeros()->bytes()}}};
+  Break(Serve(**stream, job));
+  (*stream)->Finish().IgnoreError();
+}
+
+absl::StatusOr<std::string> NcclLink::AgreeOnId(Stream& stream) {
+  absl::StatusOr<std::string> id = end_ == End::kSender ? NewNcclId(stream) : std::string();
+  if (!id.ok()) return id;
+  absl::MutexLock lock(&mutex_);
+  id_ = *id;
+  Await(mutex_, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return pairing_ || !status_.ok(); });
+  RETURN_IF_ERROR(status_);
+  return pairing_->nccl_id();
+}
+
+absl::Status NcclLink::Serve(Stream& stream, Job& job) {
+  const absl::StatusOr<std::string> id = AgreeOnId(stream);
+  const absl::StatusOr<std::unique_ptr<Communicator>> joining =
+      id.ok() ? JoinNccl(stream, *id, end_ == End::kSender ? kSenderRank : kReceiverRank, 2) : id.status();
+  if (!joining.ok()) return joining.status();
+  Communicator& communicator = **joining;
+
+  // The first job is a warm-up, as NCCL makes its connections on first use.
+  absl::Status status = Poll([&] { return communicator.Ready(); });
+  while (status.ok() && (status = Carry(communicator, stream, job)).ok()) {
+    job = {};
+    absl::MutexLock lock(&mutex_);
+    joined_ = true;
+    job_.reset();
+    Await(mutex_, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return job_ || !status_.ok(); });
+    if (status = status_; status.ok()) job = *job_;
+  }
+  Break(status);  // Before the abort, which may take long.
+  return status;
+}
+
+absl::Status NcclLink::Carry(Communicator& communicator, Stream& stream, const Job& job) {
+  using Transfer = Communicator::Transfer;
+  const bool sends = end_ == End::kSender;
+  std::vector<Transfer> transfers;
+  transfers.reserve(job.stretches.size());
+  for (const auto& [offset, bytes] : job.stretches) {
+    transfers.push_back({sends ? Transfer::kSend : Transfer::kReceive, sends ? kReceiverRank : kSenderRank,
+                         job.cargo->data() + offset, bytes});
+  }
+  RETURN_IF_ERROR(communicator.Post(transfers));
+  // The stream is idle also before the kernels are on it. After an error they may end without their bytes.
+  RETURN_IF_ERROR(Poll([&] {
+    const absl::StatusOr<bool> ready = communicator.Ready();
+    return ready.value_or(false) ? stream.Idle() : ready;
+  }));
+  return communicator.Ready().status();
+}
+
+absl::Status NcclLink::Poll(const std::function<absl::StatusOr<bool>()>& done) {
+  return PollUntil(Time::max(),
+                   [&]() -> absl::StatusOr<bool> {
+                     RETURN_IF_ERROR(broken_.status());
+                     return done();
+                   })
+      .status();
+}
+
+}  // namespace weightsync

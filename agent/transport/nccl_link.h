@@ -1,0 +1,85 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/device/nccl.h"
+#include "agent/transport/cargo.h"
+#include "common/interrupt.h"
+
+namespace weightsync {
+
+// How long a sender gives one exchange, under a sync's timeout. Joining and receiving get twice that, which
+// still leaves most of the timeout for the host transport.
+inline Duration NcclPatience(Duration timeout) {
+  return std::min<Duration>(timeout / 6, std::chrono::seconds(30));
+}
+
+// NCCL takes two ranks on one GPU only if they differ in this.
+std::string NcclHost();
+
+// One end of a communicator of two ranks, which carries bytes one way. All its NCCL calls are made on a
+// thread of its own, so that one that hangs holds up nobody. It lasts until it is broken. Thread-safe.
+class NcclLink {
+ public:
+  enum class End { kSender, kReceiver };
+
+  static absl::StatusOr<std::shared_ptr<NcclLink>> Open(const std::shared_ptr<Gpu>& gpu, End end);
+
+  Gpu& gpu() const { return *gpu_; }
+
+  // The sender's id, which the receiver is to be given.
+  absl::StatusOr<std::string> AwaitId(Duration patience, const Wait& wait);
+  // What the two ends have agreed on. The receiver joins once it has this.
+  void SetPairing(const pb::Pairing& pairing);
+  std::optional<pb::Pairing> pairing() const;
+  absl::Status AwaitJoined(Duration patience, const Wait& wait);
+
+  // Kernels of several communicators can block one another, so each exchange needs its GPU's turn.
+  absl::StatusOr<std::shared_ptr<const void>> AwaitTurn(const Wait& wait) const;
+  // Sends or receives the stretches as one group. The two ends must stay in step, so any failure breaks the
+  // link.
+  absl::Status Exchange(const Cargo& cargo, std::vector<Stretch> stretches, Duration patience,
+                        const Wait& wait);
+
+  // Aborts the communicator. The first cause sticks. One of kCancelled says that NCCL is not to blame.
+  void Break(const absl::Status& cause);
+  Interrupt& broken() { return broken_; }
+  // The longest wait that ended in a failure.
+  Duration wasted() const;
+
+ private:
+  struct Job {
+    Cargo cargo;
+    std::vector<Stretch> stretches;
+  };
+
+  NcclLink(std::shared_ptr<Gpu> gpu, End end) : gpu_(std::move(gpu)), end_(end) {}
+
+  // Running out of `patience` breaks the link, and the end of `wait` does not.
+  absl::Status AwaitState(const char* what, Duration patience, const Wait& wait,
+                          const std::function<bool()>& reached);
+
+  // On the link's thread.
+  void Run();
+  absl::Status Serve(Stream& stream, Job& job);
+  absl::StatusOr<std::string> AgreeOnId(Stream& stream);
+  absl::Status Carry(Communicator& communicator, Stream& stream, const Job& job);
+  absl::Status Poll(const std::function<absl::StatusOr<bool>()>& done);
+
+  const std::shared_ptr<Gpu> gpu_;
+  const End end_;
+  Interrupt broken_;
+  mutable absl::Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  std::string id_ ABSL_GUARDED_BY(mutex_);
+  std::optional<pb::Pairing> pairing_ ABSL_GUARDED_BY(mutex_);
+  Duration wasted_ ABSL_GUARDED_BY(mutex_) = {};
+  bool joined_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<Job> job_ ABSL_GUARDED_BY(mutex_);  // Until it is done.
+};
+
+}  // namespace weightsync

@@ -1,0 +1,50 @@
+"""`weightsync doctor`: which paths this machine allows, and why not the faster ones."""
+
+import json
+import subprocess
+
+import torch
+
+from weightsync import errors
+from weightsync.cluster import Agent, agent_binary, agent_environment, configure
+from weightsync.publisher import Publisher
+from weightsync.subscriber import Subscriber
+from weightsync.version import __version__
+
+
+def doctor(as_json: bool) -> None:
+    command = [agent_binary(), "doctor", *(["--json"] if as_json else [])]
+    agent = subprocess.run(command, capture_output=True, text=True, env=agent_environment(), check=False)
+    if not agent.stdout:
+        raise errors.Unavailable(f"{command[0]} ended with code {agent.returncode}: {agent.stderr.strip()}")
+    updates = {f"cuda:{ordinal}": _try_update(ordinal) for ordinal in range(torch.cuda.device_count())}
+    if as_json:
+        client = {"release": __version__, "torch": torch.__version__, "updates": updates}
+        print(json.dumps({"client": client, "agent": json.loads(agent.stdout)}, indent=2))
+    else:
+        print(f"{'Client':13}{__version__}, with torch {torch.__version__}")
+        print(agent.stdout, end="")
+        for device, result in updates.items():
+            print(f"{device:13}an update through a device window: {result}")
+    if agent.returncode != 0 or any(result != "ok" for result in updates.values()):
+        raise errors.Unavailable("some checks failed.")
+
+
+def _try_update(ordinal: int) -> str:
+    """The agent's own checks cannot show that another process can use its windows."""
+    try:
+        trainer = {"weight": torch.randn(1024, 1024, device=torch.device("cuda", ordinal))}
+        engine = {"weight": torch.zeros_like(trainer["weight"])}
+        with Agent() as agent:
+            configure([agent], {"doctor": None})
+            with (
+                Publisher(trainer, sync="doctor", socket=agent.socket) as publisher,
+                Subscriber(engine, sync="doctor", socket=agent.socket) as subscriber,
+            ):
+                publisher.publish()
+                report = subscriber.update()
+        if not torch.equal(trainer["weight"], engine["weight"]):
+            return "the engine's weights differ from the trainer's."
+    except (errors.Error, RuntimeError, AssertionError) as error:
+        return str(error)
+    return "ok" if report.window == "device" else report.reason

@@ -1,0 +1,136 @@
+"""Ranks and agents on GPUs: real ones, or the test doubles of tests/doubles."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness import metric, same
+from weightsync import Publisher, Subscriber, devices
+from weightsync.cluster import Agent, configure
+
+DOUBLES = Path(__file__).parents[2] / "build" / "doubles"
+
+
+class Rig:
+    @contextlib.contextmanager
+    def cluster(self, nodes=1, flags=(), timeout="30s", transfer=None, **spec):
+        with contextlib.ExitStack() as stack:
+            agents = [
+                stack.enter_context(Agent(launcher=["env", *self.settings(node)], flags=flags))
+                for node in range(nodes)
+            ]
+            configure(agents, {"default": {"transfer": {"timeout": timeout, **(transfer or {})}, **spec}})
+            yield agents
+
+    @contextlib.contextmanager
+    def job(self, trainer, engine, nodes=1, **settings):
+        """A trainer on the first node and GPU, and an engine on the last node and that node's GPU."""
+        trainer, engine = self.put(trainer), self.put(engine, nodes - 1)
+        with (
+            self.cluster(nodes, **settings) as agents,
+            Publisher(trainer, socket=agents[0].socket) as publisher,
+            Subscriber(engine, socket=agents[-1].socket) as subscriber,
+        ):
+            yield SimpleNamespace(
+                agents=agents, trainer=trainer, engine=engine, publisher=publisher, subscriber=subscriber
+            )
+
+
+class RealGpus(Rig):
+    def put(self, state, gpu=0):
+        return {name: tensor.cuda(gpu % torch.cuda.device_count()) for name, tensor in state.items()}
+
+    def settings(self, node):
+        # With a host name each, NCCL lets the agents share one GPU, and joins them by sockets.
+        return [f"NCCL_HOSTID=node-{node}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
+
+
+@functools.cache
+def _folder():
+    """The double reads its settings once in each process."""
+    return tempfile.TemporaryDirectory()
+
+
+class GpuDoubles(Rig):
+    """CPU tensors stand in for CUDA tensors, and a device window reaches torch as the double's host memory.
+
+    The client's calls into the driver are its own. Nothing here says that torch takes such a window.
+    """
+
+    def __init__(self, monkeypatch, everything=False):
+        self._folder = Path(_folder().name)
+        self._placed = {}
+        self._default = 0 if everything else None
+        for file in self._folder.glob("faults-*"):
+            file.unlink()
+        monkeypatch.setenv("WEIGHTSYNC_CUDA_LIBRARY", str(DOUBLES / "libcuda_double.so"))
+        monkeypatch.setenv("WEIGHTSYNC_NCCL_LIBRARY", str(DOUBLES / "libnccl_double.so"))
+        monkeypatch.setenv("CUDA_DOUBLE_DEVICES", "0,1,2,3")
+        monkeypatch.setenv("CUDA_DOUBLE_STATS", str(self._folder))
+        monkeypatch.setenv("CUDA_DOUBLE_FAULTS", str(self._folder / "faults-client"))
+        monkeypatch.setattr(devices, "gpu_of", self._gpu_of)
+        monkeypatch.setattr(devices, "as_tensor", self._as_tensor)
+        self._double = ctypes.CDLL(os.environ["WEIGHTSYNC_CUDA_LIBRARY"])
+        self._double.cuda_double_host_address.restype = ctypes.c_void_p
+        self._double.cuda_double_count.restype = ctypes.c_int64
+
+    def put(self, state, gpu=0):
+        """With None, they are back on the CPU."""
+        self._placed.update({t.untyped_storage().data_ptr(): (gpu, t) for t in state.values()})
+        return state
+
+    def settings(self, node):
+        # The agents number the devices in another order than the ranks.
+        faults = self._folder / f"faults-{node}"
+        return [f"NCCL_HOSTID=node-{node}", "CUDA_DOUBLE_DEVICES=2,1,0", f"CUDA_DOUBLE_FAULTS={faults}"]
+
+    def fail(self, where, *faults):
+        """Replaces the faults of a node, by its number, or of the "client"."""
+        draft = self._folder / "draft"
+        draft.write_text("".join(f"{fault}\n" for fault in faults))
+        draft.replace(self._folder / f"faults-{where}")
+
+    def count(self, counter, agent=None):
+        """With no agent, this process's."""
+        if agent is None:
+            return self._double.cuda_double_count(counter.encode())
+        path = self._folder / str(agent.pid)
+        return int(dict(map(str.split, path.read_text().splitlines()))[counter]) if path.exists() else 0
+
+    def _gpu_of(self, tensors):
+        places = (self._placed.get(t.untyped_storage().data_ptr(), [self._default])[0] for t in tensors)
+        return next(places, None)
+
+    def _as_tensor(self, memory, ordinal):
+        address = self._double.cuda_double_host_address(ctypes.c_uint64(memory.address))
+        buffer = (ctypes.c_char * memory.size).from_address(address)
+        buffer.memory = memory
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def real_gpus():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return RealGpus()
+
+
+def on_cpu(state):
+    return {name: tensor.cpu() for name, tensor in state.items()}
+
+
+def in_step(job):
+    return same(on_cpu(job.engine), on_cpu(job.trainer))
+
+
+def carried(agent, transport):
+    """The bytes that the agent has received."""
+    total = metric(agent, "transfer_bytes_total", direction="received")
+    host = metric(agent, "transfer_bytes_total", direction="received", transport="host")
+    return host if transport == "Host" else total - host

@@ -1,0 +1,189 @@
+"""The transports' conformance suite, and what a fault in NCCL costs."""
+
+import functools
+import time
+
+import pytest
+import torch
+
+import weightsync
+from gpu_rigs import carried, in_step, on_cpu
+from harness import background, eventually, metric, nudge, part, same, size, together, weights
+from weightsync import Publisher, Subscriber
+
+pytestmark = pytest.mark.sanitized
+
+TRANSPORTS = pytest.mark.parametrize("transport", ["Host", "NCCL"])
+SMALL_BUFFERS = ["--device-memory-limit", "64Mi"]
+STREAMED = {"hostMemory": {"limit": "16Mi"}, "rollouts": [{"keepBase": "Never"}], "flags": SMALL_BUFFERS}
+
+
+def only(agent, transport):
+    """What the agent has received, none of which came another way."""
+    assert carried(agent, "Host" if transport == "NCCL" else "NCCL") == 0
+    return carried(agent, transport)
+
+
+def stream(job, version):
+    nudge(job.trainer, version)
+    published = background(job.publisher.publish)
+    report = job.subscriber.update(version)
+    published.result()
+    assert in_step(job)
+    return report
+
+
+@TRANSPORTS
+def test_whole_pieces_then_deltas_then_a_late_joiner_after_the_trainer_has_left(gpus, transport):
+    with gpus.job(weights(1), weights(0), nodes=2, transfer={"transport": transport}) as job:
+        assert [stream(job, version).mode for version in (1, 2, 3)] == ["full", "delta", "delta"]
+        assert size(job.engine) < only(job.agents[1], transport) < 1.2 * size(job.engine)
+        job.publisher.close()
+        late = gpus.put(weights(0), 1)
+        with Subscriber(late, socket=job.agents[1].socket, replica="late") as subscriber:
+            assert subscriber.update().version == 3
+        assert same(on_cpu(late), on_cpu(job.trainer))
+        assert only(job.agents[1], transport) == metric(
+            job.agents[0], "transfer_bytes_total", direction="sent"
+        )
+
+
+@TRANSPORTS
+def test_a_stream_of_many_buffers_with_odd_sizes(gpus, transport):
+    def model(seed):
+        odd = {f"odd.{n}": torch.full((n,), seed + n % 100, dtype=torch.uint8) for n in range(1, 600, 2)}
+        return weights(seed, 6001, 2047) | odd
+
+    with gpus.job(
+        model(1), model(0), nodes=2, transfer={"mode": "Full", "transport": transport}, **STREAMED
+    ) as job:
+        assert stream(job, 1).repaired == 0
+        assert size(job.engine) <= only(job.agents[1], transport) < 1.01 * size(job.engine)
+
+
+@TRANSPORTS
+def test_two_trainer_gpus_reshard_to_two_engine_gpus_at_once(gpus, transport):
+    master = weights(1, rows=6000)
+    engines = [gpus.put(weights(0, rows=6000), 2 - rank) for rank in range(2)]
+    with gpus.cluster(2, transfer={"mode": "Full", "transport": transport}, **STREAMED) as agents:
+        trainers = [gpus.put(weights(1, rows=6000), rank) for rank in range(2)]
+        calls = []
+        for rank in range(2):
+            place = {"rank": rank, "world_size": 2}
+            publisher = Publisher(part(trainers[rank], rank, 2), socket=agents[0].socket, **place)
+            subscriber = Subscriber(
+                part(engines[rank], rank, 2, axis=1), socket=agents[1].socket, replica="r", **place
+            )
+            calls += [publisher.publish, functools.partial(subscriber.update, 1)]
+        assert [getattr(report, "version", report) for report in together(*calls)] == [1] * 4
+        halves = [engines[0]["big"][:, :1024].cpu(), engines[1]["big"][:, 1024:].cpu()]
+        assert torch.equal(torch.cat(halves, dim=1), master["big"])
+        assert only(agents[1], transport) >= size(master)
+
+
+@TRANSPORTS
+def test_a_new_engine_gets_a_new_link(gpus, transport):
+    with gpus.job(weights(1), weights(0), nodes=2, transfer={"transport": transport}) as job:
+        stream(job, 1)
+        job.subscriber.close()
+        if transport == "NCCL":
+            eventually(lambda: metric(job.agents[0], "nccl_links") == 0)
+        job.engine = gpus.put(weights(0), 1)
+        job.subscriber = Subscriber(job.engine, socket=job.agents[1].socket)
+        assert stream(job, 2).version == 2
+        assert only(job.agents[1], transport) > 2 * size(job.engine)
+
+
+def test_auto_streams_from_gpu_to_gpu(doubles):
+    with doubles.job(
+        weights(1, 6000), weights(0, 6000), nodes=2, transfer={"mode": "Full"}, **STREAMED
+    ) as job:
+        assert "NCCL" not in stream(job, 1).reason
+        assert only(job.agents[1], "NCCL") == size(job.engine)
+        assert doubles.count("nccl_received_bytes", job.agents[1]) >= size(job.engine)
+        for agent in job.agents:
+            assert doubles.count("host_to_device_bytes", agent) < size(job.engine) / 200
+            assert doubles.count("device_to_host_bytes", agent) < size(job.engine) / 200
+
+
+def test_links_spread_over_the_trainers_gpus(doubles):
+    with doubles.cluster(2, transfer={"transport": "NCCL"}) as agents:
+        publishers = [
+            Publisher(
+                part(doubles.put(weights(1), rank), rank, 2), rank=rank, world_size=2, socket=agents[0].socket
+            )
+            for rank in range(2)
+        ]
+        subscribers = [
+            Subscriber(doubles.put(weights(0), n), socket=agents[1].socket, replica=f"r{n}") for n in range(2)
+        ]
+        together(*(publisher.publish for publisher in publishers))
+        assert [subscriber.update().version for subscriber in subscribers] == [1, 1]
+        for gpu in ("01", "02"):
+            assert metric(agents[0], "nccl_links", gpu=f"GPU-00000000-0000-0000-0000-0000000000{gpu}") == 1
+
+
+@pytest.mark.parametrize(
+    ("node", "faults", "warm"),
+    [
+        (0, ["nccl-transfer stall", "ncclCommAbort hang"], True),
+        (1, ["nccl-transfer stall"], True),
+        (0, ["nccl-init stall"], False),
+        (0, ["nccl-transfer fail"], True),
+    ],
+)
+def test_a_peer_that_hangs_in_nccl_costs_one_timeout_and_the_host_path_completes_the_update(
+    doubles, node, faults, warm
+):
+    patience = 2  # A sixth of the timeout for a sender, and twice that for a receiver.
+    settings = {"nodes": 2, "timeout": "6s", "transfer": {"mode": "Full"}, **STREAMED}
+    with doubles.job(weights(1, 5000), weights(0, 5000), **settings) as job:
+        if warm:
+            stream(job, 1)
+            assert only(job.agents[1], "NCCL") > 0
+        doubles.fail(node, *faults)
+        start = time.monotonic()
+        first = stream(job, 1 + warm)
+        assert time.monotonic() - start < 2 * patience + 1
+        assert first.verified == "memory"
+        assert "host transport was used in place of NCCL" in first.reason
+        links = doubles.count("communicators", job.agents[1])
+        assert first.reason.partition("in place of")[2] in stream(job, 2 + warm).reason
+        assert doubles.count("communicators", job.agents[1]) <= links
+        assert carried(job.agents[1], "Host") > 2 * size(job.engine) - 4096
+        assert metric(job.agents[1], "fallbacks_total", reason="host_transport") == 2
+        doubles.fail(node)
+
+
+def test_under_nccl_a_hang_is_an_error_and_the_next_update_has_a_new_link(doubles):
+    with doubles.job(weights(1), weights(0), nodes=2, timeout="6s", transfer={"transport": "NCCL"}) as job:
+        job.publisher.publish()
+        doubles.fail(0, "nccl-transfer stall")
+        with pytest.raises(weightsync.Unavailable, match="transport is NCCL, and that failed"):
+            job.subscriber.update()
+        doubles.fail(0)
+        job.subscriber.update()
+        assert in_step(job)
+        assert only(job.agents[1], "NCCL") > 0
+
+
+def test_bytes_that_nccl_damages_are_repaired_over_the_host(doubles):
+    with doubles.job(
+        weights(1, 5000), weights(0, 5000), nodes=2, transfer={"mode": "Full"}, **STREAMED
+    ) as job:
+        stream(job, 1)
+        doubles.fail(1, "nccl-transfer corrupt")
+        assert stream(job, 2).repaired > 0
+        assert carried(job.agents[1], "Host") > 0
+
+
+def test_under_nccl_bytes_that_stay_damaged_are_never_taken_for_the_version(doubles):
+    transfer = {"mode": "Full", "transport": "NCCL"}
+    with doubles.job(weights(1, 5000), weights(0, 5000), nodes=2, transfer=transfer, **STREAMED) as job:
+        stream(job, 1)
+        doubles.fail(0, "nccl-transfer corrupt")
+        nudge(job.trainer, 2)
+        background(job.publisher.publish)
+        with pytest.raises(weightsync.CheckError):
+            job.subscriber.update(2)
+        assert metric(job.agents[1], "replica_ready") == 0
