@@ -15,6 +15,13 @@ add_subdirectory(agent/kernels)
 
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
+set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
+  agent/window/conformance_test.cc agent/window/device_window_test.cc)
+if(WEIGHTSYNC_CUDA)
+  list(APPEND device_tests doubles/cuda_double_test.cc doubles/nccl_double_test.cc)
+endif()
+weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window test_gpu)
+target_include_directories(device_test SYSTEM PRIVATE ${cuda_includes})
 weightsync_test(sync_test
   SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc
     agent/memory/cgroup_test.cc agent/memory/ledger_test.cc

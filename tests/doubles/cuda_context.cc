@@ -103,6 +103,10 @@ CUresult Call(std::string_view name, const std::function<void()>& body) {
   if (fault.starts_with("fail:")) return static_cast<CUresult>(std::strtol(&fault[5], nullptr, 10));
   if (fault == "crash") std::raise(SIGKILL);
   if (fault == "hang") Linger(name, fault);
+  return CallWithoutFault(name, body);
+}
+
+CUresult CallWithoutFault(std::string_view name, const std::function<void()>& body) {
   try {
     const std::lock_guard lock(DriverMutex());
     Require(initialized || name == "cuInit" || name == "cuDriverGetVersion", CUDA_ERROR_NOT_INITIALIZED,

@@ -140,15 +140,17 @@ CUresult cuStreamDestroy(CUstream hStream) {
   });
 }
 
+// An error means that nothing more will run, so an injected one also waits until the stream is idle.
 CUresult cuStreamQuery(CUstream hStream) {
   bool idle = false;
-  const CUresult result = Call(__func__, [&] {
+  const CUresult result = CallWithoutFault(__func__, [&] {
     const std::shared_ptr<Queue> queue = QueueOf(hStream);
     queue->Urge(queue->queued);
     idle = queue->done == queue->queued;
     if (idle && queue->context->error != CUDA_SUCCESS) throw Refusal{queue->context->error};
   });
-  return result == CUDA_SUCCESS && !idle ? CUDA_ERROR_NOT_READY : result;
+  if (result != CUDA_SUCCESS) return result;
+  return idle ? Call(__func__, [] {}) : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuCtxSynchronize() {

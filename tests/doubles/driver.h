@@ -55,6 +55,7 @@ struct Context {
 
 // Runs the body of the driver's function `name` under DriverMutex, after any fault that is set for it.
 CUresult Call(std::string_view name, const std::function<void()>& body);
+CUresult CallWithoutFault(std::string_view name, const std::function<void()>& body);
 
 Context& ContextOf(CUdevice ordinal);
 Context& ContextOf(CUcontext handle);

@@ -2,8 +2,8 @@ add_library(kernel_test_support STATIC reference.cc test_tensor.cc)
 target_link_libraries(kernel_test_support PUBLIC agent_kernels)
 
 weightsync_test(kernels_test
-  SOURCES conformance_test.cc fingerprint_test.cc
-  LIBRARIES kernel_test_support)
+  SOURCES conformance_test.cc device_kernels_test.cc fingerprint_test.cc placed_kernels.cc
+  LIBRARIES kernel_test_support test_gpu)
 weightsync_test(frame_test
   SOURCES frame_test.cc malformed_frame_test.cc
   LIBRARIES kernel_test_support agent_delta PkgConfig::xxhash)

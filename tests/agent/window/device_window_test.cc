@@ -1,0 +1,56 @@
+#include "agent/window/step.h"
+#include "tests/agent/device/support.h"
+
+namespace weightsync {
+namespace {
+
+using testing::HasSubstr;
+
+TEST(DeviceWindow, HasSmallerSlotsOnAGpuThatIsNearlyFullAndFailsOnOneThatIsFull) {
+  SKIP_WITHOUT_GPUS(1);
+  const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 256 * kMiB});
+  Device& device = gpu->device();
+  EXPECT_EQ(CreateDeviceWindow(gpu, 2).value()->slot_bytes(), gpu->unit_bytes());
+
+  const int64_t room = device.limit() - device.Held(DeviceTag::kScratch);
+  const std::shared_ptr<DeviceMemory> others = device.Allocate(DeviceTag::kCargo, room - 6 * kMiB).value();
+  const std::unique_ptr<Window> window = CreateDeviceWindow(gpu, 2).value();
+  EXPECT_EQ(window->slot_bytes(), 2 * kMiB);
+  EXPECT_THAT(ErrorOf(CreateDeviceWindow(gpu, 2)), HasSubstr("--device-memory-limit"));
+}
+
+TEST(DeviceWindow, IsNotMadeOnAGpuThatFailedItsWindowTest) {
+  SKIP_WITHOUT_GPUS(1);
+  const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {}, {.windows = absl::UnavailableError("unfit")});
+  EXPECT_EQ(ErrorOf(CreateDeviceWindow(gpu, 2)), "unfit");
+}
+
+TEST(DeviceWindow, ADeniedExportOrImportGivesItsCauseAndSparesTheDevice) {
+  SKIP_WITHOUT_DOUBLES();
+  const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 64 * kMiB});
+  SetFaults("cuMemExportToShareableHandle fail:800");
+  EXPECT_THAT(ErrorOf(CreateDeviceWindow(gpu, 2)), HasSubstr("CUDA_ERROR_NOT_PERMITTED"));
+  EXPECT_EQ(gpu->device().Held(DeviceTag::kWindow), 0);
+
+  SetFaults("cuMemImportFromShareableHandle fail:800");
+  const std::unique_ptr<Window> window = CreateDeviceWindow(gpu, 2).value();
+  EXPECT_THAT(ErrorOf(gpu->device().Import(window->descriptor(), window->bytes())),
+              HasSubstr("cuMemImportFromShareableHandle failed with CUDA_ERROR_NOT_PERMITTED"));
+  EXPECT_EQ(gpu->device().status(), absl::OkStatus());
+}
+
+TEST(DeviceWindow, ListsStepsThatContinueOneAnotherAsOneCopy) {
+  const auto rows = [](uint32_t shard, int64_t first) {
+    return Step::Read({shard, {{first, 0}, {4, 32}}, {.name = "bfloat16", .width = 2}}, std::nullopt,
+                      nullptr);
+  };
+  const Step steps[] = {rows(0, 0), rows(0, 4), rows(0, 12), rows(1, 16)};
+  const std::vector<ListedCopy> copies = ListCopies(steps, true);
+  ASSERT_EQ(copies.size(), 3);
+  EXPECT_EQ(ToString(copies[0].region.box), "[0:8, 0:32]");
+  EXPECT_EQ(copies[1].offset, 2 * steps[0].bytes());
+  EXPECT_EQ(ListCopies(steps, false).size(), 4);
+}
+
+}  // namespace
+}  // namespace weightsync
