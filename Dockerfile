@@ -4,6 +4,8 @@ FROM debian:12-slim AS source
 WORKDIR /src
 COPY scripts/install-system-packages scripts/
 RUN scripts/install-system-packages build
+COPY scripts/install-cuda scripts/
+RUN scripts/install-cuda --with-nccl
 COPY CMakeLists.txt pyproject.toml README.md LICENSE ./
 COPY cmake cmake
 COPY common common
@@ -12,7 +14,7 @@ COPY operator operator
 COPY client client
 
 FROM source AS servers
-RUN cmake -S . -B build -G Ninja -DBUILD_TESTING=OFF
+RUN cmake -S . -B build -G Ninja -DBUILD_TESTING=OFF -DWEIGHTSYNC_CUDA=ON
 RUN cmake --build build --target weightsync-agent weightsync-operator
 
 FROM source AS client
@@ -32,6 +34,10 @@ USER 65532
 
 FROM runtime
 COPY --from=servers /src/build/bin/weightsync-agent /src/build/bin/weightsync-operator /usr/local/bin/
+# The container runtime adds the driver, but not NCCL.
+COPY --from=source /src/.cuda/lib/libnccl.so.2 /usr/local/lib/
+COPY --from=source /src/.cuda/share/doc/nccl /usr/share/doc/nccl
+RUN ldconfig
 COPY LICENSE /usr/share/doc/weightsync/
 USER 65532
 CMD ["weightsync-agent", "--help"]
