@@ -10,7 +10,7 @@ from pathlib import Path
 import weightsync
 from bench import markdown, results
 from bench.measure import measure
-from bench.rows import ROWS
+from bench.rows import HOST_ROWS, ROWS
 from bench.workload import Llama
 from weightsync.cli import positive
 from weightsync.demo.cleanup import exit_on_signals
@@ -18,7 +18,12 @@ from weightsync.demo.cleanup import exit_on_signals
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--rows", type=_rows, default=list(ROWS), help="such as S1,S5 (default: all)")
+    parser.add_argument(
+        "--rows",
+        type=_rows,
+        default=HOST_ROWS,
+        help="such as S1,S5 (default: all but G1 and G2, which need a GPU)",
+    )
     parser.add_argument("--mib", type=positive, default=results.MIB, help="model size (default: %(default)s)")
     parser.add_argument(
         "--repeats", type=positive, default=results.REPEATS, help="warm repetitions (default: %(default)s)"

@@ -13,8 +13,11 @@ def render(results: dict[str, Any]) -> str:
         *results["notes"],
         _times(results),
         _hooks(results),
+        _kernels(results),
         _stages(results),
-        _setting(results),
+        _workload(results),
+        _gpu_workload(results),
+        _hardware(results),
     ]
     return "\n\n".join(section for section in sections if section)
 
@@ -88,6 +91,31 @@ def _hooks(results: dict[str, Any]) -> str:
     )
 
 
+def _kernels(results: dict[str, Any]) -> str:
+    if (kernels := results["gpu_kernels"]) is None:
+        return ""
+    table = _table(
+        ["GPU pass", "Counted MiB", "Median, ms", "GB/s"],
+        (
+            [
+                name.replace("_", " "),
+                f"{each['bytes'] / 2**20:.0f}",
+                f"{median(each['seconds']) * 1e3:.3f}",
+                f"{each['bytes'] / median(each['seconds']) / 1e9:.1f}",
+            ]
+            for name, each in kernels["passes"].items()
+        ),
+    )
+    return (
+        f"{table}\n\nThe copy counts what it reads and writes. "
+        "A fingerprint counts one read of the weights and a diff two, and nothing that they write. "
+        f"{kernels['changed_share']:.2%} of the elements differ. "
+        "A whole pass is one launch of each kernel on one bf16 matrix. Blocks go through the agent's calls "
+        f"on one thread, waits included: fingerprints {kernels['batch_blocks']} to a call, and diffs singly, "
+        "with the base coming over the bus. Each result was checked against the CPU's."
+    )
+
+
 def _stages(results: dict[str, Any]) -> str:
     def lines() -> Iterator[list[str]]:
         for name, series in results["series"].items():
@@ -100,11 +128,13 @@ def _stages(results: dict[str, Any]) -> str:
 
     table = _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
     note = "Unless the engine is busy, it enters `update` before `publish` begins, so `wait` includes that."
-    return f"{table}\n\n{note}"
+    return f"{table}\n\n{note}" if table else ""
 
 
-def _setting(results: dict[str, Any]) -> str:
+def _workload(results: dict[str, Any]) -> str:
     workload = results["workload"]
+    if not workload["changed_shares"]:
+        return ""
     return (
         f"Workload: {workload['bytes'] / 2**20:.0f} MiB of bf16 in {workload['tensors']} tensors, "
         "from two FSDP2 ranks to two tensor-parallel ranks. "
@@ -112,9 +142,29 @@ def _setting(results: dict[str, Any]) -> str:
         f"(AdamW at {workload['learning_rate']:g}, recorded on {workload['recorded_elements']:,} "
         "parameters and tiled). "
         "A cold sync fills an empty engine, except that Sparse starts from equal weights. "
-        "The engine's bits were checked after every update, outside the timing.\n\n"
+        "The engine's bits were checked after every update, outside the timing."
+    )
+
+
+def _gpu_workload(results: dict[str, Any]) -> str:
+    workload = results["workload"]
+    if Need.DEVICE_FULL.value not in results["series"]:
+        return ""
+    return (
+        f"G2's workload: {workload['bytes'] / 2**20:.0f} MiB of bf16 in {workload['tensors']} tensors, "
+        "from one process with fp32 weights to another on the same GPU, each with one torch thread. "
+        "WeightSync verifies each update within its time, and CUDA IPC verifies nothing. "
+        "The engine's bits were checked after every update, outside the timing."
+    )
+
+
+def _hardware(results: dict[str, Any]) -> str:
+    hardware = results["hardware"]
+    gpu = f" GPU: {hardware['gpu']}." if hardware["gpu"] else ""
+    return (
         "Hardware: {cpus} CPUs of {cpu} ({simd}), {memory_gib} GiB, Linux {kernel}, torch {torch}, "
-        "torch threads per rank: {threads_per_rank}.".format(**results["hardware"])
+        "torch threads per rank: {threads_per_rank}.".format(**hardware)
+        + gpu
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
-from bench import hooks, limits, network, recording, rig, scenarios
+from bench import gpu_kernels, gpu_rig, hooks, limits, network, recording, rig, scenarios
 from bench.workload import Llama
 
 
@@ -23,6 +23,10 @@ class Need(Enum):
     REAL_STEPS = "WeightSync Delta, loopback, small model"
     MARKED = "WeightSync Delta with AdamW, loopback, small model"
     HOOKS = "AdamW step"
+    GPU_KERNELS = "The kernels on a GPU"
+    IPC = "CUDA IPC, buckets kept mapped"
+    FRESH_IPC = "CUDA IPC, buckets shared anew"
+    DEVICE_FULL = "WeightSync Full, device windows"
 
 
 _Scenarios = dict[Need, Callable[[rig.Rig], scenarios.Series]]
@@ -38,12 +42,19 @@ _LOOPBACK: _Scenarios = {
     Need.FULL_LOOPBACK: scenarios.fulls,
     Need.COLOCATED: partial(scenarios.fulls, colocated=True),
 }
+_ONE_GPU: dict[Need, Callable[[gpu_rig.GpuRig, int], scenarios.Series]] = {
+    Need.IPC: partial(gpu_rig.GpuRig.buckets, kept=True),
+    Need.FRESH_IPC: partial(gpu_rig.GpuRig.buckets, kept=False),
+    Need.DEVICE_FULL: gpu_rig.GpuRig.fulls,
+}
+GPU_NEEDS = {Need.GPU_KERNELS, *_ONE_GPU}
 
 
 @dataclass
 class Measurements:
     model: Llama
-    changed_shares: list[float]
+    repeats: int
+    changed_shares: list[float] = field(default_factory=list)
     """Of the model's elements, at each warm step."""
     copy_seconds: list[float] = field(default_factory=list)
     iperf_bytes_per_second: list[float] = field(default_factory=list)
@@ -52,12 +63,37 @@ class Measurements:
     step_seconds: dict[str, list[float]] = field(default_factory=dict)
     step_elements: int = 0
     series: dict[Need, scenarios.Series] = field(default_factory=dict)
+    gpu: str = ""
+    kernels: gpu_kernels.Kernels | None = None
 
     def seconds(self, need: Need) -> list[float]:
         return [update.seconds for update in self.series[need].warm]
 
 
 def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[str], None]) -> Measurements:
+    result = Measurements(model, repeats)
+    _measure_gpu(needs, result, say)
+    if set(needs) - GPU_NEEDS:
+        _measure_host(needs, result, say)
+    return result
+
+
+def _measure_gpu(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
+    if Need.GPU_KERNELS in needs:
+        say(Need.GPU_KERNELS.value)
+        result.kernels = gpu_kernels.measure(round(result.model.bytes / 2**20), result.repeats)
+        result.gpu = result.kernels.gpu
+    if wanted := [need for need in _ONE_GPU if need in needs]:
+        result.gpu = gpu_rig.require_gpu()
+        say("Starting a trainer and an engine on one GPU")
+        with gpu_rig.start(result.model) as started:
+            for need in wanted:
+                say(need.value)
+                result.series[need] = _ONE_GPU[need](started, result.repeats)
+
+
+def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
+    model, repeats = result.model, result.repeats
     shaped = any(need in _SHAPED or need is Need.IPERF for need in needs)
     if shaped:
         network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
@@ -66,10 +102,7 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
     recorded = recording.record(scenarios.EXTRA_STATES + repeats)
     states = recorded.weights
     steps = range(scenarios.EXTRA_STATES, len(states))
-    result = Measurements(
-        model, [recording.changed(states, s, model.elements) / model.elements for s in steps]
-    )
-
+    result.changed_shares = [recording.changed(states, s, model.elements) / model.elements for s in steps]
     result.recorded_changes = [recording.changed(states, s, recording.SMALL.elements) for s in steps]
 
     def run(table: _Scenarios, link: network.Link, size: Llama) -> None:
@@ -99,4 +132,3 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)
         result.step_seconds, result.step_elements = hooks.step_seconds(stepped, repeats), stepped.elements
-    return result

@@ -15,12 +15,22 @@ ADAMW = {"mode": "Delta", "detector": "AdamW"}
 
 
 @contextmanager
-def agents(link: Link, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[tuple[str, str]]:
-    """Yields the sockets of the trainer's agent and the engine's, which are one if `colocated`."""
+def agents(
+    link: Link,
+    transfer: Mapping[str, str],
+    *,
+    colocated: bool = False,
+    more: Mapping[str, object] | None = None,
+) -> Iterator[tuple[str, str]]:
+    """Yields the sockets of the trainer's agent and the engine's, which are one if `colocated`.
+
+    `more` is added to the spec.
+    """
     spec = {
         "rollouts": [{"name": "default", "minReplicas": 1}],
         "transfer": dict(transfer),
         "checker": {"verifyEvery": 1},
+        **(more or {}),
     }
     with ExitStack() as stack:
         started = []
@@ -34,11 +44,9 @@ def agents(link: Link, transfer: Mapping[str, str], *, colocated: bool = False) 
         yield started[0].socket, started[-1].socket
 
 
-class Sender(End):
-    def __init__(self, side: TrainerSide, socket: str) -> None:
-        self._publisher = weightsync.Publisher(
-            side.module, optimizer=side.optimizer, rank=side.rank, world_size=RANKS, socket=socket
-        )
+class Publishing(End):
+    def __init__(self, publisher: weightsync.Publisher) -> None:
+        self._publisher = publisher
 
     def sync(self) -> weightsync.Report:
         return self._publisher.publish()
@@ -47,17 +55,9 @@ class Sender(End):
         self._publisher.close()
 
 
-class Receiver(End):
-    def __init__(self, side: EngineSide, socket: str) -> None:
-        shards = [
-            weightsync.Shard(
-                tensor.name, side.shards[tensor.name], tensor.engine_offset(side.rank), tensor.shape
-            )
-            for tensor in side.model.tensors
-        ]
-        self._subscriber = weightsync.Subscriber(
-            shards, replica="engine", rank=side.rank, world_size=RANKS, socket=socket
-        )
+class Subscribing(End):
+    def __init__(self, subscriber: weightsync.Subscriber) -> None:
+        self._subscriber = subscriber
         self._version = 0
 
     def sync(self) -> weightsync.Report:
@@ -67,3 +67,25 @@ class Receiver(End):
 
     def close(self) -> None:
         self._subscriber.close()
+
+
+class Sender(Publishing):
+    def __init__(self, side: TrainerSide, socket: str) -> None:
+        super().__init__(
+            weightsync.Publisher(
+                side.module, optimizer=side.optimizer, rank=side.rank, world_size=RANKS, socket=socket
+            )
+        )
+
+
+class Receiver(Subscribing):
+    def __init__(self, side: EngineSide, socket: str) -> None:
+        shards = [
+            weightsync.Shard(
+                tensor.name, side.shards[tensor.name], tensor.engine_offset(side.rank), tensor.shape
+            )
+            for tensor in side.model.tensors
+        ]
+        super().__init__(
+            weightsync.Subscriber(shards, replica="engine", rank=side.rank, world_size=RANKS, socket=socket)
+        )

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
 import weightsync
 from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
@@ -30,20 +29,10 @@ class Call:
         return self.returned - self.entered
 
 
-class Rank:
-    _side: TrainerSide | EngineSide
+class Timed:
+    """A process that takes part in updates."""
+
     _end: End
-
-    def __init__(self, world_rank: int, rendezvous: Path) -> None:
-        store = dist.FileStore(str(rendezvous), 2 * RANKS)
-        dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
-        groups: list[Any] = [
-            dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])
-        ]
-        self._peers, self._bridge = groups[world_rank // RANKS], groups[2]
-
-    def open(self, end: Callable[..., End], *arguments: object) -> None:
-        self._end = end(self._side, *arguments)
 
     def sync(self, start: float) -> Call:
         time.sleep(max(0, start - time.monotonic()))
@@ -56,10 +45,27 @@ class Rank:
         del self._end
 
 
+class Rank(Timed):
+    _side: TrainerSide | EngineSide
+
+    def __init__(self, world_rank: int, rendezvous: Path) -> None:
+        store = dist.FileStore(str(rendezvous), 2 * RANKS)
+        dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
+        groups: list[Any] = [
+            dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])
+        ]
+        self._peers, self._bridge = groups[world_rank // RANKS], groups[2]
+
+    def open(self, end: Callable[..., End], *arguments: object) -> None:
+        self._end = end(self._side, *arguments)
+
+
 class TrainerRank(Rank):
     _side: TrainerSide
 
     def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
+        from torch.distributed.fsdp import fully_shard  # It is slow to import, and only this rank needs it.
+
         super().__init__(TRAINERS[rank], rendezvous)
         mesh = DeviceMesh.from_group(self._peers, "cpu")
         with torch.device("meta"):

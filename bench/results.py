@@ -22,7 +22,7 @@ REPEATS = 5
 
 
 def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[str, Any]:
-    repeats = len(measurements.changed_shares)
+    repeats = measurements.repeats
     notes = []
     if "S4" in rows:
         notes.append("S4 also asks to be ahead of TorchStore, Mooncake and NIXL. Those peers were not run.")
@@ -48,7 +48,8 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
             need.value: {"cold": _update(series.cold), "warm": [_update(update) for update in series.warm]}
             for need, series in measurements.series.items()
         },
-        "hardware": _hardware(),
+        "gpu_kernels": measurements.kernels and asdict(measurements.kernels),
+        "hardware": _hardware() | {"gpu": measurements.gpu},
     }
 
 

@@ -17,7 +17,7 @@ from weightsync.demo.cleanup import scratch_folder
 from weightsync.demo.workers import Worker, Workers
 
 _TIMEOUT_SECONDS = 600
-_NOTICE_SECONDS = 0.1
+NOTICE_SECONDS = 0.1
 """A side's ranks are given one start time, this far ahead, so that they enter together."""
 
 
@@ -77,14 +77,14 @@ class Rig:
         if delay is None:
             for engine in self.engines:
                 engine.post(Rank.sync, time.monotonic())
-            start = time.monotonic() + _NOTICE_SECONDS
+            start = time.monotonic() + NOTICE_SECONDS
             for trainer in self.trainers:
                 trainer.post(Rank.sync, start)
             calls = self.workers.collect(self.trainers + self.engines)
         else:
-            calls = self.workers.call(self.trainers, Rank.sync, time.monotonic() + _NOTICE_SECONDS)
+            calls = self.workers.call(self.trainers, Rank.sync, time.monotonic() + NOTICE_SECONDS)
             calls += self.workers.call(
-                self.engines, Rank.sync, time.monotonic() + _NOTICE_SECONDS + delay(calls)
+                self.engines, Rank.sync, time.monotonic() + NOTICE_SECONDS + delay(calls)
             )
         update = Update(calls[:RANKS], calls[RANKS:], self._bytes_sent() - sent)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from bench.measure import Measurements, Need
+from bench.measure import GPU_NEEDS, Measurements, Need
 from bench.scenarios import wire_bytes
 
 
@@ -80,6 +80,16 @@ def _bytes_per_change(need: Need, m: Measurements) -> Figure:
     return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed for u, changed in steps])
 
 
+def _share_of_copy(measure: str, name: str) -> Row:
+    """A copy counts the bytes that it reads and writes, and a kernel only the weights that it reads."""
+
+    def figure(m: Measurements) -> Figure:
+        assert m.kernels is not None
+        return Figure.ratio(m.kernels.passes[name].rates, m.kernels.passes["copy"].rates)
+
+    return Row(measure, (Need.GPU_KERNELS,), figure, 0.5, 0.8)
+
+
 ROWS = {
     "S1": _speed_up(
         "Delta, publish to verified, shaped link: speed-up over Broadcast", Need.BROADCAST, Need.DELTA, 15, 28
@@ -108,4 +118,21 @@ ROWS = {
         2.6,
     ),
     "S9": Row("Colocated full update, streamed, in copies", (Need.COLOCATED, Need.COPY), _colocated, 5, 3),
+    "G1 fingerprint": _share_of_copy(
+        "Fingerprint kernel: share of device-to-device bandwidth", "fingerprint"
+    ),
+    "G1 diff": _share_of_copy("Diff kernels: the same", "diff"),
+    "G1 fingerprint blocks": _share_of_copy(
+        "Fingerprints of 1 MiB blocks, as the agent batches them", "fingerprint_blocks"
+    ),
+    "G1 diff blocks": _share_of_copy(
+        "Diffs of 1 MiB blocks with the pinned store, as in the agent", "diff_blocks"
+    ),
+    "G2": _speed_up(
+        "Colocated full update, device windows: speed-up over CUDA IPC", Need.IPC, Need.DEVICE_FULL, 1, 1.5
+    ),
+    "G2 fresh": _speed_up(
+        "The same, if each update shares its buckets anew", Need.FRESH_IPC, Need.DEVICE_FULL, 1, 1.5
+    ),
 }
+HOST_ROWS = [name for name, row in ROWS.items() if GPU_NEEDS.isdisjoint(row.needs)]

@@ -51,7 +51,7 @@ def marked_deltas(rig: Rig, run: recording.Run) -> Series:
     with _product(rig, product.ADAMW):
         cold, *warm = (rig.update(State(step), stepped=True) for step in range(1, len(rig.recording)))
     for update in warm:
-        _require(update, "delta")
+        require(update, "delta")
         if repaired := sum(report.repaired for report in reports(update.engines)):
             raise BenchError(f"the AdamW detector missed changes in {repaired} pieces.")
     return Series(cold, warm)
@@ -62,7 +62,7 @@ def fulls(rig: Rig, *, colocated: bool = False) -> Series:
     with _product(rig, product.FULL, colocated=colocated):
         series = _series(rig, negate=True)
     for update in series.warm:
-        _require(update, "full")
+        require(update, "full")
         moved = (
             wire_bytes(update.engines) if colocated else min(wire_bytes(update.engines), update.link_bytes)
         )
@@ -87,7 +87,7 @@ def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
     with _product(rig, product.SNAPSHOT):
         series = _series(rig, delay=delay)
     for step, update in enumerate(series.warm, start=EXTRA_STATES):
-        _require(update, "delta")
+        require(update, "delta")
         if changed(update) != (expected := recording.changed(rig.recording, step, rig.model.elements)):
             raise BenchError(
                 f"publish reports {changed(update):,} changed elements, but {expected:,} changed."
@@ -110,7 +110,7 @@ def _series(rig: Rig, *, negate: bool = False, delay: Callable[[list[Call]], flo
     return Series(rig.update(states[0]), [rig.update(state, delay) for state in states[1:]])
 
 
-def _require(update: Update, mode: str) -> None:
+def require(update: Update, mode: str) -> None:
     for report in reports(update.engines):
         if (report.mode, report.verified) != (mode, "memory"):
             raise BenchError(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-import transformers
 
 RANKS = 2
 """On each side."""
@@ -27,7 +26,9 @@ class Llama:
         rows = (elements - layers * per_layer - hidden) // (2 * hidden)
         return Llama(hidden, layers, rows - rows % RANKS)
 
-    def build(self) -> transformers.LlamaForCausalLM:
+    def build(self) -> torch.nn.Module:
+        import transformers  # The GPU rows run on hosts that lack it.
+
         config = transformers.LlamaConfig(
             vocab_size=self.vocabulary,
             hidden_size=self.hidden,
@@ -39,12 +40,28 @@ class Llama:
 
     @cached_property
     def tensors(self) -> list["Canonical"]:
-        with torch.device("meta"):
-            model = self.build()
+        """The parameters of what `build` gives, in their order."""
+        hidden, wide = self.hidden, _intermediate(self.hidden)
+        layer = {
+            **{f"self_attn.{letter}_proj": (hidden, hidden) for letter in "qkvo"},
+            "mlp.gate_proj": (wide, hidden),
+            "mlp.up_proj": (wide, hidden),
+            "mlp.down_proj": (hidden, wide),
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+        }
+        shapes = {
+            "model.embed_tokens": (self.vocabulary, hidden),
+            **{
+                f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()
+            },
+            "model.norm": (hidden,),
+            "lm_head": (self.vocabulary, hidden),
+        }
         tensors, start = [], 0
-        for name, parameter in model.named_parameters():
-            tensors.append(Canonical(name, tuple(parameter.shape), start))
-            start += parameter.numel()
+        for name, shape in shapes.items():
+            tensors.append(Canonical(f"{name}.weight", shape, start))
+            start += math.prod(shape)
         return tensors
 
     @property

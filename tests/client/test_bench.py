@@ -97,6 +97,7 @@ def test_figures_are_taken_from_the_slowest_ranks():
     model = Llama.of_size(1)
     measurements = Measurements(
         model,
+        repeats=1,
         changed_shares=[0.015],
         copy_seconds=[0.5, 1, 4],
         iperf_bytes_per_second=[model.bytes / 9],
@@ -118,6 +119,13 @@ def test_figures_are_taken_from_the_slowest_ranks():
 @pytest.mark.parametrize("mib", [1, 100, 512])
 def test_the_model_has_the_size_asked_for(mib):
     assert Llama.of_size(mib).bytes == pytest.approx(mib * 2**20, rel=0.001)
+
+
+def test_the_listed_tensors_are_the_models_parameters():
+    model = Llama.of_size(4)
+    with torch.device("meta"):
+        built = [(name, tuple(parameter.shape)) for name, parameter in model.build().named_parameters()]
+    assert [(tensor.name, tensor.shape) for tensor in model.tensors] == built
 
 
 def test_tiling_wraps():

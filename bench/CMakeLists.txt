@@ -1,0 +1,4 @@
+add_executable(gpu_kernels gpu_kernels.cc)
+target_link_libraries(gpu_kernels PRIVATE agent_gpu)
+target_compile_options(gpu_kernels PRIVATE ${cold_code})
+set_target_properties(gpu_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
