@@ -20,8 +20,7 @@ set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/mem
 if(WEIGHTSYNC_CUDA)
   list(APPEND device_tests doubles/cuda_double_test.cc doubles/nccl_double_test.cc)
 endif()
-weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window test_gpu)
-target_include_directories(device_test SYSTEM PRIVATE ${cuda_includes})
+weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window cuda_headers test_gpu)
 weightsync_test(sync_test
   SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc
     agent/memory/cgroup_test.cc agent/memory/ledger_test.cc

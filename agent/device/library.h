@@ -11,8 +11,10 @@
 // Declares a member that calls the function `name` of `library`. The headers rename some functions by macro,
 // to the version that they describe, and that is the symbol which is looked up.
 #define WEIGHTSYNC_SYMBOL(name) #name
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define WEIGHTSYNC_FUNCTION(name) \
   Function<decltype(::name)> name { library, #name, WEIGHTSYNC_SYMBOL(name) }
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace weightsync {
 

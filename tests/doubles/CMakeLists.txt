@@ -12,7 +12,7 @@ add_library(cuda_double SHARED
 add_library(nccl_double SHARED nccl_double.cc nccl_mesh.cc)
 target_link_libraries(nccl_double PRIVATE cuda_double)
 foreach(double cuda_double nccl_double)
-  target_include_directories(${double} SYSTEM PRIVATE ${cuda_includes})
+  target_link_libraries(${double} PRIVATE cuda_headers)
   target_compile_options(${double} PRIVATE ${cold_code})
   set_target_properties(${double} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/doubles)
 endforeach()

@@ -32,7 +32,9 @@ struct Operation {
 
 // Operations of one peer and direction run in order, and all others at the same time.
 struct Route {
-  auto operator<=>(const Route&) const = default;
+  bool operator<(const Route& other) const {
+    return std::pair(peer, sends) < std::pair(other.peer, other.sends);
+  }
 
   int peer;
   bool sends;

@@ -70,8 +70,9 @@ __forceinline__ std::byte* Translate(uint64_t address, uint64_t alignment) {
 // Both ends are checked, unless the alignment keeps them in one granule.
 template <bool kWrites, typename T>
 __forceinline__ std::byte* Checked(uint64_t address) {
-  if constexpr (sizeof(T) > alignof(T)) Translate<kWrites>(address + sizeof(T) - 1, 1);
-  return Translate<kWrites>(address, alignof(T));
+  constexpr uint64_t kAlignment = alignof(T);
+  if constexpr (sizeof(T) > kAlignment) Translate<kWrites>(address + sizeof(T) - 1, 1);
+  return Translate<kWrites>(address, kAlignment);
 }
 
 // `turn` is how many of the block's threads must have come before this one.

@@ -30,8 +30,8 @@ class FreshProcessTest : public testing::Test {
   FreshProcessTest() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 
   static void SetVariable(const char* name, const char* value) {
-    setenv(name, value, 1);
-  }  // NOLINT(concurrency-mt-unsafe)
+    setenv(name, value, 1);  // NOLINT(concurrency-mt-unsafe)
+  }
 
   [[noreturn]] static void ExitSaying(const std::string& text) {
     std::fputs(text.c_str(), stderr);
