@@ -29,8 +29,7 @@ test-cpp: binaries sanitized
 	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 
 # The tests that need no other process of torch run again on the sanitized agent and operator.
-test-python: build sanitized tools
-	cmake --build build -j $(JOBS)
+test-python: build gpu-programs sanitized tools
 	$(BIN)/python -m testbed.tools
 	$(PYTEST) $(ARGS)
 	WEIGHTSYNC_AGENT=$(abspath build/sanitize/bin/weightsync-agent) \
@@ -58,6 +57,7 @@ format: .venv/installed tools
 
 binaries:
 	scripts/install-system-packages build
+	scripts/install-cuda
 	test -f build/build.ninja || cmake -S . -B build -G Ninja $(LAUNCHER)
 	cmake --build build -j $(JOBS) --target weightsync-agent weightsync-operator python_proto
 

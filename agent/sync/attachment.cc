@@ -67,8 +67,8 @@ absl::Status Attachment::Attach(Duration timeout, const Wait& wait) {
   hook.mutable_window()->set_uuid(claim_.uuid());
   hook.mutable_window()->set_bytes((*window)->bytes());
   hook.mutable_window()->set_slot_bytes((*window)->slot_bytes());
-  const absl::StatusOr<pb::Ack> ack =
-      port_.pump->RunHook(pb::Hook::IMPORT, wait, hook, (*window)->descriptor());
+  const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(
+      pb::Hook::IMPORT, {Clock::now() + timeout, wait.interrupt}, hook, (*window)->descriptor());
   if (!ack.ok()) return ack.status();
   if (!ack->not_imported().empty())
     return GiveUp("it could not import the device window: " + Clipped(ack->not_imported(), kMaxCause));

@@ -276,8 +276,7 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vect
     places[number->second].push_back(index);
   }
   std::optional<Berth> berth;
-  // A repair comes in frames, which have checksums, and not the way that may have done the damage.
-  if (pass.gpu() != nullptr && !entries_[pieces.front()].damaged)
+  if (pass.gpu() != nullptr)
     berth.emplace(Berth{*pass.gpu(), [&pass] { return pass.Flush(); }, job.tally.detour});
   return peer.Fetch(
       context_.sync, job.round.version(), wants, job.wait,

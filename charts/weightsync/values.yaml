@@ -47,6 +47,8 @@ agent:
     # `all` shows the agent every NVIDIA GPU without claiming one.
     visibleDevices: ""
     driverCapabilities: compute,utility
+    # What the agent may allocate on each GPU that has a rank. Its context and NCCL take more.
+    memoryLimit: 1Gi
   rdma:
     resources: {}
     networks: []

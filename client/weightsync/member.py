@@ -54,7 +54,11 @@ class Member:
         self._join.strategy = binding.strategy
         self._connect()
         if binding.began_on_gpu:  # The agent takes its memory there before an engine sizes its cache.
-            self.call(pb.Call(kind=pb.Call.ATTACH))
+            try:
+                self.call(pb.Call(kind=pb.Call.ATTACH))
+            except BaseException:
+                self.close()
+                raise
         rejoin.keep_trying(self._rejoin)
 
     @property

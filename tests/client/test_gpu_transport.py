@@ -167,13 +167,15 @@ def test_under_nccl_a_hang_is_an_error_and_the_next_update_has_a_new_link(double
         assert only(job.agents[1], "NCCL") > 0
 
 
-def test_bytes_that_nccl_damages_are_repaired_over_the_host(doubles):
+def test_bytes_that_nccl_damages_come_again_over_the_host(doubles):
     with doubles.job(
         weights(1, 5000), weights(0, 5000), nodes=2, transfer={"mode": "Full"}, **STREAMED
     ) as job:
         stream(job, 1)
         doubles.fail(1, "nccl-transfer corrupt")
-        assert stream(job, 2).repaired > 0
+        report = stream(job, 2)
+        assert "was damaged" in report.reason
+        assert report.repaired == 0, "they never reach the engine"
         assert carried(job.agents[1], "Host") > 0
 
 
@@ -184,6 +186,6 @@ def test_under_nccl_bytes_that_stay_damaged_are_never_taken_for_the_version(doub
         doubles.fail(0, "nccl-transfer corrupt")
         nudge(job.trainer, 2)
         background(job.publisher.publish)
-        with pytest.raises(weightsync.CheckError):
+        with pytest.raises(weightsync.Unavailable, match="was damaged"):
             job.subscriber.update(2)
         assert metric(job.agents[1], "replica_ready") == 0

@@ -165,6 +165,14 @@ def test_placement_values_reach_both_components(plane):
         assert pod["metadata"]["annotations"] == {"note": "a: b"}
 
 
+def test_the_gpu_memory_limit_reaches_the_agent(plane):
+    text = render(plane, {"agent": {"gpu": {"memoryLimit": "0.5Gi"}}})
+    container = agent_pod(text)["spec"]["containers"][0]
+    assert f"--device-memory-limit={512 << 20}" in container["args"]
+    with pytest.raises(CommandError, match="at least 64Mi"):
+        render(plane, {"agent": {"gpu": {"memoryLimit": "63Mi"}}})
+
+
 def test_a_namespace_that_looks_like_a_number_stays_text(plane):
     text = render(plane, {"clientNamespaces": ["123"]}, "--namespace", "456")
     assert one(text, "PersistentVolumeClaim")["metadata"]["namespace"] == "123"

@@ -89,9 +89,7 @@ def test_a_changed_spec_takes_effect_between_versions(job):
 @pytest.fixture
 def newer_crd(cluster):
     """It allows a transport that this release does not know."""
-    schema = (
-        "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/transfer/properties/transport"
-    )
+    schema = "/properties/".join(["/spec/versions/0/schema/openAPIV3Schema", "spec", "transfer", "transport"])
 
     def edit(**change):
         patch = json.dumps([{"path": f"{schema}/enum/3", **change}])

@@ -56,6 +56,11 @@ spec:
             - --listen=[$(POD_IP)]:{{ int $agent.port }}
             - --metrics-listen=[$(POD_IP)]:{{ int $agent.metricsPort }}
             - --log-level={{ .Values.logLevel }}
+            {{- $deviceMemory := include "weightsync.bytes" $agent.gpu.memoryLimit }}
+            {{- if lt (int64 $deviceMemory) 67108864 }}
+            {{- fail "agent.gpu.memoryLimit must be at least 64Mi" }}
+            {{- end }}
+            - --device-memory-limit={{ $deviceMemory }}
             {{- with include "weightsync.memoryLimit" . }}
             - --memory-limit={{ . }}
             {{- end }}
