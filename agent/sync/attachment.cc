@@ -1,7 +1,6 @@
 #include "agent/sync/attachment.h"
 
 #include "common/status.h"
-#include "spdlog/spdlog.h"
 
 namespace weightsync {
 namespace {
@@ -88,9 +87,8 @@ absl::Status Attachment::Detach(const Wait& wait) {
 }
 
 absl::Status Attachment::GiveUp(absl::string_view cause) {
-  const bool repeated = std::exchange(cause_, std::string(cause)) == cause;
+  cause_ = std::string(cause);
   next_try_ = Clock::now() + kFirstPause * (1 << std::min(failures_++, kMostDoublings));
-  if (!repeated) spdlog::warn("{}", WindowNote());
   return absl::OkStatus();
 }
 
