@@ -15,6 +15,7 @@ absl::StatusOr<std::string> DriverVersion() { return NoCuda(); }
 absl::StatusOr<std::vector<DeviceInfo>> ListDevices() { return NoCuda(); }
 absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string&, int64_t) { return NoCuda(); }
 
+bool DriverIsBroken() { return false; }
 absl::StatusOr<std::string> NcclVersion() { return NoCuda(); }
 absl::StatusOr<std::string> NewNcclId(Stream&) { return NoCuda(); }
 absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream&, const std::string&, int, int) {

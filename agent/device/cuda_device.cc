@@ -28,6 +28,8 @@ absl::StatusOr<DeviceInfo> InfoOf(const Driver& driver, CUdevice handle) {
 
 std::string BuiltWithCuda() { return CudaVersionText(CUDA_VERSION); }
 
+bool DriverIsBroken() { return Driver::Get().broken; }
+
 absl::StatusOr<std::string> DriverVersion() {
   const Driver& driver = Driver::Get();
   RETURN_IF_ERROR(driver.status);

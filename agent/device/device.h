@@ -118,6 +118,8 @@ inline absl::StatusOr<std::shared_ptr<DeviceMemory>> AllocateZeros(Device& devic
 // The newest CUDA that the driver supports, such as "13.0".
 absl::StatusOr<std::string> DriverVersion();
 absl::StatusOr<std::vector<DeviceInfo>> ListDevices();
+// Whether there is a driver that does not work, as opposed to no driver or no GPU.
+bool DriverIsBroken();
 // `limit` bounds what Allocate grants.
 absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& uuid, int64_t limit);
 

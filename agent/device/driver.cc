@@ -5,7 +5,11 @@ namespace weightsync {
 const Driver& Driver::Get() {
   static const Driver* const driver = [] {
     auto* made = new Driver;  // Never destroyed: threads may outlive main.
-    made->status = made->library.status().ok() ? made->Try(made->cuInit, 0) : made->library.status();
+    made->status = made->library.status();
+    const CUresult result = made->status.ok() ? made->cuInit(0) : CUDA_SUCCESS;
+    made->status.Update(made->Explain("cuInit", result));
+    made->broken = !made->status.ok() && made->library.found() && result != CUDA_ERROR_NO_DEVICE &&
+                   result != CUDA_ERROR_STUB_LIBRARY;
     return made;
   }();
   return *driver;

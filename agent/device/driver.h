@@ -20,6 +20,7 @@ struct Driver {
 
   Library library{"the CUDA driver", "WEIGHTSYNC_CUDA_LIBRARY", "libcuda.so.1"};
   absl::Status status;
+  bool broken = false;  // It is installed, and a lack of GPUs is not why it failed.
 
   WEIGHTSYNC_FUNCTION(cuInit);
   WEIGHTSYNC_FUNCTION(cuDriverGetVersion);

@@ -35,6 +35,8 @@ class Library {
   // Whether it was loaded, and had every symbol that was asked for.
   const absl::Status& status() const { return status_; }
 
+  bool found() const { return handle_ != nullptr; }
+
   void* Find(const char* symbol) {
     void* found = handle_ == nullptr ? nullptr : dlsym(handle_, symbol);
     if (found == nullptr) status_.Update(Unavailable(path_, " is too old: it has no ", symbol, "."));

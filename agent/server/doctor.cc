@@ -42,7 +42,9 @@ void PrintFindings(const Findings& findings) {
   for (const auto& [name, key] : {std::pair("Driver", "driver"), std::pair("NCCL", "nccl")})
     PrintRow(name, findings[key].value("version", "none: " + findings[key].value("failure", "")));
   if (findings["gpus"].empty())
-    PrintRow("GPUs", "none. There is no GPU, so ranks use host windows and the host transport.");
+    PrintRow("GPUs", DriverIsBroken()
+                         ? "unknown, as the driver does not work."
+                         : "none. There is no GPU, so ranks use host windows and the host transport.");
   for (const Findings& gpu : findings["gpus"]) {
     std::cout << absl::StrFormat("%s (%s, sm_%d)\n", gpu.value("uuid", ""), gpu.value("name", ""),
                                  gpu.value("capability", 0));
@@ -65,7 +67,7 @@ absl::Status Doctor(bool json) {
   std::vector<std::future<Findings>> trials;
   for (const DeviceInfo& device : devices.value_or(std::vector<DeviceInfo>()))
     trials.push_back(std::async(std::launch::async, Diagnose, device));
-  int64_t failed = 0;
+  int64_t failed = DriverIsBroken() ? 1 : 0;
   for (std::future<Findings>& trial : trials) {
     findings["gpus"].push_back(trial.get());
     for (const Findings& result : findings["gpus"].back()["checks"]) failed += result == "ok" ? 0 : 1;

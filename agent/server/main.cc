@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "agent/device/watchdog.h"
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
 #include "agent/server/trial.h"
@@ -80,6 +81,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
   PrepareGpuEnvironment();
+  Watchdog::SetLimit(serve.gpu_watchdog);
   StartLogging("weightsync-agent", log_level);
   if (self_test->parsed()) PrintTrial(uuid);
   if (doctor->parsed()) return ExitCode(Doctor(json));

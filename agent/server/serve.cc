@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
-#include "agent/device/watchdog.h"
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
 #include "agent/server/peer_server.h"
@@ -109,7 +108,6 @@ absl::Status Serve(const ServeOptions& options) {
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
   Ledger ledger(*limit, *cgroup);
-  Watchdog::SetLimit(options.gpu_watchdog);
   GpuRegistry gpus(*gpu_options);
   ThreadPool pool(threads);
   const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);

@@ -57,8 +57,12 @@ void Borrowing::Start() {
   for (auto& [member, pass] : passes_) pass.Flush().IgnoreError();
 }
 
-void Borrowing::Finish() {
-  for (auto& [member, pass] : passes_) pass.Finish().IgnoreError();
+absl::Status Borrowing::Finish() {
+  absl::Status gpus;
+  for (auto& [member, pass] : passes_) {
+    if (!pass.Finish().ok() && pass.gpu() != nullptr) gpus.Update(pass.gpu()->device().status());
+  }
+  return gpus;
 }
 
 }  // namespace weightsync

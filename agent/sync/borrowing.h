@@ -32,7 +32,8 @@ class Borrowing {
   const absl::Status& refusal() const { return refusal_; }
 
   void Start();
-  void Finish();
+  // Fails only if a GPU has. What was borrowed must then be borrowed again.
+  absl::Status Finish();
 
  private:
   // The pass to the block's rank, and `box` as a region of that rank.

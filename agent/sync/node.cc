@@ -33,6 +33,10 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
     : services_(services),
       account_{services.ledger, sync},
       chooser_context_{sync, seats_, [this] { return this->spec(); },
+                       [this] {
+                         absl::MutexLock lock(&mutex_);
+                         return rerouting_;
+                       },
                        [this](const std::string& peer, const absl::Status& cause) {
                          detours_.OfPeer(peer, cause, committed_);
                        }},
@@ -67,8 +71,14 @@ std::shared_ptr<const Spec> Node::spec() const {
 void Node::SetSpec(const Spec& spec) {
   services_.ledger.SetLimit(account_.sync, spec.memory_limit);
   base_.SetTimeout(spec.timeout);
-  absl::MutexLock lock(&mutex_);
-  spec_ = std::make_shared<Spec>(spec);
+  std::shared_ptr<Interrupt> rerouting;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (spec_ != nullptr && spec_->transport != spec.transport)
+      rerouting = std::exchange(rerouting_, std::make_shared<Interrupt>());
+    spec_ = std::make_shared<Spec>(spec);
+  }
+  if (rerouting != nullptr) rerouting->Raise(absl::CancelledError("its transport changes."));
 }
 
 void Node::Close(const absl::Status& cause) {

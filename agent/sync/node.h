@@ -87,6 +87,7 @@ class Node {
   const Account account_;
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Spec> spec_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Interrupt> rerouting_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Interrupt>();
   std::map<uint64_t, Standing> standings_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> committed_ = 0;
   Interrupt closing_;

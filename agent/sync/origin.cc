@@ -32,6 +32,7 @@ std::vector<const BlockCopies::Copy*> Written(const BlockCopies& copies)
 struct Origin::Packing {
   Packing(const Origin& origin, const Wait& wait) : borrowing(origin.Borrow(wait)) {}
 
+  int first = 0;  // Of the request's wants.
   pb::Parcel parcel;
   int64_t host_bytes = 0;  // About what its frames will have.
   Borrowing borrowing;
@@ -117,7 +118,7 @@ bool Origin::DescribeBlock(const StoredBlock& block, uint64_t version,
   if (found) return true;
   Borrowing borrowing = Borrow(wait);
   borrowing.Read(block, block.box, describe);
-  borrowing.Finish();
+  borrowing.Finish().IgnoreError();
   return found;
 }
 
@@ -224,9 +225,11 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
   const int64_t most = (request.local() ? 2 : request.cargo_bytes() > 0 ? 4 : 1) * kParcelBytes;
   // The trainer fills the next parcel while this thread sends the last.
   std::deque<Packing> packings;
-  for (int next = 0; next < request.wants_size() || !packings.empty(); packings.pop_front()) {
+  absl::Status detour;
+  for (int next = 0; next < request.wants_size() || !packings.empty();) {
     while (next < request.wants_size() && packings.size() < 2) {
       Packing& packing = packings.emplace_back(*this, wait);
+      packing.first = next;
       packing.borrowing.AllowCargo(request.cargo_bytes());
       while (next < request.wants_size() && packing.host_bytes < most && !packing.borrowing.laden() &&
              packing.parcel.deliveries_size() < kParcelPieces) {
@@ -236,13 +239,20 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
     }
     pb::Parcel& parcel = packings.front().parcel;
     Borrowing& borrowing = packings.front().borrowing;
-    borrowing.Finish();
+    // A later pass leaves a failed GPU alone, so this happens once for each.
+    if (const absl::Status failed = borrowing.Finish(); !failed.ok()) {
+      detour.Update(failed);
+      next = packings.front().first;
+      packings.clear();
+      continue;
+    }
     RETURN_IF_ERROR(wait.interrupt.status());
-    if (!borrowing.refusal().ok())
-      parcel.set_detour(
-          absl::StrCat("Some pieces passed through host memory: ", borrowing.refusal().message()));
+    detour.Update(borrowing.refusal());
+    if (!detour.ok())
+      parcel.set_detour(absl::StrCat("Some pieces passed through host memory: ", detour.message()));
     if (borrowing.cargo() != nullptr && berth != nullptr) borrowing.cargo()->ShareWith(berth->device());
     RETURN_IF_ERROR(handler(std::move(parcel), borrowing.cargo()));
+    packings.pop_front();
   }
   return absl::OkStatus();
 }

@@ -88,8 +88,8 @@ class Source {
   // `contents` has the block's fingerprint if WantsWhole. `marks` is null unless the slot has them.
   absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const Contents& contents,
                       const std::byte* marks, Totals& totals);
-  Delta Compare(const Attempt& attempt, const Contents& now, const ConstView& base, const FrameLabel& label,
-                Changes& changes, Totals& totals);
+  Delta Compare(const Attempt& attempt, const Contents& contents, const ConstView& base,
+                const FrameLabel& label, Changes& changes, Totals& totals);
   // The AdamW detector's part of Absorb, for a piece whose fingerprint is in `entry`.
   void EncodeMarked(const Attempt& attempt, const StoredBlock& block, const Piece& piece,
                     const std::byte* slot, const std::byte* marks, bool stored, Journal::Entry& entry,

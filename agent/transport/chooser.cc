@@ -55,7 +55,14 @@ class Chooser final : public Supplier {
 
   // Deltas are small and begin and end in host memory, so NCCL would only take the engine's GPU for them.
   // A feed ends when it should change its transport, and its caller begins another.
-  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
+  absl::Status Feed(const pb::FeedRequest& request, const Wait& given,
+                    const ParcelHandler& handler) override {
+    const std::shared_ptr<Interrupt> rerouting = context_.rerouting();
+    Interrupt ending;
+    const auto end = [&ending](const absl::Status& cause) { ending.Raise(cause); };
+    const Interrupt::Watch stopped(given.interrupt, end);
+    const Interrupt::Watch rerouted(*rerouting, end);
+    const Wait wait{given.deadline, ending};
     const bool nccl = FeedsOverNccl();
     const ParcelHandler watched = [&](pb::Parcel&& parcel, const Cargo& cargo) {
       const bool closed = parcel.closed();

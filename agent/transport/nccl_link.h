@@ -38,7 +38,9 @@ class NcclLink {
   std::optional<pb::Pairing> pairing() const;
   absl::Status AwaitJoined(Duration patience, const Wait& wait);
 
-  // Kernels of several communicators can block one another, so each exchange needs its GPU's turn.
+  // Kernels of several communicators can block one another, so each exchange needs its GPU's turn. A new
+  // link's warm-up takes none, as its two ends could not agree on an order. The deadline for joining covers
+  // it.
   absl::StatusOr<std::shared_ptr<const void>> AwaitTurn(const Wait& wait) const;
   // Sends or receives the stretches as one group. The two ends must stay in step, so any failure breaks the
   // link.

@@ -76,7 +76,8 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
     return !free_.empty() || !open_ || !broken_.ok() || !pass->status.ok();
   });
   pass->status.Update(broken_);
-  if (!open_ || pass->device != device_) pass->status.Update(Unavailable(rank_, " is not inside a call."));
+  if (!open_ || (pass->device != nullptr && pass->device != device_))
+    pass->status.Update(Unavailable(rank_, " is not inside a call."));
   if (!in_time) pass->status.Update(Late());
   RETURN_IF_ERROR(pass->status);
 
@@ -205,7 +206,9 @@ Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
         progress_->status.Update(cause);
       }) {
   absl::MutexLock lock(&pump_->mutex_);
-  progress_->device = pump_->device_;
+  // A rank keeps the window of a GPU that has failed until its next call.
+  if (pump_->device_ != nullptr && pump_->device_->kernels().status().ok())
+    progress_->device = pump_->device_;
 }
 
 Pass::~Pass() {

@@ -46,6 +46,8 @@ class Member:
         self._pod_token = PodToken()
         self._duties = duties
         self._link: tuple[Connection, Window] | None = None
+        # Giving a window back to the driver would break a CUDA graph that the rank's own thread is capturing.
+        self._stale: Window | None = None
         self._busy = threading.Lock()
         self._rejoining = threading.Lock()  # callers wait for a rejoin, and do not take it for a call
         self._orphaned = False  # whether the agent ended the last connection
@@ -82,6 +84,7 @@ class Member:
                     "this rank is already inside a call. Give each thread an object of its own."
                 )
         try:
+            self._stale = None
             if self._ended:
                 raise errors.Unavailable(self._ended)
             try:
@@ -136,6 +139,7 @@ class Member:
             return
         if self._link is not None:
             self._link[0].leave()
+        self._stale = None
         self._release()
 
     def _rejoin(self) -> bool:
@@ -145,6 +149,8 @@ class Member:
                 return not self._ended
             try:
                 if self._link is not None and self._link[0].hung_up():
+                    if self._link[1].uses_driver:
+                        self._stale = self._link[1]
                     with contextlib.suppress(errors.Error), self._dropping_on_error():
                         while True:  # Its last words may be that this rank was superseded.
                             self._noted(error_for(self._link[0].receive().failure))

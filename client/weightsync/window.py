@@ -75,6 +75,10 @@ class Window:
         # The shard of the last step, which is most often the next one's too, with its strides and offset.
         self._last: tuple[object, torch.Tensor, tuple[int, ...], int] | None = None
 
+    @property
+    def uses_driver(self) -> bool:
+        return self._device is not None or isinstance(self._pinned, driver.Pinned)
+
     def claim(self, gpu: int) -> pb.DeviceClaim:
         """Names the rank's GPU to the agent. The first time, it also pins the host window."""
         try:

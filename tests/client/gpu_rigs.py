@@ -117,6 +117,7 @@ class GpuDoubles(Rig):
 
 def real_gpus():
     if not torch.cuda.is_available():
+        assert not os.environ.get("WEIGHTSYNC_TEST_GPU"), "torch sees no GPU"
         pytest.skip("needs a GPU")
     return RealGpus()
 

@@ -14,6 +14,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PACKER = ROOT / "scripts/gpu-bundle"
 # What every host with torch has.
+DOUBLES = {
+    "WEIGHTSYNC_CUDA_LIBRARY": ROOT / "build/doubles/libcuda_double.so",
+    "WEIGHTSYNC_NCCL_LIBRARY": ROOT / "build/doubles/libnccl_double.so",
+    "CUDA_DOUBLE_DEVICES": "0",
+}
 BASIC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda|nccl)\.so")
 
 
@@ -76,17 +81,20 @@ def test_the_check_reports_that_there_is_no_gpu(host):
     assert re.search(r"^Client +\d.*with torch", run.stdout, re.MULTILINE)
     assert "there is no GPU on this machine" in run.stderr
     assert "== suites" not in run.stdout
+    assert host.run("scripts/gpu-check", "suites").returncode == 2
 
 
 def test_the_check_goes_on_after_a_failed_stage(host):
-    run = host.run("scripts/gpu-check", "racecheck", "pytest", "G2", CUDA_HOME=host.folder)
+    """The agent finds the driver's double, and torch finds nothing."""
+    run = host.run("scripts/gpu-check", "racecheck", "pytest", "G2", CUDA_HOME=host.folder, **DOUBLES)
     assert run.returncode == 1
     assert re.findall(r"^(\w+) +\d+ s  ([^.\n]+)", run.stdout, re.MULTILINE) == [
         ("racecheck", "FAILED: compute-sanitizer is missing"),
-        ("pytest", "passed"),
+        ("pytest", "FAILED: exit code 1"),
         ("G2", "FAILED: exit code 2"),
     ], run.stdout
-    assert re.search(r"\d+ passed, \d+ skipped", run.stdout), "those from CPU to CPU need no GPU"
+    assert re.search(r"\d+ passed", run.stdout), "those from CPU to CPU need no GPU"
+    assert "torch sees no GPU" in run.stdout
     assert "G2 was not measured: there is no GPU" in run.stdout
 
 
@@ -116,8 +124,6 @@ def test_the_agent_can_start_its_self_test(host, glibc):
         host.bundle / "build/bin/weightsync-agent",
         "doctor",
         tools={"getconf": f"echo glibc {glibc}"},
-        WEIGHTSYNC_CUDA_LIBRARY=ROOT / "build/doubles/libcuda_double.so",
-        WEIGHTSYNC_NCCL_LIBRARY=ROOT / "build/doubles/libnccl_double.so",
-        CUDA_DOUBLE_DEVICES="0",
+        **DOUBLES,
     )
     assert "device windows and the NCCL transport" in run.stdout, run.stdout + run.stderr

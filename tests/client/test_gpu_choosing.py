@@ -157,6 +157,14 @@ def test_doctor_says_what_auto_takes(doubles, monkeypatch):
     assert "device windows and the Host transport" in failed.stdout
 
 
+@pytest.mark.parametrize(("error", "code", "verdict"), [(100, 0, "no GPU"), (803, 1, "driver does not work")])
+def test_doctor_tells_a_broken_driver_from_a_lack_of_gpus(doubles, error, code, verdict):
+    doubles.fail("client", f"cuInit fail:{error}")
+    result = doctor()
+    assert result.returncode == code
+    assert verdict in result.stdout
+
+
 def test_doctor_with_no_driver(monkeypatch):
     monkeypatch.setenv("WEIGHTSYNC_CUDA_LIBRARY", "/no/libcuda.so")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -189,3 +189,28 @@ def test_under_nccl_bytes_that_stay_damaged_are_never_taken_for_the_version(doub
         with pytest.raises(weightsync.Unavailable, match="was damaged"):
             job.subscriber.update(2)
         assert metric(job.agents[1], "replica_ready") == 0
+
+
+def test_a_new_transport_carries_the_very_next_version(doubles):
+    with doubles.job(weights(1), weights(0), nodes=2, transfer={"transport": "Host"}) as job:
+        stream(job, 1)
+        for version, (old, new) in enumerate([("NCCL", "Host"), ("Host", "NCCL"), ("NCCL", "Host")], 2):
+            weightsync.cluster.configure(job.agents, {"default": {"transfer": {"transport": new}}})
+            before = carried(job.agents[1], old), carried(job.agents[1], new)
+            assert stream(job, version).mode == "delta"
+            assert carried(job.agents[1], old) == before[0]
+            assert carried(job.agents[1], new) > before[1]
+
+
+def test_a_stream_goes_on_through_the_host_when_the_trainers_gpu_fails(doubles):
+    with doubles.job(weights(1, 5000), weights(0, 5000), 2, transfer={"mode": "Full"}, **STREAMED) as job:
+        stream(job, 1)
+        doubles.fail(0, "kernel fail")
+        for version in (2, 3):
+            nudge(job.trainer, version)
+            updated = background(job.subscriber.update, version)
+            time.sleep(1)  # A version is committed unread only if its replicas are waiting.
+            published = job.publisher.publish()
+            assert updated.result().verified == "memory"
+            assert in_step(job)
+        assert "ILLEGAL_ADDRESS" in published.reason

@@ -23,6 +23,7 @@ from harness import (
     weights,
 )
 from weightsync import Publisher, Subscriber
+from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
 
@@ -150,7 +151,7 @@ def test_h3_what_was_pinned_is_pinned_again_and_nothing_stays_registered(doubles
         job.publisher.close()
         job.subscriber.close()
         assert (doubles.count("registered_bytes"), doubles.count("mapped_bytes")) == before
-        weightsync.cluster.configure([agent], {})
+        configure([agent], {})
         eventually(lambda: doubles.count("registered_bytes", agent) == doubles.count("contexts", agent) == 0)
 
 
@@ -168,3 +169,20 @@ def test_the_window_follows_the_tensors(doubles):
         assert (report.window, report.reason) == ("host", "")
         assert in_step(job)
         eventually(lambda: doubles.count("contexts", agent) == 1)
+
+
+def test_only_the_ranks_own_thread_gives_a_window_back(doubles, tmp_path):
+    gc.collect()
+    mapped = doubles.count("mapped_bytes")
+    with Agent(tmp_path) as agent:
+        configure([agent], {"default": None})
+        subscriber = Subscriber(doubles.put(weights(0)), socket=agent.socket)
+        one_window = doubles.count("mapped_bytes") - mapped
+    with Agent(tmp_path) as agent:
+        configure([agent], {"default": None})
+        eventually(lambda: held(agent) > 0)  # It has joined again, from a thread of the client's.
+        assert doubles.count("mapped_bytes") - mapped == one_window > 0
+        assert subscriber.update().window == "device"
+        assert doubles.count("mapped_bytes") - mapped == one_window
+        subscriber.close()
+    assert doubles.count("mapped_bytes") == mapped
