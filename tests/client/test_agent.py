@@ -115,9 +115,9 @@ def test_listeners_default_to_loopback():
     assert len(re.findall(r"-listen TEXT\S*127\.0\.0\.1:\d+", run_agent("--help").stdout)) == 2
 
 
-def test_the_reference_lists_exactly_the_metrics_and_flags_that_there_are():
+def test_the_reference_lists_exactly_the_metrics_and_flags_that_there_are(doubles):
     reference = (ROOT / "docs" / "reference.md").read_text()
-    with cluster() as c, Subscriber(weights(0, rows=1)) as subscriber:
+    with cluster() as c, Subscriber(doubles.put(weights(0, rows=1))) as subscriber:
         Publisher(weights(1, rows=1)).publish()
         subscriber.update()
         served = set(re.findall(r"^# TYPE (\w+)", scrape(c.agents[0]), re.MULTILINE))
