@@ -1,4 +1,4 @@
-"""The link between the trainer's host and the engine's: loopback, or namespaces on a shaped bridge."""
+"""The hosts of the trainer and the engines: loopback, or namespaces on a shaped bridge."""
 
 import os
 import secrets
@@ -45,17 +45,23 @@ def require_shaping(*more_tools: str) -> None:
 
 
 @contextmanager
-def shaped_link() -> Iterator[Link]:
-    """Two hosts and a switch, each a namespace, so that the machine's own network is untouched."""
+def hosts(count: int, shaped: bool = True) -> Iterator[list[Host]]:
+    """Hosts on one switch, each a namespace, so that the machine's own network is untouched."""
     prefix = f"weightsync-bench-{secrets.token_hex(4)}"
-    switch, trainer, engine = names = [f"{prefix}-{role}" for role in ("switch", "trainer", "engine")]
-    with afterwards(*(["sh", "-c", f"ip netns delete {name} 2>/dev/null"] for name in names)):
+    switch, names = f"{prefix}-switch", [f"{prefix}-{number}" for number in range(1, count + 1)]
+    with afterwards(*(["sh", "-c", f"ip netns delete {name} 2>/dev/null"] for name in (switch, *names))):
         _run(f"ip netns add {switch}")
         _run(f"ip -n {switch} link add name bridge0 up type bridge")
-        yield Link(_add_host(trainer, switch, 1), _add_host(engine, switch, 2))
+        yield [_add_host(name, switch, number, shaped) for number, name in enumerate(names, 1)]
 
 
-def _add_host(name: str, switch: str, number: int) -> Host:
+@contextmanager
+def shaped_link() -> Iterator[Link]:
+    with hosts(2) as (trainer, engine):
+        yield Link(trainer, engine)
+
+
+def _add_host(name: str, switch: str, number: int, shaped: bool) -> Host:
     host, port = Host(f"10.77.0.{number}", "eth0", ("ip", "netns", "exec", name)), f"port{number}"
     _run(f"ip netns add {name}")
     _run(f"ip -n {switch} link add name {port} type veth peer name {host.interface} netns {name}")
@@ -63,9 +69,10 @@ def _add_host(name: str, switch: str, number: int) -> Host:
     _run(f"ip -n {name} address add {host.address}/24 dev {host.interface}")
     _run(f"ip -n {name} link set {host.interface} up")
     _run(f"ip -n {name} link set lo up")
-    # A queue shapes only what leaves it, so each direction needs one.
-    _run(f"tc -n {name} qdisc add dev {host.interface} {_SHAPER}")
-    _run(f"tc -n {switch} qdisc add dev {port} {_SHAPER}")
+    if shaped:
+        # A queue shapes only what leaves it, so each direction needs one.
+        _run(f"tc -n {name} qdisc add dev {host.interface} {_SHAPER}")
+        _run(f"tc -n {switch} qdisc add dev {port} {_SHAPER}")
     return host
 
 
