@@ -15,10 +15,10 @@ constexpr std::chrono::milliseconds kScrapePatience(200);
 
 CoordinatorHost::CoordinatorHost(const Spec& spec)
     : coordinator_(spec, RandomId(),
-                   [this](LinkId link, const pb::Directive& directive) {
+                   [this](LinkId link, pb::Directive directive) {
                      absl::MutexLock lock(&mutex_);
                      if (const auto found = links_.find(link); found != links_.end())
-                       found->second->Push(directive);
+                       found->second->Push(std::move(directive));
                    }),
       ticker_([this] { Tick(); }) {}
 

@@ -43,6 +43,7 @@ class Plans {
 
 struct Commit {
   uint64_t version = 0;
+  uint64_t incarnation = 0;  // Of the coordinator that made it.
   std::optional<int64_t> step;
   bool delta = false;
   // spec.transfer.fullEvery asks for every piece to be sent.
@@ -73,6 +74,8 @@ struct Board {
   std::shared_ptr<Plans> upcoming;
   // Rises whenever pieces may have become obtainable.
   uint64_t supply = 0;
+  // An earlier coordinator's commit may be taken up in a moment.
+  bool recovering = false;
 
   uint64_t committed() const { return commit ? commit->version : 0; }
 };

@@ -1,6 +1,7 @@
 #include "agent/sync/coordinator/coordinator.h"
 
 #include "agent/sync/coordinator/admission.h"
+#include "common/protocol.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -8,14 +9,21 @@ namespace weightsync {
 Coordinator::Coordinator(Spec spec, uint64_t incarnation, Post post)
     : post_(std::move(post)),
       board_{std::move(spec), incarnation},
-      trainer_(board_, replicas_, post_),
+      trainer_(board_, replicas_, relays_, post_, [this] { SendCommit(); }),
       inquiries_(replicas_, post_) {}
+
+void Coordinator::SetSpec(Spec spec) {
+  board_.spec = std::move(spec);
+  relays_.Invalidate();
+}
 
 void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
   nodes_[link] = {hello.node()};
   // The node may hold a store whose last member left under another coordinator.
   last_attended_ = last_attended_.value_or(now);
-  trainer_.NoteVersion(hello.highest_version());
+  trainer_.NoteVersion(std::min(std::max(hello.highest_version(), hello.commit().version()), kMaxVersion));
+  recovery_.Attach(link, hello, board_.spec, now);
+  retain_sent_.clear();
   Advance(now);
 }
 
@@ -26,6 +34,7 @@ void Coordinator::Detach(LinkId link, Time now) {
   }
   for (uint64_t id : lost) Remove(id, absl::StrCat("was lost with the agent at ", nodes_[link].address));
   nodes_.erase(link);
+  recovery_.Detach(link);
   Advance(now);
 }
 
@@ -81,7 +90,8 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   if (join.role() != pb::Join::TRAINER) {
     const std::pair key(join.group(), join.replica());
     seat.replica =
-        &replicas_.try_emplace(key, key.first, key.second, board_.committed(), checks_, post_).first->second;
+        &replicas_.try_emplace(key, key.first, key.second, board_.committed(), checks_, relays_, post_)
+             .first->second;
   }
   Team& team = TeamOf(seat);
   const std::vector<const Member*> rivals = team.Rivals(join.rank(), join.world_size());
@@ -114,6 +124,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .has_offloaded = join.offloaded()},
            join.world_size());
   seats_[id] = seat;
+  relays_.Invalidate();
   trainer_.NoteVersion(join.seen());
   if (seat.replica == nullptr) trainer_.Recount();
   return absl::OkStatus();
@@ -127,6 +138,7 @@ void Coordinator::Remove(uint64_t id, const std::string& how) {
       seat.replica != nullptr && (team.members().at(seat.rank).has_offloaded ||
                                   board_.spec.KeepBaseOf(seat.replica->group()) == Spec::KeepBase::kAlways);
   team.Remove(seat.rank, cause);
+  relays_.Invalidate();
   Abort(seat, cause);
   if (seat.replica != nullptr) seat.replica->Invalidate();
 }
@@ -150,6 +162,8 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
     if (!layout.ok()) return team.Answer(member, Failed(layout.status()));
     member.layout = std::make_shared<Layout>(*std::move(layout));
     member.plan_sent = member.holds = 0;
+    member.following = false;
+    relays_.Invalidate();
     if (seat.replica != nullptr) seat.replica->Invalidate();
   }
   member.call = call;
@@ -167,6 +181,7 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
   if (call.kind() == pb::Call::OFFLOAD) {
     member.offloaded = member.has_offloaded = true;
     member.secured = call.version();
+    relays_.Invalidate();
     seat.replica->Invalidate();
   } else if (call.kind() != pb::Call::SNAPSHOT) {
     member.holds = 0;
@@ -188,6 +203,10 @@ void Coordinator::Advance(Time now) {
     for (auto& [key, replica] : replicas_) replica.Advance(board_, trainer_.team(), now);
   };
   trainer_.Replan();
+  if (trainer_.has_opened()) recovery_.Forget();
+  recovery_.Advance(board_, now);
+  SendCommit();
+  if (relays_.Review(board_.spec)) retain_sent_.clear();
   advance_replicas();
   SendRetain();
   trainer_.Advance(now);
@@ -195,6 +214,16 @@ void Coordinator::Advance(Time now) {
   checks_.Advance(now);
   ReleaseIfDeserted(now);
   SendRetain();
+}
+
+void Coordinator::SendCommit() {
+  if (!board_.commit) return;
+  pb::Directive directive;
+  for (auto& [link, node] : nodes_) {
+    if (std::exchange(node.commit_sent, board_.commit->version) == board_.commit->version) continue;
+    if (!directive.has_committed()) *directive.mutable_committed() = RecordOf(*board_.commit);
+    post_(link, directive);
+  }
 }
 
 void Coordinator::SendRetain() {
@@ -213,11 +242,15 @@ void Coordinator::SendRetain() {
   // A version that is refused half-way has overwritten part of the last, which some replica has yet to take.
   if (board_.spec.reject_non_finite && board_.commit && !retain.delivered() && !replicas_.empty())
     retain.add_pinned(board_.committed());
-  const std::string state = directive.SerializeAsString();
+  if (relays_.Review(board_.spec)) retain_sent_.clear();
+  const std::string common = directive.SerializeAsString();
+  if (std::exchange(retain_sent_, common) == common) return;
+  relays_.Retain(retain);
   for (auto& [link, node] : nodes_) {
-    if (node.retain_sent == state) continue;
-    node.retain_sent = state;
-    post_(link, directive);
+    const std::vector<std::string> feeders = relays_.FeedersOf(link);
+    retain.mutable_feeders()->Assign(feeders.begin(), feeders.end());
+    const std::string state = directive.SerializeAsString();
+    if (std::exchange(node.retain_sent, state) != state) post_(link, directive);
   }
 }
 
@@ -226,6 +259,7 @@ void Coordinator::ReleaseIfDeserted(Time now) {
   if (!last_attended_ || now < *last_attended_ + board_.spec.timeout) return;
   last_attended_.reset();
   board_.commit.reset();
+  recovery_.Forget();
   pb::Directive release;
   release.mutable_release();
   for (const auto& [link, node] : nodes_) post_(link, release);

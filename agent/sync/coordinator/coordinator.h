@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "agent/sync/coordinator/inquiries.h"
+#include "agent/sync/coordinator/recovery.h"
 #include "agent/sync/coordinator/trainer.h"
 
 namespace weightsync {
@@ -20,7 +21,7 @@ class Coordinator {
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
 
-  void SetSpec(Spec spec) { board_.spec = std::move(spec); }
+  void SetSpec(Spec spec);
 
   void Attach(LinkId link, const pb::NodeHello& hello, Time now);
   // The link's members leave.
@@ -42,6 +43,7 @@ class Coordinator {
   struct Node {
     std::string address;
     std::string retain_sent;
+    uint64_t commit_sent = 0;
   };
 
   Team& TeamOf(const Seat& seat) { return seat.replica != nullptr ? seat.replica->team() : trainer_.team(); }
@@ -49,6 +51,7 @@ class Coordinator {
   void Remove(uint64_t id, const std::string& how);
   void Abort(const Seat& seat, const absl::Status& cause);
   void OnCall(const Seat& seat, Member& member, const pb::Event& event, Time now);
+  void SendCommit();
   void SendRetain();
   void ReleaseIfDeserted(Time now);
 
@@ -56,10 +59,15 @@ class Coordinator {
   Board board_;
   Checks checks_;
   Replicas replicas_;
+  Relays relays_{replicas_};
+  Recovery recovery_;
   Trainer trainer_;
   Inquiries inquiries_;
   std::map<LinkId, Node> nodes_;
   absl::flat_hash_map<uint64_t, Seat> seats_;  // By member.
+  // What the nodes were last told, their feeders aside. It is cleared when those or the nodes may have
+  // changed.
+  std::string retain_sent_;
   std::optional<Time> last_attended_;
   // A base outlasts its engine, and needs each version's deltas although no replica does.
   bool base_orphaned_ = false;

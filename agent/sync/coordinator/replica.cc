@@ -31,10 +31,11 @@ pb::Finding WorstFinding(const Team& team) {
 }  // namespace
 
 Replica::Replica(const std::string& group, const std::string& name, uint64_t committed, Checks& checks,
-                 const Post& post)
+                 Relays& relays, const Post& post)
     : group_(group),
       name_(name),
       checks_(checks),
+      relays_(relays),
       team_("replica " + Quoted(group + "/" + name), pb::Call::UPDATE, post),
       floor_(committed) {}
 
@@ -218,7 +219,7 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     repaired_.clear();
     deadline_ = now + board.spec.timeout;
     Begin(board, *commit);
-  } else if (least == 0) {
+  } else if (least == 0 && (late || !board.recovering)) {
     for (auto& [rank, member] : team_.members()) member.offloaded = false;
     pb::Outcome none;
     none.set_wake(wake_);
@@ -258,6 +259,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_adapter(commit_.adapter);
     if (audit_ && !wake_) *round.mutable_audit() = *audit_;
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
+    if (!wake_) relays_.Route(*this, member, commit_.version, round);
     team_.Tell(member, std::move(directive));
   }
 }
@@ -323,8 +325,10 @@ void Replica::Succeed(pb::LastCheck::Result audit, const std::string& message) {
   overdue_ = false;
   behind_since_.reset();
   for (auto& [rank, member] : team_.members()) {
+    if (!member.following || member.offloaded) relays_.Invalidate();
     member.holds = held_;
     member.offloaded = false;
+    member.following = true;
   }
   if (!repaired_.empty()) {
     RecordCheck(pb::LastCheck::REPAIRED, repaired_ + " failed verification, and was sent again.");

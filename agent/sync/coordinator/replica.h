@@ -5,6 +5,7 @@
 #include "agent/sync/coordinator/audit_schedule.h"
 #include "agent/sync/coordinator/board.h"
 #include "agent/sync/coordinator/checks.h"
+#include "agent/sync/coordinator/relays.h"
 #include "agent/sync/coordinator/team.h"
 
 namespace weightsync {
@@ -25,7 +26,7 @@ namespace weightsync {
 class Replica {
  public:
   Replica(const std::string& group, const std::string& name, uint64_t committed, Checks& checks,
-          const Post& post);
+          Relays& relays, const Post& post);
 
   const std::string& group() const { return group_; }
   const std::string& name() const { return name_; }
@@ -96,6 +97,7 @@ class Replica {
   std::string group_;
   std::string name_;
   Checks& checks_;
+  Relays& relays_;
   Team team_;
   uint64_t held_ = 0;
   std::optional<Time> behind_since_;

@@ -1,5 +1,7 @@
 #include "agent/sync/coordinator/team.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
@@ -16,6 +18,8 @@ std::string Ranks(const std::vector<std::string>& ranks) {
 std::string Located(const Member& member) { return absl::StrCat(member.rank, " (on ", member.node, ")"); }
 
 }  // namespace
+
+uint64_t Fold(uint64_t hash, uint64_t value) { return XXH3_64bits_withSeed(&value, sizeof(value), hash); }
 
 pb::Outcome Failed(const absl::Status& cause) {
   pb::Outcome outcome;
@@ -113,7 +117,7 @@ void Team::Tell(Member& member, pb::Directive directive) const {
   member.done.reset();
   directive.set_member(member.id);
   directive.set_sequence(member.sequence);
-  post_(member.link, directive);
+  post_(member.link, std::move(directive));
 }
 
 void Team::Answer(Member& member, const pb::Outcome& outcome) {

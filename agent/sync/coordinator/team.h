@@ -17,7 +17,7 @@ namespace weightsync {
 // One connection from a node to the coordinator. A node that reconnects gets a new one.
 using LinkId = uint64_t;
 // Must not block, nor call the coordinator.
-using Post = std::function<void(LinkId, const pb::Directive&)>;
+using Post = std::function<void(LinkId, pb::Directive)>;
 
 // A rank, as the coordinator knows it.
 struct Member {
@@ -48,6 +48,8 @@ struct Member {
   // From its offload until its next update has succeeded.
   bool offloaded = false;
   bool has_offloaded = false;
+  // It has had an update in this layout, so its node is fed the changes to its pieces.
+  bool following = false;
   // While it is offloaded, the version that its node's base has reached, or zero.
   uint64_t secured = 0;
   // Identifies the plan that it has been sent.
@@ -109,7 +111,7 @@ class Team {
 
 pb::Outcome Failed(const absl::Status& cause);
 
-// Folds `value` into a hash that identifies a list.
-inline uint64_t Fold(uint64_t hash, uint64_t value) { return absl::HashOf(hash, value); }
+// Folds `value` into a hash that identifies a list, alike in every process.
+uint64_t Fold(uint64_t hash, uint64_t value);
 
 }  // namespace weightsync

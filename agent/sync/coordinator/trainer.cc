@@ -15,9 +15,10 @@ std::string StepText(const Member& member) {
   return step ? absl::StrCat("step ", *step) : "no step";
 }
 
-// Streaming holds no model in host memory, but it sends a piece once for each replica. So it is for
-// replicas that are waiting, and that would not have shared a node's copy.
-bool ShouldStream(const std::vector<Replica*>& replicas, uint64_t version) {
+// Streaming holds no model on the trainer's nodes, but the trainer stands still for it. So it is for replicas
+// that are waiting, and that would not have shared a node's copy. Bases share pieces only through feeds.
+bool ShouldStream(const std::vector<Replica*>& replicas, uint64_t version, const Relays& relays) {
+  if (relays.shared_by_bases()) return false;
   std::map<LinkId, const Replica*> nodes;
   for (const Replica* replica : replicas) {
     if (!replica->Awaits(version)) return false;
@@ -177,6 +178,7 @@ void Trainer::Begin(Time now, bool base_changed) {
   state_ = State::kFilling;
   deadline_ = now + spec.timeout + kGrace;
   attempt_ = {.version = ++highest_,
+              .incarnation = board_.incarnation,
               .step = StepOf(team_.members().begin()->second),
               .whole = deltas && spec.full_every > 0 && deltas_in_a_row_ >= spec.full_every,
               .plans = board_.upcoming};
@@ -197,15 +199,16 @@ void Trainer::Begin(Time now, bool base_changed) {
   const std::vector<Replica*> want_base = WantingBase(attempt_);
   std::vector<Replica*> want_whole = live;
   std::erase_if(want_whole, [&](const Replica* replica) { return !replica->WantsWhole(spec, attempt_); });
-  streamed_ = !snapshot && !attempt_.marked && ShouldStream(live, attempt_.version);
+  streamed_ = !snapshot && !attempt_.marked && ShouldStream(live, attempt_.version, relays_);
   base_for_all_ = want_base.size() == live.size();
-  const bool base_streamed = ShouldStream(want_base, attempt_.version);
-  const bool whole_streamed = ShouldStream(want_whole, attempt_.version);
+  const bool base_streamed = ShouldStream(want_base, attempt_.version, relays_);
+  const bool whole_streamed = ShouldStream(want_whole, attempt_.version, relays_);
   wanted_streamed_ = base_streamed || whole_streamed;
   const bool staged = attempt_.marked ? !want_whole.empty() && !whole_streamed : !streamed_;
 
   pb::OpenVersion open;
   open.set_version(attempt_.version);
+  open.set_incarnation(attempt_.incarnation);
   open.set_keep(snapshot ? pb::OpenVersion::STORE
                 : staged ? pb::OpenVersion::STAGING
                          : pb::OpenVersion::NOTHING);
@@ -217,7 +220,9 @@ void Trainer::Begin(Time now, bool base_changed) {
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
   fill.mutable_fill()->set_adamw(adamw);
-  fill.mutable_fill()->set_defer(streamed_ && !attempt_.frozen && !spec.reject_non_finite);
+  // What comes from a relay is judged by fingerprints that came from the source.
+  fill.mutable_fill()->set_defer(streamed_ && !attempt_.frozen && !spec.reject_non_finite &&
+                                 !relays_.shared());
   fill.mutable_fill()->set_lora(spec.lora == Spec::Lora::kAdapter  ? pb::Hook::ADAPTER
                                 : spec.lora == Spec::Lora::kMerged ? pb::Hook::MERGED
                                                                    : pb::Hook::NONE);
@@ -225,37 +230,6 @@ void Trainer::Begin(Time now, bool base_changed) {
     attempt_.nodes.push_back(member.node);
     team_.Tell(member, fill);
   }
-}
-
-void Trainer::SendPlans(const pb::OpenVersion& open) {
-  Plans& plans = *attempt_.plans;
-  std::map<std::string, std::set<uint64_t>> layouts;
-  for (const auto& [key, replica] : replicas_) {
-    if (!replica.team().complete() || !plans.For(replica.team()).ok()) continue;
-    layouts[replica.group()].insert(replica.team().layout_hash());
-  }
-  plans.KeepOnly(std::move(layouts));
-
-  uint64_t key = plans.key();
-  std::vector<const ReplicaPlan*> served;
-  for (const auto& [layout, plan] : plans.known()) {
-    key = Fold(key, layout);
-    served.push_back(plan);
-  }
-  for (const auto& [rank, member] : team_.members()) key = Fold(key, member.id);
-  bool replanned = false;
-  for (auto& [rank, member] : team_.members()) replanned |= std::exchange(member.plan_sent, key) != key;
-  std::vector<pb::SourcePlan> sources;
-  if (replanned) sources = PlanSources(*plans.trainer(), served);
-
-  std::map<LinkId, pb::Directive> directives;
-  for (const auto& [rank, member] : team_.members()) {
-    pb::OpenVersion& out = *directives[member.link].mutable_open();
-    out.MergeFrom(open);
-    out.set_replanned(replanned);
-    if (replanned) (*out.mutable_plans())[member.id] = std::move(sources[rank]);
-  }
-  for (const auto& [link, directive] : directives) post_(link, directive);
 }
 
 void Trainer::Collect(Time now) {
@@ -311,6 +285,7 @@ void Trainer::Collect(Time now) {
   deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
   board_.commit = attempt_;
   ++board_.supply;
+  announce_();
 
   wanted_only_ = !streamed_ && unkept.empty();
   if (wanted_only_ && !wanted_streamed_ && base_unkept.empty()) {

@@ -11,9 +11,6 @@
 
 namespace weightsync {
 
-// By group and name.
-using Replicas = std::map<std::pair<std::string, std::string>, Replica>;
-
 // Commits the trainer's versions, and writes them on the board.
 //
 //   State       Waits for                               Then
@@ -27,14 +24,23 @@ using Replicas = std::map<std::pair<std::string, std::string>, Replica>;
 // A failure, a lost rank or a deadline while Filling aborts the version, and its number is skipped.
 class Trainer {
  public:
-  Trainer(Board& board, Replicas& replicas, const Post& post)
-      : board_(board), replicas_(replicas), post_(post), team_("the trainer", pb::Call::PUBLISH, post) {}
+  // `announce` is called at each commit, before any rank hears of it.
+  Trainer(Board& board, Replicas& replicas, const Relays& relays, const Post& post,
+          std::function<void()> announce)
+      : board_(board),
+        replicas_(replicas),
+        relays_(relays),
+        post_(post),
+        announce_(std::move(announce)),
+        team_("the trainer", pb::Call::PUBLISH, post) {}
 
   Team& team() { return team_; }
   const Team& team() const { return team_; }
 
   // The newest version that has been committed or aborted.
   uint64_t closed() const { return state_ == State::kFilling ? attempt_.version - 1 : highest_; }
+  // Whether any version has been opened under this coordinator.
+  bool has_opened() const { return attempt_.version != 0; }
   // Whether every live replica holds the committed version, and there is one.
   bool delivered() const;
   // The live replicas that may need to be sent the frozen base of `commit`.
@@ -62,6 +68,7 @@ class Trainer {
   // An error if a group has too few replicas and waiting would not help, or `late`.
   absl::StatusOr<bool> HasQuorum(bool late) const;
   void Begin(Time now, bool base_changed);
+  // source_plans.cc
   void SendPlans(const pb::OpenVersion& open);
   void Collect(Time now);
   void Deliver(Time now);
@@ -71,7 +78,9 @@ class Trainer {
 
   Board& board_;
   Replicas& replicas_;
+  const Relays& relays_;
   const Post& post_;
+  const std::function<void()> announce_;
   Team team_;
   uint64_t highest_ = 0;
   int64_t deltas_in_a_row_ = 0;

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/sync/coordinator/board.h"
+
+namespace weightsync {
+
+pb::CommitRecord RecordOf(const Commit& commit);
+
+// Takes up the newest commit of an earlier coordinator that any node has seen. That needs the trainer's
+// nodes to have kept the version, and its ranks to be back with their layouts, which the plans come from.
+class Recovery {
+ public:
+  void Attach(LinkId link, const pb::NodeHello& hello, const Spec& spec, Time now);
+  void Detach(LinkId link) { nodes_.erase(link); }
+  // Writes the commit on the board, or whether it is worth waiting for.
+  void Advance(Board& board, Time now);
+  // No record that has come so far will be taken up.
+  void Forget() { records_.clear(); }
+
+ private:
+  struct Node {
+    std::string address;
+    std::map<uint64_t, uint64_t> opened;  // See pb::NodeHello.
+  };
+  enum class Kept { kYes, kNo, kUnknown };
+
+  Kept IsKept(const pb::CommitRecord& record) const;
+
+  std::map<LinkId, Node> nodes_;
+  std::vector<pb::CommitRecord> records_;  // Of the highest version, one for each incarnation.
+  Time until_;
+};
+
+}  // namespace weightsync
