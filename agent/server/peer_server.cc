@@ -69,7 +69,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
   grpc::Status Describe(grpc::ServerContext* context, const pb::DescribeRequest* request,
                         pb::Description* response) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      absl::StatusOr<pb::Description> description = node.origin().Describe(*request, wait);
+      absl::StatusOr<pb::Description> description = node.supplier().Describe(*request, wait);
       if (description.ok()) response->Swap(&*description);
       return description.status();
     });
@@ -79,14 +79,14 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
                      grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
       if (request->cargo_bytes() != 0) return Unavailable("a cargo needs an NCCL link.");
-      return node.origin().Fetch(*request, nullptr, wait, Sender(node, *context, *writer));
+      return node.supplier().Fetch(*request, nullptr, wait, Sender(node, *writer));
     });
   }
 
   grpc::Status Feed(grpc::ServerContext* context, const pb::FeedRequest* request,
                     grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      return node.origin().Feed(*request, wait, Sender(node, *context, *writer));
+      return node.supplier().Feed(*request, wait, Sender(node, *writer));
     });
   }
 
@@ -104,7 +104,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     if (!stream->Read(&ask)) return ToGrpc(ReceiverGone());
     return WithNode(*context, ask.sync(), [&](Node& node, const Wait& wait) {
       return node.nccl().Carry(
-          ask, CarryCaller(*context, *stream), node.origin(),
+          ask, CarryCaller(*context, *stream), node.supplier(),
           [&](const pb::Parcel& parcel) { node.stats().Meter("sent", parcel); },
           NcclPatience(node.spec()->timeout), wait);
     });
@@ -121,11 +121,9 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
   }
 
-  static ParcelHandler Sender(Node& node, grpc::ServerContext& context,
-                              grpc::ServerWriter<pb::Parcel>& writer) {
+  static ParcelHandler Sender(Node& node, grpc::ServerWriter<pb::Parcel>& writer) {
     return node.stats().Metered("sent", [&](pb::Parcel&& parcel, const Cargo&) {
-      const bool there = IsIdle(parcel) ? !context.IsCancelled() : writer.Write(parcel);
-      return there ? absl::OkStatus() : ReceiverGone();
+      return writer.Write(parcel) ? absl::OkStatus() : ReceiverGone();
     });
   }
 

@@ -94,6 +94,12 @@ std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<
   return from_whole;
 }
 
+std::optional<std::vector<Frame>> FrameLog::Replay(uint64_t piece, std::optional<uint64_t> from,
+                                                   uint64_t to) const {
+  std::optional<std::vector<Frame>> route = Route(piece, from, to);
+  return route && (from || route->size() == 1) ? std::move(route) : std::nullopt;
+}
+
 void FrameLog::DropThrough(uint64_t version) {
   absl::MutexLock lock(&mutex_);
   while (!versions_.empty() && versions_.begin()->first <= version) DropOldest();

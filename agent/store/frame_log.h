@@ -49,6 +49,9 @@ class FrameLog final : public Evictable {
   // possible. With no `from`, the route starts with a whole frame.
   std::optional<std::vector<Frame>> Route(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
 
+  // The same for a fetch. What is asked for whole may be a repair, which must not replay a delta.
+  std::optional<std::vector<Frame>> Replay(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
+
   void DropThrough(uint64_t version);
 
   int64_t evictable_bytes() const override;

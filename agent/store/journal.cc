@@ -13,10 +13,10 @@ constexpr std::chrono::milliseconds kLinger(10);
 
 }  // namespace
 
-void Journal::Open(uint64_t version) {
+void Journal::Open(uint64_t version, uint64_t incarnation) {
   CloseThrough(version - 1);
   absl::MutexLock lock(&mutex_);
-  versions_[version] = {};
+  versions_[version] = {incarnation};
 }
 
 void Journal::Record(uint64_t version, std::span<const Entry> entries) {
@@ -42,6 +42,13 @@ void Journal::Trim(uint64_t floor, const std::vector<uint64_t>& keep) {
     const bool drop = old && it->second.closed && std::ranges::find(keep, it->first) == keep.end();
     it = drop ? versions_.erase(it) : std::next(it);
   }
+}
+
+std::map<uint64_t, uint64_t> Journal::Incarnations() const {
+  absl::ReaderMutexLock lock(&mutex_);
+  std::map<uint64_t, uint64_t> incarnations;
+  for (const auto& [number, version] : versions_) incarnations[number] = version.incarnation;
+  return incarnations;
 }
 
 std::optional<uint64_t> Journal::Fingerprint(uint64_t version, uint64_t id) const {

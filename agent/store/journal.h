@@ -12,8 +12,8 @@
 
 namespace weightsync {
 
-// What a trainer's node has published: the fingerprints of each recent version, and which pieces
-// it changed. It holds no weight bytes. Thread-safe.
+// What a trainer's node has published, or a feed has staged: the fingerprints of each recent version, and
+// which pieces it changed. It holds no weight bytes. Thread-safe.
 class Journal {
  public:
   struct Entry {
@@ -38,13 +38,16 @@ class Journal {
     bool closed;  // The version has no more changes.
   };
 
-  void Open(uint64_t version);
+  // See pb::CommitRecord::incarnation.
+  void Open(uint64_t version, uint64_t incarnation = 0);
   // Ignored if the version is not held.
   void Record(uint64_t version, std::span<const Entry> entries);
   void CloseThrough(uint64_t version);
   // Drops the closed versions up to `floor`, and any past the limit, except those in `keep`.
   void Trim(uint64_t floor, const std::vector<uint64_t>& keep);
 
+  // The held versions, each with its incarnation.
+  std::map<uint64_t, uint64_t> Incarnations() const;
   std::optional<uint64_t> Fingerprint(uint64_t version, uint64_t id) const;
   // Whether a held version changed the piece densely from this fingerprint.
   bool ChangedDensely(uint64_t piece, uint64_t from) const;
@@ -54,6 +57,7 @@ class Journal {
 
  private:
   struct Version {
+    uint64_t incarnation = 0;
     absl::flat_hash_map<uint64_t, Entry> entries;
     std::vector<uint64_t> changed;
     bool closed = false;

@@ -34,10 +34,10 @@ void StoredPiece::Advance(const std::vector<Frame>& frames, const Kernels& kerne
   if (kernels.Fingerprint(view().AsConst(), piece_.box.offset, piece_.salt) == result) fingerprint_ = result;
 }
 
-std::optional<Frame> StoredPiece::Read(uint64_t target) const {
+std::optional<Frame> StoredPiece::Read(uint64_t target, Checksummed checksummed) const {
   absl::ReaderMutexLock lock(&mutex_);
   if (fingerprint_ != target) return std::nullopt;
-  return WholeFrame({piece_.id, 0, target}, view().AsConst());
+  return WholeFrame({piece_.id, 0, target}, view().AsConst(), checksummed);
 }
 
 }  // namespace weightsync

@@ -28,7 +28,7 @@ class StoredPiece {
   // fingerprint than the last frame says, it holds nothing afterwards.
   void Advance(const std::vector<Frame>& frames, const Kernels& kernels);
   // A whole frame, if it holds `target`.
-  std::optional<Frame> Read(uint64_t target) const;
+  std::optional<Frame> Read(uint64_t target, Checksummed checksummed = Checksummed::kNo) const;
 
  private:
   View view() const { return View::Dense(bytes_.get(), width_, piece_.box.extent); }

@@ -163,6 +163,29 @@ std::shared_ptr<const void> Base::Hold(uint64_t version, const Wait& wait) {
           }};
 }
 
+void Base::CatchUp(uint64_t version, const Wait& wait) {
+  {
+    absl::MutexLock lock(&mutex_);
+    if (holdings_.empty() || version > committed_) return;
+  }
+  Hold(version, wait);
+}
+
+std::optional<Frame> Base::Read(uint64_t piece, uint64_t target) const {
+  std::vector<std::shared_ptr<StoredPiece>> copies;
+  {
+    absl::MutexLock lock(&mutex_);
+    for (const auto& [member, holding] : holdings_) {
+      if (const auto found = holding.pieces->find(piece); found != holding.pieces->end())
+        copies.push_back(found->second);
+    }
+  }
+  for (const std::shared_ptr<StoredPiece>& copy : copies) {
+    if (std::optional<Frame> whole = copy->Read(target, Checksummed::kYes)) return whole;
+  }
+  return std::nullopt;
+}
+
 void Base::Run() {
   bool stopped = false;
   const Interrupt::Watch watch(stop_, [&](const absl::Status&) {
@@ -232,7 +255,8 @@ absl::Status Base::Advance(const Holding& holding, const std::string& source, ui
                                if (route.ok())
                                  holding.pieces->at(wants[want].piece->id)->Advance(*route, kernels_);
                                return route.status();
-                             }));
+                             },
+                             {}));
   const auto arrived = [&](const Peer::Want& want) {
     return holding.pieces->at(want.piece->id)->fingerprint() == want.target;
   };

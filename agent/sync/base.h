@@ -49,6 +49,10 @@ class Base {
   // Waits until the pieces have been brought to `version`, as far as they can be. Until the result is
   // dropped, only another Hold moves them on.
   std::shared_ptr<const void> Hold(uint64_t version, const Wait& wait);
+  // For another node: waits as Hold does, if there is a base and the version is committed.
+  void CatchUp(uint64_t version, const Wait& wait);
+  // A whole frame for another node, if some claim has the piece with that fingerprint.
+  std::optional<Frame> Read(uint64_t piece, uint64_t target) const;
 
  private:
   struct Holding {

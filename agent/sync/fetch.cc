@@ -52,13 +52,16 @@ absl::StatusOr<pb::Description> Peer::Describe(const std::string& sync, uint64_t
 }
 
 absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<Want>& wants,
-                         const Wait& wait, const RouteHandler& handler, const Berth* berth) const {
+                         const Wait& wait, const RouteHandler& handler, const Extras& extras) const {
+  const Berth* berth = extras.berth;
   if (wants.empty()) return absl::OkStatus();
   pb::FetchRequest request;
   request.set_sync(sync);
   request.set_version(version);
   request.set_local(local);
-  const Gpu* gpu = berth != nullptr ? &berth->gpu : nullptr;
+  const Gpu* gpu = berth != nullptr ? berth->gpu : nullptr;
+  request.set_for_gpu(berth != nullptr);
+  if (extras.lane) request.set_lane(*extras.lane);
   if (local && gpu != nullptr) request.set_cargo_bytes(gpu->unit_bytes());
   for (const Want& want : wants) {
     pb::Want& message = *request.add_wants();
@@ -73,12 +76,12 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
       if (next == wants.size())
         return Unavailable("the agent at ", address, " sent more than it was asked for.");
       RETURN_IF_ERROR(handler(
-          next, CheckDelivery(delivery, wants[next], local, parcel, berth != nullptr ? cargo : nullptr)));
+          next, CheckDelivery(delivery, wants[next], local, parcel, gpu != nullptr ? cargo : nullptr)));
       ++next;
     }
-    if (berth == nullptr) return absl::OkStatus();
-    if (berth->detour.empty()) berth->detour = parcel->detour();
-    return cargo != nullptr ? berth->unload() : absl::OkStatus();
+    if (berth != nullptr && berth->detour.empty()) berth->detour = parcel->detour();
+    if (gpu != nullptr && cargo != nullptr) RETURN_IF_ERROR(berth->unload());
+    return extras.on_parcel ? extras.on_parcel() : absl::OkStatus();
   }));
   return next == wants.size() ? absl::OkStatus()
                               : Unavailable("the agent at ", address, " sent less than it was asked for.");

@@ -4,58 +4,62 @@
 #include "common/status.h"
 
 namespace weightsync {
-namespace {
-
-constexpr std::chrono::milliseconds kFeedRetryDelay(500);
-
-}  // namespace
-
-Inbox::~Inbox() {
-  absl::MutexLock lock(&membership_);
-  feeds_.clear();
-}
 
 void Inbox::Follow(uint64_t member, const std::shared_ptr<const Needs>& needs, uint64_t version) {
-  absl::MutexLock lock(&membership_);
-  const bool changed = std::exchange(followers_[member], {needs, version}).needs != needs;
+  absl::MutexLock lock(&mutex_);
+  if (std::exchange(followers_[member], {needs, version}).needs != needs) Resubscribe();
   Trim();
-  if (changed) Resubscribe();
 }
 
 void Inbox::Unfollow(uint64_t member) {
-  absl::MutexLock lock(&membership_);
+  absl::MutexLock lock(&mutex_);
   if (followers_.erase(member) == 0) return;
   Resubscribe();
   Trim();
 }
 
-void Inbox::Trim() {
+void Inbox::SetFeeders(std::vector<std::string> feeders) {
+  absl::MutexLock lock(&mutex_);
+  if (feeders == feeders_) return;
+  feeders_ = std::move(feeders);
+  for (const auto& [source, subscription] : feeds_) subscription.feed->SetFeeders(feeders_);
+}
+
+uint64_t Inbox::Floor() const {
   uint64_t floor = UINT64_MAX;
   for (const auto& [member, follower] : followers_) floor = std::min(floor, follower.version);
-  {
-    absl::MutexLock lock(&mutex_);
-    floor_ = floor;
-  }
-  frames_.DropThrough(floor);
+  return floor;
+}
+
+void Inbox::Trim() {
+  const uint64_t floor = Floor();
+  uint64_t unneeded = floor;
+  for (const auto& [source, subscription] : feeds_)
+    unneeded = std::min(unneeded, subscription.feed->Reach(floor));
+  frames_.DropThrough(unneeded);
 }
 
 void Inbox::Resubscribe() {
-  std::map<std::string, std::pair<std::unique_ptr<Feed>, std::shared_ptr<Supplier>>> wanted;
+  struct Wanted {
+    uint64_t key = 0;
+    pb::FeedRequest request;
+    std::shared_ptr<Supplier> supplier;
+  };
+  std::map<std::string, Wanted> wanted;
   absl::flat_hash_set<uint64_t> seen;
   double bytes = 0;
   for (const auto& [member, follower] : followers_) {
     size_t fresh = 0;
     size_t all = 0;
     for (const auto& [source, need] : follower.needs->by_source) {
-      auto& [feed, supplier] = wanted[source];
-      if (feed == nullptr) feed = std::make_unique<Feed>();
-      supplier = need.supplier;
+      Wanted& feed = wanted[source];
+      feed.supplier = need.supplier;
       all += need.pieces.size();
       for (const Piece& piece : need.pieces) {
         if (!seen.insert(piece.id).second) continue;
         ++fresh;
-        feed->key += piece.id;
-        *feed->request.add_pieces() = piece.ToMessage();
+        feed.key += piece.id;
+        *feed.request.add_pieces() = piece.ToMessage();
       }
     }
     if (fresh > 0)
@@ -65,88 +69,64 @@ void Inbox::Resubscribe() {
   // Past one whole copy of the pieces, older versions cost more to keep than to fetch again.
   frames_.SetCapacity(static_cast<int64_t>(bytes));
 
-  std::erase_if(feeds_, [&](const auto& entry) {
-    const auto found = wanted.find(entry.first);
-    return found == wanted.end() || found->second.first->key != entry.second->key;
-  });
-  absl::MutexLock lock(&mutex_);
-  std::erase_if(progress_, [&](const auto& entry) { return !wanted.contains(entry.first); });
+  std::map<std::string, Subscription> old = std::exchange(feeds_, {});
   for (auto& [source, entry] : wanted) {
-    if (feeds_.contains(source)) continue;
-    Feed& feed = *(feeds_[source] = std::move(entry.first));
-    feed.request.set_sync(account_.sync);
-    feed.request.set_max_bytes(account_.ledger.Headroom(account_.sync) / std::ssize(wanted));
-    Progress& progress = progress_[source];
-    progress.passed = std::max(progress.passed, floor_);
-    progress.live = true;
-    feed.thread = std::jthread(
-        [this, source = source, supplier = entry.second, &feed] { Run(source, *supplier, feed); });
+    uint64_t passed = Floor();
+    if (const auto found = old.find(source); found != old.end()) {
+      if (found->second.key == entry.key) {
+        feeds_.insert(old.extract(found));
+        continue;
+      }
+      found->second.feed->Stop();
+      passed = std::max(passed, found->second.feed->progress().passed);
+    }
+    entry.request.set_sync(account_.sync);
+    entry.request.set_source(source);
+    entry.request.set_after_version(passed);
+    entry.request.set_max_bytes(account_.ledger.Headroom(account_.sync) / std::ssize(wanted));
+    feeds_[source] = {entry.key, std::make_shared<Feed>(context_, frames_, entry.supplier,
+                                                        std::move(entry.request), feeders_)};
   }
+  for (const auto& [source, subscription] : old) subscription.feed->Stop();
 }
 
-void Inbox::Run(const std::string& source, Supplier& supplier, Feed& feed) {
-  do {
-    {
-      absl::MutexLock lock(&mutex_);
-      Progress& progress = progress_[source];
-      progress.passed = std::max(progress.passed, floor_);
-      progress.live = true;
-      feed.request.set_after_version(progress.passed);
-    }
-    // Its failures are the next fetch's to report.
-    supplier
-        .Feed(feed.request, {Time::max(), feed.stop},
-              [&](pb::Parcel&& parcel, const Cargo&) { return Stage(source, parcel); })
-        .IgnoreError();
-    absl::MutexLock lock(&mutex_);
-    progress_[source].live = false;
-  } while (feed.stop.Sleep(kFeedRetryDelay));
-}
-
-absl::Status Inbox::Stage(const std::string& source, const pb::Parcel& parcel) {
-  for (const pb::Delivery& delivery : parcel.deliveries()) {
-    for (const std::string& frame : delivery.frames()) {
-      // A frame that is damaged, or that there is no room for, is fetched again by the round.
-      if (const auto header = CheckFrame(frame); header.ok())
-        frames_.Add(parcel.version(), *header, frame).IgnoreError();
-    }
-  }
-  absl::MutexLock lock(&mutex_);
-  if (parcel.version() <= floor_) frames_.DropThrough(floor_);
-  Progress& progress = progress_[source];
-  ++progress.parcels;
-  if (parcel.version() > 0)
-    progress.passed = std::max(progress.passed, parcel.version() - (parcel.closed() ? 0 : 1));
-  return absl::OkStatus();
+std::shared_ptr<Feed> Inbox::FeedFrom(const std::string& source) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  const auto found = feeds_.find(source);
+  return found == feeds_.end() ? nullptr : found->second.feed;
 }
 
 std::optional<std::vector<Frame>> Inbox::Take(const std::string& source, uint64_t version, uint64_t piece,
                                               std::optional<uint64_t> held, uint64_t target, const Wait& wait,
                                               const std::function<void()>& before_waiting) {
-  const auto look = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    const auto found = progress_.find(source);
-    return found == progress_.end() ? Progress() : found->second;
-  };
   while (true) {
-    mutex_.ReaderLock();
-    const Progress seen = look();
-    mutex_.ReaderUnlock();
+    const std::shared_ptr<Feed> feed = FeedFrom(source);
+    const Feed::Progress seen = feed != nullptr ? feed->progress() : Feed::Progress{.live = false};
     if (auto route = frames_.Route(piece, held, target)) return route;
     if (!seen.live || seen.passed >= version) return std::nullopt;
-
     before_waiting();
-    bool interrupted = false;
-    const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status&) {
-      absl::MutexLock lock(&mutex_);
-      interrupted = true;
-    });
-    absl::MutexLock lock(&mutex_);
-    const bool news = AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      const Progress now = look();
-      return interrupted || !now.live || now.parcels != seen.parcels || now.passed != seen.passed;
-    });
-    if (!news || interrupted) return std::nullopt;
+    if (!feed->AwaitNews(seen, wait)) return std::nullopt;
   }
+}
+
+absl::Status Inbox::Relay(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) {
+  // The coordinator names a feeder as it answers that node's ranks, which subscribe a moment later.
+  constexpr std::chrono::milliseconds kLookAgain(10);
+  const Time deadline = Clock::now() + context_.patience() / 2;
+  std::shared_ptr<Feed> feed;
+  for (std::shared_ptr<Feed> lacking; feed == nullptr;) {
+    const std::shared_ptr<Feed> present = FeedFrom(request.source());
+    if (present != nullptr && present != lacking && present->Covers(request)) {
+      feed = present;
+    } else if (Clock::now() > deadline || !wait.interrupt.Sleep(kLookAgain)) {
+      return Unavailable("it does not follow those pieces.");
+    }
+    lacking = present;
+  }
+  return feed->Relay(request, wait, handler, [this] {
+    absl::MutexLock lock(&mutex_);
+    Trim();
+  });
 }
 
 }  // namespace weightsync

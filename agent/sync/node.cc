@@ -3,31 +3,6 @@
 #include "common/protocol.h"
 
 namespace weightsync {
-namespace {
-
-// Another node, with what it sends counted.
-class MeteredSupplier final : public Supplier {
- public:
-  MeteredSupplier(std::shared_ptr<Supplier> peer, Stats& stats) : peer_(std::move(peer)), stats_(stats) {}
-
-  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
-    return peer_->Describe(request, wait);
-  }
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
-                     const ParcelHandler& handler) override {
-    return peer_->Fetch(request, berth, wait, stats_.Metered("received", handler));
-  }
-  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
-    return peer_->Feed(request, wait, stats_.Metered("received", handler));
-  }
-
- private:
-  std::shared_ptr<Supplier> peer_;
-  Stats& stats_;
-};
-
-}  // namespace
-
 Node::Node(const Services& services, const std::string& sync, const std::string& address,
            const std::string& coordinator, const Spec& spec)
     : services_(services),
@@ -43,13 +18,26 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
       holdings_(account_),
       source_(holdings_, services.kernels),
       origin_(holdings_, services.kernels),
-      inbox_(account_),
+      inbox_(account_, {[this](const std::string& peer) { return DialRelay(peer); },
+                        [this] { return relay_patience(); },
+                        [this](const char* reason) {
+                          stats_.Count(metric::kFallbacks, {{"reason", reason}});
+                        }}),
+      depot_(account_),
       base_(account_, services.kernels, inbox_, source_,
             [this](uint64_t member, uint64_t version, bool reached) {
               link_.SendSecured(member, version, reached);
             }),
-      sink_context_{sync,   address, services.kernels,
-                    inbox_, base_,   [this](const std::string& peer) { return Dial(peer); }},
+      relay_(history_, inbox_, depot_, base_, [this] { return relay_patience(); }),
+      supplier_(origin_, relay_),
+      sink_context_{sync,
+                    address,
+                    services.kernels,
+                    inbox_,
+                    depot_,
+                    base_,
+                    [this](const std::string& peer) { return Dial(peer); },
+                    [this](const std::string& peer) { return DialRelay(peer); }},
       link_(services.transport, coordinator,
             {[this] {
                pb::NodeHello hello;
@@ -57,10 +45,19 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
                hello.set_sync(account_.sync);
                hello.set_node(sink_context_.node);
                hello.set_highest_version(services_.versions.Highest(account_.sync));
+               *hello.mutable_commit() = history_.last_commit();
+               for (const auto& [version, incarnation] : holdings_.journal.Incarnations())
+                 (*hello.mutable_opened())[version] = incarnation;
                return hello;
              },
              [this](const pb::Directive& directive) { OnDirective(directive); }}) {
   SetSpec(spec);
+}
+
+// Their threads use members that are destroyed before they are.
+Node::~Node() {
+  base_.Stop();
+  base_.Drop(std::nullopt);
 }
 
 std::shared_ptr<const Spec> Node::spec() const {
@@ -87,9 +84,15 @@ void Node::Close(const absl::Status& cause) {
 }
 
 std::shared_ptr<Supplier> Node::Dial(const std::string& address) {
-  if (address == sink_context_.node) return {std::shared_ptr<void>(), &origin_};
-  return std::make_shared<MeteredSupplier>(
-      CreateChooser(chooser_context_, address, services_.transport.Dial(address)), stats_);
+  if (address == sink_context_.node)
+    return std::make_shared<DialedSupplier>(std::shared_ptr<Supplier>(std::shared_ptr<void>(), &supplier_),
+                                            history_, nullptr);
+  return std::make_shared<DialedSupplier>(
+      CreateChooser(chooser_context_, address, services_.transport.Dial(address)), history_, &stats_);
+}
+
+std::shared_ptr<Supplier> Node::DialRelay(const std::string& address) {
+  return AsRelay(Dial(address), address, relay_patience());
 }
 
 void Node::OnDirective(const pb::Directive& directive) {
@@ -97,6 +100,8 @@ void Node::OnDirective(const pb::Directive& directive) {
     services_.versions.Note(account_.sync, directive.open().version());
     shelf_.DropStopgaps();
     source_.Open(directive.open());
+  } else if (directive.has_committed()) {
+    history_.NoteCommit(directive.committed());
   } else if (directive.has_retain()) {
     services_.versions.Note(account_.sync, directive.retain().committed());
     if (committed_.exchange(directive.retain().committed()) != directive.retain().committed()) {
@@ -104,10 +109,13 @@ void Node::OnDirective(const pb::Directive& directive) {
       shelf_.DropStopgaps();
     }
     source_.Retain(directive.retain());
+    depot_.Retain(directive.retain());
+    inbox_.SetFeeders({directive.retain().feeders().begin(), directive.retain().feeders().end()});
     base_.Commit(directive.retain().committed());
   } else if (directive.has_release()) {
     base_.Drop(std::nullopt);
     source_.Release();
+    history_.Clear();
   }
   if (source_.needed()) return;
   std::set<std::shared_ptr<Seat>> idle;  // Closing a GPU is slow, so it is done without the lock.

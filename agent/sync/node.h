@@ -10,10 +10,12 @@
 #include "agent/sync/detours.h"
 #include "agent/sync/link.h"
 #include "agent/sync/origin.h"
+#include "agent/sync/relay.h"
 #include "agent/sync/shelf.h"
 #include "agent/sync/sink.h"
 #include "agent/sync/source.h"
 #include "agent/sync/stats.h"
+#include "agent/sync/suppliers.h"
 #include "agent/transport/chooser.h"
 #include "agent/transport/nccl_sender.h"
 #include "common/spec.h"
@@ -45,7 +47,7 @@ class Node {
  public:
   Node(const Services& services, const std::string& sync, const std::string& address,
        const std::string& coordinator, const Spec& spec);
-  ~Node() { base_.Stop(); }  // Its thread uses the link.
+  ~Node();
 
   const std::string& address() const { return sink_context_.node; }
   std::shared_ptr<const Spec> spec() const;
@@ -74,6 +76,8 @@ class Node {
   Base& base() { return base_; }
   Shelf& shelf() { return shelf_; }
   Origin& origin() { return origin_; }
+  // What other nodes ask: the origin, or the relay.
+  Supplier& supplier() { return supplier_; }
   const SinkContext& sink_context() const { return sink_context_; }
   Link& link() { return link_; }
   // Raised by Close.
@@ -81,6 +85,8 @@ class Node {
 
  private:
   std::shared_ptr<Supplier> Dial(const std::string& address);
+  std::shared_ptr<Supplier> DialRelay(const std::string& address);
+  Duration relay_patience() const { return RelayPatience(spec()->timeout); }
   void OnDirective(const pb::Directive& directive);
 
   const Services services_;
@@ -100,8 +106,12 @@ class Node {
   Holdings holdings_;
   Source source_;
   Origin origin_;
+  History history_;
   Inbox inbox_;
+  Depot depot_;
   Base base_;
+  Relay relay_;
+  NodeSupplier supplier_;
   Shelf shelf_;
   const SinkContext sink_context_;
   Link link_;  // Last, as its thread uses the rest.

@@ -3,20 +3,10 @@
 #include <deque>
 
 #include "agent/delta/frame.h"
+#include "agent/sync/parcels.h"
 
 namespace weightsync {
 namespace {
-
-// Larger parcels fall out of cache on their way to the socket, and smaller ones cost more calls.
-constexpr int64_t kParcelBytes = 1 << 20;
-constexpr int kParcelPieces = 256;
-constexpr std::chrono::milliseconds kIdleCheck(250);
-
-int64_t SizeOf(const pb::Delivery& delivery) {
-  int64_t bytes = 0;
-  for (const std::string& frame : delivery.frames()) bytes += std::ssize(frame);
-  return bytes;
-}
 
 // The copies that have been written, newest first.
 std::vector<const BlockCopies::Copy*> Written(const BlockCopies& copies)
@@ -71,6 +61,10 @@ std::optional<Port> Origin::PortOf(uint64_t member) const {
 }
 
 absl::StatusOr<pb::Description> Origin::Describe(const pb::DescribeRequest& request, const Wait& wait) {
+  // Coordinators that never met may have given two versions one number.
+  if (request.incarnation() != 0 &&
+      holdings_.journal.Incarnations()[request.version()] != request.incarnation())
+    return pb::Description();
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
   pb::Description description;
   description.mutable_fingerprints()->Resize(request.pieces_size(), 0);
@@ -137,12 +131,9 @@ bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const O
 
 void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
   const Piece& piece = order.piece;
-  // What is asked for whole may be a repair, which must not replay a delta.
-  if (const auto route = holdings_.deltas.Route(piece.id, order.held, order.target);
-      route && !route->empty() && (order.held || route->size() == 1)) {
-    for (const Frame& frame : *route) out.add_frames(frame.bytes.data(), frame.bytes.size());
-    return out.set_delta(route->front().header.label.base != 0);
-  }
+  if (const auto route = holdings_.deltas.Replay(piece.id, order.held, order.target);
+      route && !route->empty())
+    return Deliver(*route, out);
   const StoredBlock* block = blocks.Holding(piece);
   if (block == nullptr) return;
   const auto fingerprint = [&](const ConstView& view) {
@@ -258,43 +249,11 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
 }
 
 absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) {
-  absl::flat_hash_map<uint64_t, Piece> wanted;
-  for (const pb::Piece& message : request.pieces()) {
-    const Piece piece(message);
-    wanted.emplace(piece.id, piece);
-  }
-  Journal::Cursor cursor{request.after_version() + 1};
-  int64_t room = request.max_bytes();
-  while (true) {
-    RETURN_IF_ERROR(wait.interrupt.status());
-    const std::optional<Journal::News> news = holdings_.journal.Read(cursor, Clock::now() + kIdleCheck);
-    if (!news) {
-      RETURN_IF_ERROR(handler({}, nullptr));
-      continue;
-    }
-    const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
-    pb::Parcel parcel;
-    int64_t bytes = 0;
-    const auto send = [&](bool closed) {
-      parcel.set_version(news->version);
-      parcel.set_closed(closed);
-      bytes = 0;
-      return handler(std::exchange(parcel, {}), nullptr);
-    };
-    for (const Journal::Entry& change : news->changes) {
-      const auto piece = wanted.find(change.id);
-      if (piece == wanted.end() || room <= 0) continue;
-      pb::Delivery delivery;
-      Resolve(*blocks, {piece->second, change.base, change.fingerprint}, delivery);
-      room -= SizeOf(delivery);
-      if (delivery.frames_size() == 0 || room < 0) continue;
-      bytes += SizeOf(delivery);
-      *parcel.add_deliveries() = std::move(delivery);
-      if (bytes >= kParcelBytes) RETURN_IF_ERROR(send(false));
-    }
-    if (bytes > 0 || news->closed) RETURN_IF_ERROR(send(news->closed));
-    if (news->closed) room = request.max_bytes();
-  }
+  const auto resolve = [this](const Piece& piece, const Journal::Entry& change, pb::Delivery& out) {
+    Resolve(*holdings_.store.blocks(), {piece, change.base, change.fingerprint}, out);
+  };
+  return ServeFeed({holdings_.journal, resolve, [](uint64_t) { return absl::OkStatus(); }}, request, wait,
+                   handler);
 }
 
 }  // namespace weightsync

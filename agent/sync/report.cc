@@ -24,6 +24,21 @@ void CountFallback(Stats& stats, const char* reason) {
   stats.Count(metric::kFallbacks, {{"reason", reason}});
 }
 
+void ReportMishaps(const Mishaps& mishaps, pb::Report& report, Stats& stats) {
+  if (mishaps.damaged_frames > 0) {
+    Explain(report, Counted(mishaps.damaged_frames, "piece") + " came damaged, and had to be fetched again.");
+    CountFallback(stats, "damaged_frame");
+  }
+  if (!mishaps.bypassed.empty()) {
+    Explain(report, Clipped(mishaps.bypassed, kMaxCause));
+    CountFallback(stats, "relay");
+  }
+  if (!mishaps.unshared.empty()) {
+    Explain(report, "The node could not keep its pieces for other ranks: " + mishaps.unshared);
+    CountFallback(stats, "budget");
+  }
+}
+
 }  // namespace
 
 std::string RescueNote(const Tally& tally) {
@@ -80,6 +95,7 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
     Explain(report, Clipped(tally.detour, kMaxCause));
     CountFallback(stats, "host_transport");
   }
+  ReportMishaps(tally.mishaps, report, stats);
   if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
   Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());
   return report;

@@ -1,20 +1,9 @@
 #include "agent/sync/sink.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "agent/sync/apply.h"
 #include "common/text.h"
 
 namespace weightsync {
-namespace {
-
-int64_t SizeOf(const std::vector<Frame>& frames) {
-  int64_t bytes = 0;
-  for (const Frame& frame : frames) bytes += frame.size();
-  return bytes;
-}
-
-}  // namespace
-
 absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   DropPlan();
   peers_.clear();
@@ -85,8 +74,13 @@ StoredPiece* Sink::Stored(const Entry& entry) const {
   return found == base_->end() ? nullptr : found->second.get();
 }
 
+Sink::Job Sink::JobFor(const pb::Round& round, const Snapshot* rescue, const Wait& wait, Tally& tally) const {
+  return {round, rescue, wait, tally,
+          Ways(context_.sync, context_.node, context_.dial_relay, round, port_.layout->hash, tally.mishaps)};
+}
+
 absl::StatusOr<bool> Sink::LacksBase(const pb::Round& round, const Wait& wait, Tally& tally) {
-  Job job{round, nullptr, wait, tally};
+  Job job = JobFor(round, nullptr, wait, tally);
   RETURN_IF_ERROR(Describe(job));
   RETURN_IF_ERROR(Survey(job, /*all=*/true));
   for (size_t i = 0; i < entries_.size(); ++i) {
@@ -103,7 +97,7 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
                                    Tally& tally) {
   // Under another plan, every piece could verify while the engine held something else.
   if (plan_key_ != round.plan_key()) return Unavailable(port_.name, " was not sent its plan.");
-  Job job{round, rescue, wait, tally};
+  Job job = JobFor(round, rescue, wait, tally);
   RETURN_IF_ERROR(Describe(job));
   if (!job.done.missing().empty()) return job.done;
   RETURN_IF_ERROR(CheckTwins());
@@ -123,8 +117,8 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
         pieces.push_back(i);
       }
     }
-    RETURN_IF_ERROR(Apply(job, resent, /*whole=*/true));
-    RETURN_IF_ERROR(Apply(job, pieces, /*whole=*/false));
+    if (!resent.empty()) RETURN_IF_ERROR(Apply(job, resent, Sending::kWhole));
+    RETURN_IF_ERROR(Apply(job, pieces, Sending::kAsHeld));
     tally.resent |= whole;
     tally.stopwatch.Lap("apply");
     if (!job.done.missing().empty()) return job.done;
@@ -136,7 +130,7 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
   job.done.set_dirty(!damaged->empty() && !round.write());
   if (damaged->empty() || !round.write()) return job.done;
 
-  RETURN_IF_ERROR(Apply(job, *damaged, /*whole=*/true));
+  RETURN_IF_ERROR(Apply(job, *damaged, Sending::kRepair));
   tally.stopwatch.Lap("repair");
   if (!job.done.missing().empty()) return job.done;
   for (size_t index : *damaged) {
@@ -164,8 +158,7 @@ absl::Status Sink::Describe(Job& job) {
     std::vector<const Piece*> pieces;
     pieces.reserve(entries.size());
     for (const Entry* entry : entries) pieces.push_back(&entry->piece);
-    const auto targets =
-        peers_[source].Describe(context_.sync, job.round.version(), pieces, may_defer, job.wait);
+    const auto targets = job.ways.Describe(peers_[source], pieces, may_defer, job.wait);
     if (!targets.ok()) return targets.status();
     for (Entry* entry : entries) entry->deferred = targets->deferred();
     deferred |= targets->deferred();
@@ -212,132 +205,6 @@ absl::Status Sink::Survey(Job& job, bool all) {
       RETURN_IF_ERROR(pass.Add(verifier_.Read(i, entries_[i].piece, entries_[i].region)));
   }
   return pass.Finish();
-}
-
-std::optional<std::vector<Frame>> Sink::FindNearby(Job& job, Pass& pass, const Entry& entry,
-                                                   std::optional<uint64_t> held) {
-  const auto flush = [&] { pass.Flush().IgnoreError(); };
-  auto frames = context_.inbox.Take(peers_[entry.source].address, job.round.version(), entry.piece.id, held,
-                                    entry.target, job.wait, flush);
-  // A repair must not replay the delta that it may be repairing.
-  if (frames && (held || frames->size() == 1) &&
-      CheckRoute(*frames, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
-    return frames;
-  }
-  const StoredPiece* stored = Stored(entry);
-  if (stored == nullptr) return std::nullopt;
-  if (job.base_hold == nullptr) job.base_hold = context_.base.Hold(job.round.version(), job.wait);
-  const std::optional<Frame> whole = stored->Read(entry.target);
-  return whole ? std::optional(std::vector{*whole}) : std::nullopt;
-}
-
-absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, bool whole) {
-  Pass pass(port_.pump, job.wait);
-  std::vector<std::vector<size_t>> unstaged(peers_.size());
-  absl::flat_hash_set<uint64_t> counted;
-  for (size_t index : pieces) {
-    const Entry& entry = entries_[index];
-    const auto frames = entry.deferred
-                            ? std::nullopt
-                            : FindNearby(job, pass, entry, whole ? std::nullopt : verifier_.held(index));
-    if (!frames) {
-      unstaged[entry.source].push_back(index);
-      continue;
-    }
-    if (counted.insert(entry.piece.id).second) job.tally.wire_bytes += SizeOf(*frames);
-    RETURN_IF_ERROR(Write(job, pass, index, *frames));
-  }
-  // Ranks start at different nodes, so that they do not all queue at the first.
-  for (size_t turn = 0; turn < peers_.size() && job.done.missing().empty(); ++turn) {
-    const size_t source = (turn + member_ % peers_.size()) % peers_.size();
-    if (!unstaged[source].empty()) RETURN_IF_ERROR(Fetch(job, pass, peers_[source], unstaged[source], whole));
-  }
-  for (size_t index : std::exchange(job.unread, {}))
-    RETURN_IF_ERROR(pass.Add(verifier_.Read(index, entries_[index].piece, entries_[index].region)));
-  return pass.Finish();
-}
-
-absl::Status Sink::Fetch(Job& job, Pass& pass, const Peer& peer, const std::vector<size_t>& pieces,
-                         bool whole) {
-  // A tied tensor is one piece in two places, and is fetched once.
-  using Key = std::pair<uint64_t, std::optional<uint64_t>>;
-  absl::flat_hash_map<Key, size_t> numbers;
-  std::vector<Peer::Want> wants;
-  std::vector<std::vector<size_t>> places;
-  for (size_t index : pieces) {
-    const Entry& entry = entries_[index];
-    const std::optional<uint64_t> held = whole ? std::nullopt : verifier_.held(index);
-    const auto [number, added] = numbers.try_emplace({entry.piece.id, held}, wants.size());
-    if (added) {
-      wants.push_back({&entry.piece, entry.region.dtype.width, held,
-                       entry.deferred ? std::nullopt : std::optional(entry.target)});
-      places.emplace_back();
-    }
-    places[number->second].push_back(index);
-  }
-  std::optional<Berth> berth;
-  if (pass.gpu() != nullptr)
-    berth.emplace(Berth{*pass.gpu(), [&pass] { return pass.Flush(); }, job.tally.detour});
-  return peer.Fetch(
-      context_.sync, job.round.version(), wants, job.wait,
-      [&](size_t want, const absl::StatusOr<std::vector<Frame>>& route) {
-        if (!route.ok())
-          return Prefixed(
-              absl::StrCat(NameOf(entries_[places[want].front()]), " from the agent at ", peer.address),
-              route.status());
-        job.tally.wire_bytes += SizeOf(*route);
-        const Peer::Want& answered = wants[want];
-        const bool missing = route->empty() && (!answered.target || answered.target != answered.held);
-        for (size_t index : places[want]) {
-          entries_[index].target = answered.target.value_or(0);
-          entries_[index].deferred = false;
-          RETURN_IF_ERROR(missing ? Rescue(job, pass, index) : Write(job, pass, index, *route));
-        }
-        return absl::OkStatus();
-      },
-      berth ? &*berth : nullptr);
-}
-
-absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
-  const Entry& entry = entries_[index];
-  const Piece& piece = entry.piece;
-  const std::optional<ConstView> copy =
-      job.rescue == nullptr ? std::nullopt
-                            : job.rescue->ViewOf(port_.layout->shards[entry.region.shard], piece.box);
-  if (!copy || context_.kernels.Fingerprint(*copy, piece.box.offset, piece.salt) != entry.target) {
-    if (job.done.missing().empty())
-      job.done.set_missing(NameOf(entry) +
-                           (entry.frozen ? ", in which the engine's frozen base is not the trainer's" : ""));
-    return absl::OkStatus();
-  }
-  ++job.tally.rescued_pieces;
-  return Write(job, pass, index, {WholeFrame({piece.id, 0, entry.target}, *copy)});
-}
-
-absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames) {
-  Entry& entry = entries_[index];
-  for (const Frame& frame : frames)
-    RETURN_IF_ERROR(AddWrite(pass, frame, entry.region, port_.pump->window().slot_bytes()));
-  const bool repair = std::exchange(entry.damaged, false) && !frames.empty();
-  if (!frames.empty()) {
-    const FrameHeader& first = frames.front().header;
-    const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
-    (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
-    if (!delta && !repair)
-      ++(job.rescue != nullptr ? job.tally.reset_pieces
-         : job.tally.waking    ? job.tally.woken_pieces
-                               : job.tally.whole_pieces);
-    if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
-  }
-  if (!job.round.verify()) {
-    verifier_.Assume(index, entry.target);
-    return absl::OkStatus();
-  }
-  // On a CPU the piece is read back while it is in cache. On a GPU the writes of neighbours become one copy.
-  if (pass.gpu() == nullptr) return pass.Add(verifier_.Read(index, entry.piece, entry.region));
-  verifier_.Forget(index);
-  job.unread.push_back(index);
-  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<size_t>> Sink::FindDamage(const Job& job) {

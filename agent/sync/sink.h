@@ -8,6 +8,7 @@
 #include "agent/checker/snapshot.h"
 #include "agent/checker/verifier.h"
 #include "agent/sync/base.h"
+#include "agent/sync/depot.h"
 #include "agent/sync/fetch.h"
 #include "agent/sync/inbox.h"
 #include "agent/sync/port.h"
@@ -31,6 +32,7 @@ struct Tally {
   std::string base_refusal;  // Why the node keeps no base, although it should.
   std::string detour;        // See pb::Parcel.
   bool resent = false;       // spec.transfer.fullEvery has been carried out.
+  Mishaps mishaps;
   Stopwatch stopwatch;
 };
 
@@ -39,8 +41,10 @@ struct SinkContext {
   std::string node;
   const Kernels& kernels;
   Inbox& inbox;
+  Depot& depot;
   Base& base;
   std::function<std::shared_ptr<Supplier>(const std::string& address)> dial;
+  RelayDialer dial_relay;
 };
 
 // Brings one engine rank's memory to a version. What is sent follows from what is held: nothing for a
@@ -104,25 +108,40 @@ class Sink {
     const Snapshot* rescue;
     const Wait& wait;
     Tally& tally;
+    Ways ways;
     pb::Done done;
     std::shared_ptr<const void> base_hold;
     std::vector<size_t> unread;  // Written through a device window, and yet to be read back.
   };
 
+  enum class Sending { kAsHeld, kWhole, kRepair };
+  // The pieces that one source is to send. A tied tensor is one piece in two places, and is fetched once.
+  struct Fetching {
+    const Peer* source;
+    std::vector<Peer::Want> wants;
+    std::vector<std::vector<size_t>> places;  // For each want, its entries.
+  };
+
+  Job JobFor(const pb::Round& round, const Snapshot* rescue, const Wait& wait, Tally& tally) const;
   absl::Status Describe(Job& job);
   absl::Status CheckTwins() const;
   absl::Status Survey(Job& job, bool all);
-  // Brings the given pieces to their targets.
-  absl::Status Apply(Job& job, const std::vector<size_t>& pieces, bool whole);
-  // The frames for a piece that this node already has.
-  std::optional<std::vector<Frame>> FindNearby(Job& job, Pass& pass, const Entry& entry,
-                                               std::optional<uint64_t> held);
-  // For a piece that no node has. The rescue copy is trusted only if it has the trainer's fingerprint.
-  absl::Status Rescue(Job& job, Pass& pass, size_t index);
-  absl::Status Fetch(Job& job, Pass& pass, const Peer& peer, const std::vector<size_t>& pieces, bool whole);
-  absl::Status Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames);
   // Marks the pieces that were read back and are not their targets.
   absl::StatusOr<std::vector<size_t>> FindDamage(const Job& job);
+
+  // sink_writing.cc
+  // Brings the given pieces to their targets.
+  absl::Status Apply(Job& job, const std::vector<size_t>& pieces, Sending sending);
+  // The frames for a piece that this node already has.
+  std::optional<std::vector<Frame>> FindNearby(Job& job, Pass& pass, const Entry& entry,
+                                               std::optional<uint64_t> held, const Pace& pace);
+  // For a piece that no node has. The rescue copy is trusted only if it has the trainer's fingerprint.
+  absl::Status Rescue(Job& job, Pass& pass, size_t index);
+  std::vector<Fetching> ListFetches(const std::vector<size_t>& pieces, bool whole) const;
+  // Fetches by way of the depot, and leaves in `fetches` what did not come.
+  absl::Status Share(Job& job, Pass& pass, std::vector<Fetching>& fetches);
+  absl::Status Fetch(Job& job, Pass& pass, Fetching& fetch, Pace* pace);
+  absl::Status Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames);
 
   const SinkContext& context_;
   const uint64_t member_;

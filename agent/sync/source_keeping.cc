@@ -29,7 +29,7 @@ void Source::Open(const pb::OpenVersion& open) {
                   .base_checked = was_rejecting || !rejecting_,
                   .blocks = store.blocks()};
   holdings_.deltas.SetCapacity(attempt.blocks->bytes / kDeltaShare);
-  holdings_.journal.Open(open.version());
+  holdings_.journal.Open(open.version(), open.incarnation());
 
   snapshot_ = open.keep() == pb::OpenVersion::STORE;
   if (!open.stage_base() && !kept_) store.ReleaseBase();

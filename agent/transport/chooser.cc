@@ -23,7 +23,7 @@ class Chooser final : public Supplier {
                      const ParcelHandler& handler) override {
     const std::shared_ptr<const Spec> spec = context_.spec();
     const bool strict = spec->transport == Spec::Transport::kNccl;
-    if (!strict && (berth == nullptr || spec->transport == Spec::Transport::kHost))
+    if (!strict && (!request.for_gpu() || spec->transport == Spec::Transport::kHost))
       return remote_->Fetch(request, nullptr, wait, handler);
 
     pb::Ask ask;
@@ -110,14 +110,15 @@ class Chooser final : public Supplier {
     ask.set_sync(context_.sync);
     bool first = true;
     if (status.ok()) {
-      status = ReceiveOver(
-          link, *remote_, std::move(ask), patience, wait, [&](pb::Parcel&& parcel, const Cargo& cargo) {
-            if (const std::shared_ptr<Seat> held = std::exchange(first, false) ? left.lock() : nullptr) {
-              held->Forgive(address_);
-              context_.note(address_, absl::OkStatus());
-            }
-            return handler(std::move(parcel), cargo);
-          });
+      status = ReceiveOver(link, *remote_, std::move(ask), patience, wait,
+                           [&](pb::Parcel&& parcel, const Cargo& cargo) {
+                             const bool proves = !IsIdle(parcel) && std::exchange(first, false);
+                             if (const std::shared_ptr<Seat> held = proves ? left.lock() : nullptr) {
+                               held->Forgive(address_);
+                               context_.note(address_, absl::OkStatus());
+                             }
+                             return handler(std::move(parcel), cargo);
+                           });
     }
     absl::Status cause = link.broken().status();
     if (status.ok() || cause.ok()) return status;

@@ -154,7 +154,7 @@ absl::Status NcclSender::Carry(pb::Ask ask, const Caller& caller, Supplier& orig
   Loader loader(*link, caller, patience, wait);
   const ParcelHandler handler = [&](pb::Parcel&& parcel, const Cargo& cargo) {
     if (!link->broken().status().ok()) return unlinked();
-    if (IsIdle(parcel)) return caller.there() ? absl::OkStatus() : ReceiverGone();
+    if (IsIdle(parcel)) return caller.announce({}) ? absl::OkStatus() : ReceiverGone();
     parcel.set_nccl(true);
     meter(parcel);
     return loader.Send(std::move(parcel), cargo);

@@ -16,11 +16,12 @@ namespace weightsync {
 // is what the stream returns.
 using ParcelHandler = std::function<absl::Status(pb::Parcel&&, const Cargo&)>;
 
-// Such a parcel of a feed only asks whether the receiver is still there.
+// Such a parcel only shows each end that the other is still there.
 inline bool IsIdle(const pb::Parcel& parcel) { return parcel.deliveries().empty() && parcel.version() == 0; }
 inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }
 
-// Where a rollout node gets pieces: a trainer's node, whether it is this one or another. Thread-safe.
+// Where a rollout node gets pieces: a trainer's node or a relay, whether it is this one or another.
+// Thread-safe.
 class Supplier {
  public:
   virtual ~Supplier() = default;
@@ -29,7 +30,7 @@ class Supplier {
   // With a `berth`, the GPU that they are bound for, whole pieces may come in cargoes.
   virtual absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
                              const ParcelHandler& handler) = 0;
-  // Runs until it fails or is interrupted. It may hand over idle parcels.
+  // Runs until it fails or is interrupted. Both streams may hand over idle parcels.
   virtual absl::Status Feed(const pb::FeedRequest& request, const Wait& wait,
                             const ParcelHandler& handler) = 0;
 };
