@@ -1,13 +1,8 @@
 """Row G1: runs the program that times the kernels."""
 
-import json
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
-from bench.errors import BenchError
-
-PROGRAM = Path(__file__).parents[1] / "build/bench/gpu_kernels"
+from bench import programs
 
 
 @dataclass(frozen=True)
@@ -30,11 +25,5 @@ class Kernels:
 
 
 def measure(mib: int, repeats: int) -> Kernels:
-    if not PROGRAM.exists():
-        raise BenchError(f"{PROGRAM} is missing. Run `make gpu-programs`.")
-    run = subprocess.run([PROGRAM, str(mib), str(repeats)], capture_output=True, text=True, check=False)
-    if run.returncode != 0:
-        cause = run.stderr.strip() or f"{PROGRAM.name} ended with code {run.returncode}."
-        raise BenchError(f"G1 was not measured: {cause}")
-    found = json.loads(run.stdout)
+    found = programs.run("gpu_kernels", mib, repeats, row="G1", target="gpu-programs")
     return Kernels(**found | {"passes": {name: Pass(**each) for name, each in found["passes"].items()}})

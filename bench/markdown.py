@@ -13,6 +13,8 @@ def render(results: dict[str, Any]) -> str:
         *results["notes"],
         _times(results),
         _hooks(results),
+        _plan(results),
+        _growth(results),
         _kernels(results),
         _stages(results),
         _workload(results),
@@ -91,6 +93,42 @@ def _hooks(results: dict[str, Any]) -> str:
     )
 
 
+def _plan(results: dict[str, Any]) -> str:
+    if not results["plans"]:
+        return ""
+    return "S10's plan has {pieces:,} pieces, for {parameters:,} parameters in {tensors:,} tensors.".format(
+        **results["plans"][0]
+    )
+
+
+def _growth(results: dict[str, Any]) -> str:
+    def figures(sample: dict[str, Any]) -> dict[str, float]:
+        def warm_mib(of: str) -> float:
+            return float(median(peak[of] for peak in sample["warm_peak_bytes"]) / 2**20)
+
+        return {
+            "Model, MiB": sample["bytes"] / 2**20,
+            "Tensors": sample["tensors"],
+            "Replicas": sample["replicas"],
+            "Joining, ms": sample["join_seconds"] * 1e3,
+            "Cold first sync, ms": sample["cold"]["seconds"] * 1e3,
+            "Delta, median, ms": median(update["seconds"] for update in sample["warm"]) * 1e3,
+            "Agents' peak in the cold sync, MiB": sample["cold_peak_bytes"]["agents"] / 2**20,
+            "Agents' peak in a delta, median, MiB": warm_mib("agents"),
+            "Ranks' peak in a delta, median, MiB": warm_mib("ranks"),
+        }
+
+    def cell(base: float, large: float) -> str:
+        return f"{base:,.0f}" if base == large else f"{base:,.0f} to {large:,.0f} ({large / base:.1f}x)"
+
+    pairs = [(figures(growth["base"]), figures(growth["large"])) for growth in results["growth"].values()]
+    names = dict.fromkeys(name for base, _ in pairs for name in base)
+    return _table(
+        ["S11", *results["growth"]],
+        ([name, *(cell(base[name], large[name]) for base, large in pairs)] for name in names),
+    )
+
+
 def _kernels(results: dict[str, Any]) -> str:
     if (kernels := results["gpu_kernels"]) is None:
         return ""
@@ -117,8 +155,14 @@ def _kernels(results: dict[str, Any]) -> str:
 
 
 def _stages(results: dict[str, Any]) -> str:
+    grown = {
+        f"{name}: {size}": sample
+        for name, growth in results["growth"].items()
+        for size, sample in growth.items()
+    }
+
     def lines() -> Iterator[list[str]]:
-        for name, series in results["series"].items():
+        for name, series in (results["series"] | grown).items():
             for call in ("publish", "update"):
                 samples = [update["stages"][call] for update in series["warm"]]
                 stages = dict.fromkeys(stage for sample in samples for stage in sample)
@@ -127,13 +171,13 @@ def _stages(results: dict[str, Any]) -> str:
                     yield [name, f"`{call}`", ", ".join(medians)]
 
     table = _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
-    note = "Unless the engine is busy, it enters `update` before `publish` begins, so `wait` includes that."
+    note = "Unless the engine is busy, it is inside `update` while `publish` runs, so `wait` includes that."
     return f"{table}\n\n{note}" if table else ""
 
 
 def _workload(results: dict[str, Any]) -> str:
     workload = results["workload"]
-    if not workload["changed_shares"]:
+    if not workload["changed_shares"] or not results["series"]:
         return ""
     return (
         f"Workload: {workload['bytes'] / 2**20:.0f} MiB of bf16 in {workload['tensors']} tensors, "

@@ -1,11 +1,11 @@
 """Takes the measurements that some rows need, and no others."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
-from bench import gpu_kernels, gpu_rig, hooks, limits, network, recording, rig, scenarios
+from bench import gpu_kernels, gpu_rig, hooks, limits, network, planning, recording, rig, scaling, scenarios
 from bench.workload import Llama
 
 
@@ -17,12 +17,17 @@ class Need(Enum):
     DELTA = "WeightSync Delta, shaped link"
     STAGED = "WeightSync Delta, shaped link, engine busy"
     FULL = "WeightSync Full, shaped link"
+    FAN_OUT = "WeightSync Full, shaped links, four rollout hosts"
     BROADCAST_LOOPBACK = "Broadcast, loopback"
     FULL_LOOPBACK = "WeightSync Full, loopback"
     COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
     MARKED = "WeightSync Delta with AdamW, loopback, small model"
     HOOKS = "AdamW step"
+    PLAN = "Planning for a trillion parameters"
+    MORE_BYTES = "Ten times the bytes"
+    MORE_TENSORS = "Ten times the tensors"
+    MORE_REPLICAS = "Ten times the replicas"
     GPU_KERNELS = "The kernels on a GPU"
     IPC = "CUDA IPC, buckets kept mapped"
     FRESH_IPC = "CUDA IPC, buckets shared anew"
@@ -41,6 +46,12 @@ _LOOPBACK: _Scenarios = {
     Need.BROADCAST_LOOPBACK: scenarios.broadcasts,
     Need.FULL_LOOPBACK: scenarios.fulls,
     Need.COLOCATED: partial(scenarios.fulls, colocated=True),
+}
+_ROLLOUT_HOSTS = 4
+_GROWING = {
+    Need.MORE_BYTES: scaling.more_bytes,
+    Need.MORE_TENSORS: scaling.more_tensors,
+    Need.MORE_REPLICAS: scaling.more_replicas,
 }
 _ONE_GPU: dict[Need, Callable[[gpu_rig.GpuRig, int], scenarios.Series]] = {
     Need.IPC: partial(gpu_rig.GpuRig.buckets, kept=True),
@@ -63,8 +74,14 @@ class Measurements:
     step_seconds: dict[str, list[float]] = field(default_factory=dict)
     step_elements: int = 0
     series: dict[Need, scenarios.Series] = field(default_factory=dict)
+    plans: list[planning.Plan] = field(default_factory=list)
+    growth: dict[Need, scaling.Growth] = field(default_factory=dict)
     gpu: str = ""
     kernels: gpu_kernels.Kernels | None = None
+
+    @property
+    def mib(self) -> int:
+        return round(self.model.bytes / 2**20)
 
     def seconds(self, need: Need) -> list[float]:
         return [update.seconds for update in self.series[need].warm]
@@ -73,7 +90,10 @@ class Measurements:
 def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[str], None]) -> Measurements:
     result = Measurements(model, repeats)
     _measure_gpu(needs, result, say)
-    if set(needs) - GPU_NEEDS:
+    if Need.PLAN in needs:
+        say(Need.PLAN.value)
+        result.plans = [planning.measure() for _ in range(repeats)]
+    if set(needs) - GPU_NEEDS - {Need.PLAN}:
         _measure_host(needs, result, say)
     return result
 
@@ -81,7 +101,7 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
 def _measure_gpu(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
     if Need.GPU_KERNELS in needs:
         say(Need.GPU_KERNELS.value)
-        result.kernels = gpu_kernels.measure(round(result.model.bytes / 2**20), result.repeats)
+        result.kernels = gpu_kernels.measure(result.mib, result.repeats)
         result.gpu = result.kernels.gpu
     if wanted := [need for need in _ONE_GPU if need in needs]:
         result.gpu = gpu_rig.require_gpu()
@@ -94,7 +114,7 @@ def _measure_gpu(needs: Collection[Need], result: Measurements, say: Callable[[s
 
 def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
     model, repeats = result.model, result.repeats
-    shaped = any(need in _SHAPED or need is Need.IPERF for need in needs)
+    shaped = any(need in _SHAPED or need in (Need.IPERF, Need.FAN_OUT) for need in needs)
     if shaped:
         network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
 
@@ -105,23 +125,29 @@ def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[
     result.changed_shares = [recording.changed(states, s, model.elements) / model.elements for s in steps]
     result.recorded_changes = [recording.changed(states, s, recording.SMALL.elements) for s in steps]
 
-    def run(table: _Scenarios, link: network.Link, size: Llama) -> None:
-        if wanted := [need for need in table if need in needs]:
+    def run(table: _Scenarios, link: network.Link, size: Llama, more: Sequence[network.Host] = ()) -> None:
+        if (wanted := [need for need in table if need in needs]) or more:
             say("Starting a trainer and an engine")
             with rig.start(link, size, states) as started:
                 for need in wanted:
                     say(need.value)
                     result.series[need] = table[need](started)
+                if more:
+                    say("Starting more engines")
+                    widened = started.widened(more)
+                    say(Need.FAN_OUT.value)
+                    result.series[Need.FAN_OUT] = scenarios.fulls(widened)
 
     if Need.COPY in needs:
         say(Need.COPY.value)
         result.copy_seconds = limits.copy_seconds(model.elements, repeats)
     if shaped:
-        with network.shaped_link() as link:
+        with network.hosts(1 + (_ROLLOUT_HOSTS if Need.FAN_OUT in needs else 1)) as (trainer, engine, *more):
+            link = network.Link(trainer, engine)
             if Need.IPERF in needs:
                 say(Need.IPERF.value)
                 result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
-            run(_SHAPED, link, model)
+            run(_SHAPED, link, model, more)
     run(_LOOPBACK, network.LOOPBACK, model)
     small: _Scenarios = {
         Need.REAL_STEPS: scenarios.deltas,
@@ -132,3 +158,7 @@ def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)
         result.step_seconds, result.step_elements = hooks.step_seconds(stepped, repeats), stepped.elements
+    for need, cases in _GROWING.items():
+        if need in needs:
+            say(need.value)
+            result.growth[need] = scaling.compare(cases(result.mib), states)

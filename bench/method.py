@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import weightsync
-from bench.workload import RANKS, Llama
+from bench.workload import RANKS, Llama, Model
 
 TRAINERS = list(range(RANKS))
 ENGINES = list(range(RANKS, 2 * RANKS))
@@ -29,11 +29,17 @@ class TrainerSide:
 
 
 @dataclass(frozen=True)
-class EngineSide:
-    model: Llama
+class EnginePart:
+    """All that the product needs of an engine's rank."""
+
+    model: Model
     rank: int
     shards: dict[str, torch.Tensor]
     """This rank's bf16 part of each tensor."""
+
+
+@dataclass(frozen=True)
+class EngineSide(EnginePart):
     peers: dist.ProcessGroup
     bridge: dist.ProcessGroup
 

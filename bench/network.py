@@ -55,12 +55,6 @@ def hosts(count: int, shaped: bool = True) -> Iterator[list[Host]]:
         yield [_add_host(name, switch, number, shaped) for number, name in enumerate(names, 1)]
 
 
-@contextmanager
-def shaped_link() -> Iterator[Link]:
-    with hosts(2) as (trainer, engine):
-        yield Link(trainer, engine)
-
-
 def _add_host(name: str, switch: str, number: int, shaped: bool) -> Host:
     host, port = Host(f"10.77.0.{number}", "eth0", ("ip", "netns", "exec", name)), f"port{number}"
     _run(f"ip netns add {name}")

@@ -1,17 +1,42 @@
 """WeightSync itself, through its public API: an agent on each host, and every update verified."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import weightsync
-from bench.method import End, EngineSide, TrainerSide
-from bench.network import Link
+from bench.method import End, EnginePart, TrainerSide
+from bench.network import Host, Link
 from bench.workload import RANKS
 from weightsync.cluster import Agent, configure
 
 FULL = {"mode": "Full"}
 SNAPSHOT = {"mode": "Delta", "detector": "Snapshot"}
 ADAMW = {"mode": "Delta", "detector": "AdamW"}
+
+
+@contextmanager
+def fleet(
+    hosts: Sequence[Host],
+    transfer: Mapping[str, str],
+    replicas: int,
+    more: Mapping[str, object] | None = None,
+) -> Iterator[list[Agent]]:
+    """An agent on each host, of which the first coordinates. `more` is added to the spec."""
+    spec = {
+        "rollouts": [{"name": "default", "minReplicas": replicas}],
+        "transfer": dict(transfer),
+        "checker": {"verifyEvery": 1},
+        **(more or {}),
+    }
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(
+                Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])
+            )
+            for host in hosts
+        ]
+        configure(started, {"default": spec})
+        yield started
 
 
 @contextmanager
@@ -22,25 +47,8 @@ def agents(
     colocated: bool = False,
     more: Mapping[str, object] | None = None,
 ) -> Iterator[tuple[str, str]]:
-    """Yields the sockets of the trainer's agent and the engine's, which are one if `colocated`.
-
-    `more` is added to the spec.
-    """
-    spec = {
-        "rollouts": [{"name": "default", "minReplicas": 1}],
-        "transfer": dict(transfer),
-        "checker": {"verifyEvery": 1},
-        **(more or {}),
-    }
-    with ExitStack() as stack:
-        started = []
-        for host in [link.trainer] if colocated else [link.trainer, link.engine]:
-            started.append(
-                stack.enter_context(
-                    Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])
-                )
-            )
-        configure(started, {"default": spec})
+    """Yields the sockets of the trainer's agent and of one replica's, which are one if `colocated`."""
+    with fleet([link.trainer] if colocated else [link.trainer, link.engine], transfer, 1, more) as started:
         yield started[0].socket, started[-1].socket
 
 
@@ -79,7 +87,7 @@ class Sender(Publishing):
 
 
 class Receiver(Subscribing):
-    def __init__(self, side: EngineSide, socket: str) -> None:
+    def __init__(self, side: EnginePart, socket: str, replica: str) -> None:
         shards = [
             weightsync.Shard(
                 tensor.name, side.shards[tensor.name], tensor.engine_offset(side.rank), tensor.shape
@@ -87,5 +95,5 @@ class Receiver(Subscribing):
             for tensor in side.model.tensors
         ]
         super().__init__(
-            weightsync.Subscriber(shards, replica="engine", rank=side.rank, world_size=RANKS, socket=socket)
+            weightsync.Subscriber(shards, replica=replica, rank=side.rank, world_size=RANKS, socket=socket)
         )

@@ -1,4 +1,4 @@
-"""The four processes: two FSDP2 trainer ranks, and two tensor-parallel engine ranks."""
+"""The processes: two FSDP2 trainer ranks, and two tensor-parallel ranks for each engine."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import weightsync
-from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
+from bench.method import ENGINES, TRAINERS, End, EnginePart, EngineSide, TrainerSide
 from bench.recording import Run, adamw
-from bench.workload import RANKS, Llama, State, tile
+from bench.workload import RANKS, Llama, Model, State, tile
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,18 @@ class Timed:
 
 
 class Rank(Timed):
-    _side: TrainerSide | EngineSide
-
-    def __init__(self, world_rank: int, rendezvous: Path) -> None:
-        store = dist.FileStore(str(rendezvous), 2 * RANKS)
-        dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
-        groups: list[Any] = [
-            dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])
-        ]
-        self._peers, self._bridge = groups[world_rank // RANKS], groups[2]
+    _side: TrainerSide | EnginePart
 
     def open(self, end: Callable[..., End], *arguments: object) -> None:
         self._end = end(self._side, *arguments)
+
+
+def _join_world(world_rank: int, rendezvous: Path) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """Returns the group of this rank's side, and that of the first rank of each side."""
+    store = dist.FileStore(str(rendezvous), 2 * RANKS)
+    dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
+    groups: list[Any] = [dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])]
+    return groups[world_rank // RANKS], groups[2]
 
 
 class TrainerRank(Rank):
@@ -66,15 +66,15 @@ class TrainerRank(Rank):
     def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
         from torch.distributed.fsdp import fully_shard  # It is slow to import, and only this rank needs it.
 
-        super().__init__(TRAINERS[rank], rendezvous)
-        mesh = DeviceMesh.from_group(self._peers, "cpu")
+        peers, bridge = _join_world(TRAINERS[rank], rendezvous)
+        mesh = DeviceMesh.from_group(peers, "cpu")
         with torch.device("meta"):
             module: Any = model.build()
         for part in [*module.model.layers, module]:
             fully_shard(part, mesh=mesh)
         module.to_empty(device="cpu")
         shards = {name: parameter.detach().to_local() for name, parameter in module.named_parameters()}
-        self._side = TrainerSide(model, rank, module, shards, self._peers, self._bridge)
+        self._side = TrainerSide(model, rank, module, shards, peers, bridge)
         self._recording = recording
 
     def load(self, state: State) -> None:
@@ -116,8 +116,8 @@ class TrainerRank(Rank):
 
 
 class EngineRank(Rank):
-    def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
-        super().__init__(ENGINES[rank], rendezvous)
+    def __init__(self, rank: int, rendezvous: Path | None, model: Model, recording: torch.Tensor) -> None:
+        """Without `rendezvous` it stays out of the gloo world, and can serve no baseline."""
         self._scratch = torch.empty(max(tensor.elements for tensor in model.tensors), dtype=torch.bfloat16)
         shards = {
             tensor.name: tensor.engine_part(self._scratch[: tensor.elements].view(tensor.shape), rank).clone(
@@ -125,7 +125,10 @@ class EngineRank(Rank):
             )
             for tensor in model.tensors
         }
-        self._side = EngineSide(model, rank, shards, self._peers, self._bridge)
+        if rendezvous is None:
+            self._side = EnginePart(model, rank, shards)
+        else:
+            self._side = EngineSide(model, rank, shards, *_join_world(ENGINES[rank], rendezvous))
         self._recording = recording
 
     def load(self, state: State | None) -> None:

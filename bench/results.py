@@ -14,7 +14,8 @@ from bench.measure import Measurements
 from bench.ranks import Call
 from bench.rig import Update, threads_per_rank
 from bench.rows import ROWS, Row
-from bench.scenarios import reports, wire_bytes
+from bench.scaling import Sample
+from bench.scenarios import Series, reports, wire_bytes
 
 MIB = 512
 REPEATS = 5
@@ -44,9 +45,11 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
         "copy_seconds": measurements.copy_seconds,
         "iperf_bytes_per_second": measurements.iperf_bytes_per_second,
         "adamw_step": {"elements": measurements.step_elements, "seconds": measurements.step_seconds},
-        "series": {
-            need.value: {"cold": _update(series.cold), "warm": [_update(update) for update in series.warm]}
-            for need, series in measurements.series.items()
+        "series": {need.value: _series(series) for need, series in measurements.series.items()},
+        "plans": [asdict(plan) for plan in measurements.plans],
+        "growth": {
+            need.value: {"base": _sample(growth.base), "large": _sample(growth.large)}
+            for need, growth in measurements.growth.items()
         },
         "gpu_kernels": measurements.kernels and asdict(measurements.kernels),
         "hardware": _hardware() | {"gpu": measurements.gpu},
@@ -63,6 +66,22 @@ def _row(row: Row, measurements: Measurements) -> dict[str, Any]:
         "milestone_met": row.reaches(figure.median, row.milestone),
         "goal_met": row.reaches(figure.median, row.goal),
     }
+
+
+def _sample(sample: Sample) -> dict[str, Any]:
+    return {
+        "bytes": sample.case.model.bytes,
+        "tensors": sample.case.model.count,
+        "replicas": sample.case.replicas,
+        "join_seconds": sample.join_seconds,
+        "cold_peak_bytes": asdict(sample.cold_peak),
+        "warm_peak_bytes": [asdict(peak) for peak in sample.warm_peaks],
+        **_series(sample.series),
+    }
+
+
+def _series(series: Series) -> dict[str, Any]:
+    return {"cold": _update(series.cold), "warm": [_update(update) for update in series.warm]}
 
 
 def _update(update: Update) -> dict[str, Any]:

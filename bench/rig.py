@@ -1,10 +1,10 @@
-"""A trainer and an engine on a link, and the timing of one update between them."""
+"""A trainer and its engines on their hosts, and the timing of one update between them."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,7 +16,7 @@ from bench.workload import RANKS, Llama, State
 from weightsync.demo.cleanup import scratch_folder
 from weightsync.demo.workers import Worker, Workers
 
-_TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 600
 NOTICE_SECONDS = 0.1
 """A side's ranks are given one start time, this far ahead, so that they enter together."""
 
@@ -45,21 +45,36 @@ class Update:
 
 @dataclass(frozen=True)
 class Rig:
-    link: Link
+    hosts: list[Host]
+    """The trainer's, and then one for each engine."""
     model: Llama
     recording: torch.Tensor
     workers: Workers
     trainers: list[Worker]
     engines: list[Worker]
+    """All the ranks of the first engine, then those of the second, and so on."""
+
+    def widened(self, hosts: Sequence[Host]) -> "Rig":
+        """With one more engine on each of `hosts`. Only the product can serve those."""
+        more = []
+        for number, host in enumerate(hosts, len(self.hosts)):
+            for rank, worker in enumerate(start_ranks(self.workers, f"engine{number}", host)):
+                worker.post(EngineRank, rank, None, self.model, self.recording)
+                more.append(worker)
+        self.workers.collect(more)
+        return replace(self, hosts=[*self.hosts, *hosts], engines=self.engines + more)
 
     def load(self, trainer: State, engine: State | None) -> None:
         self.workers.call(self.trainers, TrainerRank.load, trainer)
         self.workers.call(self.engines, EngineRank.load, engine)
 
     @contextmanager
-    def using(self, sender: Callable[..., End], receiver: Callable[..., End]) -> Iterator[None]:
+    def using(self, sender: Callable[..., End], *receivers: Callable[..., End]) -> Iterator[None]:
+        """There is one receiver for each engine."""
         self.workers.call(self.trainers, Rank.open, sender)
-        self.workers.call(self.engines, Rank.open, receiver)
+        for index, engine in enumerate(self.engines):
+            engine.post(Rank.open, receivers[index // RANKS])
+        self.workers.collect(self.engines)
         yield
         # Not after an error, which may leave calls in progress, and which ends the workers anyway.
         self.workers.call(self.engines + self.trainers, Rank.close)
@@ -87,37 +102,43 @@ class Rig:
                 self.engines, Rank.sync, time.monotonic() + NOTICE_SECONDS + delay(calls)
             )
         update = Update(calls[:RANKS], calls[RANKS:], self._bytes_sent() - sent)
-
-        for rank, wrong in enumerate(self.workers.call(self.engines, EngineRank.wrong, state)):
-            if wrong:
-                raise BenchError(
-                    f"engine-{rank} holds the wrong bits in {len(wrong)} tensors, first {wrong[0]}."
-                )
+        check_bits(self.workers, self.engines, EngineRank.wrong, state)
         return update
 
     def _bytes_sent(self) -> int:
-        return self.workers.call(self.trainers[:1], TrainerRank.bytes_sent, self.link.trainer.interface)[0]
+        return self.workers.call(self.trainers[:1], TrainerRank.bytes_sent, self.hosts[0].interface)[0]
 
 
 def threads_per_rank() -> int:
     return max(1, len(os.sched_getaffinity(0)) // (2 * RANKS))
 
 
+def start_ranks(workers: Workers, role: str, host: Host) -> list[Worker]:
+    environment = {
+        "OMP_NUM_THREADS": str(threads_per_rank()),
+        "GLOO_SOCKET_IFNAME": host.interface,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return [workers.start(f"{role}-{rank}", environment, host.launcher) for rank in range(RANKS)]
+
+
+def check_bits(
+    workers: Workers, engines: list[Worker], wrong: Callable[..., list[str]], state: State
+) -> None:
+    for engine, tensors in zip(engines, workers.call(engines, wrong, state), strict=True):
+        if tensors:
+            raise BenchError(
+                f"{engine.name} holds the wrong bits in {len(tensors)} tensors, first {tensors[0]}."
+            )
+
+
 @contextmanager
 def start(link: Link, model: Llama, recording: torch.Tensor) -> Iterator[Rig]:
-    with scratch_folder() as scratch, Workers(_TIMEOUT_SECONDS) as workers:
-
-        def side(role: str, host: Host) -> list[Worker]:
-            environment = {
-                "OMP_NUM_THREADS": str(threads_per_rank()),
-                "GLOO_SOCKET_IFNAME": host.interface,
-                "CUDA_VISIBLE_DEVICES": "",
-            }
-            return [workers.start(f"{role}-{rank}", environment, host.launcher) for rank in range(RANKS)]
-
-        trainers, engines = side("trainer", link.trainer), side("engine", link.engine)
+    with scratch_folder() as scratch, Workers(TIMEOUT_SECONDS) as workers:
+        trainers = start_ranks(workers, "trainer", link.trainer)
+        engines = start_ranks(workers, "engine", link.engine)
         for kind, ranks in ((TrainerRank, trainers), (EngineRank, engines)):
             for rank, worker in enumerate(ranks):
                 worker.post(kind, rank, scratch / "rendezvous", model, recording)
         workers.collect(trainers + engines)
-        yield Rig(link, model, recording, workers, trainers, engines)
+        yield Rig([link.trainer, link.engine], model, recording, workers, trainers, engines)

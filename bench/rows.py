@@ -6,6 +6,9 @@ from functools import partial
 from statistics import median
 
 from bench.measure import GPU_NEEDS, Measurements, Need
+from bench.planning import Plan
+from bench.rig import Update
+from bench.scaling import Sample
 from bench.scenarios import wire_bytes
 
 
@@ -80,6 +83,40 @@ def _bytes_per_change(need: Need, m: Measurements) -> Figure:
     return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed for u, changed in steps])
 
 
+def _fan_out(measure: str, of: Callable[[Update], float]) -> Row:
+    def figure(m: Measurements) -> Figure:
+        four, one = ([of(update) for update in m.series[need].warm] for need in (Need.FAN_OUT, Need.FULL))
+        return Figure.ratio(four, one)
+
+    return Row(measure, (Need.FULL, Need.FAN_OUT), figure, 1.4, 1.1)
+
+
+def _plan(measure: str, of: Callable[[Plan], float], milestone: float, goal: float) -> Row:
+    return Row(measure, (Need.PLAN,), lambda m: Figure.of([of(plan) for plan in m.plans]), milestone, goal)
+
+
+def _growth(name: str, need: Need) -> dict[str, Row]:
+    """The ranks' memory is left out: its constant part, in torch and Python, would flatter the ratio."""
+
+    def row(measure: str, of: Callable[[Sample], Sequence[float]]) -> Row:
+        return Row(
+            measure,
+            (need,),
+            lambda m: Figure.ratio(of(m.growth[need].large), of(m.growth[need].base)),
+            13,
+            11,
+        )
+
+    return {
+        f"S11 {name} time": row(
+            f"{need.value}: growth in a delta update's time", lambda s: [u.seconds for u in s.series.warm]
+        ),
+        f"S11 {name} memory": row(
+            "The same: growth in the agents' peak memory", lambda s: [peak.agents for peak in s.warm_peaks]
+        ),
+    }
+
+
 def _share_of_copy(measure: str, name: str) -> Row:
     """A copy counts the bytes that it reads and writes, and a kernel only the weights that it reads."""
 
@@ -117,7 +154,16 @@ ROWS = {
         3.5,
         2.6,
     ),
+    "S8 time": _fan_out("Full to four rollout hosts: time against one host", lambda update: update.seconds),
+    "S8 egress": _fan_out("The same: the trainer's egress", lambda update: update.link_bytes),
     "S9": Row("Colocated full update, streamed, in copies", (Need.COLOCATED, Need.COPY), _colocated, 5, 3),
+    "S10 time": _plan(
+        "Plan for a 1T-parameter MoE, 256 ranks to 128: seconds", lambda plan: plan.seconds, 10, 2
+    ),
+    "S10 memory": _plan("The same: peak memory, GiB", lambda plan: plan.peak_bytes / 2**30, 2, 0.5),
+    **_growth("bytes", Need.MORE_BYTES),
+    **_growth("tensors", Need.MORE_TENSORS),
+    **_growth("replicas", Need.MORE_REPLICAS),
     "G1 fingerprint": _share_of_copy(
         "Fingerprint kernel: share of device-to-device bandwidth", "fingerprint"
     ),

@@ -11,7 +11,7 @@ from bench.errors import BenchError
 from bench.network import BITS_PER_SECOND
 from bench.ranks import Call, TrainerRank
 from bench.rig import Rig, Update
-from bench.workload import State
+from bench.workload import RANKS, State
 
 EXTRA_STATES = 2
 """Recorded besides one for each warm update: the one to start from, and the cold update's."""
@@ -63,9 +63,8 @@ def fulls(rig: Rig, *, colocated: bool = False) -> Series:
         series = _series(rig, negate=True)
     for update in series.warm:
         require(update, "full")
-        moved = (
-            wire_bytes(update.engines) if colocated else min(wire_bytes(update.engines), update.link_bytes)
-        )
+        taken = [wire_bytes(update.engines[n : n + RANKS]) for n in range(0, len(update.engines), RANKS)]
+        moved = min(taken if colocated else [*taken, update.link_bytes])
         if moved < rig.model.bytes:
             raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
     return series
@@ -87,27 +86,31 @@ def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
     with _product(rig, product.SNAPSHOT):
         series = _series(rig, delay=delay)
     for step, update in enumerate(series.warm, start=EXTRA_STATES):
-        require(update, "delta")
-        if changed(update) != (expected := recording.changed(rig.recording, step, rig.model.elements)):
-            raise BenchError(
-                f"publish reports {changed(update):,} changed elements, but {expected:,} changed."
-            )
+        require_delta(update, recording.changed(rig.recording, step, rig.model.elements))
     return series
 
 
 @contextmanager
 def _product(rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[None]:
     rig.load(State(0), None)
-    with (
-        product.agents(rig.link, transfer, colocated=colocated) as (trainer, engine),
-        rig.using(partial(product.Sender, socket=trainer), partial(product.Receiver, socket=engine)),
-    ):
-        yield
+    with product.fleet(rig.hosts[:1] if colocated else rig.hosts, transfer, len(rig.hosts) - 1) as agents:
+        receivers = (
+            partial(product.Receiver, socket=agent.socket, replica=f"engine{number}")
+            for number, agent in enumerate(agents if colocated else agents[1:], 1)
+        )
+        with rig.using(partial(product.Sender, socket=agents[0].socket), *receivers):
+            yield
 
 
 def _series(rig: Rig, *, negate: bool = False, delay: Callable[[list[Call]], float] | None = None) -> Series:
     states = [State(step, negate and step % 2 == 0) for step in range(1, len(rig.recording))]
     return Series(rig.update(states[0]), [rig.update(state, delay) for state in states[1:]])
+
+
+def require_delta(update: Update, changes: int) -> None:
+    require(update, "delta")
+    if changed(update) != changes:
+        raise BenchError(f"publish reports {changed(update):,} changed elements, but {changes:,} changed.")
 
 
 def require(update: Update, mode: str) -> None:

@@ -1,6 +1,7 @@
 """The models, how the engine cuts them, and the values that they hold at each step."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +11,22 @@ RANKS = 2
 """On each side."""
 
 
+class Model(ABC):
+    @property
+    @abstractmethod
+    def tensors(self) -> list["Canonical"]: ...
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * torch.bfloat16.itemsize
+
+
 @dataclass(frozen=True)
-class Llama:
+class Llama(Model):
     hidden: int
     layers: int
     vocabulary: int
@@ -64,17 +79,29 @@ class Llama:
             start += math.prod(shape)
         return tensors
 
-    @property
-    def elements(self) -> int:
-        return sum(tensor.elements for tensor in self.tensors)
-
-    @property
-    def bytes(self) -> int:
-        return self.elements * torch.bfloat16.itemsize
-
 
 def _intermediate(hidden: int) -> int:
     return hidden * 11 // 4
+
+
+@dataclass(frozen=True)
+class Matrices(Model):
+    """Equal tensors, whose number and size can be set apart. The engine cuts rows and columns in turn."""
+
+    count: int
+    rows: int
+    columns: int
+
+    @cached_property
+    def tensors(self) -> list["Canonical"]:
+        return [
+            Canonical(
+                f"model.layers.{n // 2}.mlp.{('up', 'down')[n % 2]}_proj.weight",
+                (self.rows, self.columns),
+                n * self.rows * self.columns,
+            )
+            for n in range(self.count)
+        ]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The benchmark at a tiny size, on loopback. Nothing here depends on how long anything takes."""
+"""The benchmark at a tiny size. Nothing here depends on how long anything takes."""
 
 import json
 import os
@@ -10,41 +10,46 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import broadcast, markdown, network, recording, results, rig, scenarios
+from bench import (
+    broadcast,
+    markdown,
+    network,
+    planning,
+    programs,
+    recording,
+    results,
+    rig,
+    scaling,
+    scenarios,
+)
 from bench.errors import BenchError
 from bench.measure import Measurements, Need
 from bench.ranks import Call, EngineRank
+from bench.residence import Residence
 from bench.rows import ROWS
 from bench.workload import Llama, State, tile
 
 
-@pytest.mark.long
-def test_the_command_measures_the_rows_it_is_given(tmp_path):
-    path = tmp_path / "bench.json"
+def run_bench(rows, folder):
+    path = folder / "bench.json"
+    arguments = ["--rows", rows, "--mib", "2", "--repeats", "2", "--check", "--json", path]
     run = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "bench",
-            "--rows",
-            "S4,S7,S9",
-            "--mib",
-            "2",
-            "--repeats",
-            "2",
-            "--check",
-            "--json",
-            path,
-        ],
+        [sys.executable, "-m", "bench", *arguments],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert path.exists(), run.stderr
     written = json.loads(path.read_text())
+    assert run.returncode == (0 if all(row["milestone_met"] for row in written["rows"].values()) else 1)
+    return run, written
+
+
+@pytest.mark.long
+def test_the_command_measures_the_rows_it_is_given(tmp_path):
+    run, written = run_bench("S4,S7,S9", tmp_path)
 
     assert list(written["rows"]) == ["S4", "S7", "S7 AdamW", "S9"]
-    assert run.returncode == (0 if all(row["milestone_met"] for row in written["rows"].values()) else 1)
     assert [len(series["warm"]) for series in written["series"].values()] == [2] * 5
     assert written["rows"]["S7"]["milestone_met"]
     assert written["rows"]["S7 AdamW"]["milestone_met"]
@@ -52,6 +57,22 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
     assert 0.01 < written["workload"]["changed_shares"][0] < 0.02
     assert "| S4 |" in run.stdout
     assert "peers were not run" in run.stdout
+
+
+@pytest.mark.long
+def test_the_command_measures_fleets(tmp_path):
+    """It needs root, for S8's hosts."""
+    _, written = run_bench("S8,S10,S11", tmp_path)
+
+    assert [name.split()[0] for name in written["rows"]] == ["S8"] * 2 + ["S10"] * 2 + ["S11"] * 6
+    assert list(written["series"]) == [Need.FULL.value, Need.FAN_OUT.value]
+    assert [len(series["warm"]) for series in written["series"].values()] == [2, 2]
+    assert written["rows"]["S8 egress"]["milestone_met"]
+    assert [plan["parameters"] >= 10**12 for plan in written["plans"]] == [True] * 2
+    for growth in written["growth"].values():
+        assert [len(sample["warm"]) for sample in growth.values()] == [2, 2]
+        for sample in growth.values():  # The trainer's store alone is as large as the model.
+            assert [peak["agents"] > sample["bytes"] for peak in sample["warm_peak_bytes"]] == [True] * 2
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +135,91 @@ def test_figures_are_taken_from_the_slowest_ranks():
     assert f"| S6 | {ROWS['S6'].measure} | 6.00 | 1.50 to 12.00 | 4 | 2 | **no** |" in markdown.render(
         collected
     )
+
+
+def test_fleet_figures_leave_out_the_cold_sync_and_wait_for_the_last_replica():
+    def series(*ends, sent=0):
+        def update(scale):
+            return rig.Update([Call(0, 1, None)], [Call(0, end * scale, None) for end in ends], sent * scale)
+
+        return scenarios.Series(cold=update(max(ends)), warm=[update(1)])
+
+    def peak(mib):
+        return scaling.Peak(agents=mib * 2**20, ranks=2**20)
+
+    base, large = scaling.more_replicas(8)
+    measurements = Measurements(
+        Llama.of_size(1),
+        repeats=1,
+        series={Need.FULL: series(5, sent=100), Need.FAN_OUT: series(5, 6, 5, 5, sent=400)},
+        plans=[planning.Plan(seconds, 3 * 2**30, 4000, 30, 10**12) for seconds in (1, 9, 1.5)],
+        growth={
+            Need.MORE_REPLICAS: scaling.Growth(
+                scaling.Sample(base, 1, series(2, 1), peak(2), [peak(1)]),
+                scaling.Sample(large, 3, series(1, 24), peak(100), [peak(14)]),
+            )
+        },
+    )
+    rows = ["S8 time", "S8 egress", "S10 time", "S10 memory", "S11 replicas time", "S11 replicas memory"]
+    collected = results.collect(rows, measurements, mib=1)
+
+    assert [(row["median"], row["milestone_met"], row["goal_met"]) for row in collected["rows"].values()] == [
+        (1.2, True, False),
+        (4, False, False),
+        (1.5, True, True),
+        (3, False, False),
+        (12, True, False),
+        (14, False, False),
+    ]
+    text = markdown.render(collected)
+    assert "| Cold first sync, ms | 4,000 to 576,000 (144.0x) |" in text
+    assert "| Delta, median, ms | 2,000 to 24,000 (12.0x) |" in text
+    assert "| Agents' peak in the cold sync, MiB | 2 to 100 (50.0x) |" in text
+    assert "4,000 pieces" in text
+
+
+@pytest.mark.parametrize(
+    ("cases", "ratios"),
+    [
+        (scaling.more_bytes, [10, 1, 1]),
+        (scaling.more_tensors, [10, 10, 1]),
+        (scaling.more_replicas, [1, 1, 10]),
+    ],
+)
+def test_the_large_case_is_ten_times_the_base(cases, ratios):
+    base, large = ((case.model.bytes, len(case.model.tensors), case.replicas) for case in cases(512))
+    assert base[0] == 64 * 2**20
+    assert [after / before for before, after in zip(base, large, strict=True)] == ratios
+
+
+def test_a_peak_counts_memory_that_was_freed_until_it_is_reset():
+    script = "while True: size = int(input()); b'x' * size; print(flush=True)"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as child:
+
+        def touch_and_free(mib):
+            child.stdin.write(b"%d\n" % (mib * 2**20))
+            child.stdout.readline()
+
+        touch_and_free(128)
+        residence = Residence([child.pid])
+        touch_and_free(64)
+        peak = residence.peak_bytes()
+        residence.reset()
+        after = residence.peak_bytes()
+        child.kill()
+
+    assert (peak / 2**20, after / 2**20) == pytest.approx((64, 0), abs=4)
+
+
+def test_a_program_that_is_missing_or_fails_gives_no_figure(monkeypatch, tmp_path):
+    monkeypatch.setattr(programs, "FOLDER", tmp_path)
+    with pytest.raises(BenchError, match="plan is missing"):
+        planning.measure()
+    (tmp_path / "plan").symlink_to(shutil.which("false"))
+    with pytest.raises(BenchError, match="S10 was not measured: plan ended with code 1"):
+        planning.measure()
 
 
 @pytest.mark.parametrize("mib", [1, 100, 512])
