@@ -30,6 +30,7 @@ def _arguments() -> argparse.Namespace:
     add("--updates", type=int, default=1000, help="at least this many that take a replica to a new version")
     add("--gap", type=float, default=1.5, help="mean seconds between faults")
     add("--timeout", type=float, default=2.0, help="spec.transfer.timeout, in seconds")
+    add("--phases", type=int, nargs="+", choices=range(1, len(PHASES) + 1), metavar="N", help="only these")
     add("--logs", type=Path, default=Path("build/chaos"), help="gets a folder for each run that fails")
     add("--keep-logs", action="store_true", help="also of a run that passes")
     arguments = parser.parse_args()
@@ -42,21 +43,20 @@ def _arguments() -> argparse.Namespace:
 
 
 def _play(run: Run, arguments: argparse.Namespace) -> None:
-    share = math.ceil(arguments.faults / len(PHASES))
-    for number, phase in enumerate(itertools.cycle(PHASES), 1):
+    phases = [PHASES[number - 1] for number in arguments.phases or range(1, len(PHASES) + 1)]
+    share = math.ceil(arguments.faults / len(phases))
+    for number, phase in enumerate(itertools.cycle(phases), 1):
         run.enter(phase)
-        if number == 1:
-            run.settle()
         while run.faults.total() < number * share:
             run.strike(arguments.gap)
         seconds = run.settle()
         faults, updates = run.faults.total(), run.fleet.updates.total()
         print(
-            f"{faults:>5} faults {updates:>7,} updates  {phase}: "
+            f"{faults:>5} faults {updates:>7,} updates  {PHASES.index(phase) + 1:>2}. {phase}: "
             f"all {len(run.fleet.replicas)} replicas were current {seconds:.1f} s after healing",
             flush=True,
         )
-        if faults >= arguments.faults and updates >= arguments.updates:
+        if number >= len(phases) and faults >= arguments.faults and updates >= arguments.updates:
             break
     if not run.relayed_bytes():
         raise Violation("no rollout node relayed a byte")

@@ -37,16 +37,18 @@ class Scene:
     """Counts the fault, once it has really been done."""
     halted: tuple[Team, RankProcess] | None = None
     """The rank that stands in the middle of its copies, if any does."""
+    outage: bool = False
 
     def duration(self) -> float:
         """Some outlast the deadline, as a call that waits for the healing must be seen to be late."""
+        if self.outage:
+            return _OUTAGE_SECONDS
         spans = [
             (0.05, self.timeout),
             (self.timeout, self.timeout + 5),
             (self.deadline + 3, self.deadline + 5),
-            (_OUTAGE_SECONDS, _OUTAGE_SECONDS),
         ]
-        return self.chance.uniform(*self.chance.choices(spans, [60, 33, 6, 1])[0])
+        return self.chance.uniform(*self.chance.choices(spans, [65, 32, 3])[0])
 
     def victim(self, candidates: Sequence[T]) -> T | None:
         """Mostly the halted rank, its team or its node, if that is among them."""
@@ -137,7 +139,7 @@ def kill_coordinator(scene: Scene) -> Course:
 
 
 def _kill_node(scene: Scene, nodes: Sequence[Node]) -> Course:
-    if node := scene.victim([node for node in nodes if node.up]):
+    if node := scene.victim([node for node in nodes if node.running]):
         node.kill()
         scene.landed(node.name)
         yield scene.chance.choice([0, scene.duration()])
@@ -155,11 +157,14 @@ def freeze_coordinator(scene: Scene) -> Course:
 
 def _freeze_node(scene: Scene, nodes: Sequence[Node]) -> Course:
     if node := scene.victim([node for node in nodes if node.running]):
-        agent = node.agent
         node.freeze()
         scene.landed(node.name)
         yield scene.duration()
-        if node.agent is agent and node.up:
+        if scene.chance.random() < 0.2:  # as a liveness probe would
+            node.kill()
+            node.start()
+            scene.log(f"{node.name} has started again")
+        else:
             node.thaw()
             scene.log(f"{node.name} is thawed")
 
@@ -170,8 +175,24 @@ def partition(scene: Scene) -> Course:
     first = scene.victim(network.nodes)
     nodes = sorted(network.nodes, key=lambda node: (node is not first, chance.random()))
     split, end = chance.choice([(1, 2), (1, 2), (1, None), (len(nodes) // 2, None)])
-    near, far = nodes[:split], nodes[split:end]
-    directions = chance.sample([(near, far), (far, near)], chance.choice([1, 2, 2]))
+    return _cut(scene, nodes[:split], nodes[split:end], chance.choice([1, 2, 2]))
+
+
+def isolate_agent(scene: Scene) -> Course:
+    return _isolate(scene, scene.chance.choice(scene.network.nodes[TRAINER_NODES:]))
+
+
+def isolate_coordinator(scene: Scene) -> Course:
+    return _isolate(scene, scene.network.nodes[0])
+
+
+def _isolate(scene: Scene, node: Node) -> Course:
+    return _cut(scene, [node], [other for other in scene.network.nodes if other is not node], 2)
+
+
+def _cut(scene: Scene, near: Sequence[Node], far: Sequence[Node], ways: int) -> Course:
+    network = scene.network
+    directions = scene.chance.sample([(near, far), (far, near)], ways)
     cuts = [network.cut(*direction) for direction in directions]
     names = [[", ".join(node.name for node in side) for side in direction] for direction in directions]
     what = f"{names[0][0]} cannot hear {names[0][1]}" + ", nor be heard" * (len(names) - 1)

@@ -1,6 +1,8 @@
 """One run: phases of faults under different specs, after each of which the fleet must come together."""
 
+import dataclasses
 import functools
+import math
 import random
 import time
 from collections import Counter
@@ -36,10 +38,12 @@ class Phase:
     """With 0, no read-back repairs a wrong byte before the judge sees it."""
     lockstep: bool = False
     """No crowd, and the engines wait inside `update`."""
+    outages: tuple[Fault, ...] = ()
+    """These strike first, and last until connections have been given up. The other faults go on meanwhile."""
 
     def __str__(self) -> str:
         text = f"{self.mode}, keepBase {self.keep_base}, verifyEvery {self.verify_every}"
-        return text + ", in lockstep" * self.lockstep
+        return text + ", in lockstep" * self.lockstep + ", with outages" * bool(self.outages)
 
 
 PHASES = [
@@ -50,7 +54,9 @@ PHASES = [
     Phase("Delta", "Always"),
     Phase("Full", "Always", verify_every=0),
     Phase("Delta", "Never", verify_every=0, lockstep=True),
-    Phase("Delta"),
+    Phase("Delta", outages=(faults.isolate_agent, faults.freeze_engine)),
+    Phase("Delta", outages=(faults.isolate_coordinator, faults.freeze_agent)),
+    Phase("Delta", "Never"),
 ]
 
 
@@ -69,6 +75,7 @@ class Run:
         self._deck = self._deal()
         self._courses: dict[Course, float] = {}  # with when each goes on
         self._ambush: tuple[Fault, random.Random] | None = None
+        self._outages: list[Course] = []
         self._crowd: list[Team] = []
 
     def enter(self, phase: Phase) -> None:
@@ -93,6 +100,13 @@ class Run:
             self._crowd = []
         elif not self._crowd:
             self._crowd = [fleet.add("crowd", layout, [nodes[n] for n in homes]) for layout, homes in _CROWD]
+        self.settle()
+        scenes = (
+            (fault, self._scene(fault, random.Random(self._chance.random()), None)) for fault in phase.outages
+        )
+        self._outages = [fault(dataclasses.replace(scene, outage=True)) for fault, scene in scenes]
+        for course in self._outages:
+            self._continue(course)
 
     def strike(self, mean_gap: float) -> None:
         """Waits, and starts the next fault. Earlier ones may still be going on."""
@@ -106,6 +120,7 @@ class Run:
 
     def settle(self) -> float:
         """Heals every fault. Returns the seconds until every replica held a version published after that."""
+        self._advance(math.inf, lambda: self._courses.keys().isdisjoint(self._outages))
         for course in self._courses:
             for _ in course:
                 pass
