@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
-from bench.workload import Canonical, Llama
+from bench.workload import Canonical, Model
 
 _BUCKET_ELEMENTS = 8 * 2**20
 _BUFFERS = 4
@@ -24,7 +24,7 @@ class _Bucket:
     tensors: list[tuple[Canonical, torch.Tensor]]
 
 
-def _buckets(model: Llama) -> list[_Bucket]:
+def _buckets(model: Model) -> list[_Bucket]:
     """Runs of whole tensors, laid in a ring of buffers."""
     runs: list[list[Canonical]] = []
     for tensor in model.tensors:

@@ -130,6 +130,8 @@ class EngineRank(Rank):
         else:
             self._side = EngineSide(model, rank, shards, *_join_world(ENGINES[rank], rendezvous))
         self._recording = recording
+        # A new one for each check would scatter the heap, and count as the product's memory.
+        self._values = torch.empty_like(recording[0], dtype=torch.bfloat16)
 
     def load(self, state: State | None) -> None:
         """Takes the weights as if from a checkpoint, or with None, forgets them."""
@@ -149,7 +151,7 @@ class EngineRank(Rank):
         ]
 
     def _expected(self, state: State) -> Iterator[tuple[str, torch.Tensor]]:
-        values = state.values(self._recording).bfloat16()
+        values = self._values.copy_(state.values(self._recording))
         for tensor in self._side.model.tensors:
             whole = self._scratch[: tensor.elements].view(tensor.shape)
             tile(values, tensor.start, whole)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
-from bench.workload import RANKS, Canonical, Llama
+from bench.workload import RANKS, Canonical, Model
 
 _BUCKET_ELEMENTS = 4 * 2**20
 
@@ -50,7 +50,7 @@ class _Bucket:
         return self._positions[start : start + count], self._values[start : start + count]
 
 
-def _buckets(model: Llama, trainer: int, engine: int) -> list[_Bucket]:
+def _buckets(model: Model, trainer: int, engine: int) -> list[_Bucket]:
     runs: list[list[_Piece]] = []
     for tensor in model.tensors:
         if tensor.cut == 0 and trainer != engine:
