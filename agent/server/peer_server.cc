@@ -79,14 +79,14 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
                      grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
       if (request->cargo_bytes() != 0) return Unavailable("a cargo needs an NCCL link.");
-      return node.supplier().Fetch(*request, nullptr, wait, Sender(node, *writer));
+      return node.supplier().Fetch(*request, nullptr, wait, Sender(node, *context, *writer));
     });
   }
 
   grpc::Status Feed(grpc::ServerContext* context, const pb::FeedRequest* request,
                     grpc::ServerWriter<pb::Parcel>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      return node.supplier().Feed(*request, wait, Sender(node, *writer));
+      return node.supplier().Feed(*request, wait, Sender(node, *context, *writer));
     });
   }
 
@@ -121,10 +121,13 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
   }
 
-  static ParcelHandler Sender(Node& node, grpc::ServerWriter<pb::Parcel>& writer) {
-    return node.stats().Metered("sent", [&](pb::Parcel&& parcel, const Cargo&) {
+  static ParcelHandler Sender(Node& node, const grpc::ServerContext& context,
+                              grpc::ServerWriter<pb::Parcel>& writer) {
+    return [&](pb::Parcel&& parcel, const Cargo&) {
+      if (context.IsCancelled()) return ReceiverGone();
+      node.stats().Meter("sent", parcel);
       return writer.Write(parcel) ? absl::OkStatus() : ReceiverGone();
-    });
+    };
   }
 
   HostPort bound_;

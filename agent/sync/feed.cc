@@ -32,48 +32,57 @@ void Feed::Stop() {
 }
 
 void Feed::SetFeeders(std::vector<std::string> feeders) {
-  absl::MutexLock lock(&mutex_);
+  mutex_.Lock();
   feeders_ = std::move(feeders);
   shunned_.clear();
+  const std::shared_ptr<Interrupt> hang_up = ShouldMove() ? hang_up_ : nullptr;
+  mutex_.Unlock();
+  if (hang_up != nullptr) hang_up->Raise(absl::CancelledError());
 }
 
 std::string Feed::Choose() const {
   for (const std::string& feeder : feeders_) {
     const auto shunned = shunned_.find(feeder);
-    if (feeder != request_.source() && (shunned == shunned_.end() || shunned->second < Clock::now()))
-      return feeder;
+    const bool usable = shunned == shunned_.end() || shunned->second.until < Clock::now() ||
+                        shunned->second.through < progress_.passed;
+    if (usable && feeder != request_.source()) return feeder;
   }
   return "";
 }
 
+// Another stream would send an open version again from its start.
+bool Feed::ShouldMove() const { return opened_ <= progress_.passed && Choose() != feeder_; }
+
 void Feed::Run() {
   for (Duration delay = {}; stop_.Sleep(delay);) {
     mutex_.Lock();
-    const std::string feeder = Choose();
     Pass(reached_);
+    const std::string feeder = feeder_ = Choose();
+    const std::shared_ptr<Interrupt> hang_up = hang_up_ = std::make_shared<Interrupt>();
     progress_.live = true;
     request_.set_after_version(progress_.passed);
     mutex_.Unlock();
 
+    const Interrupt::Watch watch(stop_, [&](const absl::Status& cause) { hang_up->Raise(cause); });
     bool moving = false;
     const auto stage = [&](pb::Parcel&& parcel, const Cargo&) {
       Stage(parcel);
       absl::MutexLock lock(&mutex_);
-      // Another stream would send the open version again from its start.
-      moving = opened_ <= progress_.passed && Choose() != feeder;
+      moving = ShouldMove();
       return moving ? absl::CancelledError() : absl::OkStatus();
     };
     // The source's failures are the next fetch's to report.
-    (feeder.empty() ? source_ : context_.dial(feeder))
-        ->Feed(request_, {Time::max(), stop_}, stage)
-        .IgnoreError();
+    const absl::Status ended =
+        (feeder.empty() ? source_ : context_.dial(feeder))->Feed(request_, {Time::max(), *hang_up}, stage);
+    moving |= !hang_up->status().ok();
 
     const Time until = feeder.empty() ? Time() : Clock::now() + kShunFor * context_.patience();
     absl::MutexLock lock(&mutex_);
     progress_.live = stop_.status().ok() && (moving || !feeder.empty());
     delay = progress_.live ? Duration() : kFeedRetryDelay;
-    if (!progress_.live || moving || Choose() != feeder) continue;
-    shunned_[feeder] = until;
+    if (!progress_.live || moving || std::ranges::find(feeders_, feeder) == feeders_.end()) continue;
+    // One that answers costs little to try, and most often lacks only the versions that it is past.
+    shunned_[feeder] = {until, absl::IsDeadlineExceeded(ended) ? UINT64_MAX : progress_.passed};
     context_.count("relay");
   }
   absl::MutexLock lock(&mutex_);

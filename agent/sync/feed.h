@@ -55,9 +55,16 @@ class Feed {
                      const std::function<void()>& moved);
 
  private:
+  // A feeder that has failed is tried again after that time, or after that version.
+  struct Shunning {
+    Time until;
+    uint64_t through;
+  };
+
   void Run();
   // The feeder to ask, or nothing for the source.
   std::string Choose() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool ShouldMove() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Stage(const pb::Parcel& parcel);
   void Open(uint64_t version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pass(uint64_t version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -77,7 +84,10 @@ class Feed {
   uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;  // It keeps no frames of this version or an older one.
   Time heard_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   std::vector<std::string> feeders_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Time> shunned_ ABSL_GUARDED_BY(mutex_);      // Until when.
+  std::map<std::string, Shunning> shunned_ ABSL_GUARDED_BY(mutex_);
+  // Of the present stream.
+  std::string feeder_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Interrupt> hang_up_ ABSL_GUARDED_BY(mutex_);
   std::map<const void*, uint64_t> relayed_ ABSL_GUARDED_BY(mutex_);  // The version that each stream has sent.
   Interrupt stop_;
   std::jthread thread_;
