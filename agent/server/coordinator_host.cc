@@ -88,7 +88,10 @@ void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {
   }
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(coordinator_.committed()));
   for (const auto& [key, replica] : coordinator_.replicas()) {
-    CollectStanding(sync, {replica.group(), replica.name(), replica.held(), replica.ready()}, scrape);
+    CollectStanding(sync,
+                    {replica.group(), replica.name(), std::max(replica.held(), replica.kept()),
+                     replica.ready() || replica.kept() != 0},
+                    scrape);
   }
   work_mutex_.Unlock();
 }

@@ -54,6 +54,7 @@ class Rank {
   struct Updating;
   absl::StatusOr<pb::Report> Update(const pb::Call& call);
   absl::Status RunRound(const pb::Round& round, Updating& update, const Wait& wait);
+  absl::Status Prove(Updating& update);
   absl::Status Pause(Updating& update, const Wait& wait);
   absl::Status Replan(const pb::Round& round, const Wait& wait);
   absl::Status BeginAudit(const pb::Round& round, Updating& update, const Wait& wait);

@@ -1,6 +1,7 @@
 // An engine rank's calls.
 
 #include "agent/sync/rank.h"
+#include "agent/sync/receipt.h"
 #include "agent/sync/report.h"
 
 namespace weightsync {
@@ -27,6 +28,10 @@ absl::StatusOr<pb::Report> Rank::Update(const pb::Call& call) {
     if (!directive.ok()) return directive.status();
     update.tally.stopwatch.Lap("wait");
     if (directive->has_outcome()) return Conclude(directive->outcome(), update);
+    if (directive->has_prove()) {
+      RETURN_IF_ERROR(Prove(update));
+      continue;
+    }
     // Each audit has a timeout of its own.
     if (directive->round().has_audit() && !auditor_.auditing()) deadline.reset();
     const Wait wait{deadline.value_or(Clock::now() + spec_->timeout), exchange_->interrupt};
@@ -63,6 +68,18 @@ absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait
     RETURN_IF_ERROR(offloader_.Replenish(round.version(), wait, tally));
   done->set_repaired(tally.first_repaired);
   SendDone(*done);
+  return absl::OkStatus();
+}
+
+absl::Status Rank::Prove(Updating& update) {
+  const absl::StatusOr<bool> honoured =
+      Honours(port_, update.call.receipt(), {Clock::now() + spec_->timeout, exchange_->interrupt});
+  if (!honoured.value_or(false)) Doubt();
+  if (!honoured.ok()) return honoured.status();
+  update.tally.stopwatch.Lap("survey");
+  pb::Done done;
+  done.set_dirty(!*honoured);
+  SendDone(done);
   return absl::OkStatus();
 }
 
@@ -148,14 +165,16 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
     RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait));
   }
   offloader_.Woken();
-  if (outcome.version() != 0) {
-    sink_.Reached(outcome.version());
-    node_->link().SetHolds(id_, outcome.version());
-  }
+  const bool reached = outcome.version() != 0 && !outcome.kept();
+  if (reached) sink_.Reached(outcome.version());
+  if (outcome.version() != 0) node_->link().SetHolds(id_, outcome.version());
   Stand(outcome.version(), outcome.version() != 0);
   if (auto& check = auditor_.report()) check->set_result(outcome.audit());
   const char* proof = !update.verified ? "no" : port_.loaded > 0 ? "loader-input" : "memory";
+  if (outcome.kept()) proof = update.call.receipt().loaded() ? "no" : "memory";
   pb::Report report = UpdateReport(outcome, update.tally, *spec_, proof, node_->stats());
+  if (outcome.version() != 0)
+    *report.mutable_receipt() = reached ? sink_.Receipt(outcome) : update.call.receipt();
   report.set_elements(sink_.elements());
   return report;
 }

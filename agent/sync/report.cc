@@ -67,6 +67,8 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   report.set_mode(tally.whole_bytes > tally.delta_bytes ? "full" : tally.delta_bytes > 0 ? "delta" : "none");
   report.set_verified(verified);
   if (outcome.version() == 0) Explain(report, "no version has been published.");
+  if (outcome.kept())
+    Explain(report, "The replica keeps this version, as the agents have none until the next publish.");
   if (tally.whole_pieces > 0 &&
       (!outcome.delta() || (spec.detector == Spec::Detector::kAdamW && !outcome.reason().empty()))) {
     Explain(report, outcome.reason());

@@ -1,9 +1,11 @@
 #include "agent/sync/sink.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "agent/sync/receipt.h"
 #include "common/text.h"
 
 namespace weightsync {
+
 absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   DropPlan();
   peers_.clear();
@@ -28,7 +30,9 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   verifier_.Reset(entries_.size());
 
   auto needs = std::make_shared<Needs>();
+  std::vector<Salted> written;
   for (const Entry& entry : entries_) {
+    written.push_back({entry.region.shard, entry.piece.salt});
     const Peer& peer = peers_[entry.source];
     if (entry.local) continue;
     Need& need = needs->by_source[peer.address];
@@ -38,8 +42,20 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
     needs->bytes += WholeFrameBytes(entry.region.bytes());
   }
   needs_ = std::move(needs);
+  blank_receipt_ = BlankReceipt(port_, written);
   plan_key_ = key;
   return absl::OkStatus();
+}
+
+pb::Receipt Sink::Receipt(const pb::Outcome& outcome) const {
+  const size_t own = port_.layout->shards.size() - port_.loaded;
+  uint64_t sum = 0;
+  for (const Entry& entry : entries_) sum += entry.region.shard < own ? entry.target : 0;
+  pb::Receipt receipt = blank_receipt_;
+  receipt.set_version(outcome.version());
+  if (outcome.has_step()) receipt.set_step(outcome.step());
+  receipt.set_sum(sum);
+  return receipt;
 }
 
 int64_t Sink::elements() const {

@@ -92,6 +92,8 @@ class Sink {
   // The version that their targets are of.
   uint64_t described() const { return plan_key_ != 0 ? described_ : 0; }
   const std::shared_ptr<const Needs>& needs() const { return needs_; }
+  // For the version that it has just reached.
+  pb::Receipt Receipt(const pb::Outcome& outcome) const;
   // Null if the base does not have it.
   StoredPiece* Stored(const Entry& entry) const;
   std::string NameOf(const Entry& entry) const;
@@ -154,6 +156,7 @@ class Sink {
   std::shared_ptr<const Needs> needs_ = std::make_shared<Needs>();
   std::shared_ptr<const PieceSet> base_;
   uint64_t described_ = 0;
+  pb::Receipt blank_receipt_;
 };
 
 }  // namespace weightsync

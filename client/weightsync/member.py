@@ -53,6 +53,7 @@ class Member:
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
+        self._receipt = pb.Receipt()
         self._join.strategy = binding.strategy
         self._connect()
         if binding.began_on_gpu:  # The agent takes its memory there before an engine sizes its cache.
@@ -114,6 +115,8 @@ class Member:
                 raise self._noted(error_for(message.failure))
             self._join.seen = max(self._join.seen, message.report.version)
             self._join.holds = message.report.version or self._join.holds
+            if message.report.HasField("receipt"):
+                self._receipt = message.report.receipt
             return message.report
         except errors.Error:
             if not raised:
@@ -190,6 +193,8 @@ class Member:
             binding.accept_layout()
         connection, window = self._link or self._connect()
         message = pb.ToAgent(call=call)
+        if call.kind == pb.Call.UPDATE and self._join.holds == self._receipt.version != 0:
+            message.call.receipt.CopyFrom(self._receipt)
         message.call.offloaded = binding.offloaded or not binding.looked
         if not message.call.offloaded and (gpu := devices.gpu_of(binding.views.tensors)) is not None:
             message.call.device.CopyFrom(window.claim(gpu))

@@ -4,12 +4,25 @@ import contextlib
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
 
 import weightsync
-from harness import background, cluster, eventually, metric, nudge, overwrite, same, weights
+from harness import (
+    background,
+    bits,
+    cluster,
+    eventually,
+    metric,
+    nudge,
+    overwrite,
+    part,
+    same,
+    together,
+    weights,
+)
 from weightsync import Publisher, Subscriber, rejoin
 from weightsync.cluster import Agent, configure
 
@@ -101,10 +114,58 @@ def test_an_engine_is_never_taken_back_to_a_lower_version(pair):
         pair.restart_first()
         publisher = Publisher(weights(2), socket=pair.first.socket)
         assert publisher.publish().version == 1
-    assert once_reconnected(subscriber).version == 0
+    assert once_reconnected(subscriber).version == 3
     assert same(engine, weights(1))
     assert publisher.publish().version == subscriber.update().version == 4
     assert same(engine, weights(2))
+
+
+@pytest.mark.parametrize("node", ["first", "second"])
+def test_a_replica_proves_and_keeps_its_version_when_the_trainers_node_has_lost_it(pair, node):
+    trainer, engine = weights(1), weights(0)
+    trainer["head"], engine["head"] = trainer["big"], engine["big"].clone()
+    engine["alias"] = engine["small"]
+    trainer["alias"] = trainer["small"]
+    socket = getattr(pair, node).socket
+    ranks = [
+        Subscriber(part(engine, rank, 2, axis=1), replica="r", rank=rank, world_size=2, socket=socket)
+        for rank in range(2)
+    ]
+    publisher = Publisher(trainer, socket=pair.first.socket)
+    publisher.publish(step=7)
+    together(*[rank.update for rank in ranks])
+    pair.restart_first()
+    for _ in range(2):
+        for report in together(*[partial(once_reconnected, rank) for rank in ranks]):
+            assert (report.version, report.step, report.verified, report.mode) == (1, 7, "memory", "none")
+    assert metric(getattr(pair, node), "replica_ready") == 1
+    with pytest.raises(weightsync.Unavailable, match="version 1, which was lost"):
+        publisher.wait(1)
+
+    bits(engine["head"])[5, 2000] ^= 1
+    updates = [background(rank.update) for rank in ranks]
+    eventually(lambda: metric(getattr(pair, node), "replica_ready") == 0)
+    assert not any(update.done() for update in updates)
+    version = publisher.publish().version
+    reports = [update.result() for update in updates]
+    assert [report.version for report in reports] == [version] * 2
+    assert reports[0].wire_bytes == 0 < reports[1].wire_bytes
+    assert same(engine, trainer)
+
+
+def test_a_replica_with_one_new_rank_is_not_reported_as_holding_any_version(pair):
+    engine = weights(0)
+
+    def join(rank):
+        return Subscriber(
+            part(engine, rank, 2), replica="r", rank=rank, world_size=2, socket=pair.first.socket
+        )
+
+    ranks = [join(0), join(1)]
+    Publisher(weights(1), socket=pair.first.socket).publish()
+    together(*[rank.update for rank in ranks])
+    pair.restart_first()
+    assert [type(error) for error in together(ranks[0].update, join(1).update)] == [weightsync.Timeout] * 2
 
 
 def test_a_superseded_trainer_stays_superseded_across_a_restart(pair):
@@ -164,3 +225,51 @@ def test_a_slow_plan_holds_up_no_other_sync():
         assert subscriber.update().version == 1
         assert not planning.done()
         planning.exception()
+
+
+@pytest.mark.parametrize("mode", ["Delta", "Full"])
+def test_a_new_coordinator_completes_the_last_commit_and_a_current_engine_receives_nothing(mode):
+    syncs = {"default": {"transfer": {"timeout": "20s", "mode": mode}}}
+    trainer, current, behind = weights(1), weights(0), weights(0)
+    with Agent() as coordinator, Agent() as source, Agent() as sink:
+        configure([coordinator, source, sink], syncs)
+        subscribers = [Subscriber(engine, socket=sink.socket) for engine in (current, behind)]
+        publisher = Publisher(trainer, socket=source.socket)
+        publisher.publish(step=1)
+        subscribers[1].update()
+        nudge(trainer, 0)
+        publisher.publish(step=2)
+        subscribers[0].update()
+        os.kill(coordinator.pid, signal.SIGKILL)
+        coordinator.close()
+        with Agent(listen=coordinator.address) as successor:
+            configure([successor], syncs)
+            first, second = map(once_reconnected, subscribers)
+            assert (first.version, first.step, first.verified, first.wire_bytes) == (2, 2, "memory", 0)
+            assert (second.version, second.mode) == (2, mode.lower())
+            assert same(current, trainer) and same(behind, trainer)
+            nudge(trainer, 1)
+            assert publisher.publish(step=3).mode == subscribers[0].update().mode == mode.lower()
+
+
+def test_an_engine_whose_agent_was_killed_receives_nothing_that_it_holds(tmp_path_factory):
+    trainer, engine, folder = weights(1), weights(0), tmp_path_factory.mktemp("k")
+    with Agent() as source, Agent(folder) as sink:
+        configure([source, sink], SYNCS)
+        subscriber, publisher = (
+            Subscriber(engine, socket=sink.socket),
+            Publisher(trainer, socket=source.socket),
+        )
+        publisher.publish()
+        subscriber.update()
+        os.kill(sink.pid, signal.SIGKILL)
+        sink.close()
+        with Agent(folder, listen=sink.address) as successor:
+            configure([source, successor], SYNCS)
+            report = once_reconnected(subscriber)
+            assert (report.version, report.verified, report.wire_bytes) == (1, "memory", 0)
+            assert metric(successor, "transfer_bytes_total", direction="received") == 0
+            nudge(trainer, 0)
+            publisher.publish()
+            assert subscriber.update().mode == "delta"
+            assert same(engine, trainer)

@@ -1,6 +1,9 @@
 #include "agent/sync/coordinator/replica.h"
 
+#include <set>
+
 #include "absl/strings/ascii.h"
+#include "agent/plan/messages.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -133,7 +136,7 @@ void Replica::RecordAudit(pb::LastCheck::Result result, const std::string& messa
 }
 
 void Replica::Invalidate() {
-  held_ = 0;
+  held_ = kept_ = 0;
   ready_ = false;
 }
 
@@ -158,6 +161,7 @@ void Replica::Advance(const Board& board, const Team& trainer, Time now) {
     const uint64_t previous = board.commit->previous;
     floor_ = std::max(floor_, secured() == 0 ? previous : std::min(secured(), previous));
   }
+  if (state_ == State::kProving && team_.all_done()) ConcludeProof();
   if (state_ == State::kIdle) return Gather(board, trainer, now);
   if (state_ != State::kStalled && team_.all_done()) Conclude(board, now);
   if (state_ == State::kStalled && board.commit && board.supply != supply_) Begin(board, *board.commit);
@@ -182,11 +186,13 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
   team_.FormCohort();
   bool fresh = false;
   bool spare = false;
+  bool synced = false;
   wake_ = false;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.call) continue;
     fresh |= member.call->fresh();
     spare |= member.call->spare();
+    synced |= member.call->has_receipt();
     wake_ |= member.call->offloaded();
     if (member.call->doubt().empty()) continue;
     const std::string doubt = member.call->doubt();
@@ -219,20 +225,58 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     repaired_.clear();
     deadline_ = now + board.spec.timeout;
     Begin(board, *commit);
-  } else if (least == 0 && (late || !board.recovering)) {
+  } else if (board.recovering && !late) {
+    return;
+  } else if (!wake_ && !spare && Receipted() >= std::max<uint64_t>(least, 1)) {
+    state_ = State::kProving;
+    deadline_ = now + board.spec.timeout;
+    audit_.reset();
+    audit_next_ = false;
+    pb::Directive prove;
+    prove.mutable_prove();
+    for (auto& [rank, member] : team_.members()) team_.Tell(member, prove);
+  } else if (least == 0 && !synced) {
     for (auto& [rank, member] : team_.members()) member.offloaded = false;
     pb::Outcome none;
     none.set_wake(wake_);
     team_.AnswerAll(none);
   } else if (late) {
-    team_.FailAll(Timeout(team_.name(), " waited ", ToString(board.spec.timeout), " for version ", least,
-                          ", and the newest is ", board.committed(), ": ", trainer.Awaited("publish"), "."));
+    team_.FailAll(Timeout(team_.name(), " waited ", ToString(board.spec.timeout), " for version ",
+                          std::max<uint64_t>(least, 1), ", and the newest is ", board.committed(), ": ",
+                          trainer.Awaited("publish"), "."));
   }
+}
+
+uint64_t Replica::Receipted() const {
+  std::set<uint64_t> versions;
+  for (const auto& [rank, member] : team_.members())
+    versions.insert(member.call ? std::min(member.call->receipt().version(), member.seen) : 0);
+  return versions.size() == 1 ? *versions.begin() : 0;
+}
+
+// `held_` and `ready_` are not set: this coordinator may be about to give the number to other weights.
+void Replica::ConcludeProof() {
+  state_ = State::kIdle;
+  pb::Outcome outcome;
+  outcome.set_kept(true);
+  outcome.set_version(Receipted());
+  const bool dirty = std::ranges::any_of(
+      team_.members(), [](const auto& entry) { return !entry.second.done || entry.second.done->dirty(); });
+  for (auto& [rank, member] : team_.members()) {
+    member.holds = dirty ? 0 : outcome.version();
+    if (!member.call) continue;
+    if (member.call->receipt().has_step()) outcome.set_step(member.call->receipt().step());
+    member.call->mutable_receipt()->set_version(0);
+  }
+  if (dirty) return Invalidate();
+  kept_ = outcome.version();
+  team_.AnswerAll(outcome);
 }
 
 void Replica::Begin(const Board& board, const Commit& commit) {
   state_ = State::kApplying;
   commit_ = commit;
+  kept_ = 0;
   supply_ = board.supply;
   const absl::StatusOr<const ReplicaPlan*> plan = commit_.plans->For(team_);
   if (!plan.ok()) return Abort(plan.status());
@@ -250,7 +294,7 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     pb::Round& round = *directive.mutable_round();
     round.set_version(commit_.version);
     if (std::exchange(member.plan_sent, key) != key)
-      *round.mutable_plan() = PlanSink(**plan, rank, commit_.nodes);
+      SetSinkPlan(PlanSink(**plan, rank, commit_.nodes), round);
     round.set_plan_key(key);
     round.set_write(write_);
     round.set_verify(verify_);

@@ -13,8 +13,10 @@ namespace weightsync {
 // Runs one replica's rounds.
 //
 //   State      Waits for                          Then
-//   Idle       every rank's update, and a version Applying
-//   Applying   every rank's Done                  Stalled if a piece had no source; Applying again if a
+//   Idle       every rank's update, and a version Applying; Proving if there is none, and the ranks have
+//   receipts Proving    every rank's Done                  Idle: with the receipts' version, or to wait for
+//   another Applying   every rank's Done                  Stalled if a piece had no source; Applying again if
+//   a
 //                                                 read-only round found damage, or it only woke;
 //                                                 Finishing if it wrote;
 //                                                 otherwise as after Finishing
@@ -36,6 +38,8 @@ class Replica {
   // The version of its last round that succeeded, or zero if its memory has been in doubt since.
   uint64_t held() const { return held_; }
   bool ready() const { return ready_; }
+  // The version that its receipts last proved, until its next round.
+  uint64_t kept() const { return kept_; }
   // The same or, before its first round here, what all its ranks say that they hold.
   uint64_t reported() const;
   // Whether it has lacked a committed version for that long, and is not taking one now.
@@ -77,13 +81,16 @@ class Replica {
   void Advance(const Board& board, const Team& trainer, Time now);
 
  private:
-  enum class State { kIdle, kApplying, kStalled, kFinishing };
+  enum class State { kIdle, kProving, kApplying, kStalled, kFinishing };
 
   uint64_t least_version() const;
   // Whether it is stalled, or neither it nor its nodes' bases have reached `commit.base_version`.
   bool Lacks(const Commit& commit) const;
   bool AuditedAt(const Spec& spec, const Commit& commit) const;
   void Gather(const Board& board, const Team& trainer, Time now);
+  // The version of the ranks' receipts, if all have one and they agree.
+  uint64_t Receipted() const;
+  void ConcludeProof();
   void Begin(const Board& board, const Commit& commit);
   void Conclude(const Board& board, Time now);
   // Every rank holds the version, and has run its hooks.
@@ -100,6 +107,7 @@ class Replica {
   Relays& relays_;
   Team team_;
   uint64_t held_ = 0;
+  uint64_t kept_ = 0;
   std::optional<Time> behind_since_;
   bool check_failed_ = false;
   uint64_t floor_;

@@ -216,7 +216,7 @@ void Trainer::Begin(Time now, bool base_changed) {
   open.set_diff(attempt_.delta && snapshot);
   open.set_marked(attempt_.marked);
   open.set_reject_non_finite(spec.reject_non_finite);
-  SendPlans(open);
+  if (const absl::Status sent = SendPlans(open); !sent.ok()) return Abort(sent);
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
   fill.mutable_fill()->set_adamw(adamw);
@@ -328,7 +328,11 @@ void Trainer::AnswerWaits(Time now) {
     const uint64_t version = member.call->version();
     std::optional<pb::Outcome>& verdict = verdicts[version];
     if (verdict) continue;
-    if (version > board_.committed()) {
+    if (version > board_.committed() && version <= member.seen) {
+      if (board_.recovering) continue;
+      verdict = Failed(Unavailable("cannot wait for version ", version,
+                                   ", which was lost when an agent restarted. Publish again."));
+    } else if (version > board_.committed()) {
       verdict =
           Failed(SpecError("cannot wait for version ", version, ": the newest is ", board_.committed(), "."));
     } else if (const std::vector<Replica*> behind = AwakeBehind(version); behind.empty() || version == 0) {

@@ -69,7 +69,7 @@ class Trainer {
   absl::StatusOr<bool> HasQuorum(bool late) const;
   void Begin(Time now, bool base_changed);
   // source_plans.cc
-  void SendPlans(const pb::OpenVersion& open);
+  absl::Status SendPlans(const pb::OpenVersion& open);
   void Collect(Time now);
   void Deliver(Time now);
   void AnswerWaits(Time now);
