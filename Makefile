@@ -36,11 +36,13 @@ test-python: build gpu-programs sanitized tools
 	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(PYTEST) -m sanitized
 
 test-long: build tools
+	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m testbed.tools
 	$(BIN)/pytest -q -m long $(ARGS)
 
 bench: build
 	scripts/install-system-packages bench
+	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m bench $(ARGS)
 
 lint: build tools
@@ -76,6 +78,7 @@ tools:
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]' --config-setting wheel.cmake=false
 	touch $@
 
+include faults.mk
 include gpu.mk
 
 clean:

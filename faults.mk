@@ -1,0 +1,21 @@
+# The checks that take too long for `make test`. docs/contributing.md describes them.
+
+.PHONY: chaos soak simulate fuzz test-threads
+
+chaos: build
+	scripts/install-system-packages chaos
+	$(BIN)/python -m chaos $(ARGS)
+
+soak: build
+	$(BIN)/python -m chaos.soak $(ARGS)
+
+simulate: binaries
+	cmake --build build -j $(JOBS) --target simulate
+	build/tests/simulation/simulate $(ARGS)
+
+fuzz:
+	scripts/install-system-packages build fuzz
+	scripts/fuzz $(ARGS)
+
+test-threads: build
+	JOBS=$(JOBS) scripts/test-threads $(ARGS)
