@@ -213,6 +213,13 @@ def test_a_peak_counts_memory_that_was_freed_until_it_is_reset():
     assert (peak / 2**20, after / 2**20) == pytest.approx((64, 0), abs=4)
 
 
+@pytest.mark.long
+def test_the_plans_peak_is_not_that_of_the_process_that_starts_it():
+    ballast = b"x" * 2**28
+    found = programs.run("plan", "--layers", 8, "--experts", 128, row="S10", target="bench")
+    assert 0 < found["peak_bytes"] < len(ballast)
+
+
 def test_a_program_that_is_missing_or_fails_gives_no_figure(monkeypatch, tmp_path):
     monkeypatch.setattr(programs, "FOLDER", tmp_path)
     with pytest.raises(BenchError, match="plan is missing"):
