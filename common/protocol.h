@@ -10,7 +10,15 @@ inline constexpr char kRelease[] = WEIGHTSYNC_RELEASE;
 
 // The limits on what a client or peer may send. docs/reference.md lists them.
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
+// What a client's message may hold beside its layout.
+inline constexpr int64_t kMaxTextBytes = int64_t{16} << 20;
+// Between agents, a layout or a plan of the largest size travels with such text.
+inline constexpr int64_t kMaxPeerMessageBytes = kMaxMessageBytes + 4 * kMaxTextBytes;
 inline constexpr int kMaxShards = 1 << 20;
+inline constexpr int kMaxTensors = 1 << 20;
+// A piece takes at most 72 bytes in a plan or a request, so one rank's fit a message.
+inline constexpr int64_t kMaxRankPieces = int64_t{1} << 21;
+inline constexpr int64_t kMaxReplicaPieces = int64_t{1} << 27;
 inline constexpr int kMaxAxes = 8;
 inline constexpr int kMaxTensorName = 1024;
 inline constexpr int kMaxName = 253;

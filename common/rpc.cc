@@ -7,7 +7,7 @@ namespace weightsync {
 namespace {
 
 constexpr std::pair<const char*, int> kArguments[] = {
-    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxPeerMessageBytes},
     // A fixed window bounds what a stream buffers outside the ledger; probing would let it grow.
     {GRPC_ARG_HTTP2_BDP_PROBE, 0},
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},

@@ -16,18 +16,27 @@ namespace {
 
 constexpr size_t kMaxDtypeName = 64;
 
-absl::Status CheckShard(const Shard& shard) {
-  if (shard.name.empty() || shard.name.size() > kMaxTensorName) {
-    return LayoutError("a tensor's name has ", shard.name.size(), " bytes; it must have 1 to ",
+// Comes first, so that nothing long is copied or quoted.
+absl::Status CheckLengths(const pb::Shard& shard) {
+  if (shard.name().empty() || shard.name().size() > kMaxTensorName) {
+    return LayoutError("a tensor's name has ", shard.name().size(), " bytes; it must have 1 to ",
                        kMaxTensorName, ".");
   }
+  if (shard.dtype().size() > kMaxDtypeName) {
+    return LayoutError("the name of the dtype of ", shard.name(), " has ", shard.dtype().size(),
+                       " bytes; the limit is ", kMaxDtypeName, ".");
+  }
+  const int axes = std::max({shard.shape_size(), shard.offset_size(), shard.extent_size()});
+  if (axes > kMaxAxes) return LayoutError(shard.name(), " has ", axes, " axes; the limit is ", kMaxAxes, ".");
+  if (shard.shape().empty()) return LayoutError(shard.name(), " has no axes; a scalar has the shape [1].");
+  return absl::OkStatus();
+}
+
+absl::Status CheckShard(const Shard& shard) {
   const auto width = static_cast<unsigned>(shard.dtype.width);
-  if (width > 8 || !std::has_single_bit(width) || shard.dtype.name.size() > kMaxDtypeName) {
+  if (width > 8 || !std::has_single_bit(width)) {
     return LayoutError(shard.name, " has elements of ", width,
                        " bytes; only dtypes of 1, 2, 4 and 8 can be synced.");
-  }
-  if (shard.shape.empty() || shard.shape.size() > kMaxAxes) {
-    return LayoutError(shard.name, " has ", shard.shape.size(), " axes; the limit is ", kMaxAxes, ".");
   }
   double bytes = width;
   for (int64_t length : shard.shape) {
@@ -56,6 +65,7 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
   layout.shards.reserve(message.shards_size());
   int64_t bytes = 0;
   for (const pb::Shard& in : message.shards()) {
+    RETURN_IF_ERROR(CheckLengths(in));
     const Shard& shard = layout.shards.emplace_back(Shard{in.name(),
                                                           {in.dtype(), static_cast<int>(in.width())},
                                                           ToDims(in.shape()),

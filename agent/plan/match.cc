@@ -1,7 +1,6 @@
 #include "agent/plan/match.h"
 
-#include <map>
-#include <set>
+#include <algorithm>
 
 #include "absl/strings/match.h"
 #include "agent/plan/cover.h"
@@ -35,69 +34,107 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
           : ".");
 }
 
-absl::Status CheckAliases(const TrainerPlan& trainer, const Layout& layout) {
-  absl::flat_hash_map<uint32_t, const Shard*> views;
-  for (const Shard& shard : layout.shards) {
-    if (!trainer.index.contains(shard.name)) continue;
-    const Shard& first = *views.try_emplace(shard.view, &shard).first->second;
-    if (first.box != shard.box) {
-      return LayoutError("holds ", first.name, ToString(first.box), " and ", shard.name, ToString(shard.box),
-                         " in the same memory.");
+// What a replica's shards are, against the trainer's tensors.
+class Census {
+ public:
+  // The boxes that the replica holds under one of the trainer's names.
+  struct Held {
+    const Shard* first;
+    std::vector<const Box*> boxes;
+  };
+
+  explicit Census(const TrainerPlan& trainer) : trainer_(trainer), reached_(trainer.tensors.size()) {}
+
+  absl::Status Add(const Layout& layout) {
+    std::vector<const Shard*> written(layout.shards.size());  // By view.
+    std::vector<const Shard*> others;
+    absl::Status aliasing;
+    for (const Shard& shard : layout.shards) {
+      const auto found = trainer_.index.find(shard.name);
+      if (found == trainer_.index.end()) {
+        others.push_back(&shard);
+        continue;
+      }
+      RETURN_IF_ERROR(CheckShard(trainer_.tensors[found->second], shard));
+      reached_[found->second] = true;
+      const auto [place, added] = places_.try_emplace(&found->first, held_.size());
+      if (added) held_.push_back({&shard});
+      if (shard.box.elements() > 0) held_[place->second].boxes.push_back(&shard.box);
+
+      const Shard*& first = written[shard.view];
+      if (first == nullptr) first = &shard;
+      if (aliasing.ok() && first->box != shard.box) {
+        aliasing = LayoutError("holds ", first->name, ToString(first->box), " and ", shard.name,
+                               ToString(shard.box), " in the same memory.");
+      }
+    }
+    for (const Shard* shard : others) {
+      Ties& ties = others_[shard->name];
+      if (shard->box.elements() > 0) (written[shard->view] != nullptr ? ties.tied : ties.untied) = true;
+    }
+    return aliasing;
+  }
+
+  bool reached(size_t tensor) const { return reached_[tensor]; }
+  const std::vector<Held>& held() const { return held_; }
+
+  // The replica's names that nothing would be written to, sorted. A name that is tied to one of the trainer's
+  // is written through that one, as the head is when a checkpoint leaves it out.
+  std::vector<std::string> Unknown() const {
+    std::vector<std::string> unknown;
+    for (const auto& [view, ties] : others_) {
+      if (ties.tied && !ties.untied) continue;
+      if (std::string name(view); !trainer_.Excludes(name)) unknown.push_back(std::move(name));
+    }
+    std::ranges::sort(unknown);
+    return unknown;
+  }
+
+ private:
+  // Whether some shard of a name is tied, and whether some is not.
+  struct Ties {
+    bool tied = false;
+    bool untied = false;
+  };
+
+  const TrainerPlan& trainer_;
+  std::vector<bool> reached_;
+  std::vector<Held> held_;
+  absl::flat_hash_map<const std::string*, size_t> places_;  // In `held_`, by key of the trainer's index.
+  absl::flat_hash_map<absl::string_view, Ties> others_;
+};
+
+absl::Status CheckWhole(const Census& census) {
+  Surveyor surveyor;
+  for (const auto& [first, boxes] : census.held()) {
+    const Survey survey = surveyor.Run(first->shape, boxes);
+    if (survey.tangled) return LayoutError("has shards of ", first->name, " that", kTangled);
+    if (survey.gap) {
+      return LayoutError("has no place for ", first->name, ToString(*survey.gap), ", of shape ",
+                         ToString(first->shape),
+                         ". Check the offsets of its shards, and that all its ranks share one replica name.");
     }
   }
   return absl::OkStatus();
 }
 
-// The replica's names that nothing would be written to. A name that is tied to one of the trainer's is
-// written through that one, as the head is when a checkpoint leaves it out.
-std::set<std::string> Unknown(const TrainerPlan& trainer, const Layouts& replica) {
-  std::map<std::string, std::pair<bool, bool>> names;  // Whether some shard is tied, and some is not.
-  for (const auto& layout : replica) {
-    std::vector<bool> written(layout->shards.size());
-    for (const Shard& shard : layout->shards) {
-      if (trainer.index.contains(shard.name)) written[shard.view] = true;
-    }
-    for (const Shard& shard : layout->shards) {
-      if (trainer.index.contains(shard.name) || trainer.Excludes(shard.name)) continue;
-      auto& [tied, untied] = names[shard.name];
-      if (shard.box.elements() > 0) (written[shard.view] ? tied : untied) = true;
-    }
-  }
-  std::set<std::string> unknown;
-  for (const auto& [name, ties] : names) {
-    if (!ties.first || ties.second) unknown.insert(name);
-  }
-  return unknown;
-}
-
 }  // namespace
 
 absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter) {
-  std::map<std::string, std::vector<Box>> held;
-  std::vector<bool> reached(trainer.tensors.size());
-  for (const auto& layout : replica) {
-    for (const Shard& shard : layout->shards) {
-      const auto found = trainer.index.find(shard.name);
-      if (found == trainer.index.end()) continue;
-      RETURN_IF_ERROR(CheckShard(trainer.tensors[found->second], shard));
-      reached[found->second] = true;
-      std::vector<Box>& boxes = held[shard.name];
-      if (shard.box.elements() > 0) boxes.push_back(shard.box);
-    }
-    RETURN_IF_ERROR(CheckAliases(trainer, *layout));
-  }
+  Census census(trainer);
+  for (const auto& layout : replica) RETURN_IF_ERROR(census.Add(*layout));
 
   std::vector<std::string> lacking;
   bool lacks_adapter = false;
-  for (size_t i = 0; i < reached.size(); ++i) {
-    if (reached[i] || only_adapter) continue;
+  for (size_t i = 0; i < trainer.tensors.size(); ++i) {
+    if (census.reached(i) || only_adapter) continue;
     lacking.push_back(trainer.tensors[i].name);
     lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
-  if (const std::set<std::string> unknown = Unknown(trainer, replica); !unknown.empty()) {
-    return LayoutError("needs ", Listed({unknown.begin(), unknown.end()}), ", which no trainer rank holds.",
-                       Suggestion(*unknown.begin(), lacking),
-                       trainer.lora == Spec::Lora::kMerged && absl::StrContains(*unknown.begin(), "lora_")
+  if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
+    return LayoutError("needs ", Listed(unknown), ", which no trainer rank holds.",
+                       Suggestion(unknown.front(), lacking),
+                       trainer.lora == Spec::Lora::kMerged && absl::StrContains(unknown.front(), "lora_")
                            ? " Under spec.lora.mode: Merged, the engine must be the plain model."
                            : " Register it on the trainer, or add it to spec.transfer.exclude.");
   }
@@ -109,14 +146,7 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
                              "or Adapter and load=."
                            : "");
   }
-  for (const auto& [name, boxes] : held) {
-    const Dims& shape = trainer.tensors[trainer.index.at(name)].shape;
-    if (const std::optional<Box> gap = FindGap(Box::Whole(shape), boxes)) {
-      return LayoutError("has no place for ", name, ToString(*gap), ", of shape ", ToString(shape),
-                         ". Check the offsets of its shards, and that all its ranks share one replica name.");
-    }
-  }
-  return absl::OkStatus();
+  return CheckWhole(census);
 }
 
 }  // namespace weightsync

@@ -1,40 +1,70 @@
 #include "agent/plan/replica_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 
-#include "absl/container/flat_hash_set.h"
 #include "agent/plan/match.h"
-#include "agent/tensor/wire.h"
+#include "common/protocol.h"
 #include "common/status.h"
 
 namespace weightsync {
 namespace {
 
-void AddRoutes(const TrainerPlan& trainer, const Layout& layout, ReplicaPlan& plan) {
-  std::vector<ReplicaPlan::Route>& routes = plan.ranks.emplace_back();
-  // For each view of memory, the tensor that is written to it.
-  absl::flat_hash_map<uint32_t, size_t> written;
-  for (uint32_t i = 0; i < layout.shards.size(); ++i) {
-    const Shard& shard = layout.shards[i];
-    const auto found = trainer.index.find(shard.name);
-    if (found == trainer.index.end() || shard.box.elements() == 0) continue;
-    const size_t tensor = found->second;
-    const auto [first, fresh] = written.try_emplace(shard.view, tensor);
-    if (!fresh && first->second == tensor) continue;
+constexpr char kFewerPieces[] =
+    " Pieces multiply where the trainer and the engine cut a tensor along different axes. Cut it along the "
+    "same axis, or among fewer ranks.";
 
-    std::vector<Block>& blocks = plan.blocks[{tensor, shard.dtype.name}];
-    if (blocks.empty()) blocks = trainer.tensors[tensor].Blocks(shard.dtype);
-    const uint64_t salt = SaltOf(trainer.tensors[first->second].name);
-    for (const Block& block : blocks) {
-      if (std::optional<Box> box = Intersect(block.box, shard.box)) {
-        routes.push_back({Piece(block.key, *std::move(box), salt), &block, tensor, i, !fresh,
-                          trainer.tensors[tensor].frozen});
+// Lists each rank's targets, and counts their pieces without keeping any.
+class Router {
+ public:
+  explicit Router(ReplicaPlan& plan) : plan_(plan), trainer_(*plan.trainer) {}
+
+  absl::Status AddRank(const Layout& layout) {
+    constexpr uint32_t kUnwritten = UINT32_MAX;
+    const size_t rank = plan_.ranks.size();
+    std::vector<ReplicaPlan::Target>& targets = plan_.ranks.emplace_back();
+    std::vector<uint32_t> written(layout.shards.size(), kUnwritten);  // The tensor of each view of memory.
+    int64_t pieces = 0;
+    for (uint32_t i = 0; i < layout.shards.size(); ++i) {
+      const Shard& shard = layout.shards[i];
+      const auto found = trainer_.index.find(shard.name);
+      if (found == trainer_.index.end() || shard.box.elements() == 0) continue;
+      const auto tensor = static_cast<uint32_t>(found->second);
+      uint32_t& first = written[shard.view];
+      if (first == tensor) continue;
+      const bool twin = first != kUnwritten;
+      if (!twin) first = tensor;
+
+      const Want want{tensor, &shard, trainer_.tensors[first].salt};
+      targets.push_back({want, i, twin});
+      pieces += CountPieces(want);
+      if (pieces > kMaxRankPieces) {
+        return LayoutError("needs more than ", kMaxRankPieces, " pieces on rank ", rank,
+                           ", which is the limit; it is passed at ", shard.name, ".", kFewerPieces);
       }
     }
+    plan_.pieces += pieces;
+    if (plan_.pieces > kMaxReplicaPieces)
+      return LayoutError("needs more than ", kMaxReplicaPieces, " pieces, which is the limit.", kFewerPieces);
+    std::ranges::stable_sort(targets, {}, [](const auto& target) { return target.want.tensor; });
+    return absl::OkStatus();
   }
-  std::ranges::stable_sort(routes, {},
-                           [](const auto& route) { return std::pair(route.tensor, route.block->turn); });
-}
+
+ private:
+  int64_t CountPieces(const Want& want) {
+    const auto [entry, added] = counts_.try_emplace(want);
+    if (added) {
+      plan_.wants.push_back(want);
+      entry->second = plan_.load.AddPieces(trainer_.tensors[want.tensor], *want.shard);
+    }
+    return entry->second;
+  }
+
+  ReplicaPlan& plan_;
+  const TrainerPlan& trainer_;
+  absl::flat_hash_map<Want, int64_t> counts_;
+};
 
 // The trained tensors that no rank has a place for, whole, and under each of their names.
 absl::StatusOr<Layout> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
@@ -59,13 +89,46 @@ absl::StatusOr<Layout> PlanLoader(const TrainerPlan& trainer, const Layouts& lay
     return LayoutError("passes load=, which would never be called: its target has a place for all of the ",
                        "adapter. Leave load= out, or pass a target without the adapter.");
   }
+  int64_t bytes = 0;
+  for (const Shard& shard : loaded.shards) bytes += static_cast<int64_t>(shard.ToMessage().ByteSizeLong());
+  if (bytes > kMaxMessageBytes / 2 || std::ssize(loaded.shards) * std::ssize(layouts) > kMaxReplicaPieces) {
+    return LayoutError(
+        "passes load= for ", loaded.shards.size(), " tensors on each of ", layouts.size(),
+        " ranks, which is more than a plan can list. Give its target a place for the adapter.");
+  }
   return loaded;
 }
 
 }  // namespace
 
+void ReplicaPlan::ForEachRoute(size_t rank, absl::FunctionRef<void(const Route&)> visit) const {
+  std::vector<std::pair<const Target*, Holding>> crossings;
+  std::vector<std::pair<uint32_t, uint32_t>> turns;  // Each with its crossing.
+  const std::vector<Target>& targets = ranks[rank];
+  for (auto next = targets.begin(); next != targets.end();) {
+    const uint32_t place = next->want.tensor;
+    const CanonicalTensor& tensor = trainer->tensors[place];
+    crossings.clear();
+    turns.clear();
+    for (; next != targets.end() && next->want.tensor == place; ++next) {
+      const Shard& shard = *next->want.shard;
+      tensor.ForEachHolding(shard.box, shard.dtype, [&](const Holding& holding) {
+        holding.blocks.ForEachPart(shard.box,
+                                   [&](int64_t turn) { turns.emplace_back(turn, crossings.size()); });
+        crossings.emplace_back(&*next, holding);
+      });
+    }
+    std::ranges::sort(turns);
+    for (const auto& [turn, crossing] : turns) {
+      const auto& [target, holding] = crossings[crossing];
+      const Box block = holding.blocks.Part(turn);
+      visit({*target, tensor, block, holding.HolderOf(turn)});
+    }
+  }
+}
+
 absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layouts) {
-  ReplicaPlan plan;
+  ReplicaPlan plan{.trainer = &trainer, .load = Load(trainer.ranks)};
   const bool empty = std::ranges::all_of(layouts, [](const auto& layout) { return layout->shards.empty(); });
   const bool loader = std::ranges::any_of(layouts, &Layout::loader);
   if (loader) {
@@ -75,62 +138,16 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layo
     for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loaded));
   }
   RETURN_IF_ERROR(CheckMatch(trainer, layouts, /*only_adapter=*/loader && empty));
-  for (const auto& layout : layouts) AddRoutes(trainer, *layout, plan);
-  return plan;
-}
+  plan.layouts = std::move(layouts);
+  Router router(plan);
+  for (const auto& layout : plan.layouts) RETURN_IF_ERROR(router.AddRank(*layout));
 
-std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer,
-                                        const std::vector<const ReplicaPlan*>& replicas) {
-  std::map<std::pair<size_t, std::string>, const std::vector<Block>*> wanted;
-  for (const ReplicaPlan* replica : replicas) {
-    for (const auto& [key, blocks] : replica->blocks) wanted.emplace(key, &blocks);
+  std::ranges::stable_sort(plan.wants, {}, &Want::cast);
+  for (size_t i = 0; i < plan.wants.size(); ++i) {
+    const Want& want = plan.wants[i];
+    if (i == 0 || plan.wants[i - 1].cast() != want.cast())
+      plan.load.AddBlocks(trainer.tensors[want.tensor], want.shard->dtype);
   }
-
-  std::vector<pb::SourcePlan> plans(trainer.ranks);
-  absl::flat_hash_map<uint64_t, pb::SourceBlock*> by_key;
-  const auto add = [&](const CanonicalTensor& tensor, const std::vector<Block>& blocks) {
-    for (const Block& block : blocks) {
-      pb::SourceBlock* out = by_key[block.key] = plans[block.holder.rank].add_blocks();
-      out->set_key(block.key);
-      ToProto(block.box, *out->mutable_box());
-      out->set_salt(block.salt);
-      out->set_dtype(block.dtype.name);
-      out->set_width(block.dtype.width);
-      out->set_shard(block.holder.shard);
-      out->set_frozen(tensor.frozen);
-      out->set_parameter((tensor.traits & pb::Shard::BUFFER) == 0);
-    }
-  };
-  for (const auto& [key, blocks] : wanted) add(trainer.tensors[key.first], *blocks);
-  if (replicas.empty()) {
-    for (const CanonicalTensor& tensor : trainer.tensors) add(tensor, tensor.Blocks(tensor.dtype));
-  }
-
-  absl::flat_hash_set<uint64_t> pieces;
-  for (const ReplicaPlan* replica : replicas) {
-    for (const auto& routes : replica->ranks) {
-      for (const ReplicaPlan::Route& route : routes) {
-        if (pieces.insert(route.piece.id).second)
-          *by_key[route.piece.block]->add_pieces() = route.piece.ToMessage();
-      }
-    }
-  }
-  return plans;
-}
-
-pb::SinkPlan PlanSink(const ReplicaPlan& replica, size_t rank, const std::vector<std::string>& nodes) {
-  pb::SinkPlan plan;
-  absl::flat_hash_map<std::string, uint32_t> sources;
-  for (const ReplicaPlan::Route& route : replica.ranks[rank]) {
-    const auto [source, added] = sources.try_emplace(nodes[route.block->holder.rank], sources.size());
-    if (added) plan.add_sources(source->first);
-    pb::SinkPiece* out = route.twin ? plan.add_twins() : plan.add_pieces();
-    *out->mutable_piece() = route.piece.ToMessage();
-    out->set_shard(route.shard);
-    out->set_source(source->second);
-    out->set_frozen(route.frozen);
-  }
-  for (const Shard& shard : replica.loaded.shards) *plan.mutable_loaded()->add_shards() = shard.ToMessage();
   return plan;
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "agent/plan/cover.h"
 #include "agent/plan/piece.h"
+#include "common/protocol.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -33,6 +33,7 @@ absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t ran
 }
 
 absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const TrainerPlan& plan) {
+  constexpr size_t kExcluded = SIZE_MAX;
   const bool merged = plan.lora == Spec::Lora::kMerged;
   std::vector<Named> names;
   absl::flat_hash_map<absl::string_view, size_t> index;
@@ -41,9 +42,15 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
     for (uint32_t i = 0; i < shards.size(); ++i) {
       const Shard& shard = shards[i];
       if (merged && shard.Is(pb::Shard::ADAPTER)) continue;
-      if (!index.contains(shard.name) && plan.Excludes(shard.name)) continue;
       const auto [entry, added] = index.try_emplace(shard.name, names.size());
+      if (added && plan.Excludes(shard.name)) entry->second = kExcluded;
+      if (entry->second == kExcluded) continue;
       if (added) names.push_back({&shard, rank});
+      if (names.size() > kMaxTensors) {
+        return LayoutError("the trainer has more than ", kMaxTensors,
+                           " tensors, which is the limit. Register ",
+                           "small ones together, or add some to spec.transfer.exclude.");
+      }
       Named& named = names[entry->second];
       RETURN_IF_ERROR(CheckAgreement(named, shard, rank));
       if (shard.box.elements() == 0) continue;
@@ -62,51 +69,55 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
   return names;
 }
 
-absl::StatusOr<CanonicalTensor> Assemble(const Named& named, const Layouts& layouts) {
-  std::vector<Box> boxes;
-  std::vector<std::vector<Holder>> holders;
-  absl::flat_hash_map<Box, size_t> seen;
-  for (const Holder& holder : named.holders) {
-    const Box& box = layouts[holder.rank]->shards[holder.shard].box;
-    const auto [entry, added] = seen.try_emplace(box, boxes.size());
-    if (added) {
-      boxes.push_back(box);
-      holders.emplace_back();
-    }
-    holders[entry->second].push_back(holder);
+absl::StatusOr<CanonicalTensor> Assemble(Named& named, const Layouts& layouts, Surveyor& surveyor) {
+  const Shard& first = *named.first;
+  CanonicalTensor tensor{first.name, SaltOf(first.name), first.shape, first.dtype};
+  tensor.holders = std::move(named.holders);
+  const auto box_of = [&](const Holder& holder) -> const Box& {
+    return layouts[holder.rank]->shards[holder.shard].box;
+  };
+  const auto before = [&](const Holder& a, const Holder& b) { return box_of(a) < box_of(b); };
+  if (!std::ranges::is_sorted(tensor.holders, before)) std::ranges::stable_sort(tensor.holders, before);
+  std::vector<const Box*> boxes;
+  for (uint32_t i = 0; i < tensor.holders.size(); ++i) {
+    const Box& box = box_of(tensor.holders[i]);
+    if (!boxes.empty() && *boxes.back() == box) continue;
+    boxes.push_back(&box);
+    tensor.starts.push_back(i);
   }
-  CanonicalTensor tensor{named.first->name, named.first->shape, named.first->dtype};
-  if (const std::optional<Box> gap = FindGap(Box::Whole(tensor.shape), boxes)) {
-    return LayoutError("no trainer rank holds ", tensor.name, ToString(*gap), ", of shape ",
+  tensor.starts.push_back(tensor.holders.size());
+
+  Survey survey = surveyor.Run(tensor.shape, boxes);
+  if (survey.tangled) return LayoutError("the trainer's shards of ", tensor.name, kTangled);
+  if (survey.gap) {
+    return LayoutError("no trainer rank holds ", tensor.name, ToString(*survey.gap), ", of shape ",
                        ToString(tensor.shape),
                        ". Check the offsets of its shards, and that every rank registers its part.");
   }
-  for (Part& part : Disjoint(boxes)) tensor.holdings.push_back({std::move(part.box), holders[part.of]});
+  tensor.cover = std::move(survey.cover);
   return tensor;
 }
 
 }  // namespace
 
-std::vector<Block> CanonicalTensor::Blocks(const Dtype& as) const {
-  const uint64_t salt = SaltOf(name);
-  std::vector<Block> blocks;
-  for (const Holding& holding : holdings) {
-    uint32_t turn = 0;
-    for (Box& box : Cut(holding.box, kBlockBytes / as.width)) {
-      const Holder& holder = holding.holders[(salt + turn) % holding.holders.size()];
-      blocks.push_back({BlockKey(salt, shape, as, box), std::move(box), salt, as, holder, turn++});
-    }
-  }
-  return blocks;
+void CanonicalTensor::ForEachHolding(const Box& box, const Dtype& as,
+                                     absl::FunctionRef<void(const Holding&)> visit) const {
+  cover.ForEachPart(shape, box, [&](const Cover::Part& part) {
+    const std::span of_part(holders.data() + starts[part.of], holders.data() + starts[part.of + 1]);
+    visit({part.number, Grid(part.box, kBlockBytes / as.width), of_part, salt});
+  });
 }
 
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
                                         Spec::Lora lora) {
   TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
-  const absl::StatusOr<std::vector<Named>> names = GroupByName(layouts, plan);
+  absl::StatusOr<std::vector<Named>> names = GroupByName(layouts, plan);
   if (!names.ok()) return names.status();
-  for (const Named& named : *names) {
-    absl::StatusOr<CanonicalTensor> tensor = Assemble(named, layouts);
+  plan.tensors.reserve(names->size());
+  plan.index.reserve(names->size());
+  Surveyor surveyor;
+  for (Named& named : *names) {
+    absl::StatusOr<CanonicalTensor> tensor = Assemble(named, layouts, surveyor);
     if (!tensor.ok()) return tensor.status();
     tensor->traits = named.first->traits;
     tensor->frozen = lora == Spec::Lora::kAdapter && named.frozen;

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "agent/plan/cover.h"
 #include "agent/plan/layout.h"
+#include "agent/tensor/grid.h"
 #include "common/spec.h"
 
 namespace weightsync {
@@ -19,35 +22,35 @@ struct Holder {
   uint32_t shard;
 };
 
-struct Block {
-  uint64_t key;
-  Box box;
+// A part of a tensor that some ranks each hold the whole of, cut into blocks. They share the blocks out.
+struct Holding {
+  // A rank fills its blocks by tensor, and within a tensor by their number here: their turn.
+  const Holder& HolderOf(int64_t turn) const { return holders[(salt + turn) % holders.size()]; }
+
+  uint32_t number;  // It rises from one holding of a tensor to the next.
+  Grid blocks;
+  std::span<const Holder> holders;
   uint64_t salt;
-  Dtype dtype;
-  Holder holder;
-  // A rank fills its blocks by tensor, and within a tensor by this.
-  uint32_t turn;
 };
 
 struct CanonicalTensor {
-  struct Holding {
-    Box box;
-    std::vector<Holder> holders;
-  };
-
-  // The tensor cut into blocks of `as`. Ranks that hold the same box share its blocks out.
-  std::vector<Block> Blocks(const Dtype& as) const;
+  // Visits the holdings that `box` touches, in order, with blocks of `as`.
+  void ForEachHolding(const Box& box, const Dtype& as, absl::FunctionRef<void(const Holding&)> visit) const;
 
   std::string name;
+  uint64_t salt = 0;
   Dims shape;
   Dtype dtype;
-  std::vector<Holding> holdings;  // Disjoint, and together the whole tensor.
+  // Of the trainer's distinct boxes. Box i is held by `holders` from `starts[i]` up to `starts[i + 1]`.
+  Cover cover;
+  std::vector<Holder> holders;
+  std::vector<uint32_t> starts;
   uint32_t traits = 0;
   // Under lora.mode Adapter, it is part of the base.
   bool frozen = false;
 };
 
-// Where every element of the model is to be had.
+// Where every element of the model is to be had. It grows with the shards, and lists no block.
 struct TrainerPlan {
   std::vector<CanonicalTensor> tensors;
   // Tied names lead to the same tensor.

@@ -4,27 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "agent/tensor/grid.h"
 
 namespace weightsync {
-namespace {
-
-void CutFrom(size_t axis, Box box, int64_t max_elements, std::vector<Box>& parts) {
-  const int64_t begin = box.offset[axis];
-  const int64_t length = box.extent[axis];
-  const int64_t slice = box.elements() / length;
-  const int64_t step = std::max<int64_t>(1, max_elements / slice);
-  for (int64_t at = 0; at < length; at += step) {
-    box.offset[axis] = begin + at;
-    box.extent[axis] = std::min(step, length - at);
-    if (slice <= max_elements) {
-      parts.push_back(box);
-    } else {
-      CutFrom(axis + 1, box, max_elements, parts);
-    }
-  }
-}
-
-}  // namespace
 
 int64_t Product(const Dims& dims) {
   int64_t product = 1;
@@ -105,7 +87,10 @@ std::vector<Box> Subtract(const Box& from, const Box& hole) {
 
 std::vector<Box> Cut(const Box& box, int64_t max_elements) {
   std::vector<Box> parts;
-  if (box.elements() > 0) CutFrom(0, box, max_elements, parts);
+  if (box.elements() == 0) return parts;
+  const Grid grid(box, max_elements);
+  parts.reserve(grid.size());
+  for (int64_t number = 0; number < grid.size(); ++number) parts.push_back(grid.Part(number));
   return parts;
 }
 

@@ -1,33 +1,70 @@
 #include "agent/sync/coordinator/board.h"
 
+#include "common/protocol.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace weightsync {
+namespace {
+
+// Adds to the size of each trainer node's plan, unless one would pass the limit. The error is a clause.
+absl::Status AddLoad(const Team& trainer, const Load& load, std::map<LinkId, int64_t>& sizes) {
+  std::map<LinkId, int64_t> sums = sizes;
+  for (const auto& [rank, member] : trainer.members()) sums[member.link] += load.bytes(rank);
+  for (const auto& [rank, member] : trainer.members()) {
+    if (sums[member.link] <= kMaxMessageBytes) continue;
+    return LayoutError("the plan for the trainer's node at ", member.node, " would take ",
+                       HumanBytes(sums[member.link]), ", and the limit is ", HumanBytes(kMaxMessageBytes),
+                       ".");
+  }
+  sizes = std::move(sums);
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<const ReplicaPlan*> Plans::For(const Team& replica) {
   if (!trainer_.ok()) return trainer_.status();
   const uint64_t layout = replica.layout_hash();
   auto found = replicas_.find(layout);
   if (found == replicas_.end())
-    found = replicas_.emplace(layout, PlanReplica(*trainer_, replica.layouts())).first;
-  if (!found->second.ok()) return LayoutError(replica.name(), " ", found->second.status().message());
-  return &*found->second;
+    found = replicas_.emplace(layout, Entry{PlanReplica(*trainer_, replica.layouts()), ++arrivals_}).first;
+  const Entry& entry = found->second;
+  if (!entry.plan.ok()) return LayoutError(replica.name(), " ", entry.plan.status().message());
+  if (!entry.crowding.ok()) {
+    return LayoutError(
+        "with the layout of ", replica.name(), ", ", entry.crowding.message(),
+        " Use fewer layouts, cut tensors as the trainer does, or give the trainer more nodes.");
+  }
+  return &*entry.plan;
 }
 
-void Plans::KeepOnly(std::map<std::string, std::set<uint64_t>> layouts) {
+void Plans::KeepOnly(std::map<std::string, std::set<uint64_t>> layouts, const std::set<uint64_t>& refused) {
   layouts.merge(kept_);
   kept_ = std::move(layouts);
   std::erase_if(replicas_, [&](const auto& plan) {
-    return std::ranges::none_of(kept_, [&](const auto& group) { return group.second.contains(plan.first); });
+    return !refused.contains(plan.first) &&
+           std::ranges::none_of(kept_, [&](const auto& group) { return group.second.contains(plan.first); });
   });
 }
 
-std::map<uint64_t, const ReplicaPlan*> Plans::known() const {
-  std::map<uint64_t, const ReplicaPlan*> plans;
-  for (const auto& [layout, plan] : replicas_) {
-    if (plan.ok()) plans[layout] = &*plan;
+absl::StatusOr<std::map<uint64_t, const ReplicaPlan*>> Plans::Serve(const Team& trainer) {
+  std::map<uint64_t, uint64_t> by_arrival;
+  for (const auto& [layout, entry] : replicas_) {
+    if (entry.plan.ok()) by_arrival[entry.arrival] = layout;
   }
-  return plans;
+  std::map<uint64_t, const ReplicaPlan*> served;
+  std::map<LinkId, int64_t> sizes;
+  for (const auto& [arrival, layout] : by_arrival) {
+    Entry& entry = replicas_.at(layout);
+    entry.crowding = AddLoad(trainer, entry.plan->load, sizes);
+    if (entry.crowding.ok()) served[layout] = &*entry.plan;
+  }
+  if (!served.empty()) return served;
+  if (!own_load_) own_load_ = Load::OfOwnBlocks(*trainer_);
+  if (const absl::Status own = AddLoad(trainer, *own_load_, sizes); !own.ok())
+    return LayoutError(own.message(), " Give the trainer more nodes, or register fewer and larger shards.");
+  return served;
 }
 
 pb::Outcome Commit::ToOutcome() const {

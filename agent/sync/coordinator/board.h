@@ -22,6 +22,9 @@ class Plans {
  public:
   Plans(const Team& trainer, const Spec& spec, uint64_t key)
       : key_(key), trainer_(PlanTrainer(trainer.layouts(), spec.exclude, spec.lora)) {}
+  // The replicas' plans point to the trainer's.
+  Plans(const Plans&) = delete;
+  Plans& operator=(const Plans&) = delete;
 
   uint64_t key() const { return key_; }
   const absl::StatusOr<TrainerPlan>& trainer() const { return trainer_; }
@@ -29,15 +32,26 @@ class Plans {
   // The team is complete.
   absl::StatusOr<const ReplicaPlan*> For(const Team& replica);
   // Takes the layouts of each group's present replicas, and drops all other plans. A group with no replica
-  // keeps those it had: they are the best guess at what its restarting engines will need.
-  void KeepOnly(std::map<std::string, std::set<uint64_t>> layouts);
-  // The layouts that have a plan.
-  std::map<uint64_t, const ReplicaPlan*> known() const;
+  // keeps those it had: they are the best guess at what its restarting engines will need. The `refused`
+  // layouts stay too, so that they are not planned again at each publish.
+  void KeepOnly(std::map<std::string, std::set<uint64_t>> layouts, const std::set<uint64_t>& refused);
+  // The plans that the trainer is to serve, by layout. Each of its nodes is sent its part of them in one
+  // message, so a layout that does not fit beside the older ones is refused until it does. Fails if not even
+  // the trainer's own blocks fit.
+  absl::StatusOr<std::map<uint64_t, const ReplicaPlan*>> Serve(const Team& trainer);
 
  private:
+  struct Entry {
+    absl::StatusOr<ReplicaPlan> plan;
+    uint64_t arrival;
+    absl::Status crowding;
+  };
+
   uint64_t key_;
   absl::StatusOr<TrainerPlan> trainer_;
-  std::map<uint64_t, absl::StatusOr<ReplicaPlan>> replicas_;
+  std::optional<Load> own_load_;
+  std::map<uint64_t, Entry> replicas_;
+  uint64_t arrivals_ = 0;
   std::map<std::string, std::set<uint64_t>> kept_;
 };
 

@@ -4,7 +4,8 @@
 #include <set>
 
 #include "agent/plan/cover.h"
-#include "agent/plan/replica_plan.h"
+#include "agent/plan/messages.h"
+#include "common/protocol.h"
 #include "tests/agent/layouts.h"
 
 namespace weightsync {
@@ -15,6 +16,42 @@ using testing::HasSubstr;
 
 int64_t Pick(std::mt19937& random, int64_t least, int64_t most) {
   return std::uniform_int_distribution<int64_t>(least, most)(random);
+}
+
+template <typename Message>
+Message Parsed(const std::string& bytes) {
+  Message message;
+  EXPECT_TRUE(message.ParseFromString(bytes));
+  return message;
+}
+
+std::vector<pb::SourcePlan> SourcesOf(const TrainerPlan& trainer,
+                                      const std::vector<const ReplicaPlan*>& replicas) {
+  std::vector<pb::SourcePlan> sources;
+  for (const std::string& bytes : PlanSources(trainer, replicas))
+    sources.push_back(Parsed<pb::SourcePlan>(bytes));
+  return sources;
+}
+
+// The error of whichever side is refused.
+absl::Status PlanBoth(const Ranks& trainer_ranks, const Ranks& engine_ranks) {
+  const absl::StatusOr<TrainerPlan> trainer = PlanTrainer(LayoutsOf(trainer_ranks), {});
+  return trainer.ok() ? PlanReplica(*trainer, LayoutsOf(engine_ranks)).status() : trainer.status();
+}
+
+// One rank for each of `count` equal slices.
+Ranks Slices(const Dims& shape, size_t axis, int64_t count) {
+  Ranks ranks;
+  Box box = Box::Whole(shape);
+  for (box.extent[axis] /= count; std::ssize(ranks) < count; box.offset[axis] += box.extent[axis])
+    ranks.push_back({{"w", shape, box}});
+  return ranks;
+}
+
+Ranks OnOneRank(const Ranks& ranks) {
+  Ranks one(1);
+  for (const auto& shards : ranks) one[0].insert(one[0].end(), shards.begin(), shards.end());
+  return one;
 }
 
 // The row-major indices, in a tensor of `shape`, of the elements of `box`.
@@ -75,10 +112,13 @@ TEST(Plan, WritesEachEngineElementOnceFromARankThatHoldsIt) {
     const TrainerPlan trainer = PlanTrainer(LayoutsOf(trainer_ranks), {}).value();
     const ReplicaPlan replica = PlanReplica(trainer, LayoutsOf(engine_ranks)).value();
 
-    std::set<uint64_t> published;
+    std::map<uint64_t, std::string> published;  // With the node that has each.
+    std::vector<std::string> nodes;
     int64_t filled = 0;
-    const std::vector<pb::SourcePlan> sources = PlanSources(trainer, {&replica, &replica});
+    const std::vector<pb::SourcePlan> sources = SourcesOf(trainer, {&replica, &replica});
     for (size_t rank = 0; rank < sources.size(); ++rank) {
+      nodes.push_back(std::to_string(rank / 2));
+      ASSERT_LE(sources[rank].ByteSizeLong(), replica.load.bytes(rank));
       for (const pb::SourceBlock& block : sources[rank].blocks()) {
         const Box box = FromProto(block.box());
         filled += box.elements();
@@ -86,17 +126,19 @@ TEST(Plan, WritesEachEngineElementOnceFromARankThatHoldsIt) {
         ASSERT_TRUE(trainer_ranks[rank].at(block.shard()).box.Contains(box));
         for (const pb::Piece& piece : block.pieces()) {
           ASSERT_TRUE(box.Contains(FromProto(piece.box())));
-          ASSERT_TRUE(published.insert(Piece(piece).id).second);
+          ASSERT_TRUE(published.emplace(Piece(piece).id, nodes[rank]).second);
         }
       }
     }
     ASSERT_EQ(filled, Product(shape));
 
+    int64_t pieces = 0;
     for (size_t rank = 0; rank < engine_ranks.size(); ++rank) {
       std::vector<std::vector<int64_t>> written(engine_ranks[rank].size());
-      const pb::SinkPlan sink = PlanSink(replica, rank, std::vector<std::string>(sources.size(), "node"));
+      const auto sink = Parsed<pb::SinkPlan>(PlanSink(replica, rank, nodes));
+      pieces += sink.pieces_size();
       for (const pb::SinkPiece& piece : sink.pieces()) {
-        ASSERT_TRUE(published.contains(Piece(piece.piece()).id));
+        ASSERT_EQ(published.at(Piece(piece.piece()).id), sink.sources(static_cast<int>(piece.source())));
         for (int64_t index : Indices(FromProto(piece.piece().box()), shape))
           written.at(piece.shard()).push_back(index);
       }
@@ -105,6 +147,7 @@ TEST(Plan, WritesEachEngineElementOnceFromARankThatHoldsIt) {
         ASSERT_TRUE(written[shard] == Indices(engine_ranks[rank][shard].box, shape));
       }
     }
+    ASSERT_EQ(pieces, replica.pieces);
   }
 }
 
@@ -119,7 +162,10 @@ TEST(Cover, FindsAGapExactlyWhenThereIsOne) {
       box = RandomBox(random, shape);
       for (int64_t index : Indices(box, shape)) covered.insert(index);
     }
-    const std::optional<Box> gap = FindGap(Box::Whole(shape), boxes);
+    std::vector<const Box*> pointers;
+    pointers.reserve(boxes.size());
+    for (const Box& box : boxes) pointers.push_back(&box);
+    const std::optional<Box> gap = Surveyor().Run(shape, pointers).gap;
     ASSERT_EQ(gap.has_value(), std::ssize(covered) < Product(shape)) << seed;
     if (!gap) continue;
     ++gaps;
@@ -143,10 +189,77 @@ TEST(Cut, KeepsTheOrderAndTheLimitEvenWithinARow) {
   }
 }
 
+TEST(Grid, VisitsExactlyThePartsThatABoxTouches) {
+  for (int seed = 0; seed < 500; ++seed) {
+    std::mt19937 random(seed);
+    const Dims shape = RandomShape(random);
+    const Box box = RandomBox(random, shape);
+    const Box other = RandomBox(random, shape);
+    if (!Intersect(box, other)) continue;
+    const Grid grid(box, Pick(random, 1, 20));
+    std::vector<int64_t> touched;
+    for (int64_t number = 0; number < grid.size(); ++number) {
+      if (Intersect(grid.Part(number), other)) touched.push_back(number);
+    }
+    std::vector<int64_t> visited;
+    grid.ForEachPart(other, [&](int64_t number) { visited.push_back(number); });
+    ASSERT_EQ(visited, touched) << seed;
+  }
+}
+
+TEST(Plan, ManySlicesOfAnyAxisAreOnePieceEach) {
+  constexpr int64_t kCount = 1 << 14;
+  for (const size_t axis : {0, 1}) {
+    const Layouts layouts = LayoutsOf(OnOneRank(Slices({kCount, kCount}, axis, kCount)));
+    const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
+    EXPECT_EQ(PlanReplica(trainer, layouts).value().pieces, kCount);
+  }
+}
+
+TEST(Plan, RefusesShardsThatCrossTooOften) {
+  const auto rows_and_columns = [](int64_t count) {
+    return Ranks{OnOneRank(Slices({4096, 4096}, 0, count))[0], OnOneRank(Slices({4096, 4096}, 1, count))[0]};
+  };
+  EXPECT_TRUE(PlanBoth(rows_and_columns(256), rows_and_columns(256)).ok());
+  const Ranks crossing = rows_and_columns(4096);
+  const Ranks whole = {{{"w", {4096, 4096}}}};
+  EXPECT_THAT(PlanBoth(crossing, whole).ToString(), HasSubstr("the trainer's shards of w cross one another"));
+  EXPECT_THAT(PlanBoth(whole, crossing).ToString(), HasSubstr("has shards of w that cross one another"));
+}
+
+TEST(Plan, RefusesAReplicaOfTooManyPieces) {
+  const Dims shape = {1024, kMaxRankPieces / 1024};
+  const Ranks rows = Slices(shape, 0, shape[0]);
+  const TrainerPlan trainer = PlanTrainer(LayoutsOf(rows), {}).value();
+  Layouts ranks(kMaxReplicaPieces / kMaxRankPieces, LayoutsOf(OnOneRank(Slices(shape, 1, shape[1])))[0]);
+  EXPECT_EQ(PlanReplica(trainer, ranks).value().pieces, kMaxReplicaPieces);
+  ranks.push_back(LayoutsOf({{{"w", shape, {{0, 0}, {1, 1}}}}})[0]);
+  EXPECT_THAT(PlanReplica(trainer, ranks).status().ToString(), HasSubstr("more than 134217728 pieces"));
+}
+
+TEST(Plan, ADirectiveArrivesAlikeWhetherItsPlanWasParsedOrNot) {
+  for (const int64_t rows : {4, 4096}) {
+    const Layouts layouts = LayoutsOf({{{"w", {rows, kBlockBytes / 2}}}});
+    const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
+    const ReplicaPlan replica = PlanReplica(trainer, layouts).value();
+    const std::string source = PlanSources(trainer, {&replica})[0];
+    const std::string sink = PlanSink(replica, 0, {"node"});
+    ASSERT_EQ(std::min(source.size(), sink.size()) > kMostParsedPlanBytes, rows > 4);
+    pb::OpenVersion open;
+    for (const uint64_t member : {7, 8}) AddSourcePlan(member, source, open);
+    pb::Round round;
+    SetSinkPlan(sink, round);
+
+    open = Parsed<pb::OpenVersion>(open.SerializeAsString());
+    for (const uint64_t member : {7, 8}) EXPECT_EQ(open.plans().at(member).blocks_size(), rows);
+    EXPECT_EQ(Parsed<pb::Round>(round.SerializeAsString()).plan().pieces_size(), rows);
+  }
+}
+
 TEST(Plan, RanksThatHoldTheSameTensorShareItsBlocks) {
   const TestShard whole{"w", {4096, 1024}};
   const TrainerPlan trainer = PlanTrainer(LayoutsOf({{whole}, {whole}}), {}).value();
-  for (const pb::SourcePlan& source : PlanSources(trainer, {})) EXPECT_EQ(source.blocks_size(), 4);
+  for (const pb::SourcePlan& source : SourcesOf(trainer, {})) EXPECT_EQ(source.blocks_size(), 4);
 }
 
 TEST(Plan, ATiedTensorIsPublishedOnceAndWrittenOnceToEachPlace) {
@@ -154,9 +267,9 @@ TEST(Plan, ATiedTensorIsPublishedOnceAndWrittenOnceToEachPlace) {
   const TrainerPlan trainer = PlanTrainer(LayoutsOf(tied), {}).value();
   const ReplicaPlan once = PlanReplica(trainer, LayoutsOf(tied)).value();
   const ReplicaPlan twice = PlanReplica(trainer, LayoutsOf({{{"embed", {8}}, {"head", {8}}}})).value();
-  EXPECT_EQ(once.ranks[0].size(), 1);
-  EXPECT_EQ(twice.ranks[0].size(), 2);
-  const pb::SourcePlan source = PlanSources(trainer, {&once, &twice})[0];
+  EXPECT_EQ(once.pieces, 1);
+  EXPECT_EQ(twice.pieces, 2);
+  const pb::SourcePlan source = SourcesOf(trainer, {&once, &twice})[0];
   ASSERT_EQ(source.blocks_size(), 1);
   EXPECT_EQ(source.blocks(0).pieces_size(), 1);
 }
@@ -178,9 +291,7 @@ TEST(Plan, RefusesByName) {
       {{{}}, {{a}}, "no tensor to sync"},
   };
   for (const auto& [trainer_ranks, engine_ranks, cause] : cases) {
-    const absl::StatusOr<TrainerPlan> trainer = PlanTrainer(LayoutsOf(trainer_ranks), {});
-    const absl::Status status =
-        trainer.ok() ? PlanReplica(*trainer, LayoutsOf(engine_ranks)).status() : trainer.status();
+    const absl::Status status = PlanBoth(trainer_ranks, engine_ranks);
     EXPECT_TRUE(absl::IsFailedPrecondition(status)) << cause;
     EXPECT_THAT(std::string(status.message()), HasSubstr(cause));
   }
