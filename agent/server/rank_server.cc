@@ -63,10 +63,15 @@ class RankServer final : public Endpoint {
       }
       Session& session = sessions_.emplace_back();
       session.channel = channel;
-      session.thread = std::jthread([this, &session, channel = std::move(channel)] {
-        RunSession(channel, reception_);
-        session.ended = true;
-      });
+      try {
+        session.thread = std::jthread([this, &session, channel] {
+          RunSession(channel, reception_);
+          session.ended = true;
+        });
+      } catch (const std::system_error& error) {
+        sessions_.pop_back();
+        channel->SendFailure(NoThread(error));
+      }
     }
   }
 

@@ -54,7 +54,7 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   Queue<pb::Call> calls;
   // A client may send its next call before the thread is back from answering the last.
   std::atomic<int> unanswered = 0;
-  const std::jthread caller([&] {
+  const auto answer = [&] {
     for (Time expiry = Time::max();; expiry = rank.expiry()) {
       if (const std::optional<pb::Call> call = calls.Pop(expiry)) {
         if (!rank.Answer(*call)) return channel.StopReceiving();
@@ -65,9 +65,15 @@ absl::Status Converse(Channel& channel, Rank& rank) {
         rank.Expire();
       }
     }
-  });
-
+  };
+  std::jthread caller;
   absl::Status status;
+  try {
+    caller = std::jthread(answer);
+  } catch (const std::system_error& error) {
+    status = NoThread(error);
+  }
+
   bool serving = false;
   while (status.ok()) {
     absl::StatusOr<pb::ToAgent> message = channel.Receive();
@@ -162,6 +168,11 @@ absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& rec
 }
 
 }  // namespace
+
+absl::Status NoThread(const std::system_error& error) {
+  return Unavailable("the agent cannot start a thread for another client: ", error.code().message(),
+                     ". Raise its limit on processes or memory.");
+}
 
 void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception) {
   const absl::Status status = Serve(channel, reception);

@@ -1,7 +1,5 @@
 #include "agent/window/channel.h"
 
-#include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -9,8 +7,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <span>
 
+#include "agent/window/weigh.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -28,43 +26,6 @@ bool Readable(int fd, Time deadline) {
   pollfd entry{fd, POLLIN, 0};
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
   return poll(&entry, 1, static_cast<int>(std::max<int64_t>(0, left.count()))) != 0;
-}
-
-// How many entries a message has in the repeated field that `path`'s field numbers lead to.
-int64_t CountEntries(std::string_view message, std::span<const int> path) {
-  using google::protobuf::internal::WireFormatLite;
-  google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(message.data()),
-                                            static_cast<int>(message.size()));
-  const uint32_t wanted = WireFormatLite::MakeTag(path.front(), WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
-  int64_t count = 0;
-  for (uint32_t tag = in.ReadTag(); tag != 0; tag = in.ReadTag()) {
-    int size = 0;
-    if (tag != wanted ? !WireFormatLite::SkipField(&in, tag)
-                      : !in.ReadVarintSizeAsInt(&size) || !in.Skip(size))
-      break;
-    if (tag != wanted) continue;
-    count += path.size() == 1
-                 ? 1
-                 : CountEntries(message.substr(in.CurrentPosition() - size, size), path.subspan(1));
-  }
-  return count;
-}
-
-// An empty shard is two bytes on the wire and over a hundred once parsed, so they are counted first.
-absl::Status CheckShardCount(std::string_view message) {
-  constexpr int kInJoin[] = {pb::ToAgent::kJoinFieldNumber, pb::Join::kLayoutFieldNumber,
-                             pb::Layout::kShardsFieldNumber};
-  constexpr int kInCall[] = {pb::ToAgent::kCallFieldNumber, pb::Call::kLayoutFieldNumber,
-                             pb::Layout::kShardsFieldNumber};
-  constexpr int kInAck[] = {pb::ToAgent::kAckFieldNumber, pb::Ack::kInventoryFieldNumber,
-                            pb::Inventory::kLayoutFieldNumber, pb::Layout::kShardsFieldNumber};
-  constexpr int kUnreadable[] = {pb::ToAgent::kAckFieldNumber, pb::Ack::kInventoryFieldNumber,
-                                 pb::Inventory::kUnreadableFieldNumber};
-  if (message.size() <= kMaxShards) return absl::OkStatus();
-  const int64_t shards = CountEntries(message, kInJoin) + CountEntries(message, kInCall) +
-                         CountEntries(message, kInAck) + CountEntries(message, kUnreadable);
-  return shards <= kMaxShards ? absl::OkStatus()
-                              : LayoutError("a rank has ", shards, " shards; the limit is ", kMaxShards, ".");
 }
 
 }  // namespace
@@ -103,15 +64,16 @@ absl::StatusOr<pb::ToAgent> Channel::Receive(Time deadline, int64_t max_bytes) {
   std::memcpy(&length, received_.data(), kPrefix);
   if (length > max_bytes) {
     return Unavailable("a message from the client is oversized: it has ", HumanBytes(length),
-                       ", and the limit is ", HumanBytes(max_bytes), ".");
+                       ", and the limit is ", HumanBytes(max_bytes), " (", length, " and ", max_bytes,
+                       " bytes).");
   }
   RETURN_IF_ERROR(Fill(kPrefix + length, deadline));
-  RETURN_IF_ERROR(CheckShardCount(std::string_view(received_).substr(kPrefix, length)));
+  RETURN_IF_ERROR(Weigh(std::string_view(received_).substr(kPrefix, length)));
   pb::ToAgent message;
   const bool parsed = message.ParseFromArray(received_.data() + kPrefix, static_cast<int>(length));
   received_.erase(0, kPrefix + length);
   if (length > (1 << 16)) received_.shrink_to_fit();
-  if (!parsed) return Unavailable("a message from the client is malformed.");
+  if (!parsed) return MalformedMessage();
   return message;
 }
 
