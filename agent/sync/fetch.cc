@@ -60,9 +60,10 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
   request.set_version(version);
   request.set_local(local);
   const Gpu* gpu = berth != nullptr ? berth->gpu : nullptr;
-  request.set_for_gpu(berth != nullptr);
+  const bool direct = berth != nullptr && berth->unload;
+  request.set_via_host(!direct);
   if (extras.lane) request.set_lane(*extras.lane);
-  if (local && gpu != nullptr) request.set_cargo_bytes(gpu->unit_bytes());
+  if (local && direct) request.set_cargo_bytes(gpu->unit_bytes());
   for (const Want& want : wants) {
     pb::Want& message = *request.add_wants();
     *message.mutable_piece() = want.piece->ToMessage();
@@ -75,12 +76,12 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
     for (const pb::Delivery& delivery : parcel->deliveries()) {
       if (next == wants.size())
         return Unavailable("the agent at ", address, " sent more than it was asked for.");
-      RETURN_IF_ERROR(handler(
-          next, CheckDelivery(delivery, wants[next], local, parcel, gpu != nullptr ? cargo : nullptr)));
+      RETURN_IF_ERROR(
+          handler(next, CheckDelivery(delivery, wants[next], local, parcel, direct ? cargo : nullptr)));
       ++next;
     }
     if (berth != nullptr && berth->detour.empty()) berth->detour = parcel->detour();
-    if (gpu != nullptr && cargo != nullptr) RETURN_IF_ERROR(berth->unload());
+    if (direct && cargo != nullptr) RETURN_IF_ERROR(berth->unload());
     return extras.on_parcel ? extras.on_parcel() : absl::OkStatus();
   }));
   return next == wants.size() ? absl::OkStatus()

@@ -13,8 +13,9 @@ namespace weightsync {
 
 // The GPU that pieces are bound for.
 struct Berth {
-  const Gpu* gpu;  // Null if they will wait in host memory first.
+  const Gpu* gpu;
   // Is called after the last piece of each cargo. The sender may be waiting for that cargo to be let go.
+  // Without it, the pieces come into host memory.
   std::function<absl::Status()> unload;
   std::string& detour;  // See pb::Parcel.
 };

@@ -1,6 +1,5 @@
 #include "agent/sync/parcels.h"
 
-#include "agent/sync/vigil.h"
 #include "common/status.h"
 
 namespace weightsync {

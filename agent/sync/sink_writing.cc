@@ -99,7 +99,7 @@ absl::Status Sink::Share(Job& job, Pass& pass, std::vector<Fetching>& fetches) {
   for (const Fetching& fetch : fetches) {
     if (is_shared(fetch)) batches.push_back({fetch.source, fetch.wants});
   }
-  const Berth berth{nullptr, nullptr, job.tally.detour};
+  const Berth berth{pass.gpu(), nullptr, job.tally.detour};
   const std::unique_ptr<Depot::Order> order = context_.depot.Place(
       job.ways, std::move(batches), job.wait.deadline, pass.gpu() != nullptr ? &berth : nullptr);
 

@@ -47,11 +47,4 @@ void Stats::Meter(const char* direction, const pb::Parcel& parcel) {
   }
 }
 
-ParcelHandler Stats::Metered(const char* direction, ParcelHandler handler) {
-  return [this, direction, handler = std::move(handler)](pb::Parcel&& parcel, const Cargo& cargo) {
-    Meter(direction, parcel);
-    return handler(std::move(parcel), cargo);
-  };
-}
-
 }  // namespace weightsync

@@ -69,7 +69,6 @@ class Stats : public Counters {
 
   // For parcels that cross the network. `direction` is "sent" or "received".
   void Meter(const char* direction, const pb::Parcel& parcel);
-  ParcelHandler Metered(const char* direction, ParcelHandler handler);
 
  private:
   void CountTransfer(const char* direction, bool delta, bool nccl, double bytes);

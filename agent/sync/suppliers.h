@@ -52,7 +52,10 @@ class DialedSupplier final : public Supplier {
 
  private:
   ParcelHandler Metered(const ParcelHandler& handler) const {
-    return stats_ != nullptr ? stats_->Metered("received", handler) : handler;
+    return [this, &handler](pb::Parcel&& parcel, const Cargo& cargo) {
+      if (stats_ != nullptr) stats_->Meter("received", parcel);
+      return handler(std::move(parcel), cargo);
+    };
   }
 
   const std::shared_ptr<Supplier> node_;

@@ -8,9 +8,6 @@
 
 namespace weightsync {
 
-// A stream with nothing to send says this often that it is alive.
-inline constexpr std::chrono::milliseconds kHeartbeat(250);
-
 // How long a relay may be silent, or keep a receiver waiting for a round that has not begun there.
 inline Duration RelayPatience(Duration timeout) {
   return std::clamp<Duration>(timeout / 10, 3 * kHeartbeat, std::chrono::seconds(3));

@@ -23,12 +23,12 @@ class Chooser final : public Supplier {
                      const ParcelHandler& handler) override {
     const std::shared_ptr<const Spec> spec = context_.spec();
     const bool strict = spec->transport == Spec::Transport::kNccl;
-    if (!strict && (!request.for_gpu() || spec->transport == Spec::Transport::kHost))
+    if (!strict && (berth == nullptr || spec->transport == Spec::Transport::kHost))
       return remote_->Fetch(request, nullptr, wait, handler);
 
     pb::Ask ask;
     pb::FetchRequest& rest = *ask.mutable_fetch() = request;
-    rest.set_cargo_bytes(berth != nullptr ? berth->unit_bytes() : 0);
+    rest.set_cargo_bytes(berth != nullptr && !request.via_host() ? berth->unit_bytes() : 0);
     absl::Status handled;
     absl::Status cause = absl::CancelledError();
     for (int links = 0; links < kMostLinksPerFetch && absl::IsCancelled(cause); ++links) {
@@ -106,7 +106,9 @@ class Chooser final : public Supplier {
     const std::weak_ptr<Seat> left = std::exchange(seat, nullptr);
 
     const Duration patience = NcclPatience(spec.timeout);
-    absl::Status status = link.AwaitJoined(2 * patience, wait);
+    // Joining takes seconds, and a relay that has answered must not seem silent for them.
+    absl::Status status = link.AwaitJoined(
+        2 * patience, wait, [&] { return link.pairing() ? handler({}, nullptr) : absl::OkStatus(); });
     ask.set_sync(context_.sync);
     bool first = true;
     if (status.ok()) {

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "agent/device/poll.h"
+#include "agent/transport/transport.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -56,7 +57,8 @@ Duration NcclLink::wasted() const {
 }
 
 absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wait& wait,
-                                  const std::function<bool()>& reached) {
+                                  const std::function<bool()>& reached,
+                                  const std::function<absl::Status()>& meanwhile) {
   {
     const Time start = Clock::now();
     bool interrupted = false;
@@ -65,9 +67,18 @@ absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wai
       interrupted = true;
     });
     absl::MutexLock lock(&mutex_);
-    AwaitUntil(mutex_, std::min(wait.deadline, start + patience), [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    const Time end = std::min(wait.deadline, start + patience);
+    const auto over = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return reached() || !status_.ok() || interrupted;
-    });
+    };
+    while (meanwhile && Clock::now() + kHeartbeat < end &&
+           !AwaitUntil(mutex_, Clock::now() + kHeartbeat, over)) {
+      mutex_.Unlock();
+      const absl::Status going = meanwhile();
+      mutex_.Lock();
+      RETURN_IF_ERROR(going);
+    }
+    AwaitUntil(mutex_, end, over);
     if (reached()) return absl::OkStatus();
     wasted_ = std::max(wasted_, Clock::now() - start);
     RETURN_IF_ERROR(status_);
@@ -85,9 +96,11 @@ absl::StatusOr<std::string> NcclLink::AwaitId(Duration patience, const Wait& wai
   return id_;
 }
 
-absl::Status NcclLink::AwaitJoined(Duration patience, const Wait& wait) {
-  return AwaitState("joining an NCCL communicator", patience, wait,
-                    [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return joined_; });
+absl::Status NcclLink::AwaitJoined(Duration patience, const Wait& wait,
+                                   const std::function<absl::Status()>& meanwhile) {
+  return AwaitState(
+      "joining an NCCL communicator", patience, wait,
+      [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return joined_; }, meanwhile);
 }
 
 absl::StatusOr<std::shared_ptr<const void>> NcclLink::AwaitTurn(const Wait& wait) const {

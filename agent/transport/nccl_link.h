@@ -36,7 +36,9 @@ class NcclLink {
   // What the two ends have agreed on. The receiver joins once it has this.
   void SetPairing(const pb::Pairing& pairing);
   std::optional<pb::Pairing> pairing() const;
-  absl::Status AwaitJoined(Duration patience, const Wait& wait);
+  // `meanwhile` is called at each heartbeat. Its error ends the wait.
+  absl::Status AwaitJoined(Duration patience, const Wait& wait,
+                           const std::function<absl::Status()>& meanwhile = nullptr);
 
   // Kernels of several communicators can block one another, so each exchange needs its GPU's turn. A new
   // link's warm-up takes none, as its two ends could not agree on an order. The deadline for joining covers
@@ -63,7 +65,8 @@ class NcclLink {
 
   // Running out of `patience` breaks the link, and the end of `wait` does not.
   absl::Status AwaitState(const char* what, Duration patience, const Wait& wait,
-                          const std::function<bool()>& reached);
+                          const std::function<bool()>& reached,
+                          const std::function<absl::Status()>& meanwhile = nullptr);
 
   // On the link's thread.
   void Run();

@@ -16,6 +16,9 @@ namespace weightsync {
 // is what the stream returns.
 using ParcelHandler = std::function<absl::Status(pb::Parcel&&, const Cargo&)>;
 
+// A stream with nothing to send says this often that it is alive.
+inline constexpr std::chrono::milliseconds kHeartbeat(250);
+
 // Such a parcel only shows each end that the other is still there.
 inline bool IsIdle(const pb::Parcel& parcel) { return parcel.deliveries().empty() && parcel.version() == 0; }
 inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }

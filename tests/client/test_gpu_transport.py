@@ -106,8 +106,39 @@ def test_auto_streams_from_gpu_to_gpu(doubles):
             assert doubles.count("device_to_host_bytes", agent) < size(job.engine) / 200
 
 
-def test_links_spread_over_the_trainers_gpus(doubles):
-    with doubles.cluster(2, transfer={"transport": "NCCL"}) as agents:
+@TRANSPORTS
+@pytest.mark.parametrize("mode", ["Delta", "Full"])
+def test_rollout_nodes_relay_by_the_same_transport(gpus, transport, mode):
+    trainer, engines = gpus.put(weights(1)), [gpus.put(weights(0), node) for node in (1, 2)]
+    with gpus.cluster(3, transfer={"mode": mode, "transport": transport}) as agents:
+        subscribers = [
+            Subscriber(engine, socket=agent.socket) for engine, agent in zip(engines, agents[1:], strict=True)
+        ]
+        publisher = Publisher(trainer, socket=agents[0].socket)
+        for version in (1, 2, 3):
+            nudge(trainer, version)
+            publisher.publish()
+            assert [subscriber.update().version for subscriber in subscribers] == [version] * 2
+            assert all(same(on_cpu(engine), on_cpu(trainer)) for engine in engines)
+        sent = [metric(agent, "transfer_bytes_total", direction="sent") for agent in agents]
+        assert sent == [only(agents[1], transport), only(agents[2], transport), 0]
+
+
+def test_a_relay_is_not_passed_over_while_its_nccl_link_is_being_made(doubles):
+    with doubles.cluster(3, timeout="12s") as agents:
+        subscribers = [Subscriber(doubles.put(weights(0), n), socket=agents[n].socket) for n in (1, 2)]
+        Publisher(doubles.put(weights(1)), socket=agents[0].socket).publish()
+        subscribers[0].update()
+        doubles.fail(2, "nccl-init stall")
+        update = background(subscribers[1].update)
+        time.sleep(2)
+        doubles.fail(2)
+        assert "passed over" not in update.result().reason
+        assert only(agents[2], "NCCL") == metric(agents[1], "transfer_bytes_total", direction="sent") > 0
+
+
+def test_links_spread_over_the_gpus_of_the_trainer_and_of_a_relay(doubles):
+    with doubles.cluster(3, transfer={"transport": "NCCL"}) as agents:
         publishers = [
             Publisher(
                 part(doubles.put(weights(1), rank), rank, 2), rank=rank, world_size=2, socket=agents[0].socket
@@ -115,12 +146,22 @@ def test_links_spread_over_the_trainers_gpus(doubles):
             for rank in range(2)
         ]
         subscribers = [
-            Subscriber(doubles.put(weights(0), n), socket=agents[1].socket, replica=f"r{n}") for n in range(2)
+            Subscriber(
+                part(doubles.put(weights(0), rank), rank, 2),
+                socket=agents[node].socket,
+                replica=f"r{node}",
+                rank=rank,
+                world_size=2,
+            )
+            for node in (1, 2)
+            for rank in range(2)
         ]
         together(*(publisher.publish for publisher in publishers))
-        assert [subscriber.update().version for subscriber in subscribers] == [1, 1]
+        for ranks in (subscribers[:2], subscribers[2:]):
+            assert [report.version for report in together(*(rank.update for rank in ranks))] == [1, 1]
         for gpu in ("01", "02"):
-            assert metric(agents[0], "nccl_links", gpu=f"GPU-00000000-0000-0000-0000-0000000000{gpu}") == 1
+            uuid = f"GPU-00000000-0000-0000-0000-0000000000{gpu}"
+            assert [metric(agent, "nccl_links", gpu=uuid) for agent in agents] == [1, 2, 1]
 
 
 @pytest.mark.parametrize(
