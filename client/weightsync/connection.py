@@ -1,6 +1,7 @@
 """The Unix socket to the node's agent."""
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -52,13 +53,14 @@ def error_for(failure: pb.Failure) -> errors.Error:
 class Connection:
     """Length-prefixed messages. One thread receives; any may send."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, patience: float = math.inf) -> None:
+        """`patience` shortens the wait for the agent's first answers."""
         self.path = path
         self._received = bytearray()
         self._descriptors: list[int] = []
         self._sending = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        self._socket.settimeout(HANDSHAKE_SECONDS)
+        self._socket.settimeout(min(HANDSHAKE_SECONDS, patience))
         try:
             self._socket.connect(path)
         except (OSError, ValueError) as error:

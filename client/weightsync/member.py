@@ -1,6 +1,7 @@
 """What a trainer's and an engine's rank have in common: joining, and carrying a call through."""
 
 import contextlib
+import math
 import secrets
 import threading
 import time
@@ -19,6 +20,7 @@ from weightsync.window import Window
 # The agent enforces the timeout and knows who was awaited. The client waits this much longer, and so
 # gives up only on an agent that is frozen.
 GRACE_SECONDS = 4.0
+_LEAST_PATIENCE = 0.5
 
 
 class Duties(Protocol):
@@ -55,7 +57,7 @@ class Member:
         self._timeout = 0.0
         self._receipt = pb.Receipt()
         self._join.strategy = binding.strategy
-        self._connect()
+        self._connect(math.inf)
         if binding.began_on_gpu:  # The agent takes its memory there before an engine sizes its cache.
             try:
                 self.call(pb.Call(kind=pb.Call.ATTACH))
@@ -79,6 +81,7 @@ class Member:
 
     def begin(self, call: pb.Call) -> None:
         """Returns once the agent has taken the call."""
+        deadline = time.monotonic() + self.patience  # It covers a rejoin that is under way.
         with self._rejoining:
             if not self._busy.acquire(blocking=False):
                 raise errors.Unavailable(
@@ -89,12 +92,12 @@ class Member:
             if self._ended:
                 raise errors.Unavailable(self._ended)
             try:
-                self._offer(call)
+                self._offer(call, deadline)
             except Disconnected:
                 # The connection ended while the rank was idle: its agent may have restarted.
                 if self._ended:
                     raise
-                self._offer(call)
+                self._offer(call, deadline)
         except BaseException:
             self._release()
             raise
@@ -158,13 +161,13 @@ class Member:
                         while True:  # Its last words may be that this rank was superseded.
                             self._noted(error_for(self._link[0].receive().failure))
                 if self._orphaned and not self._ended:
-                    self._connect()
+                    self._connect(self.patience)
             finally:
                 self._release()
         return not self._ended
 
-    def _connect(self) -> tuple[Connection, Window]:
-        connection = Connection(self._path)
+    def _connect(self, patience: float) -> tuple[Connection, Window]:
+        connection = Connection(self._path, patience)
         try:
             join = pb.Join(layout=self._binding.layout(), offloaded=self._binding.offloaded)
             join.MergeFrom(self._join)
@@ -181,7 +184,7 @@ class Member:
         self._link, self._orphaned = (connection, window), False
         return self._link
 
-    def _offer(self, call: pb.Call) -> None:
+    def _offer(self, call: pb.Call, deadline: float) -> None:
         binding = self._binding
         try:
             binding.look()
@@ -191,7 +194,8 @@ class Member:
                 raise
         if self._link is None:
             binding.accept_layout()
-        connection, window = self._link or self._connect()
+        left = max(round(deadline - time.monotonic(), 1), _LEAST_PATIENCE)
+        connection, window = self._link or self._connect(left)
         message = pb.ToAgent(call=call)
         if call.kind == pb.Call.UPDATE and self._join.holds == self._receipt.version != 0:
             message.call.receipt.CopyFrom(self._receipt)

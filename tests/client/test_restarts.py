@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from functools import partial
@@ -23,7 +24,7 @@ from harness import (
     together,
     weights,
 )
-from weightsync import Publisher, Subscriber, rejoin
+from weightsync import Publisher, Subscriber, connection, member, rejoin
 from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
@@ -247,7 +248,8 @@ def test_a_new_coordinator_completes_the_last_commit_and_a_current_engine_receiv
             first, second = map(once_reconnected, subscribers)
             assert (first.version, first.step, first.verified, first.wire_bytes) == (2, 2, "memory", 0)
             assert (second.version, second.mode) == (2, mode.lower())
-            assert same(current, trainer) and same(behind, trainer)
+            assert same(current, trainer)
+            assert same(behind, trainer)
             nudge(trainer, 1)
             assert publisher.publish(step=3).mode == subscribers[0].update().mode == mode.lower()
 
@@ -273,3 +275,28 @@ def test_an_engine_whose_agent_was_killed_receives_nothing_that_it_holds(tmp_pat
             publisher.publish()
             assert subscriber.update().mode == "delta"
             assert same(engine, trainer)
+
+
+@pytest.mark.parametrize("rejoining", [False, True], ids=["in the call", "behind an idle rejoin"])
+def test_joining_a_frozen_agent_again_ends_with_the_timeout(rejoining, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(member, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(connection, "HANDSHAKE_SECONDS", 200)
+    attempts = []
+    monkeypatch.setattr(rejoin, "keep_trying", attempts.append)
+    folder = tmp_path_factory.mktemp("f")
+    with Agent(folder) as agent:
+        configure([agent], {"default": {"transfer": {"timeout": "1s"}}})
+        subscriber = Subscriber(weights(0), socket=agent.socket)
+    with Agent(folder) as successor:
+        os.kill(successor.pid, signal.SIGSTOP)
+        try:
+            if rejoining:
+                attempt = background(attempts[0])
+                time.sleep(0.3)
+            error = background(subscriber.update).exception(timeout=20)
+        finally:
+            os.kill(successor.pid, signal.SIGCONT)
+    assert isinstance(error, weightsync.Timeout)
+    waited = float(re.search(r"said nothing for (\S+) s", str(error))[1])
+    assert waited <= (1 if rejoining else 1.5)
+    assert not rejoining or isinstance(attempt.exception(), weightsync.Timeout)
