@@ -58,7 +58,9 @@ LinkId CoordinatorHost::Attach(const pb::NodeHello& hello, Queue<pb::Directive>&
   mutex_.Unlock();
   if (!stop_.status().ok()) directives.Close();
   absl::MutexLock work(&work_mutex_);
-  Current().Attach(link, hello, Clock::now());
+  const std::optional<LinkId> other = Current().Attach(link, hello, Clock::now());
+  absl::MutexLock lock(&mutex_);
+  if (other && links_.contains(*other)) links_[*other]->Close();
   return link;
 }
 

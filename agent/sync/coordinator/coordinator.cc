@@ -17,7 +17,11 @@ void Coordinator::SetSpec(Spec spec) {
   relays_.Invalidate();
 }
 
-void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
+std::optional<LinkId> Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
+  const auto same =
+      std::ranges::find_if(nodes_, [&](const auto& node) { return node.second.address == hello.node(); });
+  const std::optional<LinkId> other = same == nodes_.end() ? std::nullopt : std::optional(same->first);
+  if (other) Detach(*other, now);
   nodes_[link] = {hello.node()};
   // The node may hold a store whose last member left under another coordinator.
   last_attended_ = last_attended_.value_or(now);
@@ -25,6 +29,7 @@ void Coordinator::Attach(LinkId link, const pb::NodeHello& hello, Time now) {
   recovery_.Attach(link, hello, board_.spec, now);
   retain_sent_.clear();
   Advance(now);
+  return other;
 }
 
 void Coordinator::Detach(LinkId link, Time now) {
@@ -38,7 +43,9 @@ void Coordinator::Detach(LinkId link, Time now) {
   Advance(now);
 }
 
+// Advance looks at every member, so of a team's joins, calls or answers, only the last is followed by one.
 void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
+  if (!nodes_.contains(link)) return;
   if (event.has_check()) {
     inquiries_.Open(link, event, board_.spec, now);
     return Advance(now);
@@ -53,6 +60,7 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
       *answer.mutable_evict() = ToFailure(admitted);
     }
     post_(link, answer);
+    if (admitted.ok() && !TeamOf(seats_.at(event.member())).complete()) return;
     return Advance(now);
   }
 
@@ -69,10 +77,12 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
     Remove(member.id, "left");
   } else if (event.has_call()) {
     OnCall(seat, member, event, now);
+    if (team.InJointCall(member) && !team.all_called()) return;
   } else if (event.has_secured() && seat.replica != nullptr) {
     seat.replica->NoteSecured(member, event.secured(), board_);
   } else if (event.has_done() && current) {
     member.done = event.done();
+    if (!team.all_done()) return;
   } else if (event.has_cancel() && current) {
     if (team.InJointCall(member)) Abort(seat, FromFailure(event.cancel()));
     member.call.reset();
@@ -124,6 +134,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .has_offloaded = join.offloaded()},
            join.world_size());
   seats_[id] = seat;
+  attended_ = true;
   relays_.Invalidate();
   trainer_.NoteVersion(join.seen());
   if (seat.replica == nullptr) trainer_.Recount();
@@ -255,11 +266,12 @@ void Coordinator::SendRetain() {
 }
 
 void Coordinator::ReleaseIfDeserted(Time now) {
-  if (!seats_.empty()) last_attended_ = now;
+  // The last Advance may be long ago, if this process has been frozen.
+  if (std::exchange(attended_, !seats_.empty())) last_attended_ = now;
   if (!last_attended_ || now < *last_attended_ + board_.spec.timeout) return;
   last_attended_.reset();
   board_.commit.reset();
-  recovery_.Forget();
+  recovery_.NoteRelease();
   pb::Directive release;
   release.mutable_release();
   for (const auto& [link, node] : nodes_) post_(link, release);

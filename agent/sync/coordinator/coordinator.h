@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/container/flat_hash_map.h"
 #include "agent/sync/coordinator/inquiries.h"
 #include "agent/sync/coordinator/recovery.h"
 #include "agent/sync/coordinator/trainer.h"
@@ -23,7 +22,9 @@ class Coordinator {
 
   void SetSpec(Spec spec);
 
-  void Attach(LinkId link, const pb::NodeHello& hello, Time now);
+  // A node has one link. This detaches and returns its other, which the caller must close: connections may
+  // arrive out of order, and if that was the live one, the node must connect again.
+  std::optional<LinkId> Attach(LinkId link, const pb::NodeHello& hello, Time now);
   // The link's members leave.
   void Detach(LinkId link, Time now);
   void Handle(LinkId link, const pb::Event& event, Time now);
@@ -64,10 +65,11 @@ class Coordinator {
   Trainer trainer_;
   Inquiries inquiries_;
   std::map<LinkId, Node> nodes_;
-  absl::flat_hash_map<uint64_t, Seat> seats_;  // By member.
+  std::map<uint64_t, Seat> seats_;  // By member.
   // What the nodes were last told, their feeders aside. It is cleared when those or the nodes may have
   // changed.
   std::string retain_sent_;
+  bool attended_ = false;  // It has had members since the last Advance.
   std::optional<Time> last_attended_;
   // A base outlasts its engine, and needs each version's deltas although no replica does.
   bool base_orphaned_ = false;

@@ -76,13 +76,18 @@ void Recovery::Attach(LinkId link, const pb::NodeHello& hello, const Spec& spec,
     records_.push_back(record);
 }
 
+void Recovery::NoteRelease() {
+  Forget();
+  for (auto& [link, node] : nodes_) node.opened.clear();
+}
+
 Recovery::Kept Recovery::IsKept(const pb::CommitRecord& record) const {
-  std::map<std::string_view, const Node*> newest;
-  for (const auto& [link, node] : nodes_) newest[node.address] = &node;
+  std::map<std::string_view, const Node*> attached;
+  for (const auto& [link, node] : nodes_) attached[node.address] = &node;
   Kept kept = Kept::kYes;
   for (const std::string& address : record.nodes()) {
-    const auto node = newest.find(address);
-    if (node == newest.end()) {
+    const auto node = attached.find(address);
+    if (node == attached.end()) {
       kept = Kept::kUnknown;
       continue;
     }

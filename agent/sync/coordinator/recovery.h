@@ -21,6 +21,8 @@ class Recovery {
   void Advance(Board& board, Time now);
   // No record that has come so far will be taken up.
   void Forget() { records_.clear(); }
+  // The nodes that are attached are dropping all their versions.
+  void NoteRelease();
 
  private:
   struct Node {

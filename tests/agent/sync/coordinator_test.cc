@@ -1,8 +1,4 @@
-#include "agent/sync/coordinator/coordinator.h"
-
-#include <gmock/gmock.h>
-
-#include "tests/agent/layouts.h"
+#include "tests/agent/sync/coordinator_fixture.h"
 
 namespace weightsync {
 namespace {
@@ -11,75 +7,23 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 // Members 1 and 2 are the trainer, on link 1. Members 3 and 4 are a replica, on link 2.
-class CoordinatorTest : public testing::Test {
+class CoordinatorTest : public CoordinatorFixture {
  protected:
   CoordinatorTest() {
-    Attach(1, 0);
-    Attach(2, 0);
+    Attach(1);
+    Attach(2);
     for (uint64_t member : {1, 2, 3, 4}) Join(member, member <= 2, (member - 1) % 2);
-  }
-
-  void Attach(LinkId link, uint64_t highest) {
-    pb::NodeHello hello;
-    hello.set_node("node" + std::to_string(link));
-    hello.set_highest_version(highest);
-    coordinator_.Attach(link, hello, now_);
-  }
-
-  void Send(uint64_t member, pb::Event event) {
-    event.set_member(member);
-    event.set_sequence(sequences_[member]);
-    coordinator_.Handle(links_[member], event, now_);
   }
 
   void Join(uint64_t member, bool trainer, uint32_t rank, bool resumed = false,
             const std::string& strategy = "") {
-    links_[member] = trainer ? 1 : 2;
-    pb::Event event;
-    pb::Join& join = *event.mutable_join();
-    join.set_role(trainer ? pb::Join::TRAINER : pb::Join::ENGINE);
-    join.set_rank(rank);
-    join.set_world_size(2);
-    join.set_group("default");
-    join.set_replica("r");
-    join.set_token(member);
+    pb::Join join;
     join.set_resumed(resumed);
     join.set_strategy(strategy);
-    *join.mutable_layout() = LayoutMessage({{"w", {4}, {{2 * rank}, {2}}}});
-    Send(member, event);
+    CoordinatorFixture::Join(member, trainer ? Place{1, "", rank, 2} : Place{2, "r", rank, 2}, join);
   }
 
-  void Call(std::initializer_list<uint64_t> members, pb::Call::Kind kind) {
-    for (uint64_t member : members) {
-      pb::Event event;
-      event.set_plan_key(plans_[member]);
-      event.mutable_call()->set_kind(kind);
-      event.mutable_call()->set_publishes(++sequences_[member]);
-      Send(member, event);
-    }
-  }
-
-  void Done(std::initializer_list<uint64_t> members, const std::string& missing = "") {
-    pb::Event event;
-    event.mutable_done()->set_missing(missing);
-    for (uint64_t member : members) Send(member, event);
-  }
-
-  void Publish() {
-    Call({1, 2}, pb::Call::PUBLISH);
-    Done({1, 2});
-  }
-
-  std::string FailureOf(uint64_t member) { return last_[member].outcome().failure().message(); }
-  const Replica& replica() { return coordinator_.replicas().begin()->second; }
-
-  Time now_;
-  std::map<uint64_t, LinkId> links_;
-  std::map<uint64_t, uint64_t> sequences_;
-  std::map<uint64_t, uint64_t> plans_;
-  std::map<uint64_t, pb::Directive> last_;  // By member; the nodes' are under 0.
-  Coordinator coordinator_{
-      Spec(), 1, [this](LinkId, const pb::Directive& directive) { last_[directive.member()] = directive; }};
+  const Replica& replica() { return coordinator_->replicas().begin()->second; }
 };
 
 TEST_F(CoordinatorTest, CommitsOnlyWhenEveryRankHasFinished) {
@@ -87,9 +31,9 @@ TEST_F(CoordinatorTest, CommitsOnlyWhenEveryRankHasFinished) {
   EXPECT_FALSE(last_[1].has_fill());
   Call({2}, pb::Call::PUBLISH);
   Done({1});
-  EXPECT_EQ(coordinator_.committed(), 0);
+  EXPECT_EQ(coordinator_->committed(), 0);
   Done({2});
-  EXPECT_EQ(coordinator_.committed(), 1);
+  EXPECT_EQ(coordinator_->committed(), 1);
   EXPECT_EQ(last_[1].outcome().version(), 1);
 }
 
@@ -100,13 +44,13 @@ TEST_F(CoordinatorTest, ASupersededRanksLateDoneCommitsNothingAndItCannotComeBac
   EXPECT_EQ(last_[2].evict().kind(), pb::Failure::SUPERSEDED);
   EXPECT_THAT(FailureOf(1), HasSubstr("rank 1 of the trainer was superseded"));
   Done({2});
-  EXPECT_EQ(coordinator_.committed(), 0);
+  EXPECT_EQ(coordinator_->committed(), 0);
 
   Join(6, true, 1, /*resumed=*/true);
   EXPECT_EQ(last_[6].evict().kind(), pb::Failure::SUPERSEDED);
   Call({1, 5}, pb::Call::PUBLISH);
   Done({1, 5});
-  EXPECT_EQ(coordinator_.committed(), 2);
+  EXPECT_EQ(coordinator_->committed(), 2);
 }
 
 TEST_F(CoordinatorTest, AnAnswerToAnEarlierCallIsIgnored) {
@@ -114,17 +58,17 @@ TEST_F(CoordinatorTest, AnAnswerToAnEarlierCallIsIgnored) {
   Call({1, 2}, pb::Call::PUBLISH);
   --sequences_[2];
   Done({1, 2});
-  EXPECT_EQ(coordinator_.committed(), 1);
+  EXPECT_EQ(coordinator_->committed(), 1);
 }
 
 TEST_F(CoordinatorTest, VersionsStartAboveAnyThatANodeHasSeen) {
   Attach(3, 41);
   Publish();
-  EXPECT_EQ(coordinator_.committed(), 42);
+  EXPECT_EQ(coordinator_->committed(), 42);
 }
 
 TEST_F(CoordinatorTest, RefusesATrainerThatIsNotWhatTheSpecDeclares) {
-  coordinator_.SetSpec({.strategy = "fsdp2"});
+  coordinator_->SetSpec({.strategy = "fsdp2"});
   Join(5, true, 0, false, "ddp");
   EXPECT_THAT(last_[5].evict().message(), HasSubstr("spec.trainer.strategy is fsdp2"));
   EXPECT_FALSE(last_[1].has_evict());
@@ -171,29 +115,63 @@ TEST_F(CoordinatorTest, ASilentRankIsNamedAtTheDeadline) {
   Done({3});
   Call({1, 2}, pb::Call::PUBLISH);
   Done({2});
-  coordinator_.Advance(now_ + 5min);
+  coordinator_->Advance(now_ + 5min);
   EXPECT_EQ(FailureOf(3), "");
-  coordinator_.Advance(now_ + 5min + 1s);
+  coordinator_->Advance(now_ + 5min + 1s);
   EXPECT_THAT(FailureOf(3), HasSubstr("rank 1 (on node2) of replica \"default/r\" did not finish"));
   EXPECT_THAT(FailureOf(2), HasSubstr("rank 0 (on node1) of the trainer did not finish"));
-  EXPECT_EQ(coordinator_.committed(), 1);
+  EXPECT_EQ(coordinator_->committed(), 1);
 }
 
 TEST_F(CoordinatorTest, ALostNodeCostsTheTrainerNothingAndADesertedSyncIsReleased) {
   Publish();
-  coordinator_.Detach(2, now_);
+  coordinator_->Detach(2, now_);
   Publish();
-  EXPECT_EQ(coordinator_.committed(), 2);
-  Attach(3, 0);
-  coordinator_.Detach(1, now_);
-  coordinator_.Advance(now_ + 4min);
-  EXPECT_EQ(coordinator_.committed(), 2);
-  coordinator_.Advance(now_ + 5min);
-  EXPECT_EQ(coordinator_.committed(), 0);
+  EXPECT_EQ(coordinator_->committed(), 2);
+  Attach(3);
+  coordinator_->Detach(1, now_);
+  coordinator_->Advance(now_ + 4min);
+  EXPECT_EQ(coordinator_->committed(), 2);
+  coordinator_->Advance(now_ + 5min);
+  EXPECT_EQ(coordinator_->committed(), 0);
+}
+
+TEST_F(CoordinatorTest, TheTimeThatASyncIsDesertedBeginsWhenItsLastMemberLeaves) {
+  Publish();
+  Attach(3);
+  coordinator_->Detach(1, now_);
+  now_ += 1h;  // The coordinator is frozen.
+  coordinator_->Detach(2, now_);
+  EXPECT_EQ(coordinator_->committed(), 1);
+  coordinator_->Advance(now_ + 5min);
+  EXPECT_EQ(coordinator_->committed(), 0);
+}
+
+TEST_F(CoordinatorTest, ANodesOtherLinkIsGivenUpAndNoLongerHeard) {
+  EXPECT_EQ(coordinator_->Attach(3, HelloOf(3), now_), std::nullopt);
+  EXPECT_EQ(coordinator_->Attach(4, HelloOf(2), now_), 2);
+  EXPECT_THAT(coordinator_->replicas(), testing::IsEmpty());
+  for (uint32_t rank : {0, 1}) CoordinatorFixture::Join(3 + rank, {4, "r", rank, 2});
+
+  Join(3, false, 0);
+  coordinator_->Detach(2, now_);
+  links_[3] = 4;
+  Publish();
+  Call({3, 4}, pb::Call::UPDATE);
+  EXPECT_EQ(last_[3].round().version(), 1);
+}
+
+TEST_F(CoordinatorTest, WithoutStepsRanksMustHaveMadeEquallyManyCalls) {
+  ++sequences_[2];
+  Publish();
+  EXPECT_THAT(FailureOf(1), HasSubstr("rank 0 has made 1 call to publish and rank 1 has made 2"));
+  EXPECT_EQ(coordinator_->committed(), 0);
+  Publish();
+  EXPECT_EQ(coordinator_->committed(), 1);
 }
 
 TEST_F(CoordinatorTest, VerlImpliesFsdp2) {
-  coordinator_.SetSpec({.backend = Spec::Backend::kVerl});
+  coordinator_->SetSpec({.backend = Spec::Backend::kVerl});
   Join(5, true, 0, false, "ddp");
   EXPECT_THAT(last_[5].evict().message(), HasSubstr("verl is supported with FSDP2 only"));
 }
@@ -201,7 +179,7 @@ TEST_F(CoordinatorTest, VerlImpliesFsdp2) {
 TEST_F(CoordinatorTest, ASpecThatChangesInsideARoundWaitsForTheNext) {
   Publish();
   Call({3, 4}, pb::Call::UPDATE);
-  coordinator_.SetSpec({.verify_every = 0, .on_failure = Spec::OnFailure::kHalt});
+  coordinator_->SetSpec({.verify_every = 0, .on_failure = Spec::OnFailure::kHalt});
   Done({3, 4}, "a piece");
   Publish();
   EXPECT_EQ(std::tuple(last_[3].round().version(), last_[3].round().verify(), last_[3].round().halt()),
@@ -212,7 +190,7 @@ TEST_F(CoordinatorTest, ASpecThatChangesInsideARoundWaitsForTheNext) {
 }
 
 TEST_F(CoordinatorTest, AReplicaIsStaleFromTheFirstVersionThatItMissedUntilItTakesOne) {
-  const auto stale = [&] { return coordinator_.Observe(now_, Time()).replicas(0).stale(); };
+  const auto stale = [&] { return coordinator_->Observe(now_, Time()).replicas(0).stale(); };
   Publish();
   now_ += 9s;
   Publish();
@@ -230,13 +208,13 @@ TEST_F(CoordinatorTest, AnEngineThatPollsChangesNothingThatIsObserved) {
   Publish();
   Call({3, 4}, pb::Call::UPDATE);
   for (int stage = 0; stage < 2; ++stage) Done({3, 4});
-  const pb::Roster before = coordinator_.Observe(now_, Time());
+  const pb::Roster before = coordinator_->Observe(now_, Time());
   EXPECT_EQ(before.last_check().version(), 1);
   now_ += 1min;
   Call({3, 4}, pb::Call::UPDATE);
   Done({3, 4});
   EXPECT_EQ(last_[3].outcome().version(), 1);
-  EXPECT_EQ(coordinator_.Observe(now_, Time()).DebugString(), before.DebugString());
+  EXPECT_EQ(coordinator_->Observe(now_, Time()).DebugString(), before.DebugString());
 }
 
 }  // namespace
