@@ -19,3 +19,8 @@ fuzz:
 
 test-threads: build
 	JOBS=$(JOBS) scripts/test-threads $(ARGS)
+
+.PHONY: mutate
+mutate: build
+	cmake --build build -j $(JOBS) --target simulate
+	$(BIN)/python scripts/mutate $(ARGS)

@@ -1,0 +1,185 @@
+#include "tests/simulation/faults.h"
+
+#include "tests/simulation/trace.h"
+
+namespace weightsync::simulation {
+namespace {
+
+// Most are over before anyone times out, and some are not.
+Duration Outage() { return Dice().UpTo(Dice().OneIn(3) ? 2 * kTimeout : 500ms); }
+
+int AnyNode(World& world) { return Dice().Below(world.cluster().nodes()); }
+
+int NodeOrCoordinator(World& world) {
+  return Dice().OneIn(2) ? world.cluster().coordinator() : AnyNode(world);
+}
+
+// Waits a while for a round to be given one.
+int NextRelay(World& world) {
+  Chronicle& chronicle = world.chronicle();
+  chronicle.relay_named.Wait(Now() + 1s);
+  return chronicle.relay.empty() ? AnyNode(world) : Cluster::NodeAt(chronicle.relay);
+}
+
+// One that is inside a call, if a few tries find one.
+Job& PickReplica(World& world) {
+  Job* replica = Dice().Pick(world.replicas());
+  for (int tries = 0; tries < 4 && !replica->busy(); ++tries) replica = Dice().Pick(world.replicas());
+  replica->Touch();
+  return *replica;
+}
+
+void Freeze(Process& process) {
+  const Duration outage = Outage();
+  Note("freezes ", process.name, " for ", ToString(outage));
+  process.thaw = std::max(process.thaw, Now() + outage);
+  Sleep(outage);
+}
+
+void KillRank(Job& job) { Dice().Pick(job.workers())->Kill(); }
+void FreezeRank(Job& job) { Freeze(Dice().Pick(job.workers())->process()); }
+void Restart(World& world, Job& job) { world.Replace(job, Dice().OneIn(2) ? Duration() : Outage()); }
+
+void KillAgent(World& world, int node) {
+  world.cluster().Kill(node);
+  Sleep(Outage());
+  world.cluster().Start(node, /*disk=*/!Dice().OneIn(4));
+}
+
+void FreezeAgent(World& world, int node) {
+  if (const Agent* agent = world.cluster().agent(node)) Freeze(agent->process());
+}
+
+void Partition(World& world) {
+  const int node = NodeOrCoordinator(world);
+  const Duration outage = Outage();
+  const bool one_way = Dice().OneIn(4);
+  const int only = Dice().OneIn(2) ? AnyNode(world) : node;
+  Note("cuts ", Cluster::AddressOf(node), " off from ", only == node ? "all" : Cluster::AddressOf(only),
+       one_way ? ", outwards," : "", " for ", ToString(outage));
+  for (int other = 0; other < world.cluster().nodes(); ++other) {
+    if (other == node || (only != node && other != only)) continue;
+    world.cluster().network().BlockUntil(node, other, Now() + outage);
+    if (!one_way) world.cluster().network().BlockUntil(other, node, Now() + outage);
+  }
+  Sleep(outage);
+}
+
+void ResetConnections(World& world) {
+  const int first = AnyNode(world);
+  const int second = NodeOrCoordinator(world);
+  const Duration lag = Outage();
+  Note("breaks the connections of ", Cluster::AddressOf(first), " with ", Cluster::AddressOf(second),
+       ", which learns of it after ", ToString(lag));
+  world.cluster().network().Reset(first, second, lag);
+  Sleep(lag);
+}
+
+// As when a job is taken for dead and started again, and its old ranks then come back.
+void RestartBehindPartition(World& world) {
+  Job& job = Dice().OneIn(2) ? world.trainer() : PickReplica(world);
+  const int node = Dice().Pick(job.shape().nodes);
+  const int coordinator = world.cluster().coordinator();
+  const Duration outage = Outage();
+  Note("cuts ", Cluster::AddressOf(node), " off from the coordinator for ", ToString(outage));
+  world.cluster().network().Reset(coordinator, node, {});
+  world.cluster().network().BlockUntil(node, coordinator, Now() + outage);
+  world.Replace(job, outage + 500ms);
+}
+
+// The agents learn of it one by one, so for a while there are two.
+void MoveCoordinator(World& world) {
+  const Duration spread = Outage();
+  world.Configure(AnyNode(world), world.memory_limit(), spread);
+  Sleep(spread);
+}
+
+void ShrinkBudget(World& world) {
+  // From too little for a window to room for a few windows, a store and some deltas.
+  world.Configure(world.cluster().coordinator(), 1 + Dice().Below(16 << 10), {});
+  Sleep(Dice().UpTo(2 * kTimeout));
+  world.Configure(world.cluster().coordinator(), 0, {});
+}
+
+template <Time NetworkDouble::Weather::*kUntil>
+void Spoil(World& world) {
+  Time& until = world.cluster().network().weather().*kUntil;
+  until = std::max(until, Now() + Dice().UpTo(kTimeout));
+  SleepUntil(until);
+}
+
+struct Fault {
+  const char* name;
+  bool of_engine;
+  // Returns once the fault has been healed.
+  void (*run)(World&);
+};
+
+constexpr Fault kFaults[] = {
+    {"an engine rank dies", true, [](World& world) { KillRank(PickReplica(world)); }},
+    {"an engine rank freezes", true, [](World& world) { FreezeRank(PickReplica(world)); }},
+    {"an engine raises", true,
+     [](World& world) { Dice().Pick(PickReplica(world).workers())->client().RaiseInNextWrite(); }},
+    {"an engine's memory changes", true,
+     [](World& world) {
+       if (world.chronicle().spec.verify_every == 1) PickReplica(world).Disturb();
+     }},
+    {"a replica restarts", true, [](World& world) { Restart(world, PickReplica(world)); }},
+    {"a replica joins", true, [](World& world) { world.AddReplica(); }},
+    {"a replica leaves", true,
+     [](World& world) {
+       if (world.replicas().size() > 1) world.RemoveReplica(PickReplica(world));
+     }},
+    {"a trainer rank dies", false, [](World& world) { KillRank(world.trainer()); }},
+    {"a trainer rank freezes", false, [](World& world) { FreezeRank(world.trainer()); }},
+    {"a trainer rank is a step ahead", false, [](World& world) { world.trainer().Disturb(); }},
+    {"the trainer restarts", false, [](World& world) { Restart(world, world.trainer()); }},
+    {"an agent dies", false, [](World& world) { KillAgent(world, NodeOrCoordinator(world)); }},
+    {"an agent freezes", false, [](World& world) { FreezeAgent(world, NodeOrCoordinator(world)); }},
+    {"a relay dies", false, [](World& world) { KillAgent(world, NextRelay(world)); }},
+    {"a relay freezes", false, [](World& world) { FreezeAgent(world, NextRelay(world)); }},
+    {"the coordinator moves", false, MoveCoordinator},
+    {"the budget shrinks", false, ShrinkBudget},
+    {"the network parts", false, Partition},
+    {"connections break", false, ResetConnections},
+    {"a job restarts behind a partition", false, RestartBehindPartition},
+    {"messages are slow", false, Spoil<&NetworkDouble::Weather::delays>},
+    {"messages come twice", false, Spoil<&NetworkDouble::Weather::duplicates>},
+    {"frames are damaged", false, Spoil<&NetworkDouble::Weather::damage>},
+};
+
+// Each schedule has a few kinds only. With all at once, few calls would get far enough to go wrong.
+std::vector<const Fault*> PickKinds() {
+  const bool engines_only = Dice().OneIn(6);
+  std::vector<const Fault*> kinds;
+  for (size_t count = 2 + Dice().Below(4); kinds.size() < count;) {
+    const Fault& fault = Dice().Pick(kFaults);
+    // Engines' faults have schedules of their own, so the others get more of the rest.
+    if (engines_only ? fault.of_engine : !fault.of_engine || Dice().OneIn(2)) kinds.push_back(&fault);
+  }
+  return kinds;
+}
+
+}  // namespace
+
+void RunStorm(World& world, Time until) {
+  Scheduler& scheduler = *Scheduler::current();
+  const std::vector<const Fault*> kinds = PickKinds();
+  std::vector<Thread*> faults;
+  for (int count = 2 + Dice().Below(7); count > 0; --count) {
+    faults.push_back(&scheduler.Spawn(*scheduler.running()->process, [&] {
+      Sleep(Dice().UpTo(until - Now()));
+      if (!Dice().OneIn(4)) {
+        world.chronicle().cues[static_cast<Chronicle::Cue>(Dice().Below(4))].Wait(until);
+        Sleep(Dice().UpTo(8ms));
+      }
+      const Fault& fault = *Dice().Pick(kinds);
+      Note("FAULT: ", fault.name);
+      world.chronicle().shaken |= !fault.of_engine;
+      fault.run(world);
+    }));
+  }
+  for (Thread* fault : faults) scheduler.Join(*fault);
+}
+
+}  // namespace weightsync::simulation

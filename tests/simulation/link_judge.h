@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "agent/server/coordinator_host.h"
+#include "tests/simulation/chronicle.h"
+
+namespace weightsync::simulation {
+
+// Holds one coordinator to the rules for commits, rounds, retention and deadlines. It sees all that the
+// coordinator hears and says, and keeps its own account of the members.
+class LinkJudge {
+ public:
+  LinkJudge(Chronicle& chronicle, CoordinatorHost& coordinator, const Process& process)
+      : chronicle_(chronicle), coordinator_(coordinator), process_(process) {}
+
+  // These three come just before the coordinator is told. `flush` passes the link's waiting directives to
+  // OnDirective. Returns the link's number.
+  int OnAttach(const pb::NodeHello& hello, std::function<void()> flush);
+  void OnEvent(int link, const pb::Event& event);
+  void OnDetach(int link);
+
+  void OnDirective(int link, const pb::Directive& directive);
+
+ private:
+  struct Link {
+    std::string node;
+    std::function<void()> flush;
+    std::map<uint64_t, pb::Join> joining;  // By member.
+    pb::Retain retain;
+    uint64_t committed = 0;
+  };
+  struct Seat {
+    bool trainer() const { return join.role() == pb::Join::TRAINER; }
+    bool Beside(const Seat& other) const {
+      return join.role() == other.join.role() && join.replica() == other.join.replica();
+    }
+
+    int link;
+    pb::Join join;
+    uint64_t sequence = 0;
+    std::optional<pb::Call> call;
+    Time waiting_since;
+    // The work that it has been given and has not finished.
+    pb::Directive::BodyCase owed = pb::Directive::BODY_NOT_SET;
+    uint64_t round = 0;  // The version of its last.
+    bool verified = false;
+  };
+  struct Attempt {
+    uint64_t version = 0;
+    Time opened;
+    uint32_t world_size = 0;
+    std::map<uint32_t, int64_t> filled;  // Each rank's step.
+    bool open = false;
+  };
+
+  // Checks what must hold whenever the coordinator is at rest.
+  void Settle();
+  void Admit(int link, uint64_t member);
+  void Unseat(const std::function<bool(uint64_t member, const Seat&)>& gone);
+  void EndCall(Seat& seat);
+  void OnDone(Seat& seat, const pb::Done& done);
+  void OnFill(const Seat& seat, const pb::Fill& fill);
+  void OnCommit(Link& link, const pb::CommitRecord& record);
+  void OnRound(Seat& seat, const pb::Round& round);
+  void OnOutcome(Seat& seat, const pb::Outcome& outcome);
+  void RequireVerified(const Seat& seat, uint64_t version, bool finished) const;
+
+  Chronicle& chronicle_;
+  CoordinatorHost& coordinator_;
+  const Process& process_;
+  int links_made_ = 0;
+  std::map<int, Link> links_;
+  std::map<uint64_t, Seat> seats_;  // By member.
+  Time deserted_;
+  uint64_t highest_ = 0;  // That it has heard of or opened.
+  uint64_t incarnation_ = 0;
+  Attempt attempt_;
+};
+
+}  // namespace weightsync::simulation

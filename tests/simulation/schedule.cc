@@ -1,0 +1,105 @@
+#include "tests/simulation/schedule.h"
+
+#include "tests/simulation/faults.h"
+#include "tests/simulation/trace.h"
+
+namespace weightsync::simulation {
+namespace {
+
+constexpr Duration kStorm = 3s;
+// Calls that the storm has doomed must time out first, and the jobs rest between calls.
+constexpr Duration kRecovery = 10 * kTimeout;
+
+bool Eventually(Duration limit, const std::function<bool()>& holds) {
+  for (const Time deadline = Now() + limit; !holds(); Sleep(50ms)) {
+    if (Now() > deadline) return false;
+  }
+  return true;
+}
+
+// The last commit, if its bytes and a record of it have outlasted the storm.
+const Chronicle::Committed* KeptCommit(World& world) {
+  const Chronicle& chronicle = world.chronicle();
+  const Chronicle::Committed* last = chronicle.standing;
+  if (last == nullptr || !last->record.stored() || world.trainer_replaced() >= last->opened ||
+      chronicle.commits.rbegin()->first.first != last->record.version())
+    return nullptr;
+  for (const std::string& address : last->record.nodes()) {
+    if (world.cluster().agent(Cluster::NodeAt(address))->started() > last->opened) return nullptr;
+  }
+  for (int node = 0; node < world.cluster().nodes(); ++node) {
+    const pb::CommitRecord& seen = world.cluster().agent(node)->commit_seen();
+    if (seen.version() == last->record.version() && seen.incarnation() == last->record.incarnation())
+      return last;
+  }
+  return nullptr;
+}
+
+bool AllHold(World& world, uint64_t version, Time since) {
+  return std::ranges::all_of(world.replicas(),
+                             [&](const Job* replica) { return replica->VersionSince(since) >= version; });
+}
+
+void RequireCatchingUpWithoutTrainer(World& world) {
+  const Chronicle::Committed* kept = KeptCommit(world);
+  if (kept == nullptr) return;
+  const uint64_t version = kept->record.version();
+  Note("expects every replica, and a new one, to take version ", version, " while the trainer is idle");
+  const Time start = Now();
+  world.AddReplica();
+  Require(Eventually(kRecovery, [&] { return KeptCommit(world) != kept || AllHold(world, version, start); }),
+          "version ", version, " is kept, and some replica cannot get it without the trainer.");
+  Reach(kJoinerWithoutTrainer, KeptCommit(world) == kept);
+}
+
+void RequireAllCurrent(World& world) {
+  Note("expects a new version, on every replica");
+  const Time start = Now();
+  Require(Eventually(kRecovery, [&] { return world.trainer().VersionSince(start) != 0; }),
+          "the faults are over, and the trainer cannot publish.");
+  const uint64_t version = world.trainer().VersionSince(start);
+  Require(Eventually(kRecovery, [&] { return AllHold(world, version, start); }),
+          "the faults are over, and some replica does not reach version ", version, ".");
+}
+
+void RequireMemoryReturned(World& world) {
+  Note("expects the agents to free all memory");
+  const auto all_free = [&] {
+    for (int node = 0; node < world.cluster().nodes(); ++node) {
+      if (world.cluster().agent(node)->ledger().Held(kSync) != 0) return false;
+    }
+    return true;
+  };
+  Require(Eventually(2 * kTimeout, all_free), "the sync has no members, and some agent still holds memory.");
+  Reach(kReleased);
+}
+
+void Direct(World& world) {
+  const Time calm = Now() + kStorm;
+  const bool idles = Dice().OneIn(3);
+  Scheduler::current()->Spawn(*Scheduler::current()->running()->process, [&world, idles] {
+    Sleep(kStorm / 4 + Dice().UpTo(kStorm / 2));
+    world.trainer().set_held(idles);
+  });
+  RunStorm(world, calm);
+  SleepUntil(calm);
+  if (idles) RequireCatchingUpWithoutTrainer(world);
+  world.trainer().set_held(false);
+  RequireAllCurrent(world);
+  world.KillJobs();
+  if (Dice().OneIn(4)) RequireMemoryReturned(world);
+  for (int node = 0; node < world.cluster().nodes(); ++node) world.cluster().Kill(node);
+}
+
+}  // namespace
+
+Coverage RunSchedule(uint64_t seed) {
+  reached.reset();
+  Scheduler scheduler(seed);
+  std::optional<World> world;
+  scheduler.Spawn(scheduler.AddProcess("schedule"), [&] { Direct(world.emplace()); });
+  scheduler.Run();
+  return reached;
+}
+
+}  // namespace weightsync::simulation
