@@ -18,7 +18,7 @@ inline constexpr int kMaxShards = 1 << 20;
 inline constexpr int kMaxTensors = 1 << 20;
 // A piece takes at most 72 bytes in a plan or a request, so one rank's fit a message.
 inline constexpr int64_t kMaxRankPieces = int64_t{1} << 21;
-inline constexpr int64_t kMaxReplicaPieces = int64_t{1} << 27;
+inline constexpr int64_t kMaxReplicaPieces = int64_t{1} << 28;
 inline constexpr int kMaxAxes = 8;
 inline constexpr int kMaxTensorName = 1024;
 inline constexpr int kMaxName = 253;

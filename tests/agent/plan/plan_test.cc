@@ -234,7 +234,7 @@ TEST(Plan, RefusesAReplicaOfTooManyPieces) {
   Layouts ranks(kMaxReplicaPieces / kMaxRankPieces, LayoutsOf(OnOneRank(Slices(shape, 1, shape[1])))[0]);
   EXPECT_EQ(PlanReplica(trainer, ranks).value().pieces, kMaxReplicaPieces);
   ranks.push_back(LayoutsOf({{{"w", shape, {{0, 0}, {1, 1}}}}})[0]);
-  EXPECT_THAT(PlanReplica(trainer, ranks).status().ToString(), HasSubstr("more than 134217728 pieces"));
+  EXPECT_THAT(PlanReplica(trainer, ranks).status().ToString(), HasSubstr("more than 268435456 pieces"));
 }
 
 TEST(Plan, ADirectiveArrivesAlikeWhetherItsPlanWasParsedOrNot) {
