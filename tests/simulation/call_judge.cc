@@ -55,7 +55,8 @@ void CallJudge::RequireCommitted(const pb::Report& report) const {
   };
   Require(std::ranges::any_of(chronicle_.commits, is_it), "version ", report.version(), " of step ",
           report.step(), " was reported, and never committed.");
-  Require(report.mode() != "full" || chronicle_.spec.mode == Spec::Mode::kFull || !report.reason().empty(),
+  Require(report.mode() != "full" || chronicle_.spec.mode == Spec::Mode::kFull || chronicle_.respecified ||
+              !report.reason().empty(),
           "version ", report.version(), " went whole, and the report gives no reason.");
 }
 
@@ -87,10 +88,10 @@ void CallJudge::Update(uint64_t least, const bool& spared) {
   const Weights before = client_.weights();
   const bool waking = client_.offloaded();
   const bool torn = client_.torn() && !waking;
-  const bool published = !chronicle_.commits.empty();
+  const size_t commits = chronicle_.commits.size();
   const ClientDouble::Result result = Call(CallOf(pb::Call::UPDATE, least));
   if (!result.report.ok()) {
-    Require(!Insulated() || !spared || least != 0 || !published || client_.ended(),
+    Require(!Insulated() || !spared || least != 0 || commits == 0 || client_.ended(),
             "a fault of another replica has failed an update: ", result.report.status().message());
     Reach(kTornUpdate, result.writes > 0 && !client_.ended());
     if (result.writes > 0) whole_.reset();
@@ -104,7 +105,14 @@ void CallJudge::Update(uint64_t least, const bool& spared) {
             "update reported no version for an engine that is not whole.");
     return;
   }
-  CheckUpdate(result, before);
+  CheckUpdate(result);
+  // A round that moves on may have written part of an earlier version, and fullEvery sends what is held too.
+  const bool sparing = version == version_ || (commits == chronicle_.commits.size() &&
+                                               chronicle_.spec.full_every == 0 && !chronicle_.respecified);
+  if (sparing && !result.report->has_check() && client_.sharding().Equal(client_.weights(), before)) {
+    Require(result.writes == 0, "an engine that held the weights of version ", version, " was written.");
+    Reach(kNothingSent, version_ != 0 && connections_ != client_.connections());
+  }
   Reach(kWoken, waking);
   whole_ = client_.weights();
   version_ = version;
@@ -112,7 +120,7 @@ void CallJudge::Update(uint64_t least, const bool& spared) {
   connections_ = client_.connections();
 }
 
-void CallJudge::CheckUpdate(const ClientDouble::Result& result, const Weights& before) {
+void CallJudge::CheckUpdate(const ClientDouble::Result& result) {
   const pb::Report& report = *result.report;
   const Sharding& sharding = client_.sharding();
   RequireCommitted(report);
@@ -120,10 +128,7 @@ void CallJudge::CheckUpdate(const ClientDouble::Result& result, const Weights& b
   Require(sharding.Equal(client_.weights(), right), "update reported version ", report.version(),
           ", and the engine holds other weights.");
   Require(report.verified() == "memory" || chronicle_.spec.verify_every != 1, "the update was not verified.");
-  if (report.version() == version_ && sharding.Equal(before, right) && !report.has_check()) {
-    Require(result.writes == 0, "an engine that held version ", version_, " was written.");
-    Reach(kNothingSent, connections_ != client_.connections());
-  }
+
   Reach(kSeveralDeltas, result.most_patches > 1);
   Reach(kRepair, report.repaired() > 0);
   Reach(kAudit, report.has_check());

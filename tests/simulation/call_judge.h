@@ -26,7 +26,7 @@ class CallJudge {
 
  private:
   ClientDouble::Result Call(const pb::Call& call, Time stop = Time::max());
-  void CheckUpdate(const ClientDouble::Result& result, const Weights& before);
+  void CheckUpdate(const ClientDouble::Result& result);
   void RequireCommitted(const pb::Report& report) const;
   // Whether the trainer's nodes keep each version, and only engines have had faults.
   bool Insulated() const;

@@ -25,13 +25,16 @@ struct Chronicle {
   explicit Chronicle(uint64_t seed) : training(seed) {}
 
   Training training;
-  Spec spec;
+  Spec spec;  // The first.
+  bool respecified = false;
   // By version and incarnation.
   std::map<std::pair<uint64_t, uint64_t>, Committed> commits;
   // Null if a version has been opened since, or the sync released.
   const Committed* standing = nullptr;
   // Whether there has been a fault anywhere but in an engine.
   bool shaken = false;
+  // A coordinator may lack the highest version: it has moved, or an agent has lost its saved state.
+  bool forgetful = false;
   std::map<Cue, Signal> cues;
   std::string relay;  // The last that a round was given.
   Signal relay_named;

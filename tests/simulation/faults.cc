@@ -5,6 +5,8 @@
 namespace weightsync::simulation {
 namespace {
 
+constexpr Duration kMeanGap = 750ms;
+
 // Most are over before anyone times out, and some are not.
 Duration Outage() { return Dice().UpTo(Dice().OneIn(3) ? 2 * kTimeout : 500ms); }
 
@@ -43,7 +45,9 @@ void Restart(World& world, Job& job) { world.Replace(job, Dice().OneIn(2) ? Dura
 void KillAgent(World& world, int node) {
   world.cluster().Kill(node);
   Sleep(Outage());
-  world.cluster().Start(node, /*disk=*/!Dice().OneIn(4));
+  const bool disk = !Dice().OneIn(4);
+  world.chronicle().forgetful |= !disk;
+  world.cluster().Start(node, disk);
 }
 
 void FreezeAgent(World& world, int node) {
@@ -90,7 +94,14 @@ void RestartBehindPartition(World& world) {
 // The agents learn of it one by one, so for a while there are two.
 void MoveCoordinator(World& world) {
   const Duration spread = Outage();
+  world.chronicle().forgetful = true;
   world.Configure(AnyNode(world), world.memory_limit(), spread);
+  Sleep(spread);
+}
+
+void ChangeSpec(World& world) {
+  const Duration spread = Outage();
+  world.Respecify(spread);
   Sleep(spread);
 }
 
@@ -139,6 +150,7 @@ constexpr Fault kFaults[] = {
     {"a relay dies", false, [](World& world) { KillAgent(world, NextRelay(world)); }},
     {"a relay freezes", false, [](World& world) { FreezeAgent(world, NextRelay(world)); }},
     {"the coordinator moves", false, MoveCoordinator},
+    {"the spec changes", false, ChangeSpec},
     {"the budget shrinks", false, ShrinkBudget},
     {"the network parts", false, Partition},
     {"connections break", false, ResetConnections},
@@ -166,7 +178,7 @@ void RunStorm(World& world, Time until) {
   Scheduler& scheduler = *Scheduler::current();
   const std::vector<const Fault*> kinds = PickKinds();
   std::vector<Thread*> faults;
-  for (int count = 2 + Dice().Below(7); count > 0; --count) {
+  for (int count = 2 + Dice().Below((until - Now()) / kMeanGap * 2); count > 0; --count) {
     faults.push_back(&scheduler.Spawn(*scheduler.running()->process, [&] {
       Sleep(Dice().UpTo(until - Now()));
       if (!Dice().OneIn(4)) {

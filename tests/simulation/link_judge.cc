@@ -186,6 +186,9 @@ void LinkJudge::OnCommit(Link& link, const pb::CommitRecord& record) {
   for (const auto& [rank, step] : attempt_.filled)
     Require(step == record.step(), "version ", version, " mixes steps ", step, " and ", record.step(), ".");
   attempt_.open = false;
+  const uint64_t newest = chronicle_.commits.empty() ? 0 : chronicle_.commits.rbegin()->first.first;
+  Require(version > newest || chronicle_.forgetful, "version ", version, " was committed after ", newest,
+          ".");
 
   for (const auto& [key, earlier] : chronicle_.commits)
     Reach(kNewWorldSize, earlier.record.node_of_rank_size() != record.node_of_rank_size());

@@ -6,7 +6,6 @@
 namespace weightsync::simulation {
 namespace {
 
-constexpr Duration kStorm = 3s;
 // Calls that the storm has doomed must time out first, and the jobs rest between calls.
 constexpr Duration kRecovery = 10 * kTimeout;
 
@@ -75,10 +74,11 @@ void RequireMemoryReturned(World& world) {
 }
 
 void Direct(World& world) {
-  const Time calm = Now() + kStorm;
+  const Duration storm = Dice().OneIn(12) ? 10s : 3s;
+  const Time calm = Now() + storm;
   const bool idles = Dice().OneIn(3);
-  Scheduler::current()->Spawn(*Scheduler::current()->running()->process, [&world, idles] {
-    Sleep(kStorm / 4 + Dice().UpTo(kStorm / 2));
+  Scheduler::current()->Spawn(*Scheduler::current()->running()->process, [&world, idles, storm] {
+    Sleep(storm / 4 + Dice().UpTo(storm / 2));
     world.trainer().set_held(idles);
   });
   RunStorm(world, calm);

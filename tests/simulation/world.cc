@@ -6,16 +6,16 @@
 namespace weightsync::simulation {
 namespace {
 
-std::string RandomSpec() {
+// Without verification, nothing mends what a wrong delta does.
+std::string RandomSpec(int64_t verify_every) {
   Random& dice = Dice();
   const int kind = dice.Below(8);
-  const bool adamw = kind == 0;
+  const bool adamw = kind == 0 && verify_every == 1;
   const bool full = kind == 1 || kind == 2;
   const int min_replicas = dice.Below(2);
   const char* keep_base = dice.OneIn(5) ? "Always" : "Auto";
   const int full_every = !full && dice.OneIn(8) ? 2 : 0;
-  // Without verification, nothing mends what a wrong delta does.
-  const int verify_every = !adamw && dice.OneIn(3) ? 0 : 1;
+
   const char* audit = dice.OneIn(8) ? "Periodic" : "Never";
   return absl::Substitute(
       R"("rollouts": [{"name": "default", "minReplicas": $0, "keepBase": "$1"}], )"
@@ -27,7 +27,7 @@ std::string RandomSpec() {
 
 }  // namespace
 
-World::World() : spec_(RandomSpec()) {
+World::World() : spec_(RandomSpec(Dice().OneIn(4) ? 0 : 1)) {
   chronicle_.spec = ParseSpec("{" + spec_ + "}").value();
   Note("has the spec ", spec_);
   Configure(Dice().Below(cluster_.nodes()), 0, {});
@@ -42,6 +42,13 @@ void World::Configure(int coordinator, int64_t memory_limit, Duration spread) {
   const std::string limit =
       memory_limit == 0 ? "" : absl::StrCat(R"(, "hostMemory": {"limit": ")", memory_limit, R"("})");
   cluster_.Configure(absl::StrCat("{", spec_, limit, "}"), coordinator, spread);
+}
+
+void World::Respecify(Duration spread) {
+  spec_ = RandomSpec(chronicle_.spec.verify_every);
+  chronicle_.respecified = true;
+  Note("has the spec ", spec_);
+  Configure(cluster_.coordinator(), memory_limit_, spread);
 }
 
 Job::Shape World::RandomShape(std::string replica) const {

@@ -22,6 +22,8 @@ class World {
 
   // `memory_limit` is in bytes, and zero is none.
   void Configure(int coordinator, int64_t memory_limit, Duration spread);
+  // Another spec, in which only verifyEvery stays.
+  void Respecify(Duration spread);
   int64_t memory_limit() const { return memory_limit_; }
   void AddReplica();
   void RemoveReplica(Job& replica);
