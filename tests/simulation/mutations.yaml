@@ -90,3 +90,9 @@ read-back:
   file: agent/sync/sink.cc
   old: "if (damaged->empty() || !round.write()) return job.done;"
   new: "return job.done;"
+
+other-link-closed:
+  rule: When a node has two links, the one that is given up is closed.
+  file: agent/server/coordinator_host.cc
+  old: "links_[*other]->Close();"
+  new: ";"
