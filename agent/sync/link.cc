@@ -141,19 +141,25 @@ void Link::SetHolds(uint64_t member, uint64_t version) {
   if (version != 0) join.set_offloaded(false);
 }
 
-void Link::Evict(std::optional<uint64_t> member, const absl::Status& cause) {
+void Link::Entry::Evict(const absl::Status& cause) {
+  if (absl::IsAborted(cause) && evicted.ok()) on_superseded(cause);
+  evicted.Update(cause);
+  exchange->Fail(cause);
+}
+
+void Link::Evict(uint64_t member, const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
-  if (!member) {
-    closed_.Update(cause);
-    FailChecks(cause);
-  }
-  const auto [begin, end] =
-      member ? members_.equal_range(*member) : std::pair(members_.begin(), members_.end());
-  for (auto it = begin; it != end; ++it) {
-    if (absl::IsAborted(cause) && it->second.evicted.ok()) it->second.on_superseded(cause);
-    it->second.evicted.Update(cause);
-    it->second.exchange->Fail(cause);
-  }
+  if (const auto found = members_.find(member); found != members_.end()) found->second.Evict(cause);
+}
+
+void Link::Close(const absl::Status& cause) {
+  mutex_.Lock();
+  closed_.Update(cause);
+  FailChecks(cause);
+  for (auto& [member, entry] : members_) entry.Evict(cause);
+  mutex_.Unlock();
+  // Otherwise it would bring its past to the coordinator of a later sync of the same name.
+  stop_.Raise(cause);
 }
 
 std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call, uint64_t plan_key) {

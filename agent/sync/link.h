@@ -51,8 +51,10 @@ class Link {
   void Leave(uint64_t member);
   // For when the member must join again. See pb::Join::holds.
   void SetHolds(uint64_t member, uint64_t version);
-  // Fails the member's present call and all later ones. With no member, everyone's.
-  void Evict(std::optional<uint64_t> member, const absl::Status& cause);
+  // Fails the member's present call and all later ones.
+  void Evict(uint64_t member, const absl::Status& cause);
+  // Evicts everyone, and hangs up for good.
+  void Close(const absl::Status& cause);
 
   std::shared_ptr<Exchange> Call(uint64_t member, const pb::Call& call, uint64_t plan_key);
   // Sends a Done or a cancel.
@@ -65,6 +67,8 @@ class Link {
 
  private:
   struct Entry {
+    void Evict(const absl::Status& cause);
+
     pb::Join join;
     Interrupt::Wake on_superseded;
     bool admitted = false;

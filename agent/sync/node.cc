@@ -79,7 +79,7 @@ void Node::SetSpec(const Spec& spec) {
 }
 
 void Node::Close(const absl::Status& cause) {
-  link_.Evict(std::nullopt, cause);
+  link_.Close(cause);
   closing_.Raise(cause);
 }
 
