@@ -46,6 +46,14 @@ Contents PieceOf(const StoredBlock& block, const Contents& whole, const Piece& p
           known ? whole.fingerprint : whole.kernels.Fingerprint(view, piece.box.offset, piece.salt)};
 }
 
+// A diff leaves room for the most changes that it could have found.
+Changes Trimmed(const Changes& changes) {
+  return {changes.width,
+          changes.count,
+          {changes.positions.begin(), changes.positions.begin() + changes.count},
+          {changes.differences.begin(), changes.differences.begin() + changes.count * changes.width}};
+}
+
 }  // namespace
 
 struct Source::Totals {
@@ -193,10 +201,10 @@ bool Source::CarryOver(const Attempt& attempt, const StoredBlock& block) {
 
 absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, const Contents& contents,
                             const std::byte* marks, Totals& totals) {
-  thread_local std::vector<Changes> changes;
+  thread_local Changes changes;
   thread_local std::vector<Journal::Entry> entries;
-  if (changes.size() < block.pieces.size()) changes.resize(block.pieces.size());
   entries.clear();
+  std::vector<Changes> earlier;  // Of all pieces but the last, while the store may yet be patched.
 
   BlockCopies& copies = *block.copies;
   absl::MutexLock lock(&copies.mutex);
@@ -230,9 +238,10 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
                            entry.fingerprint};
     entry.base = label.base;
     entry.changed = label.base != label.result;
-    const Delta delta = Compare(attempt, now, base, label, changes[i], totals);
+    const Delta delta = Compare(attempt, now, base, label, changes, totals);
     entry.dense = delta == Delta::kDense;
     reversible &= delta == Delta::kHeld;
+    if (reversible && block.tiled && i + 1 < block.pieces.size()) earlier.push_back(Trimmed(changes));
   }
   RETURN_IF_ERROR(contents.kernels.status());
   entries.push_back({block.key, block.tiled ? sum : contents.fingerprint});
@@ -246,8 +255,9 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
     if (reversible && block.tiled) {
       // Patching leaves most cache lines clean, so less is written back to memory than by a copy.
       for (size_t i = 0; i < block.pieces.size(); ++i) {
-        if (changes[i].count > 0)
-          kernels_.Patch(block.ViewOf(stored, block.pieces[i].box), changes[i], Direction::kForward);
+        const Changes& found = i < earlier.size() ? earlier[i] : changes;
+        if (found.count > 0)
+          kernels_.Patch(block.ViewOf(stored, block.pieces[i].box), found, Direction::kForward);
       }
     } else {
       copies.current.version = 0;  // A GPU may fail half way.
