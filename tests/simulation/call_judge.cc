@@ -109,7 +109,9 @@ void CallJudge::Update(uint64_t least, const bool& spared) {
   // A round that moves on may have written part of an earlier version, and fullEvery sends what is held too.
   const bool sparing = version == version_ || (commits == chronicle_.commits.size() &&
                                                chronicle_.spec.full_every == 0 && !chronicle_.respecified);
-  if (sparing && !result.report->has_check() && client_.sharding().Equal(client_.weights(), before)) {
+  // An offloaded engine's memory counts as gone, even if a wake that failed has filled it.
+  if (sparing && !waking && !result.report->has_check() &&
+      client_.sharding().Equal(client_.weights(), before)) {
     Require(result.writes == 0, "an engine that held the weights of version ", version, " was written.");
     Reach(kNothingSent, version_ != 0 && connections_ != client_.connections());
   }
