@@ -12,6 +12,7 @@ endfunction()
 
 add_subdirectory(doubles)
 add_subdirectory(agent/kernels)
+add_subdirectory(simulation)
 
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
@@ -22,7 +23,7 @@ if(WEIGHTSYNC_CUDA)
 endif()
 weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window cuda_headers test_gpu)
 weightsync_test(sync_test
-  SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc
+  SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc agent/sync/recovery_test.cc agent/sync/relays_test.cc
     agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
   LIBRARIES agent_sync)
 weightsync_test(server_test SOURCES agent/server/configuration_test.cc LIBRARIES agent_server)
