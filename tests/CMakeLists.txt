@@ -12,6 +12,7 @@ endfunction()
 
 add_subdirectory(doubles)
 add_subdirectory(agent/kernels)
+add_subdirectory(fuzz)
 add_subdirectory(simulation)
 
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)

@@ -1,0 +1,147 @@
+// The delta decoder. An input is a frame, whose checksum is put right so that mutations reach the planes.
+
+#include <algorithm>
+#include <functional>
+#include <future>
+
+#include "agent/delta/frame.h"
+#include "agent/delta/header.h"
+#include "agent/delta/plane.h"
+#include "tests/agent/kernels/reference.h"
+#include "tests/agent/kernels/test_tensor.h"
+#include "tests/fuzz/target.h"
+
+namespace weightsync::fuzz {
+namespace {
+
+// Larger pieces are decoded but not patched, which would take most of the time.
+constexpr int64_t kMostPatchedElements = 4096;
+
+void CheckBounds(const FrameHeader& header, const Changes& changes) {
+  REQUIRE(changes.width == header.width && changes.count == header.count);
+  REQUIRE(std::ssize(changes.positions) >= changes.count);
+  REQUIRE(std::ssize(changes.differences) >= changes.count * changes.width);
+  const std::span positions(changes.positions.data(), changes.count);
+  REQUIRE(std::ranges::adjacent_find(positions, std::greater_equal()) == positions.end());
+  REQUIRE(positions.empty() || positions.back() < header.elements);
+}
+
+void CheckRoundTrip(const FrameHeader& header, const Changes& changes) {
+  const auto frame = EncodeSparse(header.label, header.elements, changes, header.encoding);
+  if (!frame) return;  // Another encoder may pack the planes better than ours.
+  const absl::StatusOr<FrameHeader> again = CheckFrame(*frame);
+  Changes decoded;
+  REQUIRE(again.ok() && DecodeSparse(*again, *frame, decoded).ok());
+  REQUIRE(reference::SameChanges(decoded, changes));
+}
+
+// On rows with padding between them, in memory that ends with the last element.
+void CheckPatch(const FrameHeader& header, const Changes& changes) {
+  const int64_t rows = header.elements % 5 == 0 ? 5 : 1;
+  const int64_t columns = header.elements / rows;
+  const std::vector<std::byte> base((rows * (columns + 1) - 1) * header.width, std::byte{0xa5});
+  const auto view_of = [&](std::vector<std::byte>& memory) {
+    return View{memory.data(), header.width, {rows, columns}, {columns + 1, 1}};
+  };
+  const Direction direction = DirectionOf(header.encoding);
+
+  std::vector<std::byte> expected = base;
+  const View model = view_of(expected);
+  const auto carried = ConstView::Dense(changes.differences.data(), header.width, {changes.count});
+  for (int64_t i = 0; i < changes.count; ++i) {
+    const uint64_t old =
+        direction == Direction::kSet ? 0 : reference::Get(model.AsConst(), changes.positions[i]);
+    reference::Set(model, changes.positions[i], old + reference::Get(carried, i));
+  }
+  std::vector<std::byte> patched = base;
+  CpuKernels().Patch(view_of(patched), changes, direction);
+  REQUIRE(patched == expected);
+  if (direction == Direction::kSet) return;
+  CpuKernels().Patch(view_of(patched), changes, Direction::kBackward);
+  REQUIRE(patched == base);
+}
+
+bool DecodeFrame(std::string_view frame) {
+  const absl::StatusOr<FrameHeader> header = CheckFrame(frame);
+  if (!header.ok()) {
+    REQUIRE(absl::IsDataLoss(header.status()));
+    return false;
+  }
+  if (header->encoding == Encoding::kWhole) {
+    const auto* data = reinterpret_cast<const std::byte*>(WholePayload(frame).data());
+    REQUIRE(EncodeWhole(header->label, ConstView::Dense(data, header->width, {header->elements})) == frame);
+    return true;
+  }
+  Changes changes;
+  if (const absl::Status decoded = DecodeSparse(*header, frame, changes); !decoded.ok()) {
+    REQUIRE(absl::IsDataLoss(decoded) && changes.count == 0);
+    return false;
+  }
+  CheckBounds(*header, changes);
+  CheckRoundTrip(*header, changes);
+  if (header->elements <= kMostPatchedElements) CheckPatch(*header, changes);
+  return true;
+}
+
+bool RunFrame(std::string_view input) {
+  const absl::StatusOr<FrameHeader> fields = ReadHeader(input, Checksummed::kNo);
+  if (!fields.ok()) return DecodeFrame(input);
+  std::string sealed(input);
+  SealFrame(*fields, sealed);
+  REQUIRE(sealed == input || !CheckFrame(input).ok());
+  // A string's terminator would hide a read of one byte too many.
+  const std::vector<char> exact(sealed.begin(), sealed.end());
+  // The codec's buffers belong to the thread and only grow, so only a new thread shows an overrun of them.
+  const bool new_thread = std::hash<std::string_view>()(input) % 16 == 0;
+  return std::async(new_thread ? std::launch::async : std::launch::deferred, DecodeFrame,
+                    std::string_view(exact.data(), exact.size()))
+      .get();
+}
+
+std::vector<std::string> FrameSeeds() {
+  Random random(1);
+  std::vector<std::string> seeds;
+  for (const int width : kWidths) {
+    seeds.push_back(EncodeWhole({1, 2, 3}, TestTensor(width, {10}, random).const_view()));
+    const TestTensor base(width, {2000}, random);
+    // No change; gaps with escapes; planes that zstd shortens.
+    for (const double density : {0.0, 0.003, 0.1}) {
+      TestTensor now = base;
+      Perturb(now.view(), base.const_view(), density, random);
+      const Changes changes = reference::Diff(now.const_view(), base.const_view());
+      for (const Encoding encoding : {Encoding::kSparse, Encoding::kValues})
+        seeds.push_back(EncodeSparse({1, 2, 3}, base.const_view().elements(), changes, encoding).value());
+    }
+  }
+  return seeds;
+}
+
+// Changes one plane's bytes before compression, and keeps its sizes right.
+void MutateFrame(std::string& input, std::minstd_rand& random, MutateBytes mutate_bytes) {
+  constexpr size_t kMostPlaneBytes = 64 << 10;
+  absl::StatusOr<FrameHeader> header = ReadHeader(input, Checksummed::kNo);
+  if (!header.ok()) return mutate_bytes(input);
+  std::vector<std::string> planes;
+  std::vector<uint8_t> scratch;
+  std::string_view rest = std::string_view(input).substr(kHeaderBytes);
+  for (absl::StatusOr<Plane> plane; (plane = TakePlane(rest, kMostPlaneBytes, scratch)).ok();)
+    planes.emplace_back(plane->begin(), plane->end());
+  if (planes.empty()) return mutate_bytes(input);
+
+  mutate_bytes(planes[random() % planes.size()]);
+  if (random() % 2 == 0) {  // The planes with a byte for each change follow the gaps.
+    header->count = std::ssize(planes[0]) - std::ranges::count(planes[0], '\xff');
+    const size_t end = header->encoding == Encoding::kValues ? planes.size() : planes.size() - 1;
+    for (size_t i = 1; i < end; ++i) planes[i].resize(header->count);
+  }
+  input.resize(kHeaderBytes);
+  for (const std::string& plane : planes)
+    AppendPlane({reinterpret_cast<const uint8_t*>(plane.data()), plane.size()}, input);
+  SealFrame(*header, input);
+}
+
+}  // namespace
+
+const Target kFrame = {RunFrame, FrameSeeds, MutateFrame};
+
+}  // namespace weightsync::fuzz
