@@ -19,6 +19,9 @@ constexpr int kMaxDepth = 32;
 absl::StatusOr<Json> ParseJson(const std::string& text, const std::string& what, size_t max_bytes) {
   if (text.size() > max_bytes)
     return SpecError(what, " is larger than its limit, ", HumanBytes(max_bytes), ".");
+  // The parser would take it for the end, and pass over all that follows.
+  if (const size_t nul = text.find('\0'); nul != std::string::npos)
+    return SpecError(what, " is not valid JSON: it has a NUL byte at offset ", nul, ".");
   std::vector<std::set<std::string>> keys;
   const auto check = [&](int depth, Json::parse_event_t event, const Json& value) {
     if (depth > kMaxDepth)

@@ -90,6 +90,7 @@ TEST(Spec, NamesTheFieldAndTheCause) {
       {R"({"trainer": {"backend": "verl", "expertParallel": 2}})", "backend: miles"},
       {R"({"lora": {}, "lora": {}})", "repeats the key"},
       {"{\xff", "not valid JSON"},
+      {std::string("{}") + '\0' + R"({"transfer": {"mode": "Full"}})", "a NUL byte at offset 2"},
       {std::string(5000, '['), "nested"},
       {std::string(2 << 20, ' '), "larger than its limit"},
   };
