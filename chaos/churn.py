@@ -85,7 +85,10 @@ class Churn:
 
     def _welcome(self) -> None:
         chance = self._chance
-        layout = Layout(chance.randint(1, 2), chance.randrange(2), chance.randrange(20))
+        # Hundreds of them, so that what is kept for each layout does not stop growing early.
+        layout = chance.choice(
+            [Layout(), Layout(2, 0, chance.randrange(20)), Layout(2, 1, chance.randrange(250))]
+        )
         self._guests.append(self._start("guest", layout, chance.choices(range(NODES), k=layout.parts)))
         self.events["joined"] += 1
 

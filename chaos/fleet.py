@@ -40,8 +40,8 @@ class Team:
     """Its next call, in place of the usual one."""
     paused: bool = False
     """Whether it makes no call but its errand."""
-    superseded_at: float = math.inf
-    """For a trainer, when a successor's first publish returned."""
+    superseded_at: float | None = None
+    """For a trainer with a successor, when that one's first publish returned."""
 
     @property
     def idle(self) -> bool:
@@ -77,6 +77,8 @@ class Fleet:
         places = ", ".join(node.name for node in nodes)
         self._log(f"{team.replica or 'a trainer'} starts as {layout} on {places}")
         if kind is None:
+            if self.trainer:
+                self.trainer.superseded_at = math.inf
             self.trainer = team
         return team
 
@@ -156,7 +158,7 @@ class Fleet:
         if call == "publish" and version and team is self.trainer:
             self.published_at = outcomes[0].began
             for other in self.teams:
-                if not other.replica and other is not team:
+                if other.superseded_at is not None:
                     other.superseded_at = min(other.superseded_at, now)
             if self._chance.random() < 0.15:
                 team.errand = self._chance.choice([Order("wait", version), Order("serve")])

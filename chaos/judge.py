@@ -90,8 +90,14 @@ class Judge:
         if report.version > self._records[-1][1]:
             self._records.append((max(outcome.ended, self._records[-1][0]), report.version))
 
-    def check_superseded(self, name: str, outcome: Outcome, since: float) -> None:
-        """`since` is when this trainer's successor had published."""
+    def check_superseded(self, name: str, outcome: Outcome, since: float | None) -> None:
+        """`since` is when the rank's successor had published, and is None if it has no successor."""
+        if since is None:
+            if outcome.error.startswith("Superseded"):
+                raise Violation(
+                    f"no live process has taken the place of {name}, but it raised {outcome.error}"
+                )
+            return
         if outcome.report and outcome.began > since:
             raise Violation(f"{name} published version {outcome.report.version} after it was superseded")
 

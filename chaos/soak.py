@@ -5,6 +5,7 @@ import contextlib
 import math
 import secrets
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from chaos.judge import Violation
 from chaos.logs import Logs
 from chaos.usage import Usage
 from weightsync.demo.cleanup import exit_on_signals
+
+_SAMPLES = 10
+# An agent gives its free heap back every 5 s, and a closed client's thread ends within half a second.
+_REST_SECONDS = 5.5
 
 
 def _arguments() -> argparse.Namespace:
@@ -27,13 +32,13 @@ def _arguments() -> argparse.Namespace:
     add("--logs", type=Path, default=Path("build/chaos"), help="gets a folder for each run that fails")
     add("--keep-logs", action="store_true", help="also of a run that passes")
     arguments = parser.parse_args()
-    if arguments.updates < (least := usage.LEAST_SAMPLES * PERIOD):
-        parser.error(f"--updates must be {least} at least, to show a trend")
+    if arguments.updates < _SAMPLES * PERIOD:
+        parser.error(f"--updates must be {_SAMPLES * PERIOD} at least, to show a trend")
     return arguments
 
 
 def _table(samples: dict[str, list[Usage]]) -> str:
-    lines = [f"{'Second to last quarter':<24}{'KiB':>20}{'Descriptors':>14}{'Threads':>14}"]
+    lines = [f"{'2nd quarter to 4th':<24}{'KiB':>20}{'Descriptors':>14}{'Threads':>14}"]
     for name, series in samples.items():
         cells = [f"{early:,} to {late:,}" for early, late in zip(*usage.floors(series), strict=True)]
         lines.append(f"{name:<24}{cells[0]:>20}{cells[1]:>14}{cells[2]:>14}")
@@ -45,13 +50,14 @@ def _soak(arguments: argparse.Namespace, logs: Logs) -> None:
         cluster = weightsync.local(nodes=NODES)
     samples: dict[str, list[Usage]] = defaultdict(list)
     with cluster, contextlib.closing(Churn(cluster, arguments.seed, logs.note)) as churn:
-        for period in range(1, math.ceil(arguments.updates / PERIOD) + 1):
-            churn.run_period()
+        for _ in range(_SAMPLES):
+            for _ in range(math.ceil(arguments.updates / PERIOD / _SAMPLES)):
+                churn.run_period()
+            time.sleep(_REST_SECONDS)
             for name, pid in churn.lasting().items():
                 samples[name].append(usage.measure(pid))
                 logs.note(f"USAGE {name}: {samples[name][-1]}")
-            if period % 10 == 0:
-                print(f"{period * PERIOD:>7,} versions after {logs.seconds:.0f} s", flush=True)
+            print(f"{len(churn.judge.steps):>7,} versions after {logs.seconds:.0f} s", flush=True)
     events = ", ".join(f"{name} {count:,}" for name, count in sorted(churn.events.items()))
     print(f"\n{_table(samples)}\n\n{len(churn.judge.steps):,} versions. Replicas: {events}.")
     print(f"{churn.judge.compared:,} updates of single ranks were compared, which is all that returned.\n")

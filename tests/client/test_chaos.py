@@ -127,13 +127,17 @@ def test_each_broken_promise_is_a_violation(judge, outcome, complaint):
         judge.check(0, "r", outcome, 1)
 
 
-def test_ranks_that_disagree_and_a_superseded_trainer_that_publishes_are_violations(judge):
+def test_ranks_that_disagree_and_the_wrong_trainer_winning_are_violations(judge):
     assert judge.check_round("r", [returned("update", 5, 5)] * 2) == 5
     with pytest.raises(Violation, match=r"versions \[5, 6\]"):
         judge.check_round("r", [returned("update", 5, 5), returned("update", 6, 6)])
     judge.check_superseded("t", returned("publish", 5, 5, began=1), since=2)
     with pytest.raises(Violation, match="after it was superseded"):
         judge.check_superseded("t", returned("publish", 5, 5, began=3), since=2)
+    ousted = Outcome(Order("publish"), 3, 4, error="Superseded: rank 0 of the trainer was superseded")
+    judge.check_superseded("t", ousted, since=2)
+    with pytest.raises(Violation, match="no live process has taken the place of t"):
+        judge.check_superseded("t", ousted, since=None)
 
 
 def test_the_proxy_flips_one_bit_of_a_frame_and_nothing_around_it():
