@@ -57,9 +57,10 @@ void Link::Rewind() {
   }
 }
 
-void Link::PushJoin(uint64_t member, const Entry& entry) {
+void Link::PushJoin(uint64_t member, const Entry& entry, uint64_t outlived) {
   pb::Event event;
   event.set_member(member);
+  event.set_outlived(outlived);
   *event.mutable_join() = entry.join;
   if (entry.admitted) event.mutable_join()->set_resumed(true);
   events_->Push(std::move(event));
@@ -102,7 +103,10 @@ void Link::Route(pb::Directive&& directive) {
   const auto found = members_.find(directive.member());
   if (found == members_.end()) return;
   Exchange& exchange = *found->second.exchange;
-  if (directive.sequence() == 0) {
+  if (directive.has_challenge()) {
+    if (found->second.client.gone()) return found->second.Evict(Unavailable("the client left as it joined."));
+    PushJoin(found->first, found->second, directive.challenge().admissions());
+  } else if (directive.sequence() == 0) {
     found->second.admitted = true;
   } else if (directive.sequence() != exchange.sequence) {
     return;
@@ -115,10 +119,10 @@ void Link::Route(pb::Directive&& directive) {
   }
 }
 
-absl::Status Link::Join(uint64_t member, const pb::Join& join, Time deadline, Interrupt::Wake on_superseded) {
+absl::Status Link::Join(uint64_t member, const pb::Join& join, Time deadline, Client client) {
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(closed_);
-  const Entry& entry = members_[member] = {join, std::move(on_superseded)};
+  const Entry& entry = members_[member] = {join, std::move(client)};
   PushJoin(member, entry);
   if (AwaitUntil(mutex_, deadline, [&] { return entry.admitted || !entry.evicted.ok(); }))
     return entry.evicted;
@@ -142,7 +146,7 @@ void Link::SetHolds(uint64_t member, uint64_t version) {
 }
 
 void Link::Entry::Evict(const absl::Status& cause) {
-  if (absl::IsAborted(cause) && evicted.ok()) on_superseded(cause);
+  if (absl::IsAborted(cause) && evicted.ok()) client.on_superseded(cause);
   evicted.Update(cause);
   exchange->Fail(cause);
 }

@@ -45,9 +45,13 @@ class Link {
   absl::Status DownSince(Time time) const;
   bool UpSince(Time time) const;
 
+  // Neither may use the link, nor block for long.
+  struct Client {
+    std::function<bool()> gone;
+    Interrupt::Wake on_superseded;
+  };
   // Waits until the coordinator has admitted the member. Whatever the result, call Leave afterwards.
-  // `on_superseded` must not use the link.
-  absl::Status Join(uint64_t member, const pb::Join& join, Time deadline, Interrupt::Wake on_superseded);
+  absl::Status Join(uint64_t member, const pb::Join& join, Time deadline, Client client);
   void Leave(uint64_t member);
   // For when the member must join again. See pb::Join::holds.
   void SetHolds(uint64_t member, uint64_t version);
@@ -70,7 +74,7 @@ class Link {
     void Evict(const absl::Status& cause);
 
     pb::Join join;
-    Interrupt::Wake on_superseded;
+    Client client;
     bool admitted = false;
     absl::Status evicted;
     std::shared_ptr<Exchange> exchange = std::make_shared<Exchange>();
@@ -79,7 +83,8 @@ class Link {
   void Run();
   // Starts the queue of events for the next connection.
   void Rewind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void PushJoin(uint64_t member, const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PushJoin(uint64_t member, const Entry& entry, uint64_t outlived = 0)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void FailChecks(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Route(pb::Directive&& directive);

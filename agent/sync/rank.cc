@@ -40,7 +40,8 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(std::shared_ptr<Node> node, std
     channel.SendFailure(cause);
     channel.StopReceiving();
   };
-  RETURN_IF_ERROR(rank->node_->link().Join(rank->id_, join, deadline, on_superseded));
+  const auto gone = [&channel = *rank->channel_] { return channel.HungUp(); };
+  RETURN_IF_ERROR(rank->node_->link().Join(rank->id_, join, deadline, {gone, on_superseded}));
   if (!rank->is_trainer()) rank->Stand(0, false);
   return rank;
 }

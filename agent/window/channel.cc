@@ -109,6 +109,11 @@ void Channel::SendFailure(const absl::Status& status, const pb::CheckReport* che
   Send(message);
 }
 
+bool Channel::HungUp() const {
+  pollfd entry{socket_.get(), POLLRDHUP, 0};
+  return poll(&entry, 1, 0) > 0;
+}
+
 void Channel::StopReceiving() { shutdown(socket_.get(), SHUT_RD); }
 
 void Channel::Shutdown() { shutdown(socket_.get(), SHUT_RDWR); }

@@ -24,6 +24,8 @@ class Channel {
   void Send(const pb::ToRank& message, int descriptor = -1);
   void SendFailure(const absl::Status& status, const pb::CheckReport* check = nullptr);
 
+  // Whether the rank has closed the socket, even if some of what it sent is still to be read.
+  bool HungUp() const;
   // Ends Receive as if the rank had closed the socket.
   void StopReceiving();
   // Ends both directions. What has been sent can still be read.

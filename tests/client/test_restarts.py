@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import time
 from functools import partial
 
@@ -25,6 +26,7 @@ from harness import (
     weights,
 )
 from weightsync import Publisher, Subscriber, connection, member, rejoin
+from weightsync._proto import window_pb2 as pb
 from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
@@ -177,6 +179,25 @@ def test_a_superseded_trainer_stays_superseded_across_a_restart(pair):
     with pytest.raises(weightsync.Unavailable, match="superseded"):
         old.publish()
     assert new.publish().version == 2
+
+
+@pytest.mark.parametrize("role", [pb.Join.TRAINER, pb.Join.ENGINE])
+def test_the_join_of_a_process_that_has_died_since_supersedes_nobody(pair, role):
+    trainer, engine = weights(1), weights(0)
+    join = pb.Join(sync="default", role=role, world_size=1, replica="r", token=1)
+    with pair.second_frozen():
+        dead = connection.Connection(pair.second.socket)
+        dead.send(pb.ToAgent(hello=pb.Hello(protocol=connection.PROTOCOL)))
+        dead.send(pb.ToAgent(join=join))
+        dead._socket.shutdown(socket.SHUT_WR)  # To the agent this is its death, and yet we hear the answer.
+        publisher = Publisher(trainer, socket=pair.first.socket)
+        subscriber = Subscriber(engine, replica="r", socket=pair.first.socket)
+    dead.expect("welcome")
+    with pytest.raises(weightsync.Unavailable, match="left as it joined"):
+        dead.expect("joined")
+    dead.close()
+    assert publisher.publish().version == subscriber.update().version == 1
+    assert same(engine, trainer)
 
 
 def test_a_store_is_freed_although_the_coordinator_that_saw_its_ranks_leave_is_gone(pair):

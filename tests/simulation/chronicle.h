@@ -35,6 +35,7 @@ struct Chronicle {
   bool shaken = false;
   // A coordinator may lack the highest version: it has moved, or an agent has lost its saved state.
   bool forgetful = false;
+  std::map<uint64_t, Time> deaths;  // Of clients, by token.
   std::map<Cue, Signal> cues;
   std::string relay;  // The last that a round was given.
   Signal relay_named;

@@ -29,6 +29,7 @@ ClientDouble::ClientDouble(Cluster& cluster, Process& process, int node, const s
 
 void ClientDouble::Kill() {
   ended_ = true;
+  cluster_.chronicle().deaths.emplace(join_.token(), Now());
   if (socket_ != nullptr) socket_->Shutdown();
 }
 

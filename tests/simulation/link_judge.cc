@@ -92,6 +92,9 @@ void LinkJudge::Admit(int link, uint64_t member) {
                                               other.join.world_size() != seat.join.world_size());
     if (rival && other.join.token() != seat.join.token()) {
       Require(!seat.join.resumed(), RankName(seat.join), " came back, and displaced its successor.");
+      const auto death = chronicle_.deaths.find(seat.join.token());
+      Require(death == chronicle_.deaths.end() || death->second >= other.admitted, RankName(seat.join),
+              " displaced a rank that joined after its own death.");
       Reach(kSupersededInCall, other.owed != pb::Directive::BODY_NOT_SET);
     }
     return rival || its_member == member;
@@ -143,6 +146,9 @@ void LinkJudge::OnDirective(int link, const pb::Directive& directive) {
     Reach(kResumedRefused,
           !seats_.contains(directive.member()) && absl::StrContains(directive.evict().message(), "while"));
   if (directive.member() == 0 || directive.has_evict()) return;
+  if (directive.has_challenge())
+    return Reach(kDeadJoiner,
+                 chronicle_.deaths.contains(links_.at(link).joining.at(directive.member()).token()));
   if (directive.sequence() == 0) return Admit(link, directive.member());
 
   const auto found = seats_.find(directive.member());

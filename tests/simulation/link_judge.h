@@ -41,6 +41,7 @@ class LinkJudge {
 
     int link;
     pb::Join join;
+    Time admitted = Now();
     uint64_t sequence = 0;
     std::optional<pb::Call> call;
     Time waiting_since;

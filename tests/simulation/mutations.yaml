@@ -25,6 +25,12 @@ superseded-stays-out:
   old: "if (join.resumed() && "
   new: "if (false && "
 
+dead-joiner:
+  rule: A join that comes late cannot supersede a rank that is newer.
+  file: agent/sync/coordinator/coordinator.cc
+  old: "if (MayBeStale(event)) {"
+  new: "if (false) {"
+
 late-done:
   rule: Work that was done for an earlier call does not count.
   file: agent/sync/coordinator/coordinator.cc

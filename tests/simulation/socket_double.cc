@@ -80,6 +80,7 @@ bool SocketDouble::Write(std::string_view bytes, std::optional<int> window) {
 extern "C" {
 
 int __wrap_poll(pollfd* entry, nfds_t, int milliseconds) {
+  if (entry->events == POLLRDHUP) return FindSocket(entry->fd)->closed_to_agent() ? 1 : 0;
   return FindSocket(entry->fd)->AwaitBytes(Now() + std::chrono::milliseconds(milliseconds)) ? 1 : 0;
 }
 

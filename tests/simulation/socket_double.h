@@ -35,6 +35,7 @@ class SocketDouble {
 
   // The agent's end.
   bool AwaitBytes(Time deadline);
+  bool closed_to_agent() const { return to_agent_closed_; }
   size_t Read(void* buffer, size_t bytes);
   // Takes one whole message, and maybe a window's descriptor.
   bool Write(std::string_view bytes, std::optional<int> window);

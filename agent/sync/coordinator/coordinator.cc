@@ -51,9 +51,13 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
     return Advance(now);
   }
   if (event.has_join()) {
-    const absl::Status admitted = Admit(link, event.member(), event.join());
     pb::Directive answer;
     answer.set_member(event.member());
+    if (MayBeStale(event)) {
+      answer.mutable_challenge()->set_admissions(admissions_);
+      return post_(link, answer);
+    }
+    const absl::Status admitted = Admit(link, event.member(), event.join());
     if (admitted.ok()) {
       answer.mutable_outcome();
     } else {
@@ -88,6 +92,17 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
     member.call.reset();
   }
   Advance(now);
+}
+
+bool Coordinator::MayBeStale(const pb::Event& event) const {
+  const pb::Join& join = event.join();
+  const auto replica = replicas_.find({join.group(), join.replica()});
+  const bool trainer = join.role() == pb::Join::TRAINER;
+  if (join.resumed() || (!trainer && replica == replicas_.end())) return false;
+  const Team& team = trainer ? trainer_.team() : replica->second.team();
+  return std::ranges::any_of(team.Rivals(join.rank(), join.world_size()), [&](const Member* rival) {
+    return rival->token != join.token() && rival->admission > event.outlived();
+  });
 }
 
 absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) {
@@ -125,6 +140,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .node = nodes_[link].address,
             .pod = join.pod(),
             .token = join.token(),
+            .admission = ++admissions_,
             .rank = join.rank(),
             .layout = std::make_shared<Layout>(*std::move(layout)),
             .publishes = join.publishes(),

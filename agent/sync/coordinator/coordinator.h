@@ -48,6 +48,8 @@ class Coordinator {
   };
 
   Team& TeamOf(const Seat& seat) { return seat.replica != nullptr ? seat.replica->team() : trainer_.team(); }
+  // Whether it would supersede a rank that joined after its own client was last known to be there.
+  bool MayBeStale(const pb::Event& event) const;
   absl::Status Admit(LinkId link, uint64_t id, const pb::Join& join);
   void Remove(uint64_t id, const std::string& how);
   void Abort(const Seat& seat, const absl::Status& cause);
@@ -66,6 +68,7 @@ class Coordinator {
   Inquiries inquiries_;
   std::map<LinkId, Node> nodes_;
   std::map<uint64_t, Seat> seats_;  // By member.
+  uint64_t admissions_ = 0;
   // What the nodes were last told, their feeders aside. It is cleared when those or the nodes may have
   // changed.
   std::string retain_sent_;

@@ -26,6 +26,7 @@ struct Member {
   std::string node;
   std::string pod;
   uint64_t token;
+  uint64_t admission;  // Counts the coordinator's, from 1.
   uint32_t rank;
   std::shared_ptr<const Layout> layout;
 

@@ -44,7 +44,13 @@ class CoordinatorFixture : public testing::Test {
     coordinator_->Handle(links_[member], event, now_);
   }
 
-  void Join(uint64_t member, const Place& place, pb::Join join = {}) {
+  // It answers a challenge at once.
+  void Join(uint64_t member, const Place& place, const pb::Join& join = {}) {
+    SendJoin(member, place, join);
+    if (last_[member].has_challenge()) SendJoin(member, place, join, last_[member].challenge().admissions());
+  }
+
+  void SendJoin(uint64_t member, const Place& place, pb::Join join = {}, uint64_t outlived = 0) {
     links_[member] = place.link;
     join.set_role(place.replica.empty() ? pb::Join::TRAINER : pb::Join::ENGINE);
     join.set_rank(place.rank);
@@ -56,6 +62,7 @@ class CoordinatorFixture : public testing::Test {
     *join.mutable_layout() = LayoutMessage({{"w", {4}, {{share * place.rank}, {share}}}});
     pb::Event event;
     *event.mutable_join() = std::move(join);
+    event.set_outlived(outlived);
     Send(member, event);
   }
 

@@ -53,6 +53,25 @@ TEST_F(CoordinatorTest, ASupersededRanksLateDoneCommitsNothingAndItCannotComeBac
   EXPECT_EQ(coordinator_->committed(), 2);
 }
 
+TEST_F(CoordinatorTest, AJoinSupersedesOnlyRanksThatItsClientIsKnownToHaveOutlived) {
+  const Place place{1, "", 1, 2};
+  SendJoin(5, place);
+  ASSERT_TRUE(last_[5].has_challenge());
+  EXPECT_FALSE(last_[2].has_evict());
+  const uint64_t outlived = last_[5].challenge().admissions();
+
+  // Its answer is slow, and another process takes the seat meanwhile.
+  Join(6, true, 1);
+  EXPECT_TRUE(last_[2].has_evict());
+  SendJoin(5, place, {}, outlived);
+  EXPECT_FALSE(last_[6].has_evict());
+  ASSERT_GT(last_[5].challenge().admissions(), outlived);
+
+  SendJoin(5, place, {}, last_[5].challenge().admissions());
+  EXPECT_TRUE(last_[6].has_evict());
+  EXPECT_TRUE(last_[5].has_outcome());
+}
+
 TEST_F(CoordinatorTest, AnAnswerToAnEarlierCallIsIgnored) {
   Publish();
   Call({1, 2}, pb::Call::PUBLISH);
