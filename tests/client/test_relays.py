@@ -92,7 +92,8 @@ def test_the_trainers_node_sends_one_copy_and_each_node_takes_and_passes_on_one(
                 fleet.step(version)
                 reports = fleet.update_in_turn()
             copy = reports[0].wire_bytes
-            assert copy > 0 and (copy < size(fleet.trainer) / 10) == (mode == "Delta" and version > 1)
+            assert copy > 0
+            assert (copy < size(fleet.trainer) / 10) == (mode == "Delta" and version > 1)
             assert sent(fleet.origin) - before[0][0] == copy
             for agent, (gave, took) in list(zip(c.agents, before, strict=True))[1:]:
                 assert received(agent) - took == copy
