@@ -29,8 +29,8 @@ int ExitCode(const absl::Status& status) {
 }
 
 void PrepareServer() {
-  // By default every thread would keep a heap of its own, up to eight for each of the machine's CPUs.
-  mallopt(M_ARENA_MAX, 4);  // NOLINT(concurrency-mt-unsafe)
+  // By default threads get heaps of their own, and malloc_trim gives back the free top of only the first.
+  mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe)
 
   // Between calls nothing else drives a channel that is reconnecting, and at the default of five seconds for
   // each step, a TLS handshake takes twenty.

@@ -32,6 +32,19 @@ def test_the_ledger_matches_resident_memory_and_all_of_it_returns():
         eventually(lambda: status(agent, "VmRSS") * 1024 - idle < 12 * MIB)
 
 
+def test_the_heap_that_frames_passed_through_returns():
+    trainer, engine = weights(1, rows=16384), weights(0, rows=16384)
+    with cluster(nodes=2, transfer={"mode": "Full"}) as c:
+        idle = {agent: status(agent, "RssAnon") for agent in c.agents}
+        with Publisher(trainer) as publisher, Subscriber(engine, socket=c.agents[1].socket) as subscriber:
+            for version in 1, 2, 3:
+                nudge(trainer, version)
+                publishing = background(publisher.publish)
+                subscriber.update(version)
+                publishing.result()
+        eventually(lambda: all(status(agent, "RssAnon") - idle[agent] < 3 * 1024 for agent in c.agents))
+
+
 @pytest.mark.sanitized
 @pytest.mark.parametrize("mode", ["Delta", "Full"])
 @pytest.mark.parametrize("nodes", [1, 2])
