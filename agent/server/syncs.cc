@@ -82,6 +82,8 @@ uint64_t Syncs::generation() const {
 }
 
 absl::StatusOr<std::shared_ptr<Node>> Syncs::FindNode(const std::string& sync) const {
+  if (sync.size() > kMaxSyncName)
+    return SpecError("a sync's name has ", sync.size(), " bytes; the limit is ", kMaxSyncName, ".");
   absl::MutexLock lock(&mutex_);
   if (const auto found = syncs_.find(sync); found != syncs_.end()) {
     if (found->second.node != nullptr) return found->second.node;
@@ -94,7 +96,7 @@ absl::StatusOr<std::shared_ptr<Node>> Syncs::FindNode(const std::string& sync) c
   for (const auto& [name, known] : syncs_) {
     if (known.state.uid().empty()) names.push_back(Quoted(name));
   }
-  return SpecError("the agent has no sync ", Quoted(Clipped(sync, kMaxSyncName)),
+  return SpecError("the agent has no sync ", Quoted(sync),
                    names.size() < syncs_.size() ? "" : "; it has " + (names.empty() ? "none" : Listed(names)),
                    ".");
 }

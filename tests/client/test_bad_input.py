@@ -218,6 +218,7 @@ def test_invalid_arguments():
     state = weights(0, rows=4)
     with cluster():
         for keywords, cause in [
+            ({"sync": "x" * 318}, "318 bytes; the limit is 317"),
             ({"sync": "other"}, 'no sync "other"; it has "default"'),
             ({"group": "actors"}, 'no group "actors"'),
             ({"rank": 2, "world_size": 2, "replica": "r"}, "rank must be from 0 to 1, not 2"),
