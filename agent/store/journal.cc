@@ -19,6 +19,11 @@ void Journal::Open(uint64_t version, uint64_t incarnation) {
   versions_[version] = {incarnation};
 }
 
+void Journal::Add(uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  versions_.try_emplace(version);
+}
+
 void Journal::Record(uint64_t version, std::span<const Entry> entries) {
   absl::MutexLock lock(&mutex_);
   const auto found = versions_.find(version);

@@ -40,6 +40,8 @@ class Journal {
 
   // See pb::CommitRecord::incarnation.
   void Open(uint64_t version, uint64_t incarnation = 0);
+  // The same, but earlier versions stay open, and it may be there already.
+  void Add(uint64_t version);
   // Ignored if the version is not held.
   void Record(uint64_t version, std::span<const Entry> entries);
   void CloseThrough(uint64_t version);

@@ -1,5 +1,7 @@
 #include "agent/sync/feed.h"
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "agent/sync/parcels.h"
 #include "common/status.h"
@@ -13,97 +15,113 @@ constexpr int kShunFor = 10;
 
 }  // namespace
 
-Feed::Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source,
-           pb::FeedRequest request, std::vector<std::string> feeders)
-    : context_(context),
-      frames_(frames),
-      source_(std::move(source)),
-      request_(std::move(request)),
-      progress_{begun_},
-      opened_(begun_),
-      feeders_(std::move(feeders)) {
-  for (const pb::Piece& piece : request_.pieces()) pieces_.insert(Piece(piece).id);
-  thread_ = std::jthread([this] { Run(); });
+std::vector<std::string> FeedersOf(const Feeders& feeders, uint64_t lane) {
+  const auto found = feeders.find(lane);
+  return found == feeders.end() ? std::vector<std::string>() : found->second;
+}
+
+Feed::Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source, uint64_t begun,
+           std::map<uint64_t, pb::FeedRequest> strands, const Feeders& feeders)
+    : context_(context), frames_(frames), source_(std::move(source)), begun_(begun), progress_{begun} {
+  for (auto& [lane, request] : strands) {
+    for (const pb::Piece& piece : request.pieces()) pieces_.insert(Piece(piece).id);
+    strands_.push_back({lane, std::move(request), FeedersOf(feeders, lane), begun});
+  }
+  for (Strand& strand : strands_) threads_.emplace_back([this, &strand] { Run(strand); });
 }
 
 void Feed::Stop() {
   stop_.Raise(absl::CancelledError("its feed has ended."));
-  if (thread_.joinable()) thread_.join();
+  for (std::jthread& thread : threads_) {
+    if (thread.joinable()) thread.join();
+  }
 }
 
-void Feed::SetFeeders(std::vector<std::string> feeders) {
+void Feed::SetFeeders(const Feeders& feeders) {
+  std::vector<std::shared_ptr<Interrupt>> hang_ups;
   mutex_.Lock();
-  feeders_ = std::move(feeders);
-  shunned_.clear();
-  const std::shared_ptr<Interrupt> hang_up = ShouldMove() ? hang_up_ : nullptr;
+  for (Strand& strand : strands_) {
+    strand.feeders = FeedersOf(feeders, strand.lane);
+    strand.shunned.clear();
+    if (strand.hang_up != nullptr && strand.ShouldMove()) hang_ups.push_back(strand.hang_up);
+  }
   mutex_.Unlock();
-  if (hang_up != nullptr) hang_up->Raise(absl::CancelledError());
+  for (const std::shared_ptr<Interrupt>& hang_up : hang_ups) hang_up->Raise(absl::CancelledError());
 }
 
-std::string Feed::Choose() const {
-  for (const std::string& feeder : feeders_) {
-    const auto shunned = shunned_.find(feeder);
-    const bool usable = shunned == shunned_.end() || shunned->second.until < Clock::now() ||
-                        shunned->second.through < progress_.passed;
-    if (usable && feeder != request_.source()) return feeder;
+std::string Feed::Bypassed(uint64_t after) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  if (silent_.empty() || silent_after_ < after) return "";
+  return absl::StrCat("The relay at ", silent_, " fell silent, and was passed over.");
+}
+
+std::string Feed::Strand::Choose() const {
+  for (const std::string& candidate : feeders) {
+    const auto shunning = shunned.find(candidate);
+    const bool usable = shunning == shunned.end() || shunning->second.until < Clock::now() ||
+                        shunning->second.through < passed;
+    if (usable && candidate != request.source()) return candidate;
   }
   return "";
 }
 
 // Another stream would send an open version again from its start.
-bool Feed::ShouldMove() const { return opened_ <= progress_.passed && Choose() != feeder_; }
+bool Feed::Strand::ShouldMove() const { return opened <= passed && Choose() != feeder; }
 
-void Feed::Run() {
+void Feed::Run(Strand& strand) {
   for (Duration delay = {}; stop_.Sleep(delay);) {
     mutex_.Lock();
-    Pass(reached_);
-    const std::string feeder = feeder_ = Choose();
-    const std::shared_ptr<Interrupt> hang_up = hang_up_ = std::make_shared<Interrupt>();
-    progress_.live = true;
-    request_.set_after_version(progress_.passed);
+    Pass(strand, reached_);
+    const std::string feeder = strand.feeder = strand.Choose();
+    const std::shared_ptr<Interrupt> hang_up = strand.hang_up = std::make_shared<Interrupt>();
+    SetLive(strand, true);
+    strand.request.set_after_version(strand.passed);
     mutex_.Unlock();
 
     const Interrupt::Watch watch(stop_, [&](const absl::Status& cause) { hang_up->Raise(cause); });
     bool moving = false;
     const auto stage = [&](pb::Parcel&& parcel, const Cargo&) {
-      Stage(parcel);
+      Stage(strand, parcel);
       absl::MutexLock lock(&mutex_);
-      moving = ShouldMove();
+      moving = strand.ShouldMove();
       return moving ? absl::CancelledError() : absl::OkStatus();
     };
     // The source's failures are the next fetch's to report.
-    const absl::Status ended =
-        (feeder.empty() ? source_ : context_.dial(feeder))->Feed(request_, {Time::max(), *hang_up}, stage);
+    const absl::Status ended = (feeder.empty() ? source_ : context_.dial(feeder))
+                                   ->Feed(strand.request, {Time::max(), *hang_up}, stage);
     moving |= !hang_up->status().ok();
 
     const Time until = feeder.empty() ? Time() : Clock::now() + kShunFor * context_.patience();
     absl::MutexLock lock(&mutex_);
-    progress_.live = stop_.status().ok() && (moving || !feeder.empty());
-    delay = progress_.live ? Duration() : kFeedRetryDelay;
-    if (!progress_.live || moving || std::ranges::find(feeders_, feeder) == feeders_.end()) continue;
+    SetLive(strand, stop_.status().ok() && (moving || !feeder.empty()));
+    delay = strand.live ? Duration() : kFeedRetryDelay;
+    if (!strand.live || moving || std::ranges::find(strand.feeders, feeder) == strand.feeders.end()) continue;
     // One that answers costs little to try, and most often lacks only the versions that it is past.
-    shunned_[feeder] = {until, absl::IsDeadlineExceeded(ended) ? UINT64_MAX : progress_.passed};
+    const bool silent = absl::IsDeadlineExceeded(ended);
+    strand.shunned[feeder] = {until, silent ? UINT64_MAX : strand.passed};
+    if (silent) std::tie(silent_, silent_after_) = std::tie(feeder, strand.passed);
     context_.count("relay");
   }
   absl::MutexLock lock(&mutex_);
-  progress_.live = false;
+  SetLive(strand, false);
 }
 
-void Feed::Open(uint64_t version) {
-  if (version <= opened_) return;
-  opened_ = version;
-  staged_.Open(version);
+void Feed::SetLive(Strand& strand, bool live) {
+  strand.live = live;
+  progress_.live = std::ranges::all_of(strands_, &Strand::live);
 }
 
-void Feed::Pass(uint64_t version) {
-  if (version <= progress_.passed) return;
-  Open(version);
-  staged_.CloseThrough(version);
+void Feed::Pass(Strand& strand, uint64_t version) {
+  strand.passed = std::max(strand.passed, version);
+  const uint64_t passed = std::ranges::min_element(strands_, {}, &Strand::passed)->passed;
+  if (passed <= progress_.passed) return;
+  staged_.Add(passed);
+  staged_.CloseThrough(passed);
   staged_.Trim(dropped_, {});
-  progress_.passed = version;
+  progress_.passed = passed;
 }
 
-void Feed::Stage(const pb::Parcel& parcel) {
+void Feed::Stage(Strand& strand, const pb::Parcel& parcel) {
   std::vector<Journal::Entry> changes;
   for (const pb::Delivery& delivery : parcel.deliveries()) {
     for (const std::string& frame : delivery.frames()) {
@@ -117,14 +135,15 @@ void Feed::Stage(const pb::Parcel& parcel) {
     }
   }
   absl::MutexLock lock(&mutex_);
-  heard_ = Clock::now();
+  strand.heard = Clock::now();
   if (IsIdle(parcel)) return;
   ++progress_.parcels;
   if (parcel.version() == 0) return;
   if (parcel.version() <= dropped_) frames_.DropThrough(parcel.version());
-  Open(parcel.version());
+  strand.opened = std::max(strand.opened, parcel.version());
+  if (parcel.version() > progress_.passed) staged_.Add(parcel.version());
   staged_.Record(parcel.version(), changes);
-  Pass(parcel.version() - (parcel.closed() ? 0 : 1));
+  Pass(strand, parcel.version() - (parcel.closed() ? 0 : 1));
 }
 
 uint64_t Feed::Reach(uint64_t version) {
@@ -179,7 +198,7 @@ absl::Status Feed::Relay(const pb::FeedRequest& request, const Wait& wait, const
     RETURN_IF_ERROR(stop_.status());
     mutex_.Lock();
     const bool further = std::exchange(relayed_[&request], sent) != sent;
-    const Time heard = heard_;
+    const Time heard = std::ranges::min_element(strands_, {}, &Strand::heard)->heard;
     const bool live = progress_.live;
     mutex_.Unlock();
     if (further) moved();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -22,8 +23,13 @@ struct FeedContext {
   std::function<void(const char* reason)> count = [](const char*) {};
 };
 
+// By lane. See pb::Retain::Feeders.
+using Feeders = std::map<uint64_t, std::vector<std::string>>;
+std::vector<std::string> FeedersOf(const Feeders& feeders, uint64_t lane);
+
 // Stages the changes to some of one trainer node's pieces as they are made, and passes them on to the nodes
-// that it feeds. They come from the nearest feeder that works, or else from that node. Thread-safe.
+// that it feeds. The pieces of lanes that have the same feeders make a strand, which comes from the nearest
+// of those that works, or else from the trainer's node. Thread-safe.
 class Feed {
  public:
   struct Progress {
@@ -34,14 +40,16 @@ class Feed {
     bool live = true;
   };
 
-  // It begins after the request's version.
-  Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source,
-       pb::FeedRequest request, std::vector<std::string> feeders);
+  // It begins after that version. Each strand is keyed by one of its lanes.
+  Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source, uint64_t begun,
+       std::map<uint64_t, pb::FeedRequest> strands, const Feeders& feeders);
   ~Feed() { Stop(); }
   // Also ends what it relays.
   void Stop();
 
-  void SetFeeders(std::vector<std::string> feeders);
+  void SetFeeders(const Feeders& feeders);
+  // See Inbox::Bypassed.
+  std::string Bypassed(uint64_t after) const;
   // Every rank here holds `version`. Returns the newest that no relayed stream still needs the frames of.
   uint64_t Reach(uint64_t version);
 
@@ -61,36 +69,48 @@ class Feed {
     uint64_t through;
   };
 
-  void Run();
-  // The feeder to ask, or nothing for the source.
-  std::string Choose() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  bool ShouldMove() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void Stage(const pb::Parcel& parcel);
-  void Open(uint64_t version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Pass(uint64_t version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The feed's mutex guards all but the first two.
+  struct Strand {
+    // The feeder to ask, or nothing for the source.
+    std::string Choose() const;
+    bool ShouldMove() const;
+
+    const uint64_t lane;
+    pb::FeedRequest request;  // Its version is the thread's, and the rest does not change.
+    std::vector<std::string> feeders;
+    uint64_t passed;
+    uint64_t opened = passed;
+    bool live = true;
+    Time heard = Clock::now();
+    std::map<std::string, Shunning> shunned;
+    // Of the present stream.
+    std::string feeder;
+    std::shared_ptr<Interrupt> hang_up;
+  };
+
+  void Run(Strand& strand);
+  void Stage(Strand& strand, const pb::Parcel& parcel);
+  void Pass(Strand& strand, uint64_t version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetLive(Strand& strand, bool live) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const FeedContext& context_;
   FrameLog& frames_;
   const std::shared_ptr<Supplier> source_;
-  pb::FeedRequest request_;  // Its version is the thread's, and the rest does not change.
-  const uint64_t begun_ = request_.after_version();
+  const uint64_t begun_;
   absl::flat_hash_set<uint64_t> pieces_;
   Journal staged_;
 
   mutable absl::Mutex mutex_;
-  Progress progress_ ABSL_GUARDED_BY(mutex_);
-  uint64_t opened_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::list<Strand> strands_;
+  Progress progress_ ABSL_GUARDED_BY(mutex_);  // Of the slowest strand.
   uint64_t reached_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;  // It keeps no frames of this version or an older one.
-  Time heard_ ABSL_GUARDED_BY(mutex_) = Clock::now();
-  std::vector<std::string> feeders_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Shunning> shunned_ ABSL_GUARDED_BY(mutex_);
-  // Of the present stream.
-  std::string feeder_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Interrupt> hang_up_ ABSL_GUARDED_BY(mutex_);
+  // The last feeder that fell silent, and the version that had passed then.
+  std::string silent_ ABSL_GUARDED_BY(mutex_);
+  uint64_t silent_after_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<const void*, uint64_t> relayed_ ABSL_GUARDED_BY(mutex_);  // The version that each stream has sent.
   Interrupt stop_;
-  std::jthread thread_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace weightsync

@@ -1,6 +1,9 @@
 #include "agent/sync/inbox.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -18,11 +21,24 @@ void Inbox::Unfollow(uint64_t member) {
   Trim();
 }
 
-void Inbox::SetFeeders(std::vector<std::string> feeders) {
+void Inbox::SetFeeders(const pb::Retain& retain) {
+  Feeders feeders;
+  for (const pb::Retain::Feeders& lane : retain.feeders())
+    feeders[lane.lane()] = {lane.nodes().begin(), lane.nodes().end()};
   absl::MutexLock lock(&mutex_);
   if (feeders == feeders_) return;
+  const std::map<uint64_t, uint64_t> leaders = Leaders();
   feeders_ = std::move(feeders);
+  if (Leaders() != leaders) Resubscribe();
   for (const auto& [source, subscription] : feeds_) subscription.feed->SetFeeders(feeders_);
+}
+
+std::string Inbox::Bypassed(uint64_t after) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  for (const auto& [source, subscription] : feeds_) {
+    if (std::string bypassed = subscription.feed->Bypassed(after); !bypassed.empty()) return bypassed;
+  }
+  return "";
 }
 
 uint64_t Inbox::Floor() const {
@@ -39,36 +55,53 @@ void Inbox::Trim() {
   frames_.DropThrough(unneeded);
 }
 
-void Inbox::Resubscribe() {
-  struct Wanted {
-    uint64_t key = 0;
-    pb::FeedRequest request;
-    std::shared_ptr<Supplier> supplier;
-  };
+std::map<uint64_t, uint64_t> Inbox::Leaders() const {
+  std::map<uint64_t, uint64_t> leaders;
+  for (const auto& [member, follower] : followers_) leaders[follower.needs->lane] = 0;
+  std::map<std::vector<std::string>, uint64_t> first;
+  for (auto& [lane, leader] : leaders)
+    leader = first.try_emplace(FeedersOf(feeders_, lane), lane).first->second;
+  return leaders;
+}
+
+// Also sizes the log for them.
+std::map<std::string, Inbox::Wanted> Inbox::ListWanted() {
+  const std::map<uint64_t, uint64_t> leaders = Leaders();
+  std::vector<const Needs*> all_needs;
+  for (const auto& [member, follower] : followers_) all_needs.push_back(follower.needs.get());
+  // A piece that two lanes share comes once, and from a feeder if either has one.
+  std::ranges::stable_sort(all_needs, {}, [&](const Needs* needs) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return std::pair(!feeders_.contains(needs->lane), needs->lane);
+  });
   std::map<std::string, Wanted> wanted;
   absl::flat_hash_set<uint64_t> seen;
   double bytes = 0;
-  for (const auto& [member, follower] : followers_) {
+  for (const Needs* needs : all_needs) {
+    const uint64_t leader = leaders.at(needs->lane);
     size_t fresh = 0;
     size_t all = 0;
-    for (const auto& [source, need] : follower.needs->by_source) {
+    for (const auto& [source, need] : needs->by_source) {
+      all += need.pieces.size();
       Wanted& feed = wanted[source];
       feed.supplier = need.supplier;
-      all += need.pieces.size();
       for (const Piece& piece : need.pieces) {
         if (!seen.insert(piece.id).second) continue;
         ++fresh;
-        feed.key += piece.id;
-        *feed.request.add_pieces() = piece.ToMessage();
+        feed.key += absl::HashOf(piece.id, leader);
+        *feed.strands[leader].add_pieces() = piece.ToMessage();
       }
     }
     if (fresh > 0)
-      bytes +=
-          static_cast<double>(follower.needs->bytes) * static_cast<double>(fresh) / static_cast<double>(all);
+      bytes += static_cast<double>(needs->bytes) * static_cast<double>(fresh) / static_cast<double>(all);
   }
+  std::erase_if(wanted, [](const auto& feed) { return feed.second.strands.empty(); });
   // Past one whole copy of the pieces, older versions cost more to keep than to fetch again.
   frames_.SetCapacity(static_cast<int64_t>(bytes));
+  return wanted;
+}
 
+void Inbox::Resubscribe() {
+  std::map<std::string, Wanted> wanted = ListWanted();
   std::map<std::string, Subscription> old = std::exchange(feeds_, {});
   for (auto& [source, entry] : wanted) {
     uint64_t passed = Floor();
@@ -80,12 +113,15 @@ void Inbox::Resubscribe() {
       found->second.feed->Stop();
       passed = std::max(passed, found->second.feed->progress().passed);
     }
-    entry.request.set_sync(account_.sync);
-    entry.request.set_source(source);
-    entry.request.set_after_version(passed);
-    entry.request.set_max_bytes(account_.ledger.Headroom(account_.sync) / std::ssize(wanted));
-    feeds_[source] = {entry.key, std::make_shared<Feed>(context_, frames_, entry.supplier,
-                                                        std::move(entry.request), feeders_)};
+    const int64_t room =
+        account_.ledger.Headroom(account_.sync) / std::ssize(wanted) / std::ssize(entry.strands);
+    for (auto& [lane, request] : entry.strands) {
+      request.set_sync(account_.sync);
+      request.set_source(source);
+      request.set_max_bytes(room);
+    }
+    feeds_[source] = {entry.key, std::make_shared<Feed>(context_, frames_, entry.supplier, passed,
+                                                        std::move(entry.strands), feeders_)};
   }
   for (const auto& [source, subscription] : old) subscription.feed->Stop();
 }

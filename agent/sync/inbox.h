@@ -21,6 +21,7 @@ struct Need {
 struct Needs {
   std::map<std::string, Need> by_source;
   int64_t bytes = 0;  // Of all those pieces, whole.
+  uint64_t lane = 0;
 };
 
 // Stages frames on a rollout node while its engines generate, once for all its ranks. It only saves
@@ -33,8 +34,9 @@ class Inbox {
   // The member holds `version`, and wants every later change to its pieces.
   void Follow(uint64_t member, const std::shared_ptr<const Needs>& needs, uint64_t version);
   void Unfollow(uint64_t member);
-  // See pb::Retain::feeders.
-  void SetFeeders(std::vector<std::string> feeders);
+  void SetFeeders(const pb::Retain& retain);
+  // Says which feeder's silence has held up a version after that one, if any has.
+  std::string Bypassed(uint64_t after) const;
 
   // The frames that take a piece to its fingerprint in `version`. Waits while the source is still
   // sending that version and the route is not complete; `before_waiting` is called first.
@@ -51,14 +53,22 @@ class Inbox {
     std::shared_ptr<const Needs> needs;
     uint64_t version;
   };
+  struct Wanted {
+    uint64_t key = 0;
+    std::shared_ptr<Supplier> supplier;
+    std::map<uint64_t, pb::FeedRequest> strands;  // By leading lane.
+  };
   struct Subscription {
-    uint64_t key;  // Of the set of pieces.
+    uint64_t key;  // Of the pieces, and of how they are divided into strands.
     std::shared_ptr<Feed> feed;
   };
 
   // The version that every follower holds.
   uint64_t Floor() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // For each lane that is followed, the first of those that have the same feeders.
+  std::map<uint64_t, uint64_t> Leaders() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  std::map<std::string, Wanted> ListWanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Resubscribe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Feed> FeedFrom(const std::string& source) const;
 
@@ -68,7 +78,7 @@ class Inbox {
 
   mutable absl::Mutex mutex_;
   std::map<uint64_t, Follower> followers_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::string> feeders_ ABSL_GUARDED_BY(mutex_);
+  Feeders feeders_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Subscription> feeds_ ABSL_GUARDED_BY(mutex_);  // By source.
 };
 

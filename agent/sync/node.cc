@@ -110,7 +110,7 @@ void Node::OnDirective(const pb::Directive& directive) {
     }
     source_.Retain(directive.retain());
     depot_.Retain(directive.retain());
-    inbox_.SetFeeders({directive.retain().feeders().begin(), directive.retain().feeders().end()});
+    inbox_.SetFeeders(directive.retain());
     base_.Commit(directive.retain().committed());
   } else if (directive.has_release()) {
     base_.Drop(std::nullopt);

@@ -166,7 +166,7 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
   }
   offloader_.Woken();
   const bool reached = outcome.version() != 0 && !outcome.kept();
-  if (reached) sink_.Reached(outcome.version());
+  if (reached) sink_.Reached(outcome.version(), update.tally);
   if (outcome.version() != 0) node_->link().SetHolds(id_, outcome.version());
   Stand(outcome.version(), outcome.version() != 0);
   if (auto& check = auditor_.report()) check->set_result(outcome.audit());

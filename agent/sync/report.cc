@@ -97,6 +97,7 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
     Explain(report, Clipped(tally.detour, kMaxCause));
     CountFallback(stats, "host_transport");
   }
+  if (tally.mishaps.bypassed.empty()) Explain(report, tally.silent_feeder);
   ReportMishaps(tally.mishaps, report, stats);
   if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
   Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());

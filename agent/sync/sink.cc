@@ -30,6 +30,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   verifier_.Reset(entries_.size());
 
   auto needs = std::make_shared<Needs>();
+  needs->lane = port_.layout->hash;
   std::vector<Salted> written;
   for (const Entry& entry : entries_) {
     written.push_back({entry.region.shard, entry.piece.salt});
@@ -45,6 +46,12 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   blank_receipt_ = BlankReceipt(port_, written);
   plan_key_ = key;
   return absl::OkStatus();
+}
+
+void Sink::Reached(uint64_t version, Tally& tally) {
+  const uint64_t before = std::exchange(reached_, version);
+  if (before != 0 && before != version) tally.silent_feeder = context_.inbox.Bypassed(before);
+  context_.inbox.Follow(member_, needs_, version);
 }
 
 pb::Receipt Sink::Receipt(const pb::Outcome& outcome) const {

@@ -29,9 +29,10 @@ struct Tally {
   std::string first_repaired;
   int64_t woken_pieces = 0;  // Written after an offload.
   bool waking = false;
-  std::string base_refusal;  // Why the node keeps no base, although it should.
-  std::string detour;        // See pb::Parcel.
-  bool resent = false;       // spec.transfer.fullEvery has been carried out.
+  std::string base_refusal;   // Why the node keeps no base, although it should.
+  std::string detour;         // See pb::Parcel.
+  std::string silent_feeder;  // See Inbox::Bypassed.
+  bool resent = false;        // spec.transfer.fullEvery has been carried out.
   Mishaps mishaps;
   Stopwatch stopwatch;
 };
@@ -75,7 +76,7 @@ class Sink {
   // The engine's own code has run.
   void Age() { verifier_.Age(); }
   // The round on `version` has succeeded on every rank.
-  void Reached(uint64_t version) { context_.inbox.Follow(member_, needs_, version); }
+  void Reached(uint64_t version, Tally& tally);
   void Unfollow() { context_.inbox.Unfollow(member_); }
   // The node's copies of the pieces that come from other nodes, or null.
   void SetBase(std::shared_ptr<const PieceSet> base) { base_ = std::move(base); }
@@ -156,6 +157,7 @@ class Sink {
   std::shared_ptr<const Needs> needs_ = std::make_shared<Needs>();
   std::shared_ptr<const PieceSet> base_;
   uint64_t described_ = 0;
+  uint64_t reached_ = 0;
   pb::Receipt blank_receipt_;
 };
 

@@ -149,6 +149,48 @@ def test_each_layout_costs_the_trainers_one_copy_of_one_publish():
 
 
 @MODES
+def test_replicas_that_straddle_nodes_cost_the_trainers_one_copy(mode):
+    trainer, placement = weights(1), [(1, 1, 1, 2), (2, 2, 3, 3), (3, 4, 4, 4), (5, 5, 5, 5)]
+    engines = [weights(0) for _ in placement]
+    with cluster(nodes=6, transfer={"mode": mode}) as c:
+        subscribers = [
+            Subscriber(
+                part(engine, rank, 4),
+                replica=str(nodes),
+                rank=rank,
+                world_size=4,
+                socket=c.agents[node].socket,
+            )
+            for engine, nodes in zip(engines, placement, strict=True)
+            for rank, node in enumerate(nodes)
+        ]
+        publisher = Publisher(trainer)
+        for version in (1, 2, 3):
+            before = sent(c.agents[0])
+            nudge(trainer, version)
+            copy = publisher.publish().wire_bytes
+            assert [report.version for report in together(*[s.update for s in subscribers])] == [version] * 16
+            assert all(same(engine, trainer) for engine in engines)
+            assert sent(c.agents[0]) - before == pytest.approx(copy, rel=0.02)
+            time.sleep(0.3)  # The nodes' feeds move to their feeders.
+
+
+def test_a_feeder_that_fell_silent_is_named_in_the_next_report_only():
+    with cluster(nodes=3, timeout="8s") as c:
+        fleet = Fleet(c.agents, [1, 2])
+        for version in (1, 2):
+            fleet.step(version)
+            fleet.update_in_turn()
+        with struck(c.agents[1], signal.SIGSTOP):
+            reasons = []
+            for version in (3, 4):
+                fleet.step(version)
+                reasons.append(fleet.subscribers[1].update().reason)
+        assert reasons == [f"The relay at {c.agents[1].address} fell silent, and was passed over.", ""]
+        assert same(fleet.engines[1], fleet.trainer)
+
+
+@MODES
 def test_trainer_ranks_with_the_same_weights_share_the_sending(mode):
     trainer, engine = weights(1, rows=6000), weights(0, rows=6000)
     with cluster(nodes=4, transfer={"mode": mode}) as c:

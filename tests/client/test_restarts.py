@@ -38,7 +38,8 @@ class Pair:
 
     def __init__(self, stack, folder):
         self._stack, self._folder = stack, folder
-        self.first, self.second = stack.enter_context(Agent(folder)), stack.enter_context(Agent())
+        (folder / "2").mkdir()
+        self.first, self.second = stack.enter_context(Agent(folder)), stack.enter_context(Agent(folder / "2"))
         configure([self.first, self.second], SYNCS)
 
     def restart_first(self):
@@ -46,6 +47,14 @@ class Pair:
         self.first.close()
         self.first = self._stack.enter_context(Agent(self._folder, listen=self.first.address))
         configure([self.first], SYNCS)
+
+    @contextlib.contextmanager
+    def second_dead(self):
+        os.kill(self.second.pid, signal.SIGKILL)
+        self.second.close()
+        yield
+        self.second = self._stack.enter_context(Agent(self._folder / "2", listen=self.second.address))
+        configure([self.first, self.second], SYNCS)
 
     @contextlib.contextmanager
     def second_frozen(self):
@@ -179,6 +188,21 @@ def test_a_superseded_trainer_stays_superseded_across_a_restart(pair):
     with pytest.raises(weightsync.Unavailable, match="superseded"):
         old.publish()
     assert new.publish().version == 2
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_a_trainer_that_was_replaced_while_away_cannot_take_an_empty_seat(pair, published):
+    engine = weights(0)
+    subscriber = Subscriber(engine, socket=pair.first.socket)
+    old = Publisher(weights(1), socket=pair.second.socket)
+    old.publish()
+    with pair.second_dead(), Publisher(weights(2), socket=pair.first.socket) as new:
+        if published:
+            new.publish()
+            subscriber.update()
+    with pytest.raises(weightsync.Unavailable, match="superseded"):
+        old.publish()
+    assert same(engine, weights(2 * published))
 
 
 @pytest.mark.parametrize("role", [pb.Join.TRAINER, pb.Join.ENGINE])

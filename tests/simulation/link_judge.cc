@@ -87,9 +87,15 @@ void LinkJudge::OnEvent(int link, const pb::Event& event) {
 
 void LinkJudge::Admit(int link, uint64_t member) {
   const Seat seat{link, links_.at(link).joining.at(member)};
+  if (seat.trainer()) {
+    Require(!replaced_.contains(seat.join.token()), RankName(seat.join), " came back after it was replaced.");
+    for (const auto& [token, other] : trainers_) {
+      if (!seat.join.resumed() && seat.Rivals(other) && token != seat.join.token()) replaced_.insert(token);
+    }
+    trainers_.emplace(seat.join.token(), seat);
+  }
   Unseat([&](uint64_t its_member, const Seat& other) {
-    const bool rival = seat.Beside(other) && (other.join.rank() == seat.join.rank() ||
-                                              other.join.world_size() != seat.join.world_size());
+    const bool rival = seat.Rivals(other);
     if (rival && other.join.token() != seat.join.token()) {
       Require(!seat.join.resumed(), RankName(seat.join), " came back, and displaced its successor.");
       const auto death = chronicle_.deaths.find(seat.join.token());
@@ -181,7 +187,9 @@ void LinkJudge::OnCommit(Link& link, const pb::CommitRecord& record) {
   Require(std::exchange(link.committed, version) < version, link.node, " was told of an older commit.");
   const auto known = chronicle_.commits.find({version, record.incarnation()});
   if (known != chronicle_.commits.end()) {
-    Require(known->second.record.SerializeAsString() == record.SerializeAsString(), "commit ", version,
+    pb::CommitRecord made = known->second.record;
+    *made.mutable_retired() = record.retired();  // These only ride along.
+    Require(made.SerializeAsString() == record.SerializeAsString(), "commit ", version,
             " has changed since it was made.");
     return Reach(kTakenUp, record.incarnation() != incarnation_);
   }

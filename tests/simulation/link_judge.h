@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "agent/server/coordinator_host.h"
@@ -37,6 +38,10 @@ class LinkJudge {
     bool trainer() const { return join.role() == pb::Join::TRAINER; }
     bool Beside(const Seat& other) const {
       return join.role() == other.join.role() && join.replica() == other.join.replica();
+    }
+    bool Rivals(const Seat& other) const {
+      return Beside(other) &&
+             (other.join.rank() == join.rank() || other.join.world_size() != join.world_size());
     }
 
     int link;
@@ -75,7 +80,9 @@ class LinkJudge {
   const Process& process_;
   int links_made_ = 0;
   std::map<int, Link> links_;
-  std::map<uint64_t, Seat> seats_;  // By member.
+  std::map<uint64_t, Seat> seats_;     // By member.
+  std::map<uint64_t, Seat> trainers_;  // By token: those that it has admitted, seated or not.
+  std::set<uint64_t> replaced_;
   Time deserted_;
   uint64_t highest_ = 0;  // That it has heard of or opened.
   uint64_t incarnation_ = 0;

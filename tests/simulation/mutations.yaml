@@ -22,8 +22,14 @@ lost-rank-aborts:
 superseded-stays-out:
   rule: A superseded rank cannot come back.
   file: agent/sync/coordinator/coordinator.cc
-  old: "if (join.resumed() && "
-  new: "if (false && "
+  old: "|| (join.resumed() && "
+  new: "|| (false && "
+
+retired:
+  rule: A trainer rank that was superseded stays so, even when its successor is away.
+  file: agent/sync/coordinator/coordinator.cc
+  old: "if (retired || "
+  new: "if (false || "
 
 dead-joiner:
   rule: A join that comes late cannot supersede a rank that is newer.

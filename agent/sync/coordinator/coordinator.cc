@@ -5,11 +5,20 @@
 #include "common/status.h"
 
 namespace weightsync {
+namespace {
+
+constexpr char kSupersededAway[] = "was superseded while it was disconnected";
+
+}  // namespace
 
 Coordinator::Coordinator(Spec spec, uint64_t incarnation, Post post)
     : post_(std::move(post)),
       board_{std::move(spec), incarnation},
-      trainer_(board_, replicas_, relays_, post_, [this] { SendCommit(); }),
+      trainer_(board_, replicas_, relays_, post_,
+               [this] {
+                 succession_.NoteCommit(trainer_.team());
+                 SendCommit();
+               }),
       inquiries_(replicas_, post_) {}
 
 void Coordinator::SetSpec(Spec spec) {
@@ -27,9 +36,28 @@ std::optional<LinkId> Coordinator::Attach(LinkId link, const pb::NodeHello& hell
   last_attended_ = last_attended_.value_or(now);
   trainer_.NoteVersion(std::min(std::max(hello.highest_version(), hello.commit().version()), kMaxVersion));
   recovery_.Attach(link, hello, board_.spec, now);
+  succession_.Learn(hello.commit());
+  EvictRetired();
   retain_sent_.clear();
   Advance(now);
   return other;
+}
+
+// One may have come back before any node that knew better.
+void Coordinator::EvictRetired() {
+  std::vector<const Member*> retired;
+  for (const auto& [rank, member] : trainer_.team().members()) {
+    if (succession_.Retired(member.token)) retired.push_back(&member);
+  }
+  for (const Member* member : retired) Evict(trainer_.team(), *member, kSupersededAway);
+}
+
+void Coordinator::Evict(const Team& team, const Member& member, const std::string& how) {
+  pb::Directive evict;
+  evict.set_member(member.id);
+  *evict.mutable_evict() = ToFailure(Superseded("rank ", member.rank, " of ", team.name(), " ", how, "."));
+  post_(member.link, evict);
+  Remove(member.id, how);
 }
 
 void Coordinator::Detach(LinkId link, Time now) {
@@ -99,10 +127,11 @@ bool Coordinator::MayBeStale(const pb::Event& event) const {
   const auto replica = replicas_.find({join.group(), join.replica()});
   const bool trainer = join.role() == pb::Join::TRAINER;
   if (join.resumed() || (!trainer && replica == replicas_.end())) return false;
-  const Team& team = trainer ? trainer_.team() : replica->second.team();
-  return std::ranges::any_of(team.Rivals(join.rank(), join.world_size()), [&](const Member* rival) {
-    return rival->token != join.token() && rival->admission > event.outlived();
-  });
+  if (trainer) return succession_.HasRivalAfter(join, event.outlived());
+  return std::ranges::any_of(replica->second.team().Rivals(join.rank(), join.world_size()),
+                             [&](const Member* rival) {
+                               return rival->token != join.token() && rival->admission > event.outlived();
+                             });
 }
 
 absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) {
@@ -121,18 +150,13 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   Team& team = TeamOf(seat);
   const std::vector<const Member*> rivals = team.Rivals(join.rank(), join.world_size());
   const auto is_other = [&](const Member* rival) { return rival->token != join.token(); };
-  if (join.resumed() && std::ranges::any_of(rivals, is_other)) {
-    return Superseded("rank ", join.rank(), " of ", team.name(),
-                      " was superseded while it was disconnected.");
-  }
+  const bool retired = seat.replica == nullptr && succession_.Retired(join.token());
+  if (retired || (join.resumed() && std::ranges::any_of(rivals, is_other)))
+    return Superseded("rank ", join.rank(), " of ", team.name(), " ", kSupersededAway, ".");
   for (const Member* rival : rivals) {
-    const std::string how = absl::StrCat("was superseded by a process on ", nodes_[link].address,
-                                         " that joined as rank ", join.rank(), " of ", join.world_size());
-    pb::Directive evict;
-    evict.set_member(rival->id);
-    *evict.mutable_evict() = ToFailure(Superseded("rank ", rival->rank, " of ", team.name(), " ", how, "."));
-    post_(rival->link, evict);
-    Remove(rival->id, how);
+    Evict(team, *rival,
+          absl::StrCat("was superseded by a process on ", nodes_[link].address, " that joined as rank ",
+                       join.rank(), " of ", join.world_size()));
   }
 
   team.Add({.id = id,
@@ -153,7 +177,10 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   attended_ = true;
   relays_.Invalidate();
   trainer_.NoteVersion(join.seen());
-  if (seat.replica == nullptr) trainer_.Recount();
+  if (seat.replica == nullptr) {
+    trainer_.Recount();
+    succession_.Admit(join, admissions_);
+  }
   return absl::OkStatus();
 }
 
@@ -248,7 +275,10 @@ void Coordinator::SendCommit() {
   pb::Directive directive;
   for (auto& [link, node] : nodes_) {
     if (std::exchange(node.commit_sent, board_.commit->version) == board_.commit->version) continue;
-    if (!directive.has_committed()) *directive.mutable_committed() = RecordOf(*board_.commit);
+    if (!directive.has_committed()) {
+      *directive.mutable_committed() = RecordOf(*board_.commit);
+      succession_.AddTo(*directive.mutable_committed());
+    }
     post_(link, directive);
   }
 }
@@ -274,8 +304,7 @@ void Coordinator::SendRetain() {
   if (std::exchange(retain_sent_, common) == common) return;
   relays_.Retain(retain);
   for (auto& [link, node] : nodes_) {
-    const std::vector<std::string> feeders = relays_.FeedersOf(link);
-    retain.mutable_feeders()->Assign(feeders.begin(), feeders.end());
+    relays_.SetFeeders(link, retain);
     const std::string state = directive.SerializeAsString();
     if (std::exchange(node.retain_sent, state) != state) post_(link, directive);
   }

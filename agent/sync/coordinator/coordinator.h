@@ -6,6 +6,7 @@
 
 #include "agent/sync/coordinator/inquiries.h"
 #include "agent/sync/coordinator/recovery.h"
+#include "agent/sync/coordinator/succession.h"
 #include "agent/sync/coordinator/trainer.h"
 
 namespace weightsync {
@@ -51,6 +52,8 @@ class Coordinator {
   // Whether it would supersede a rank that joined after its own client was last known to be there.
   bool MayBeStale(const pb::Event& event) const;
   absl::Status Admit(LinkId link, uint64_t id, const pb::Join& join);
+  void Evict(const Team& team, const Member& member, const std::string& how);
+  void EvictRetired();
   void Remove(uint64_t id, const std::string& how);
   void Abort(const Seat& seat, const absl::Status& cause);
   void OnCall(const Seat& seat, Member& member, const pb::Event& event, Time now);
@@ -64,6 +67,7 @@ class Coordinator {
   Replicas replicas_;
   Relays relays_{replicas_};
   Recovery recovery_;
+  Succession succession_;
   Trainer trainer_;
   Inquiries inquiries_;
   std::map<LinkId, Node> nodes_;

@@ -64,21 +64,26 @@ void Relays::ChainFeeds() {
     if (!feeders_.contains(link)) following_.push_back(link);
   }
   feeders_.clear();
-  for (auto node = following_.rbegin(); node != following_.rend(); ++node) {
-    std::vector<std::string>& feeders = feeders_[*node];
-    const Follower& fed = followers[*node];
-    for (auto earlier = node + 1; earlier != following_.rend() && feeders.size() < kRelaysOffered;
-         ++earlier) {
-      const Follower& feeder = followers[*earlier];
-      if (feeder.address != fed.address && std::ranges::includes(feeder.lanes, fed.lanes))
-        feeders.push_back(feeder.address);
+  std::map<uint64_t, std::vector<std::string>> chains;  // By lane.
+  for (LinkId link : following_) {
+    const Follower& fed = followers[link];
+    std::vector<pb::Retain::Feeders>& feeders = feeders_[link];
+    for (uint64_t lane : fed.lanes) {
+      std::vector<std::string>& chain = chains[lane];
+      pb::Retain::Feeders nearest;
+      nearest.set_lane(lane);
+      for (auto node = chain.rbegin(); node != chain.rend() && nearest.nodes_size() < kRelaysOffered; ++node)
+        nearest.add_nodes(*node);
+      if (!chain.empty()) feeders.push_back(std::move(nearest));
+      chain.push_back(fed.address);
     }
   }
 }
 
-std::vector<std::string> Relays::FeedersOf(LinkId link) const {
-  const auto found = feeders_.find(link);
-  return found == feeders_.end() ? std::vector<std::string>() : found->second;
+void Relays::SetFeeders(LinkId link, pb::Retain& retain) const {
+  retain.clear_feeders();
+  if (const auto found = feeders_.find(link); found != feeders_.end())
+    retain.mutable_feeders()->Assign(found->second.begin(), found->second.end());
 }
 
 void Relays::Route(const Replica& replica, const Member& member, uint64_t version, pb::Round& round) {

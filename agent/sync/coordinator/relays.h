@@ -34,8 +34,7 @@ class Relays {
   void Route(const Replica& replica, const Member& member, uint64_t version, pb::Round& round);
   // Forgets the rounds whose pieces the nodes are told to drop.
   void Retain(const pb::Retain& retain);
-  // See pb::Retain::feeders.
-  std::vector<std::string> FeedersOf(LinkId link) const;
+  void SetFeeders(LinkId link, pb::Retain& retain) const;
 
  private:
   struct Place {
@@ -58,7 +57,7 @@ class Relays {
   // The nodes that keep what they fetch, by version, lane and the version that their ranks started from.
   std::map<std::tuple<uint64_t, uint64_t, uint64_t>, std::vector<Stop>> chains_;
   std::vector<LinkId> following_;  // In the order in which they began.
-  std::map<LinkId, std::vector<std::string>> feeders_;
+  std::map<LinkId, std::vector<pb::Retain::Feeders>> feeders_;
 };
 
 }  // namespace weightsync

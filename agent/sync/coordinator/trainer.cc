@@ -268,10 +268,11 @@ void Trainer::Collect(Time now) {
   } else if (!unmarked.empty()) {
     attempt_.reason = unmarked;
   } else if (attempt_.delta && undiffed > 0) {
-    attempt_.reason = board_.commit
-                          ? absl::StrCat("the layout has changed, so there is no snapshot to compare ",
-                                         Counted(undiffed, "element"), " with.")
-                          : "the first version has no snapshot to compare with.";
+    attempt_.reason =
+        board_.commit
+            ? absl::StrCat("the layout has changed or a store was lost, so there is no snapshot to compare ",
+                           Counted(undiffed, "element"), " with.")
+            : "the first version has no snapshot to compare with.";
   }
   if (!base_unkept.empty()) {
     absl::StrAppend(&attempt_.reason, attempt_.reason.empty() ? "" : " ",

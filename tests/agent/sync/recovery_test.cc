@@ -44,6 +44,38 @@ class RecoveryTest : public CoordinatorFixture {
   pb::CommitRecord record_;
 };
 
+TEST_F(RecoveryTest, ATrainerThatWasReplacedWhileAwayIsEvictedOnceANodeKnowsBetter) {
+  pb::Join resumed;
+  resumed.set_resumed(true);
+  AttachWitness(3, record_);
+  JoinReplica();
+  Join(7, {3, "", 0, 1});
+  Call({7}, pb::Call::PUBLISH);
+  Done({7});
+  const pb::CommitRecord newer = records_[3];
+  ASSERT_THAT(newer.retired(), testing::UnorderedElementsAre(1, 2));
+
+  Restart();
+  AttachWitness(1, record_);
+  Join(1, {1, "", 0, 2}, resumed);
+  ASSERT_TRUE(last_[1].has_outcome());
+  AttachWitness(3, newer);
+  EXPECT_EQ(last_[1].evict().kind(), pb::Failure::SUPERSEDED);
+  Join(2, {1, "", 1, 2}, resumed);
+  EXPECT_EQ(last_[2].evict().kind(), pb::Failure::SUPERSEDED);
+  Join(7, {3, "", 0, 1}, resumed);
+  EXPECT_TRUE(last_[7].has_outcome());
+}
+
+TEST_F(RecoveryTest, ARankThatWasOnlyAwayComesBackBesideANewOne) {
+  pb::Join resumed;
+  resumed.set_resumed(true);
+  AttachWitness(3, record_);
+  Join(7, {3, "", 0, 2});
+  Join(2, {3, "", 1, 2}, resumed);
+  EXPECT_TRUE(last_[2].has_outcome());
+}
+
 TEST_F(RecoveryTest, TakesUpACommitThatOnlyOneNodeHasSeen) {
   AttachTrainer();
   EXPECT_EQ(coordinator_->committed(), 0);
@@ -69,6 +101,7 @@ TEST_F(RecoveryTest, EveryFieldOfTheRecordIsHandedOn) {
   record_.set_frozen(true);
   record_.set_marked(true);
   record_.set_adapter("an adapter");
+  record_.add_retired(99);
   std::vector<const google::protobuf::FieldDescriptor*> set;
   pb::CommitRecord::GetReflection()->ListFields(record_, &set);
   ASSERT_EQ(set.size(), pb::CommitRecord::descriptor()->field_count());

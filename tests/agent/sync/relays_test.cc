@@ -26,6 +26,13 @@ class RelaysTest : public CoordinatorFixture {
     Call({member}, pb::Call::UPDATE);
     return last_[member].round();
   }
+  // Those of each of its lanes, in turn.
+  std::vector<std::string> FeedersOf(LinkId link) {
+    std::vector<std::string> nodes;
+    for (const auto& lane : retains_[link].feeders())
+      nodes.insert(nodes.end(), lane.nodes().begin(), lane.nodes().end());
+    return nodes;
+  }
   void Update(std::initializer_list<uint64_t> members) {
     for (uint64_t member : members) {
       Begin(member);
@@ -73,7 +80,7 @@ TEST_F(RelaysTest, OnlyRanksOfOneLayoutRelayOrFeedOneAnother) {
   EXPECT_THAT(last_[4].round().relays(), IsEmpty());
   Done({3, 3, 4, 5, 4, 5});
   ASSERT_EQ(last_[4].outcome().version(), 1);
-  EXPECT_THAT(retains_[4].feeders(), IsEmpty());
+  EXPECT_THAT(FeedersOf(4), IsEmpty());
 }
 
 TEST_F(RelaysTest, AJoinerIsNotChainedToNodesThatFetchOnlyDeltasButMayUseTheirStores) {
@@ -110,9 +117,9 @@ TEST_F(RelaysTest, ALostNodeLeavesItsChains) {
   Add({3, 4, 5, 6});
   Publish();
   Update({3, 4, 5});
-  EXPECT_THAT(retains_[5].feeders(), ElementsAre("node4", "node3"));
+  EXPECT_THAT(FeedersOf(5), ElementsAre("node4", "node3"));
   coordinator_->Detach(4, now_);
-  EXPECT_THAT(retains_[5].feeders(), ElementsAre("node3"));
+  EXPECT_THAT(FeedersOf(5), ElementsAre("node3"));
   EXPECT_THAT(Begin(6).relays(), ElementsAre("node5", "node3"));
 }
 
@@ -121,10 +128,10 @@ TEST_F(RelaysTest, AnOffloadedNodeFeedsOthersOnlyIfItKeepsABase) {
   Publish();
   Update({3, 4});
   Call({3}, pb::Call::OFFLOAD);
-  EXPECT_THAT(retains_[4].feeders(), ElementsAre("node3"));
+  EXPECT_THAT(FeedersOf(4), ElementsAre("node3"));
   coordinator_->SetSpec({.groups = {{.keep_base = Spec::KeepBase::kNever}}});
   coordinator_->Advance(now_);
-  EXPECT_THAT(retains_[4].feeders(), IsEmpty());
+  EXPECT_THAT(FeedersOf(4), IsEmpty());
 }
 
 TEST_F(RelaysTest, AVersionThatWillBeRelayedIsFingerprintedBeforeItStreams) {
@@ -166,7 +173,7 @@ TEST_F(RelaysTest, FeedsFormOneChainWhateverComesAndGoes) {
     }
     std::vector<std::string> nearest;
     for (const auto& [address, its_link] : order) {
-      ASSERT_THAT(retains_[its_link].feeders(), testing::ElementsAreArray(nearest)) << "at link " << link;
+      ASSERT_THAT(FeedersOf(its_link), testing::ElementsAreArray(nearest)) << "at link " << link;
       nearest.insert(nearest.begin(), address);
       nearest.resize(std::min<size_t>(nearest.size(), 2));
     }
