@@ -56,7 +56,7 @@ def _soak(arguments: argparse.Namespace, logs: Logs) -> None:
             time.sleep(_REST_SECONDS)
             for name, pid in churn.lasting().items():
                 samples[name].append(usage.measure(pid))
-                logs.note(f"USAGE {name}: {samples[name][-1]}")
+                logs.note(f"USAGE {name}: {samples[name][-1]} {usage.thread_names(pid)}")
             print(f"{len(churn.judge.steps):>7,} versions after {logs.seconds:.0f} s", flush=True)
     events = ", ".join(f"{name} {count:,}" for name, count in sorted(churn.events.items()))
     print(f"\n{_table(samples)}\n\n{len(churn.judge.steps):,} versions. Replicas: {events}.")

@@ -1,7 +1,9 @@
 """What a process holds, and whether that stays flat."""
 
+import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +30,14 @@ def measure(pid: int) -> Usage:
     return Usage(
         fields["RssAnon"] + fields["RssShmem"], len(os.listdir(f"/proc/{pid}/fd")), fields["Threads"]
     )
+
+
+def thread_names(pid: int) -> dict[str, int]:
+    names: Counter[str] = Counter()
+    for path in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names[path.read_text().strip()] += 1
+    return dict(sorted(names.items()))
 
 
 def floors(samples: Sequence[Usage]) -> tuple[Usage, Usage]:
