@@ -44,8 +44,11 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
     Subject& subject = entry->second;
     const bool excluded =
         MatchesAny(spec.exclude, shard.name) || std::ranges::binary_search(coverage.unwritten, shard.view);
+    // Which tensors a loader leaves alone is not known. Those are most often buffers and scales.
+    const bool doubtful = offload && shard.Is(pb::Shard::LOADED) && spec.lora != Spec::Lora::kAdapter &&
+                          (shard.Is(pb::Shard::BUFFER) || shard.shape.size() < 2);
     subject.names.push_back(shard);
-    subject.synced |= own && !excluded;
+    subject.synced |= own && !excluded && !doubtful;
     subject.trained |=
         spec.lora == Spec::Lora::kAdapter && (shard.Is(pb::Shard::ADAPTER) || coverage.trained.contains(i));
     // Nothing would bring an excluded tensor back.

@@ -57,6 +57,14 @@ absl::Status CheckShard(const Shard& shard) {
 
 }  // namespace
 
+std::optional<Dtype> PlainFloat(const std::string& name) {
+  static const Dtype kFloats[] = {{"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}};
+  const Dtype* found = std::ranges::find(kFloats, name, &Dtype::name);
+  return found == std::end(kFloats) ? std::nullopt : std::optional(*found);
+}
+
+bool IsPlainFloat(const Dtype& dtype) { return PlainFloat(dtype.name) == dtype; }
+
 absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
   if (message.shards_size() > kMaxShards) {
     return LayoutError("a rank has ", message.shards_size(), " shards; the limit is ", kMaxShards, ".");
@@ -82,6 +90,9 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
   }
   layout.hash = HashText(message.SerializeAsString());
   layout.loader = message.loader();
+  layout.loader_dtype = PlainFloat(message.loader_dtype());
+  if (!layout.loader_dtype && !message.loader_dtype().empty())
+    return LayoutError("a loader's dtype must be a 16-, 32- or 64-bit float.");
   return layout;
 }
 

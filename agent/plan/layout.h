@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,10 @@ struct Dtype {
 
   bool operator==(const Dtype&) const = default;
 };
+
+// The dtype of that name, if it is one of the floats that are cast to one another.
+std::optional<Dtype> PlainFloat(const std::string& name);
+bool IsPlainFloat(const Dtype& dtype);
 
 struct Shard {
   std::string name;
@@ -34,6 +39,7 @@ struct Layout {
   std::vector<Shard> shards;
   uint64_t hash = 0;
   bool loader = false;  // See pb::Layout.
+  std::optional<Dtype> loader_dtype;
 };
 
 // Checks everything that a client could have got wrong. Fails with a LayoutError.

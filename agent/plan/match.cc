@@ -4,18 +4,23 @@
 
 #include "absl/strings/match.h"
 #include "agent/plan/cover.h"
+#include "agent/plan/loader_plan.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace weightsync {
 namespace {
 
-bool IsPlainFloat(const Dtype& dtype) {
-  static const Dtype kFloats[] = {{"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}};
-  return std::ranges::find(kFloats, dtype) != std::end(kFloats);
-}
-
 absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
+  // Before the shape, which quantising often changes too.
+  if (shard.dtype != tensor.dtype && !(IsPlainFloat(shard.dtype) && IsPlainFloat(tensor.dtype))) {
+    return LayoutError(
+        "holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ", tensor.dtype.name,
+        ". Only 16-, 32- and 64-bit floats are cast",
+        absl::StartsWith(shard.dtype.name, "float8") ? "; a cast to an 8-bit float would lose its scales"
+                                                     : "",
+        IsPlainFloat(tensor.dtype) ? ". For an engine that quantises, pass its own loader as load=." : ".");
+  }
   if (shard.shape != tensor.shape) {
     return LayoutError(
         "gives ", shard.name, " the shape ", ToString(shard.shape), ", and the trainer gives it ",
@@ -23,15 +28,7 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
         ". A rank that holds part of a tensor must register it as a Shard, with its offset and the "
         "whole tensor's shape.");
   }
-  if (shard.dtype == tensor.dtype || (IsPlainFloat(shard.dtype) && IsPlainFloat(tensor.dtype))) {
-    return absl::OkStatus();
-  }
-  return LayoutError(
-      "holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ", tensor.dtype.name,
-      ". Only 16-, 32- and 64-bit floats are cast",
-      absl::StartsWith(shard.dtype.name, "float8")
-          ? "; a cast to an 8-bit float would lose its scales, so that takes the engine's own loader."
-          : ".");
+  return absl::OkStatus();
 }
 
 // What a replica's shards are, against the trainer's tensors.
@@ -51,6 +48,10 @@ class Census {
     absl::Status aliasing;
     for (const Shard& shard : layout.shards) {
       const auto found = trainer_.index.find(shard.name);
+      if (IsLoaders(trainer_, shard)) {
+        if (shard.Is(pb::Shard::WANTED) && found == trainer_.index.end()) others_[shard.name].untied = true;
+        continue;
+      }
       if (found == trainer_.index.end()) {
         others.push_back(&shard);
         continue;

@@ -170,7 +170,9 @@ std::string PlanSink(const ReplicaPlan& replica, size_t rank, const std::vector<
     AppendField(route.target.twin ? pb::SinkPlan::kTwinsFieldNumber : pb::SinkPlan::kPiecesFieldNumber, out,
                 bytes);
   });
-  for (const Shard& shard : replica.loaded.shards) *rest.mutable_loaded()->add_shards() = shard.ToMessage();
+  for (const Shard& shard : replica.loader.tensors.shards)
+    *rest.mutable_loaded()->add_shards() = shard.ToMessage();
+  rest.set_loading(replica.loader.loading);
   rest.AppendToString(&bytes);
   bytes.shrink_to_fit();
   return bytes;

@@ -1,7 +1,6 @@
 #include "agent/plan/replica_plan.h"
 
 #include <algorithm>
-#include <map>
 #include <tuple>
 
 #include "agent/plan/match.h"
@@ -29,7 +28,7 @@ class Router {
     for (uint32_t i = 0; i < layout.shards.size(); ++i) {
       const Shard& shard = layout.shards[i];
       const auto found = trainer_.index.find(shard.name);
-      if (found == trainer_.index.end() || shard.box.elements() == 0) continue;
+      if (found == trainer_.index.end() || shard.box.elements() == 0 || IsLoaders(trainer_, shard)) continue;
       const auto tensor = static_cast<uint32_t>(found->second);
       uint32_t& first = written[shard.view];
       if (first == tensor) continue;
@@ -66,39 +65,6 @@ class Router {
   absl::flat_hash_map<Want, int64_t> counts_;
 };
 
-// The trained tensors that no rank has a place for, whole, and under each of their names.
-absl::StatusOr<Layout> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
-  if (trainer.lora != Spec::Lora::kAdapter)
-    return LayoutError("passes load=, which needs lora.mode: Adapter.");
-  std::vector<bool> placed(trainer.tensors.size());
-  for (const auto& layout : layouts) {
-    if (!layout->loader) return LayoutError("passes load= on some of its ranks and not on others.");
-    for (const Shard& shard : layout->shards) {
-      if (const auto found = trainer.index.find(shard.name); found != trainer.index.end())
-        placed[found->second] = true;
-    }
-  }
-  Layout loaded;
-  for (const auto& [name, place] : std::map(trainer.index.begin(), trainer.index.end())) {
-    const CanonicalTensor& tensor = trainer.tensors[place];
-    if (placed[place] || tensor.frozen || (tensor.traits & pb::Shard::BUFFER) != 0) continue;
-    loaded.shards.push_back({name, tensor.dtype, tensor.shape, Box::Whole(tensor.shape),
-                             static_cast<uint32_t>(loaded.shards.size()), tensor.traits});
-  }
-  if (loaded.shards.empty()) {
-    return LayoutError("passes load=, which would never be called: its target has a place for all of the ",
-                       "adapter. Leave load= out, or pass a target without the adapter.");
-  }
-  int64_t bytes = 0;
-  for (const Shard& shard : loaded.shards) bytes += static_cast<int64_t>(shard.ToMessage().ByteSizeLong());
-  if (bytes > kMaxMessageBytes / 2 || std::ssize(loaded.shards) * std::ssize(layouts) > kMaxReplicaPieces) {
-    return LayoutError(
-        "passes load= for ", loaded.shards.size(), " tensors on each of ", layouts.size(),
-        " ranks, which is more than a plan can list. Give its target a place for the adapter.");
-  }
-  return loaded;
-}
-
 }  // namespace
 
 void ReplicaPlan::ForEachRoute(size_t rank, absl::FunctionRef<void(const Route&)> visit) const {
@@ -132,10 +98,10 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layo
   const bool empty = std::ranges::all_of(layouts, [](const auto& layout) { return layout->shards.empty(); });
   const bool loader = std::ranges::any_of(layouts, &Layout::loader);
   if (loader) {
-    absl::StatusOr<Layout> loaded = PlanLoader(trainer, layouts);
+    absl::StatusOr<LoaderPlan> loaded = PlanLoader(trainer, layouts);
     if (!loaded.ok()) return loaded.status();
-    plan.loaded = *std::move(loaded);
-    for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loaded));
+    plan.loader = *std::move(loaded);
+    for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loader.tensors));
   }
   RETURN_IF_ERROR(CheckMatch(trainer, layouts, /*only_adapter=*/loader && empty));
   plan.layouts = std::move(layouts);

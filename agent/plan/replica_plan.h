@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "agent/plan/load.h"
+#include "agent/plan/loader_plan.h"
 #include "agent/plan/piece.h"
 #include "agent/plan/trainer_plan.h"
 
@@ -56,8 +57,7 @@ struct ReplicaPlan {
   std::vector<Want> wants;                 // Distinct, by cast.
   int64_t pieces = 0;                      // Over all ranks.
   Load load;
-  // What every rank's loader is given.
-  Layout loaded;
+  LoaderPlan loader;
 };
 
 // Fails with a LayoutError unless the replica and the trainer hold the same tensors, wholly, in a number of

@@ -1,12 +1,13 @@
 add_library(agent_coordinator
   coordinator/admission.cc coordinator/board.cc coordinator/checks.cc coordinator/coordinator.cc
   coordinator/inquiries.cc coordinator/recovery.cc coordinator/relays.cc coordinator/replica.cc coordinator/roster.cc
-  coordinator/source_plans.cc coordinator/succession.cc coordinator/team.cc coordinator/trainer.cc)
+  coordinator/source_plans.cc coordinator/staging.cc coordinator/succession.cc coordinator/team.cc
+  coordinator/trainer.cc)
 target_link_libraries(agent_coordinator PUBLIC agent_plan)
 target_compile_options(agent_coordinator PRIVATE ${cold_code})
 
 add_library(agent_sync
   apply.cc attachment.cc auditor.cc base.cc borrowing.cc depot.cc feed.cc fetch.cc history.cc inbox.cc link.cc node.cc
   offloader.cc origin.cc parcels.cc rank.cc rank_engine.cc rank_trainer.cc receipt.cc relay.cc report.cc sink.cc
-  sink_writing.cc source.cc source_keeping.cc stats.cc vigil.cc visit.cc ways.cc)
+  sink_loading.cc sink_writing.cc source.cc source_keeping.cc stats.cc vigil.cc visit.cc ways.cc)
 target_link_libraries(agent_sync PUBLIC agent_checker agent_coordinator agent_store agent_transport)

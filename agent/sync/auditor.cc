@@ -260,9 +260,11 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
   if (!inventory.ok()) return inventory.status();
   auto differences = Differences(*snapshot, *inventory, visit);
   if (!differences.ok()) return differences.status();
-  // What is synced has just been verified. A counter that has gone from 0 to 1 only looks scrambled.
+  // What is written in place has just been verified. A counter that has gone from 0 to 1 only looks
+  // scrambled.
   for (auto& [subject, mismatch] : *differences) {
-    if (subject->synced && mismatch.cause() == pb::Mismatch::SCRAMBLED) mismatch.clear_cause();
+    if (subject->synced && !port_.IsLoaders(subject->shard()) && mismatch.cause() == pb::Mismatch::SCRAMBLED)
+      mismatch.clear_cause();
   }
   // What a first audit of this update found stays in the report.
   pb::CheckReport earlier = report_.value_or(pb::CheckReport());

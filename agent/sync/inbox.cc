@@ -145,6 +145,15 @@ std::optional<std::vector<Frame>> Inbox::Take(const std::string& source, uint64_
   }
 }
 
+uint64_t Inbox::Staged(uint64_t version) const {
+  absl::ReaderMutexLock lock(&mutex_);
+  for (const auto& [source, subscription] : feeds_) {
+    const Feed::Progress progress = subscription.feed->progress();
+    if (progress.live) version = std::min(version, progress.passed);
+  }
+  return version;
+}
+
 absl::Status Inbox::Relay(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) {
   // The coordinator names a feeder as it answers that node's ranks, which subscribe a moment later.
   constexpr std::chrono::milliseconds kLookAgain(10);

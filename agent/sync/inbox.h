@@ -43,6 +43,8 @@ class Inbox {
   std::optional<std::vector<Frame>> Take(const std::string& source, uint64_t version, uint64_t piece,
                                          std::optional<uint64_t> held, uint64_t target, const Wait& wait,
                                          const std::function<void()>& before_waiting);
+  // The newest version, up to `version`, for which no more frames are on their way.
+  uint64_t Staged(uint64_t version) const;
   const FrameLog& frames() const { return frames_; }
 
   // Feeds another node with what comes from the request's source. See Supplier::Feed.

@@ -210,6 +210,13 @@ void Link::SendSecured(uint64_t member, uint64_t version, bool reached) {
   events_->Push(std::move(event));
 }
 
+void Link::SendStaged(uint64_t version) {
+  pb::Event event;
+  event.set_staged(version);
+  absl::MutexLock lock(&mutex_);
+  events_->Push(std::move(event));
+}
+
 void Link::FailChecks(const absl::Status& cause) {
   for (const auto& [sequence, check] : checks_) {
     if (const auto exchange = check.lock()) exchange->Fail(cause);

@@ -65,6 +65,7 @@ class Link {
   void Send(uint64_t member, const Exchange& exchange, pb::Event event);
 
   void SendSecured(uint64_t member, uint64_t version, bool reached);
+  void SendStaged(uint64_t version);
 
   // Its one directive is the answer. It is forgotten when the caller drops it.
   std::shared_ptr<Exchange> Check(const pb::CheckRequest& request);

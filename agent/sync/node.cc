@@ -33,6 +33,8 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
       sink_context_{sync,
                     address,
                     services.kernels,
+                    account_,
+                    holdings_.deltas,
                     inbox_,
                     depot_,
                     base_,
@@ -112,6 +114,8 @@ void Node::OnDirective(const pb::Directive& directive) {
     depot_.Retain(directive.retain());
     inbox_.SetFeeders(directive.retain());
     base_.Commit(directive.retain().committed());
+  } else if (directive.has_ask_staged()) {
+    link_.SendStaged(inbox_.Staged(directive.ask_staged()));
   } else if (directive.has_release()) {
     base_.Drop(std::nullopt);
     source_.Release();

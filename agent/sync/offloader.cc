@@ -56,7 +56,8 @@ Offloader::~Offloader() { node_.base().Leave(member_, Clock::now() + node_.spec(
 bool Offloader::Keeps(const Spec& spec) const {
   const Spec::KeepBase keep = spec.KeepBaseOf(group_);
   return keep == Spec::KeepBase::kAlways ||
-         (keep == Spec::KeepBase::kAuto && (has_slept_ || claimed_ || node_.base().claimed()));
+         (keep == Spec::KeepBase::kAuto &&
+          (has_slept_ || claimed_ || port_.streams() || node_.base().claimed()));
 }
 
 absl::Status Offloader::ClaimPieces(uint64_t version) {
@@ -72,8 +73,11 @@ absl::Status Offloader::ClaimPieces(uint64_t version) {
 void Offloader::Claim(const Spec& spec, uint64_t version, Tally& tally) {
   if (Keeps(spec) || (tally.waking && claimed_)) {
     tally.base_refusal = std::string(ClaimPieces(version).message());
+    // What goes to a loader cannot be read from the engine.
+    if (port_.streams()) node_.base().SetAway(member_, true, false);
   } else {
     Unclaim();
+    if (port_.streams()) tally.base_refusal = "keepBase is Never, so the loader's tensors come whole.";
   }
 }
 
@@ -102,7 +106,11 @@ absl::StatusOr<int64_t> Offloader::Fill(uint64_t version, bool stale_too, const 
     const std::optional<uint64_t> has = stored != nullptr ? stored->fingerprint() : std::nullopt;
     if (has == entry.target || (has && !stale_too)) continue;
     if (entry.local && source.Holds(entry.piece, entry.target, version)) continue;
-    if (!read.insert(entry.piece.id).second) continue;
+    if (entry.streamed && stale_too) {
+      return BudgetError("the node of ", port_.name, " has no copy of ", sink_.NameOf(entry),
+                         ", which its loader was given.");
+    }
+    if (entry.streamed || !read.insert(entry.piece.id).second) continue;
     bytes += entry.region.bytes();
     const auto adopt = [&, stored](const Contents& contents) {
       if (contents.fingerprint != entry.target) {

@@ -6,6 +6,7 @@
 #include "agent/plan/layout.h"
 #include "agent/window/pump.h"
 #include "common/status.h"
+#include "peer.pb.h"
 
 namespace weightsync {
 
@@ -23,10 +24,18 @@ struct Port {
     return region;
   }
 
+  // Whether the engine's loader fills it, under the present plan.
+  bool IsLoaders(const Shard& shard) const {
+    return shard.Is(pb::Shard::LOADED) && loading != pb::SinkPlan::ADAPTER;
+  }
+  bool streams() const { return loading == pb::SinkPlan::STREAMED; }
+  size_t own_shards() const { return layout->shards.size() - loaded; }
+
   std::string name;
   std::shared_ptr<const Layout> layout;
   std::shared_ptr<Pump> pump;
   size_t loaded = 0;  // How many of the last shards are for the engine's loader.
+  pb::SinkPlan::Loading loading = pb::SinkPlan::ADAPTER;
 };
 
 }  // namespace weightsync

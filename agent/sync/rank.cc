@@ -136,6 +136,7 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
     if (!layout.ok()) return layout.status();
     port_.layout = std::make_shared<Layout>(*std::move(layout));
     port_.loaded = 0;
+    port_.loading = pb::SinkPlan::ADAPTER;
     port_.pump->ForgetRegions();
     sink_.DropPlan();
   }

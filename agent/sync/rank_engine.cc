@@ -107,10 +107,12 @@ absl::Status Rank::Replan(const pb::Round& round, const Wait& wait) {
     if (!loaded.ok()) return loaded.status();
     sink_.DropPlan();
     Layout own = *port_.layout;
-    own.shards.resize(own.shards.size() - port_.loaded);
+    own.shards.resize(port_.own_shards());
     port_.layout = std::make_shared<Layout>(Concatenate(own, *loaded));
     port_.loaded = loaded->shards.size();
+    port_.loading = round.plan().loading();
     pb::Hook hook;
+    hook.set_streamed(port_.streams());
     *hook.mutable_layout() = round.plan().loaded();
     RETURN_IF_ERROR(RunHook(pb::Hook::ALLOCATE, wait, std::move(hook)));
   }

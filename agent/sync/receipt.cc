@@ -13,7 +13,7 @@ pb::Receipt BlankReceipt(const Port& port, const std::vector<Salted>& written) {
   for (const Salted& part : written) salts[part.shard] = part.salt;
   pb::Receipt receipt;
   receipt.set_loaded(port.loaded > 0);
-  for (uint32_t i = 0; i < shards.size() - port.loaded; ++i) {
+  for (uint32_t i = 0; i < port.own_shards(); ++i) {
     if (!salts[i]) {
       receipt.add_unwritten(i);
     } else if (const uint64_t salt = salts[i].value_or(0); salt != SaltOf(shards[i].name)) {
@@ -32,7 +32,7 @@ absl::StatusOr<bool> Honours(const Port& port, const pb::Receipt& receipt, const
     return absl::OkStatus();
   };
   Pass pass(port.pump, wait);
-  for (uint32_t i = 0; i < shards.size() - port.loaded; ++i) {
+  for (uint32_t i = 0; i < port.own_shards(); ++i) {
     const Shard& shard = shards[i];
     if (unwritten.contains(i) || shard.box.elements() == 0) continue;
     const auto tied = receipt.salts().find(i);

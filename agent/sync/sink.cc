@@ -24,7 +24,8 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
       if (message.source() >= peers_.size())
         return Unavailable("the plan for ", port_.name, " lacks a source.");
       entries->push_back({std::move(piece), *std::move(region), message.source(), message.frozen(),
-                          peers_[message.source()].local});
+                          peers_[message.source()].local,
+                          port_.streams() && message.shard() >= port_.own_shards()});
     }
   }
   verifier_.Reset(entries_.size());
@@ -55,7 +56,7 @@ void Sink::Reached(uint64_t version, Tally& tally) {
 }
 
 pb::Receipt Sink::Receipt(const pb::Outcome& outcome) const {
-  const size_t own = port_.layout->shards.size() - port_.loaded;
+  const size_t own = port_.own_shards();
   uint64_t sum = 0;
   for (const Entry& entry : entries_) sum += entry.region.shard < own ? entry.target : 0;
   pb::Receipt receipt = blank_receipt_;
@@ -86,7 +87,8 @@ std::vector<uint32_t> Sink::UnwrittenViews() const {
   for (const Entry& entry : entries_) written[shards[entry.region.shard].view] = true;
   std::vector<uint32_t> views;
   for (uint32_t i = 0; i < shards.size(); ++i) {
-    if (shards[i].view == i && !written[i] && shards[i].box.elements() > 0) views.push_back(i);
+    if (shards[i].view == i && !written[i] && shards[i].box.elements() > 0 && !port_.IsLoaders(shards[i]))
+      views.push_back(i);
   }
   return views;
 }
@@ -128,40 +130,52 @@ absl::StatusOr<pb::Done> Sink::Run(const pb::Round& round, const Snapshot* rescu
   RETURN_IF_ERROR(Survey(job, /*all=*/!round.write() && round.verify()));
   tally.stopwatch.Lap("survey");
 
-  if (round.write()) {
-    const bool whole = round.whole() && !tally.resent;
-    std::vector<size_t> resent;
-    std::vector<size_t> pieces;
-    for (size_t i = 0; i < entries_.size(); ++i) {
-      if (whole && !entries_[i].frozen) {
-        resent.push_back(i);
-      } else if (entries_[i].deferred || verifier_.held(i) != entries_[i].target ||
-                 (round.verify() && !verifier_.proven(i))) {
-        pieces.push_back(i);
-      }
-    }
-    if (!resent.empty()) RETURN_IF_ERROR(Apply(job, resent, Sending::kWhole));
-    RETURN_IF_ERROR(Apply(job, pieces, Sending::kAsHeld));
-    tally.resent |= whole;
-    tally.stopwatch.Lap("apply");
-    if (!job.done.missing().empty()) return job.done;
-    described_ = round.version();
+  std::vector<size_t> checked;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (!round.write() || !entries_[i].streamed) checked.push_back(i);
+  }
+  if (!round.write()) {
+    const absl::StatusOr<std::vector<size_t>> damaged = FindDamage(job, checked);
+    if (!damaged.ok()) return damaged.status();
+    job.done.set_dirty(!damaged->empty());
+    return job.done;
   }
 
-  absl::StatusOr<std::vector<size_t>> damaged = FindDamage(job);
-  if (!damaged.ok()) return damaged.status();
-  job.done.set_dirty(!damaged->empty() && !round.write());
-  if (damaged->empty() || !round.write()) return job.done;
-
-  RETURN_IF_ERROR(Apply(job, *damaged, Sending::kRepair));
-  tally.stopwatch.Lap("repair");
+  const bool whole = round.whole() && !tally.resent;
+  std::vector<size_t> resent;
+  std::vector<size_t> pieces;
+  for (size_t i : checked) {
+    if (whole && !entries_[i].frozen) {
+      resent.push_back(i);
+    } else if (entries_[i].deferred || verifier_.held(i) != entries_[i].target ||
+               (round.verify() && !verifier_.proven(i))) {
+      pieces.push_back(i);
+    }
+  }
+  if (!resent.empty()) RETURN_IF_ERROR(Apply(job, resent, Sending::kWhole));
+  RETURN_IF_ERROR(Apply(job, pieces, Sending::kAsHeld));
+  tally.resent |= whole;
+  tally.stopwatch.Lap("apply");
   if (!job.done.missing().empty()) return job.done;
+  described_ = round.version();
+  RETURN_IF_ERROR(Mend(job, checked));
+  if (port_.streams() && job.done.missing().empty()) RETURN_IF_ERROR(Load(job));
+  return job.done;
+}
+
+absl::Status Sink::Mend(Job& job, const std::vector<size_t>& pieces) {
+  const absl::StatusOr<std::vector<size_t>> damaged = FindDamage(job, pieces);
+  if (!damaged.ok() || damaged->empty()) return damaged.status();
+  RETURN_IF_ERROR(Apply(job, *damaged, Sending::kRepair));
+  job.tally.stopwatch.Lap("repair");
+  if (!job.done.missing().empty()) return absl::OkStatus();
   for (size_t index : *damaged) {
     if (verifier_.held(index) == entries_[index].target) continue;
-    return CheckError(port_.name, " does not hold version ", round.version(), " in ", NameOf(entries_[index]),
+    return CheckError(port_.name, " does not hold version ", job.round.version(), " in ",
+                      NameOf(entries_[index]),
                       ", even after it was sent again. Something else is writing to that memory.");
   }
-  return job.done;
+  return absl::OkStatus();
 }
 
 absl::Status Sink::Describe(Job& job) {
@@ -169,7 +183,7 @@ absl::Status Sink::Describe(Job& job) {
   described_ = 0;
   // All but a plain write compare something with the targets first.
   const bool may_defer = job.round.write() && !job.round.has_audit() && twins_.empty() && base_ == nullptr &&
-                         job.rescue == nullptr;
+                         job.rescue == nullptr && !port_.streams();
   bool deferred = false;
   std::vector<std::vector<Entry*>> by_source(peers_.size());
   for (std::vector<Entry>* entries : {&entries_, &twins_}) {
@@ -224,19 +238,23 @@ absl::Status Sink::CheckTwins() const {
 absl::Status Sink::Survey(Job& job, bool all) {
   Pass pass(port_.pump, job.wait);
   for (size_t i = 0; i < entries_.size(); ++i) {
-    if (all || !verifier_.held(i))
+    if (!entries_[i].streamed && (all || !verifier_.held(i)))
       RETURN_IF_ERROR(pass.Add(verifier_.Read(i, entries_[i].piece, entries_[i].region)));
   }
   return pass.Finish();
 }
 
-absl::StatusOr<std::vector<size_t>> Sink::FindDamage(const Job& job) {
+absl::StatusOr<std::vector<size_t>> Sink::FindDamage(const Job& job, const std::vector<size_t>& pieces) {
   std::vector<size_t> damaged;
-  for (size_t i = 0; i < entries_.size(); ++i) {
-    entries_[i].damaged = verifier_.held(i) != entries_[i].target;
-    if (entries_[i].damaged) damaged.push_back(i);
+  size_t unknown =
+      0;  // What a loader was given cannot be read again, and to have forgotten it is no failure.
+  for (size_t i : pieces) {
+    const std::optional<uint64_t> held = verifier_.held(i);
+    entries_[i].damaged = held != entries_[i].target && (held || !entries_[i].streamed);
+    if (held != entries_[i].target) damaged.push_back(i);
+    if (!held && entries_[i].streamed) ++unknown;
   }
-  if (damaged.empty() || !job.round.halt()) return damaged;
+  if (damaged.size() == unknown || !job.round.halt()) return damaged;
   return CheckError(port_.name, " does not hold version ", job.round.version(), " in ",
                     Counted(std::ssize(damaged), "piece"), ", the first being ",
                     NameOf(entries_[damaged.front()]), ", and spec.checker.onFailure is Halt.");

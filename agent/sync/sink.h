@@ -37,10 +37,18 @@ struct Tally {
   Stopwatch stopwatch;
 };
 
+inline int64_t SizeOf(const std::vector<Frame>& frames) {
+  int64_t bytes = 0;
+  for (const Frame& frame : frames) bytes += frame.size();
+  return bytes;
+}
+
 struct SinkContext {
   std::string sync;
   std::string node;
   const Kernels& kernels;
+  const Account& account;
+  const FrameLog& own_deltas;  // Of this node's trainer ranks.
   Inbox& inbox;
   Depot& depot;
   Base& base;
@@ -58,10 +66,13 @@ class Sink {
     Region region;
     uint32_t source;
     bool frozen;
-    bool local;  // Its source is this node.
+    bool local;     // Its source is this node.
+    bool streamed;  // It has memory in the rank only on its way to the loader.
     uint64_t target = 0;
     bool deferred = false;  // Its target will come with it.
     bool damaged = false;   // It failed verification, and has not been written since.
+    // A streamed piece is always written whole. It counts as the deltas that brought the node's copy on.
+    std::optional<int64_t> delta_size;
   };
 
   Sink(const SinkContext& context, uint64_t member, const Port& port)
@@ -129,8 +140,17 @@ class Sink {
   absl::Status Describe(Job& job);
   absl::Status CheckTwins() const;
   absl::Status Survey(Job& job, bool all);
-  // Marks the pieces that were read back and are not their targets.
-  absl::StatusOr<std::vector<size_t>> FindDamage(const Job& job);
+  // Marks those of the pieces that are not their targets.
+  absl::StatusOr<std::vector<size_t>> FindDamage(const Job& job, const std::vector<size_t>& pieces);
+  // Sends those again.
+  absl::Status Mend(Job& job, const std::vector<size_t>& pieces);
+
+  // sink_loading.cc
+  // Passes every streamed tensor to the engine's loader, each verified first.
+  absl::Status Load(Job& job);
+  // `hook` names some of the loader's tensors, and these are their pieces.
+  absl::Status Stage(Job& job, pb::Hook hook, const std::vector<size_t>& pieces);
+  std::optional<int64_t> DeltaSize(const Entry& entry, std::optional<uint64_t> held) const;
 
   // sink_writing.cc
   // Brings the given pieces to their targets.

@@ -9,10 +9,8 @@ namespace {
 // Also how late a rank that waits for its depot sees that its call has failed.
 constexpr std::chrono::milliseconds kDepotSlice(50);
 
-int64_t SizeOf(const std::vector<Frame>& frames) {
-  int64_t bytes = 0;
-  for (const Frame& frame : frames) bytes += frame.size();
-  return bytes;
+int64_t WireBytes(const Sink::Entry& entry, const std::vector<Frame>& frames) {
+  return entry.delta_size && !entry.damaged ? *entry.delta_size : SizeOf(frames);
 }
 
 }  // namespace
@@ -28,7 +26,8 @@ std::optional<std::vector<Frame>> Sink::FindNearby(Job& job, Pass& pass, const E
     return frames;
   }
   const StoredPiece* stored = Stored(entry);
-  if (stored == nullptr) return std::nullopt;
+  // Nothing but the base can have damaged what no engine has touched yet.
+  if (stored == nullptr || (entry.streamed && entry.damaged)) return std::nullopt;
   if (job.base_hold == nullptr) job.base_hold = context_.base.Hold(job.round.version(), job.wait);
   const std::optional<Frame> whole = stored->Read(entry.target);
   return whole ? std::optional(std::vector{*whole}) : std::nullopt;
@@ -50,7 +49,7 @@ absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, Sending se
       continue;
     }
     staging.Count();
-    if (counted.insert(entry.piece.id).second) job.tally.wire_bytes += SizeOf(*frames);
+    if (counted.insert(entry.piece.id).second) job.tally.wire_bytes += WireBytes(entry, *frames);
     RETURN_IF_ERROR(Write(job, pass, index, *frames));
   }
 
@@ -124,7 +123,7 @@ absl::Status Sink::Share(Job& job, Pass& pass, std::vector<Fetching>& fetches) {
         rest.places.push_back(fetch.places[i]);
         continue;
       }
-      job.tally.wire_bytes += SizeOf(*found.route);
+      job.tally.wire_bytes += WireBytes(entries_[fetch.places[i].front()], *found.route);
       for (size_t index : fetch.places[i]) RETURN_IF_ERROR(Write(job, pass, index, *found.route));
     }
     fetch = std::move(rest);
@@ -141,7 +140,7 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, Fetching& fetch, Pace* pace) {
                                    fetch.source->address),
                       route.status());
     }
-    job.tally.wire_bytes += SizeOf(*route);
+    job.tally.wire_bytes += WireBytes(entries_[fetch.places[want].front()], *route);
     const Peer::Want& answered = fetch.wants[want];
     const bool missing = route->empty() && (!answered.target || answered.target != answered.held);
     for (size_t index : fetch.places[want]) {
@@ -176,7 +175,9 @@ absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<F
   for (const Frame& frame : frames)
     RETURN_IF_ERROR(AddWrite(pass, frame, entry.region, port_.pump->window().slot_bytes()));
   const bool repair = std::exchange(entry.damaged, false) && !frames.empty();
-  if (!frames.empty()) {
+  if (entry.delta_size && !repair) {
+    if (*entry.delta_size > 0) job.tally.delta_bytes += entry.region.bytes();
+  } else if (!frames.empty()) {
     const FrameHeader& first = frames.front().header;
     const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
     (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
@@ -186,7 +187,7 @@ absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<F
                                : job.tally.whole_pieces);
     if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
   }
-  if (!job.round.verify()) {
+  if (!job.round.verify() && !entry.streamed) {
     verifier_.Assume(index, entry.target);
     return absl::OkStatus();
   }

@@ -19,6 +19,8 @@ const char* HookName(pb::Hook::Kind kind) {
       return "before_update";
     case pb::Hook::AFTER_UPDATE:
       return "after_update";
+    case pb::Hook::HAND:
+      return "load";
     default:
       return "the client";
   }

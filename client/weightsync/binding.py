@@ -7,7 +7,7 @@ import torch
 from weightsync import devices, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.views import Resolver, ShardInfo, Source, Views
-from weightsync.window import Merge, Window, WriteMarks
+from weightsync.window import Merge, Tensors, Window, WriteMarks
 
 
 def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
@@ -20,14 +20,16 @@ def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
 class Binding:
     """Holds the rank's tensors only from `look` to `drop`, so that it keeps no memory alive between calls."""
 
-    def __init__(self, source: Source, *, writable: bool, alone: bool, loader: bool = False) -> None:
+    def __init__(
+        self, source: Source, *, writable: bool, alone: bool, loader: bool = False, loader_dtype: str = ""
+    ) -> None:
         # One rank of several may hold nothing. The agent checks that together they hold everything.
-        self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone)
-        self._loader = loader
+        self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone, loader=loader)
+        self._loader, self._loader_dtype = loader, loader_dtype
         self._views: Views | None = None
-        self._bound: list[torch.Tensor] | None = None
+        self._bound: Tensors | None = None
         self.loaded: list[torch.Tensor] = []
-        """What the engine's loader is given. These are numbered after the shards."""
+        """What is kept for the engine's loader. These are numbered after the shards."""
         self.merges: Mapping[int, Merge] = {}
         """The last publish's. They stay, so that the version can be served."""
         self.write_marks: WriteMarks | None = None
@@ -80,6 +82,26 @@ class Binding:
         self._addresses = self.views.addresses
         return moved
 
+    def stage(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Only these of the loader's tensors can be reached, so it is free to replace the engine's."""
+        self.drop()
+        self._bound = {len(self._infos) + number: tensor for number, tensor in tensors.items()}
+
+    def look_after_load(self) -> None:
+        """What a loader has moved or reshaped of its own tensors is no news of the weights."""
+        if not all(traits & pb.Shard.LOADED for traits in self._traits):
+            before = self._addresses
+            self.look_again("load")
+            leaves = {part.leaf for _, part in self.views.shards} - self.views.found.loaded.keys()
+            if any(before[0][leaf] != self._addresses[0][leaf] for leaf in leaves):
+                self._addresses = before
+            return
+        self.look()
+        if self.changed:
+            self.drop()  # The next call tells the agent.
+        else:
+            self._addresses = self.views.addresses
+
     def accept_layout(self) -> None:
         if self.changed:
             self.merges = {}
@@ -104,5 +126,5 @@ class Binding:
 
     def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
         layout = to_layout(infos, traits)
-        layout.loader = self._loader
+        layout.loader, layout.loader_dtype = self._loader, self._loader_dtype
         return layout

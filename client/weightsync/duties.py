@@ -13,9 +13,9 @@ from weightsync.adamw.detector import Detector, Optimizers
 from weightsync.binding import Binding
 from weightsync.checker.file import SnapshotFile
 from weightsync.checker.inventory import take_inventory
+from weightsync.loader import Load, Loader
 from weightsync.lora import adapter, merged
 from weightsync.lora.base import BaseWatch
-from weightsync.lora.loader import Load, Loader
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
 
@@ -40,6 +40,9 @@ class TrainerDuties:
 
     def annotate(self, call: pb.Call) -> None:
         pass
+
+    def load(self, turns: Iterator[None]) -> None:
+        raise _out_of_turn()
 
     def obey(self, hook: pb.Hook, ack: pb.Ack) -> None:
         if hook.kind != pb.Hook.PREPARE:
@@ -128,8 +131,14 @@ class EngineDuties:
             self._list(inventory := pb.Inventory(), padding=True)
             self._spare.confirm(inventory, hook.shards)
         elif hook.kind == pb.Hook.ALLOCATE:
-            binding.loaded = self._loader.allocate(hook.layout)
+            binding.loaded = self._loader.allocate(hook.layout, streamed=hook.streamed)
             binding.renumber(None)
+        elif hook.kind == pb.Hook.STAGE and hook.shards:
+            binding.stage(self._loader.stage(hook.shards))
+        elif hook.kind == pb.Hook.STAGE or (hook.kind == pb.Hook.HAND and hook.last):
+            binding.look_after_load()
+        elif hook.kind == pb.Hook.HAND:
+            pass
         elif hook.kind == pb.Hook.OPEN_FILE and self.file is not None:
             binding.renumber(self.file.open(hook.layout))
         elif hook.kind == pb.Hook.NOTE:
@@ -137,13 +146,16 @@ class EngineDuties:
         else:
             raise _out_of_turn()
 
+    def load(self, turns: Iterator[None]) -> None:
+        self._loader.load_staged(turns)
+
     def _list(self, out: pb.Inventory, *, padding: bool) -> list[torch.Tensor]:
         views = self._binding.views
-        tensors = take_inventory(views, self._loader.layout, self._binding.loaded, out, to_save=padding)
+        tensors = take_inventory(views, self._loader.layout, out, to_save=padding)
         return tensors + add_padding(views, out.layout) if padding else tensors
 
     def _finish(self) -> None:
         self._binding.drop()
-        self._loader.load()
+        self._loader.load_kept()
         if self._after is not None:
             _run(self._after)

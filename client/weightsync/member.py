@@ -12,6 +12,7 @@ from weightsync import devices, errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
 from weightsync.connection import Connection, Disconnected, Superseded, error_for
+from weightsync.handover import Handover
 from weightsync.pod_token import PodToken
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
@@ -30,6 +31,9 @@ class Duties(Protocol):
         """Adds what the agent must know of the rank's past."""
 
     def obey(self, hook: pb.Hook, ack: pb.Ack) -> None: ...
+
+    def load(self, turns: Iterator[None]) -> None:
+        """Runs the engine's loader on what is staged at each turn."""
 
 
 def _describe(error: Exception) -> str:
@@ -108,12 +112,26 @@ class Member:
         connection, window = self._link
         # Once the rank's own code has raised, nothing more is copied, and that is the error to report.
         raised: list[Exception] = []
+        message = pb.ToRank()
+
+        def receive() -> Iterator[pb.ToRank]:
+            nonlocal message
+            while (message := connection.receive()).WhichOneof("body") not in ("report", "failure"):
+                if not message.HasField("progress"):
+                    yield message
+
+        def answer(request: pb.ToRank) -> bool:
+            connection.send(pb.ToAgent(ack=self._obey(request, window, raised)))
+            return not raised
+
         try:
             with self._dropping_on_error():
                 connection.set_timeout(None if until_stopped else self.patience)
-                while (message := connection.receive()).WhichOneof("body") not in ("report", "failure"):
-                    if not message.HasField("progress"):
-                        connection.send(pb.ToAgent(ack=self._obey(message, window, raised)))
+                for request in (requests := receive()):
+                    if request.hook.kind == pb.Hook.HAND and not raised:
+                        Handover(request, requests, answer).run(self._duties.load, raised)
+                    else:
+                        answer(request)
             if message.HasField("failure"):
                 raise self._noted(error_for(message.failure))
             self._join.seen = max(self._join.seen, message.report.version)

@@ -70,21 +70,26 @@ class Publisher:
         self._publishes = 0
         self._serving: _Serving | None = None
 
-    def publish(self, step: int | None = None) -> Report:
+    def publish(self, step: int | None = None, *, will_serve: bool = False) -> Report:
         """Makes the present weights the next version. Every rank calls it, with the same `step`.
 
-        When it returns, the weights may change, move or be offloaded.
+        When it returns, the weights may change, move or be offloaded. With `will_serve` they must stand
+        still until `serving` ends, and in return it never waits for a replica to call `update`.
         """
         self._publishes += 1
         if step is not None:
             step = arguments.whole_number("step", step, -(2**63), 2**63 - 1)
-        report = self._call(pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes))
+        call = pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes, will_serve=will_serve)
+        report = self._call(call)
         self._duties.detector.published(report.version)
         return report
 
-    def wait(self, version: int) -> None:
-        """Returns when every live replica that is not offloaded holds `version` or a newer one."""
-        self._call(pb.Call(kind=pb.Call.WAIT, version=arguments.version("version", version)))
+    def wait(self, version: int, *, staged: bool = False) -> None:
+        """Returns when every live replica that is not offloaded holds `version` or a newer one.
+
+        With `staged`, it is enough that the replica's nodes have the changes, so that it is time to pause.
+        """
+        self._call(pb.Call(kind=pb.Call.WAIT, version=arguments.version("version", version), staged=staged))
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:

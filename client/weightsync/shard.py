@@ -17,3 +17,11 @@ class Shard:
     tensor: torch.Tensor
     offset: Sequence[int]
     shape: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded(Shard):
+    """Memory that the engine's loader fills. It is checked and offloaded, and no piece is written to it."""
+
+    wanted: bool = False
+    """It has no memory, and says that the loader needs the trainer's tensor `name`, in this dtype."""

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
 from weightsync.checker.calls import Checker
 from weightsync.duties import EngineDuties
-from weightsync.lora.loader import Load
+from weightsync.layouts.parts import PLAIN_FLOATS
+from weightsync.loader import Load
 from weightsync.member import Member
 from weightsync.offload.tags import WEIGHTS, offload_tags
 from weightsync.report import Report, from_message
@@ -28,8 +31,9 @@ class Subscriber:
     `before_update` runs before the first write, and `after_update` once every rank has verified. They run
     on all of a replica's ranks or on none: not when the replica already holds the version.
 
-    Under `lora.mode: Adapter`, `load` is given the adapter's tensors that `target` lacks, whole, as pairs
-    of canonical name and tensor.
+    `load` is the engine's own loader, for one that quantises or repacks. It is called once in each update
+    that writes, with pairs of canonical name and whole tensor, floats in `load_dtype`. It gets all that
+    `target` does not list as a `Shard` or, under `lora.mode: Adapter`, what `target` lacks of the adapter.
     """
 
     def __init__(
@@ -43,11 +47,16 @@ class Subscriber:
         world_size: int | None = None,
         socket: arguments.SocketPath = None,
         load: Load | None = None,
+        load_dtype: torch.dtype | None = None,
         before_update: Callable[[], object] | None = None,
         after_update: Callable[[], object] | None = None,
     ) -> None:
         if load is not None and (not callable(load) or inspect.iscoroutinefunction(load)):
             raise errors.SpecError(f"load must be a function of one argument that is not async: {load!r}.")
+        if load_dtype is not None and (load is None or load_dtype not in PLAIN_FLOATS):
+            raise errors.SpecError(
+                f"load_dtype must be a 16-, 32- or 64-bit float dtype, and needs load=: {load_dtype!r}."
+            )
         for name, hook in ("before_update", before_update), ("after_update", after_update):
             if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
                 raise errors.SpecError(
@@ -61,7 +70,13 @@ class Subscriber:
         if replica is not None:
             join.replica = arguments.text("replica", replica)
         path = arguments.socket_path(socket)
-        binding = Binding(target, writable=True, alone=self.world_size == 1, loader=load is not None)
+        binding = Binding(
+            target,
+            writable=True,
+            alone=self.world_size == 1,
+            loader=load is not None,
+            loader_dtype=str(load_dtype or "").removeprefix("torch."),
+        )
         self._duties = EngineDuties(binding, load, before_update, after_update)
         self._member = Member(binding, join, path, self._duties)
         self.checker = Checker(self._member, self._duties)

@@ -49,10 +49,13 @@ class Views:
 class Resolver:
     """Follows one source. It keeps no tensor alive, other than through the source itself."""
 
-    def __init__(self, source: Source, *, writable: bool, may_be_empty: bool = False) -> None:
+    def __init__(
+        self, source: Source, *, writable: bool, may_be_empty: bool = False, loader: bool = False
+    ) -> None:
         self._source = source
         self._may_be_empty = may_be_empty
         self._writable = writable
+        self._loader = loader
         self._form: object = None
         self._addresses: tuple[Any, ...] = ()
         self._shards: list[tuple[Held, Part]] = []
@@ -66,6 +69,9 @@ class Resolver:
         FSDP2 modules are resharded, so no forward pass may run between this call and a write.
         """
         found = find(self._source, writable=self._writable)
+        # Only a list of shards says that its tensors are plain copies. A loader may have permuted any other.
+        if self._loader and not found.boxes:
+            found.loaded = dict.fromkeys(range(len(found.tensors)), False)
         if not found.tensors and not self._may_be_empty:
             raise LayoutError(
                 "The source has no tensors. Pass the model, or a mapping or list that has some."
@@ -118,6 +124,7 @@ def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object])
     return (
         found.names,
         found.boxes,
+        found.loaded,
         found.strategy,
         list(map(type, found.modules)),
         placements,

@@ -21,6 +21,8 @@ Merge = Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]
 # Takes a shard's number, and a box's offset and extent in it. Writes that box's marks, eight to a byte, into
 # a CPU tensor.
 WriteMarks = Callable[[int, tuple[int, ...], tuple[int, ...], torch.Tensor], None]
+# By shard number.
+Tensors = Sequence[torch.Tensor] | Mapping[int, torch.Tensor]
 _ALIGNMENT = 64
 _MOST_BLOCKS = 4096
 
@@ -68,7 +70,7 @@ class Window:
         self._gpu = 0  # the ordinal that was last claimed
         self._pinned: driver.Pinned | str | None = None  # or why it is not
         self._regions: list[_Region] = []
-        self._tensors: Sequence[torch.Tensor] = ()
+        self._tensors: Tensors = ()
         self._merges: Mapping[int, Merge] = {}
         self._write_marks: WriteMarks | None = None
         self._devices: set[torch.device] = set()
@@ -107,13 +109,14 @@ class Window:
 
     def bind(
         self,
-        tensors: Sequence[torch.Tensor],
+        tensors: Tensors,
         merges: Mapping[int, Merge] | None = None,
         write_marks: WriteMarks | None = None,
     ) -> None:
         self._tensors, self._merges, self._write_marks = tensors, merges or {}, write_marks
         self._last = None
-        in_use = [*tensors, self._device.memory] if self._device else tensors
+        in_use = [*(tensors.values() if isinstance(tensors, Mapping) else tensors)]
+        in_use += [self._device.memory] if self._device else []
         self._devices = {device for device in {tensor.device for tensor in in_use} if device.type != "cpu"}
         # The framework's own streams may still be working on the weights.
         self._synchronize()

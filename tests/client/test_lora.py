@@ -293,12 +293,6 @@ def test_a_loader_that_fails_is_called_again():
     assert answer(engine) == 18
 
 
-@pytest.mark.parametrize("mode", ["None", "Merged"])
-def test_a_loader_needs_adapter_mode(mode):
-    with cluster(lora={"mode": mode}), pytest.raises(weightsync.SpecError, match="Adapter"):
-        weightsync.Subscriber(Line(), load=dict)
-
-
 @pytest.mark.sanitized
 @NODES
 @pytest.mark.parametrize("seed", [0, 1], ids=["same_base", "wrong_base"])

@@ -75,7 +75,7 @@ void CheckPlan(const Layout& layout, const Spec& spec) {
   const absl::StatusOr<ReplicaPlan> replica =
       trainer.ok() ? PlanReplica(*trainer, layouts) : trainer.status();
   if (!replica.ok()) return;
-  const Layout held = Concatenate(layout, replica->loaded);
+  const Layout held = Concatenate(layout, replica->loader.tensors);
   std::map<uint32_t, int64_t> written;
   replica->ForEachRoute(0, [&](const ReplicaPlan::Route& route) {
     const Shard& shard = held.shards.at(route.target.shard);

@@ -33,10 +33,6 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
                      ", and ", RankName(join), " gave a ",
                      absl::CHexEscape(join.strategy().substr(0, kMaxName)), " module.");
   }
-  if (join.layout().loader() && spec.lora != Spec::Lora::kAdapter) {
-    return SpecError(
-        "load=: this release gives a loader only adapters, which needs spec.lora.mode: Adapter.");
-  }
   if (join.replica().size() > kMaxName || join.group().size() > kMaxName) {
     return SpecError("the name of a group or a replica may have at most ", kMaxName, " bytes.");
   }

@@ -68,6 +68,7 @@ void Coordinator::Detach(LinkId link, Time now) {
   for (uint64_t id : lost) Remove(id, absl::StrCat("was lost with the agent at ", nodes_[link].address));
   nodes_.erase(link);
   recovery_.Detach(link);
+  trainer_.staging().Forget(link);
   Advance(now);
 }
 
@@ -76,6 +77,10 @@ void Coordinator::Handle(LinkId link, const pb::Event& event, Time now) {
   if (!nodes_.contains(link)) return;
   if (event.has_check()) {
     inquiries_.Open(link, event, board_.spec, now);
+    return Advance(now);
+  }
+  if (event.has_staged()) {
+    trainer_.staging().Note(link, event.staged());
     return Advance(now);
   }
   if (event.has_join()) {

@@ -302,8 +302,11 @@ void Trainer::Collect(Time now) {
 
 void Trainer::Deliver(Time now) {
   std::vector<Replica*> behind = AwakeBehind(attempt_.version);
-  // A replica that is not in update most likely holds the base, and may be waiting for this very thread.
+  const bool will_serve = std::ranges::all_of(
+      team_.members(), [](const auto& rank) { return rank.second.call && rank.second.call->will_serve(); });
   std::erase_if(behind, [&](const Replica* replica) {
+    if (will_serve && !replica->InUpdate(attempt_.version)) return true;
+    // A replica that is not in update most likely holds the base, and may be waiting for this very thread.
     const bool wants =
         replica->WantsBase(board_.spec, attempt_) || replica->WantsWhole(board_.spec, attempt_);
     return wanted_only_ && !(wants && replica->InUpdate(attempt_.version));
@@ -321,13 +324,21 @@ void Trainer::Deliver(Time now) {
   team_.AnswerAll(outcome);
 }
 
+std::vector<Replica*> Trainer::Awaited(const pb::Call& wait, Time now) {
+  std::vector<Replica*> behind = AwakeBehind(wait.version());
+  std::erase_if(behind, [&](const Replica* replica) {
+    return wait.staged() && staging_.Done(replica->team(), wait.version(), now);
+  });
+  return behind;
+}
+
 void Trainer::AnswerWaits(Time now) {
   // Giving up on a replica ends every rank's wait for it alike, whenever each wait began.
-  std::map<uint64_t, std::optional<pb::Outcome>> verdicts;
+  std::map<std::pair<uint64_t, bool>, std::optional<pb::Outcome>> verdicts;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.call || member.call->kind() != pb::Call::WAIT) continue;
     const uint64_t version = member.call->version();
-    std::optional<pb::Outcome>& verdict = verdicts[version];
+    std::optional<pb::Outcome>& verdict = verdicts[{version, member.call->staged()}];
     if (verdict) continue;
     if (version > board_.committed() && version <= member.seen) {
       if (board_.recovering) continue;
@@ -336,16 +347,18 @@ void Trainer::AnswerWaits(Time now) {
     } else if (version > board_.committed()) {
       verdict =
           Failed(SpecError("cannot wait for version ", version, ": the newest is ", board_.committed(), "."));
-    } else if (const std::vector<Replica*> behind = AwakeBehind(version); behind.empty() || version == 0) {
+    } else if (const std::vector<Replica*> behind = Awaited(*member.call, now);
+               behind.empty() || version == 0) {
       verdict.emplace();
     } else if (now >= member.called_at + board_.spec.timeout) {
-      verdict = Failed(Timeout(GiveUpOn(behind), " did not reach version ", version, " within ",
-                               ToString(board_.spec.timeout), "."));
+      verdict = Failed(Timeout(GiveUpOn(behind),
+                               member.call->staged() ? " did not stage version " : " did not reach version ",
+                               version, " within ", ToString(board_.spec.timeout), "."));
     }
   }
   for (auto& [rank, member] : team_.members()) {
     if (!member.call || member.call->kind() != pb::Call::WAIT) continue;
-    if (const std::optional<pb::Outcome>& verdict = verdicts[member.call->version()])
+    if (const std::optional<pb::Outcome>& verdict = verdicts[{member.call->version(), member.call->staged()}])
       team_.Answer(member, *verdict);
   }
 }

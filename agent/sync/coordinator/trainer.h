@@ -7,6 +7,7 @@
 
 #include "agent/sync/coordinator/board.h"
 #include "agent/sync/coordinator/replica.h"
+#include "agent/sync/coordinator/staging.h"
 #include "agent/sync/coordinator/team.h"
 
 namespace weightsync {
@@ -36,6 +37,7 @@ class Trainer {
 
   Team& team() { return team_; }
   const Team& team() const { return team_; }
+  Staging& staging() { return staging_; }
 
   // The newest version that has been committed or aborted.
   uint64_t closed() const { return state_ == State::kFilling ? attempt_.version - 1 : highest_; }
@@ -73,6 +75,7 @@ class Trainer {
   void Collect(Time now);
   void Deliver(Time now);
   void AnswerWaits(Time now);
+  std::vector<Replica*> Awaited(const pb::Call& wait, Time now);
   // Stops waiting for them, and names them.
   static std::string GiveUpOn(const std::vector<Replica*>& replicas);
 
@@ -82,6 +85,7 @@ class Trainer {
   const Post& post_;
   const std::function<void()> announce_;
   Team team_;
+  Staging staging_{post_};
   uint64_t highest_ = 0;
   int64_t deltas_in_a_row_ = 0;
 

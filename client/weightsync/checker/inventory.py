@@ -1,7 +1,7 @@
 """Lists what the checker covers: all that is synced, and the non-persistent buffers that are not."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from weightsync.views import ShardInfo, Views, memory_key, plain_tensors
 
 
 def take_inventory(
-    views: Views, loader: pb.Layout, loaded: Sequence[torch.Tensor], out: pb.Inventory, *, to_save: bool
+    views: Views, loader: pb.Layout, out: pb.Inventory, *, to_save: bool
 ) -> list[torch.Tensor]:
     """Fills `out`, and returns the tensor of each of its shards."""
     buffers = dict(_unsynced_buffers(views.found))
@@ -31,7 +31,7 @@ def take_inventory(
         out.layout.shards.append(shard)
         out.layout.shards[-1].view = len(out.layout.shards) - 1
 
-    tensors = [*views.tensors, *loaded]
+    tensors = [*views.tensors, *[torch.empty(0)] * len(loader.shards)]  # The loader's are never checked.
     synced = _Spans(views.tensors)
     first: dict[object, int] = {}
     for index, tensor in enumerate(views.tensors):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 Ints = tuple[int, ...]
+# These are cast to one another.
+PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ from weightsync.errors import LayoutError
 from weightsync.layouts.found import Found
 from weightsync.layouts.modules import find_in_module
 from weightsync.layouts.state_dict import canonical_names
-from weightsync.shard import Shard
+from weightsync.shard import Loaded, Shard
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
 Source: TypeAlias = Tensors | Callable[[], Tensors]
@@ -59,6 +59,8 @@ def _find_in_shards(shards: Sequence[Any]) -> Found:
                 f"A shard of {shard.name} has offset {shard.offset!r} and shape {shard.shape!r}. "
                 "Give each as a sequence with one integer per axis."
             ) from None
+        if isinstance(shard, Loaded):
+            found.loaded[index] = shard.wanted
         found.names.append(shard.name)
         found.tensors.append(shard.tensor)
     return found

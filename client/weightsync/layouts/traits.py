@@ -22,6 +22,8 @@ def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: boo
             + pb.Shard.FROZEN * (trainer and not adapter and _frozen(found, leaf))
             + pb.Shard.ADAPTED * (trainer and leaf in adapted)
             + pb.Shard.SCALAR * held.scalar
+            + pb.Shard.LOADED * (leaf in found.loaded)
+            + pb.Shard.WANTED * found.loaded.get(leaf, False)
         )
     return tuple(traits)
 

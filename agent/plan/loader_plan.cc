@@ -1,0 +1,77 @@
+#include "agent/plan/loader_plan.h"
+
+#include <map>
+
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace weightsync {
+namespace {
+
+// A few small tensors beside a model that is written in place are not worth a base on the node.
+constexpr int64_t kMostKeptBytes = 16 << 20;
+
+// Where a replica's ranks want the trainer's tensors.
+struct Places {
+  std::vector<bool> in_place;                            // By tensor.
+  absl::flat_hash_map<absl::string_view, Dtype> loaded;  // By name.
+};
+
+absl::StatusOr<Places> FindPlaces(const TrainerPlan& trainer, const Layouts& layouts) {
+  Places places{std::vector<bool>(trainer.tensors.size())};
+  for (const auto& layout : layouts) {
+    if (!layout->loader) return LayoutError("passes load= on some of its ranks and not on others.");
+    if (layout->loader_dtype != layouts.front()->loader_dtype)
+      return LayoutError("passes another load_dtype= on some of its ranks than on others.");
+    for (const Shard& shard : layout->shards) {
+      const auto found = trainer.index.find(shard.name);
+      if (found == trainer.index.end()) continue;
+      if (IsLoaders(trainer, shard)) {
+        places.loaded.try_emplace(shard.name, shard.dtype);
+      } else {
+        places.in_place[found->second] = true;
+      }
+    }
+  }
+  return places;
+}
+
+}  // namespace
+
+absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
+  const absl::StatusOr<Places> places = FindPlaces(trainer, layouts);
+  if (!places.ok()) return places.status();
+  const bool adapter = trainer.lora == Spec::Lora::kAdapter;
+  LoaderPlan plan;
+  std::vector<Shard>& shards = plan.tensors.shards;
+  int64_t bytes = 0;
+  int64_t listed_bytes = 0;
+  for (const auto& [name, place] : std::map(trainer.index.begin(), trainer.index.end())) {
+    const CanonicalTensor& tensor = trainer.tensors[place];
+    const bool buffer = (tensor.traits & pb::Shard::BUFFER) != 0;
+    const auto loaded = places->loaded.find(name);
+    const bool named = loaded != places->loaded.end();
+    if ((places->in_place[place] && !named) || (adapter && (tensor.frozen || buffer))) continue;
+    Dtype dtype = tensor.dtype;
+    if (IsPlainFloat(dtype) && !buffer) dtype = layouts.front()->loader_dtype.value_or(dtype);
+    if (IsPlainFloat(dtype) && named && IsPlainFloat(loaded->second)) dtype = loaded->second;
+    shards.push_back({name, dtype, tensor.shape, Box::Whole(tensor.shape),
+                      static_cast<uint32_t>(shards.size()), tensor.traits});
+    bytes += shards.back().box.elements() * dtype.width;
+    listed_bytes += static_cast<int64_t>(shards.back().ToMessage().ByteSizeLong());
+  }
+  if (shards.empty()) {
+    return LayoutError("passes load=, which would never be called: its target has a place for all of the ",
+                       adapter ? "adapter" : "model", ". Leave load= out, or pass a target without the ",
+                       adapter ? "adapter." : "tensors that the loader is to take.");
+  }
+  if (listed_bytes > kMaxMessageBytes / 2 || std::ssize(shards) * std::ssize(layouts) > kMaxReplicaPieces) {
+    return LayoutError("passes load= for ", shards.size(), " tensors on each of ", layouts.size(),
+                       " ranks, which is more than a plan can list. Give its target a place for them.");
+  }
+  const bool few = bytes <= kMostKeptBytes && std::ranges::count(places->in_place, true) > 0;
+  plan.loading = adapter ? pb::SinkPlan::ADAPTER : few ? pb::SinkPlan::KEPT : pb::SinkPlan::STREAMED;
+  return plan;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,85 @@
+"""Hands whole tensors to an engine's own loader."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+Load = Callable[[Weights], Any]
+
+
+class Loader:
+    """Has the host memory that the agent writes and verifies, like any engine's, before the loader sees it.
+
+    An adapter, or a few small tensors, are kept and patched. A model is streamed, a few tensors at a time.
+    """
+
+    def __init__(self, load: Load | None) -> None:
+        self._load = load
+        self.layout = pb.Layout()
+        self._kept: list[torch.Tensor] = []
+        self._staged: dict[int, torch.Tensor] = {}
+
+    def allocate(self, layout: pb.Layout, *, streamed: bool) -> list[torch.Tensor]:
+        """Returns the tensors that are kept."""
+        if streamed:
+            self._kept = []
+        elif layout != self.layout or not self._kept:
+            self._kept = [_allocate(shard).zero_() for shard in layout.shards]
+        self.layout.CopyFrom(layout)
+        return self._kept
+
+    def load_kept(self) -> None:
+        if self._kept:
+            # Loaders keep what they are given, and some scale it in place.
+            self._run(self._named(number, tensor.clone()) for number, tensor in enumerate(self._kept))
+
+    def stage(self, numbers: Iterable[int]) -> dict[int, torch.Tensor]:
+        """Returns new memory for these tensors of the layout."""
+        self._staged = {}
+        self._staged = {number: _allocate(self.layout.shards[number]) for number in numbers}
+        return self._staged
+
+    def load_staged(self, turns: Iterator[None]) -> None:
+        """Each turn stages the next few tensors."""
+        try:
+            self._run(
+                self._named(number, self._staged.pop(number)) for _ in turns for number in [*self._staged]
+            )
+        finally:
+            self._staged = {}
+
+    def _named(self, number: int, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+        shard = self.layout.shards[number]
+        return shard.name, tensor.view(()) if shard.traits & pb.Shard.SCALAR else tensor
+
+    def _run(self, weights: Weights) -> None:
+        assert self._load is not None
+        result = self._load(weights)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise errors.SpecError("load returned a coroutine, which update cannot await.")
+        if left := next(weights, None):
+            raise errors.LayoutError(
+                f"load returned before it had taken {left[0]}. It must take every tensor."
+            )
+        # Loaders pass over names that they do not know. These two kinds say so in their result.
+        if unknown := getattr(result, "unexpected_keys", None):
+            raise errors.LayoutError(
+                f"the engine's loader has no place for {unknown[0]}. Map it to its name."
+            )
+        if isinstance(result, set) and not result:
+            raise errors.LayoutError(
+                f"the engine's loader took none of the tensors, such as {self.layout.shards[0].name}. "
+                "Map them to its names."
+            )
+
+
+def _allocate(shard: pb.Shard) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(*shard.shape, dtype=getattr(torch, shard.dtype), device="cpu")
