@@ -18,7 +18,9 @@ class Usage(NamedTuple):
     threads: int
 
 
-ALLOWED_GROWTH = Usage(kibibytes=1024, descriptors=0, threads=0)
+# gRPC adds to its thread pools under load, and an agent keeps a connection to each peer that it has needed.
+# Both are bounded, and may come late. A leak at the rarest event of a soak would add about 70.
+ALLOWED_GROWTH = Usage(kibibytes=1024, descriptors=3, threads=3)
 LEAST_SAMPLES = 8
 
 
