@@ -8,9 +8,11 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import weightsync
 from chaos import usage, wire
@@ -199,3 +201,10 @@ def test_a_warm_up_and_a_peak_are_flat_and_a_slow_rise_is_not():
     usage.check_flat("it", series([100, 5000, *[9000] * 9, 50000]))
     with pytest.raises(Violation, match="it grew from 9,600 to 10,800 kibibytes"):
         usage.check_flat("it", series(range(9000, 11400, 200)))
+
+
+def test_each_mutation_still_finds_its_rule():
+    root = Path(__file__).parents[2]
+    mutations = yaml.safe_load((root / "tests/simulation/mutations.yaml").read_text())
+    found = {name: (root / each["file"]).read_text().count(each["old"]) for name, each in mutations.items()}
+    assert found == dict.fromkeys(mutations, 1)

@@ -100,8 +100,8 @@ frame-checksum:
 read-back:
   rule: A piece that fails verification is sent again.
   file: agent/sync/sink.cc
-  old: "if (damaged->empty() || !round.write()) return job.done;"
-  new: "return job.done;"
+  old: "if (!damaged.ok() || damaged->empty()) return damaged.status();"
+  new: "return damaged.status();"
 
 other-link-closed:
   rule: When a node has two links, the one that is given up is closed.
