@@ -151,7 +151,8 @@ def test_a_restarted_agent_keeps_its_configuration_and_its_versions_rise(tmp_pat
         subscriber.update()
         os.kill(first.pid, signal.SIGKILL)
     with Agent(folder, listen=first.address, flags=flags):
-        assert subscriber.update().version == 0  # Only the trainer can say what the newest weights are.
+        kept = subscriber.update()  # Only the trainer can say what the newest weights are.
+        assert (kept.version, kept.mode) == (1, "none")
         version = publisher.publish().version
         report = subscriber.update()
         assert report.version == version > 1

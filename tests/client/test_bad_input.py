@@ -229,7 +229,7 @@ def test_invalid_arguments():
             ({"replica": "\ud800"}, "replica must be text"),
             ({"replica": "r" * 300}, "at most 253 bytes"),
             ({"after_update": "flush"}, "after_update must be a function"),
-            ({"load": print}, "gives a loader only adapters"),
+            ({"load": "weights"}, "load must be a function"),
         ]:
             with pytest.raises(weightsync.SpecError, match=cause):
                 Subscriber(state, **keywords)
