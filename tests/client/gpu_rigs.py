@@ -16,8 +16,6 @@ from weightsync import Publisher, Subscriber, devices
 from weightsync.cluster import Agent, configure
 
 DOUBLES = Path(__file__).parents[2] / "build" / "doubles"
-# ThreadSanitizer must see the doubles' own atomics, and Python cannot load that build of them.
-AGENTS_DOUBLES = os.environ.get("WEIGHTSYNC_AGENTS_DOUBLES", DOUBLES)
 
 
 class Rig:
@@ -91,13 +89,7 @@ class GpuDoubles(Rig):
     def settings(self, node):
         # The agents number the devices in another order than the ranks.
         faults = self._folder / f"faults-{node}"
-        return [
-            f"NCCL_HOSTID=node-{node}",
-            "CUDA_DOUBLE_DEVICES=2,1,0",
-            f"CUDA_DOUBLE_FAULTS={faults}",
-            f"WEIGHTSYNC_CUDA_LIBRARY={AGENTS_DOUBLES}/libcuda_double.so",
-            f"WEIGHTSYNC_NCCL_LIBRARY={AGENTS_DOUBLES}/libnccl_double.so",
-        ]
+        return [f"NCCL_HOSTID=node-{node}", "CUDA_DOUBLE_DEVICES=2,1,0", f"CUDA_DOUBLE_FAULTS={faults}"]
 
     def fail(self, where, *faults):
         """Replaces the faults of a node, by its number, or of the "client"."""

@@ -74,10 +74,11 @@ class Three:
             others = self.begin(2)
             time.sleep(0.3)
         published = background(self.publish, 2)
+        waited = background(lambda: self.publisher.wait(published.result().version))
         assert self.victim.receive() is None
         blow(self.victim)
         self.finish(others if waiting else self.begin(2), 2)
-        return published, sibling
+        return published, waited, sibling
 
 
 # A version streams if every replica is waiting for it, and then `publish` waits for them.
@@ -88,11 +89,11 @@ ways = pytest.mark.parametrize(("mode", "waiting"), [("Delta", False), ("Full", 
 def test_m1_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mode, waiting):
     with contextlib.ExitStack() as stack:
         three = Three(stack, mode, timeout="2m")
-        published, sibling = three.strike(RankProcess.kill, waiting)
+        published, waited, sibling = three.strike(RankProcess.kill, waiting)
         assert published.result(timeout=20).version == 2
         with pytest.raises(weightsync.Unavailable, match='rank 0 of replica "default/victim"'):
             sibling.result(timeout=20)
-        background(three.publisher.wait, 2).result(timeout=20)
+        waited.result(timeout=20)
         assert metric(three.cluster.agents[0], "replica_ready", replica="victim") == 0
         three.sibling.close()
         eventually(lambda: not any("victim" in scrape(agent) for agent in three.cluster.agents))
@@ -104,11 +105,11 @@ def test_m1_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mod
 def test_m1_a_replica_that_is_frozen_mid_update_is_named_and_costs_one_timeout(mode, waiting):
     with contextlib.ExitStack() as stack:
         three = Three(stack, mode, timeout="2s")
-        published, sibling = three.strike(RankProcess.freeze, waiting)
+        published, waited, sibling = three.strike(RankProcess.freeze, waiting)
         complaints = [published.result().reason]
         assert mode == "Full" or not sibling.done()  # With a store, the trainer has not waited at all.
         try:
-            three.publisher.wait(2)
+            waited.result()
         except weightsync.Timeout as error:
             complaints.append(str(error))
         assert sum('replica "default/victim" did not' in complaint for complaint in complaints) == 1
