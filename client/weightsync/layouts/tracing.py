@@ -32,7 +32,7 @@ class Trace(TorchFunctionMode):
         if known is None or known[0].dtype != view.dtype or view.numel() == 0:
             raise NotBoxes
         root, parts = known
-        corner, sizes, axes = _locate(view, root)
+        corner, sizes, axes = locate(view, root)
         return [cut for part in parts if (cut := _cut(part, corner, sizes, axes))]
 
     def __torch_function__(
@@ -70,7 +70,7 @@ class Trace(TorchFunctionMode):
         return self._root(shape, tensors[0].dtype, parts)
 
 
-def _locate(view: torch.Tensor, root: torch.Tensor) -> tuple[Ints, Ints, list[int | None]]:
+def locate(view: torch.Tensor, root: torch.Tensor) -> tuple[Ints, Ints, list[int | None]]:
     """The corner and sizes of the box of `root` that `view` is, and the axis behind each of its own."""
     corner, rest = [], int(view.storage_offset())
     for stride in root.stride():
@@ -89,7 +89,7 @@ def _locate(view: torch.Tensor, root: torch.Tensor) -> tuple[Ints, Ints, list[in
 
 
 def _cut(part: Part, corner: Ints, sizes: Ints, axes: Sequence[int | None]) -> Part | None:
-    """What `part` has inside a box that `_locate` found, in the view's coordinates."""
+    """What `part` has inside a box that `locate` found, in the view's coordinates."""
     offset, extent, start = [], [], part.start
     for at, length, stride, low, size in zip(
         part.offset, part.extent, part.strides, corner, sizes, strict=True

@@ -1,0 +1,60 @@
+"""A layout that is worked out once, and applied to whatever tensors the model holds at each call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightsync.errors import LayoutError
+from weightsync.layouts.parts import Ints
+from weightsync.shard import Shard
+
+
+class Spot(NamedTuple):
+    """A strided view of the model's tensor `key`."""
+
+    key: str
+    extent: Ints
+    strides: Ints
+    start: int  # in elements, from the tensor's first
+
+    @staticmethod
+    def of(key: str, tensor: torch.Tensor, view: torch.Tensor) -> "Spot":
+        start = int(view.storage_offset()) - int(tensor.storage_offset())
+        return Spot(key, tuple(view.shape), view.stride(), start)
+
+    def view(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.key].data
+        return tensor.as_strided(self.extent, self.strides, tensor.storage_offset() + self.start)
+
+
+class Cut(NamedTuple):
+    """The spot holds the box at `offset` of canonical `name`."""
+
+    spot: Spot
+    name: str
+    offset: Ints
+    shape: Ints
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+class Cuts:
+    """A source or a target. `tensors` gives the model's tensors by key, as they are now."""
+
+    def __init__(self, tensors: Callable[[], Mapping[str, torch.Tensor]], cuts: Sequence[Cut]) -> None:
+        self.cuts = cuts
+        self._tensors = tensors
+        now = tensors()
+        self._forms = {cut.spot.key: _form(now[cut.spot.key]) for cut in cuts}
+
+    def __call__(self) -> list[Shard]:
+        now = self._tensors()
+        for key, form in self._forms.items():
+            if key not in now or _form(now[key]) != form:
+                raise LayoutError(
+                    f"{key} is gone, or has changed its shape, strides or dtype, since its layout was found."
+                )
+        return [Shard(cut.name, cut.spot.view(now), cut.offset, cut.shape) for cut in self.cuts]

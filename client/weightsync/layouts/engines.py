@@ -1,0 +1,76 @@
+"""What discovery needs to know of vLLM and SGLang. None of it depends on the model."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from weightsync.errors import LayoutError
+from weightsync.layouts.discovery import EngineLayout, Gather, alone, discover
+from weightsync.layouts.manifest import Manifest
+
+
+def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone) -> EngineLayout:
+    """The layout of a vLLM worker's model, straight after it has been loaded."""
+    config = vllm_config.model_config
+    _check_not_quantised(config.hf_config, "--quantization fp8")
+    if vllm_config.parallel_config.enable_eplb:
+        raise LayoutError("vLLM's expert load balancer moves experts between ranks. Turn off --enable-eplb.")
+    loading = importlib.import_module("vllm.model_executor.model_loader.utils")
+
+    def finalise() -> None:
+        for module in model.modules():
+            vars(module).pop("_already_called_process_weights_after_loading", None)
+        loading.process_weights_after_loading(model, config, torch.device(vllm_config.device_config.device))
+        for module in model.modules():  # vLLM runs these at the first load alone.
+            if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+                kernel.fused_experts.process_weights_after_loading(module)
+
+    loaded = vllm_config.load_config.load_format != "dummy"
+    manifest = Manifest.read(config.model, config.hf_config, loaded=loaded, revision=config.revision)
+    reason = f"the engine quantises to {config.quantization}" if config.quantization else ""
+    with importlib.import_module("vllm.config").set_current_vllm_config(vllm_config):
+        return discover(
+            model, manifest, config.dtype, model.load_weights, finalise=finalise, reason=reason, gather=gather
+        )
+
+
+def sglang(model: Any, model_config: Any, *, loaded: bool = True, gather: Gather = alone) -> EngineLayout:
+    """The layout of an SGLang rank's model. `loaded` says whether it still holds its checkpoint.
+
+    After an update in place, call the model's `post_load_weights` if it has one.
+    """
+    _check_not_quantised(model_config.hf_config, "--quantization fp8 --load-format flash_rl")
+    requantises = getattr(model, "flash_rl_initial_load_complete", False)
+    if model_config.quantization and not requantises:
+        raise LayoutError(
+            f"SGLang quantises to {model_config.quantization} only at its first load, and would cast an "
+            "update without scales. Start it with --load-format flash_rl."
+        )
+    loader = importlib.import_module("sglang.srt.model_loader.loader").DefaultModelLoader
+    device = next(model.parameters()).device
+
+    def load(weights: Any) -> None:
+        if hasattr(model, "post_load_weights"):
+            vars(model)["post_load_weights"] = lambda *_, **__: None
+        model.load_weights(weights)
+
+    def finalise() -> None:
+        loader.restore_weights_before_loading(model, device)
+        loader.postprocess_weights(model, device)
+
+    manifest = Manifest.read(
+        model_config.model_path, model_config.hf_config, loaded=loaded, revision=model_config.revision
+    )
+    reason = "the engine quantises to fp8" if requantises else ""
+    return discover(
+        model, manifest, model_config.dtype, load, finalise=finalise, reason=reason, gather=gather
+    )
+
+
+def _check_not_quantised(config: Any, flags: str) -> None:
+    if getattr(config, "quantization_config", None):
+        raise LayoutError(
+            "The engine was started from a quantised checkpoint, so its loader expects scales that a trainer "
+            f"does not have. Start it from the unquantised one, with {flags}."
+        )

@@ -1,0 +1,102 @@
+"""The names, shapes and dtypes of the checkpoint that an engine was started from."""
+
+import importlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightsync.errors import LayoutError
+from weightsync.layouts.checkpoint import to_checkpoint
+from weightsync.layouts.modules import find_in_module
+from weightsync.layouts.parts import PLAIN_FLOATS, Held, Ints, whole
+
+
+class Manifest:
+    """`tensors` may be on the meta device. `files` says which safetensors file has each one's values."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], files: Mapping[str, Path] | None = None) -> None:
+        self.tensors = tensors
+        self._files = files or {}
+
+    @staticmethod
+    def read(model: str, config: Any, *, loaded: bool = True, revision: str | None = None) -> "Manifest":
+        """`model` is a folder or a name on the hub. `loaded` says whether the engine holds its values."""
+        tensors, files = {}, {}
+        for path in _weight_files(model, revision):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    part = file.get_slice(name)
+                    dtype = (part[:0] if part.get_shape() else file.get_tensor(name)).dtype
+                    tensors[name] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
+                    files[name] = path
+        return Manifest(tensors or _from_config(config), files if loaded else None)
+
+    def in_dtype(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """With `dtype` in place of the usual one. The few floats that are kept wider stay so."""
+        floats = Counter(tensor.dtype for tensor in self.tensors.values() if tensor.dtype in PLAIN_FLOATS)
+        usual = max(floats, key=floats.__getitem__, default=None)
+        return {
+            name: torch.empty(
+                tensor.shape, dtype=dtype if tensor.dtype == usual else tensor.dtype, device="meta"
+            )
+            for name, tensor in sorted(self.tensors.items())
+        }
+
+    def values(self, name: str, offset: Ints, extent: Ints) -> torch.Tensor | None:
+        """A box of the checkpoint, if the engine loaded it."""
+        if name not in self._files or not offset:
+            return None
+        with _open(self._files[name]) as file:
+            box = tuple(slice(at, at + size) for at, size in zip(offset, extent, strict=True))
+            values: torch.Tensor = file.get_slice(name)[box]
+            return values
+
+
+def _open(path: Path) -> Any:
+    return importlib.import_module("safetensors").safe_open(path, "pt")
+
+
+def _weight_files(model: str, revision: str | None) -> list[Path]:
+    folder = Path(model)
+    if not folder.is_dir():
+        hub = importlib.import_module("huggingface_hub")
+        try:
+            cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        except ValueError:
+            cached = None
+        if not isinstance(cached, str):
+            return []
+        folder = Path(cached).parent
+    index = folder / "model.safetensors.index.json"
+    names = (
+        set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
+    paths = [folder / name for name in sorted(names)]
+    return paths if all(path.exists() for path in paths) else []
+
+
+def _from_config(config: Any) -> dict[str, torch.Tensor]:
+    transformers = importlib.import_module("transformers")
+    architecture = next(iter(getattr(config, "architectures", None) or ()), "")
+    if not hasattr(transformers, architecture):
+        raise LayoutError(
+            f"The checkpoint has no safetensors files, and transformers does not know {architecture!r}, so "
+            "its tensors cannot be listed. Start the engine from a folder that save_pretrained wrote."
+        )
+    with torch.device("meta"):
+        found = find_in_module(getattr(transformers, architecture)._from_config(config), writable=False)
+    live: list[Held] = [
+        Held(name, tensor.dtype, tuple(tensor.shape), whole(leaf, tensor), leaf)
+        for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True))
+    ]
+    # As in a saved checkpoint, a tied tensor has only its first name.
+    first = {id(tensor): leaf for leaf, tensor in reversed(list(enumerate(found.tensors)))}
+    return {
+        held.name: torch.empty(held.shape, dtype=held.dtype, device="meta")
+        for held in to_checkpoint(found, live)
+        if first[id(found.tensors[held.leaf])] == held.leaf
+    }
