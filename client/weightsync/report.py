@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from weightsync._proto import window_pb2 as pb
 
@@ -102,3 +103,13 @@ def from_message(message: pb.Report, total_seconds: float) -> Report:
         audit=check_from_message(message.check) if message.HasField("check") else None,
         window="device" if message.on_device else "host",
     )
+
+
+def from_dict(fields: Mapping[str, Any]) -> Report:
+    """Undoes `dataclasses.asdict` and JSON."""
+    if audit := fields["audit"]:
+        mismatches = tuple(
+            Mismatch(**found | {"first_index": tuple(found["first_index"])}) for found in audit["mismatches"]
+        )
+        audit = CheckReport(**audit | {"skipped": tuple(audit["skipped"]), "mismatches": mismatches})
+    return Report(**{**fields, "audit": audit})

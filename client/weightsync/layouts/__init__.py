@@ -1,1 +1,8 @@
-"""How frameworks' tensors map to boxes of canonical tensors. `weightsync.views` is the way in."""
+"""How frameworks' tensors map to boxes of canonical tensors."""
+
+from weightsync.layouts.discovery import EngineLayout, discover
+from weightsync.layouts.engines import sglang, vllm
+from weightsync.layouts.manifest import Manifest
+from weightsync.layouts.mcore import megatron
+
+__all__ = ["EngineLayout", "Manifest", "discover", "megatron", "sglang", "vllm"]

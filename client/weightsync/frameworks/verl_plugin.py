@@ -1,0 +1,5 @@
+"""verl's entry point. verl only imports it."""
+
+from weightsync.frameworks.verl import attach
+
+attach()

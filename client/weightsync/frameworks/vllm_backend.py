@@ -1,0 +1,149 @@
+"""vLLM's weight-transfer backend `weightsync`. Only a worker that was asked for it imports this."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.model_loader import reload
+from vllm.v1.worker.worker_base import WorkerBase
+
+from weightsync import errors, layouts
+from weightsync.frameworks import hooks, releases
+from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
+from weightsync.loader import Weights
+
+
+@dataclasses.dataclass
+class UpdateInfo:
+    min_version: int | None = None
+
+
+@contextlib.contextmanager
+def _named() -> Iterator[None]:
+    """vLLM passes on a worker's message, and not its type."""
+    try:
+        yield
+    except errors.Error as error:
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+class Backend(WeightTransferEngine):  # type: ignore[misc]
+    """It is made straight after the model is loaded, before any graph is captured or memory discarded."""
+
+    init_info_cls = Settings
+    update_info_cls = UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        releases.check("vllm")
+        super().__init__(*args, **kwargs)
+        config = hooks.need("vllm", self, "vllm_config")
+        _attach_to_workers()
+        # The expert group spans the data-parallel ranks, which for a dense model are replicas of their own.
+        inner = parallel_state.get_ep_group() if config.model_config.is_moe else parallel_state.get_tp_group()
+        rank, gather = gather_over(inner.cpu_group, parallel_state.get_pp_group().cpu_group)
+        layout = layouts.vllm(self.model, config, gather=gather)
+        self.receiver = Receiver(
+            Host(layout, config.model_config.dtype, rank, gather, self._load, self._reload)
+        )
+        self.outcome: dict[str, Any] = {}
+
+    def init_transfer_engine(self, init_info: Settings) -> None:
+        with _named():
+            self.receiver.join(init_info)
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        self.outcome = {}
+        with _named():
+            self.outcome = self.receiver.update(update_info.min_version)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def finish_weight_update(self) -> None:
+        pass
+
+    def shutdown(self) -> None:
+        self.receiver.close()
+
+    def _load(self, weights: Weights) -> None:
+        with torch.inference_mode():
+            self.model.load_weights(weights)
+
+    def _reload(self, weights: Weights) -> Any:
+        lifecycle = hasattr(reload, "start_reload")
+        for module in self.model.modules() if self.device.type == "cpu" else ():
+            # vLLM repacks experts for a CPU only when it makes their kernel, and so not on a reload.
+            if getattr(method := getattr(module, "quant_method", None), "moe_kernel", None):
+                vars(method)["moe_kernel"] = None
+        with set_current_vllm_config(self.vllm_config), torch.no_grad(), torch.device(self.device):
+            (reload.start_reload if lifecycle else reload.initialize_layerwise_reload)(self.model)
+            # A reload that was left open would mix what it had buffered into the next.
+            try:
+                return self.model.load_weights(weights)
+            finally:
+                if lifecycle:
+                    reload.finish_reload(self.model, self.model_config, self.device)
+                else:
+                    reload.finalize_layerwise_reload(self.model, self.model_config)
+
+
+def _workers(cls: type[object]) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _workers(subclass)
+
+
+def _attach_to_workers() -> None:
+    """A backend is not told of its worker, nor of its sleep."""
+    for name, hook in ("sleep", _sleep), ("wake_up", _wake_up):
+        owners = [cls for cls in _workers(WorkerBase) if name in vars(cls)]
+        if not owners:
+            raise releases.unfit("vllm", f"no worker has {name}")
+        for owner in owners:
+            hooks.wrap("vllm", owner, name, hook)
+    WorkerBase.weightsync_outcome = _outcome
+    WorkerBase.weightsync_drop_adapters = _drop_adapters
+
+
+def _backend(worker: Any) -> Backend | None:
+    engine = getattr(worker, "weight_transfer_engine", None)
+    return engine if isinstance(engine, Backend) else None
+
+
+def _sleep(sleep: Callable[..., Any], worker: Any, level: int = 1, **options: Any) -> Any:
+    if backend := _backend(worker):
+        backend.receiver.sleep(discard=level == 2)
+    return sleep(worker, level, **options)
+
+
+def _wake_up(wake_up: Callable[..., Any], worker: Any, tags: list[str] | None = None, **options: Any) -> Any:
+    result = wake_up(worker, tags, **options)
+    if backend := _backend(worker):
+        backend.receiver.wake(
+            weights=not tags or "weights" in tags, generating=not tags or "kv_cache" in tags
+        )
+    return result
+
+
+def _outcome(worker: Any) -> dict[str, Any]:
+    """vLLM's own calls return nothing."""
+    if (backend := _backend(worker)) is None:
+        raise errors.SpecError("this worker's weight-transfer backend is not weightsync.")
+    return backend.outcome
+
+
+def _drop_adapters(worker: Any) -> None:
+    """vLLM 0.32 does this when an update finishes, and 0.35 does not."""
+    for number in worker.list_loras():
+        worker.remove_lora(number)

@@ -1,0 +1,41 @@
+"""What a driver needs of an engine."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from weightsync import errors
+from weightsync.frameworks.receiver import Settings
+from weightsync.report import Report, from_dict
+
+
+class Engine(abc.ABC):
+    name: str
+    in_process = False
+    """Each trainer rank drives its own. The others are driven by rank 0."""
+
+    @abc.abstractmethod
+    def join(self, settings: Settings) -> None:
+        """Called before every publish, so that an engine that has restarted joins again."""
+
+    @abc.abstractmethod
+    def pause(self) -> None: ...
+
+    @abc.abstractmethod
+    def update(self, version: int, adapter: str | None = None) -> list[Report]:
+        """Updates every rank, loads the adapter under that name, and stamps the version."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Empties the prefix cache, or raises."""
+
+    @abc.abstractmethod
+    def resume(self) -> None: ...
+
+
+def read_outcomes(outcomes: Sequence[Mapping[str, Any]], version: int) -> tuple[list[Report], str]:
+    """Each rank's report, and the folder that the adapter is in."""
+    reports = [from_dict(outcome["report"]) for outcome in outcomes if outcome]
+    if not reports or len(reports) < len(outcomes) or any(report.version < version for report in reports):
+        raise errors.Unavailable(f"it did not report version {version} on every rank.")
+    return reports, outcomes[0]["adapter"]

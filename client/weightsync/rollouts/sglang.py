@@ -1,0 +1,70 @@
+"""SGLang behind HTTP."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+from typing import Any
+
+from weightsync import errors
+from weightsync.frameworks.receiver import Settings
+from weightsync.frameworks.sglang import LOAD_FORMAT
+from weightsync.report import Report
+from weightsync.rollouts.engine import Engine, read_outcomes
+from weightsync.rollouts.http import Routes
+
+_PAUSES = ("retract", "abort")
+_INSTALL = (
+    "Install weightsync where SGLang runs, leave it in SGLANG_PLUGINS, and look for it in SGLang's log."
+)
+
+
+class SGLangServer(Engine):
+    """`pause` says what happens to running requests: `retract` them to the queue, or `abort` them."""
+
+    def __init__(
+        self, url: str, *, pause: str = "retract", timeout: float = 900, api_key: str | None = None
+    ) -> None:
+        if pause not in _PAUSES:
+            raise errors.SpecError(f"pause must be one of {', '.join(_PAUSES)}, not {pause!r}.")
+        self._routes = Routes(url, timeout, api_key, "Give the URL of an SGLang server, not of its router.")
+        self._pause = pause
+        self.name = self._routes.url
+
+    def join(self, settings: Settings) -> None:
+        if settings.adapter and self._pause != "abort":
+            raise errors.SpecError(
+                'SGLang unloads an adapter only once no request uses it. Pass pause="abort".'
+            )
+        self._order({"join": dataclasses.asdict(settings)})
+
+    def pause(self) -> None:
+        self._routes.post("/pause_generation", {"mode": self._pause})
+
+    def update(self, version: int, adapter: str | None = None) -> list[Report]:
+        reports, folder = read_outcomes(self._order({"min_version": version}), version)
+        if adapter is not None:
+            with contextlib.suppress(errors.Unavailable):  # If it is still there, loading fails.
+                self._routes.post("/unload_lora_adapter", {"lora_name": adapter})
+            self._routes.post("/load_lora_adapter", {"lora_name": adapter, "lora_path": folder})
+        stamp = {"new_version": str(reports[0].version), "abort_all_requests": False}
+        self._routes.post("/update_weight_version", stamp)
+        return reports
+
+    def flush(self) -> None:
+        self._routes.post("/flush_cache")
+
+    def resume(self) -> None:
+        self._routes.post("/continue_generation")
+
+    def _order(self, order: dict[str, Any]) -> Any:
+        payload = base64.b64encode(json.dumps(order).encode()).decode()
+        body = {"serialized_named_tensors": [payload], "load_format": LOAD_FORMAT, "flush_cache": False}
+        try:
+            message = self._routes.post("/update_weights_from_tensor", body)["message"]
+        except errors.Unavailable as error:
+            if "begin_weight_update" not in str(error):
+                raise
+            raise errors.SpecError(f"its plug-in is not attached. {_INSTALL}") from None
+        # SGLang joins the messages of its schedulers.
+        return json.JSONDecoder().raw_decode(message)[0][LOAD_FORMAT]

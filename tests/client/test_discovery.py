@@ -1,0 +1,209 @@
+"""An engine's shards are found from its own loader, which is run on tensors that have no data."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import weightsync
+from engine_doubles import ModelDouble, checkpoint
+from harness import cluster, nudge, poison, same, snapshot, together
+from weightsync import Publisher, Subscriber
+from weightsync.layouts import Manifest, discover
+
+
+def found(engine, manifest=None, load=None, **options):
+    before = snapshot(engine.state_dict())
+    addresses = [parameter.data_ptr() for parameter in engine.parameters()]
+    layout = discover(
+        engine, manifest or Manifest(checkpoint(0)), torch.bfloat16, load or engine.load_weights, **options
+    )
+    assert same(engine.state_dict(), before)
+    assert [parameter.data_ptr() for parameter in engine.parameters()] == addresses
+    return layout
+
+
+def gathers(size):
+    barrier, values = threading.Barrier(size, timeout=20), [None] * size
+
+    def gather(rank, value):
+        values[rank] = value
+        barrier.wait()
+        result = list(values)
+        barrier.wait()
+        return result
+
+    return [lambda value, rank=rank: gather(rank, value) for rank in range(size)]
+
+
+def sync_twice(engines, layouts):
+    trainer = checkpoint(1)
+    with cluster():
+        subscribers = [
+            Subscriber(
+                layout,
+                replica="r",
+                rank=engine.rank,
+                world_size=len(engines),
+                load=engine.load_weights if layout.loaded else None,
+                before_update=layout.fill_padding,
+            )
+            for engine, layout in zip(engines, layouts, strict=True)
+        ]
+        publisher = Publisher(trainer)
+        for version in 1, 2:
+            nudge(trainer, version, 0.2)
+            publisher.publish()
+            reports = together(*(subscriber.update for subscriber in subscribers))
+            assert [report.version for report in reports] == [version] * len(engines)
+            for engine in engines:
+                fresh = ModelDouble(trainer, engine.rank, engine.size, **engine.quirks)
+                assert same(engine.state_dict(), fresh.state_dict())
+    return reports[0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_fused_repeated_padded_and_transposed_tensors_are_written_in_place(size):
+    engines = [ModelDouble(checkpoint(0), rank, size) for rank in range(size)]
+    layouts = [found(engine) for engine in engines]
+    for engine in engines:
+        poison(engine)
+    assert sync_twice(engines, layouts).verified == "memory"
+
+
+QUIRKS = {
+    "adds": lambda tensor: tensor + 1,
+    "in_place": lambda tensor: tensor.clone().mul_(2),
+    "interleaves": lambda tensor: tensor.view(2, 2, -1).transpose(0, 1).reshape(4, -1),
+    "flips": lambda tensor: tensor.flip(0),
+    "strides": lambda tensor: tensor[::2].repeat(2, 1),
+    "broadcasts": lambda tensor: tensor[:1],
+    "rounds": lambda tensor: tensor.to(torch.float8_e5m2),
+    "rounds_to_half": lambda tensor: tensor.half(),
+    "reinterprets": lambda tensor: tensor.view(torch.float16),
+    "through_a_buffer": lambda tensor: torch.empty(tensor.shape).copy_(tensor),
+    "reads_values": lambda tensor: tensor / tensor.abs().max().item(),
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_what_is_not_a_plain_copy_takes_the_loader(quirk):
+    engine = ModelDouble(checkpoint(0), k=QUIRKS[quirk])
+    layout = found(engine)
+    # Q shares the engine's tensor, which is known unless the loader could not be run on K at all.
+    blind = quirk in ("reads_values", "interleaves")
+    assert set(layout.loaded) == {"0.k", "1.k"} | (set() if blind else {"0.q", "1.q"})
+    assert sync_twice([engine], [layout]).verified == "loader-input"
+
+
+def test_ranks_agree_on_what_takes_the_loader():
+    engines = [ModelDouble(checkpoint(0), 0, 2), ModelDouble(checkpoint(0), 1, 2, norm=QUIRKS["adds"])]
+    layouts = together(
+        *(lambda e=e, g=g: found(e, gather=g) for e, g in zip(engines, gathers(2), strict=True))
+    )
+    assert [list(layout.loaded) for layout in layouts] == [["norm"], ["norm"]]
+    sync_twice(engines, layouts)
+
+
+def test_a_loader_on_other_threads_is_followed():
+    engine = ModelDouble(checkpoint(0))
+
+    def load(weights):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda pair: engine.load_weights([pair]), weights))
+
+    assert sync_twice([engine], [found(engine, load=load)]).verified == "memory"
+
+
+def test_a_tensor_that_the_loader_derives_from_takes_the_loader():
+    engine = ModelDouble(checkpoint(0))
+    engine.derived = derived = engine.out0 * 2
+
+    def load(weights):
+        engine.load_weights(weights)
+        engine.derived = engine.out0 * 2
+
+    assert list(found(engine, load=load).loaded) == ["0.out"]
+    assert engine.derived is derived
+
+
+FINALISERS = {
+    "writes": lambda engine: engine.out1.mul_(2),
+    "transposes_onto_itself": lambda engine: engine.out1.copy_(engine.out1.t()),
+    "replaces_data": lambda engine: setattr(engine.out1, "data", torch.zeros(3)),
+    "replaces_parameter": lambda engine: setattr(engine, "out1", torch.nn.Parameter(torch.empty(0))),
+    "packs": lambda engine: setattr(engine, "packed", engine.out1.t().contiguous()),
+}
+
+
+@pytest.mark.parametrize("how", FINALISERS)
+def test_an_engine_that_reworks_a_tensor_is_loaded_whole(how):
+    engine = ModelDouble(checkpoint(0))
+    layout = found(engine, finalise=lambda: FINALISERS[how](engine))
+    assert "out1" in layout.reason
+    assert layout.loaded.keys() == checkpoint(0).keys()
+    assert not hasattr(engine, "packed")
+
+
+def test_a_layout_gives_the_same_memory_at_each_call():
+    layout = found(ModelDouble(checkpoint(0)), reason="it repacks")
+    for first, second in zip(layout(), layout(), strict=True):
+        assert first.tensor.untyped_storage() is second.tensor.untyped_storage()
+
+
+HARMLESS = {
+    "rewraps": lambda engine: setattr(engine, "out1", torch.nn.Parameter(engine.out1.data)),
+    "copies_onto_itself": lambda engine: engine.out1.data.copy_(engine.out1.contiguous()),
+}
+
+
+@pytest.mark.parametrize("how", HARMLESS)
+def test_finalising_that_leaves_the_parameters_alone_is_no_reason(how):
+    engine = ModelDouble(checkpoint(0))
+    layout = found(engine, finalise=lambda: HARMLESS[how](engine))
+    assert (layout.reason, layout.loaded) == ("", {})
+
+
+def test_the_result_is_checked_against_the_checkpoint(tmp_path):
+    save_file(checkpoint(0), tmp_path / "model.safetensors")
+    engine, manifest = ModelDouble(checkpoint(0), 1, 2), Manifest.read(str(tmp_path), None)
+    assert found(engine, manifest).reason == ""
+    engine.out0.copy_(engine.out0.roll(1, 0))
+    assert found(engine, manifest).reason == "out0 does not hold 0.out where the loader put it"
+    assert found(engine, Manifest.read(str(tmp_path), None, loaded=False)).reason == ""
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_without_files_the_manifest_is_what_the_model_would_save(tied, tmp_path):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "vocab_size": 32, "num_hidden_layers": 1}
+    config = transformers.Qwen3MoeConfig(
+        num_attention_heads=2, num_key_value_heads=1, num_experts=2, tie_word_embeddings=tied, **sizes
+    )
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(tmp_path / "saved", max_shard_size=2000)
+    saved, derived = (Manifest.read(str(folder), config).tensors for folder in (tmp_path / "saved", tmp_path))
+    assert "model.layers.0.mlp.experts.1.up_proj.weight" in saved
+    assert {name: t.shape for name, t in saved.items()} == {name: t.shape for name, t in derived.items()}
+
+
+@pytest.mark.parametrize("lacking", ["extra", "norm"])
+def test_what_no_trainer_has_is_refused_by_name(lacking):
+    engine = ModelDouble(checkpoint(0), norm=QUIRKS["adds"])
+    if lacking == "extra":
+        engine.extra = torch.nn.Parameter(torch.ones(3))
+    with cluster():
+        subscriber = Subscriber(found(engine), load=engine.load_weights)
+        trainer = {name: tensor for name, tensor in checkpoint(1).items() if name != lacking}
+        with pytest.raises(weightsync.LayoutError, match=lacking):
+            Publisher(trainer | {"other": torch.ones(1)}).publish()
+        subscriber.close()
+
+
+def test_a_tensor_that_changes_shape_afterwards_is_refused():
+    engine = ModelDouble(checkpoint(0))
+    layout = found(engine)
+    engine.out0.data = engine.out0.t()
+    with pytest.raises(weightsync.LayoutError, match="out0 is gone, or has changed"):
+        layout()

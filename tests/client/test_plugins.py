@@ -1,0 +1,89 @@
+"""What all plug-ins share: hooks, the check of releases, and an engine's rank."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import weightsync
+from engine_doubles import ModelDouble, checkpoint, receiver
+from harness import cluster, poison, same
+from weightsync import Publisher
+from weightsync.frameworks import hooks, releases
+from weightsync.frameworks.receiver import Settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_an_untested_release_is_named_with_the_tested_ones(monkeypatch, recwarn):
+    monkeypatch.setitem(releases.TESTED, "pytest", (pytest.__version__,))
+    releases.check("pytest")
+    assert not recwarn
+    monkeypatch.setitem(releases.TESTED, "pytest", ("1.0", "2.0"))
+    with pytest.warns(releases.UntestedRelease, match=f"pytest {pytest.__version__},.*with 1.0 and 2.0"):
+        releases.check("pytest")
+
+
+def test_the_tested_releases_are_those_that_are_pinned_and_documented():
+    pins = {
+        tuple(line.replace("-cpu==", "==").split("=="))
+        for path in ROOT.glob("tests/frameworks/*/requirements.txt")
+        for line in path.read_text().splitlines()
+    }
+    rows = [
+        line.lower() for line in (ROOT / "docs/frameworks.md").read_text().splitlines() if line[:1] == "|"
+    ]
+    for package, versions in releases.TESTED.items():
+        assert set(versions) == {pin[1] for pin in pins if pin[0] == package}
+        for version in versions:
+            assert any(package in row and version in row for row in rows), (package, version)
+
+
+def test_a_hook_attaches_once_and_a_missing_method_is_an_error():
+    owner = types.SimpleNamespace(sleep=lambda level: [level])
+
+    def hook(original, level):
+        return ["hook", *original(level)]
+
+    for _ in range(2):
+        hooks.wrap("vllm", owner, "sleep", hook)
+    assert owner.sleep(2) == ["hook", 2]
+    with pytest.raises(weightsync.SpecError, match=r"cannot attach to vllm: .* has no nap.*was tested with"):
+        hooks.wrap("vllm", owner, "nap", hook)
+
+
+def test_a_module_is_attached_to_before_or_after_its_import(tmp_path, monkeypatch):
+    (tmp_path / "framework_double.py").write_text("value = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    hooks.after_import("framework_double", lambda module: seen.append(module.value))
+    assert not seen
+    importlib.import_module("framework_double")
+    hooks.after_import("framework_double", lambda module: seen.append(-module.value))
+    assert seen == [3, -3]
+
+
+@pytest.mark.parametrize("reason", ["", "it repacks"], ids=["in_place", "loader"])
+def test_discarded_weights_are_restored_before_the_engine_generates(reason):
+    trainer, model = checkpoint(1), ModelDouble(checkpoint(0))
+    rank = receiver(model, reason=reason)
+    with cluster():
+        with pytest.raises(weightsync.SpecError, match="has not joined"):
+            rank.update()
+        rank.join(Settings())
+        Publisher(trainer).publish()
+        assert rank.update()["report"]["verified"] == ("loader-input" if reason else "memory")
+        rank.sleep(discard=True)
+        poison(model)
+        with pytest.raises(weightsync.SpecError, match="asleep"):
+            rank.update()
+        rank.wake(weights=True, generating=False)
+        with pytest.raises(weightsync.SpecError, match="offloaded to another sync"):
+            rank.join(Settings(sync="other"))
+        assert rank.offloaded
+        rank.wake(weights=False, generating=True)
+        assert same(model.state_dict(), ModelDouble(trainer).state_dict())
+        rank.close()
