@@ -9,7 +9,7 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find agent bench common operator tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo demo-cluster test test-cpp test-python test-long bench lint format binaries sanitized tools clean
+.PHONY: build demo demo-cluster test test-cpp test-python test-long test-frameworks bench lint format binaries sanitized tools clean
 .NOTPARALLEL:
 
 build: binaries .venv/installed
@@ -39,6 +39,10 @@ test-long: build tools
 	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m testbed.tools
 	$(BIN)/pytest -q -m long $(ARGS)
+
+test-frameworks: build
+	scripts/install-system-packages frameworks
+	scripts/test-frameworks $(ARGS)
 
 bench: build
 	scripts/install-system-packages bench

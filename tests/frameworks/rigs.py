@@ -1,0 +1,114 @@
+"""What the tests against real frameworks share. Each folder here runs in an environment of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+
+import tokenizers
+import torch
+import transformers
+
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,  # So two ranks repeat it.
+    "head_dim": 32,
+    "vocab_size": 1000,  # Engines pad it.
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+CONFIGS = {
+    "llama": lambda **changes: transformers.LlamaConfig(**SIZES | changes),
+    "qwen3": lambda **changes: transformers.Qwen3Config(**SIZES | {"tie_word_embeddings": True} | changes),
+    "qwen3_moe": lambda **changes: transformers.Qwen3MoeConfig(**SIZES | EXPERTS | changes),
+}
+PROMPT = [5, 17, 400, 23, 999, 64, 8] * 24  # Longer than a block of the prefix cache.
+SPEC = {"transfer": {"timeout": "120s"}}
+
+
+def build(kind, seed, dtype=torch.bfloat16, **changes):
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind](**changes), dtype=dtype)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms that are all ones could be swapped unseen.
+            parameter.data.uniform_(0.5, 1.5)
+    return model
+
+
+def with_adapter(model):
+    import peft
+
+    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "down_proj"])
+    return peft.get_peft_model(model, config).to(torch.bfloat16)
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_tokenizer(folder):
+    words = {f"w{number}": number for number in range(SIZES["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return save(transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special), folder)
+
+
+def step(model, share=0.05):
+    """Changes a few elements of each trained tensor by enough to change the answers."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += (torch.rand(parameter.shape) < share) * torch.randn(parameter.shape) * 0.3
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def call(url, body=None, timeout=120):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply:
+        text = reply.read()
+    return json.loads(text) if text[:1] in (b"{", b"[") else text
+
+
+@contextlib.contextmanager
+def server(command, log, ready="/health", **environment):
+    """Gives its URL once it answers. It is ended with all that it started."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with open(log, "w") as output:
+        process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | environment,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + 600
+        while True:
+            assert process.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline, log.read_text()[-6000:]
+            with contextlib.suppress(OSError):
+                call(url + ready, timeout=5)
+                break
+            time.sleep(0.5)
+        yield url
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(log.read_text()[-6000:])

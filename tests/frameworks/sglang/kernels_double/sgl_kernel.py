@@ -1,0 +1,55 @@
+"""A double of SGLang's compiled kernels, whose wheel needs a GPU driver to import. Calling one raises."""
+
+import importlib.machinery
+import sys
+
+import torch
+
+__path__ = []
+# SGLang's weight checker, its release of memory and its adapters call these on a CPU too.
+torch.Tensor.cuda = lambda tensor: tensor
+torch.cuda.synchronize = lambda *_: None
+torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+for _name in "tensor", "empty", "zeros":
+    setattr(torch, _name, _unpinned(getattr(torch, _name)))
+
+
+class _Kernel:
+    def __init__(self, name):
+        self.__name__ = name
+
+    def __getattr__(self, name):
+        return __getattr__(name)
+
+    def __call__(self, *_, **__):
+        raise NotImplementedError(f"sgl_kernel.{self.__name__} is a double")
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Kernel(name)
+
+
+class _Submodules:
+    def find_spec(self, name, *_):
+        return (
+            importlib.machinery.ModuleSpec(name, self, is_package=True)
+            if name.startswith("sgl_kernel.")
+            else None
+        )
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        module.__getattr__ = __getattr__
+
+
+sys.meta_path.insert(0, _Submodules())

@@ -1,0 +1,67 @@
+"""A real vLLM server, driven over HTTP."""
+
+import pytest
+
+import weightsync
+from rigs import SPEC, build, call, save, step, with_adapter
+from vllm_servers import answer, serve
+from weightsync import Driver, Publisher, VLLMServer
+
+
+# Whether vLLM repacks a dense model's matrices depends on the CPU. It always repacks experts.
+@pytest.mark.parametrize(
+    ("kind", "proofs"), [("qwen3", ("memory", "loader-input")), ("qwen3_moe", ("loader-input",))]
+)
+def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, proofs, tmp_path):
+    trainer = build(kind, 1)
+    with weightsync.local(SPEC, nodes=2) as cluster:
+        with serve(save(build(kind, 0), tmp_path / "old"), WEIGHTSYNC_SOCKET=cluster.agents[1].socket) as url:
+            answers = [answer(url)]
+            driver = Driver(Publisher(trainer), [VLLMServer(url)])
+            for version, mode in (1, "full"), (2, "delta"):
+                step(trainer)
+                (report,) = driver.sync(version).updated[url]
+                assert (report.version, report.mode) == (version, mode), report
+                assert report.verified in proofs
+                assert call(f"{url}/weight_info") == {"weight_version": str(version)}
+                assert call(f"{url}/is_paused") == {"is_paused": False}
+                answers.append(answer(url))
+            assert len(set(map(tuple, answers))) == 3
+
+            # On the CPU vLLM's own sleep frees nothing, and the hooks around it still run.
+            call(f"{url}/sleep?level=2", {})
+            with pytest.raises(weightsync.SpecError, match=f"{url} did not reach version 3.*asleep"):
+                driver.sync()
+            call(f"{url}/wake_up?tags=weights", {})
+            assert call(f"{url}/is_paused") == {"is_paused": True}
+            assert call(f"{url}/weight_info") == {"weight_version": "2"}
+            (report,) = driver.sync().updated[url]
+            assert "wake" in report.seconds
+            call(f"{url}/wake_up", {})
+            assert answer(url) == answers[-1]
+        with serve(save(trainer, tmp_path / "new")) as fresh:
+            assert answer(fresh) == answers[-1]
+
+
+def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(tmp_path):
+    base = build("llama", 0)
+    folder, trainer = save(base, tmp_path / "base"), with_adapter(base)
+    with (
+        weightsync.local(SPEC | {"lora": {"mode": "Adapter"}}) as cluster,
+        serve(
+            folder,
+            "--enable-lora",
+            WEIGHTSYNC_SOCKET=cluster.agents[0].socket,
+            VLLM_ALLOW_RUNTIME_LORA_UPDATING="1",
+        ) as url,
+    ):
+        driver, answers = Driver(Publisher(trainer), [VLLMServer(url)], adapter="policy"), [answer(url)]
+        for version in 1, 2:
+            step(trainer, 0.2)
+            driver.sync()
+            answers.append(answer(url, "policy"))
+            saved = {"lora_name": f"saved{version}", "lora_path": save(trainer, tmp_path / f"saved{version}")}
+            call(f"{url}/v1/load_lora_adapter", saved)
+            assert answer(url, saved["lora_name"]) == answers[-1]
+        assert len(set(map(tuple, answers))) == 3
+        assert answer(url) == answers[0]
