@@ -43,6 +43,9 @@ std::vector<std::string> WindowSeeds() {
       "extent: [2, 3, 100000] } }";
   const std::string publish = "call { kind: PUBLISH step: 1 publishes: 1 }";
   const std::string update = "call { kind: UPDATE version: 1 fresh: true }";
+  const std::string receipt =
+      "call { kind: UPDATE version: 1 receipt { version: 1 salts { key: 0 value: 1 } "
+      "salts { key: 1 value: 2 } salts { key: 2 value: 3 } } }";
   return {
       Conversation({hello, "check { sync: 'default' timeout_seconds: 1.5 }"}),
       Conversation({hello, "join { role: TRAINER world_size: 1 token: 1 seen: 4 " + tied + "}", publish,
@@ -59,6 +62,7 @@ std::vector<std::string> WindowSeeds() {
                     "join { world_size: 1 layout { loader: true " + base + "} }", update}),
       Conversation({"join { role: TRAINER world_size: 1 " + blocks + "}", publish,
                     "join { world_size: 1 resumed: true seen: 2 holds: 2 " + blocks + "}", update}),
+      Conversation({"join { world_size: 1 resumed: true seen: 1 holds: 1 " + tied + "}", receipt}),
   };
 }
 

@@ -2,6 +2,7 @@
 // and each message goes on to what takes it in the agent: admission, the coordinator, the planner, the
 // checker's inventory and the pump. Each join is taken for another rank, so that one input can form a sync.
 
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/stubs/logging.h>
 #include <sys/socket.h>
 
@@ -27,6 +28,18 @@ constexpr int64_t kMostPlannedBytes = 16 << 20;
 template <typename Message>
 void CheckReadable(const Message& message) {
   REQUIRE(Message().ParseFromString(message.SerializeAsString()));
+}
+
+// Equal messages give equal bytes only if the entries of their maps are sorted.
+std::string SortedBytes(const pb::ToAgent& message) {
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&sink);
+    stream.SetSerializationDeterministic(true);
+    message.SerializeToCodedStream(&stream);
+  }
+  return bytes;
 }
 
 // Only large messages are weighed, so this puts a long name in front.
@@ -198,7 +211,7 @@ bool RunWindow(std::string_view input) {
     const auto sent = TakeMessage<pb::ToAgent>(input);
     if (!sent) break;
     const absl::StatusOr<pb::ToAgent> received = channel->Receive();
-    REQUIRE(received.ok() && received->SerializeAsString() == sent->SerializeAsString());
+    REQUIRE(received.ok() && SortedBytes(*received) == SortedBytes(*sent));
     accepted &= receivers.Take(*received);
   }
   const absl::Status end = channel->Receive().status();
