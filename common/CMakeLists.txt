@@ -25,25 +25,25 @@ target_compile_options(common_grpc PRIVATE ${cold_code})
 # What both servers need as processes and as pods.
 add_library(common_server endpoint.cc http_server.cc kube/api_client.cc log.cc process.cc)
 target_link_libraries(common_server
-  PUBLIC common_grpc nlohmann_json::nlohmann_json spdlog::spdlog
-  PRIVATE PkgConfig::httplib OpenSSL::SSL)
+  PUBLIC common_grpc nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::httplib OpenSSL::SSL spdlog::spdlog)
 target_compile_options(common_server PRIVATE ${cold_code})
 
-# The client's module is named by its place in the package, so that it cannot collide with another
-# library's window.proto in protobuf's process-wide registry.
+# The client's modules are named by their place in the package, so that they cannot collide with another
+# library's in protobuf's process-wide registry.
 if(SKBUILD)
   set(python_root ${generated})
-  install(FILES ${python_root}/weightsync/_proto/window_pb2.py ${python_root}/weightsync/_proto/window_pb2.pyi
-          DESTINATION weightsync/_proto)
+  install(DIRECTORY ${python_root}/weightsync/_proto DESTINATION weightsync)
 else()
   set(python_root ${PROJECT_SOURCE_DIR}/client)
 endif()
+set(python_modules ${python_root}/weightsync/_proto/window_pb2.py ${python_root}/weightsync/_proto/control_pb2.py)
 add_custom_command(
-  OUTPUT ${python_root}/weightsync/_proto/window_pb2.py
+  OUTPUT ${python_modules}
   COMMAND protobuf::protoc -Iweightsync/_proto=${proto_dir} --python_out ${python_root} --pyi_out ${python_root}
-          weightsync/_proto/window.proto
-  DEPENDS ${proto_dir}/window.proto)
-add_custom_target(python_proto ALL DEPENDS ${python_root}/weightsync/_proto/window_pb2.py)
+          weightsync/_proto/window.proto weightsync/_proto/control.proto
+  DEPENDS ${proto_dir}/window.proto ${proto_dir}/control.proto)
+add_custom_target(python_proto ALL DEPENDS ${python_modules})
 
 add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_field.cc spec_rules.cc
             spec_selector.cc spec_syntax.cc status.cc text.cc thread_pool.cc)

@@ -17,7 +17,7 @@ int Main(int argc, char** argv) {
   const CLI::Validator filled([](const std::string& text) { return text.empty() ? "it is empty" : ""; }, "");
 
   OperatorOptions options;
-  std::string log_level = "info";
+  LogOptions log;
   app.add_option("--namespace", options.name_space, "Where the Lease and the agents' pods are")
       ->required()
       ->check(filled);
@@ -37,13 +37,14 @@ int Main(int argc, char** argv) {
   app.add_option("--service-account-dir", options.service_account_dir,
                  "A folder with token and ca.crt, for the API server");
   app.add_option("--metrics-listen", options.metrics_listen, "host:port for /metrics, /healthz and /readyz");
-  app.add_option("--log-level", log_level)->check(CLI::IsMember({"info", "warning", "error"}));
+  app.add_option("--log-level", log.level)->check(CLI::IsMember({"info", "warning", "error"}));
+  app.add_option("--log-format", log.format)->check(CLI::IsMember({"json", "text"}));
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
-  StartLogging("weightsync-operator", log_level);
+  StartLogging("weightsync-operator", log);
   return ExitCode(RunOperator(options));
 }
 

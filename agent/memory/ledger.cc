@@ -35,6 +35,7 @@ void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
 void Ledger::Forget(const std::string& sync) {
   absl::MutexLock lock(&mutex_);
   limits_.erase(sync);
+  peaks_.erase(sync);
   refusals_.erase(sync);
 }
 
@@ -102,6 +103,7 @@ absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const st
   const auto entry = held_.try_emplace({sync, tag, owner}).first;
   entry->second += bytes;
   total_ += bytes;
+  if (limits_.contains(sync)) peaks_[sync] = std::max(peaks_[sync], Sum(sync, std::nullopt));
   return Grant(this, [this, holder = entry->first, bytes](const void*) {
     absl::MutexLock release(&mutex_);
     total_ -= bytes;
@@ -123,6 +125,27 @@ int64_t Ledger::Headroom(const std::string& sync, Tag tag) const {
 
 int64_t Ledger::Held(const std::string& sync, std::optional<Tag> tag) const {
   absl::MutexLock lock(&mutex_);
+  return Sum(sync, tag);
+}
+
+int64_t Ledger::Peak(const std::string& sync) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = peaks_.find(sync);
+  return found == peaks_.end() ? 0 : found->second;
+}
+
+std::vector<Ledger::Holding> Ledger::Holdings(const std::string& sync) const {
+  std::vector<Holding> holdings;
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [holder, bytes] : held_) {
+    const auto& [its_sync, tag, owner] = holder;
+    if (its_sync == sync) holdings.push_back({tag, owner, bytes});
+  }
+  std::ranges::stable_sort(holdings, std::greater(), &Holding::bytes);
+  return holdings;
+}
+
+int64_t Ledger::Sum(const std::string& sync, std::optional<Tag> tag) const {
   int64_t sum = 0;
   for (const auto& [holder, bytes] : held_) {
     if (std::get<0>(holder) == sync && (!tag || std::get<1>(holder) == tag)) sum += bytes;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -58,6 +59,16 @@ class Ledger {
   // What the sync could be granted now, with no eviction.
   int64_t Headroom(const std::string& sync, Tag tag = Tag::kStaging) const;
   int64_t Held(const std::string& sync, std::optional<Tag> tag = std::nullopt) const;
+  // The most that the sync has held at once.
+  int64_t Peak(const std::string& sync) const;
+
+  struct Holding {
+    Tag tag;
+    std::string owner;
+    int64_t bytes;
+  };
+  // The largest first.
+  std::vector<Holding> Holdings(const std::string& sync) const;
 
   // The last refusal, until the sync's limit changes or a whole version has passed without one.
   std::string Refusal(const std::string& sync) const;
@@ -86,6 +97,7 @@ class Ledger {
 
   void MakeRoom(const std::string& sync, Tag tag, int64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
   Room RoomFor(const std::string& sync, Tag tag) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t Sum(const std::string& sync, std::optional<Tag> tag) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   const Sample& SampleCgroup() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string NodeLimitText(const Room& room) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::string Holders(const std::string& sync, bool others) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -100,6 +112,7 @@ class Ledger {
   std::map<std::string, std::optional<int64_t>> limits_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Refused> refusals_ ABSL_GUARDED_BY(mutex_);
   std::map<Holder, int64_t> held_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, int64_t> peaks_ ABSL_GUARDED_BY(mutex_);
   int64_t total_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -10,10 +10,6 @@
 namespace weightsync {
 namespace {
 
-constexpr char kFewerPieces[] =
-    " Pieces multiply where the trainer and the engine cut a tensor along different axes. Cut it along the "
-    "same axis, or among fewer ranks.";
-
 // Lists each rank's targets, and counts their pieces without keeping any.
 class Router {
  public:

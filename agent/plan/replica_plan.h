@@ -12,6 +12,10 @@
 
 namespace weightsync {
 
+inline constexpr char kFewerPieces[] =
+    " Pieces multiply where the trainer and the engine cut a tensor along different axes. Cut it along the "
+    "same axis, or among fewer ranks.";
+
 // A box of a tensor that an engine needs, in the dtype of the shard that holds it.
 struct Want {
   // Wants that agree in this are cut from the same blocks.

@@ -1,6 +1,6 @@
 add_library(agent_server
-  configuration.cc configure.cc coordinator_host.cc doctor.cc gpu_registry.cc peer_server.cc rank_server.cc roles.cc
-  saved_state.cc self_test.cc serve.cc session.cc syncs.cc token_reviewer.cc trial.cc)
+  configuration.cc configure.cc coordinator_host.cc doctor.cc dry_run.cc gpu_registry.cc peer_server.cc questions.cc
+  rank_server.cc roles.cc saved_state.cc self_test.cc serve.cc session.cc syncs.cc token_reviewer.cc trial.cc)
 target_link_libraries(agent_server PUBLIC agent_sync common_server)
 target_compile_options(agent_server PRIVATE ${cold_code})
 
@@ -9,9 +9,8 @@ target_compile_options(weightsync-agent PRIVATE -O0)
 target_link_libraries(weightsync-agent PRIVATE agent_server CLI11::CLI11)
 
 # weightsync.local() finds the agent inside the Python package.
-if(SKBUILD)
-  install(TARGETS weightsync-agent DESTINATION weightsync/bin)
-elseif(NOT WEIGHTSYNC_SANITIZE)
+include(${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake)
+if(NOT SKBUILD AND NOT WEIGHTSYNC_SANITIZE)
   set(package_bin ${PROJECT_SOURCE_DIR}/client/weightsync/bin)
   file(MAKE_DIRECTORY ${package_bin})
   file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weightsync-agent ${package_bin}/weightsync-agent SYMBOLIC)

@@ -44,6 +44,13 @@ struct ConfigureOptions {
 // Sends the agents a JSON object of specs by sync name. The first agent coordinates those that are new.
 absl::Status Configure(const ConfigureOptions& options);
 
+// Writes the agents' serialized Overview to standard output. An agent that does not answer is no failure.
+absl::Status PrintOverview(const ConfigureOptions& options);
+
+// Plans a model that standard input describes, with no weights. client/weightsync/commands/plan/traffic.py
+// has the formats.
+absl::Status DryRun();
+
 // Prints what this machine has, and what each GPU makes of the self-test. It fails if a GPU fails a check.
 absl::Status Doctor(bool json);
 

@@ -1,4 +1,5 @@
 #include <fstream>
+#include <future>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -16,6 +17,7 @@ namespace weightsync {
 namespace {
 
 constexpr std::chrono::seconds kTimeout(10);
+constexpr std::chrono::seconds kStatusTimeout(3);
 constexpr size_t kMaxFileBytes = 16 << 20;
 
 using Specs = std::map<std::string, std::string>;
@@ -51,7 +53,9 @@ class Target {
   // Its last answer.
   const pb::Observation& seen() const { return seen_; }
 
-  absl::Status Observe() { return Call(&pb::Agent::Stub::Observe, pb::ObserveRequest()); }
+  absl::Status Observe(Duration timeout = kTimeout) {
+    return Call(&pb::Agent::Stub::Observe, pb::ObserveRequest(), timeout);
+  }
 
   absl::Status Configure(pb::Configuration configuration, uint64_t generation) {
     if (configuration.node().empty()) configuration.set_node(address_);
@@ -79,9 +83,9 @@ class Target {
 
  private:
   template <typename Method, typename Request>
-  absl::Status Call(Method method, const Request& request) {
+  absl::Status Call(Method method, const Request& request, Duration timeout = kTimeout) {
     grpc::ClientContext context;
-    SetDeadline(context, Clock::now() + kTimeout);
+    SetDeadline(context, Clock::now() + timeout);
     return FromGrpc((stub_.*method)(&context, request, &seen_), address_);
   }
 
@@ -158,9 +162,7 @@ absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& target
   return failures.empty() ? absl::OkStatus() : Unavailable(Listed(failures));
 }
 
-}  // namespace
-
-absl::Status Configure(const ConfigureOptions& options) {
+absl::StatusOr<std::vector<Target>> TargetsOf(const ConfigureOptions& options) {
   const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kOperatorIdentity);
   if (!credentials.ok()) return credentials.status();
   std::vector<Target> targets;
@@ -170,7 +172,35 @@ absl::Status Configure(const ConfigureOptions& options) {
     targets.emplace_back(agent, *credentials);
   }
   if (targets.empty()) return SpecError("--agents names no agent.");
-  return options.remove.empty() ? Apply(options, targets) : Delete(options, targets);
+  return targets;
+}
+
+}  // namespace
+
+absl::Status Configure(const ConfigureOptions& options) {
+  absl::StatusOr<std::vector<Target>> targets = TargetsOf(options);
+  if (!targets.ok()) return targets.status();
+  return options.remove.empty() ? Apply(options, *targets) : Delete(options, *targets);
+}
+
+absl::Status PrintOverview(const ConfigureOptions& options) {
+  absl::StatusOr<std::vector<Target>> targets = TargetsOf(options);
+  if (!targets.ok()) return targets.status();
+  std::vector<std::future<absl::Status>> answers;
+  for (Target& target : *targets)
+    answers.push_back(std::async(std::launch::async, [&target] { return target.Observe(kStatusTimeout); }));
+  pb::Overview overview;
+  for (size_t i = 0; i < answers.size(); ++i) {
+    if (const absl::Status status = answers[i].get(); !status.ok()) {
+      overview.add_failures(std::string(status.message()));
+      continue;
+    }
+    pb::Observation& node = *overview.add_nodes() = (*targets)[i].seen();
+    if (node.node().empty()) node.set_node((*targets)[i].address());
+  }
+  overview.set_unix_micros(absl::ToUnixMicros(absl::Now()));
+  overview.SerializeToOstream(&std::cout);
+  return absl::OkStatus();
 }
 
 }  // namespace weightsync

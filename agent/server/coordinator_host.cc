@@ -14,23 +14,29 @@ constexpr std::chrono::milliseconds kScrapePatience(200);
 }  // namespace
 
 CoordinatorHost::CoordinatorHost(const Spec& spec)
-    : coordinator_(spec, RandomId(),
-                   [this](LinkId link, pb::Directive directive) {
-                     absl::MutexLock lock(&mutex_);
-                     if (const auto found = links_.find(link); found != links_.end())
-                       found->second->Push(std::move(directive));
-                   }),
+    : coordinator_(spec, RandomId(), std::bind_front(&CoordinatorHost::Post, this)),
       ticker_([this] { Tick(); }) {}
+
+void CoordinatorHost::Post(LinkId link, pb::Directive directive) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = links_.find(link); found != links_.end()) found->second->Push(std::move(directive));
+}
 
 void CoordinatorHost::Tick() {
   for (int64_t ticks = 0; stop_.Sleep(kTick); ++ticks) {
+    polls_mutex_.Lock();
+    polls_.Advance(Clock::now());
+    polls_mutex_.Unlock();
     absl::MutexLock work(&work_mutex_);
     Current().Advance(Clock::now());
-    if (ticks % kTicksPerRoster != 0) continue;
-    pb::Roster roster = coordinator_.Observe(Clock::now(), unix_epoch_);
-    absl::MutexLock lock(&mutex_);
-    roster_.Swap(&roster);
+    if (ticks % kTicksPerRoster == 0) Refresh();
   }
+}
+
+void CoordinatorHost::Refresh() {
+  pb::Roster roster = Current().Observe(Clock::now(), unix_epoch_);
+  absl::MutexLock lock(&mutex_);
+  roster_.Swap(&roster);
 }
 
 Coordinator& CoordinatorHost::Current() {
@@ -55,6 +61,7 @@ LinkId CoordinatorHost::Attach(const pb::NodeHello& hello, Queue<pb::Directive>&
   mutex_.Lock();
   const LinkId link = ++last_link_;
   links_[link] = &directives;
+  addresses_[link] = hello.node();
   mutex_.Unlock();
   if (!stop_.status().ok()) directives.Close();
   absl::MutexLock work(&work_mutex_);
@@ -65,6 +72,7 @@ LinkId CoordinatorHost::Attach(const pb::NodeHello& hello, Queue<pb::Directive>&
 }
 
 void CoordinatorHost::Handle(LinkId link, const pb::Event& event) {
+  if (event.has_status() || event.has_state()) return Poll(link, event);
   absl::MutexLock work(&work_mutex_);
   Current().Handle(link, event, Clock::now());
 }
@@ -72,6 +80,7 @@ void CoordinatorHost::Handle(LinkId link, const pb::Event& event) {
 void CoordinatorHost::Detach(LinkId link) {
   mutex_.Lock();
   links_.erase(link);
+  addresses_.erase(link);
   mutex_.Unlock();
   absl::MutexLock work(&work_mutex_);
   Current().Detach(link, Clock::now());
@@ -82,20 +91,42 @@ pb::Roster CoordinatorHost::Observe() {
   return roster_;
 }
 
-void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {
+int64_t CoordinatorHost::UnixMicros() const {
+  return std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - unix_epoch_).count();
+}
+
+void CoordinatorHost::IfFree(absl::FunctionRef<void()> work) {
   const Time deadline = Clock::now() + kScrapePatience;
   while (!work_mutex_.TryLock()) {
     if (Clock::now() > deadline) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(coordinator_.committed()));
-  for (const auto& [key, replica] : coordinator_.replicas()) {
-    CollectStanding(sync,
-                    {replica.group(), replica.name(), std::max(replica.held(), replica.kept()),
-                     replica.ready() || replica.kept() != 0},
-                    scrape);
-  }
+  work();
   work_mutex_.Unlock();
+}
+
+void CoordinatorHost::Poll(LinkId link, const pb::Event& event) {
+  if (event.has_status()) IfFree([this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(work_mutex_) { Refresh(); });
+  absl::MutexLock lock(&polls_mutex_);
+  if (event.has_state()) return polls_.Note(link, event, Clock::now());
+  mutex_.Lock();
+  std::map<LinkId, std::string> addresses = addresses_;
+  mutex_.Unlock();
+  polls_.Open(link, event.sequence(), std::move(addresses), Observe(), UnixMicros(), Clock::now());
+}
+
+void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {
+  IfFree([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(work_mutex_) {
+    Refresh();
+    scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(coordinator_.committed()));
+    for (const auto& [key, replica] : coordinator_.replicas()) {
+      CollectStanding(sync,
+                      {replica.group(), replica.name(), std::max(replica.held(), replica.kept()),
+                       replica.ready() || replica.kept() != 0},
+                      scrape);
+    }
+  });
+  CollectRoster(sync, Observe(), UnixMicros(), scrape);
 }
 
 }  // namespace weightsync

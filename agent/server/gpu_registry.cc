@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "agent/server/trial.h"
 #include "agent/sync/stats.h"
+#include "common/log.h"
 #include "common/status.h"
 #include "spdlog/spdlog.h"
 
@@ -60,7 +61,9 @@ struct GpuRegistry::State {
     RETURN_IF_ERROR(verdict("kernels"));
     passed = true;
     for (const auto& [check, status] : trial) {
-      if (!status.ok()) spdlog::warn("{}", std::string(verdict(check.c_str()).message()));
+      if (!status.ok())
+        Log(Level::kWarning, "a GPU failed a check",
+            {{"cause", std::string(verdict(check.c_str()).message())}});
       passed &= status.ok();
     }
     return Gpu::Open(uuid, options.limits, {verdict("windows"), verdict("nccl")});
@@ -113,7 +116,7 @@ std::shared_ptr<const Gpus::Opening> GpuRegistry::Open(const std::string& uuid) 
   entry.underway = std::make_shared<const Opening>(promise.get_future());
   std::thread([state = state_, uuid, passed = entry.passed, promise = std::move(promise)]() mutable {
     const absl::StatusOr<std::shared_ptr<Gpu>> gpu = state->TryAndOpen(uuid, passed);
-    if (gpu.ok()) spdlog::info("opened {}, a {}", uuid, (*gpu)->device().info().name);
+    if (gpu.ok()) Log(Level::kInfo, "opened a GPU", {{"gpu", uuid}, {"model", (*gpu)->device().info().name}});
     absl::MutexLock done(&state->mutex);
     --state->trials;
     state->entries[uuid] = {gpu.value_or(nullptr), nullptr, passed, gpu.status(), Clock::now()};

@@ -19,7 +19,7 @@ int Main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
 
   ServeOptions serve;
-  std::string log_level = "info";
+  LogOptions log;
   app.add_option("--socket", serve.socket, "The Unix socket for this node's ranks");
   app.add_option("--socket-mode", serve.socket_mode, "Its permissions, such as 0660. Default: by the umask");
   app.add_option("--listen", serve.listen, "host:port for other agents and the operator");
@@ -51,7 +51,8 @@ int Main(int argc, char** argv) {
       ->check(CLI::Range(0, 1024));
   app.add_option("--parent", serve.parent, "Exit when this process is no longer the parent")
       ->check(CLI::NonNegativeNumber);
-  app.add_option("--log-level", log_level)->check(CLI::IsMember({"info", "warning", "error"}));
+  app.add_option("--log-level", log.level)->check(CLI::IsMember({"info", "warning", "error"}));
+  app.add_option("--log-format", log.format)->check(CLI::IsMember({"json", "text"}));
 
   ConfigureOptions configure;
   CLI::App* command = app.add_subcommand("configure", "Tell running agents which syncs they serve");
@@ -66,6 +67,11 @@ int Main(int argc, char** argv) {
                       "A folder with the operator's tls.crt, tls.key and ca.crt");
   command->add_option("--generation", configure.generation,
                       "Agents refuse an older one. 0: the time in microseconds");
+
+  CLI::App* observe = app.add_subcommand("observe")->group("");  // For `weightsync status`.
+  observe->add_option("--agents", configure.agents)->delimiter(',')->required();
+  observe->add_option("--tls-dir", configure.tls_dir);
+  CLI::App* plan = app.add_subcommand("plan")->group("");  // For `weightsync plan`.
 
   bool json = false;
   CLI::App* doctor = app.add_subcommand("doctor", "Test this machine's GPUs, and say which paths they allow");
@@ -82,8 +88,10 @@ int Main(int argc, char** argv) {
   }
   PrepareGpuEnvironment();
   Watchdog::SetLimit(serve.gpu_watchdog);
-  StartLogging("weightsync-agent", log_level);
+  StartLogging("weightsync-agent", log);
   if (self_test->parsed()) PrintTrial(uuid);
+  if (observe->parsed()) return ExitCode(PrintOverview(configure));
+  if (plan->parsed()) return ExitCode(DryRun());
   if (doctor->parsed()) return ExitCode(Doctor(json));
   return ExitCode(command->parsed() ? Configure(configure) : Serve(serve));
 }

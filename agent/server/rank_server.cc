@@ -1,6 +1,5 @@
 #include "agent/server/rank_server.h"
 
-#include <spdlog/spdlog.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -10,6 +9,7 @@
 #include <thread>
 
 #include "common/interrupt.h"
+#include "common/log.h"
 #include "common/protocol.h"
 #include "common/status.h"
 
@@ -51,7 +51,7 @@ class RankServer final : public Endpoint {
       if (!accepted.valid()) {
         const int error = errno;
         if (stop_.Sleep(std::chrono::milliseconds(100)))
-          spdlog::warn("cannot accept a client: {}", ErrnoText(error));
+          Log(Level::kWarning, "cannot accept a client", {{"cause", ErrnoText(error)}});
         continue;
       }
       auto channel = std::make_shared<Channel>(std::move(accepted));

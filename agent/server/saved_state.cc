@@ -1,12 +1,12 @@
 #include "agent/server/saved_state.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 
 #include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "common/descriptor.h"
+#include "common/log.h"
 
 namespace weightsync {
 namespace {
@@ -126,7 +126,7 @@ void SavedState::Note(const std::string& sync, uint64_t version) {
   versions.saved = version + kVersionsAhead;
   // A full disk must not stop training. The sync's other agents know the version too.
   if (const absl::Status written = Write(); !written.ok())
-    spdlog::error("{}", std::string(written.message()));
+    Log(Level::kError, "cannot save the version", {{"cause", std::string(written.message())}});
 }
 
 }  // namespace weightsync

@@ -1,5 +1,4 @@
 #include <malloc.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -15,7 +14,9 @@
 #include "agent/server/trial.h"
 #include "agent/transport/grpc_transport.h"
 #include "common/http_server.h"
+#include "common/log.h"
 #include "common/process.h"
+#include "common/protocol.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -142,8 +143,11 @@ absl::Status Serve(const ServeOptions& options) {
   ranks = ServeRanks(options.socket, *socket_mode, {syncs, reviewer->get(), counters});
   RETURN_IF_ERROR(ranks.status());
 
-  spdlog::info("serving with {} kernels on {}, and at most {} of host memory", CpuKernels().name(),
-               Counted(threads, "thread"), HumanBytes(ledger.Limit("")));
+  Log(Level::kInfo, "serving",
+      {{"release", kRelease},
+       {"kernels", CpuKernels().name()},
+       {"threads", absl::StrCat(threads)},
+       {"memory_limit", HumanBytes(ledger.Limit(""))}});
   const nlohmann::json started = {{"address", (*peers)->address()},
                                   {"metrics", "http://" + (*http)->address() + "/metrics"}};
   std::cout << started << std::endl;

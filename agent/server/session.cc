@@ -1,12 +1,13 @@
 #include "agent/server/session.h"
 
-#include <spdlog/spdlog.h>
-
 #include <atomic>
 
+#include "absl/strings/ascii.h"
+#include "agent/server/questions.h"
 #include "agent/server/syncs.h"
 #include "agent/sync/coordinator/admission.h"
 #include "agent/sync/rank.h"
+#include "common/log.h"
 #include "common/protocol.h"
 #include "common/text.h"
 
@@ -14,9 +15,8 @@ namespace weightsync {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout(30);
-constexpr std::chrono::milliseconds kHangUpPoll(200);
 
-// Returns a join or a check.
+// Returns a join or a question.
 absl::StatusOr<pb::ToAgent> Handshake(Channel& channel, const Reception& reception,
                                       std::optional<PodIdentity>& pod) {
   const Time deadline = Clock::now() + kHandshakeTimeout;
@@ -44,9 +44,25 @@ absl::StatusOr<pb::ToAgent> Handshake(Channel& channel, const Reception& recepti
 
   message = channel.Receive(deadline);
   if (!message.ok()) return message.status();
-  if (!message->has_join() && !message->has_check())
+  if (!message->has_join() && !message->has_check() && !message->has_status())
     return Unavailable("the client's second message is not a join.");
   return message;
+}
+
+// Timeouts and lost ranks are routine in a fleet, and the caller has its error. Wrong weights are not.
+void LogCall(const pb::Join& join, const pb::Call& call, const absl::StatusOr<pb::Report>& report) {
+  if (report.ok() && report->repaired() == 0) return;
+  const bool wrong = absl::IsDataLoss(report.status());
+  LogSparingly(report.ok() ? Level::kWarning
+               : wrong     ? Level::kError
+                           : Level::kInfo,
+               report.ok() ? "repaired an engine"
+               : wrong     ? "a check failed"
+                           : "a call failed",
+               {{"sync", join.sync()},
+                {"rank", RankName(join)},
+                {"call", absl::AsciiStrToLower(pb::Call::Kind_Name(call.kind()))},
+                {"cause", report.ok() ? report->reason() : std::string(report.status().message())}});
 }
 
 // Reads on this thread while the calls run on another, so that a client's death is seen at once.
@@ -57,7 +73,8 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   const auto answer = [&] {
     for (Time expiry = Time::max();; expiry = rank.expiry()) {
       if (const std::optional<pb::Call> call = calls.Pop(expiry)) {
-        if (!rank.Answer(*call)) return channel.StopReceiving();
+        if (!rank.Answer(*call, std::bind_front(LogCall, std::cref(rank.identity()))))
+          return channel.StopReceiving();
         --unanswered;
       } else if (calls.closed()) {
         return;
@@ -112,39 +129,22 @@ absl::StatusOr<std::unique_ptr<Rank>> Admit(const std::shared_ptr<Channel>& chan
   return Rank::Join(*node, channel, std::move(join));
 }
 
-// Ends as a rank's session does, with kCancelled, unless the check cannot be asked for.
-absl::Status RunCheck(Channel& channel, const Reception& reception, const std::optional<PodIdentity>& pod,
-                      const pb::CheckRequest& request) {
-  if (pod) RETURN_IF_ERROR(reception.syncs.roles().CheckAny(*pod, request.sync()));
-  const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(request.sync());
-  if (!node.ok()) return node.status();
-  const Duration patience = CheckPatience(request, *(*node)->spec()) + kGrace;
-  pb::ToRank message;
-  message.mutable_progress()->set_timeout_seconds(Seconds(patience));
-  channel.Send(message);
-
-  const std::shared_ptr<Exchange> exchange = (*node)->link().Check(request);
-  for (const Time deadline = Clock::now() + patience; Clock::now() < deadline;) {
-    if (const auto answer = exchange->directives.Pop(Clock::now() + kHangUpPoll)) {
-      *message.mutable_checked() = answer->checked();
-      channel.Send(message);
-      return absl::CancelledError();
-    }
-    RETURN_IF_ERROR(exchange->interrupt.status());
-    if (!absl::IsDeadlineExceeded(channel.Receive(Clock::now()).status())) return absl::CancelledError();
-  }
-  return Timeout("the coordinator at ", (*node)->link().coordinator(), " did not answer.");
-}
-
 absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& reception) {
   std::optional<PodIdentity> pod;
   absl::StatusOr<pb::ToAgent> request = Handshake(*channel, reception, pod);
   if (!request.ok()) return request.status();
-  std::string& name = request->has_check() ? *request->mutable_check()->mutable_sync()
-                                           : *request->mutable_join()->mutable_sync();
+  std::string& name = request->has_check()    ? *request->mutable_check()->mutable_sync()
+                      : request->has_status() ? *request->mutable_status()->mutable_sync()
+                                              : *request->mutable_join()->mutable_sync();
   // A pod names a resource of its own namespace.
   if (pod && name.find('/') == std::string::npos) name = pod->name_space + "/" + name;
-  if (request->has_check()) return RunCheck(*channel, reception, pod, request->check());
+  if (!request->has_join()) {
+    if (pod) RETURN_IF_ERROR(reception.syncs.roles().CheckAny(*pod, name));
+    const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(name);
+    if (!node.ok()) return node.status();
+    return request->has_check() ? AnswerCheck(*channel, **node, request->check())
+                                : AnswerStatus(*channel, **node);
+  }
   const std::string sync = name;
   auto claim = std::make_shared<Claim>();
   const absl::StatusOr<std::unique_ptr<Rank>> rank =
@@ -177,7 +177,7 @@ absl::Status NoThread(const std::system_error& error) {
 void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception) {
   const absl::Status status = Serve(channel, reception);
   if (!absl::IsCancelled(status)) {
-    spdlog::info("refused a client: {}", std::string(status.message()));
+    LogSparingly(Level::kInfo, "refused a client", {{"cause", std::string(status.message())}});
     channel->SendFailure(status);
   }
   channel->Shutdown();

@@ -1,8 +1,7 @@
 #include "agent/server/syncs.h"
 
-#include <spdlog/spdlog.h>
-
 #include "agent/server/configuration.h"
+#include "common/log.h"
 #include "common/protocol.h"
 #include "common/text.h"
 
@@ -22,7 +21,7 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   const pb::Configuration& next = resolved->configuration;
   // A full disk must not leave this node on another configuration than its peers.
   unsaved_ = std::string(state_.Save(next).message());
-  if (!unsaved_.empty()) spdlog::error("{}", unsaved_);
+  if (!unsaved_.empty()) Log(Level::kError, "cannot save the configuration", {{"cause", unsaved_}});
 
   std::erase_if(syncs_, [&](const auto& entry) {
     const auto& [name, sync] = entry;
@@ -48,7 +47,8 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
       Run(name, spec->second, ended);
   }
   roles_.Set(next);
-  spdlog::info("configured with {} at generation {}", Counted(std::ssize(syncs_), "sync"), generation_);
+  Log(Level::kInfo, "configured",
+      {{"syncs", absl::StrCat(syncs_.size())}, {"generation", absl::StrCat(generation_)}});
   return absl::OkStatus();
 }
 

@@ -1,8 +1,8 @@
 add_library(agent_coordinator
   coordinator/admission.cc coordinator/board.cc coordinator/checks.cc coordinator/coordinator.cc
-  coordinator/inquiries.cc coordinator/recovery.cc coordinator/relays.cc coordinator/replica.cc coordinator/roster.cc
-  coordinator/source_plans.cc coordinator/staging.cc coordinator/succession.cc coordinator/team.cc
-  coordinator/trainer.cc)
+  coordinator/inquiries.cc coordinator/polls.cc coordinator/recovery.cc coordinator/relays.cc coordinator/replica.cc
+  coordinator/roster.cc coordinator/source_plans.cc coordinator/staging.cc coordinator/succession.cc
+  coordinator/team.cc coordinator/trainer.cc)
 target_link_libraries(agent_coordinator PUBLIC agent_plan)
 target_compile_options(agent_coordinator PRIVATE ${cold_code})
 

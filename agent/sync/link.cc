@@ -82,7 +82,7 @@ void Link::Run() {
     down_since_ = down_since_.value_or(Clock::now());
     last_failure_ = Unavailable("the coordinator cannot be reached: ", failure.message());
     for (auto& [member, entry] : members_) entry.exchange->Fail(last_failure_);
-    FailChecks(last_failure_);
+    FailQuestions(last_failure_);
     Rewind();
   } while (stop_.Sleep(delay));
 }
@@ -92,8 +92,8 @@ void Link::Route(pb::Directive&& directive) {
     absl::MutexLock lock(&mutex_);
     if (std::exchange(down_since_, std::nullopt)) up_since_ = Clock::now();
     last_failure_ = absl::OkStatus();
-    if (directive.has_checked()) {
-      if (const auto exchange = checks_[directive.sequence()].lock()) exchange->directives.Push(directive);
+    if (directive.has_checked() || directive.has_overview()) {
+      if (const auto exchange = questions_[directive.sequence()].lock()) exchange->directives.Push(directive);
       return;
     }
   }
@@ -159,7 +159,7 @@ void Link::Evict(uint64_t member, const absl::Status& cause) {
 void Link::Close(const absl::Status& cause) {
   mutex_.Lock();
   closed_.Update(cause);
-  FailChecks(cause);
+  FailQuestions(cause);
   for (auto& [member, entry] : members_) entry.Evict(cause);
   mutex_.Unlock();
   // Otherwise it would bring its past to the coordinator of a later sync of the same name.
@@ -188,14 +188,12 @@ std::shared_ptr<Exchange> Link::Call(uint64_t member, const pb::Call& call, uint
   return entry.exchange;
 }
 
-std::shared_ptr<Exchange> Link::Check(const pb::CheckRequest& request) {
+std::shared_ptr<Exchange> Link::Ask(pb::Event event) {
   auto exchange = std::make_shared<Exchange>();
-  pb::Event event;
   event.set_sequence(RandomId());
-  *event.mutable_check() = request;
   absl::MutexLock lock(&mutex_);
-  std::erase_if(checks_, [](const auto& entry) { return entry.second.expired(); });
-  checks_[event.sequence()] = exchange;
+  std::erase_if(questions_, [](const auto& entry) { return entry.second.expired(); });
+  questions_[event.sequence()] = exchange;
   events_->Push(std::move(event));
   if (!closed_.ok()) exchange->Fail(closed_);
   return exchange;
@@ -217,9 +215,17 @@ void Link::SendStaged(uint64_t version) {
   events_->Push(std::move(event));
 }
 
-void Link::FailChecks(const absl::Status& cause) {
-  for (const auto& [sequence, check] : checks_) {
-    if (const auto exchange = check.lock()) exchange->Fail(cause);
+void Link::SendState(uint64_t sequence, pb::SyncState state) {
+  pb::Event event;
+  event.set_sequence(sequence);
+  *event.mutable_state() = std::move(state);
+  absl::MutexLock lock(&mutex_);
+  events_->Push(std::move(event));
+}
+
+void Link::FailQuestions(const absl::Status& cause) {
+  for (const auto& [sequence, question] : questions_) {
+    if (const auto exchange = question.lock()) exchange->Fail(cause);
   }
 }
 

@@ -66,9 +66,11 @@ class Link {
 
   void SendSecured(uint64_t member, uint64_t version, bool reached);
   void SendStaged(uint64_t version);
+  void SendState(uint64_t sequence, pb::SyncState state);
 
-  // Its one directive is the answer. It is forgotten when the caller drops it.
-  std::shared_ptr<Exchange> Check(const pb::CheckRequest& request);
+  // Sends a check or a status request. Its one directive is the answer. It is forgotten when the caller drops
+  // it.
+  std::shared_ptr<Exchange> Ask(pb::Event event);
 
  private:
   struct Entry {
@@ -87,7 +89,7 @@ class Link {
   void PushJoin(uint64_t member, const Entry& entry, uint64_t outlived = 0)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void FailChecks(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailQuestions(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Route(pb::Directive&& directive);
 
   Transport& transport_;
@@ -99,7 +101,7 @@ class Link {
   std::optional<Time> down_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   Time up_since_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Entry> members_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, std::weak_ptr<Exchange>> checks_ ABSL_GUARDED_BY(mutex_);  // By sequence.
+  std::map<uint64_t, std::weak_ptr<Exchange>> questions_ ABSL_GUARDED_BY(mutex_);  // By sequence.
   std::shared_ptr<Queue<pb::Event>> events_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);

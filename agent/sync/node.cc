@@ -3,6 +3,35 @@
 #include "common/protocol.h"
 
 namespace weightsync {
+namespace {
+
+// A link is down for a moment whenever this node is configured before its coordinator.
+constexpr std::chrono::seconds kLinkGrace(3);
+
+void DescribeMemory(const Account& account, pb::SyncState& state) {
+  constexpr int kHoldersShown = 5;
+  std::map<Tag, int64_t> tags;
+  for (const auto& [tag, owner, bytes] : account.ledger.Holdings(account.sync)) {
+    tags[tag] += bytes;
+    state.set_host_memory(state.host_memory() + bytes);
+    if (state.holders_size() == kHoldersShown) continue;
+    pb::HeldMemory& holder = *state.add_holders();
+    holder.set_tag(ToString(tag));
+    holder.set_owner(owner);
+    holder.set_bytes(bytes);
+  }
+  for (Tag tag : kTags) {
+    pb::HeldMemory& all = *state.add_tags();
+    all.set_tag(ToString(tag));
+    all.set_bytes(tags[tag]);
+  }
+  state.set_host_memory_peak(account.ledger.Peak(account.sync));
+  state.set_host_memory_limit(account.ledger.Limit(account.sync));
+  state.set_pressure(account.ledger.Refusal(account.sync));
+}
+
+}  // namespace
+
 Node::Node(const Services& services, const std::string& sync, const std::string& address,
            const std::string& coordinator, const Spec& spec)
     : services_(services),
@@ -116,6 +145,10 @@ void Node::OnDirective(const pb::Directive& directive) {
     base_.Commit(directive.retain().committed());
   } else if (directive.has_ask_staged()) {
     link_.SendStaged(inbox_.Staged(directive.ask_staged()));
+  } else if (directive.has_ask_state()) {
+    pb::SyncState state;
+    Observe(state);
+    link_.SendState(directive.sequence(), std::move(state));
   } else if (directive.has_release()) {
     base_.Drop(std::nullopt);
     source_.Release();
@@ -144,15 +177,11 @@ void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing)
 }
 
 void Node::Observe(pb::SyncState& state) const {
-  // A link is down for a moment whenever this node is configured before its coordinator.
-  constexpr std::chrono::seconds kLinkGrace(3);
   // Idle clients try to join again at least every three seconds.
   constexpr std::chrono::seconds kRejoinGrace(5);
   state.set_settling(!link_.UpSince(Clock::now() - kRejoinGrace));
-  const Ledger& ledger = account_.ledger;
-  state.set_host_memory(ledger.Held(account_.sync));
-  state.set_host_memory_limit(ledger.Limit(account_.sync));
-  state.set_pressure(ledger.Refusal(account_.sync));
+  state.set_coordinator(link_.coordinator());
+  DescribeMemory(account_, state);
   state.set_fallback(detours_.First(committed_));
   state.set_link_failure(std::string(link_.DownSince(Clock::now() - kLinkGrace).message()));
   if (source_.needed() || base_.claimed()) state.set_needed(true);
@@ -167,6 +196,9 @@ void Node::Collect(Scrape& scrape) const {
   scrape.Add(metric::kHostMemoryLimit, {{"sync", sync}}, static_cast<double>(account_.ledger.Limit(sync)));
   scrape.Add(metric::kHostMemoryHeadroom, {{"sync", sync}},
              static_cast<double>(account_.ledger.Headroom(sync)));
+  scrape.Add(metric::kHostMemoryPeak, {{"sync", sync}}, static_cast<double>(account_.ledger.Peak(sync)));
+  scrape.Add(metric::kMemoryPressure, {{"sync", sync}}, account_.ledger.Refusal(sync).empty() ? 0 : 1);
+  scrape.Add(metric::kConnected, {{"sync", sync}}, link_.DownSince(Clock::now() - kLinkGrace).ok() ? 1 : 0);
   scrape.Add(metric::kVersion, {{"sync", sync}}, static_cast<double>(committed_));
   stats_.Collect({{"sync", sync}}, scrape);
 

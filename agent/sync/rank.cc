@@ -81,11 +81,15 @@ void Rank::Abandon(const absl::Status& cause) {
   stops_.Close();
 }
 
-bool Rank::Answer(const pb::Call& call) {
+bool Rank::Answer(const pb::Call& call, Observer observer) {
   spec_ = node_->spec();
   exchange_ = nullptr;
   scrambled_in_call_ = false;
+  const Time start = Clock::now();
+  port_.pump->Record(call.timeline() ? std::make_unique<Timeline>() : nullptr);
   absl::StatusOr<pb::Report> report = Run(call);
+  if (is_trainer() && call.kind() == pb::Call::PUBLISH)
+    node_->stats().Observe(metric::kTrainerStall, Seconds(Clock::now() - start));
   if (exchange_ != nullptr && (!report.ok() || call.kind() == pb::Call::SERVE)) {
     pb::Event event;
     *event.mutable_cancel() = ToFailure(report.status());
@@ -103,9 +107,16 @@ bool Rank::Answer(const pb::Call& call) {
   const absl::Status settled = Settle(absl::IsDeadlineExceeded(report.status()));
   auditor_.Expire();
   if (report.ok() && !settled.ok()) report = settled;
+  const std::unique_ptr<Timeline> timeline = port_.pump->Record(nullptr);
+  observer(call, report);
   if (!report.ok()) {
     channel_->SendFailure(report.status(), check ? &*check : nullptr);
     return settled.ok();
+  }
+  if (timeline != nullptr) {
+    timeline->MoveTo(*report);
+  } else {
+    report->clear_spans();
   }
   pb::ToRank message;
   if (check) *report->mutable_check() = *std::move(check);

@@ -19,11 +19,14 @@ class Rank {
                                                     std::shared_ptr<Channel> channel, pb::Join join);
   ~Rank();
 
+  const pb::Join& identity() const { return join_; }
   pb::Joined Greeting() const;
   Pump& pump() { return *port_.pump; }
 
-  // Sends the client its report or its failure. False if the connection cannot be used again.
-  bool Answer(const pb::Call& call);
+  using Observer = absl::FunctionRef<void(const pb::Call&, const absl::StatusOr<pb::Report>&)>;
+  // Sends the client its report or its failure, which `observer` sees first. False if the connection cannot
+  // be used again.
+  bool Answer(const pb::Call& call, Observer observer);
 
   // Between calls, Expire is due by this time.
   Time expiry() const { return auditor_.expiry(); }

@@ -15,6 +15,7 @@ struct Rank::Updating {
   bool verified = false;
   bool startup = false;  // The present audit is a start-up audit.
   bool untrained = false;
+  Time paused_at;
   Tally tally;
 };
 
@@ -85,6 +86,7 @@ absl::Status Rank::Prove(Updating& update) {
 
 absl::Status Rank::Pause(Updating& update, const Wait& wait) {
   update.paused = true;
+  update.paused_at = Clock::now();
   Stand(held_, false);
   node_->link().SetHolds(id_, 0);
   RETURN_IF_ERROR(RunHook(pb::Hook::BEFORE_UPDATE, wait));
@@ -140,6 +142,7 @@ absl::Status Rank::Finish(Updating& update, const Wait& wait) {
   update.paused = false;
   RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait));
   update.tally.stopwatch.Lap("after_update");
+  node_->stats().Observe(metric::kEnginePause, Seconds(Clock::now() - update.paused_at));
   pb::Done done;
   if (auditor_.auditing()) {
     absl::StatusOr<pb::Finding> concluded = auditor_.Conclude({*spec_, wait});

@@ -1,6 +1,7 @@
 #include "agent/sync/report.h"
 
 #include "absl/strings/ascii.h"
+#include "agent/window/timeline.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -13,6 +14,8 @@ pb::Report Begin(const pb::Outcome& outcome, const Stopwatch& stopwatch, int64_t
   report.set_verified("no");
   report.set_wire_bytes(wire_bytes);
   report.mutable_seconds()->insert(stopwatch.seconds().begin(), stopwatch.seconds().end());
+  for (const auto& [stage, begin, end] : stopwatch.laps())
+    *report.add_spans() = SpanOf("stages", stage, begin, end);
   return report;
 }
 
@@ -52,7 +55,11 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
   pb::Report report = Begin(outcome, stopwatch, published.done.wire_bytes());
   report.set_mode(outcome.delta() ? "delta" : "full");
   report.set_elements(published.elements);
-  if (outcome.delta() && published.done.undiffed() == 0) report.set_changed(published.changed);
+  if (outcome.delta() && published.done.undiffed() == 0) {
+    report.set_changed(published.changed);
+    stats.Count(metric::kCompared, {}, static_cast<double>(published.done.diffed()));
+    stats.Count(metric::kChanged, {}, static_cast<double>(published.changed));
+  }
   Explain(report, outcome.reason());
   if (!published.done.unmarked().empty()) CountFallback(stats, "unmarked");
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
@@ -133,6 +140,10 @@ void CountCall(const pb::Call& call, const absl::StatusOr<pb::Report>& report, S
   const std::string name = absl::AsciiStrToLower(pb::Call::Kind_Name(call.kind()));
   stats.Count(metric::kCalls, {{"call", name}, {"result", report.ok() ? report->mode() : "failed"}});
   if (!report.ok()) return;
+  if (report->wire_bytes() > 0 && call.kind() != pb::Call::OFFLOAD) {
+    stats.Count(metric::kWireBytes, {{"call", name}, {"mode", report->mode() == "full" ? "full" : "delta"}},
+                static_cast<double>(report->wire_bytes()));
+  }
   for (const auto& [stage, seconds] : report->seconds()) {
     stats.Count(metric::kStageSeconds, {{"call", name}, {"stage", stage}}, seconds);
   }

@@ -1,11 +1,34 @@
 #include "agent/sync/stats.h"
 
+#include "absl/strings/ascii.h"
+
 namespace weightsync {
 
 void CollectStanding(const std::string& sync, const Standing& standing, Scrape& scrape) {
   const Labels labels = {{"sync", sync}, {"group", standing.group}, {"replica", standing.replica}};
   scrape.Add(metric::kReplicaVersion, labels, static_cast<double>(standing.version));
   scrape.Add(metric::kReplicaReady, labels, standing.ready ? 1 : 0);
+}
+
+void CollectRoster(const std::string& sync, const pb::Roster& roster, int64_t unix_micros, Scrape& scrape) {
+  constexpr double kMicro = 1e-6;
+  const auto seconds_since = [&](int64_t micros) {
+    return micros == 0 ? 0 : std::max(0.0, static_cast<double>(unix_micros - micros) * kMicro);
+  };
+  scrape.Add(metric::kPublishPending, {{"sync", sync}}, seconds_since(roster.publishing_since_micros()));
+  const pb::LastUpdate& newest = roster.last_update();
+  if (roster.has_last_update())
+    scrape.Add(metric::kVersionTime, {{"sync", sync}}, static_cast<double>(newest.unix_micros()) * kMicro);
+  for (const pb::ReplicaState& replica : roster.replicas()) {
+    Labels labels = {{"sync", sync}, {"group", replica.group()}, {"replica", replica.name()}};
+    const bool asleep = replica.activity() == pb::ReplicaState::OFFLOADED;
+    const uint64_t lag = asleep ? 0 : newest.version() - std::min(newest.version(), replica.version());
+    scrape.Add(metric::kLagVersions, labels, static_cast<double>(lag));
+    scrape.Add(metric::kLagSeconds, labels, seconds_since(replica.behind_since_micros()));
+    scrape.Add(metric::kCheckFailed, labels, replica.check_failed() ? 1 : 0);
+    labels.emplace_back("state", absl::AsciiStrToLower(pb::ReplicaState::Activity_Name(replica.activity())));
+    scrape.Add(metric::kReplicaState, labels, 1);
+  }
 }
 
 void CollectCgroup(const Cgroup& cgroup, Scrape& scrape) {
@@ -24,7 +47,13 @@ Stats::Stats() {
   for (const char* reason : {"budget", "damaged_frame", "host_transport", "host_window", "no_base",
                              "no_source", "relay", "repair", "unmarked", "unpinned"})
     Count(metric::kFallbacks, {{"reason", reason}}, 0);
-  Count(metric::kRepairs, {}, 0);
+  for (const Metric* metric : {&metric::kRepairs, &metric::kCompared, &metric::kChanged})
+    Count(*metric, {}, 0);
+  for (const Metric* metric : {&metric::kTrainerStall, &metric::kEnginePause}) Observe(*metric, std::nullopt);
+  for (const char* call : {"publish", "update"}) {
+    Count(metric::kCalls, {{"call", call}, {"result", "failed"}}, 0);
+    for (const char* mode : {"delta", "full"}) Count(metric::kWireBytes, {{"call", call}, {"mode", mode}}, 0);
+  }
   for (const char* kind : {"verify", "audit", "compare", "finite"})
     Count(metric::kChecks, {{"kind", kind}, {"result", "failed"}}, 0);
 }

@@ -52,6 +52,8 @@ class HostWindow final : public Window {
 
 }  // namespace
 
+int64_t HostWindowBytes(int cpus) { return std::clamp(cpus, kLeastSlots, kMostSlots) * kSlotBytes; }
+
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
                                                          int cpus) {
   const int wanted = std::clamp(cpus, kLeastSlots, kMostSlots);

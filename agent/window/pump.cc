@@ -70,6 +70,17 @@ void Pump::Break(const absl::Status& cause) {
   }
 }
 
+std::unique_ptr<Timeline> Pump::Record(std::unique_ptr<Timeline> timeline) {
+  absl::MutexLock lock(&mutex_);
+  return std::exchange(timeline_, std::move(timeline));
+}
+
+int64_t Pump::Slot::bytes() const {
+  int64_t sum = 0;
+  for (const Step& step : steps) sum += step.bytes();
+  return sum;
+}
+
 absl::Status Pump::Late() const { return Timeout(rank_, " did not finish its copies within the timeout."); }
 
 absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline) {
@@ -132,9 +143,12 @@ void Pump::Work(int index) {
   if (slot.pass->status.ok()) {
     ++slot.pass->working;
     mutex_.Unlock();
-    const absl::Status status =
-        WorkOn(slot.steps, slot.state == Slot::kReading, index, *window_, slot.pass->device.get());
+    const Time begin = Clock::now();
+    const bool reading = slot.state == Slot::kReading;
+    const absl::Status status = WorkOn(slot.steps, reading, index, *window_, slot.pass->device.get());
     mutex_.Lock();
+    if (timeline_ != nullptr)
+      timeline_->NotePool(index, reading ? "fingerprint and encode" : "decode", begin, slot.bytes());
     --slot.pass->working;
     slot.pass->status.Update(status);
   }
@@ -149,6 +163,7 @@ void Pump::Complete(int index) {
     // A failed pass's batch still goes, without its steps: it may number regions.
     if (!next.pass->status.ok()) next.message.mutable_batch()->clear_steps();
     next.state = Slot::kSent;
+    next.sent = Clock::now();
     channel_->Send(next.message);
   }
 }
@@ -171,7 +186,9 @@ absl::Status Pump::Acknowledge(const pb::Ack& ack) {
     hook_ack_ = ack;
     return absl::OkStatus();
   }
-  if (ack.has_error()) slots_[ack.slot()].pass->status.Update(Unavailable(rank_, " raised ", ack.error()));
+  Slot& slot = slots_[ack.slot()];
+  if (timeline_ != nullptr) timeline_->NoteRank("copy", slot.sent, slot.bytes());
+  if (ack.has_error()) slot.pass->status.Update(Unavailable(rank_, " raised ", ack.error()));
   Start(static_cast<int>(ack.slot()), Slot::kReading);
   return absl::OkStatus();
 }
@@ -188,6 +205,7 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb:
   hook.set_kind(kind);
   *message.mutable_hook() = std::move(hook);
   hook_running_ = true;
+  const Time sent = Clock::now();
   channel_->Send(message, descriptor);
   AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !hook_running_ || !broken_.ok() || !interrupted.ok();
@@ -196,6 +214,7 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb:
   RETURN_IF_ERROR(broken_);
   const char* name = HookName(kind);
   if (hook_running_) return Timeout(rank_, " did not return from ", name, " within the timeout.");
+  if (timeline_ != nullptr) timeline_->NoteRank(kind == pb::Hook::PREPARE ? "prepare" : name, sent, 0);
   if (hook_ack_.has_error()) return Unavailable(name, " of ", rank_, " raised ", hook_ack_.error());
   return std::move(hook_ack_);
 }

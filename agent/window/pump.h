@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "agent/window/channel.h"
 #include "agent/window/step.h"
+#include "agent/window/timeline.h"
 #include "agent/window/window.h"
 #include "common/interrupt.h"
 #include "common/thread_pool.h"
@@ -39,6 +40,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // The connection has ended.
   void Break(const absl::Status& cause);
 
+  // Records into `timeline` from now on, unless that is null. Returns the last one.
+  std::unique_ptr<Timeline> Record(std::unique_ptr<Timeline> timeline);
+
   // Fails if nothing was waiting for this answer.
   absl::Status Acknowledge(const pb::Ack& ack);
 
@@ -61,6 +65,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
     std::shared_ptr<Progress> pass;
     std::vector<Step> steps;
     pb::ToRank message;
+    Time sent;
+
+    int64_t bytes() const;
   };
 
   absl::Status Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline);
@@ -87,6 +94,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   absl::flat_hash_map<std::tuple<uint32_t, Box, std::string>, int64_t> regions_ ABSL_GUARDED_BY(mutex_);
   bool hook_running_ ABSL_GUARDED_BY(mutex_) = false;
   pb::Ack hook_ack_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Timeline> timeline_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A sequence of steps through one pump. The first error sticks, and no later step is carried out.

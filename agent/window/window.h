@@ -35,6 +35,9 @@ class Window {
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
                                                          int cpus);
 
+// Its size where memory is not tight.
+int64_t HostWindowBytes(int cpus);
+
 // An allocation of CUDA's virtual memory API. If the GPU is nearly full, its slots are smaller.
 absl::StatusOr<std::unique_ptr<Window>> CreateDeviceWindow(const std::shared_ptr<Gpu>& gpu, int slots);
 

@@ -129,7 +129,7 @@ void AgentLine::Failed(const absl::Status& status) {
     if (!problem_.empty() && repeats_ < kRepeatsToReword) return;
     problem_ = failure;
   }
-  WarnSparingly("on node " + node_ + ", " + failure);
+  LogSparingly(Level::kWarning, "an agent does not answer", {{"node", node_}, {"cause", failure}});
   options_.changed("");
 }
 

@@ -1,7 +1,5 @@
 #include "operator/loop/controller.h"
 
-#include <spdlog/spdlog.h>
-
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -54,8 +52,8 @@ void Controller::Begin() {
   queue_.Start(kWorkers, [this](const std::string& key) { return Handle(key); });
   gatekeeper_.Start();
   ready_ = true;
-  spdlog::info("reconciling {} among {}", Counted(std::ssize(resources_), "resource"),
-               Counted(std::ssize(pods_), "pod"));
+  Log(Level::kInfo, "reconciling",
+      {{"resources", absl::StrCat(resources_.size())}, {"pods", absl::StrCat(pods_.size())}});
 }
 
 bool Controller::IsAgent(const Pod& pod) const {
@@ -123,12 +121,13 @@ absl::Status Controller::Handle(const std::string& key) {
   gatekeeper_.Set(key, std::move(decision.gates), pods);
   if (decision.recheck) queue_.Add(key, kRecheck);
   if (!status.ok()) {
-    WarnSparingly(absl::StrCat("cannot write the status of ", key, ": ", status.message()));
+    LogSparingly(Level::kWarning, "cannot write the status",
+                 {{"sync", key}, {"cause", std::string(status.message())}});
     return status;
   }
   for (const Event& event : decision.events) {
-    spdlog::log(event.warning ? spdlog::level::warn : spdlog::level::info, "{}: {}: {}", key, event.reason,
-                Quoted(event.note));
+    Log(event.warning ? Level::kWarning : Level::kInfo, "event",
+        {{"sync", key}, {"reason", event.reason}, {"note", event.note}});
     recorder_.Record(resource->meta, event);
   }
   return absl::OkStatus();

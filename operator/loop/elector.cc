@@ -1,7 +1,5 @@
 #include "operator/loop/elector.h"
 
-#include <spdlog/spdlog.h>
-
 #include "common/log.h"
 #include "common/status.h"
 
@@ -84,9 +82,10 @@ void Elector::Hold(Interrupt& stop) {
   while (stop.Sleep(std::min(retry_period_, renewed_at_ + renew_deadline_ - Clock::now()))) {
     const Wait wait{renewed_at_ + renew_deadline_, stop};
     if (Clock::now() >= wait.deadline)
-      return spdlog::warn("leading no longer: the Lease could not be renewed");
+      return Log(Level::kWarning, "leading no longer", {{"cause", "the Lease could not be renewed"}});
     absl::Status status = in_doubt ? Read(wait) : absl::OkStatus();
-    if (!held()) return spdlog::warn("leading no longer: the Lease was taken or deleted");
+    if (!held())
+      return Log(Level::kWarning, "leading no longer", {{"cause", "the Lease was taken or deleted"}});
     if (status.ok()) status = Write(Json::object(), wait);
     Note(status, stop);
     in_doubt = !status.ok();
@@ -103,7 +102,8 @@ void Elector::Release() {
 void Elector::Note(const absl::Status& status, const Interrupt& stop) {
   connected_ = status.ok() || absl::IsAborted(status);
   if (!connected_ && stop.status().ok())
-    WarnSparingly(absl::StrCat("cannot use the Lease ", options_.lease, ": ", status.message()));
+    LogSparingly(Level::kWarning, "cannot use the Lease",
+                 {{"lease", options_.lease}, {"cause", std::string(status.message())}});
 }
 
 }  // namespace weightsync

@@ -71,8 +71,8 @@ absl::Status Gatekeeper::Write(const std::string& key) {
                 {Clock::now() + kGateTimeout, stop_});
   if (written.ok()) pods_.Replace(pod, kube::Parsed(*written));
   if (written.ok() || absl::IsNotFound(written.status()) || !stop_.status().ok()) return absl::OkStatus();
-  WarnSparingly(
-      absl::StrCat("cannot write the readiness gate of pod ", key, ": ", written.status().message()));
+  LogSparingly(Level::kWarning, "cannot write a readiness gate",
+               {{"pod", key}, {"cause", std::string(written.status().message())}});
   return written.status();
 }
 

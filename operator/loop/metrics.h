@@ -2,7 +2,7 @@
 
 #include "common/metrics.h"
 
-// docs/operator.md lists these, and a test holds it to that.
+// docs/monitoring.md lists these, and a test holds it to that.
 namespace weightsync::metric {
 
 inline constexpr Metric kLeader{"weightsync_operator_leader", kGauge, "1 while this operator leads, else 0."};

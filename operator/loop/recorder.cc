@@ -20,7 +20,9 @@ Recorder::Recorder(kube::ApiClient& api, std::string instance, Interrupt& stop)
         while (const std::optional<kube::Request> request = requests_.Pop()) {
           const absl::Status status = api.Call(*request, {Clock::now() + kEventTimeout, stop}).status();
           if (!stop.status().ok()) return;
-          if (!status.ok()) WarnSparingly(absl::StrCat("cannot record an Event: ", status.message()));
+          if (!status.ok())
+            LogSparingly(Level::kWarning, "cannot record an Event",
+                         {{"cause", std::string(status.message())}});
         }
       }) {}
 

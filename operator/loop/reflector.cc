@@ -1,7 +1,5 @@
 #include "operator/loop/reflector.h"
 
-#include <spdlog/spdlog.h>
-
 #include "common/log.h"
 #include "common/status.h"
 #include "operator/loop/backoff.h"
@@ -52,11 +50,13 @@ void Reflector::Run() {
     if (status.ok()) status = Watch();
     failures = resource_version_ == from && Clock::now() - start < kHealthyWatch ? failures + 1 : 0;
     if (absl::IsOutOfRange(status)) {
-      spdlog::info("listing {} again: {}", path_, std::string(status.message()));
+      Log(Level::kInfo, "listing again", {{"path", path_}, {"cause", std::string(status.message())}});
       resource_version_.clear();
     } else if (!status.ok() && stop_.status().ok()) {
-      WarnSparingly(absl::StrCat("cannot follow ", path_, ": ", status.message(),
-                                 absl::IsNotFound(status) ? " Is the CRD installed?" : ""));
+      LogSparingly(Level::kWarning, "cannot follow",
+                   {{"path", path_},
+                    {"cause", absl::StrCat(status.message(),
+                                           absl::IsNotFound(status) ? " Is the CRD installed?" : "")}});
     }
   } while (stop_.Sleep(Backoff(failures + 1, 100ms, 20s)));
 }

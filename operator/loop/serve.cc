@@ -1,9 +1,8 @@
 #include "operator/loop/serve.h"
 
-#include <spdlog/spdlog.h>
-
 #include "absl/strings/str_split.h"
 #include "common/http_server.h"
+#include "common/log.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -33,7 +32,7 @@ class Candidate {
             const Controller::Options& control)
       : elector_(api, election), thread_([this, &api, &counters, control] {
           while (const std::optional<uint64_t> term = elector_.Acquire(stop_)) {
-            spdlog::info("leading, in term {}", *term);
+            Log(Level::kInfo, "leading", {{"term", absl::StrCat(*term)}});
             Exchange(std::make_unique<Controller>(api, counters, control, *term));
             elector_.Hold(stop_);
             Exchange(nullptr);
@@ -101,7 +100,8 @@ absl::Status RunOperator(const OperatorOptions& options) {
   };
   const auto http = ServeHttp(*metrics_listen, metrics, [&] { return candidate.ready(); });
   RETURN_IF_ERROR(http.status());
-  spdlog::info("standing for the Lease {}/{} as {}", options.name_space, options.lease, options.identity);
+  Log(Level::kInfo, "standing for the Lease",
+      {{"lease", options.name_space + "/" + options.lease}, {"identity", options.identity}});
   AwaitEnd(0);
   return absl::OkStatus();
 }

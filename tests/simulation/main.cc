@@ -1,6 +1,5 @@
 // Runs seeded schedules of faults against the agent's own code. See `simulate --help`.
 
-#include <spdlog/spdlog.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +13,7 @@
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/match.h"
+#include "common/log.h"
 #include "tests/simulation/schedule.h"
 #include "tests/simulation/trace.h"
 
@@ -98,6 +98,6 @@ int main(int argc, char** argv) {
   absl::SetFlagsUsageConfig(
       {.contains_help_flags = [](absl::string_view file) { return absl::StrContains(file, "simulation/"); }});
   absl::ParseCommandLine(argc, argv);
-  spdlog::set_level(spdlog::level::off);
+  weightsync::StartLogging("simulate", {.level = "off"});
   return weightsync::simulation::Simulate() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -44,6 +44,9 @@ class Replica {
   uint64_t reported() const;
   // Whether it has lacked a committed version for that long, and is not taking one now.
   bool BehindFor(Duration duration, Time now) const;
+  std::optional<Time> behind_since() const { return behind_since_; }
+  // Sets the activity and its detail. The state has its team already. See roster.cc.
+  void Describe(const Board& board, pb::ReplicaState& state) const;
   // It failed verification, and has not passed since.
   bool check_failed() const { return check_failed_; }
   // The deltas after this version may be of use to it.

@@ -1,8 +1,9 @@
-// What the coordinator tells the operator.
+// What the coordinator tells the operator, the metrics and `weightsync status`.
 
 #include <set>
 
 #include "agent/sync/coordinator/coordinator.h"
+#include "common/text.h"
 
 namespace weightsync {
 namespace {
@@ -14,10 +15,47 @@ pb::TeamState StateOf(const Team& team) {
   state.set_world_size(team.world_size());
   state.set_absent(team.Absent());
   state.set_failure(team.failure());
+  std::set<std::string> nodes;
+  for (const auto& [rank, member] : team.members()) nodes.insert(member.node);
+  state.mutable_nodes()->Add(nodes.begin(), nodes.end());
   return state;
 }
 
 }  // namespace
+
+void Replica::Describe(const Board& board, pb::ReplicaState& state) const {
+  const auto set = [&](pb::ReplicaState::Activity activity, const std::string& detail) {
+    state.set_activity(activity);
+    state.set_detail(detail);
+  };
+  if (!team_.complete()) return set(pb::ReplicaState::INCOMPLETE, state.team().absent());
+  if (!state.team().refusal().empty()) return set(pb::ReplicaState::REFUSED, state.team().refusal());
+  if (state_ == State::kStalled) return set(pb::ReplicaState::STARVED, "no node holds " + missing_);
+  if (state_ != State::kIdle)
+    return set(pb::ReplicaState::UPDATING, team_.all_done() ? "" : team_.Unfinished());
+  if (asleep()) return set(pb::ReplicaState::OFFLOADED, "");
+  // A replica that is current has failed only to get a version that does not exist yet.
+  const bool current = state.version() != 0 && state.version() >= board.committed();
+  if (check_failed_ || (!current && !team_.failure().empty()))
+    return set(pb::ReplicaState::FAILED, team_.failure());
+  if (current) return set(pb::ReplicaState::CURRENT, "");
+  if (!team_.first_call()) return set(pb::ReplicaState::IDLE, "it is not calling update");
+  set(pb::ReplicaState::WAITING,
+      team_.all_called() ? absl::StrCat("for version ", std::max(least_version(), board.committed() + 1))
+                         : team_.Awaited("update"));
+}
+
+std::string Trainer::Awaits() const {
+  if (state_ == State::kFilling) return team_.Unfinished();
+  if (state_ == State::kDelivering) {
+    std::vector<std::string> names;
+    for (const Replica* replica : AwakeBehind(attempt_.version)) names.push_back(replica->team().name());
+    return absl::StrCat("it streams version ", attempt_.version, " to ", Listed(names));
+  }
+  if (!team_.first_call()) return "";
+  return team_.all_called() ? "the first publish waits for spec.rollouts[].minReplicas"
+                            : team_.Awaited("publish");
+}
 
 pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
   const auto micros = [&](Time time) {
@@ -45,6 +83,9 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
     const auto group = std::ranges::find(board_.spec.groups, replica.group(), &Spec::Group::name);
     state.set_stale(group != board_.spec.groups.end() && replica.BehindFor(group->stale_after, now));
     state.set_check_failed(replica.check_failed());
+    replica.Describe(board_, state);
+    if (const std::optional<Time> since = replica.behind_since())
+      state.set_behind_since_micros(micros(*since));
   }
 
   if (const std::optional<Commit>& commit = board_.commit) {
@@ -64,6 +105,12 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
   if (checks_.last().check) *roster.mutable_last_check() = dated(checks_.last());
   if (checks_.last_audit().check) *roster.mutable_last_audit() = dated(checks_.last_audit());
   roster.set_repairs(checks_.repairs());
+  if (const std::optional<Time> since = trainer_.publishing_since()) {
+    roster.set_publishing_since_micros(micros(*since));
+    roster.set_publish_awaits(trainer_.Awaits());
+  }
+  const Spec::Lora lora = board_.spec.lora;
+  roster.set_lora(lora == Spec::Lora::kAdapter ? "Adapter" : lora == Spec::Lora::kMerged ? "Merged" : "None");
   return roster;
 }
 

@@ -44,6 +44,7 @@ void Trainer::Abort(const absl::Status& cause) {
 }
 
 void Trainer::Advance(Time now) {
+  if (!publishing_since_ || team_.members().empty()) publishing_since_ = team_.first_call();
   if (state_ == State::kIdle) Gather(now);
   if (state_ == State::kFilling) Collect(now);
   if (state_ == State::kDelivering) Deliver(now);
@@ -289,10 +290,7 @@ void Trainer::Collect(Time now) {
   announce_();
 
   wanted_only_ = !streamed_ && unkept.empty();
-  if (wanted_only_ && !wanted_streamed_ && base_unkept.empty()) {
-    state_ = State::kIdle;
-    return team_.AnswerAll(attempt_.ToOutcome());
-  }
+  if (wanted_only_ && !wanted_streamed_ && base_unkept.empty()) return Return(attempt_.ToOutcome());
   state_ = State::kDelivering;
   deadline_ = now + board_.spec.timeout;
   pb::Directive deliver;
@@ -320,7 +318,12 @@ void Trainer::Deliver(Time now) {
                                     attempt_.reason.empty() ? "." : ": ", attempt_.reason));
     if (none_took_it) return Abort(Timeout(outcome.reason()));
   }
+  Return(outcome);
+}
+
+void Trainer::Return(const pb::Outcome& outcome) {
   state_ = State::kIdle;
+  publishing_since_.reset();
   team_.AnswerAll(outcome);
 }
 

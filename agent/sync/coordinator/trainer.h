@@ -48,6 +48,11 @@ class Trainer {
   // The live replicas that may need to be sent the frozen base of `commit`.
   std::vector<Replica*> WantingBase(const Commit& commit) const;
 
+  // When the first call of publish since the last that returned was made.
+  std::optional<Time> publishing_since() const { return publishing_since_; }
+  // What that waits for, as a clause. See roster.cc.
+  std::string Awaits() const;
+
   // Some node has seen this version, so no number up to it may be used again.
   void NoteVersion(uint64_t version) { highest_ = std::max(highest_, version); }
   // The ranks are no longer the same: a new epoch, in which publishes are counted afresh.
@@ -74,6 +79,7 @@ class Trainer {
   absl::Status SendPlans(const pb::OpenVersion& open);
   void Collect(Time now);
   void Deliver(Time now);
+  void Return(const pb::Outcome& outcome);
   void AnswerWaits(Time now);
   std::vector<Replica*> Awaited(const pb::Call& wait, Time now);
   // Stops waiting for them, and names them.
@@ -88,6 +94,7 @@ class Trainer {
   Staging staging_{post_};
   uint64_t highest_ = 0;
   int64_t deltas_in_a_row_ = 0;
+  std::optional<Time> publishing_since_;
 
   // Of the attempt.
   State state_ = State::kIdle;
