@@ -12,7 +12,7 @@ from bench import markdown, results
 from bench.measure import measure
 from bench.rows import HOST_ROWS, ROWS
 from bench.workload import Llama
-from weightsync.cli import positive
+from weightsync.commands.options import positive
 from weightsync.demo.cleanup import exit_on_signals
 
 

@@ -66,3 +66,23 @@ operator:
   tolerations: []
   podLabels: {}
   podAnnotations: {}
+
+monitoring:
+  # For the PodMonitor and the PrometheusRule, if your Prometheus selects them by label.
+  labels: {}
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor:
+    enabled: false
+    interval: 15s
+  alerts:
+    enabled: false
+    # Where your people read docs/alerts.md.
+    runbookUrl: docs/alerts.md
+    disabled: []
+    # By alert, such as {WeightSyncReplicaLagging: {for: 1h}}.
+    overrides: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: true
+    namespace: ""
+    labels: {grafana_dashboard: "1"}

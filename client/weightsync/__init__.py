@@ -1,16 +1,21 @@
 """Fast, verified weight updates from RL trainers to rollout engines."""
 
-from weightsync import layouts
-from weightsync.adamw.flat import FlatRange, FlatRanges
-from weightsync.checker.marks import skip_check
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from weightsync.cluster import local
 from weightsync.errors import BudgetError, CheckError, Error, LayoutError, SpecError, Timeout, Unavailable
-from weightsync.publisher import Publisher
 from weightsync.report import CheckReport, Mismatch, Report
-from weightsync.rollouts import Delivery, Driver, SGLangServer, VLLMInProcess, VLLMServer
-from weightsync.shard import Shard
-from weightsync.subscriber import Subscriber
 from weightsync.version import __version__
+
+if TYPE_CHECKING:
+    from weightsync import layouts
+    from weightsync.adamw.flat import FlatRange, FlatRanges
+    from weightsync.checker.marks import skip_check
+    from weightsync.publisher import Publisher
+    from weightsync.rollouts import Delivery, Driver, SGLangServer, VLLMInProcess, VLLMServer
+    from weightsync.shard import Shard
+    from weightsync.subscriber import Subscriber
 
 __all__ = [
     "BudgetError",
@@ -38,3 +43,26 @@ __all__ = [
     "local",
     "skip_check",
 ]
+
+# These import torch, which takes seconds that `weightsync status` has no need to spend.
+_LATER = {
+    **dict.fromkeys(("FlatRange", "FlatRanges"), "adamw.flat"),
+    **dict.fromkeys(("Delivery", "Driver", "SGLangServer", "VLLMInProcess", "VLLMServer"), "rollouts"),
+    "Publisher": "publisher",
+    "Shard": "shard",
+    "Subscriber": "subscriber",
+    "skip_check": "checker.marks",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("layouts", "rollouts"):
+            return importlib.import_module(f"weightsync.{name}")
+        if name not in _LATER:
+            raise AttributeError(f"module 'weightsync' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"weightsync.{_LATER[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -4,8 +4,6 @@ import operator
 import os
 from typing import Any
 
-import torch.distributed as dist
-
 from weightsync.errors import SpecError
 
 DEFAULT_SOCKET = "/run/weightsync/agent.sock"
@@ -53,6 +51,8 @@ def socket_path(socket: SocketPath) -> str:
 
 
 def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    import torch.distributed as dist
+
     distributed = dist.is_available() and dist.is_initialized()
     if world_size is None:
         world_size = dist.get_world_size() if distributed else 1

@@ -74,7 +74,9 @@ class Agent:
         flags: Sequence[str] = (),
     ) -> None:
         self.launcher = list(launcher)
-        command = [*launcher, agent_binary(), "--parent", str(os.getpid()), "--log-level", "warning"]
+        command = [*launcher, agent_binary(), "--parent", str(os.getpid())]
+        if not any(flag.startswith("--log-") for flag in flags):
+            command += ["--log-level", "warning", "--log-format", "text"]
         home = folder or _private_folder()
         self.socket = str(home / _SOCKET)
         command += ["--socket", self.socket, "--listen", listen, "--metrics-listen", "127.0.0.1:0", *flags]

@@ -20,6 +20,9 @@ PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
 # The agent answers a hello at once, and a join as soon as its coordinator has.
 HANDSHAKE_SECONDS = 15.0
+# The agent enforces the timeout and knows who was awaited. The client waits this much longer, and so
+# gives up only on an agent that is frozen.
+GRACE_SECONDS = 4.0
 
 _LENGTH = struct.Struct("<I")
 _ROOM_FOR_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))

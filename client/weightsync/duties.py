@@ -18,6 +18,8 @@ from weightsync.lora import adapter, merged
 from weightsync.lora.base import BaseWatch
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
+from weightsync.views import Views
+from weightsync.window import Merge
 
 UserHook = Callable[[], object] | None
 
@@ -33,8 +35,16 @@ def _run(hook: Callable[[], object]) -> None:
 
 
 class TrainerDuties:
-    def __init__(self, binding: Binding, optimizer: Optimizers | None) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        optimizer: Optimizers | None,
+        describe: Callable[[Views], bytes] = adapter.describe,
+        merge: Callable[[Views], dict[int, Merge]] = merged.prepare,
+    ) -> None:
+        """The last two give the adapter, which by default is that of the source's PEFT layers."""
         self._binding = binding
+        self._describe, self._merge = describe, merge
         self.detector = Detector(optimizer)
         self._base = BaseWatch()
 
@@ -50,9 +60,9 @@ class TrainerDuties:
         binding = self._binding
         binding.merges = {}
         if hook.lora == pb.Hook.MERGED:
-            binding.merges = merged.prepare(binding.views)
+            binding.merges = self._merge(binding.views)
         elif hook.lora == pb.Hook.ADAPTER:
-            ack.adapter = adapter.describe(binding.views)
+            ack.adapter = self._describe(binding.views)
             ack.base_touched = self._base.touched(binding.views)
         if hook.adamw:
             binding.write_marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)

@@ -11,16 +11,13 @@ from typing import Protocol
 from weightsync import devices, errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
-from weightsync.connection import Connection, Disconnected, Superseded, error_for
+from weightsync.connection import GRACE_SECONDS, Connection, Disconnected, Superseded, error_for
 from weightsync.handover import Handover
 from weightsync.pod_token import PodToken
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
 from weightsync.window import Window
 
-# The agent enforces the timeout and knows who was awaited. The client waits this much longer, and so
-# gives up only on an agent that is frozen.
-GRACE_SECONDS = 4.0
 _LEAST_PATIENCE = 0.5
 
 
@@ -78,10 +75,14 @@ class Member:
     def patience(self) -> float:
         return self._timeout + GRACE_SECONDS
 
-    def call(self, call: pb.Call) -> Report:
+    def call(self, call: pb.Call, messages: list[pb.Report] | None = None) -> Report:
+        """The agent's own report is added to `messages`."""
         start = time.perf_counter()
         self.begin(call)
-        return from_message(self.finish(), time.perf_counter() - start)
+        message = self.finish()
+        if messages is not None:
+            messages.append(message)
+        return from_message(message, time.perf_counter() - start)
 
     def begin(self, call: pb.Call) -> None:
         """Returns once the agent has taken the call."""

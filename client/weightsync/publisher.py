@@ -11,6 +11,7 @@ from weightsync.binding import Binding
 from weightsync.duties import TrainerDuties
 from weightsync.member import Member
 from weightsync.report import Report
+from weightsync.timeline import TimelinePath, recording
 from weightsync.views import Source
 
 
@@ -65,22 +66,25 @@ class Publisher:
         path = arguments.socket_path(socket)
         binding = Binding(source, writable=False, alone=self.world_size == 1)
         join.optimizer = optimizer is not None
-        self._duties = TrainerDuties(binding, optimizer)
+        self._duties = self._make_duties(binding)
         self._member = Member(binding, join, path, self._duties)
         self._publishes = 0
         self._serving: _Serving | None = None
 
-    def publish(self, step: int | None = None, *, will_serve: bool = False) -> Report:
+    def publish(self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None) -> Report:
         """Makes the present weights the next version. Every rank calls it, with the same `step`.
 
         When it returns, the weights may change, move or be offloaded. With `will_serve` they must stand
         still until `serving` ends, and in return it never waits for a replica to call `update`.
+        `timeline` is a file to write for Perfetto; `{rank}` in its name becomes this rank's number.
         """
         self._publishes += 1
         if step is not None:
             step = arguments.whole_number("step", step, -(2**63), 2**63 - 1)
         call = pb.Call(kind=pb.Call.PUBLISH, step=step, publishes=self._publishes, will_serve=will_serve)
-        report = self._call(call)
+        call.timeline = timeline is not None
+        with recording(timeline, "publish", self.rank) as messages:
+            report = self._call(call, messages)
         self._duties.detector.published(report.version)
         return report
 
@@ -119,16 +123,19 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _make_duties(self, binding: Binding) -> TrainerDuties:
+        return TrainerDuties(binding, self.optimizer)
+
     def _stop_serving(self) -> None:
         serving, self._serving = self._serving, None
         if serving is not None:
             serving.stop()
 
-    def _call(self, call: pb.Call) -> Report:
+    def _call(self, call: pb.Call, messages: list[pb.Report] | None = None) -> Report:
         resume = self._serving is not None
         self._stop_serving()
         try:
-            return self._member.call(call)
+            return self._member.call(call, messages)
         finally:
             if resume:
                 self._serving = _Serving(self._member)

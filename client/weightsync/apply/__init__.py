@@ -1,1 +1,1 @@
-"""`weightsync apply` and `weightsync delete`: configuring agents without Kubernetes."""
+"""Reads resource files as kubectl would."""

@@ -1,5 +1,6 @@
 """The WeightSync resources among a user's documents. The agent checks their specs."""
 
+import difflib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,15 @@ def read_resources(paths: Sequence[str]) -> Resources:
     return found
 
 
+def spec_json(spec: object, place: str) -> str:
+    try:
+        return json.dumps(spec, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise SpecError(f"{place}: the spec is nested too deeply.") from None
+    except ValueError:
+        raise SpecError(f"{place}: the spec holds a number that is not finite.") from None
+
+
 def _items(place: str, document: Any) -> Iterator[tuple[str, Any]]:
     kind = document.get("kind") if isinstance(document, dict) else None
     if not (isinstance(kind, str) and kind.endswith("List") and "items" in document):
@@ -54,6 +64,8 @@ def _items(place: str, document: Any) -> Iterator[tuple[str, Any]]:
 def _add(found: Resources, place: str, item: Any) -> None:
     kind = item.get("kind") if isinstance(item, dict) else None
     if not isinstance(kind, str) or not kind:
+        if isinstance(item, dict) and any(_nearest(key, _FIELDS) == "kind" != key for key in item):
+            _check_fields(place, "the resource", item, _FIELDS)
         raise SpecError(f"{place}: this is not a resource: it needs apiVersion, kind, metadata and spec.")
     version = item.get("apiVersion")
     ours = isinstance(version, str) and version.lower().partition("/")[0] == _GROUP
@@ -64,9 +76,9 @@ def _add(found: Resources, place: str, item: Any) -> None:
         return
     if kind != _KIND:
         raise SpecError(f"{place}: kind must be {_KIND}, not {_shown(kind)}.")
+    _check_fields(place, "the resource", item, _FIELDS)
     if version != _API_VERSION:
         raise SpecError(f"{place}: apiVersion must be {_API_VERSION}, not {_shown(version)}.")
-    _check_fields(place, "the resource", item, _FIELDS)
     name = _name(place, item.get("metadata"))
     if name in found.specs:
         raise SpecError(
@@ -77,9 +89,10 @@ def _add(found: Resources, place: str, item: Any) -> None:
 
 
 def _name(place: str, metadata: Any) -> str:
+    if isinstance(metadata, dict):
+        _check_fields(place, "metadata", metadata, _METADATA)
     if not isinstance(metadata, dict) or metadata.get("name") is None:
         raise SpecError(f"{place}: metadata.name is missing. It names the sync.")
-    _check_fields(place, "metadata", metadata, _METADATA)
     name = metadata["name"]
     if not isinstance(name, str):
         raise SpecError(f"{place}: metadata.name must be text, not {_shown(name)}. Quote it.")
@@ -95,9 +108,15 @@ def _check_fields(place: str, what: str, mapping: dict[str, Any], known: set[str
     """A spec that is misspelt or wrongly indented would otherwise apply as the defaults."""
     for key in mapping:
         if key not in known:
-            raise SpecError(
-                f"{place}: {what} has no field {_shown(key)}. Check its spelling and indentation."
-            )
+            nearest = _nearest(key, known)
+            advice = f"Did you mean {nearest}?" if nearest else "Check its spelling and indentation."
+            raise SpecError(f"{place}: {what} has no field {_shown(key)}. {advice}")
+
+
+def _nearest(key: object, known: set[str]) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(str(key)[:80].lower(), sorted(by_lower), n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None
 
 
 def _shown(value: Any) -> str:

@@ -8,7 +8,7 @@ from weightsync.layouts.found import Found
 from weightsync.layouts.lineage import lineage
 
 # Every other option is refused when it is set, so one that a later PEFT adds cannot pass unnoticed.
-_KNOWN_OPTIONS = frozenset(
+KNOWN_OPTIONS = frozenset(
     {
         # What is computed.
         *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"),
@@ -86,7 +86,7 @@ def _check_options(config: Any, side: str) -> None:
         )
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if field.name not in _KNOWN_OPTIONS and value and value != field.default:
+        if field.name not in KNOWN_OPTIONS and value and value != field.default:
             raise LayoutError(
                 f"the {side}'s adapter sets {field.name}, which lora.mode does not implement. Unset it, or "
                 "set lora.mode to None and give both sides the same PEFT model."

@@ -38,9 +38,12 @@ def describe(views: Views) -> bytes:
     for name, scale in by_layer.items():
         if not math.isfinite(scale):
             raise LayoutError(f"the trainer's {name} has the scaling {scale}. Give it a finite one.")
-    description = _Description(
-        _FORMAT, saved_config(active), scales.tabulate(by_layer), len(by_layer), rewrites_base(active.config)
-    )
+    return encode(saved_config(active), by_layer, own_base=rewrites_base(active.config))
+
+
+def encode(config: dict[str, Any], scaling: dict[str, float], *, own_base: bool) -> bytes:
+    """`scaling` is by layer."""
+    description = _Description(_FORMAT, config, scales.tabulate(scaling), len(scaling), own_base)
     return json.dumps(description._asdict(), sort_keys=True, separators=(",", ":")).encode()
 
 

@@ -5,18 +5,19 @@ import functools
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from weightsync.lora.active import Active
 
 # These move part of the base into the adapter, and do so again in any model that is built from the file.
-_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 _Patterns = tuple[tuple[str, float], ...]
 
 
 def rewrites_base(config: Any) -> bool:
-    return str(config.init_lora_weights).lower().startswith(_REWRITING_STARTS)
+    return str(config.init_lora_weights).lower().startswith(REWRITING_STARTS)
 
 
 def saved_config(active: Active) -> dict[str, Any]:
@@ -50,13 +51,18 @@ def _tidy(value: float) -> float:
     return round(value) if math.isclose(value, round(value), rel_tol=1e-12) else value
 
 
+def look_up(usual: float, patterns: Iterable[tuple[str, float]], names: Iterable[str]) -> list[float]:
+    """Each layer's rank or alpha, as PEFT finds it."""
+    compiled = [(re.compile(rf"(.*\.)?({pattern})$"), value) for pattern, value in patterns]
+    return [next((value for regex, value in compiled if regex.match(name)), usual) for name in names]
+
+
 @functools.lru_cache(maxsize=4)
 def _fit(
     usual: float, patterns: _Patterns, names: tuple[str, ...], values: tuple[float, ...]
 ) -> tuple[float, _Patterns]:
     """The given setting or a multiple of it, if that yields `values`. Otherwise one that lists exceptions."""
-    compiled = [(re.compile(rf"(.*\.)?({pattern})$"), value) for pattern, value in patterns]
-    given = [next((value for regex, value in compiled if regex.match(name)), usual) for name in names]
+    given = look_up(usual, patterns, names)
     for factor in 1, values[0] / (given[0] or 1):
         if all(math.isclose(a * factor, b, rel_tol=1e-12) for a, b in zip(given, values, strict=True)):
             return _tidy(usual * factor), tuple((key, _tidy(value * factor)) for key, value in patterns)

@@ -15,7 +15,7 @@ from weightsync.views import Views
 from weightsync.window import Merge
 
 
-class _ShardMerge(NamedTuple):
+class ShardMerge(NamedTuple):
     # For the live tensor's rows and its columns: the shard's part of the factor, and the shard's axis
     # that runs along it, if one does.
     factors: tuple[torch.Tensor, ...]
@@ -56,7 +56,7 @@ def prepare(views: Views) -> dict[int, Merge]:
                 factor.narrow(0, at, 1 if axis is None else part.extent[axis]).to(device, copy=True)
                 for factor, at, axis in zip(factors, corner, axes, strict=True)
             )
-            merges[number] = _ShardMerge(own, axes).merge
+            merges[number] = ShardMerge(own, axes).merge
     return merges
 
 

@@ -2,12 +2,11 @@
 
 import argparse
 import contextlib
-import json
 
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.connection import Connection, error_for
-from weightsync.member import GRACE_SECONDS
+from weightsync.commands.output import plain, print_json, progress
+from weightsync.connection import GRACE_SECONDS, Connection, error_for
 from weightsync.pod_token import PodToken
 from weightsync.version import __version__
 
@@ -21,16 +20,17 @@ def check(given: argparse.Namespace) -> None:
         replica=given.replica and arguments.text("--replica", given.replica),
         timeout_seconds=given.timeout and arguments.whole_number("--timeout", given.timeout, 1, 720 * 3600),
     )
-    results = _ask(arguments.socket_path(given.socket), request)
+    with progress(lambda: "waiting for each replica's next update"):
+        results = _ask(arguments.socket_path(given.socket), request)
     if given.json:
         fields = [field.name for field in pb.AuditResult.DESCRIPTOR.fields]
-        print(json.dumps([{name: getattr(result, name) for name in fields} for result in results], indent=2))
+        print_json([{name: getattr(result, name) for name in fields} for result in results])
     else:
         for result in results:
             version = f" at version {result.version}" if result.version else ""
-            print(f"{result.group}/{result.replica}: {result.result}{version}")
-            if result.message:
-                print("  " + result.message.replace("\n", "\n  "))
+            print(plain(f"{result.group}/{result.replica}: {result.result}{version}"))
+            for line in result.message.splitlines():
+                print("  " + plain(line))
     if bad := sum(result.result not in _GOOD for result in results):
         raise errors.CheckError(f"{bad} of {len(results)} replicas did not pass.")
 

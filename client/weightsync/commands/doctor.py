@@ -1,5 +1,6 @@
 """`weightsync doctor`: which paths this machine allows, and why not the faster ones."""
 
+import argparse
 import json
 import subprocess
 
@@ -7,20 +8,23 @@ import torch
 
 from weightsync import errors
 from weightsync.cluster import Agent, agent_binary, agent_environment, configure
+from weightsync.commands.output import print_json, progress
 from weightsync.publisher import Publisher
 from weightsync.subscriber import Subscriber
 from weightsync.version import __version__
 
 
-def doctor(as_json: bool) -> None:
-    command = [agent_binary(), "doctor", *(["--json"] if as_json else [])]
-    agent = subprocess.run(command, capture_output=True, text=True, env=agent_environment(), check=False)
+def doctor(given: argparse.Namespace) -> None:
+    command = [agent_binary(), "doctor", *(["--json"] if given.json else [])]
+    with progress(lambda: "running the agent's self-test"):
+        agent = subprocess.run(command, capture_output=True, text=True, env=agent_environment(), check=False)
     if not agent.stdout:
         raise errors.Unavailable(f"{command[0]} ended with code {agent.returncode}: {agent.stderr.strip()}")
-    updates = {f"cuda:{ordinal}": _try_update(ordinal) for ordinal in range(torch.cuda.device_count())}
-    if as_json:
+    with progress(lambda: "trying an update on each GPU"):
+        updates = {f"cuda:{ordinal}": _try_update(ordinal) for ordinal in range(torch.cuda.device_count())}
+    if given.json:
         client = {"release": __version__, "torch": torch.__version__, "updates": updates}
-        print(json.dumps({"client": client, "agent": json.loads(agent.stdout)}, indent=2))
+        print_json({"client": client, "agent": json.loads(agent.stdout)})
     else:
         print(f"{'Client':13}{__version__}, with torch {torch.__version__}")
         print(agent.stdout, end="")

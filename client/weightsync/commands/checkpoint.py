@@ -1,0 +1,111 @@
+"""Reads a folder of safetensors files, and refuses one that is truncated or inconsistent."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from weightsync.errors import SpecError
+
+_MAX_JSON_BYTES = 100 << 20  # as for a safetensors header
+_NUMBERED = re.compile(r"(.+)-(\d{5,})-of-(\d{5,})\.safetensors")
+_USUAL = ("model.safetensors.index.json", "model.safetensors")
+
+Tensors = dict[str, torch.Tensor]
+
+
+def read_model(path: Path) -> Tensors:
+    """`path` is a folder, an index or one file. The tensors are mapped, and only the headers are read."""
+    if path.is_dir():
+        path = _choose(path)
+    if path.name.endswith(".json"):
+        tensors = _read_indexed(path)
+    elif numbered := _NUMBERED.fullmatch(path.name):
+        stem, digits, count = numbered[1], len(numbered[2]), numbered[3]
+        names = (f"{stem}-{number:0{digits}}-of-{count}.safetensors" for number in range(1, int(count) + 1))
+        tensors = _join({name: read_file(path.with_name(name)) for name in names}, path.parent)
+    else:
+        tensors = read_file(path)
+    if not tensors:
+        raise SpecError(f"{path} holds no tensor.")
+    return tensors
+
+
+def read_file(path: Path) -> Tensors:
+    if not path.is_file():
+        raise SpecError(f"there is no file or folder {path}." if not path.exists() else f"{path} is not a file.")
+    try:
+        with path.open("rb") as raw:
+            if raw.read(24).startswith(b"version https://git-lfs"):
+                raise SpecError(f"{path} is a Git LFS pointer, and not the weights. Run git lfs pull.")
+        with safetensors.safe_open(path, framework="pt") as file:
+            return {name: file.get_tensor(name) for name in sorted(file.keys())}
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror or error}.") from None
+    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
+        raise SpecError(
+            f"{path} is truncated or damaged at {path.stat().st_size:,} bytes: {error}. Is it still being written?"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_JSON_BYTES + 1)
+        if len(data) > _MAX_JSON_BYTES:
+            raise SpecError(f"{path} is larger than the limit, {_MAX_JSON_BYTES >> 20} MiB.")
+        value = json.loads(data)
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise SpecError(f"{path} must hold a JSON object.")
+    return value
+
+
+def _choose(folder: Path) -> Path:
+    usual = [folder / name for name in _USUAL if (folder / name).exists()]
+    found = usual or sorted(folder.glob("*.safetensors.index.json"))
+    if not found:
+        # One file stands for each numbered set.
+        files = sorted(folder.glob("*.safetensors"))
+        found = list({_NUMBERED.sub(r"\1 \3", file.name): file for file in files}.values())
+    if not found:
+        pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt"))
+        raise SpecError(
+            f"{folder} has no .safetensors file." + " Pickled weights are not read; save them again." * pickled
+        )
+    if len(found) > 1:
+        raise SpecError(f"{folder} holds both {found[0].name} and {found[1].name}. Name the file that you mean.")
+    return found[0]
+
+
+def _read_indexed(index: Path) -> Tensors:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise SpecError(f"{index} needs a weight_map from tensors to files.")
+    files = {}
+    for name in sorted(set(places.values())):
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise SpecError(f"{index} names {name!r}, which is outside its folder.")
+        files[name] = read_file(index.parent / name)
+    for tensor, name in places.items():
+        if tensor not in files[name]:
+            raise SpecError(f"{index} puts {tensor} in {name}, which does not have it.")
+    tensors = _join(files, index.parent)
+    if extra := sorted(tensors.keys() - places.keys()):
+        raise SpecError(f"{index} does not list {extra[0]}, which its files hold. Are they of different saves?")
+    return tensors
+
+
+def _join(files: dict[str, Tensors], folder: Path) -> Tensors:
+    homes: dict[str, str] = {}
+    for name, tensors in files.items():
+        for tensor in tensors:
+            if homes.setdefault(tensor, name) != name:
+                raise SpecError(f"in {folder}, both {homes[tensor]} and {name} hold {tensor}.")
+    return {tensor: files[name][tensor] for tensor, name in sorted(homes.items())}

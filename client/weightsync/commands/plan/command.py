@@ -1,0 +1,156 @@
+"""Reads the job from the arguments, and prints the forecast."""
+
+import argparse
+import itertools
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightsync.apply.resources import read_resources, spec_json
+from weightsync.commands.checkpoint import read_json
+from weightsync.commands.output import counted, print_json, progress, size, table
+from weightsync.commands.plan.forecast import Forecast, Job
+from weightsync.commands.plan.splits import Side, Splitter
+from weightsync.commands.plan.traffic import add_up
+from weightsync.commands.saved_adapter import CONFIG, read_folder
+from weightsync.errors import BudgetError, SpecError
+
+_MOST_LINKS = 8
+_MODES = {"delta": ("Delta", "Snapshot"), "adamw": ("Delta", "AdamW"), "full": ("Full", "Snapshot")}
+
+
+def plan(given: argparse.Namespace) -> None:
+    spec = _read_spec(given)
+    sides = _sides(given)
+    with progress(lambda: f"reading the headers of {given.folder}"):
+        saved, model = read_folder(given.folder, given.base)
+    lora = _field(spec, "lora", "mode", default="None" if saved is None else "Adapter")
+    if saved is None and lora == "Adapter":
+        raise SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
+    moving = model if saved is None or lora == "Merged" else saved.tensors if lora == "Adapter" else model | saved.tensors
+    kinds = {"moving": moving, "frozen": {name: model[name] for name in model if name not in moving}}
+
+    tensors = model | moving
+    splitter = Splitter({name: tensor.shape for name, tensor in tensors.items()}, _kv_heads(given.base or given.folder))
+    for side in sides:
+        splitter.check(side)
+    planned: list[int] = []
+    with progress(lambda: f"planned {sum(planned):,} of {counted(len(tensors), 'tensor')}"):
+        cast = given.dtype and getattr(torch, given.dtype)
+        traffic = add_up(kinds, spec, sides, given.ranks_per_node, splitter, cast, planned.append)
+
+    job = _job(given, spec, sides[0], lora)
+    forecast = Forecast(job, traffic)
+    result = {
+        "tensors": sum(planned),
+        "bytes": sum(traffic.moving.held) + sum(traffic.frozen.held),
+        "pieces": sum(flow.pieces for sums in traffic[:2] for rank in sums.flows for flow in rank),
+        "mode": job.mode,
+        "detector": job.detector,
+        "lora": lora,
+        "limit_bytes": traffic.memory_limit,
+        "nodes": forecast.nodes(),
+        "links": forecast.links(),
+    }
+    if given.json:
+        print_json(result)
+    else:
+        print(_render(result, job))
+    fullest = max(result["nodes"], key=lambda node: node["peak_bytes"])
+    if traffic.memory_limit is not None and fullest["peak_bytes"] > traffic.memory_limit:
+        raise BudgetError(
+            f"{fullest['name']} would hold {size(fullest['peak_bytes'])}, and hostMemory.limit is "
+            f"{size(traffic.memory_limit)}. The sync would fall back to slower ways."
+        )
+
+
+def _read_spec(given: argparse.Namespace) -> Any:
+    spec: Any = {}
+    if given.filename is not None:
+        resources = read_resources([given.filename])
+        name = given.sync or next(iter(resources.specs))
+        if name not in resources.specs or (given.sync is None and len(resources.specs) > 1):
+            raise SpecError(f"{given.filename} has the syncs {', '.join(resources.specs)}. Name one with --sync.")
+        spec = json.loads(spec_json(resources.specs[name], resources.places[name])) or {}
+    if given.mode is not None and isinstance(spec, dict):
+        mode, detector = _MODES[given.mode]
+        spec["transfer"] = _field(spec, "transfer", default={}) | {"mode": mode, "detector": detector}
+    return spec
+
+
+def _field(spec: Any, *path: str, default: Any) -> Any:
+    """The agent refuses a spec that has another type there."""
+    for key in path:
+        spec = spec.get(key) if isinstance(spec, dict) else None
+    return spec if isinstance(spec, type(default)) else default
+
+
+def _sides(given: argparse.Namespace) -> tuple[Side, Side]:
+    tp, pp, ep = given.trainer_tp, given.trainer_pp, given.trainer_ep
+    fsdp = (tp, pp, ep) == (None, None, None)
+    tp, pp, ep = tp or 1, pp or 1, ep or 1
+    trainer = Side("trainer", given.trainer_ranks or pp * max(tp, ep), tp, pp, ep, fsdp=fsdp)
+    tp, pp, ep = given.engine_tp, given.engine_pp, given.engine_ep
+    return trainer, Side("engine", pp * max(tp, ep), tp, pp, ep, cuts_experts=True)
+
+
+def _kv_heads(folder: Path) -> int | None:
+    path = (folder if folder.is_dir() else folder.parent) / "config.json"
+    config = read_json(path) if path.exists() else {}
+    heads = _field(config, "text_config", "num_key_value_heads", default=0) or config.get("num_key_value_heads")
+    return heads if isinstance(heads, int) and heads > 0 else None
+
+
+def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
+    keep = {_field(group, "keepBase", default="Auto") for group in _field(spec, "rollouts", default=[])} or {"Auto"}
+    audit, scope = (_field(spec, "checker", key, default=usual) for key, usual in (("audit", "Never"), ("scope", "Auto")))
+    return Job(
+        trainer_ranks=trainer.ranks,
+        replicas=given.replicas,
+        ranks_per_node=given.ranks_per_node,
+        colocated=given.colocated,
+        waiting=given.waiting,
+        changed=given.changed / 100,
+        mode=_field(spec, "transfer", "mode", default="Delta"),
+        detector=_field(spec, "transfer", "detector", default="Snapshot"),
+        keeps_base="Always" in keep or ("Auto" in keep and given.offload),
+        audit="none" if audit == "Never" else "adapter" if lora == "Adapter" and scope != "All" else "all",
+        periodic=audit == "Periodic",
+    )
+
+
+def _render(result: dict[str, Any], job: Job) -> str:
+    later = "whole" if job.mode == "Full" else f"deltas by {job.detector}, with {job.changed:.2%} of elements changed"
+    heading = (
+        f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}, in {counted(result['pieces'], 'piece')} "
+        f"for each replica.\nThe first version goes to engines that hold none of it. Later ones are {later}."
+    )
+    tags = [tag for tag in result["nodes"][0]["tags"] if any(node["tags"][tag] for node in result["nodes"])]
+
+    def cells(node: dict[str, Any]) -> list[str]:
+        sizes = [node["peak_bytes"], *(node["tags"][tag] for tag in tags), node["later_bytes"]]
+        return [str(node["trainer_ranks"] + node["engine_ranks"]), *(size(each) if each else "-" for each in sizes)]
+
+    nodes = [["NODE", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY"]]
+    for row, alike in itertools.groupby(result["nodes"], cells):
+        first, *others = (node["name"] for node in alike)
+        nodes.append([f"{first} to {others[-1]}" if others else first, *row])
+    return "\n\n".join([heading, table(nodes), _links(result["links"])])
+
+
+def _links(links: list[dict[str, Any]]) -> str:
+    if not links:
+        return "Nothing crosses the network."
+    rows = [["LINK", "FIRST VERSION", "LATER VERSIONS"]]
+    for link in sorted(links, key=lambda link: -link["first_bytes"])[:_MOST_LINKS]:
+        rows.append([f"{link['from']} -> {link['to']}", size(link["first_bytes"]), size(link["later_bytes"])])
+    for end, title in ("from", "most out of a node"), ("to", "most into a node"):
+        sums = [Counter[str](), Counter[str]()]
+        for link, (total, key) in itertools.product(links, zip(sums, ("first_bytes", "later_bytes"), strict=True)):
+            total[link[end]] += link[key]
+        rows.append([title, *(size(max(total.values())) for total in sums)])
+    hidden = len(links) - _MOST_LINKS
+    return table(rows) + (f"\n--json has {counted(hidden, 'smaller link')} too." if hidden > 0 else "")

@@ -1,0 +1,129 @@
+"""`weightsync push`: a checkpoint takes the trainer's place for one version."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+
+from weightsync import arguments, errors
+from weightsync.binding import Binding
+from weightsync.commands.checkpoint import Tensors
+from weightsync.commands.output import counted, duration, plain, print_json, progress, size
+from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
+from weightsync.commands.status.overview import Status, ask_node
+from weightsync.duties import TrainerDuties
+from weightsync.publisher import Publisher
+from weightsync.report import Report
+from weightsync.rollouts import Driver, Engine, SGLangServer, VLLMServer
+from weightsync.shard import Shard
+from weightsync.timeline import TimelinePath
+
+
+class _Pusher(Publisher):
+    def __init__(self, shards: list[Shard], saved: SavedAdapter | None, sync: str, socket: str, timeline: TimelinePath) -> None:
+        self._saved, self._timeline = saved, timeline
+        # With no optimizer's marks, the AdamW detector sends the pieces that differ.
+        super().__init__(shards, sync, optimizer=[], rank=0, world_size=1, socket=socket)
+
+    def publish(self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None) -> Report:
+        return super().publish(step, will_serve=will_serve, timeline=self._timeline)
+
+    def _make_duties(self, binding: Binding) -> TrainerDuties:
+        if self._saved is None:  # A whole checkpoint has nothing left to merge.
+            return TrainerDuties(binding, self.optimizer, merge=lambda _: {})
+        return TrainerDuties(binding, self.optimizer, self._saved.describe, self._saved.merge)
+
+
+def push(given: argparse.Namespace) -> None:
+    socket, name = arguments.socket_path(given.socket), arguments.sync_name(given.sync or arguments.DEFAULT_SYNC)
+    key = os.environ.get("WEIGHTSYNC_ENGINE_API_KEY")
+    engines: list[Engine] = [VLLMServer(url, api_key=key) for url in given.vllm]
+    # SGLang cannot load an adapter while it keeps requests.
+    pause = "retract" if given.adapter_name is None else "abort"
+    engines += [SGLangServer(url, pause=pause, api_key=key) for url in given.sglang]
+    if given.no_wait and engines:
+        raise errors.SpecError("--no-wait cannot go with --vllm or --sglang, which push has to pause and resume.")
+    with progress(lambda: f"reading the headers of {given.folder}"):
+        saved, tensors = read_folder(given.folder, given.base)
+
+    def look() -> Status:
+        sync: Status = ask_node(socket, name)["syncs"][0]
+        return sync
+
+    before = look()
+    _check_sync(before, saved, given, driven=bool(engines))
+    if saved is not None:
+        if before["lora"] == "Merged":
+            saved.check_mergeable(tensors)
+        tensors |= _trained(saved.tensors)
+
+    shards = [Shard(key, tensor, [0] * tensor.ndim, tensor.shape) for key, tensor in tensors.items()]
+    late: errors.Timeout | None = None
+    with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(look)):
+        if engines:
+            report = Driver(pusher, engines, group=given.group, adapter=given.adapter_name).sync(given.step).published
+        else:
+            report = pusher.publish(given.step, will_serve=not given.no_wait)
+        if not engines and not given.no_wait:
+            try:
+                pusher.wait(report.version)
+            except errors.Timeout as error:
+                late = error
+    replicas = look()["replicas"]
+    _print(report, tensors, replicas, given.json)
+    behind = [each for each in replicas if each["version"] < report.version and each["state"] != "offloaded"]
+    # Replicas that are not driven from here may belong to someone else's driver.
+    if (behind or late) and not given.no_wait and not engines:
+        who = "; ".join(f"{each['group']}/{each['name']} is {each['state']}: {each['detail']}" for each in behind[:3])
+        raise errors.Unavailable(f"version {report.version} is published, and not every replica has it. {who or late}")
+
+
+def _trained(tensors: Tensors) -> Tensors:
+    """What needs no gradient would count as the frozen base."""
+    return {name: tensor.requires_grad_(tensor.is_floating_point()) for name, tensor in tensors.items()}
+
+
+def _check_sync(sync: Status, saved: SavedAdapter | None, given: argparse.Namespace, driven: bool) -> None:
+    if sync["version"] is None:
+        raise errors.Unavailable(sync["problems"][0])
+    if sync["trainer"]["ranks"] and not given.replace_trainer:
+        raise errors.SpecError(
+            f"sync {sync['name']!r} has a trainer on {sync['trainer']['nodes'][0]}, which push would put out of it "
+            "for good. Stop the trainer, or pass --replace-trainer."
+        )
+    if saved is None and sync["lora"] == "Adapter":
+        raise errors.SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
+    if saved is not None and sync["lora"] == "None":
+        raise errors.SpecError(f"{given.folder} is an adapter. Give the sync lora.mode Adapter or Merged.")
+    if driven and (sync["lora"] == "Adapter") != (given.adapter_name is not None):
+        raise errors.SpecError("--adapter-name is needed under lora.mode Adapter, and only there.")
+    if not driven and not sync["replicas"] and not given.no_wait:
+        raise errors.Unavailable(
+            f"no replica has joined sync {sync['name']!r}. Start the engines, or name servers with --vllm or --sglang."
+        )
+
+
+def _doing(look: Callable[[], Status]) -> str:
+    with contextlib.suppress(errors.Error):
+        sync = look()
+        if sync["trainer"]["publishing_seconds"] is not None:
+            return f"publishing: {sync['trainer']['detail']}"
+        current = sum(replica["state"] == "current" for replica in sync["replicas"])
+        return f"{current} of {counted(len(sync['replicas']), 'replica')} at version {sync['version']}"
+    return "waiting for the agent"
+
+
+def _print(report: Report, tensors: Tensors, replicas: list[Status], as_json: bool) -> None:
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    if as_json:
+        read = {"tensors": len(tensors), "bytes": total}
+        print_json({**dataclasses.asdict(report), "checkpoint": read, "replicas": replicas})
+        return
+    print(
+        f"Published {counted(len(tensors), 'tensor')} ({size(total)}) as version {report.version}: {report.mode}, "
+        f"{size(report.wire_bytes)}, in {duration(report.seconds['total'])}."
+    )
+    if report.reason:
+        print(f"Reason: {plain(report.reason)}")
+    print(f"{sum(each['version'] >= report.version for each in replicas)} of {counted(len(replicas), 'replica')} updated.")

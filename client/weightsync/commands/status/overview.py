@@ -1,0 +1,138 @@
+"""Asks the agents what they know, and gives it the form that `--json` prints."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from weightsync._proto import control_pb2 as control
+from weightsync._proto import window_pb2 as pb
+from weightsync.commands import agent
+from weightsync.connection import Connection
+from weightsync.errors import SpecError
+from weightsync.pod_token import PodToken
+from weightsync.version import __version__
+
+Status = dict[str, Any]
+_TROUBLED = {"failed": "has failed", "refused": "is refused", "starved": "is starved"}
+
+
+def ask_node(socket: str, sync: str) -> Status:
+    """This node's agent asks the sync's coordinator, which asks all its nodes."""
+    with contextlib.closing(Connection(socket)) as connection:
+        connection.greet(__version__, PodToken().read())
+        connection.send(pb.ToAgent(status=pb.StatusRequest(sync=sync)))
+        return _status(control.Overview.FromString(connection.expect("overview").overview), sync)
+
+
+def ask_agents(agents: Sequence[str], tls_dir: str | None, sync: str | None) -> Status:
+    with agent.start(["observe", *agent.reaching(agents, tls_dir)]) as process:
+        stdout, stderr = process.communicate()
+    if process.returncode != 0:
+        raise agent.failure(process.returncode, stderr)
+    return _status(control.Overview.FromString(stdout), sync)
+
+
+def _status(overview: control.Overview, only: str | None) -> Status:
+    names = sorted({name for node in overview.nodes for name in node.syncs})
+    if only is not None and only not in names and not overview.failures:
+        raise SpecError(f"no agent has a sync {only!r}. They have {', '.join(map(repr, names)) or 'none'}.")
+    syncs = [_sync(name, overview) for name in names if only in (None, name)]
+    problems = [_text(failure) for failure in overview.failures]
+    problems += [f"the agent at {node.node}: {_text(node.unsaved)}" for node in overview.nodes if node.unsaved]
+    return {"syncs": syncs, "problems": problems, "healthy": not problems and not any(s["problems"] for s in syncs)}
+
+
+def _sync(name: str, overview: control.Overview) -> Status:
+    def age(micros: int) -> float | None:
+        return round(max(0, overview.unix_micros - micros) / 1e6, 3) if micros else None
+
+    def check(found: control.LastCheck) -> Status | None:
+        if not found.unix_micros:
+            return None
+        result = control.LastCheck.Result.Name(found.result).lower()
+        fields = {"version": found.version, "result": result, "replica": found.replica}
+        return fields | {"message": _text(found.message), "age_seconds": age(found.unix_micros)}
+
+    states = {node.node: node.syncs[name] for node in overview.nodes if name in node.syncs}
+    known = next((state.roster for state in states.values() if state.HasField("roster")), None)
+    roster = control.Roster() if known is None else known
+    last = roster.last_update
+    update = {
+        "step": last.step if last.HasField("step") else None,
+        "mode": "delta" if last.delta else "full",
+        "reason": _text(last.reason),
+        "wire_bytes": last.wire_bytes,
+        "age_seconds": age(last.unix_micros),
+    }
+    sync: Status = {
+        "name": name,
+        "coordinator": next(iter(states.values())).coordinator,
+        "version": None if known is None else last.version,
+        "lora": roster.lora or None,
+        "last_update": update if last.version else None,
+        "last_check": check(roster.last_check),
+        "last_audit": check(roster.last_audit),
+        "trainer": _team(roster.trainer)
+        | {"publishing_seconds": age(roster.publishing_since_micros), "detail": _trainer_detail(roster)},
+        "replicas": [
+            _replica(replica, last.version, age(replica.behind_since_micros)) for replica in roster.replicas
+        ],
+        "nodes": [_node(address, state) for address, state in sorted(states.items())],
+    }
+    return sync | {"problems": _problems(sync, roster, states)}
+
+
+def _team(team: control.TeamState) -> Status:
+    return {"ranks": team.ranks, "world_size": team.world_size, "nodes": list(team.nodes)}
+
+
+def _trainer_detail(roster: control.Roster) -> str:
+    trainer = roster.trainer
+    return _text(trainer.refusal or roster.publish_awaits or trainer.failure or trainer.absent)
+
+
+def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -> Status:
+    state = control.ReplicaState.Activity.Name(replica.activity).lower()
+    return {
+        "group": replica.group,
+        "name": replica.name,
+        **_team(replica.team),
+        "version": replica.version,
+        "lag_versions": 0 if state == "offloaded" else max(0, newest - replica.version),
+        "lag_seconds": behind or 0,
+        "stale": replica.stale,
+        "state": state,
+        "detail": _text(replica.detail),
+    }
+
+
+def _node(address: str, state: control.SyncState) -> Status:
+    return {
+        "address": address,
+        "bytes": state.host_memory,
+        "peak_bytes": state.host_memory_peak,
+        "limit_bytes": state.host_memory_limit,
+        "tags": {held.tag: held.bytes for held in state.tags},
+        "holders": [{"owner": _text(held.owner), "tag": held.tag, "bytes": held.bytes} for held in state.holders],
+        "gpu_fallback": _text(state.fallback),
+    }
+
+
+def _problems(sync: Status, roster: control.Roster, states: dict[str, control.SyncState]) -> list[str]:
+    problems = []
+    if sync["version"] is None:
+        problems.append(f"there is no word from the coordinator at {sync['coordinator']}.")
+    if cause := roster.trainer.refusal or roster.trainer.failure:
+        problems.append(f"the trainer cannot publish: {_text(cause)}")
+    for replica in sync["replicas"]:
+        if replica["stale"] or replica["state"] in _TROUBLED:
+            verdict = _TROUBLED.get(replica["state"], "is stale")
+            problems.append(f"replica {replica['group']}/{replica['name']} {verdict}: {replica['detail']}")
+    for address, state in sorted(states.items()):
+        causes = (state.refusal, state.link_failure, state.pressure)
+        problems += [f"on {address}, {_text(cause)}" for cause in causes if cause]
+    return problems
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")

@@ -1,0 +1,93 @@
+"""A status as text. The worst comes first, so that a large fleet fits a screen."""
+
+import textwrap
+
+from weightsync.commands.output import counted, duration, plain, size, table
+from weightsync.commands.status.overview import Status
+
+_MOST_ROWS = 12
+_MOST_PROBLEMS = 6
+_DETAIL_WIDTH = 60
+
+
+def render(status: Status, everything: bool) -> str:
+    parts = [_sync(sync, everything) for sync in status["syncs"]]
+    if status["problems"]:
+        parts.append(_problems(status["problems"], everything))
+    return "\n\n".join(parts) or "The agents have no sync."
+
+
+def _sync(sync: Status, everything: bool) -> str:
+    parts = [_summary(sync)]
+    if sync["replicas"]:
+        parts.append(_shortened(_replicas(sync["replicas"]), "replica", everything))
+    parts.append(_shortened(_nodes(sync["nodes"]), "node", everything))
+    if sync["problems"]:
+        parts.append(_problems(sync["problems"], everything))
+    return "\n\n".join(parts)
+
+
+def _summary(sync: Status) -> str:
+    rows = [("Sync", f"{sync['name']}, coordinated by {sync['coordinator']}")]
+    if sync["version"] is None:
+        return table(rows)
+    version = "none yet"
+    if update := sync["last_update"]:
+        step = "" if update["step"] is None else f" (step {update['step']})"
+        version = f"{sync['version']}{step}: {update['mode']}, {size(update['wire_bytes'])}, "
+        version += f"{duration(update['age_seconds'])} ago"
+        version += f", as {update['reason']}" if update["reason"] and update["mode"] == "full" else ""
+    trainer = sync["trainer"]
+    ranks = f"{trainer['ranks']}/{trainer['world_size']} ranks" if trainer["ranks"] else "no rank has joined"
+    if trainer["publishing_seconds"] is not None:
+        ranks += f", publishing for {duration(trainer['publishing_seconds'])}"
+    rows += [("Version", version), ("Trainer", ": ".join(filter(None, [ranks, trainer["detail"]])))]
+    for title, check in ("Verified", sync["last_check"]), ("Audited", sync["last_audit"]):
+        if check:
+            rows.append((title, f"{check['result']} at version {check['version']}, on {check['replica']}"))
+    current = sum(replica["state"] == "current" for replica in sync["replicas"])
+    rows.append(("Replicas", f"{current}/{len(sync['replicas'])} current"))
+    return table(rows)
+
+
+def _replicas(replicas: list[Status]) -> list[list[object]]:
+    rows: list[list[object]] = [["REPLICA", "RANKS", "VERSION", "BEHIND", "STATE", "NODE", "WHY"]]
+    for each in sorted(replicas, key=lambda each: (each["state"] == "current", -each["lag_seconds"])):
+        first, *others = each["nodes"] or [""]
+        rows.append(
+            [
+                f"{each['group']}/{each['name']}",
+                f"{each['ranks']}/{each['world_size']}",
+                each["version"] or "-",
+                f"{each['lag_versions']}, for {duration(each['lag_seconds'])}" if each["lag_versions"] else "-",
+                each["state"],
+                first + (f" +{len(others)}" if others else ""),
+                textwrap.shorten(each["detail"], _DETAIL_WIDTH, placeholder="..."),
+            ]
+        )
+    return rows
+
+
+def _nodes(nodes: list[Status]) -> list[list[object]]:
+    tags = list(dict.fromkeys(tag for node in nodes for tag, held in node["tags"].items() if held))
+    rows: list[list[object]] = [["NODE", "MEMORY", "LIMIT", *map(str.upper, tags), "LARGEST HOLDER"]]
+    for node in sorted(nodes, key=lambda node: -node["bytes"] / max(node["limit_bytes"], 1)):
+        by_tag = [size(node["tags"][tag]) if node["tags"].get(tag) else "-" for tag in tags]
+        largest = next((f"{held['owner']} ({size(held['bytes'])})" for held in node["holders"]), "-")
+        rows.append([node["address"], size(node["bytes"]), size(node["limit_bytes"]), *by_tag, largest])
+    return rows
+
+
+def _shortened(rows: list[list[object]], noun: str, everything: bool) -> str:
+    hidden = 0 if everything else len(rows) - 1 - _MOST_ROWS
+    if hidden <= 1:
+        return table(rows)
+    return f"{table(rows[:-hidden])}\nand {counted(hidden, 'more ' + noun)}; --all shows them"
+
+
+def _problems(problems: list[str], everything: bool) -> str:
+    shown = problems if everything else problems[:_MOST_PROBLEMS]
+    lines = ["Problem: " + "\n  ".join(map(plain, problem.splitlines())) for problem in shown]
+    if len(shown) < len(problems):
+        lines.append(f"and {counted(len(problems) - len(shown), 'more problem')}; --all shows them")
+    return "\n".join(lines)
