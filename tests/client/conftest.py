@@ -1,9 +1,13 @@
+import json
 import os
 import re
 
 import pytest
 
 from gpu_rigs import GpuDoubles, real_gpus
+from weightsync import cli
+
+SANITIZER = r"Sanitizer|runtime error:|terminate called|double: violation"
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +15,24 @@ def no_sanitizer_report(capfd):
     """An agent's sanitizer may speak only as the agent exits, when every call has already returned."""
     yield
     stderr = capfd.readouterr().err
-    assert not re.search(r"Sanitizer|runtime error:|terminate called|double: violation", stderr), stderr
+    assert not re.search(SANITIZER, stderr), stderr
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `weightsync`. Gives its exit code, its output, which is parsed under --json, and its errors."""
+
+    def run(*arguments):
+        before = capfd.readouterr().err
+        try:
+            code = cli.main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+        output, errors = capfd.readouterr()
+        assert not re.search(SANITIZER, before + errors), before + errors
+        return code, json.loads(output) if "--json" in arguments and output else output, errors
+
+    return run
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import weightsync
+from harness import write_cgroup_fixture
 from harness import MIB, background, cluster, eventually, held, metric, nudge, same, size, status, weights
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
@@ -262,27 +263,6 @@ def test_one_sync_cannot_starve_another_of_its_windows():
         publishing.result()
         assert same(engine, trainer)
         assert held(agent) <= 96 * MIB
-
-
-def write_cgroup_fixture(folder, version, limit, used, cache=0):
-    """Plain files in the kernel's formats. Nothing is charged to them."""
-    files = {
-        1: {
-            "memory.limit_in_bytes": limit,
-            "memory.usage_in_bytes": used + cache,
-            "memory.stat": f"inactive_file 0\ntotal_cache {used + cache}\ntotal_inactive_file {cache}",
-            "memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 3",
-        },
-        2: {
-            "memory.max": limit,
-            "memory.current": used + cache,
-            "memory.stat": f"file {used + cache}\nshmem {used}\ninactive_file {cache}",
-            "memory.events": "oom 5\noom_kill 3\noom_group_kill 0",
-        },
-    }[version]
-    for name, text in files.items():
-        (folder / "next").write_text(f"{text}\n")
-        (folder / "next").replace(folder / name)
 
 
 @pytest.mark.sanitized

@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 import yaml
+from rendering import one, render
 
 from testbed.cluster import CHART
 from testbed.errors import CommandError
@@ -13,15 +14,6 @@ from testbed.tools import ROOT
 
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-
-
-def render(plane, values, *options):
-    return plane.helm("template", "weightsync", CHART, "--values", "-", *options, input=json.dumps(values))
-
-
-def one(text, kind):
-    (found,) = (body for body in yaml.safe_load_all(text) if body and body["kind"] == kind)
-    return found
 
 
 def agent_pod(text):

@@ -19,6 +19,7 @@ from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
 
 _MOST_LINKS = 8
+_MOST_ROUTES = 4_000_000
 _MODES = {"delta": ("Delta", "Snapshot"), "adamw": ("Delta", "AdamW"), "full": ("Full", "Snapshot")}
 
 
@@ -94,7 +95,14 @@ def _sides(given: argparse.Namespace) -> tuple[Side, Side]:
     tp, pp, ep = tp or 1, pp or 1, ep or 1
     trainer = Side("trainer", given.trainer_ranks or pp * max(tp, ep), tp, pp, ep, fsdp=fsdp)
     tp, pp, ep = given.engine_tp, given.engine_pp, given.engine_ep
-    return trainer, Side("engine", pp * max(tp, ep), tp, pp, ep, cuts_experts=True)
+    engine = Side("engine", pp * max(tp, ep), tp, pp, ep, cuts_experts=True)
+    routes = -(-trainer.ranks // given.ranks_per_node) * engine.ranks * given.replicas
+    if routes > _MOST_ROUTES:
+        raise SpecError(
+            f"the trainer's nodes times all engine ranks make {routes:,}, and the limit is {_MOST_ROUTES:,}. Plan "
+            "for fewer replicas: past the second, each adds the same."
+        )
+    return trainer, engine
 
 
 def _kv_heads(folder: Path) -> int | None:
