@@ -39,7 +39,10 @@ class Prometheus:
             return json.load(response)["data"]
 
     def query(self, expression: str) -> list[tuple[dict[str, str], float]]:
-        return [(each["metric"], float(each["value"][1])) for each in self.get("query", query=expression)["result"]]
+        return [
+            (each["metric"], float(each["value"][1]))
+            for each in self.get("query", query=expression)["result"]
+        ]
 
     def close(self) -> None:
         self._sandbox.reap(self._process)

@@ -10,7 +10,13 @@ from testbed.errors import Error
 
 ROOT = Path(__file__).resolve().parents[1]
 PREFIX = ROOT / "build" / "kubernetes"
-PACKAGES = ("etcd 3.*", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*", "prometheus")
+PACKAGES = (
+    "etcd 3.*",
+    "kubernetes-server 1.34.*",
+    "kubernetes-client 1.34.*",
+    "kubernetes-helm 4.*",
+    "prometheus",
+)
 
 
 def tool(name: str) -> Path:

@@ -7,7 +7,8 @@
 namespace weightsync {
 namespace {
 
-// A version's arenas grow with it: small deltas waste little, and large ones get huge pages.
+// A version's arenas grow with it: little is granted and not used, and large ones get huge pages.
+constexpr int64_t kArenaShare = 16;
 constexpr int64_t kLeastArena = 64 << 10;
 constexpr int64_t kLargestArena = 16 << 20;
 // Below this, evicting saves too little to be worth a whole transfer.
@@ -46,8 +47,9 @@ absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
   };
   while (has_older() && (bytes_ + bytes > capacity_ || versions_.size() > kMaxHeldVersions)) DropOldest();
 
-  absl::StatusOr<Bytes> room =
-      entry.carver.Allocate(bytes, std::clamp(entry.bytes, kLeastArena, kLargestArena));
+  // Whole pieces are most often followed by more of the same size.
+  const int64_t arena = std::clamp(entry.bytes / kArenaShare, kLeastArena, kLargestArena);
+  absl::StatusOr<Bytes> room = entry.carver.Allocate(bytes, arena - arena % RoundUp(bytes, kAlignment));
   while (!room.ok()) {
     room = entry.carver.Allocate(bytes, bytes);
     if (room.ok()) break;

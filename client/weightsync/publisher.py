@@ -71,7 +71,9 @@ class Publisher:
         self._publishes = 0
         self._serving: _Serving | None = None
 
-    def publish(self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None) -> Report:
+    def publish(
+        self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None
+    ) -> Report:
         """Makes the present weights the next version. Every rank calls it, with the same `step`.
 
         When it returns, the weights may change, move or be offloaded. With `will_serve` they must stand

@@ -10,8 +10,20 @@ import pytest
 import torch
 
 import weightsync
-from harness import write_cgroup_fixture
-from harness import MIB, background, cluster, eventually, held, metric, nudge, same, size, status, weights
+from harness import (
+    MIB,
+    background,
+    cluster,
+    eventually,
+    held,
+    metric,
+    nudge,
+    same,
+    size,
+    status,
+    weights,
+    write_cgroup_fixture,
+)
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
 

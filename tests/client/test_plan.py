@@ -80,7 +80,16 @@ def forecast(case, trained, command, folder):
     (folder / "job.json").write_text(json.dumps(resource | {"spec": case.spec}))
     code, plan, errors = command(
         *("plan", folder, "-f", folder / "job.json", "--json", *(["--base", folder] if adapter else [])),
-        *("--trainer-ranks", 2, "--engine-tp", 2, "--replicas", case.replicas, "--ranks-per-node", case.per_node),
+        *(
+            "--trainer-ranks",
+            2,
+            "--engine-tp",
+            2,
+            "--replicas",
+            case.replicas,
+            "--ranks-per-node",
+            case.per_node,
+        ),
         *case.flags,
     )
     assert code == 0, errors
@@ -94,7 +103,18 @@ def run(case, trained, agents):
     owned = [shards(trained, rank, 2, engine=False) for rank in range(2)]
     optimizers = [None, None]
     if adamw:  # fp32 masters, and the learning rate that changes about as many elements
-        owned = [[Shard(s.name, torch.nn.Parameter(s.tensor.float() * (1 + torch.rand(s.tensor.shape) / 128)), s.offset, s.shape) for s in own] for own in owned]
+        owned = [
+            [
+                Shard(
+                    s.name,
+                    torch.nn.Parameter(s.tensor.float() * (1 + torch.rand(s.tensor.shape) / 128)),
+                    s.offset,
+                    s.shape,
+                )
+                for s in own
+            ]
+            for own in owned
+        ]
         optimizers = [torch.optim.AdamW([s.tensor for s in own], lr=4e-7, fused=True) for own in owned]
     trainers = [
         Publisher(own, optimizer=optimizer, rank=rank, world_size=2, socket=agents[0].socket)
@@ -102,9 +122,14 @@ def run(case, trained, agents):
     ]
     engines = []
     for place in range(2 * case.replicas):
-        own = [Shard(s.name, torch.zeros(s.tensor.shape, dtype=torch.bfloat16), s.offset, s.shape) for s in shards(trained, place % 2, 2, engine=True)]
+        own = [
+            Shard(s.name, torch.zeros(s.tensor.shape, dtype=torch.bfloat16), s.offset, s.shape)
+            for s in shards(trained, place % 2, 2, engine=True)
+        ]
         agent = agents[place // case.per_node + ("--colocated" not in case.flags)]
-        engines.append(Subscriber(own, replica=str(place // 2), rank=place % 2, world_size=2, socket=agent.socket))
+        engines.append(
+            Subscriber(own, replica=str(place // 2), rank=place % 2, world_size=2, socket=agent.socket)
+        )
 
     for version in 1, 2, 3:
         if "--waiting" in case.flags:
@@ -140,10 +165,15 @@ def compare(name, layers, width, command, folder):
             for _ in run(case, trained, agents)
         ]
         for number, (node, agent) in enumerate(zip(plan["nodes"], agents, strict=True)):
-            first, later = (sum(link[key] for link in plan["links"] if link["to"] == node["name"]) for key in ("first_bytes", "later_bytes"))
+            first, later = (
+                sum(link[key] for link in plan["links"] if link["to"] == node["name"])
+                for key in ("first_bytes", "later_bytes")
+            )
             if "audited" not in name:  # An audit fetches every piece again.
                 assert received[0][number] == pytest.approx(first, rel=0.01)
-                assert received[2][number] - received[1][number] == pytest.approx(later, rel=0.01 if "full" in name else 0.5)
+                assert received[2][number] - received[1][number] == pytest.approx(
+                    later, rel=0.01 if "full" in name else 0.5
+                )
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
 
@@ -157,7 +187,13 @@ def test_the_peak_is_within_a_tenth_of_the_ledgers(name, command, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_the_peak_of_a_larger_model_is_also_what_the_processes_take(name, command, tmp_path, record_property):
     nodes = list(compare(name, 32, 2048, command, tmp_path))
-    record_property("MiB", [(node["name"], node["peak_bytes"] // MIB, int(peak) // MIB, grown // MIB) for node, peak, grown in nodes])
+    record_property(
+        "MiB",
+        [
+            (node["name"], node["peak_bytes"] // MIB, int(peak) // MIB, grown // MIB)
+            for node, peak, grown in nodes
+        ],
+    )
     planned = [node["peak_bytes"] for node, _, _ in nodes]
     assert_near(planned, [peak for _, peak, _ in nodes])
     for node, _, grown in nodes:
@@ -174,7 +210,11 @@ def write_sparse(folder, shapes):
     """A real file whose data take no room on disk."""
     header, end = {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * torch.Size(shape).numel()]}
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * torch.Size(shape).numel()],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with (folder / "model.safetensors").open("wb") as file:
@@ -189,7 +229,9 @@ def moe(tmp_path):
     for layer in range(4):
         shapes[f"model.layers.{layer}.self_attn.k_proj.weight"] = [128, 512]
         shapes[f"model.layers.{layer}.mlp.gate.weight"] = [8, 512]
-        shapes |= {f"model.layers.{layer}.mlp.experts.{each}.up_proj.weight": [1024, 512] for each in range(8)}
+        shapes |= {
+            f"model.layers.{layer}.mlp.experts.{each}.up_proj.weight": [1024, 512] for each in range(8)
+        }
     (tmp_path / "config.json").write_text('{"num_key_value_heads": 2}')
     return write_sparse(tmp_path, shapes)
 

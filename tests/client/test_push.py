@@ -37,7 +37,9 @@ def save(state, folder):
 
 @pytest.mark.parametrize(("kind", "tied"), [("llama", False), ("llama", True), ("qwen3_moe", False)])
 def test_a_sharded_checkpoint_goes_whole_and_the_next_as_a_delta(kind, tied, command, tmp_path):
-    options = {"tie_word_embeddings": tied} | ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in kind else {})
+    options = {"tie_word_embeddings": tied} | (
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in kind else {}
+    )
     trained, served = (lora_models.base(kind, seed, torch.bfloat16, **options) for seed in (1, 2))
     with cluster(nodes=2) as c, following(Subscriber(served, socket=c.agents[1].socket), 2) as reports:
         results = []
@@ -55,12 +57,22 @@ def test_a_sharded_checkpoint_goes_whole_and_the_next_as_a_delta(kind, tied, com
     assert [(report.mode, report.verified) for report in reports] == [("full", "memory"), ("delta", "memory")]
 
 
-@pytest.mark.parametrize("spec", [{"transfer": {"mode": "Full"}}, {"transfer": {"detector": "AdamW"}}, {"lora": {"mode": "Merged"}}, {"trainer": {"backend": "verl", "strategy": "fsdp2"}}])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"transfer": {"mode": "Full"}},
+        {"transfer": {"detector": "AdamW"}},
+        {"lora": {"mode": "Merged"}},
+        {"trainer": {"backend": "verl", "strategy": "fsdp2"}},
+    ],
+)
 def test_it_stands_in_for_any_trainer(spec, command, tmp_path):
     served = weights(0)
     with cluster(**spec), following(Subscriber(served), 2):
         for seed in 1, 2:
-            code, output, _ = command("push", save(weights(seed), tmp_path), "--timeline", tmp_path / "t.json")
+            code, output, _ = command(
+                "push", save(weights(seed), tmp_path), "--timeline", tmp_path / "t.json"
+            )
             assert (code, output.splitlines()[-1]) == (0, "1 of 1 replica updated.")
             assert same(served, weights(seed))
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
@@ -84,7 +96,10 @@ def test_it_goes_on_from_a_trainers_snapshot_but_never_displaces_one_unasked(com
 def test_it_fails_unless_every_replica_has_the_version(command, tmp_path):
     save(weights(1), tmp_path)
     with cluster(timeout="1500ms"):
-        assert command("push", tmp_path)[::2] == (1, "weightsync: no replica has joined sync 'default'. Start the engines, or name servers with --vllm or --sglang.\n")
+        assert command("push", tmp_path)[::2] == (
+            1,
+            "weightsync: no replica has joined sync 'default'. Start the engines, or name servers with --vllm or --sglang.\n",
+        )
         with Subscriber(weights(0), replica="idle"):
             code, output, errors = command("push", tmp_path)
         assert (code, output.splitlines()[-1]) == (1, "0 of 1 replica updated.")
@@ -97,8 +112,18 @@ def test_it_fails_unless_every_replica_has_the_version(command, tmp_path):
 
 ADAPTERS = {
     "plain": ("llama", {}),
-    "patterns": ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.self_attn.v_proj": 3}}),
-    "embedding and head": ("llama", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head"]}),
+    "patterns": (
+        "llama",
+        {
+            "use_rslora": True,
+            "rank_pattern": {"q_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.v_proj": 3},
+        },
+    ),
+    "embedding and head": (
+        "llama",
+        {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head"]},
+    ),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "lora_only"}),
 }
 
@@ -159,17 +184,32 @@ FAULTS = {
     "short by a byte": (lambda f: cut(f / TWO, -1), f"{TWO} is truncated"),
     "half a header": (lambda f: cut(f / ONE, 20), f"{ONE} is truncated"),
     "empty": (lambda f: cut(f / ONE, 0), f"{ONE} is truncated"),
-    "too long": (lambda f: (f / TWO).write_bytes((f / TWO).read_bytes() + b"x"), f"{TWO} is truncated or damaged"),
+    "too long": (
+        lambda f: (f / TWO).write_bytes((f / TWO).read_bytes() + b"x"),
+        f"{TWO} is truncated or damaged",
+    ),
     "a huge header": (lambda f: (f / TWO).write_bytes(b"\xff" * 64), f"{TWO} is truncated or damaged"),
-    "a pointer": (lambda f: (f / TWO).write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+    "a pointer": (
+        lambda f: (f / TWO).write_text("version https://git-lfs.github.com/spec/v1\n"),
+        "git lfs pull",
+    ),
     "a missing file": (lambda f: (f / TWO).unlink(), TWO),
     "the same with no index": (lambda f: [(f / name).unlink() for name in (ONE, INDEX)], ONE),
     "a missing tensor": (lambda f: edit_tensors(f / TWO, lambda t: t.pop("count")), "puts count in"),
-    "an unlisted tensor": (lambda f: edit_json(f / INDEX, lambda j: j["weight_map"].pop("count")), "not list count"),
-    "a tensor twice": (lambda f: edit_tensors(f / ONE, lambda t: t.update(small=torch.ones(1))), "hold small"),
+    "an unlisted tensor": (
+        lambda f: edit_json(f / INDEX, lambda j: j["weight_map"].pop("count")),
+        "not list count",
+    ),
+    "a tensor twice": (
+        lambda f: edit_tensors(f / ONE, lambda t: t.update(small=torch.ones(1))),
+        "hold small",
+    ),
     "half an index": (lambda f: cut(f / INDEX, 30), "is not JSON"),
     "no map": (lambda f: (f / INDEX).write_text("{}"), "needs a weight_map"),
-    "another folder": (lambda f: edit_json(f / INDEX, lambda j: j["weight_map"].update(x="../x")), "outside its folder"),
+    "another folder": (
+        lambda f: edit_json(f / INDEX, lambda j: j["weight_map"].update(x="../x")),
+        "outside its folder",
+    ),
     "two saves": (lambda f: save(weights(2, rows=1), f), "holds both"),
     "pickles": (lambda f: [each.rename(each.with_suffix(".bin")) for each in list(f.iterdir())], "Pickled"),
 }
@@ -237,7 +277,10 @@ ADAPTER_FAULTS = {
     "no B": (lambda f: edit_tensors(f / FACTORS, lambda t: t.pop(f"{Q}.lora_B.weight")), "and not model"),
     "no A": (lambda f: edit_tensors(f / FACTORS, lambda t: t.pop(f"{Q}.lora_A.weight")), "and not its A"),
     "truncated": (lambda f: cut(f / FACTORS, -4), "is truncated"),
-    "another base": (lambda f: lora_models.base(hidden_size=16).save_pretrained(f.parent / "base"), "the base has the shape"),
+    "another base": (
+        lambda f: lora_models.base(hidden_size=16).save_pretrained(f.parent / "base"),
+        "the base has the shape",
+    ),
 }
 
 
@@ -248,5 +291,7 @@ def test_a_faulty_adapter_is_refused_before_anything_is_published(fault, idle, c
     adapt(lora_models.base()).save_pretrained(tmp_path / "adapter")
     setting(base_model_name_or_path=str(tmp_path / "base"))(tmp_path / "adapter")
     damage(tmp_path / "adapter")
-    code, _, errors = command("push", tmp_path / "adapter", *idle("Merged" if fault in ADAPTER_FAULTS else "None"))
+    code, _, errors = command(
+        "push", tmp_path / "adapter", *idle("Merged" if fault in ADAPTER_FAULTS else "None")
+    )
     assert (code, cause in errors) == (2, True), errors

@@ -68,7 +68,7 @@ def test_it_says_which_replica_is_behind_why_and_what_holds_the_memory(command, 
 
         lines = [line.split() for line in command("status")[1].splitlines()]
         names = [words[0] for words in lines if words and words[0].startswith("default/")]
-        assert (names[0], names[-1]) == ("default/idle", "default/good")
+        assert names == ["default/half", "default/idle", "default/asleep", "default/good"]
         assert "it is not calling update" in command("status")[1]
 
         coordinator = c.agents[0]
@@ -88,12 +88,18 @@ def test_a_publish_that_waits_says_for_whom(look):
         eventually(lambda: "rank 1" in look()["trainer"]["detail"])
         second = background(ranks[1].publish)
         eventually(lambda: "minReplicas" in look()["trainer"]["detail"])
-        assert metric(c.agents[0], "publish_pending_seconds") >= look()["trainer"]["publishing_seconds"] / 2 > 0
+        assert (
+            metric(c.agents[0], "publish_pending_seconds") >= look()["trainer"]["publishing_seconds"] / 2 > 0
+        )
         with Subscriber(weights(0, rows=4)):
             assert first.result().version == second.result().version == 1
         assert metric(c.agents[0], "publish_pending_seconds") == 0
         assert look()["trainer"] == {
-            "ranks": 2, "world_size": 2, "nodes": [c.agents[0].address], "publishing_seconds": None, "detail": ""
+            "ranks": 2,
+            "world_size": 2,
+            "nodes": [c.agents[0].address],
+            "publishing_seconds": None,
+            "detail": "",
         }
 
 
@@ -115,7 +121,10 @@ def test_each_state_of_a_replica(look):
         leave.set()
         assert update.result().version == publish.result().version
 
-        with Subscriber(weights(0), replica="late") as late, Subscriber({"x": bits(served["small"])}, replica="odd"):
+        with (
+            Subscriber(weights(0), replica="late") as late,
+            Subscriber({"x": bits(served["small"])}, replica="odd"),
+        ):
             update = background(late.update)
             eventually(lambda: states(look()) == {"a": "current", "late": "starved", "odd": "refused"})
             assert ["no node holds" in each for each in look()["problems"]] == [True, False]
@@ -212,8 +221,12 @@ def test_stall_pause_bytes_and_share_changed_are_those_of_the_reports():
         second = trainer.publish()
         updated = engine.update()
         engine.update()
-        assert metric(agent, "trainer_stall_seconds_count") == metric(agent, "engine_pause_seconds_count") == 2
-        assert 0 < metric(agent, "trainer_stall_seconds_sum") < first.seconds["total"] + second.seconds["total"]
+        assert (
+            metric(agent, "trainer_stall_seconds_count") == metric(agent, "engine_pause_seconds_count") == 2
+        )
+        assert (
+            0 < metric(agent, "trainer_stall_seconds_sum") < first.seconds["total"] + second.seconds["total"]
+        )
         assert metric(agent, "engine_pause_seconds_bucket", le="0.25") == 0
         assert metric(agent, "engine_pause_seconds_bucket", le="+Inf") == 2
         assert metric(agent, "changed_elements_total") == second.changed > 0
@@ -231,7 +244,10 @@ def test_the_log_is_json_and_quiet_until_something_is_wrong(capfd):
     with Agent(flags=["--log-level", "info"]) as agent:
         configure([agent], {"default": {}})
         assert [line["message"] for line in log()] == ["serving", "configured"]
-        trainer, engine = Publisher(trained, socket=agent.socket), Subscriber(served, replica=name, socket=agent.socket)
+        trainer, engine = (
+            Publisher(trained, socket=agent.socket),
+            Subscriber(served, replica=name, socket=agent.socket),
+        )
         for step in range(3):
             nudge(trained, step)
             trainer.publish()

@@ -48,5 +48,10 @@ def test_a_bad_path_is_refused_before_anything_is_published(path):
 
 
 def test_a_full_disk_does_not_fail_the_publish():
-    with cluster(), Publisher(weights(1, rows=1)) as trainer, Subscriber(weights(0, rows=1)), pytest.warns(UserWarning, match="No space"):
+    with (
+        cluster(),
+        Publisher(weights(1, rows=1)) as trainer,
+        Subscriber(weights(0, rows=1)),
+        pytest.warns(UserWarning, match="No space"),
+    ):
         assert trainer.publish(timeline="/dev/full").version == 1

@@ -61,14 +61,18 @@ def test_alerts_can_be_changed_and_left_out(cluster):
 
 def test_prometheus_scrapes_a_run_and_every_query_has_data(cluster, job, tmp_path, capfd):
     text = render(cluster, ALL, "--namespace", NAMESPACE)
-    dashboard = json.loads(cluster.api.get("ConfigMap", "weightsync-dashboard", NAMESPACE)["data"]["weightsync.json"])
+    dashboard = json.loads(
+        cluster.api.get("ConfigMap", "weightsync-dashboard", NAMESPACE)["data"]["weightsync.json"]
+    )
     # The machine may have no memory cgroup, so one more agent reads a folder of plain files.
     write_cgroup_fixture(tmp_path, 2, limit=1024 * MIB, used=100 * MIB)
     with Agent(flags=["--cgroup-dir", str(tmp_path)]) as extra:
         configure([extra], {job.sync: {}})
         job.start(checker={"onFailure": "Halt"})
         monitor, rules = one(text, "PodMonitor"), one(text, "PrometheusRule")
-        with contextlib.closing(Prometheus(cluster, monitor, rules, [urllib.parse.urlsplit(extra.metrics_url).netloc])) as prometheus:
+        with contextlib.closing(
+            Prometheus(cluster, monitor, rules, [urllib.parse.urlsplit(extra.metrics_url).netloc])
+        ) as prometheus:
             pods = [*cluster.agents(), *cluster.operators()]
             until(lambda: prometheus.query("sum(up)") == [({}, len(pods) + 1)], "every target to be scraped")
             found = prometheus.query(f'weightsync_version{{sync="{job.sync}", job="weightsync"}}')
@@ -79,7 +83,9 @@ def test_prometheus_scrapes_a_run_and_every_query_has_data(cluster, job, tmp_pat
             with pytest.raises(weightsync.CheckError):
                 job.engine.update()
             firing = 'ALERTS{alertname="WeightSyncCheckFailed", alertstate="firing"}'
-            assert [labels["sync"] for labels, _ in until(lambda: prometheus.query(firing), "the alert")] == [job.sync]
+            assert [labels["sync"] for labels, _ in until(lambda: prometheus.query(firing), "the alert")] == [
+                job.sync
+            ]
             job.change(checker={"onFailure": "Repair"})
             job.step()
             bits(job.served["big"])[0, 0] += 1
@@ -89,11 +95,19 @@ def test_prometheus_scrapes_a_run_and_every_query_has_data(cluster, job, tmp_pat
             def values(expression):
                 for name, value in ("$sync", job.sync), ("$__rate_interval", "5m"), ("$__range", "5m"):
                     expression = expression.replace(name, value)
-                return [(labels, value) for labels, value in prometheus.query(expression) if math.isfinite(value)]
+                return [
+                    (labels, value) for labels, value in prometheus.query(expression) if math.isfinite(value)
+                ]
 
-            panels = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in dashboard["panels"]}
+            panels = {
+                panel["title"]: [target["expr"] for target in panel["targets"]]
+                for panel in dashboard["panels"]
+            }
             behind = panels["Which replica is behind, and why"][1]
-            until(lambda: values(behind) == [({"group": "default", "replica": "a", "state": "idle"}, 1)], "the lag")
+            until(
+                lambda: values(behind) == [({"group": "default", "replica": "a", "state": "idle"}, 1)],
+                "the lag",
+            )
             for title, queries in panels.items():
                 for query in queries:
                     until(lambda query=query: values(query), f"data in {title}: {query}", timeout=5)

@@ -12,7 +12,9 @@ _BAD_INPUT = 2
 def start(arguments: Sequence[str]) -> "subprocess.Popen[bytes]":
     command = [agent_binary(), "--log-format=text", *arguments]
     try:
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
     except OSError as error:
         raise Unavailable(f"cannot start {command[0]}: {error.strerror}.") from None
 

@@ -36,7 +36,9 @@ def read_model(path: Path) -> Tensors:
 
 def read_file(path: Path) -> Tensors:
     if not path.is_file():
-        raise SpecError(f"there is no file or folder {path}." if not path.exists() else f"{path} is not a file.")
+        raise SpecError(
+            f"there is no file or folder {path}." if not path.exists() else f"{path} is not a file."
+        )
     try:
         with path.open("rb") as raw:
             if raw.read(24).startswith(b"version https://git-lfs"):
@@ -77,10 +79,13 @@ def _choose(folder: Path) -> Path:
     if not found:
         pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt"))
         raise SpecError(
-            f"{folder} has no .safetensors file." + " Pickled weights are not read; save them again." * pickled
+            f"{folder} has no .safetensors file."
+            + " Pickled weights are not read; save them again." * pickled
         )
     if len(found) > 1:
-        raise SpecError(f"{folder} holds both {found[0].name} and {found[1].name}. Name the file that you mean.")
+        raise SpecError(
+            f"{folder} holds both {found[0].name} and {found[1].name}. Name the file that you mean."
+        )
     return found[0]
 
 
@@ -98,7 +103,9 @@ def _read_indexed(index: Path) -> Tensors:
             raise SpecError(f"{index} puts {tensor} in {name}, which does not have it.")
     tensors = _join(files, index.parent)
     if extra := sorted(tensors.keys() - places.keys()):
-        raise SpecError(f"{index} does not list {extra[0]}, which its files hold. Are they of different saves?")
+        raise SpecError(
+            f"{index} does not list {extra[0]}, which its files hold. Are they of different saves?"
+        )
     return tensors
 
 

@@ -62,25 +62,47 @@ def _plan(commands: _Commands) -> None:
         epilog="Example: weightsync plan Qwen3-32B/ --trainer-ranks 32 --engine-tp 4 --replicas 16 -f grpo.yaml",
     )
     _add_checkpoint(parser)
-    parser.add_argument("-f", "--filename", metavar="FILE", type=filled, help="the WeightSync (default: all defaults)")
+    parser.add_argument(
+        "-f", "--filename", metavar="FILE", type=filled, help="the WeightSync (default: all defaults)"
+    )
     parser.add_argument("--sync", type=filled, help="which one, if the file has several")
-    parser.add_argument("--mode", choices=("delta", "adamw", "full"), help="in place of the file's mode and detector")
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="the engines' (default: the checkpoint's)")
-    parser.add_argument("--changed", metavar="PERCENT", type=percentage, default=1.5, help="of the elements, in each version (default: %(default)s)")
+    parser.add_argument(
+        "--mode", choices=("delta", "adamw", "full"), help="in place of the file's mode and detector"
+    )
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), help="the engines' (default: the checkpoint's)"
+    )
+    parser.add_argument(
+        "--changed",
+        metavar="PERCENT",
+        type=percentage,
+        default=1.5,
+        help="of the elements, in each version (default: %(default)s)",
+    )
 
     ways = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
     trainer = parser.add_argument_group("the trainer", "It is FSDP2, unless one of the last three is given.")
-    trainer.add_argument("--trainer-ranks", metavar="N", type=ranks, help="its world size (default: the least that fits)")
+    trainer.add_argument(
+        "--trainer-ranks", metavar="N", type=ranks, help="its world size (default: the least that fits)"
+    )
     for flag, way in ways.items():
         trainer.add_argument(f"--trainer-{flag}", metavar="N", type=ranks, help=f"{way} parallelism")
     engines = parser.add_argument_group("the engines")
     engines.add_argument("--replicas", metavar="N", type=ranks, default=1, help="(default: %(default)s)")
     for flag, way in ways.items():
-        engines.add_argument(f"--engine-{flag}", metavar="N", type=ranks, default=1, help=f"{way} parallelism")
-    engines.add_argument("--offload", action="store_true", help="they offload, or take updates through a loader")
-    engines.add_argument("--waiting", action="store_true", help="they are inside update whenever publish begins")
+        engines.add_argument(
+            f"--engine-{flag}", metavar="N", type=ranks, default=1, help=f"{way} parallelism"
+        )
+    engines.add_argument(
+        "--offload", action="store_true", help="they offload, or take updates through a loader"
+    )
+    engines.add_argument(
+        "--waiting", action="store_true", help="they are inside update whenever publish begins"
+    )
     nodes = parser.add_argument_group("the nodes")
-    nodes.add_argument("--ranks-per-node", metavar="N", type=ranks, default=8, help="of each side (default: %(default)s)")
+    nodes.add_argument(
+        "--ranks-per-node", metavar="N", type=ranks, default=8, help="of each side (default: %(default)s)"
+    )
     nodes.add_argument("--colocated", action="store_true", help="the engines start on the trainer's nodes")
     _finish(parser, "plan.command.plan")
 
@@ -127,9 +149,15 @@ def _status(commands: _Commands) -> None:
     )
     _add_node(parser)
     _add_agents(parser, required=False)
-    parser.add_argument("-w", "--watch", action="store_true", help="go on until Ctrl-C; with --json, one line each time")
-    parser.add_argument("--interval", metavar="SECONDS", type=interval, default=2, help="for --watch (default: %(default)s)")
-    parser.add_argument("--all", action="store_true", help="list every replica, node and problem, and not only the worst")
+    parser.add_argument(
+        "-w", "--watch", action="store_true", help="go on until Ctrl-C; with --json, one line each time"
+    )
+    parser.add_argument(
+        "--interval", metavar="SECONDS", type=interval, default=2, help="for --watch (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="list every replica, node and problem, and not only the worst"
+    )
     _finish(parser, "status.command.status")
 
 
@@ -145,13 +173,21 @@ def _push(commands: _Commands) -> None:
     _add_node(parser)
     parser.add_argument("--step", type=int, help="for the reports and the status")
     parser.add_argument("--no-wait", action="store_true", help="return once the version is committed")
-    parser.add_argument("--replace-trainer", action="store_true", help="go ahead although a trainer has joined, which ends its part")
-    parser.add_argument("--timeline", metavar="FILE", type=filled, help="write where the time went, for Perfetto")
+    parser.add_argument(
+        "--replace-trainer",
+        action="store_true",
+        help="go ahead although a trainer has joined, which ends its part",
+    )
+    parser.add_argument(
+        "--timeline", metavar="FILE", type=filled, help="write where the time went, for Perfetto"
+    )
     servers = parser.add_argument_group(
         "servers", "push pauses, updates and resumes these. WEIGHTSYNC_ENGINE_API_KEY is their bearer token."
     )
     for flag in "vllm", "sglang":
-        servers.add_argument(f"--{flag}", metavar="URL", type=filled, action="append", default=[], help="may be repeated")
+        servers.add_argument(
+            f"--{flag}", metavar="URL", type=filled, action="append", default=[], help="may be repeated"
+        )
     servers.add_argument("--group", type=filled, help="their rollout group")
     servers.add_argument("--adapter-name", metavar="NAME", type=filled, help="what they serve an adapter as")
     _finish(parser, "push.push")
@@ -185,8 +221,15 @@ def _doctor(commands: _Commands) -> None:
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", type=path, help="a safetensors checkpoint, or a PEFT adapter")
-    parser.add_argument("--base", metavar="FOLDER", type=path, help="an adapter's base model (default: the folder that its configuration names)")
+    parser.add_argument(
+        "folder", metavar="FOLDER", type=path, help="a safetensors checkpoint, or a PEFT adapter"
+    )
+    parser.add_argument(
+        "--base",
+        metavar="FOLDER",
+        type=path,
+        help="an adapter's base model (default: the folder that its configuration names)",
+    )
 
 
 def _add_node(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,8 @@ import dataclasses
 import os
 from collections.abc import Callable
 
+import torch
+
 from weightsync import arguments, errors
 from weightsync.binding import Binding
 from weightsync.commands.checkpoint import Tensors
@@ -21,12 +23,16 @@ from weightsync.timeline import TimelinePath
 
 
 class _Pusher(Publisher):
-    def __init__(self, shards: list[Shard], saved: SavedAdapter | None, sync: str, socket: str, timeline: TimelinePath) -> None:
+    def __init__(
+        self, shards: list[Shard], saved: SavedAdapter | None, sync: str, socket: str, timeline: TimelinePath
+    ) -> None:
         self._saved, self._timeline = saved, timeline
         # With no optimizer's marks, the AdamW detector sends the pieces that differ.
         super().__init__(shards, sync, optimizer=[], rank=0, world_size=1, socket=socket)
 
-    def publish(self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None) -> Report:
+    def publish(
+        self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None
+    ) -> Report:
         return super().publish(step, will_serve=will_serve, timeline=self._timeline)
 
     def _make_duties(self, binding: Binding) -> TrainerDuties:
@@ -36,14 +42,19 @@ class _Pusher(Publisher):
 
 
 def push(given: argparse.Namespace) -> None:
-    socket, name = arguments.socket_path(given.socket), arguments.sync_name(given.sync or arguments.DEFAULT_SYNC)
+    socket, name = (
+        arguments.socket_path(given.socket),
+        arguments.sync_name(given.sync or arguments.DEFAULT_SYNC),
+    )
     key = os.environ.get("WEIGHTSYNC_ENGINE_API_KEY")
     engines: list[Engine] = [VLLMServer(url, api_key=key) for url in given.vllm]
     # SGLang cannot load an adapter while it keeps requests.
     pause = "retract" if given.adapter_name is None else "abort"
     engines += [SGLangServer(url, pause=pause, api_key=key) for url in given.sglang]
     if given.no_wait and engines:
-        raise errors.SpecError("--no-wait cannot go with --vllm or --sglang, which push has to pause and resume.")
+        raise errors.SpecError(
+            "--no-wait cannot go with --vllm or --sglang, which push has to pause and resume."
+        )
     with progress(lambda: f"reading the headers of {given.folder}"):
         saved, tensors = read_folder(given.folder, given.base)
 
@@ -56,13 +67,17 @@ def push(given: argparse.Namespace) -> None:
     if saved is not None:
         if before["lora"] == "Merged":
             saved.check_mergeable(tensors)
-        tensors |= _trained(saved.tensors)
+        tensors = _as_parameters(tensors, trained=False) | _as_parameters(saved.tensors, trained=True)
 
     shards = [Shard(key, tensor, [0] * tensor.ndim, tensor.shape) for key, tensor in tensors.items()]
     late: errors.Timeout | None = None
     with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(look)):
         if engines:
-            report = Driver(pusher, engines, group=given.group, adapter=given.adapter_name).sync(given.step).published
+            report = (
+                Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
+                .sync(given.step)
+                .published
+            )
         else:
             report = pusher.publish(given.step, will_serve=not given.no_wait)
         if not engines and not given.no_wait:
@@ -75,13 +90,20 @@ def push(given: argparse.Namespace) -> None:
     behind = [each for each in replicas if each["version"] < report.version and each["state"] != "offloaded"]
     # Replicas that are not driven from here may belong to someone else's driver.
     if (behind or late) and not given.no_wait and not engines:
-        who = "; ".join(f"{each['group']}/{each['name']} is {each['state']}: {each['detail']}" for each in behind[:3])
-        raise errors.Unavailable(f"version {report.version} is published, and not every replica has it. {who or late}")
+        who = "; ".join(
+            f"{each['group']}/{each['name']} is {each['state']}: {each['detail']}" for each in behind[:3]
+        )
+        raise errors.Unavailable(
+            f"version {report.version} is published, and not every replica has it. {who or late}"
+        )
 
 
-def _trained(tensors: Tensors) -> Tensors:
-    """What needs no gradient would count as the frozen base."""
-    return {name: tensor.requires_grad_(tensor.is_floating_point()) for name, tensor in tensors.items()}
+def _as_parameters(tensors: Tensors, *, trained: bool) -> Tensors:
+    """Parameters that need no gradient are the frozen base."""
+    return {
+        name: torch.nn.Parameter(tensor, trained) if tensor.is_floating_point() or not trained else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _check_sync(sync: Status, saved: SavedAdapter | None, given: argparse.Namespace, driven: bool) -> None:
@@ -126,4 +148,6 @@ def _print(report: Report, tensors: Tensors, replicas: list[Status], as_json: bo
     )
     if report.reason:
         print(f"Reason: {plain(report.reason)}")
-    print(f"{sum(each['version'] >= report.version for each in replicas)} of {counted(len(replicas), 'replica')} updated.")
+    print(
+        f"{sum(each['version'] >= report.version for each in replicas)} of {counted(len(replicas), 'replica')} updated."
+    )

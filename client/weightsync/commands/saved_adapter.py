@@ -57,7 +57,9 @@ class SavedAdapter:
                 continue
             if weight is None or (weight.ndim == 2 and sorted(weight.shape) != sides):
                 fault = "has none" if weight is None else f"has the shape {list(weight.shape)}"
-                raise SpecError(f"the adapter is for a {layer}.weight of {sides[0]} by {sides[1]}, and the base {fault}.")
+                raise SpecError(
+                    f"the adapter is for a {layer}.weight of {sides[0]} by {sides[1]}, and the base {fault}."
+                )
         return base
 
     def describe(self, views: Views) -> bytes:
@@ -65,7 +67,9 @@ class SavedAdapter:
 
     def check_mergeable(self, base: Tensors) -> None:
         factors = {name for pair in self._layers.values() for name in pair}
-        faults = [f"sets {key}" for key in ("use_dora", "target_parameters", "lora_bias") if self.config.get(key)]
+        faults = [
+            f"sets {key}" for key in ("use_dora", "target_parameters", "lora_bias") if self.config.get(key)
+        ]
         faults += [f"has {name}" for name in self.tensors if ".lora_" in name and name not in factors]
         for layer in self._layers:
             weight = base.get(f"{layer}.weight")
@@ -99,7 +103,9 @@ class SavedAdapter:
             ranks = look_up(config["r"], config["rank_pattern"].items(), self._layers)
             alphas = look_up(config["lora_alpha"], config["alpha_pattern"].items(), self._layers)
         except re.error as error:
-            raise SpecError(f"{self._folder / CONFIG} has a pattern that is no regular expression: {error}.") from None
+            raise SpecError(
+                f"{self._folder / CONFIG} has a pattern that is no regular expression: {error}."
+            ) from None
         scaling = {}
         for (layer, (a, b)), rank, alpha in zip(self._layers.items(), ranks, alphas, strict=True):
             if b not in self.tensors:
@@ -129,7 +135,9 @@ def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     config |= {key: value for key, value in _DEFAULTS.items() if config.get(key) is None}
     if config.get("peft_type") != "LORA":
-        raise SpecError(f"{path} has the peft_type {config.get('peft_type')!r}, and only LORA is implemented.")
+        raise SpecError(
+            f"{path} has the peft_type {config.get('peft_type')!r}, and only LORA is implemented."
+        )
     if unknown := [key for key, value in config.items() if value and key not in KNOWN_OPTIONS]:
         raise SpecError(f"{path} sets {unknown[0]}, which is not implemented.")
     if str(config.get("init_lora_weights")).lower().startswith(REWRITING_STARTS):

@@ -31,11 +31,19 @@ def plan(given: argparse.Namespace) -> None:
     lora = _field(spec, "lora", "mode", default="None" if saved is None else "Adapter")
     if saved is None and lora == "Adapter":
         raise SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
-    moving = model if saved is None or lora == "Merged" else saved.tensors if lora == "Adapter" else model | saved.tensors
+    moving = (
+        model
+        if saved is None or lora == "Merged"
+        else saved.tensors
+        if lora == "Adapter"
+        else model | saved.tensors
+    )
     kinds = {"moving": moving, "frozen": {name: model[name] for name in model if name not in moving}}
 
     tensors = model | moving
-    splitter = Splitter({name: tensor.shape for name, tensor in tensors.items()}, _kv_heads(given.base or given.folder))
+    splitter = Splitter(
+        {name: tensor.shape for name, tensor in tensors.items()}, _kv_heads(given.base or given.folder)
+    )
     for side in sides:
         splitter.check(side)
     planned: list[int] = []
@@ -74,7 +82,9 @@ def _read_spec(given: argparse.Namespace) -> Any:
         resources = read_resources([given.filename])
         name = given.sync or next(iter(resources.specs))
         if name not in resources.specs or (given.sync is None and len(resources.specs) > 1):
-            raise SpecError(f"{given.filename} has the syncs {', '.join(resources.specs)}. Name one with --sync.")
+            raise SpecError(
+                f"{given.filename} has the syncs {', '.join(resources.specs)}. Name one with --sync."
+            )
         spec = json.loads(spec_json(resources.specs[name], resources.places[name])) or {}
     if given.mode is not None and isinstance(spec, dict):
         mode, detector = _MODES[given.mode]
@@ -108,13 +118,19 @@ def _sides(given: argparse.Namespace) -> tuple[Side, Side]:
 def _kv_heads(folder: Path) -> int | None:
     path = (folder if folder.is_dir() else folder.parent) / "config.json"
     config = read_json(path) if path.exists() else {}
-    heads = _field(config, "text_config", "num_key_value_heads", default=0) or config.get("num_key_value_heads")
+    heads = _field(config, "text_config", "num_key_value_heads", default=0) or config.get(
+        "num_key_value_heads"
+    )
     return heads if isinstance(heads, int) and heads > 0 else None
 
 
 def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
-    keep = {_field(group, "keepBase", default="Auto") for group in _field(spec, "rollouts", default=[])} or {"Auto"}
-    audit, scope = (_field(spec, "checker", key, default=usual) for key, usual in (("audit", "Never"), ("scope", "Auto")))
+    keep = {_field(group, "keepBase", default="Auto") for group in _field(spec, "rollouts", default=[])} or {
+        "Auto"
+    }
+    audit, scope = (
+        _field(spec, "checker", key, default=usual) for key, usual in (("audit", "Never"), ("scope", "Auto"))
+    )
     return Job(
         trainer_ranks=trainer.ranks,
         replicas=given.replicas,
@@ -131,7 +147,11 @@ def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
 
 
 def _render(result: dict[str, Any], job: Job) -> str:
-    later = "whole" if job.mode == "Full" else f"deltas by {job.detector}, with {job.changed:.2%} of elements changed"
+    later = (
+        "whole"
+        if job.mode == "Full"
+        else f"deltas by {job.detector}, with {job.changed:.2%} of elements changed"
+    )
     heading = (
         f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}, in {counted(result['pieces'], 'piece')} "
         f"for each replica.\nThe first version goes to engines that hold none of it. Later ones are {later}."
@@ -140,7 +160,10 @@ def _render(result: dict[str, Any], job: Job) -> str:
 
     def cells(node: dict[str, Any]) -> list[str]:
         sizes = [node["peak_bytes"], *(node["tags"][tag] for tag in tags), node["later_bytes"]]
-        return [str(node["trainer_ranks"] + node["engine_ranks"]), *(size(each) if each else "-" for each in sizes)]
+        return [
+            str(node["trainer_ranks"] + node["engine_ranks"]),
+            *(size(each) if each else "-" for each in sizes),
+        ]
 
     nodes = [["NODE", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY"]]
     for row, alike in itertools.groupby(result["nodes"], cells):
@@ -157,7 +180,9 @@ def _links(links: list[dict[str, Any]]) -> str:
         rows.append([f"{link['from']} -> {link['to']}", size(link["first_bytes"]), size(link["later_bytes"])])
     for end, title in ("from", "most out of a node"), ("to", "most into a node"):
         sums = [Counter[str](), Counter[str]()]
-        for link, (total, key) in itertools.product(links, zip(sums, ("first_bytes", "later_bytes"), strict=True)):
+        for link, (total, key) in itertools.product(
+            links, zip(sums, ("first_bytes", "later_bytes"), strict=True)
+        ):
             total[link[end]] += link[key]
         rows.append([title, *(size(max(total.values())) for total in sums)])
     hidden = len(links) - _MOST_LINKS

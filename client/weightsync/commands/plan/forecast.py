@@ -32,7 +32,9 @@ class Forecast:
         self._job, self._traffic = job, traffic
         prefixes = ("node", "node") if job.colocated else ("trainer", "rollout")
         self._sources = [f"{prefixes[0]}-{number}" for number in range(len(traffic.moving.held))]
-        self._trainers = Counter(self._sources[rank // job.ranks_per_node] for rank in range(job.trainer_ranks))
+        self._trainers = Counter(
+            self._sources[rank // job.ranks_per_node] for rank in range(job.trainer_ranks)
+        )
         # A lane is one rank's number, in every replica. For each node: how many ranks of each lane it has.
         self._lanes: dict[str, Counter[int]] = defaultdict(Counter)
         size = len(traffic.moving.flows)
@@ -50,7 +52,9 @@ class Forecast:
         relays: dict[int, str] = {}
         for node, lanes in self._lanes.items():
             for lane in lanes:
-                for source, flow, base in zip(self._sources, moving.flows[lane], frozen.flows[lane], strict=True):
+                for source, flow, base in zip(
+                    self._sources, moving.flows[lane], frozen.flows[lane], strict=True
+                ):
                     if source != node:
                         link = relays.get(lane, source), node
                         first[link] += flow.bytes + base.bytes
@@ -97,7 +101,9 @@ class Forecast:
         lanes = self._lanes.get(node, Counter())
         tags = Counter(window=(self._trainers[node] + lanes.total()) * self._traffic.window_bytes)
         if node in self._trainers:
-            tags += self._as_source(self._sources.index(node), first, kept=self._job.keeps_base and bool(lanes))
+            tags += self._as_source(
+                self._sources.index(node), first, kept=self._job.keeps_base and bool(lanes)
+            )
         for lane, ranks in lanes.items():
             tags += self._as_receiver(node, lane, ranks, first)
         return tags
@@ -121,7 +127,9 @@ class Forecast:
         job, moving, frozen = self._job, self._traffic.moving, self._traffic.frozen
 
         def remote(sums: Sums) -> list[Flow]:
-            return [flow for source, flow in zip(self._sources, sums.flows[lane], strict=True) if source != node]
+            return [
+                flow for source, flow in zip(self._sources, sums.flows[lane], strict=True) if source != node
+            ]
 
         share = sum(flow.bytes for flow in remote(moving) + remote(frozen))
         tags = Counter(store=share if job.keeps_base else 0)

@@ -39,7 +39,9 @@ class Side:
 class Splitter:
     def __init__(self, shapes: Mapping[str, Sequence[int]], kv_heads: int | None) -> None:
         self._shapes, self._kv_heads = shapes, kv_heads
-        self._layers = 1 + max((int(found[1]) for name in shapes if (found := _LAYER.search(name))), default=0)
+        self._layers = 1 + max(
+            (int(found[1]) for name in shapes if (found := _LAYER.search(name))), default=0
+        )
         numbers = [found[1] for name in shapes if (found := _EXPERT.search(name))]
         self._experts = 1 + max((int(number) for number in numbers if number), default=0)
         self._has_experts = bool(numbers)

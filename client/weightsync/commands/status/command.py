@@ -31,7 +31,9 @@ def status(given: argparse.Namespace) -> None:
 def _ask(given: argparse.Namespace) -> Status:
     if given.agents:
         return ask_agents(given.agents, given.tls_dir, given.sync)
-    return ask_node(arguments.socket_path(given.socket), arguments.sync_name(given.sync or arguments.DEFAULT_SYNC))
+    return ask_node(
+        arguments.socket_path(given.socket), arguments.sync_name(given.sync or arguments.DEFAULT_SYNC)
+    )
 
 
 def _watch(given: argparse.Namespace) -> NoReturn:

@@ -38,8 +38,14 @@ def _status(overview: control.Overview, only: str | None) -> Status:
         raise SpecError(f"no agent has a sync {only!r}. They have {', '.join(map(repr, names)) or 'none'}.")
     syncs = [_sync(name, overview) for name in names if only in (None, name)]
     problems = [_text(failure) for failure in overview.failures]
-    problems += [f"the agent at {node.node}: {_text(node.unsaved)}" for node in overview.nodes if node.unsaved]
-    return {"syncs": syncs, "problems": problems, "healthy": not problems and not any(s["problems"] for s in syncs)}
+    problems += [
+        f"the agent at {node.node}: {_text(node.unsaved)}" for node in overview.nodes if node.unsaved
+    ]
+    return {
+        "syncs": syncs,
+        "problems": problems,
+        "healthy": not problems and not any(s["problems"] for s in syncs),
+    }
 
 
 def _sync(name: str, overview: control.Overview) -> Status:
@@ -113,7 +119,9 @@ def _node(address: str, state: control.SyncState) -> Status:
         "peak_bytes": state.host_memory_peak,
         "limit_bytes": state.host_memory_limit,
         "tags": {held.tag: held.bytes for held in state.tags},
-        "holders": [{"owner": _text(held.owner), "tag": held.tag, "bytes": held.bytes} for held in state.holders],
+        "holders": [
+            {"owner": _text(held.owner), "tag": held.tag, "bytes": held.bytes} for held in state.holders
+        ],
         "gpu_fallback": _text(state.fallback),
     }
 

@@ -59,7 +59,9 @@ def _replicas(replicas: list[Status]) -> list[list[object]]:
                 f"{each['group']}/{each['name']}",
                 f"{each['ranks']}/{each['world_size']}",
                 each["version"] or "-",
-                f"{each['lag_versions']}, for {duration(each['lag_seconds'])}" if each["lag_versions"] else "-",
+                f"{each['lag_versions']}, for {duration(each['lag_seconds'])}"
+                if each["lag_versions"]
+                else "-",
                 each["state"],
                 first + (f" +{len(others)}" if others else ""),
                 textwrap.shorten(each["detail"], _DETAIL_WIDTH, placeholder="..."),
