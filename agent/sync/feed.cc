@@ -21,7 +21,7 @@ std::vector<std::string> FeedersOf(const Feeders& feeders, uint64_t lane) {
 }
 
 Feed::Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source, uint64_t begun,
-           std::map<uint64_t, pb::FeedRequest> strands, const Feeders& feeders)
+           std::map<uint64_t, pb::FeedRequest>&& strands, const Feeders& feeders)
     : context_(context), frames_(frames), source_(std::move(source)), begun_(begun), progress_{begun} {
   for (auto& [lane, request] : strands) {
     for (const pb::Piece& piece : request.pieces()) pieces_.insert(Piece(piece).id);

@@ -42,7 +42,7 @@ class Feed {
 
   // It begins after that version. Each strand is keyed by one of its lanes.
   Feed(const FeedContext& context, FrameLog& frames, std::shared_ptr<Supplier> source, uint64_t begun,
-       std::map<uint64_t, pb::FeedRequest> strands, const Feeders& feeders);
+       std::map<uint64_t, pb::FeedRequest>&& strands, const Feeders& feeders);
   ~Feed() { Stop(); }
   // Also ends what it relays.
   void Stop();
