@@ -9,7 +9,8 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find agent bench common operator tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo demo-cluster test test-cpp test-python test-long test-frameworks bench lint format binaries sanitized tools clean
+.PHONY: build demo demo-cluster test test-cpp test-python test-long test-frameworks dist test-packages bench lint format \
+  binaries sanitized tools clean
 .NOTPARALLEL:
 
 build: binaries .venv/installed
@@ -43,6 +44,15 @@ test-long: build tools
 test-frameworks: build
 	scripts/install-system-packages frameworks
 	scripts/test-frameworks $(ARGS)
+
+dist: build
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	$(BIN)/python -m testbed.tools
+	build/kubernetes/bin/helm package charts/weightsync --destination dist
+
+test-packages: dist
+	$(BIN)/pytest -q tests/packages/test_packages.py $(ARGS)
 
 bench: build
 	scripts/install-system-packages bench
@@ -86,4 +96,4 @@ include faults.mk
 include gpu.mk
 
 clean:
-	rm -rf build client/weightsync/bin client/weightsync/_proto/*_pb2.py*
+	rm -rf build dist client/weightsync/bin client/weightsync/_proto/*_pb2.py*

@@ -26,6 +26,13 @@ absl::StatusOr<Places> FindPlaces(const TrainerPlan& trainer, const Layouts& lay
     for (const Shard& shard : layout->shards) {
       const auto found = trainer.index.find(shard.name);
       if (found == trainer.index.end()) continue;
+      const Dims& shape = trainer.tensors[found->second].shape;
+      // A loader may well take part of a tensor that is too large, or leave part of its own unwritten.
+      if (shard.Is(pb::Shard::WANTED) && shard.shape != shape) {
+        return LayoutError("loads ", shard.name, " in the shape ", ToString(shard.shape),
+                           ", and the trainer gives it ", ToString(shape),
+                           ". Were both started from the same model?");
+      }
       if (IsLoaders(trainer, shard)) {
         places.loaded.try_emplace(shard.name, shard.dtype);
       } else {

@@ -22,11 +22,11 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
         IsPlainFloat(tensor.dtype) ? ". For an engine that quantises, pass its own loader as load=." : ".");
   }
   if (shard.shape != tensor.shape) {
-    return LayoutError(
-        "gives ", shard.name, " the shape ", ToString(shard.shape), ", and the trainer gives it ",
-        ToString(tensor.shape),
-        ". A rank that holds part of a tensor must register it as a Shard, with its offset and the "
-        "whole tensor's shape.");
+    return LayoutError("gives ", shard.name, " the shape ", ToString(shard.shape),
+                       ", and the trainer gives it ", ToString(tensor.shape),
+                       ". Were both started from the same model? A rank that holds part of a tensor must "
+                       "register it as a Shard, with its offset and the "
+                       "whole tensor's shape.");
   }
   return absl::OkStatus();
 }
@@ -144,7 +144,7 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
                        ". Register it on the engine, or add it to spec.transfer.exclude.",
                        lacks_adapter
                            ? " An engine with no place for an adapter needs spec.lora.mode: Merged, "
-                             "or Adapter and load=."
+                             "or Adapter and load=, or the Driver's adapter=."
                            : "");
   }
   return CheckWhole(census);

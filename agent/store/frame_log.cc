@@ -9,6 +9,7 @@ namespace {
 
 // A version's arenas grow with it: little is granted and not used, and large ones get huge pages.
 constexpr int64_t kArenaShare = 16;
+constexpr int64_t kLeastFrames = 8;
 constexpr int64_t kLeastArena = 64 << 10;
 constexpr int64_t kLargestArena = 16 << 20;
 // Below this, evicting saves too little to be worth a whole transfer.
@@ -47,9 +48,10 @@ absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
   };
   while (has_older() && (bytes_ + bytes > capacity_ || versions_.size() > kMaxHeldVersions)) DropOldest();
 
-  // Whole pieces are most often followed by more of the same size.
   const int64_t arena = std::clamp(entry.bytes / kArenaShare, kLeastArena, kLargestArena);
-  absl::StatusOr<Bytes> room = entry.carver.Allocate(bytes, arena - arena % RoundUp(bytes, kAlignment));
+  // An arena that holds only a few frames would strand much of itself.
+  const bool alone = bytes >= kLeastArena && arena < kLeastFrames * bytes;
+  absl::StatusOr<Bytes> room = entry.carver.Allocate(bytes, alone ? bytes : arena);
   while (!room.ok()) {
     room = entry.carver.Allocate(bytes, bytes);
     if (room.ok()) break;

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from weightsync.cluster import PACKAGED_AGENT, agent_environment
 from weightsync.commands.parser import make_parser
 from weightsync.demo.cleanup import exit_on_signals
 from weightsync.errors import Error, SpecError
@@ -33,3 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
+
+
+def run_agent() -> int:
+    """The `weightsync-agent` command, which becomes the agent that came with the package."""
+    try:
+        os.execve(PACKAGED_AGENT, [PACKAGED_AGENT.name, *sys.argv[1:]], agent_environment())
+    except OSError as error:
+        print(f"weightsync: cannot start {PACKAGED_AGENT}: {error.strerror}.", file=sys.stderr)
+        return 1

@@ -16,6 +16,7 @@ from typing import Any
 
 from weightsync import arguments, errors
 
+PACKAGED_AGENT = Path(__file__).parent / "bin" / "weightsync-agent"
 _START_SECONDS = 30
 _STOP_SECONDS = 5
 _BAD_INPUT = 2  # the agent's exit code
@@ -24,9 +25,8 @@ _SOCKET = "agent.sock"
 
 
 def agent_binary() -> str:
-    """`WEIGHTSYNC_AGENT`, else the agent that came with this package, else the one on `PATH`."""
-    packaged = Path(__file__).parent / "bin" / "weightsync-agent"
-    chosen = os.environ.get("WEIGHTSYNC_AGENT") or (str(packaged) if packaged.exists() else packaged.name)
+    """`WEIGHTSYNC_AGENT`, else the agent that came with this package."""
+    chosen = os.environ.get("WEIGHTSYNC_AGENT") or str(PACKAGED_AGENT)
     if found := shutil.which(chosen):
         return found
     raise errors.Unavailable(f"cannot find {chosen}. Run `make build`, or set WEIGHTSYNC_AGENT to its path.")

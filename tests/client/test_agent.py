@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import weightsync
+from bundle import outside_libraries
 from harness import cluster, eventually, metric, nudge, same, scrape, weights
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, agent_binary, configure
@@ -116,16 +117,25 @@ def test_listeners_default_to_loopback():
 
 
 def test_the_reference_lists_exactly_the_metrics_and_flags_that_there_are(doubles):
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference, metrics = ((ROOT / "docs" / page).read_text() for page in ("reference.md", "monitoring.md"))
     with cluster() as c, Subscriber(doubles.put(weights(0, rows=1))) as subscriber:
         Publisher(weights(1, rows=1)).publish()
         subscriber.update()
         served = set(re.findall(r"^# TYPE (\w+)", scrape(c.agents[0]), re.MULTILINE))
     served.add("weightsync_certificate_expiry_timestamp_seconds")  # test_admission.py reads it.
     served |= {f"weightsync_cgroup_{name}" for name in CGROUP_METRICS}  # test_memory.py reads them.
-    assert served == set(re.findall(r"^\| `(weightsync_\w+)`", reference, re.MULTILINE))
+    assert served == set(re.findall(r"^\| `(weightsync_(?!operator)\w+)`", metrics, re.MULTILINE))
     flags = set(re.findall(r"^  (--[a-z-]+) ", run_agent("--help").stdout, re.MULTILINE)) - {"--version"}
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)`", reference, re.MULTILINE))
+
+
+def test_an_installed_agent_carries_its_libraries_and_their_licences(tmp_path):
+    subprocess.run(["cmake", "--install", ROOT / "build", "--prefix", tmp_path / "a"], check=True)
+    package = (tmp_path / "a").rename(tmp_path / "moved") / "weightsync"
+    agent = package / "bin/weightsync-agent"
+    assert outside_libraries(agent) == []
+    assert subprocess.check_output([agent, "--version"], text=True).strip() == weightsync.__version__
+    assert any("grpc" in path.name for path in (package / "lib/licenses").iterdir())
 
 
 def test_names_stay_text_in_labels():

@@ -107,6 +107,12 @@ def test_other_syncs_stay_unless_pruned(agents, write, run):
     assert [serves(agents[1], name) for name in "abc"] == [True, False, False]
 
 
+def test_both_say_what_they_did_as_json(agents, write, command):
+    options = "--agents", agents[0].address, "--json"
+    assert command("apply", "-f", write(PLAIN), *options)[:2] == (0, [{"sync": "a", "result": "created"}])
+    assert command("delete", "a", *options)[:2] == (0, [{"sync": "a", "result": "deleted"}])
+
+
 def test_bad_input_changes_nothing(agents, write, run):
     assert run("apply", "-f", write(resource("old")), agents=agents)[0] == 0
     for bad, cause in [
@@ -241,6 +247,10 @@ FAULTS = [
         'job.yaml:7: "a" is also the name of the WeightSync at job.yaml:2',
     ),
     (PLAIN.replace("  transfer:", "transfer:"), 'the resource has no field "transfer"'),
+    (PLAIN.replace("kind:", "Kind:"), 'no field "Kind". Did you mean kind?'),
+    (PLAIN.replace("apiVersion", "apiversion"), "Did you mean apiVersion?"),
+    (PLAIN.replace("spec:", "sepc:"), "Did you mean spec?"),
+    (PLAIN.replace("  name: a", "  Name: a"), 'metadata has no field "Name". Did you mean name?'),
     (PLAIN.replace("spec:\n", ""), 'metadata has no field "rollouts"'),
     (PLAIN + PLAIN, "job.yaml:10: the key 'apiVersion' is repeated"),
     ('{"kind": "a",\n"kind": "b"}', "job.yaml:2: the key 'kind' is repeated"),

@@ -91,6 +91,15 @@ def test_an_engine_that_fails_is_not_resumed_and_the_others_are(step):
         assert same(bad.state, trainer)
 
 
+def test_an_engine_of_another_job_is_not_taken_for_updated():
+    with cluster() as theirs, cluster(rollouts=[{"minReplicas": 0}]):
+        stray = EngineDouble("stray", weights(0), theirs.agents[0])
+        Driver(Publisher(weights(1), socket=theirs.agents[0].socket), [stray]).sync(step=70)
+        with pytest.raises(weightsync.Unavailable, match=r"of step 70\. Is its agent one of this sync's"):
+            Driver(Publisher(weights(2)), [stray]).sync(step=1)
+        assert stray.steps[-1] == "update"
+
+
 def drive(state, socket):
     rank = torch.distributed.get_rank()
     trainer, engine = weights(1), EngineDouble("one", weights(0))
@@ -117,6 +126,7 @@ def test_rank_0_drives_and_every_rank_learns_the_outcome():
         (lambda p: Driver(p, [], tolerate=-1), "tolerate"),
         (lambda _: VLLMServer("engine:8000"), "URL must be like"),
         (lambda _: VLLMServer("http://[engine"), "URL must be like"),
+        (lambda _: VLLMServer("http://engine:8000/v1/"), "http://engine:8000, without /v1"),
         (lambda _: VLLMServer("http://engine:port"), "URL must be like"),
         (lambda _: VLLMServer("http://engine/?key=1"), "URL must be like"),
         (lambda _: VLLMServer("http://me:secret@engine"), "no user or password"),

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import weightsync
-from harness import MIB, background, metric, nudge, size, status, together
+from harness import MIB, background, bits, metric, size, status, together
 from weightsync import Publisher, Shard, Subscriber
 
 LAYERS = {"self_attn.q_proj": 0, "self_attn.o_proj": 1, "mlp.up_proj": 0, "mlp.down_proj": 1}
@@ -148,7 +148,9 @@ def run(case, trained, agents):
                 parameter.grad = torch.randn_like(parameter)
             optimizer.step()
         if not adamw:
-            nudge(moving, version, CHANGED)
+            for tensor in moving.values():
+                draw = torch.rand(tensor.shape)
+                bits(tensor).add_((draw < CHANGED / 2).short() - (draw > 1 - CHANGED / 2).short())
 
 
 def compare(name, layers, width, command, folder):
@@ -171,8 +173,9 @@ def compare(name, layers, width, command, folder):
             )
             if "audited" not in name:  # An audit fetches every piece again.
                 assert received[0][number] == pytest.approx(first, rel=0.01)
+                later /= 2 if name == "adapter" else 1  # The plan counts factors once for each rank.
                 assert received[2][number] - received[1][number] == pytest.approx(
-                    later, rel=0.01 if "full" in name else 0.5
+                    later, rel=0.01 if "full" in name else 0.25
                 )
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
@@ -249,7 +252,9 @@ def test_stages_experts_and_repeated_heads_decide_the_links(moe, command, tmp_pa
         ("rollout-0", "rollout-1"): share,
         ("rollout-1", "rollout-2"): share,
     }
-    assert [node["tags"]["staging"] for node in plan["nodes"]] == [moe // 2] * 2 + [share] * 3
+    assert [node["tags"]["staging"] for node in plan["nodes"]] == pytest.approx(
+        [moe // 2] * 2 + [1.05 * share] * 3, rel=1e-6
+    )
     text = command("plan", tmp_path, *sizes.split())[1]
     assert "rollout-0 to rollout-2" in text
     assert re.search(r"most out of a node +35.1 MiB", text), text

@@ -1,6 +1,7 @@
 """The examples, run as they are written, in a namespace that enforces Pod Security `restricted`."""
 
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,8 +9,9 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from testbed.cluster import rank_pod
-from testbed.tools import ROOT
+from testbed.cluster import Cluster, rank_pod
+from testbed.sandbox import run
+from testbed.tools import ROOT, tool
 from testbed.waiting import until
 
 LINE = re.compile(r"^version=(\d+) loss=([\d.]+)(?: bytes=(\d+) verified=memory)?$", re.MULTILINE)
@@ -56,6 +58,18 @@ def test_the_demo_runs_the_disaggregated_example():
     assert versions == sorted(versions)
     losses = [float(loss) for loss in re.findall(r"loss=([\d.]+) bytes=\d+ verified=memory", output)]
     assert len(set(losses)) >= 3
+    assert 'release "weightsync" uninstalled' in output
+
+
+def test_getting_started_on_kubernetes():
+    section = (ROOT / "docs/getting-started.md").read_text().split("\n## On Kubernetes")[1]
+    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL))
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    with Cluster(nodes=2) as cluster:
+        variables = cluster.env | {"PATH": f"{tool('helm').parent}:/usr/bin:/bin"}
+        output = run(["bash", "-ec", f"cd {shlex.quote(str(ROOT))}\n{script}"], variables)
+        assert "grpo created" in cluster.kubectl("create", "--validate=strict", "-f", "-", input=example)
+    assert re.search(r"^disaggregated +True ", output, re.MULTILINE)
     assert 'release "weightsync" uninstalled' in output
 
 

@@ -209,7 +209,8 @@ def test_the_readiness_gate_follows_the_replica(cluster, job):
 def test_the_manual_lists_exactly_the_operators_metrics_flags_and_reasons(cluster):
     manual = (ROOT / "docs" / "operator.md").read_text()
     served = set(re.findall(r"^# TYPE (\w+)", fetch(leader(cluster)), re.MULTILINE))
-    assert served == set(re.findall(r"^\| `(weightsync_\w+)`", manual, re.MULTILINE))
+    metrics = (ROOT / "docs" / "monitoring.md").read_text().split("### Of the operator")[1]
+    assert served == set(re.findall(r"^\| `(weightsync_\w+)`", metrics, re.MULTILINE))
     binary = os.environ.get("WEIGHTSYNC_OPERATOR", ROOT / "build/bin/weightsync-operator")
     flags = re.findall(r"^  (--[a-z-]+) [A-Z]", subprocess.check_output([binary, "--help"], text=True), re.M)
     assert set(flags) == set(re.findall(r"^\| `(--[a-z-]+)`", manual, re.MULTILINE))

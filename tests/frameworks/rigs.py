@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -13,6 +14,8 @@ import urllib.request
 import tokenizers
 import torch
 import transformers
+
+from harness import background
 
 SIZES = {
     "hidden_size": 128,
@@ -44,10 +47,10 @@ def build(kind, seed, dtype=torch.bfloat16, **changes):
     return model
 
 
-def with_adapter(model):
+def with_adapter(model, rank=8):
     import peft
 
-    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "down_proj"])
+    config = peft.LoraConfig(r=rank, lora_alpha=32, target_modules=["q_proj", "v_proj", "down_proj"])
     return peft.get_peft_model(model, config).to(torch.bfloat16)
 
 
@@ -76,12 +79,33 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def call(url, body=None, timeout=120):
+def stream(url, body=None, timeout=120):
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply:
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout)
+
+
+def call(url, body=None, timeout=120):
+    with stream(url, body, timeout) as reply:
         text = reply.read()
     return json.loads(text) if text[:1] in (b"{", b"[") else text
+
+
+@contextlib.contextmanager
+def answering(ask):
+    """Keeps a request in flight throughout the block, and gives the answers."""
+    answers, done = [], threading.Event()
+
+    def keep_asking():
+        while not (done.is_set() and answers):
+            answers.append(ask())
+
+    future = background(keep_asking)
+    try:
+        yield answers
+    finally:
+        done.set()
+    future.result()
 
 
 @contextlib.contextmanager

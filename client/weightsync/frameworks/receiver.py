@@ -46,7 +46,7 @@ class Host:
 
 
 class Receiver:
-    """Every rank of the replica calls each method but `sleep`, `wake` and `close` together."""
+    """Every rank of the replica makes one, and calls `update`, together."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -54,19 +54,21 @@ class Receiver:
         self._settings = Settings()
         self._folder: Path | None = None
         self._asleep = False
+        self._torn = False
         self.offloaded = False
+        # Agreed now, because a collective in `join` could cross those of an engine that is generating.
+        self._names = host.gather(f"{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(4)}")
         if host.layout.reason and host.rank == 0:
             _log.warning("Every update will go through the engine's loader: %s.", host.layout.reason)
 
     def join(self, settings: Settings) -> None:
         """Does nothing if the replica has joined with these settings."""
-        host, layout = self._host, self._host.layout
-        if all(host.gather(self._subscriber is not None and settings == self._settings)):
+        host, layout, names = self._host, self._host.layout, self._names
+        if self._subscriber is not None and settings == self._settings:
             return
         if self.offloaded:
             raise errors.SpecError("the engine's weights are offloaded to another sync. Wake it first.")
         self.close()
-        names = host.gather(f"{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(4)}")
         load = None if not layout.loaded else host.reload if layout.reason else host.load
         self._subscriber = Subscriber(
             {} if settings.adapter and layout.loaded else layout,
@@ -77,7 +79,7 @@ class Receiver:
             world_size=len(names),
             load=self._save_adapter if settings.adapter else load,
             load_dtype=host.dtype if load or settings.adapter else None,
-            before_update=layout.fill_padding,
+            before_update=self._before_update,
             after_update=None if layout.reason else host.refresh,
         )
         self._settings = settings
@@ -93,7 +95,7 @@ class Receiver:
                 "the engine's weights are asleep. Wake the tag 'weights' before an update."
             )
         report: Report = self._subscriber.update(min_version)
-        self.offloaded = False
+        self.offloaded = self._torn = False
         return {"report": dataclasses.asdict(report), "adapter": self._folder and str(self._folder)}
 
     def sleep(self, *, discard: bool) -> None:
@@ -110,11 +112,13 @@ class Receiver:
             self.offloaded = True
         self._asleep = True
 
-    def wake(self, *, weights: bool, generating: bool) -> None:
-        """Comes after memory is mapped again. An engine that may now generate is restored."""
+    def wake(self, *, weights: bool, generating: bool) -> bool:
+        """Comes after memory is mapped again. An engine that may now generate is restored, if it needs that."""
         self._asleep &= not weights
-        if generating and self.offloaded and not self._asleep:
+        restore = generating and (self.offloaded or self._torn) and not self._asleep
+        if restore:
             self.update()
+        return restore
 
     def close(self) -> None:
         if self._subscriber is not None:
@@ -123,9 +127,13 @@ class Receiver:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._subscriber = self._folder = None
 
+    def _before_update(self) -> None:
+        self._torn = True
+        self._host.layout.fill_padding()
+
     def _save_adapter(self, weights: Weights) -> None:
         """Engines load an adapter from a PEFT folder. The ranks of a node all write the same one."""
-        from safetensors.torch import save
+        from safetensors.torch import save  # It needs numpy, which every engine has.
 
         assert self._subscriber is not None
         assert self._folder is not None

@@ -138,6 +138,12 @@ async def _sync(manager: Any, settings: Settings, step: int | None) -> dict[str,
     }
 
 
+@functools.lru_cache(maxsize=4096)
+def _sglang_server(url: str) -> SGLangServer:
+    """It remembers that the server has joined."""
+    return SGLangServer(url)
+
+
 class _Replica:
     """One of verl's rollout replicas. If its update fails, it is not resumed."""
 
@@ -146,7 +152,7 @@ class _Replica:
         name = replica.config.name
         if name not in ("vllm", "sglang"):
             raise errors.SpecError(f"verl is supported with rollout.name=vllm or sglang, not {name}.")
-        self._sglang = SGLangServer(f"http://{replica.server_address}") if name == "sglang" else None
+        self._sglang = _sglang_server(f"http://{replica.server_address}") if name == "sglang" else None
 
     async def join(self, settings: Settings) -> None:
         if self._sglang:

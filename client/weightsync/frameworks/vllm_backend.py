@@ -1,6 +1,5 @@
 """vLLM's weight-transfer backend `weightsync`. Only a worker that was asked for it imports this."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import reload
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -17,19 +17,13 @@ from weightsync.frameworks import hooks, releases
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 from weightsync.loader import Weights
 
+_TAGS = frozenset({"weights", "kv_cache"})
+_TRIAL_ADAPTER = 2**31 - 2  # a number that the server will not reach
+
 
 @dataclasses.dataclass
 class UpdateInfo:
     min_version: int | None = None
-
-
-@contextlib.contextmanager
-def _named() -> Iterator[None]:
-    """vLLM passes on a worker's message, and not its type."""
-    try:
-        yield
-    except errors.Error as error:
-        raise RuntimeError(f"{type(error).__name__}: {error}") from error
 
 
 class Backend(WeightTransferEngine):  # type: ignore[misc]
@@ -52,10 +46,32 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             Host(layout, config.model_config.dtype, rank, gather, self._load, self._reload)
         )
         self.outcome: dict[str, Any] = {}
+        self.sleeping: frozenset[str] = frozenset()
+        self.restoring = False
+        groups = parallel_state.get_tp_group(), parallel_state.get_pcp_group(), parallel_state.get_pp_group()
+        self._worker, self._gather_workers = gather_over(*(group.cpu_group for group in groups))
+        self._each_answers = config.parallel_config.distributed_executor_backend == "external_launcher"
+
+    def together(self, work: Callable[[], object]) -> bool:
+        """Whether it succeeded on all the executor's workers. If not, one of them raises.
+
+        The executor reads their replies in order, and stops at the first failure. It would take any later reply
+        for that of the next call, so only the last worker may fail.
+        """
+        cause = None
+        try:
+            work()
+        except Exception as error:
+            cause = error
+        # vLLM passes on a worker's message, and not its type.
+        messages = self._gather_workers(cause and f"{type(cause).__name__}: {cause}")
+        failures = sorted(filter(None, messages), key=lambda message: message.startswith("Unavailable"))
+        if failures and (self._each_answers or self._worker == len(messages) - 1):
+            raise RuntimeError(failures[0]) from cause
+        return not failures
 
     def init_transfer_engine(self, init_info: Settings) -> None:
-        with _named():
-            self.receiver.join(init_info)
+        self.together(lambda: self.receiver.join(init_info))
 
     def start_weight_update(self) -> None:
         pass
@@ -65,8 +81,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         self.outcome = {}
-        with _named():
-            self.outcome = self.receiver.update(update_info.min_version)
+        self.together(lambda: self.outcome.update(self.receiver.update(update_info.min_version)))
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
@@ -113,7 +128,7 @@ def _attach_to_workers() -> None:
         for owner in owners:
             hooks.wrap("vllm", owner, name, hook)
     WorkerBase.weightsync_outcome = _outcome
-    WorkerBase.weightsync_drop_adapters = _drop_adapters
+    WorkerBase.weightsync_try_adapter = _try_adapter
 
 
 def _backend(worker: Any) -> Backend | None:
@@ -122,28 +137,60 @@ def _backend(worker: Any) -> Backend | None:
 
 
 def _sleep(sleep: Callable[..., Any], worker: Any, level: int = 1, **options: Any) -> Any:
-    if backend := _backend(worker):
-        backend.receiver.sleep(discard=level == 2)
+    if (backend := _backend(worker)) is None:
+        return sleep(worker, level, **options)
+    ready = False
+    try:
+        ready = backend.together(lambda: backend.receiver.sleep(discard=level == 2))
+    finally:
+        if not ready:  # Every rank keeps its memory.
+            backend.receiver.wake(weights="weights" not in backend.sleeping, generating=False)
+    if not ready:
+        return None
+    backend.sleeping = _TAGS
     return sleep(worker, level, **options)
 
 
 def _wake_up(wake_up: Callable[..., Any], worker: Any, tags: list[str] | None = None, **options: Any) -> Any:
-    result = wake_up(worker, tags, **options)
-    if backend := _backend(worker):
-        backend.receiver.wake(
-            weights=not tags or "weights" in tags, generating=not tags or "kv_cache" in tags
-        )
+    if (backend := _backend(worker)) is None:
+        return wake_up(worker, tags, **options)
+    # After a restore has failed, the executor asks again for memory that is already mapped.
+    result = None if backend.restoring else wake_up(worker, tags, **options)
+    backend.sleeping -= set(tags or _TAGS)
+    backend.restoring = not backend.sleeping
+
+    def restore() -> None:
+        if backend.receiver.wake(weights="weights" not in backend.sleeping, generating=not backend.sleeping):
+            _forget_adapters(worker)  # Their slots were discarded too.
+
+    if backend.together(restore):
+        backend.restoring = False
     return result
 
 
 def _outcome(worker: Any) -> dict[str, Any]:
     """vLLM's own calls return nothing."""
-    if (backend := _backend(worker)) is None:
-        raise errors.SpecError("this worker's weight-transfer backend is not weightsync.")
-    return backend.outcome
+    return backend.outcome if (backend := _backend(worker)) else {}
 
 
-def _drop_adapters(worker: Any) -> None:
-    """vLLM 0.32 does this when an update finishes, and 0.35 does not."""
-    for number in worker.list_loras():
+def _forget_adapters(worker: Any) -> None:
+    """Requests load them again. vLLM 0.32 does this when an update finishes, and 0.35 does not."""
+    for number in worker.list_loras() if worker.vllm_config.lora_config else ():
         worker.remove_lora(number)
+
+
+def _try_adapter(worker: Any) -> None:
+    """An adapter that fails to load for a request would end the engine."""
+
+    def attempt() -> None:
+        if not worker.vllm_config.lora_config:
+            raise errors.SpecError("vLLM cannot serve an adapter. Start it with --enable-lora.")
+        try:
+            worker.add_lora(LoRARequest("weightsync", _TRIAL_ADAPTER, _outcome(worker)["adapter"]))
+        except ValueError as error:
+            raise errors.LayoutError(f"vLLM refuses the adapter: {error}") from error
+        finally:
+            _forget_adapters(worker)
+
+    if backend := _backend(worker):
+        backend.together(attempt)

@@ -24,6 +24,12 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
+def _wanted(name: str, tensor: torch.Tensor) -> Loaded:
+    shape = tuple(tensor.shape) or (1,)
+    corner = (0,) * len(shape)
+    return Loaded(name, torch.empty(corner, dtype=tensor.dtype, device="cpu"), corner, shape, wanted=True)
+
+
 class EngineLayout:
     """A `Subscriber`'s target. Pass `load=` as well, if `loaded` is not empty."""
 
@@ -37,10 +43,7 @@ class EngineLayout:
         self._model, self._notes = model, notes
         self._cuts = Cuts(lambda: tensors_of(model), notes.cuts)
         # They are made once, because new storage would look like an engine that has moved.
-        self._wanted = [
-            Loaded(name, torch.empty(0, dtype=tensor.dtype, device="cpu"), (0,), (1,), wanted=True)
-            for name, tensor in loaded.items()
-        ]
+        self._wanted = [_wanted(name, tensor) for name, tensor in loaded.items()]
         self._placed = {cut.spot.key for cut in notes.cuts} | {spot.key for spot, _ in notes.fills}
 
     def __call__(self) -> list[Shard]:

@@ -71,6 +71,7 @@ def sglang(model: Any, model_config: Any, *, loaded: bool = True, gather: Gather
 def _check_not_quantised(config: Any, flags: str) -> None:
     if getattr(config, "quantization_config", None):
         raise LayoutError(
-            "The engine was started from a quantised checkpoint, so its loader expects scales that a trainer "
-            f"does not have. Start it from the unquantised one, with {flags}."
+            "The engine has a quantization_config, from its checkpoint or from an override such as verl's "
+            "rollout.quantization, so its loader expects scales that a trainer does not have. Start it from the "
+            f"unquantised checkpoint, with only {flags}."
         )

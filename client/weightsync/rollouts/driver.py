@@ -13,7 +13,7 @@ from weightsync import arguments, errors
 from weightsync.frameworks.receiver import Settings
 from weightsync.publisher import Publisher
 from weightsync.report import Report
-from weightsync.rollouts.engine import Engine
+from weightsync.rollouts.engine import ELSEWHERE, Engine
 
 _Result = TypeVar("_Result")
 # Rank 0's calls each have a deadline, so this only has to be longer than their sum.
@@ -73,7 +73,7 @@ class Driver:
             self.publisher.wait(published.version, staged=True)
         with self.publisher.serving():
             joined = [engine for engine in engines if engine.name not in failed]
-            updated, late = self._on_each(joined, lambda engine: self._update(engine, published.version))
+            updated, late = self._on_each(joined, lambda engine: self._update(engine, published))
         self._check(failed | late, f"reach version {published.version}")
         return Delivery(published, updated, failed | late)
 
@@ -86,9 +86,14 @@ class Driver:
             raise errors.SpecError(f"the engine {max(names, key=names.count)} is listed twice.")
         return [engine for engine in self.engines if engine.in_process or self.publisher.rank == 0]
 
-    def _update(self, engine: Engine, version: int) -> list[Report]:
+    def _update(self, engine: Engine, published: Report) -> list[Report]:
         engine.pause()
-        reports = engine.update(version, self._adapter)
+        reports = engine.update(published.version, self._adapter)
+        for report in reports:
+            if (report.version, report.step) != (published.version, published.step):
+                raise errors.Unavailable(
+                    f"it has version {report.version}, of step {report.step}. {ELSEWHERE}"
+                )
         engine.flush()
         engine.resume()
         return reports

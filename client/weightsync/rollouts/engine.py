@@ -8,6 +8,8 @@ from weightsync import errors
 from weightsync.frameworks.receiver import Settings
 from weightsync.report import Report, from_dict
 
+ELSEWHERE = "Is its agent one of this sync's?"
+
 
 class Engine(abc.ABC):
     name: str
@@ -36,6 +38,8 @@ class Engine(abc.ABC):
 def read_outcomes(outcomes: Sequence[Mapping[str, Any]], version: int) -> tuple[list[Report], str]:
     """Each rank's report, and the folder that the adapter is in."""
     reports = [from_dict(outcome["report"]) for outcome in outcomes if outcome]
-    if not reports or len(reports) < len(outcomes) or any(report.version < version for report in reports):
+    if not reports or len(reports) < len(outcomes):
         raise errors.Unavailable(f"it did not report version {version} on every rank.")
+    if others := [report.version for report in reports if report.version != version]:
+        raise errors.Unavailable(f"it is at version {others[0]}. {ELSEWHERE}")
     return reports, outcomes[0]["adapter"]

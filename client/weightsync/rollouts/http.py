@@ -7,6 +7,7 @@ import re
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from typing import Any
 
 from weightsync import errors
@@ -19,9 +20,13 @@ _NAMED = re.compile(r"\b(SpecError|LayoutError|CheckError|BudgetError|Timeout|Un
 class Routes:
     """`missing` says what to do about a server that lacks a route."""
 
-    def __init__(self, url: str, timeout: float, api_key: str | None, missing: str) -> None:
+    def __init__(self, url: str, timeout: float, api_key: str | None, missing: Callable[[str], str]) -> None:
         if not isinstance(url, str) or not _URL.fullmatch(url):
             raise errors.SpecError("an engine's URL must be like http://host:8000, with no user or password.")
+        if url.rstrip("/").endswith("/v1"):
+            raise errors.SpecError(
+                f"give the server's root, {url.rstrip('/').removesuffix('/v1')}, without /v1."
+            )
         if not timeout > 0:
             raise errors.SpecError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
@@ -56,9 +61,10 @@ class Routes:
             reply = json.loads(reply)
         if status == 200:
             return reply
-        if named := _NAMED.search(message := _message(reply)):
+        message = _message(reply).partition("', please check the stack trace")[0]
+        if named := _NAMED.search(message):
             raise getattr(errors, named[1])(named[2])
-        advice = f" {self._missing}" if status == 404 else ""
+        advice = f". {self._missing(route)}" if status == 404 else ""
         raise errors.Unavailable(f"{route} answered {status}: {message[:2000]}{advice}")
 
 

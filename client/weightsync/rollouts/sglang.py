@@ -27,7 +27,11 @@ class SGLangServer(Engine):
     ) -> None:
         if pause not in _PAUSES:
             raise errors.SpecError(f"pause must be one of {', '.join(_PAUSES)}, not {pause!r}.")
-        self._routes = Routes(url, timeout, api_key, "Give the URL of an SGLang server, not of its router.")
+        self._routes = Routes(
+            url, timeout, api_key, lambda _: "Give the URL of an SGLang server, not of its router."
+        )
+        self._joined: Settings | None = None
+        self._stamp: str | None = None
         self._pause = pause
         self.name = self._routes.url
 
@@ -36,19 +40,30 @@ class SGLangServer(Engine):
             raise errors.SpecError(
                 'SGLang unloads an adapter only once no request uses it. Pass pause="abort".'
             )
+        # Unless it is paused, SGLang finishes every request before it takes an order. A restart loses the stamp.
+        if (
+            settings == self._joined
+            and self._stamp
+            and self._routes.get("/model_info")["weight_version"] == self._stamp
+        ):
+            return
         self._order({"join": dataclasses.asdict(settings)})
+        self._joined = settings
 
     def pause(self) -> None:
         self._routes.post("/pause_generation", {"mode": self._pause})
 
     def update(self, version: int, adapter: str | None = None) -> list[Report]:
+        self._stamp = None
         reports, folder = read_outcomes(self._order({"min_version": version}), version)
         if adapter is not None:
             with contextlib.suppress(errors.Unavailable):  # If it is still there, loading fails.
                 self._routes.post("/unload_lora_adapter", {"lora_name": adapter})
             self._routes.post("/load_lora_adapter", {"lora_name": adapter, "lora_path": folder})
-        stamp = {"new_version": str(reports[0].version), "abort_all_requests": False}
-        self._routes.post("/update_weight_version", stamp)
+        self._routes.post(
+            "/update_weight_version", {"new_version": str(version), "abort_all_requests": False}
+        )
+        self._stamp = str(version)
         return reports
 
     def flush(self) -> None:

@@ -18,6 +18,10 @@ _FLAGS = (
 _OUTCOME = "weightsync_outcome"
 
 
+def _advice(route: str) -> str:
+    return "Start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1." if "lora" in route else _FLAGS
+
+
 class VLLMServer(Engine):
     """`pause` says what happens to running requests: `keep` them, `wait` for them, or `abort` them."""
 
@@ -26,11 +30,16 @@ class VLLMServer(Engine):
     ) -> None:
         if pause not in _PAUSES:
             raise errors.SpecError(f"pause must be one of {', '.join(_PAUSES)}, not {pause!r}.")
-        self._routes, self._pause = Routes(url, timeout, api_key, _FLAGS), pause
+        self._routes, self._pause = Routes(url, timeout, api_key, _advice), pause
         self.name = self._routes.url
 
     def join(self, settings: Settings) -> None:
-        self._routes.post("/init_weight_transfer_engine", {"init_info": dataclasses.asdict(settings)})
+        try:
+            self._routes.post("/init_weight_transfer_engine", {"init_info": dataclasses.asdict(settings)})
+        except errors.Unavailable as error:
+            if "not configured" not in str(error):
+                raise
+            raise errors.SpecError(f"it has no weight-transfer backend. {_FLAGS}") from None
 
     def pause(self) -> None:
         self._routes.post("/pause", mode=self._pause)
@@ -44,9 +53,9 @@ class VLLMServer(Engine):
                 raise
         post("/update_weights", {"update_info": {"min_version": version}})
         reports, folder = read_outcomes(post("/collective_rpc", {"method": _OUTCOME})["results"], version)
-        post("/finish_weight_update", {"weight_version": str(reports[0].version)})
         if adapter is not None:
             self._name_adapter(adapter, folder)
+        post("/finish_weight_update", {"weight_version": str(version)})
         return reports
 
     def flush(self) -> None:
@@ -54,11 +63,12 @@ class VLLMServer(Engine):
             raise errors.Unavailable("it could not empty its prefix cache.")
 
     def resume(self) -> None:
-        self._routes.post("/resume")
+        # Unlike /resume, this leaves an engine paused while any of its memory is asleep.
+        self._routes.post("/wake_up", tags="scheduling")
 
     def _name_adapter(self, name: str, folder: str) -> None:
         """The next request reads the folder again. With `load_inplace`, vLLM 0.32 would at every step."""
-        self._routes.post("/collective_rpc", {"method": "weightsync_drop_adapters"})
+        self._routes.post("/collective_rpc", {"method": "weightsync_try_adapter"})
         folders = {model["id"]: model["root"] for model in self._routes.get("/v1/models")["data"]}
         if folders.get(name) == folder:
             return

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import weightsync
-from rigs import PROMPT, SPEC, build, call, save, server, step, with_adapter
+from rigs import PROMPT, SPEC, build, call, save, server, step, stream, with_adapter
 from weightsync import Driver, Publisher, SGLangServer
 
 OPTIONS = (
@@ -73,6 +73,23 @@ def test_two_ranks_hold_what_their_own_loader_gives(kind, tmp_path):
         assert_holds(url, saved)
         with pytest.raises(urllib.error.HTTPError, match="400"):
             assert_holds(url, first)
+
+
+def test_a_running_request_holds_no_sync_up_and_the_loader_path_is_right_too(tmp_path):
+    trainer, first = build("qwen3", 1), save(build("qwen3", 0), tmp_path / "0")
+    # A checkpoint that no longer agrees with the engine sends every update through its loader, as FP8 does.
+    with weightsync.local(SPEC), serve(first) as url:
+        save(build("qwen3", 2), first)
+        driver = Driver(Publisher(trainer), [SGLangServer(url, pause="abort")])
+        assert driver.sync().updated[url][0].verified == "loader-input"
+        step(trainer)
+        sampling = {"max_new_tokens": 240, "ignore_eos": True}
+        request = {"input_ids": PROMPT[:4], "sampling_params": sampling, "stream": True}
+        with stream(f"{url}/generate", request) as reply:
+            reply.readline()
+            driver.sync()
+            assert b'"abort"' in reply.read()
+        assert_holds(url, save(trainer, tmp_path / "2"))
 
 
 def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(tmp_path):

@@ -3,26 +3,29 @@
 import pytest
 
 import weightsync
-from rigs import SPEC, build, call, save, step, with_adapter
+from rigs import SPEC, answering, build, call, save, step, with_adapter
 from vllm_servers import answer, serve
-from weightsync import Driver, Publisher, VLLMServer
+from weightsync import Driver, Publisher, VLLMServer, cli
 
 
 # Whether vLLM repacks a dense model's matrices depends on the CPU. It always repacks experts.
 @pytest.mark.parametrize(
-    ("kind", "proofs"), [("qwen3", ("memory", "loader-input")), ("qwen3_moe", ("loader-input",))]
+    ("kind", "ranks", "proofs"),
+    [("qwen3", 2, ("memory", "loader-input")), ("qwen3_moe", 1, ("loader-input",))],
 )
-def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, proofs, tmp_path):
-    trainer = build(kind, 1)
+def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, ranks, proofs, tmp_path):
+    trainer, flags = build(kind, 1), ("--tensor-parallel-size", str(ranks))
     with weightsync.local(SPEC, nodes=2) as cluster:
-        with serve(save(build(kind, 0), tmp_path / "old"), WEIGHTSYNC_SOCKET=cluster.agents[1].socket) as url:
+        with serve(
+            save(build(kind, 0), tmp_path / "old"), *flags, WEIGHTSYNC_SOCKET=cluster.agents[1].socket
+        ) as url:
             answers = [answer(url)]
             driver = Driver(Publisher(trainer), [VLLMServer(url)])
             for version, mode in (1, "full"), (2, "delta"):
                 step(trainer)
-                (report,) = driver.sync(version).updated[url]
-                assert (report.version, report.mode) == (version, mode), report
-                assert report.verified in proofs
+                reports = driver.sync(version).updated[url]
+                assert [(report.version, report.mode) for report in reports] == [(version, mode)] * ranks
+                assert reports[0].verified in proofs
                 assert call(f"{url}/weight_info") == {"weight_version": str(version)}
                 assert call(f"{url}/is_paused") == {"is_paused": False}
                 answers.append(answer(url))
@@ -35,11 +38,25 @@ def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, p
             call(f"{url}/wake_up?tags=weights", {})
             assert call(f"{url}/is_paused") == {"is_paused": True}
             assert call(f"{url}/weight_info") == {"weight_version": "2"}
-            (report,) = driver.sync().updated[url]
-            assert "wake" in report.seconds
-            call(f"{url}/wake_up", {})
+            assert "wake" in driver.sync().updated[url][0].seconds
+            assert call(f"{url}/is_paused") == {"is_paused": True}, "its KV cache is still asleep"
+            call(f"{url}/wake_up?tags=kv_cache", {})
             assert answer(url) == answers[-1]
-        with serve(save(trainer, tmp_path / "new")) as fresh:
+
+            narrower = build(kind, 1, intermediate_size=128, moe_intermediate_size=32)
+            with pytest.raises(weightsync.LayoutError, match="started from the same model"):
+                Driver(Publisher(narrower), [VLLMServer(url)]).sync()
+            driver = Driver(Publisher(trainer), [VLLMServer(url)])
+            with answering(lambda: answer(url)) as served:
+                for _ in range(3):
+                    driver.sync()
+            assert set(map(tuple, served)) == {tuple(answers[-1])}
+
+            driver.publisher.close()
+            for folder, expected in ("old", answers[0]), (save(trainer, tmp_path / "new"), answers[-1]):
+                assert cli.main(["push", str(tmp_path / folder), "--vllm", url]) == 0
+                assert answer(url) == expected
+        with serve(str(tmp_path / "new"), *flags) as fresh:
             assert answer(fresh) == answers[-1]
 
 
@@ -65,3 +82,14 @@ def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(tmp_pa
             assert answer(url, saved["lora_name"]) == answers[-1]
         assert len(set(map(tuple, answers))) == 3
         assert answer(url) == answers[0]
+
+        too_wide = with_adapter(build("llama", 0), rank=32)
+        with Publisher(too_wide) as publisher, pytest.raises(weightsync.LayoutError, match="max_lora_rank"):
+            Driver(publisher, [VLLMServer(url)], adapter="policy").sync()
+        assert (call(f"{url}/is_paused"), call(f"{url}/weight_info")) == (
+            {"is_paused": True},
+            {"weight_version": "2"},
+        )
+        push = ["push", str(tmp_path / "saved1"), "--base", folder, "--vllm", url, "--adapter-name", "policy"]
+        assert cli.main(push) == 0
+        assert answer(url, "policy") == answers[1]

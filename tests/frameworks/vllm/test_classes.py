@@ -1,6 +1,8 @@
 """vLLM's official wheel cannot generate without a GPU. Its models, loaders and groups are real here."""
 
+import contextlib
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from harness import poison
 from ranks import Group, assert_same
 from rigs import SPEC, build, save, step
 from weightsync import Publisher
+from weightsync.layouts import discovery
 
 
 def configure(folder, options):
@@ -33,7 +36,7 @@ def load(config):
         return get_model(vllm_config=config)
 
 
-def start(state, folder, options, socket):
+def start(state, folder, options, socket, through_loader):
     from vllm.config import set_current_vllm_config
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -52,15 +55,25 @@ def start(state, folder, options, socket):
         distributed.initialize_model_parallel(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
     model = load(config)
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    backend = WeightTransferEngineFactory.create_engine(
-        config.weight_transfer_config, config, torch.device("cpu"), model
-    )
+    with forcing_the_loader(through_loader):
+        backend = WeightTransferEngineFactory.create_engine(
+            config.weight_transfer_config, config, torch.device("cpu"), model
+        )
     assert_same(model.state_dict(), before)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WEIGHTSYNC_SOCKET", socket)
         backend.init_transfer_engine(backend.parse_init_info({}))
     state.update(model=model, backend=backend, options=options, worker=gpu_worker.Worker)
     state["addresses"] = [parameter.data_ptr() for parameter in model.parameters()]
+
+
+def forcing_the_loader(forced):
+    """As FP8 does, which no CPU can run."""
+    return (
+        mock.patch.object(discovery, "_rework", lambda *_: "a test says so")
+        if forced
+        else contextlib.nullcontext()
+    )
 
 
 def update(state):
@@ -79,7 +92,9 @@ def check(state, folder):
 
 def sleep_and_wake(state):
     """The worker's methods are real up to where they would call the GPU's allocator."""
-    worker = types.SimpleNamespace(weight_transfer_engine=state["backend"])
+    worker = types.SimpleNamespace(
+        weight_transfer_engine=state["backend"], vllm_config=state["backend"].vllm_config
+    )
     state["worker"].sleep._weightsync_hook(lambda *_: None, worker, level=2)
     for parameter in state["model"].parameters():
         poison({"": parameter})
@@ -103,22 +118,24 @@ CASES = {
     "expert_parallel": ("qwen3_moe", {"enable_expert_parallel": True}),
     "pipeline": ("qwen3", {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}),
     "dummy_weights": ("llama", {"load_format": "dummy"}),
+    "loader": ("qwen3", {}),
 }
 
 
-@pytest.mark.parametrize(("kind", "options"), CASES.values(), ids=CASES)
-def test_two_ranks_hold_what_their_own_loader_gives(kind, options, ranks, tmp_path):
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_hold_what_their_own_loader_gives(case, ranks, tmp_path):
+    (kind, options), proof = CASES[case], "loader-input" if case == "loader" else "memory"
     trainer = build(kind, 1)
     with weightsync.local(SPEC, nodes=2) as cluster:
-        ranks.run(start, save(build(kind, 0), tmp_path / "0"), options, cluster.agents[1].socket)
+        ranks.run(
+            start, save(build(kind, 0), tmp_path / "0"), options, cluster.agents[1].socket, case == "loader"
+        )
         publisher = Publisher(trainer)
         for version, mode in (1, "full"), (2, "delta"):
             step(trainer)
             publisher.publish()
             reports = ranks.run(update)
-            assert [(r["version"], r["mode"], r["verified"]) for r in reports] == [
-                (version, mode, "memory")
-            ] * 2
+            assert [(r["version"], r["mode"], r["verified"]) for r in reports] == [(version, mode, proof)] * 2
             ranks.run(check, folder := save(trainer, tmp_path / str(version)))
         ranks.run(sleep_and_wake)
         ranks.run(check, folder)

@@ -9,6 +9,8 @@ from weightsync.commands.plan.traffic import Flow, Sums, Traffic
 # As measured for bf16 after an AdamW step at a small learning rate: docs/performance.md, row S7.
 _BYTES_PER_CHANGE = {"Snapshot": 1.25, "AdamW": 2.67}
 _FRAME_BYTES = 48
+# Frames are kept in arenas, whose ends are granted and not used.
+_FRAME_ROOM = 1.05
 
 
 @dataclass(frozen=True)
@@ -141,4 +143,5 @@ class Forecast:
             tags["staging"] = share if job.replicas > 1 else 0
         if not first and not (job.mode == "Full" and self._streams and job.replicas == 1):
             tags["staging"] = max(tags["staging"], sum(map(self._later, remote(moving))))
+        tags["staging"] = round(tags["staging"] * _FRAME_ROOM)
         return tags
