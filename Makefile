@@ -84,6 +84,7 @@ sanitized: binaries
 
 tools:
 	scripts/install-system-packages test
+	scripts/install-prometheus
 
 # The package is editable, and takes its agent from build/.
 .venv/installed: pyproject.toml

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
@@ -9,9 +10,17 @@ from typing import Any
 
 from testbed.api import Object
 from testbed.cluster import Cluster
+from testbed.errors import Error
 from testbed.sandbox import free_ports
-from testbed.tools import tool
+from testbed.tools import ROOT
 from testbed.waiting import until
+
+
+def program(name: str) -> str:
+    """`prometheus` or `promtool`."""
+    if found := shutil.which(name, path=ROOT / "build/prometheus/usr/bin") or shutil.which(name):
+        return found
+    raise Error(f"Cannot find {name}. Run scripts/install-prometheus.")
 
 
 class Prometheus:
@@ -29,8 +38,12 @@ class Prometheus:
         (folder / "config.json").write_text(
             json.dumps({"global": intervals, "rule_files": ["rules.json"], "scrape_configs": jobs})
         )
-        flags = ["--config.file=config.json", f"--web.listen-address={self._address}"]
-        self._process = self._sandbox.spawn([tool("prometheus"), *flags], folder / "log", {}, folder)
+        flags = [
+            "--config.file=config.json",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={self._address}",
+        ]
+        self._process = self._sandbox.spawn([program("prometheus"), *flags], folder / "log", {}, folder)
         until(self._ready, "Prometheus to start")
 
     def get(self, route: str, **parameters: str) -> Any:
@@ -55,16 +68,21 @@ class Prometheus:
 
 
 def _job(cluster: Cluster, monitor: Object) -> Object:
-    """What the Prometheus Operator, which the testbed lacks, would make of the monitor."""
+    """A double of the Prometheus Operator, and of the discovery of pods, which Debian's build leaves out."""
     (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
-    labels = monitor["spec"]["selector"]["matchLabels"]
-    wanted = {f"label_{re.sub('[^a-z0-9]', '_', key)}": value for key, value in labels.items()}
+    targets = []
+    for pod in cluster.api.find("Pod", monitor["metadata"]["namespace"]):
+        labels, (container,) = pod["metadata"]["labels"], pod["spec"]["containers"]
+        if monitor["spec"]["selector"]["matchLabels"].items() <= labels.items():
+            (port,) = (
+                port["containerPort"] for port in container["ports"] if port["name"] == endpoint["port"]
+            )
+            found = {f"label_{re.sub('[^a-z0-9]', '_', key)}": value for key, value in labels.items()}
+            found["node_name"] = pod["spec"]["nodeName"]
+            meta = {f"__meta_kubernetes_pod_{key}": value for key, value in found.items()}
+            targets.append({"targets": [f"{pod['status']['podIP']}:{port}"], "labels": meta})
     steps = [
-        {"action": "keep", "source_labels": [f"__meta_kubernetes_pod_{key}"], "regex": value}
-        for key, value in (wanted | {"container_port_name": endpoint["port"]}).items()
+        {re.sub("[A-Z]", r"_\g<0>", key).lower(): value for key, value in step.items()}
+        for step in endpoint["relabelings"]
     ]
-    for step in endpoint["relabelings"]:
-        steps.append({re.sub("[A-Z]", r"_\g<0>", key).lower(): value for key, value in step.items()})
-    namespaces = {"names": [monitor["metadata"]["namespace"]]}
-    discovery = {"role": "pod", "kubeconfig_file": str(cluster.kubeconfig), "namespaces": namespaces}
-    return {"job_name": "weightsync", "kubernetes_sd_configs": [discovery], "relabel_configs": steps}
+    return {"job_name": "weightsync", "static_configs": targets, "relabel_configs": steps}

@@ -1,4 +1,4 @@
-"""Installs etcd, Kubernetes, Helm and Prometheus from conda-forge into build/kubernetes/."""
+"""Installs etcd, Kubernetes and Helm from conda-forge into build/kubernetes/."""
 
 import asyncio
 import fcntl
@@ -10,13 +10,7 @@ from testbed.errors import Error
 
 ROOT = Path(__file__).resolve().parents[1]
 PREFIX = ROOT / "build" / "kubernetes"
-PACKAGES = (
-    "etcd 3.*",
-    "kubernetes-server 1.34.*",
-    "kubernetes-client 1.34.*",
-    "kubernetes-helm 4.*",
-    "prometheus",
-)
+PACKAGES = ("etcd 3.*", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*")
 
 
 def tool(name: str) -> Path:

@@ -24,4 +24,4 @@ class Loaded(Shard):
     """Memory that the engine's loader fills. It is checked and offloaded, and no piece is written to it."""
 
     wanted: bool = False
-    """It has no memory, and says that the loader needs the trainer's tensor `name`, in this shape and dtype."""
+    """It has no memory, and says that the loader needs the trainer's `name`, in this shape and dtype."""

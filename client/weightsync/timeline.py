@@ -39,7 +39,7 @@ def recording(path: TimelinePath, name: str, rank: int) -> Iterator[list[pb.Repo
 
 
 def _events(call: pb.Span, report: pb.Report, rank: int) -> list[dict[str, Any]]:
-    # Times of day let the files of several ranks be laid side by side. Whole microseconds stay exact as floats.
+    # Times of day let the files of several ranks be compared. Whole microseconds stay exact as floats.
     shift = time.time_ns() - time.monotonic_ns()
     spans = [call, *report.spans]
     names = ["call", "stages", "rank", *sorted({span.track for span in spans})]

@@ -201,6 +201,15 @@ def test_what_no_trainer_has_is_refused_by_name(lacking):
         subscriber.close()
 
 
+def test_a_tensor_for_the_loader_must_have_its_checkpoints_shape():
+    engine, loaded = ModelDouble(checkpoint(0)), []
+    with cluster(), Subscriber(found(engine, reason="it repacks"), load=loaded.extend):
+        cause = r"loads embed in the shape \[50, 16\], and the trainer gives it \[40, 16\]"
+        with pytest.raises(weightsync.LayoutError, match=cause):
+            Publisher(checkpoint(1) | {"embed": torch.ones(40, 16)}).publish()
+    assert loaded == []
+
+
 def test_a_tensor_that_changes_shape_afterwards_is_refused():
     engine = ModelDouble(checkpoint(0))
     layout = found(engine)

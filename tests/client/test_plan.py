@@ -4,6 +4,7 @@ import json
 import re
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -137,7 +138,7 @@ def run(case, trained, agents):
             time.sleep(0.5)  # No state tells a current replica that waits from one that does not.
         assert [report.version for report in together(*(each.publish for each in trainers))] == [version] * 2
         if "--waiting" not in case.flags:
-            together(*(lambda each=each: each.wait(version, staged=True) for each in trainers))
+            together(*(partial(each.wait, version, staged=True) for each in trainers))
             updates = [background(engine.update, version) for engine in engines]
         assert {update.result().verified for update in updates} == {"memory"}
         for engine in engines if "--offload" in case.flags else ():
@@ -240,7 +241,8 @@ def moe(tmp_path):
 
 
 def test_stages_experts_and_repeated_heads_decide_the_links(moe, command, tmp_path):
-    sizes = "--trainer-pp 2 --trainer-ep 4 --trainer-tp 2 --engine-tp 4 --engine-ep 4 --ranks-per-node 4 --replicas 3"
+    sizes = "--trainer-pp 2 --trainer-ep 4 --trainer-tp 2 --ranks-per-node 4 "
+    sizes += "--engine-tp 4 --engine-ep 4 --replicas 3"
     code, plan, _ = command("plan", tmp_path, "--json", "--mode", "full", *sizes.split())
     assert code == 0
     # Each stage's node has half of the model. Each of four ranks has every router, and one of two KV heads.

@@ -87,3 +87,25 @@ def test_discarded_weights_are_restored_before_the_engine_generates(reason):
         rank.wake(weights=False, generating=True)
         assert same(model.state_dict(), ModelDouble(trainer).state_dict())
         rank.close()
+
+
+def test_an_engine_whose_update_was_cut_short_is_restored_before_it_generates():
+    model, failures = ModelDouble(checkpoint(0)), [RuntimeError("out of luck")]
+    rank = receiver(model, reason="it repacks")
+
+    def once(tensor):
+        if failures:
+            raise failures.pop()
+        return tensor
+
+    model.quirks["norm"] = once
+    with cluster():
+        rank.join(Settings())
+        Publisher(checkpoint(1)).publish()
+        with pytest.raises(RuntimeError, match="out of luck"):
+            rank.update()
+        for needed in True, False:
+            rank.sleep(discard=False)
+            assert rank.wake(weights=True, generating=True) == needed
+            assert same(model.state_dict(), ModelDouble(checkpoint(1)).state_dict())
+        rank.close()

@@ -98,7 +98,8 @@ def test_it_fails_unless_every_replica_has_the_version(command, tmp_path):
     with cluster(timeout="1500ms"):
         assert command("push", tmp_path)[::2] == (
             1,
-            "weightsync: no replica has joined sync 'default'. Start the engines, or name servers with --vllm or --sglang.\n",
+            "weightsync: no replica has joined sync 'default'. Start the engines, or name servers with "
+            "--vllm or --sglang.\n",
         )
         with Subscriber(weights(0), replica="idle"):
             code, output, errors = command("push", tmp_path)

@@ -16,9 +16,9 @@ import weightsync
 from harness import MIB, bits, write_cgroup_fixture
 from testbed.cluster import CHART, NAMESPACE
 from testbed.errors import CommandError
-from testbed.prometheus import Prometheus
+from testbed.prometheus import Prometheus, program
 from testbed.sandbox import run
-from testbed.tools import ROOT, tool
+from testbed.tools import ROOT
 from testbed.waiting import until
 from weightsync import cli
 from weightsync.cluster import Agent, configure
@@ -37,7 +37,7 @@ def test_each_alert_fires_and_clears(cluster, tmp_path):
     assert [test["name"] for test in tests["tests"]] == [rule["alert"] for rule in GROUP["rules"]]
     (tmp_path / "rules.json").write_text(json.dumps(one(render(cluster, ALL), "PrometheusRule")["spec"]))
     (tmp_path / "tests.json").write_text(json.dumps(tests | {"rule_files": ["rules.json"]}))
-    assert "SUCCESS" in run([tool("promtool"), "test", "rules", tmp_path / "tests.json"])
+    assert "SUCCESS" in run([program("promtool"), "test", "rules", tmp_path / "tests.json"])
 
 
 def test_each_alert_links_to_what_to_do(cluster):
@@ -123,7 +123,7 @@ def test_prometheus_scrapes_a_run_and_every_query_has_data(cluster, job, tmp_pat
             assert named <= set(prometheus.get("label/__name__/values"))
 
     for pod in cluster.agent("node-0"), cluster.agent("node-1"), leader(cluster):
-        assert run([tool("promtool"), "check", "metrics"], input=fetch(pod)) == ""
+        assert run([program("promtool"), "check", "metrics"], input=fetch(pod)) == ""
         assert all(json.loads(line)["level"] for line in pod.logs().splitlines() if '"metrics":' not in line)
     capfd.readouterr()
     with as_pod(job.engine_pod):

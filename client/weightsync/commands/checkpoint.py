@@ -49,7 +49,8 @@ def read_file(path: Path) -> Tensors:
         raise SpecError(f"cannot read {path}: {error.strerror or error}.") from None
     except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise SpecError(
-            f"{path} is truncated or damaged at {path.stat().st_size:,} bytes: {error}. Is it still being written?"
+            f"{path} is truncated or damaged at {path.stat().st_size:,} bytes: {error}. Is it still being "
+            "written?"
         ) from None
 
 

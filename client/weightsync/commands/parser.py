@@ -57,9 +57,9 @@ def _plan(commands: _Commands) -> None:
     parser = commands.add_parser(
         "plan",
         help="forecast a job's traffic and host memory from a checkpoint",
-        description="Run the planner on a checkpoint's headers, and show the bytes on each link and the peak host "
-        "memory of each node. It needs no agent, and fails if hostMemory.limit is too low.",
-        epilog="Example: weightsync plan Qwen3-32B/ --trainer-ranks 32 --engine-tp 4 --replicas 16 -f grpo.yaml",
+        description="Run the planner on a checkpoint's headers, and show the bytes on each link and the "
+        "peak host memory of each node. It needs no agent, and fails if hostMemory.limit is too low.",
+        epilog="Example: weightsync plan Qwen3-32B/ --trainer-ranks 32 --engine-tp 4 --replicas 16",
     )
     _add_checkpoint(parser)
     parser.add_argument(
@@ -143,9 +143,9 @@ def _status(commands: _Commands) -> None:
     parser = commands.add_parser(
         "status",
         help="show which replica is behind, why, and what holds the memory",
-        description="Show a sync's version, trainer, replicas and nodes. Run it on any node of the job or, in "
-        "Kubernetes, in any of its pods. With --agents it runs anywhere, and shows all their syncs. It fails if "
-        "it lists a problem.",
+        description="Show a sync's version, trainer, replicas and nodes. Run it on any node of the job or, "
+        "in Kubernetes, in any of its pods. With --agents it runs anywhere, and shows all their syncs. It "
+        "fails if it lists a problem.",
     )
     _add_node(parser)
     _add_agents(parser, required=False)
@@ -165,8 +165,8 @@ def _push(commands: _Commands) -> None:
     parser = commands.add_parser(
         "push",
         help="publish a checkpoint or an adapter to running engines",
-        description="Publish a folder as the sync's next version, and wait until every replica has it. From the "
-        "second push on the same node, only changed elements are sent. Run it where a trainer could run.",
+        description="Publish a folder as the sync's next version, and wait until every replica has it. From "
+        "the second push on the same node, only changed elements are sent. Run it where a trainer could run.",
         epilog="Example: weightsync push checkpoints/step-200 --vllm http://rollout-0:8000",
     )
     _add_checkpoint(parser)

@@ -111,8 +111,8 @@ def _check_sync(sync: Status, saved: SavedAdapter | None, given: argparse.Namesp
         raise errors.Unavailable(sync["problems"][0])
     if sync["trainer"]["ranks"] and not given.replace_trainer:
         raise errors.SpecError(
-            f"sync {sync['name']!r} has a trainer on {sync['trainer']['nodes'][0]}, which push would put out of it "
-            "for good. Stop the trainer, or pass --replace-trainer."
+            f"sync {sync['name']!r} has a trainer on {sync['trainer']['nodes'][0]}, which push would put "
+            "out of it for good. Stop the trainer, or pass --replace-trainer."
         )
     if saved is None and sync["lora"] == "Adapter":
         raise errors.SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
@@ -122,7 +122,8 @@ def _check_sync(sync: Status, saved: SavedAdapter | None, given: argparse.Namesp
         raise errors.SpecError("--adapter-name is needed under lora.mode Adapter, and only there.")
     if not driven and not sync["replicas"] and not given.no_wait:
         raise errors.Unavailable(
-            f"no replica has joined sync {sync['name']!r}. Start the engines, or name servers with --vllm or --sglang."
+            f"no replica has joined sync {sync['name']!r}. Start the engines, or name servers with --vllm "
+            "or --sglang."
         )
 
 
@@ -143,11 +144,10 @@ def _print(report: Report, tensors: Tensors, replicas: list[Status], as_json: bo
         print_json({**dataclasses.asdict(report), "checkpoint": read, "replicas": replicas})
         return
     print(
-        f"Published {counted(len(tensors), 'tensor')} ({size(total)}) as version {report.version}: {report.mode}, "
-        f"{size(report.wire_bytes)}, in {duration(report.seconds['total'])}."
+        f"Published {counted(len(tensors), 'tensor')} ({size(total)}) as version {report.version}: "
+        f"{report.mode}, {size(report.wire_bytes)}, in {duration(report.seconds['total'])}."
     )
     if report.reason:
         print(f"Reason: {plain(report.reason)}")
-    print(
-        f"{sum(each['version'] >= report.version for each in replicas)} of {counted(len(replicas), 'replica')} updated."
-    )
+    updated = sum(each["version"] >= report.version for each in replicas)
+    print(f"{updated} of {counted(len(replicas), 'replica')} updated.")

@@ -43,8 +43,8 @@ class SavedAdapter:
         named = self.config.get("base_model_name_or_path")
         if chosen is None and not (isinstance(named, str) and named and Path(named).is_dir()):
             raise SpecError(
-                f"{self._folder} is an adapter, and its base model, {named!r}, is not a folder here. Pass --base, "
-                "which is only sent to engines that lack it."
+                f"{self._folder} is an adapter, and its base model, {named!r}, is not a folder here. Pass "
+                "--base, which is only sent to engines that lack it."
             )
         base = read_model(chosen or Path(str(named)))
         if self.config.get("target_parameters"):
@@ -146,7 +146,8 @@ def _read_config(path: Path) -> dict[str, Any]:
             "path_initial_model_for_weight_conversion=, so that it fits the checkpoint."
         )
     for usual, special, least in ("r", "rank_pattern", 1), ("lora_alpha", "alpha_pattern", -1e100):
-        values = [config[usual], *config[special].values()] if isinstance(config[special], dict) else [None]
+        patterns = config[special]
+        values: list[Any] = [config[usual], *patterns.values()] if isinstance(patterns, dict) else [None]
         if not all(type(value) in (int, float) and least <= value < 1e100 for value in values):
             raise SpecError(f"{path} needs numbers in {usual} and {special}.")
     for flag in "use_rslora", "use_dora":

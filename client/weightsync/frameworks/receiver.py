@@ -113,7 +113,7 @@ class Receiver:
         self._asleep = True
 
     def wake(self, *, weights: bool, generating: bool) -> bool:
-        """Comes after memory is mapped again. An engine that may now generate is restored, if it needs that."""
+        """Comes after memory is mapped again. Returns whether it restored an engine that may now generate."""
         self._asleep &= not weights
         restore = generating and (self.offloaded or self._torn) and not self._asleep
         if restore:

@@ -55,8 +55,8 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
     def together(self, work: Callable[[], object]) -> bool:
         """Whether it succeeded on all the executor's workers. If not, one of them raises.
 
-        The executor reads their replies in order, and stops at the first failure. It would take any later reply
-        for that of the next call, so only the last worker may fail.
+        The executor reads their replies in order, and stops at the first failure. It would take any later
+        reply for that of the next call, so only the last worker may fail.
         """
         cause = None
         try:

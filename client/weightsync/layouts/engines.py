@@ -72,6 +72,6 @@ def _check_not_quantised(config: Any, flags: str) -> None:
     if getattr(config, "quantization_config", None):
         raise LayoutError(
             "The engine has a quantization_config, from its checkpoint or from an override such as verl's "
-            "rollout.quantization, so its loader expects scales that a trainer does not have. Start it from the "
-            f"unquantised checkpoint, with only {flags}."
+            "rollout.quantization, so its loader expects scales that a trainer does not have. Start it from "
+            f"the unquantised checkpoint, with only {flags}."
         )

@@ -40,7 +40,7 @@ class SGLangServer(Engine):
             raise errors.SpecError(
                 'SGLang unloads an adapter only once no request uses it. Pass pause="abort".'
             )
-        # Unless it is paused, SGLang finishes every request before it takes an order. A restart loses the stamp.
+        # Unless paused, SGLang finishes every request before it takes an order. A restart loses the stamp.
         if (
             settings == self._joined
             and self._stamp

@@ -70,7 +70,7 @@ def start(state, folder, options, socket, through_loader):
 def forcing_the_loader(forced):
     """As FP8 does, which no CPU can run."""
     return (
-        mock.patch.object(discovery, "_rework", lambda *_: "a test says so")
+        mock.patch.object(discovery, "_rework", return_value="a test says so")
         if forced
         else contextlib.nullcontext()
     )

@@ -109,8 +109,8 @@ def _sides(given: argparse.Namespace) -> tuple[Side, Side]:
     routes = -(-trainer.ranks // given.ranks_per_node) * engine.ranks * given.replicas
     if routes > _MOST_ROUTES:
         raise SpecError(
-            f"the trainer's nodes times all engine ranks make {routes:,}, and the limit is {_MOST_ROUTES:,}. Plan "
-            "for fewer replicas: past the second, each adds the same."
+            f"the trainer's nodes times all engine ranks make {routes:,}, and the limit is "
+            f"{_MOST_ROUTES:,}. Plan for fewer replicas: past the second, each adds the same."
         )
     return trainer, engine
 
@@ -153,8 +153,9 @@ def _render(result: dict[str, Any], job: Job) -> str:
         else f"deltas by {job.detector}, with {job.changed:.2%} of elements changed"
     )
     heading = (
-        f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}, in {counted(result['pieces'], 'piece')} "
-        f"for each replica.\nThe first version goes to engines that hold none of it. Later ones are {later}."
+        f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}, in "
+        f"{counted(result['pieces'], 'piece')} for each replica.\nThe first version goes to engines that "
+        f"hold none of it. Later ones are {later}."
     )
     tags = [tag for tag in result["nodes"][0]["tags"] if any(node["tags"][tag] for node in result["nodes"])]
 

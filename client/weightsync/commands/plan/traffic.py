@@ -1,7 +1,7 @@
 """Has the agent's planner add up what each engine rank would get from each trainer node.
 
-The request is one JSON object. The answers are lines of JSON: `planned` counts tensors as they are done, and the
-last has the sums for each kind of tensor.
+The request is one JSON object. The answers are lines of JSON: `planned` counts tensors as they are done,
+and the last has the sums for each kind of tensor.
 """
 
 import json
