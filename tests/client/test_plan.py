@@ -259,7 +259,12 @@ def test_stages_experts_and_repeated_heads_decide_the_links(moe, command, tmp_pa
     )
     text = command("plan", tmp_path, *sizes.split())[1]
     assert "rollout-0 to rollout-2" in text
-    assert re.search(r"most out of a node +35.1 MiB", text), text
+    assert re.search(r"sender +rollout-0 +35.1 MiB", text), text
+
+
+def test_a_file_may_be_larger_than_memory(command, tmp_path):
+    total = write_sparse(tmp_path, {f"layers.{layer}.w": [1 << 16, 1 << 15] for layer in range(128)})
+    assert command("plan", tmp_path, "--json")[1]["bytes"] == total == 512 << 30
 
 
 def test_the_resource_sets_exclusions_and_the_limit(moe, command, tmp_path):

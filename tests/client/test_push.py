@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ import weightsync
 from harness import background, bits, cluster, nudge, same, size, weights
 from lora_models import adapt, logits, train
 from weightsync import Publisher, Subscriber
+from weightsync.commands.safetensors_file import read_file
 
 
 @contextlib.contextmanager
@@ -175,6 +177,10 @@ def edit_tensors(path, change):
     safetensors.torch.save_file(tensors, path)
 
 
+def swap(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
 def cut(path, end):
     path.write_bytes(path.read_bytes()[:end])
 
@@ -187,13 +193,21 @@ FAULTS = {
     "empty": (lambda f: cut(f / ONE, 0), f"{ONE} is truncated"),
     "too long": (
         lambda f: (f / TWO).write_bytes((f / TWO).read_bytes() + b"x"),
-        f"{TWO} is truncated or damaged",
+        "its header describes only",
     ),
-    "a huge header": (lambda f: (f / TWO).write_bytes(b"\xff" * 64), f"{TWO} is truncated or damaged"),
+    "a huge header": (lambda f: (f / TWO).write_bytes(b"\xff" * 64), "is not a safetensors file"),
     "a pointer": (
         lambda f: (f / TWO).write_text("version https://git-lfs.github.com/spec/v1\n"),
         "git lfs pull",
     ),
+    "a name twice": (lambda f: swap(f / TWO, b'"small"', b'"count"'), "has count twice"),
+    "a wrong shape": (
+        lambda f: swap(f / TWO, b"[300]", b"[301]"),
+        "small has the shape [301], and 600 bytes",
+    ),
+    "a negative shape": (lambda f: swap(f / TWO, b"[300]", b"[-30]"), "small has no valid shape"),
+    "an overlap": (lambda f: swap(f / TWO, b"[8,608]", b"[7,607]"), "small begins at byte 7, and not 8"),
+    "an unknown dtype": (lambda f: swap(f / TWO, b"BF16", b"BF17"), "the dtype BF17"),
     "a missing file": (lambda f: (f / TWO).unlink(), TWO),
     "the same with no index": (lambda f: [(f / name).unlink() for name in (ONE, INDEX)], ONE),
     "a missing tensor": (lambda f: edit_tensors(f / TWO, lambda t: t.pop("count")), "puts count in"),
@@ -242,6 +256,27 @@ def test_a_faulty_checkpoint_is_refused_before_anything_is_published(fault, idle
     for arguments in ("push", tmp_path, *idle("None")), ("plan", tmp_path):
         code, _, errors = command(*arguments)
         assert (code, cause in errors) == (2, True), errors
+
+
+def test_a_file_reads_as_the_safetensors_package_reads_it_or_is_refused(tmp_path):
+    dtypes = torch.bool, torch.uint8, torch.int16, torch.float8_e4m3fn, torch.float16, torch.float64
+    state = {
+        f"{dtype}{shape}": torch.ones(shape).to(dtype) for dtype in dtypes for shape in ((), (0, 2), (2, 3))
+    }
+    path, generator = save(state, tmp_path) / "model.safetensors", random.Random(1)
+    assert same(read_file(path), state)
+    clean, refused = path.read_bytes(), 0
+    for number in range(300):
+        data = bytearray(clean)
+        data[generator.randrange(len(data))] = generator.choice(b'0123456789-.,"[]{}:\xff')
+        (path := tmp_path / str(number)).write_bytes(data)
+        try:
+            found = read_file(path)
+        except weightsync.SpecError:
+            refused += 1
+        else:
+            assert same(found, safetensors.torch.load_file(path))
+    assert 100 < refused < 300
 
 
 def test_an_index_reads_alike_however_it_was_saved_and_data_need_not_be_aligned(command, tmp_path):

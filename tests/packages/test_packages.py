@@ -55,7 +55,7 @@ def test_the_wheel_syncs_with_little_and_runs_the_demo_with_its_extra(tmp_path):
     environment = Environment(tmp_path)
     environment.run("pip", "install", "--no-compile", wheel)
     installed = {each["name"].lower() for each in json.loads(environment.run("pip", "list", "--format=json"))}
-    assert installed.isdisjoint({"transformers", "peft", "numpy", "grpcio"})
+    assert installed.isdisjoint({"transformers", "peft", "numpy", "grpcio", "safetensors"})
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert environment.run("python", "-c", example).split()[-3::2] == ["delta", "memory"]
     environment.run("pip", "install", "--no-compile", f"{wheel}[demo]")

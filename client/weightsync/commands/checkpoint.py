@@ -5,12 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
+from weightsync.commands.safetensors_file import MAX_HEADER_BYTES, read_file
 from weightsync.errors import SpecError
 
-_MAX_JSON_BYTES = 100 << 20  # as for a safetensors header
 _NUMBERED = re.compile(r"(.+)-(\d{5,})-of-(\d{5,})\.safetensors")
 _USUAL = ("model.safetensors.index.json", "model.safetensors")
 
@@ -28,38 +27,18 @@ def read_model(path: Path) -> Tensors:
         names = (f"{stem}-{number:0{digits}}-of-{count}.safetensors" for number in range(1, int(count) + 1))
         tensors = _join({name: read_file(path.with_name(name)) for name in names}, path.parent)
     else:
-        tensors = read_file(path)
+        tensors = dict(sorted(read_file(path).items()))
     if not tensors:
         raise SpecError(f"{path} holds no tensor.")
     return tensors
 
 
-def read_file(path: Path) -> Tensors:
-    if not path.is_file():
-        raise SpecError(
-            f"there is no file or folder {path}." if not path.exists() else f"{path} is not a file."
-        )
-    try:
-        with path.open("rb") as raw:
-            if raw.read(24).startswith(b"version https://git-lfs"):
-                raise SpecError(f"{path} is a Git LFS pointer, and not the weights. Run git lfs pull.")
-        with safetensors.safe_open(path, framework="pt") as file:
-            return {name: file.get_tensor(name) for name in sorted(file.keys())}
-    except OSError as error:
-        raise SpecError(f"cannot read {path}: {error.strerror or error}.") from None
-    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
-        raise SpecError(
-            f"{path} is truncated or damaged at {path.stat().st_size:,} bytes: {error}. Is it still being "
-            "written?"
-        ) from None
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_JSON_BYTES + 1)
-        if len(data) > _MAX_JSON_BYTES:
-            raise SpecError(f"{path} is larger than the limit, {_MAX_JSON_BYTES >> 20} MiB.")
+            data = file.read(MAX_HEADER_BYTES + 1)
+        if len(data) > MAX_HEADER_BYTES:
+            raise SpecError(f"{path} is larger than the limit, {MAX_HEADER_BYTES:,} bytes.")
         value = json.loads(data)
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}.") from None

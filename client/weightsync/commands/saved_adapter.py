@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from weightsync.commands.checkpoint import Tensors, read_file, read_json, read_model
+from weightsync.commands.checkpoint import Tensors, read_json, read_model
+from weightsync.commands.safetensors_file import read_file
 from weightsync.errors import SpecError
 from weightsync.lora import adapter
 from weightsync.lora.active import KNOWN_OPTIONS

@@ -121,7 +121,7 @@ def _workers(cls: type[object]) -> Iterator[type]:
 
 def _attach_to_workers() -> None:
     """A backend is not told of its worker, nor of its sleep."""
-    for name, hook in ("sleep", _sleep), ("wake_up", _wake_up):
+    for name, hook in ("sleep", _sleep), ("wake_up", _wake_up), ("start_weight_update", _start):
         owners = [cls for cls in _workers(WorkerBase) if name in vars(cls)]
         if not owners:
             raise releases.unfit("vllm", f"no worker has {name}")
@@ -134,6 +134,13 @@ def _attach_to_workers() -> None:
 def _backend(worker: Any) -> Backend | None:
     engine = getattr(worker, "weight_transfer_engine", None)
     return engine if isinstance(engine, Backend) else None
+
+
+def _start(start: Callable[..., Any], worker: Any) -> Any:
+    """An update that failed on another worker, or whose driver was cut short, has left nothing to finish."""
+    if _backend(worker):
+        worker._weight_update_active = False
+    return start(worker)
 
 
 def _sleep(sleep: Callable[..., Any], worker: Any, level: int = 1, **options: Any) -> Any:

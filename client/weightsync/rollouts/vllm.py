@@ -46,11 +46,7 @@ class VLLMServer(Engine):
 
     def update(self, version: int, adapter: str | None = None) -> list[Report]:
         post = self._routes.post
-        try:
-            post("/start_weight_update")
-        except errors.Unavailable as error:
-            if "already active" not in str(error):  # An earlier driver was cut short.
-                raise
+        post("/start_weight_update")
         post("/update_weights", {"update_info": {"min_version": version}})
         reports, folder = read_outcomes(post("/collective_rpc", {"method": _OUTCOME})["results"], version)
         if adapter is not None:

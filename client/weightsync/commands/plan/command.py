@@ -1,9 +1,7 @@
 """Reads the job from the arguments, and prints the forecast."""
 
 import argparse
-import itertools
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +9,14 @@ import torch
 
 from weightsync.apply.resources import read_resources, spec_json
 from weightsync.commands.checkpoint import read_json
-from weightsync.commands.output import counted, print_json, progress, size, table
+from weightsync.commands.output import counted, print_json, progress, size
 from weightsync.commands.plan.forecast import Forecast, Job
+from weightsync.commands.plan.screen import render
 from weightsync.commands.plan.splits import Side, Splitter
 from weightsync.commands.plan.traffic import add_up
 from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
 
-_MOST_LINKS = 8
 _MOST_ROUTES = 4_000_000
 _MODES = {"delta": ("Delta", "Snapshot"), "adamw": ("Delta", "AdamW"), "full": ("Full", "Snapshot")}
 
@@ -67,7 +65,7 @@ def plan(given: argparse.Namespace) -> None:
     if given.json:
         print_json(result)
     else:
-        print(_render(result, job))
+        print(render(result, job.changed))
     fullest = max(result["nodes"], key=lambda node: node["peak_bytes"])
     if traffic.memory_limit is not None and fullest["peak_bytes"] > traffic.memory_limit:
         raise BudgetError(
@@ -144,47 +142,3 @@ def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
         audit="none" if audit == "Never" else "adapter" if lora == "Adapter" and scope != "All" else "all",
         periodic=audit == "Periodic",
     )
-
-
-def _render(result: dict[str, Any], job: Job) -> str:
-    later = (
-        "whole"
-        if job.mode == "Full"
-        else f"deltas by {job.detector}, with {job.changed:.2%} of elements changed"
-    )
-    heading = (
-        f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}, in "
-        f"{counted(result['pieces'], 'piece')} for each replica.\nThe first version goes to engines that "
-        f"hold none of it. Later ones are {later}."
-    )
-    tags = [tag for tag in result["nodes"][0]["tags"] if any(node["tags"][tag] for node in result["nodes"])]
-
-    def cells(node: dict[str, Any]) -> list[str]:
-        sizes = [node["peak_bytes"], *(node["tags"][tag] for tag in tags), node["later_bytes"]]
-        return [
-            str(node["trainer_ranks"] + node["engine_ranks"]),
-            *(size(each) if each else "-" for each in sizes),
-        ]
-
-    nodes = [["NODE", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY"]]
-    for row, alike in itertools.groupby(result["nodes"], cells):
-        first, *others = (node["name"] for node in alike)
-        nodes.append([f"{first} to {others[-1]}" if others else first, *row])
-    return "\n\n".join([heading, table(nodes), _links(result["links"])])
-
-
-def _links(links: list[dict[str, Any]]) -> str:
-    if not links:
-        return "Nothing crosses the network."
-    rows = [["LINK", "FIRST VERSION", "LATER VERSIONS"]]
-    for link in sorted(links, key=lambda link: -link["first_bytes"])[:_MOST_LINKS]:
-        rows.append([f"{link['from']} -> {link['to']}", size(link["first_bytes"]), size(link["later_bytes"])])
-    for end, title in ("from", "most out of a node"), ("to", "most into a node"):
-        sums = [Counter[str](), Counter[str]()]
-        for link, (total, key) in itertools.product(
-            links, zip(sums, ("first_bytes", "later_bytes"), strict=True)
-        ):
-            total[link[end]] += link[key]
-        rows.append([title, *(size(max(total.values())) for total in sums)])
-    hidden = len(links) - _MOST_LINKS
-    return table(rows) + (f"\n--json has {counted(hidden, 'smaller link')} too." if hidden > 0 else "")

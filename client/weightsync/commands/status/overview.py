@@ -21,7 +21,7 @@ def ask_node(socket: str, sync: str) -> Status:
     with contextlib.closing(Connection(socket)) as connection:
         connection.greet(__version__, PodToken().read())
         connection.send(pb.ToAgent(status=pb.StatusRequest(sync=sync)))
-        return _status(control.Overview.FromString(connection.expect("overview").overview), sync)
+        return _status(control.Overview.FromString(connection.expect("overview").overview), None)
 
 
 def ask_agents(agents: Sequence[str], tls_dir: str | None, sync: str | None) -> Status:

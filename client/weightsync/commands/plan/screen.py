@@ -1,0 +1,67 @@
+"""A forecast as text: the fullest node and the busiest link of each kind."""
+
+import itertools
+from collections import Counter
+from typing import Any
+
+from weightsync.commands.output import counted, size, table
+
+_VERSIONS = ("first_bytes", "later_bytes")
+
+
+def render(result: dict[str, Any], changed: float) -> str:
+    later = (
+        "whole"
+        if result["mode"] == "Full"
+        else f"deltas by {result['detector']}, of {changed:.2%} of the elements"
+    )
+    model = f"{counted(result['tensors'], 'tensor')}, {size(result['bytes'])}"
+    heading = (
+        f"{model}, in {counted(result['pieces'], 'piece')} for each replica.\n"
+        f"The first version goes to engines that hold none of it. Later ones are {later}."
+    )
+    return "\n\n".join([heading, _nodes(result["nodes"]), _links(result["links"], result["nodes"])])
+
+
+def _nodes(nodes: list[dict[str, Any]]) -> str:
+    tags = [tag for tag in nodes[0]["tags"] if any(node["tags"][tag] for node in nodes)]
+    rows: list[list[object]] = [["FULLEST OF", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY"]]
+    for _, group in itertools.groupby(
+        nodes, lambda node: (node["trainer_ranks"] > 0, node["engine_ranks"] > 0)
+    ):
+        alike = list(group)
+        node = max(alike, key=lambda node: node["peak_bytes"])
+        names = " to ".join(dict.fromkeys([alike[0]["name"], alike[-1]["name"]]))
+        sizes = [node["peak_bytes"], *(node["tags"][tag] for tag in tags), node["later_bytes"]]
+        rows.append(
+            [
+                names,
+                node["trainer_ranks"] + node["engine_ranks"],
+                *(size(each) if each else "-" for each in sizes),
+            ]
+        )
+    return table(rows)
+
+
+def _links(links: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> str:
+    if not links:
+        return "Nothing crosses the network."
+    trainers = {node["name"] for node in nodes if node["trainer_ranks"]}
+    rows = [["BUSIEST", "", "FIRST VERSION", "LATER VERSIONS"]]
+    for from_trainer, kind in (True, "trainer link"), (False, "relay link"):
+        if alike := [link for link in links if (link["from"] in trainers) == from_trainer]:
+            link = max(alike, key=lambda link: link["first_bytes"])
+            rows.append(
+                [
+                    f"of {counted(len(alike), kind)}",
+                    f"{link['from']} -> {link['to']}",
+                    *(size(link[key]) for key in _VERSIONS),
+                ]
+            )
+    for end, title in ("from", "sender"), ("to", "receiver"):
+        sums: dict[str, Counter[str]] = {key: Counter() for key in _VERSIONS}
+        for link, key in itertools.product(links, _VERSIONS):
+            sums[key][link[end]] += link[key]
+        ((node, _),) = sums["first_bytes"].most_common(1)
+        rows.append([title, node, *(size(sums[key][node]) for key in _VERSIONS)])
+    return table(rows)
