@@ -5,8 +5,10 @@ file(MAKE_DIRECTORY ${generated})
 
 set(message_sources ${generated}/window.pb.cc ${generated}/peer.pb.cc ${generated}/control.pb.cc
                     ${generated}/agent.pb.cc)
+# Unless the headers are outputs too, what includes them is rebuilt only by the build after the next.
+list(TRANSFORM message_sources REPLACE "\\.cc$" ".h" OUTPUT_VARIABLE message_headers)
 add_custom_command(
-  OUTPUT ${message_sources} ${generated}/agent.grpc.pb.cc
+  OUTPUT ${message_sources} ${message_headers} ${generated}/agent.grpc.pb.cc ${generated}/agent.grpc.pb.h
   COMMAND protobuf::protoc -I ${proto_dir} --cpp_out ${generated} ${protos}
   COMMAND protobuf::protoc -I ${proto_dir} --grpc_out ${generated}
           --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${proto_dir}/agent.proto

@@ -106,13 +106,19 @@ void CoordinatorHost::IfFree(absl::FunctionRef<void()> work) {
 }
 
 void CoordinatorHost::Poll(LinkId link, const pb::Event& event) {
+  pb::Overview overview;
+  if (event.status().has_trial()) {
+    absl::MutexLock work(&work_mutex_);
+    overview.set_misfit(std::string(Current().Try(event.status().trial()).message()));
+  }
+  overview.set_unix_micros(UnixMicros());
   if (event.has_status()) IfFree([this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(work_mutex_) { Refresh(); });
   absl::MutexLock lock(&polls_mutex_);
   if (event.has_state()) return polls_.Note(link, event, Clock::now());
   mutex_.Lock();
   std::map<LinkId, std::string> addresses = addresses_;
   mutex_.Unlock();
-  polls_.Open(link, event.sequence(), std::move(addresses), Observe(), UnixMicros(), Clock::now());
+  polls_.Open(link, event.sequence(), std::move(addresses), Observe(), std::move(overview), Clock::now());
 }
 
 void CoordinatorHost::Collect(const std::string& sync, Scrape& scrape) {

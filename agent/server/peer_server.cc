@@ -3,6 +3,7 @@
 #include "agent.grpc.pb.h"
 #include "agent/server/syncs.h"
 #include "agent/transport/grpc_caller.h"
+#include "common/log.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 
@@ -63,6 +64,8 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
         *stream, directives, [&](pb::Event&& event) { coordinator.Handle(link, event); },
         [&] { context->TryCancel(); });
     coordinator.Detach(link);
+    LogSparingly(Level::kInfo, "a node's link has ended",
+                 {{"sync", first.hello().sync()}, {"node", first.hello().node()}});
     return grpc::Status::OK;
   }
 

@@ -10,6 +10,12 @@ namespace {
 
 constexpr std::chrono::milliseconds kHangUpPoll(200);
 
+void SendPatience(Channel& channel, Duration patience) {
+  pb::ToRank message;
+  message.mutable_progress()->set_timeout_seconds(Seconds(patience));
+  channel.Send(message);
+}
+
 absl::StatusOr<pb::Directive> AskCoordinator(Channel& channel, Link& link, pb::Event event,
                                              Duration patience) {
   const std::shared_ptr<Exchange> exchange = link.Ask(std::move(event));
@@ -25,25 +31,25 @@ absl::StatusOr<pb::Directive> AskCoordinator(Channel& channel, Link& link, pb::E
 
 absl::Status AnswerCheck(Channel& channel, Node& node, const pb::CheckRequest& request) {
   const Duration patience = CheckPatience(request, *node.spec()) + kGrace;
-  pb::ToRank message;
-  message.mutable_progress()->set_timeout_seconds(Seconds(patience));
-  channel.Send(message);
-
+  SendPatience(channel, patience);
   pb::Event event;
   *event.mutable_check() = request;
   const absl::StatusOr<pb::Directive> answer =
       AskCoordinator(channel, node.link(), std::move(event), patience);
   if (!answer.ok()) return answer.status();
+  pb::ToRank message;
   *message.mutable_checked() = answer->checked();
   channel.Send(message);
   return absl::CancelledError();
 }
 
-absl::Status AnswerStatus(Channel& channel, Node& node) {
+absl::Status AnswerStatus(Channel& channel, Node& node, const pb::StatusRequest& request) {
+  const Duration patience = 2 * Polls::kPatience + (request.has_trial() ? node.spec()->timeout : Duration());
+  SendPatience(channel, patience);
   pb::Event event;
-  event.mutable_status();
+  *event.mutable_status() = request;
   const absl::StatusOr<pb::Directive> answer =
-      AskCoordinator(channel, node.link(), std::move(event), 2 * Polls::kPatience);
+      AskCoordinator(channel, node.link(), std::move(event), patience);
   pb::Overview overview = answer.value_or(pb::Directive()).overview();
   if (!answer.ok()) {
     overview.add_failures(std::string(answer.status().message()));

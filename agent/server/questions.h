@@ -9,6 +9,6 @@
 namespace weightsync {
 
 absl::Status AnswerCheck(Channel& channel, Node& node, const pb::CheckRequest& request);
-absl::Status AnswerStatus(Channel& channel, Node& node);
+absl::Status AnswerStatus(Channel& channel, Node& node, const pb::StatusRequest& request);
 
 }  // namespace weightsync

@@ -50,7 +50,10 @@ absl::StatusOr<pb::ToAgent> Handshake(Channel& channel, const Reception& recepti
 }
 
 // Timeouts and lost ranks are routine in a fleet, and the caller has its error. Wrong weights are not.
-void LogCall(const pb::Join& join, const pb::Call& call, const absl::StatusOr<pb::Report>& report) {
+void LogCall(const Rank& rank, const pb::Call& call, const absl::StatusOr<pb::Report>& report) {
+  const pb::Join& join = rank.identity();
+  if (rank.short_of_memory())
+    LogSparingly(Level::kWarning, "host memory was refused", {{"sync", join.sync()}});
   if (report.ok() && report->repaired() == 0) return;
   const bool wrong = absl::IsDataLoss(report.status());
   LogSparingly(report.ok() ? Level::kWarning
@@ -73,8 +76,7 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   const auto answer = [&] {
     for (Time expiry = Time::max();; expiry = rank.expiry()) {
       if (const std::optional<pb::Call> call = calls.Pop(expiry)) {
-        if (!rank.Answer(*call, std::bind_front(LogCall, std::cref(rank.identity()))))
-          return channel.StopReceiving();
+        if (!rank.Answer(*call, std::bind_front(LogCall, std::cref(rank)))) return channel.StopReceiving();
         --unanswered;
       } else if (calls.closed()) {
         return;
@@ -143,7 +145,7 @@ absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& rec
     const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(name);
     if (!node.ok()) return node.status();
     return request->has_check() ? AnswerCheck(*channel, **node, request->check())
-                                : AnswerStatus(*channel, **node);
+                                : AnswerStatus(*channel, **node, request->status());
   }
   const std::string sync = name;
   auto claim = std::make_shared<Claim>();

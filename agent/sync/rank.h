@@ -20,6 +20,7 @@ class Rank {
   ~Rank();
 
   const pb::Join& identity() const { return join_; }
+  bool short_of_memory() const { return !node_->account().ledger.Refusal(node_->account().sync).empty(); }
   pb::Joined Greeting() const;
   Pump& pump() { return *port_.pump; }
 

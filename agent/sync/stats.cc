@@ -16,6 +16,17 @@ void CollectRoster(const std::string& sync, const pb::Roster& roster, int64_t un
     return micros == 0 ? 0 : std::max(0.0, static_cast<double>(unix_micros - micros) * kMicro);
   };
   scrape.Add(metric::kPublishPending, {{"sync", sync}}, seconds_since(roster.publishing_since_micros()));
+  scrape.Add(metric::kTrainerRanks, {{"sync", sync}}, roster.trainer().ranks());
+  for (const pb::GroupState& group : roster.groups()) {
+    const Labels labels = {{"sync", sync}, {"group", group.name()}};
+    scrape.Add(metric::kReplicas, labels, static_cast<double>(group.joined()));
+    scrape.Add(metric::kMinReplicas, labels, static_cast<double>(group.min_replicas()));
+  }
+  for (const pb::Departure& gone : roster.departures()) {
+    if (!gone.lost() || gone.name().empty()) continue;
+    scrape.Add(metric::kReplicaState,
+               {{"sync", sync}, {"group", gone.group()}, {"replica", gone.name()}, {"state", "lost"}}, 1);
+  }
   const pb::LastUpdate& newest = roster.last_update();
   if (roster.has_last_update())
     scrape.Add(metric::kVersionTime, {{"sync", sync}}, static_cast<double>(newest.unix_micros()) * kMicro);

@@ -38,6 +38,9 @@ inline constexpr Metric kVersionTime{"weightsync_version_timestamp_seconds", kGa
                                      "When the newest version was committed."};
 inline constexpr Metric kPublishPending{"weightsync_publish_pending_seconds", kGauge,
                                         "For how long the trainer has been trying to publish, or 0."};
+inline constexpr Metric kTrainerRanks{"weightsync_trainer_ranks", kGauge, "Trainer ranks that have joined."};
+inline constexpr Metric kReplicas{"weightsync_replicas", kGauge, "Replicas that have all their ranks."};
+inline constexpr Metric kMinReplicas{"weightsync_min_replicas", kGauge, "A group's minReplicas."};
 inline constexpr Metric kLagVersions{"weightsync_replica_lag_versions", kGauge,
                                      "The newest version's number, less the replica's."};
 inline constexpr Metric kLagSeconds{"weightsync_replica_lag_seconds", kGauge,

@@ -87,7 +87,7 @@ def test_each_commands_table_has_its_flags(name, command):
 
 
 def test_the_states_of_a_replica_are_in_the_manual_and_on_the_dashboard():
-    states = {name.lower() for name in control_pb2.ReplicaState.Activity.keys()} - {"unknown"}  # noqa: SIM118
+    states = {name.lower() for name in control_pb2.ReplicaState.Activity.keys()} - {"unknown"} | {"lost"}  # noqa: SIM118
     assert set(re.findall(r"^\| `([a-z]+)` \|", page("commands"), re.MULTILINE)) == states
     dashboard = (ROOT / "charts/weightsync/files/dashboard.json").read_text()
     assert set(re.findall(r'"(\w+)": \{"text"', dashboard)) == states

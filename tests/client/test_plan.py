@@ -291,6 +291,7 @@ def test_the_resource_sets_exclusions_and_the_limit(moe, command, tmp_path):
         ("--engine-tp 65536 --engine-pp 2", "65536"),
         ("--replicas 65536 --engine-tp 64", "the limit"),
         ("--changed nan", "from 0 to 100"),
+        ("--sync a", "the file that -f gives"),
         ("--base .", "is for an adapter"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import threading
 
 import peft
 import pytest
@@ -108,9 +109,31 @@ def test_it_fails_unless_every_replica_has_the_version(command, tmp_path):
         assert (code, output.splitlines()[-1]) == (1, "0 of 1 replica updated.")
         assert "default/idle is idle" in errors
         assert "0 of 1 replica at version 1" in errors, "it says what it waits for"
-        with Subscriber(weights(0, rows=3), replica="odd"):
-            code, _, errors = command("push", tmp_path)
-        assert (code, "default/odd is refused" in errors) == (1, True)
+        engine = Subscriber(weights(0), replica="brief")
+        threading.Timer(0.7, engine.close).start()
+        code, _, errors = command("push", tmp_path)
+        assert (code, "default/brief has gone" in errors) == (1, True)
+
+
+def test_another_model_is_refused_and_disturbs_no_waiting_engine(command, tmp_path):
+    served = {f"body.{name}": tensor for name, tensor in weights(0).items()}
+    with cluster(), following(Subscriber(served, replica="a"), 2) as reports:
+        assert command("push", save(weights(1), tmp_path), "--prefix", "body.")[0] == 0
+        for state, cause in (
+            (weights(1, rows=3), "the shape"),
+            ({"big": weights(1)["big"]}, "needs body.count"),
+        ):
+            code, _, errors = command("push", save(state, tmp_path), "--prefix", "body.")
+            assert (code, "nothing was published" in errors, cause in errors) == (2, True, True), errors
+        assert command("push", save(weights(2), tmp_path), "--prefix", "body.")[0] == 0
+    assert [report.version for report in reports] == [1, 2]
+
+
+def test_a_checkpoint_must_have_its_configurations_layers(command, tmp_path):
+    lora_models.base().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(num_hidden_layers=3))
+    code, _, errors = command("plan", tmp_path)
+    assert (code, "3 layers, and model.safetensors has no layer 2" in errors) == (2, True)
 
 
 ADAPTERS = {

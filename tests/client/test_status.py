@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -138,6 +140,47 @@ def test_each_state_of_a_replica(look):
         assert (states(sync), sync["last_check"]["result"]) == ({"a": "failed"}, "failed")
         assert "big" in sync["problems"][0]
         assert metric(c.agents[0], "replica_check_failed") == 1
+
+
+def test_replicas_that_have_gone_are_not_forgotten(look, command):
+    def hang():
+        time.sleep(2.5)
+
+    with cluster(nodes=2, timeout="1s", rollouts=[{"minReplicas": 2}]) as c, Publisher(weights(1)) as trainer:
+        far, patient = (
+            Subscriber(weights(0), replica="far", socket=c.agents[1].socket),
+            Subscriber(weights(0), replica="patient"),
+        )
+        trainer.publish()
+        assert far.update().version == patient.update().version
+        with pytest.raises(weightsync.Timeout):
+            patient.update(2)
+        trainer.publish()
+        assert (states(look())["patient"], look()["problems"]) == ("idle", [])
+
+        os.kill(c.agents[1].pid, signal.SIGKILL)
+        eventually(lambda: look()["gone"])
+        lost, few = look()["problems"]
+        assert re.fullmatch(
+            rf"replica default/far was lost .* with the agent at {c.agents[1].address}\.", lost
+        )
+        assert few == "group default has 1 of its minReplicas, 2."
+        assert metric(c.agents[0], "replica_state", replica="far", state="lost") == 1
+        assert (metric(c.agents[0], "replicas"), metric(c.agents[0], "min_replicas")) == (1, 2)
+
+        with Subscriber(weights(0), replica="hung", before_update=hang) as hung:
+            assert look()["problems"] == [], "it has taken the lost one's place"
+            with pytest.raises(weightsync.Error):
+                hung.update()
+        patient.close()
+        eventually(
+            lambda: (
+                [(each["name"], each["lost"]) for each in look()["gone"]]
+                == [("hung", True), ("patient", False)]
+            )
+        )
+        assert "before_update" in look()["problems"][0]
+        assert "default/patient" in command("status")[1]
 
 
 def test_a_refusal_of_memory_is_a_problem(look):

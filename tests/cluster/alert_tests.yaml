@@ -31,6 +31,23 @@ tests:
               runbook_url: docs/alerts.md#weightsyncreplicalagging
       - {eval_time: 21m, alertname: WeightSyncReplicaLagging}
 
+  - name: WeightSyncReplicasMissing
+    interval: 1m
+    input_series:
+      - {series: 'weightsync_replica_state{sync="a", group="lost", replica="r", state="lost"}', values: 1x14 stale}
+      - {series: 'weightsync_replicas{sync="a", group="few"}', values: 0x14 2x20}
+      - {series: 'weightsync_min_replicas{sync="a", group="few"}', values: 2x35}
+      - {series: 'weightsync_trainer_ranks{sync="a"}', values: 8x35}
+      - {series: 'weightsync_version{sync="a"}', values: 5x35}
+      - {series: 'weightsync_replicas{sync="ended", group="g"}', values: 0x35}
+      - {series: 'weightsync_min_replicas{sync="ended", group="g"}', values: 2x35}
+      - {series: 'weightsync_trainer_ranks{sync="ended"}', values: 0x35}
+      - {series: 'weightsync_version{sync="ended"}', values: 5x35}
+    promql_expr_test:
+      - {eval_time: 9m, expr: &missing 'count by (group) (ALERTS{alertname="WeightSyncReplicasMissing", alertstate="firing"})'}
+      - {eval_time: 11m, expr: *missing, exp_samples: [{labels: '{group="lost"}', value: 1}, {labels: '{group="few"}', value: 1}]}
+      - {eval_time: 16m, expr: *missing}
+
   - name: WeightSyncStalled
     interval: 1m
     input_series:

@@ -10,12 +10,11 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import tokenizers
 import torch
 import transformers
-
-from harness import background
 
 SIZES = {
     "hidden_size": 128,
@@ -100,11 +99,12 @@ def answering(ask):
         while not (done.is_set() and answers):
             answers.append(ask())
 
-    future = background(keep_asking)
-    try:
-        yield answers
-    finally:
-        done.set()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(keep_asking)
+        try:
+            yield answers
+        finally:
+            done.set()
     future.result()
 
 

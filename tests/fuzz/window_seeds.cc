@@ -62,7 +62,8 @@ std::vector<std::string> WindowSeeds() {
                     "join { world_size: 1 layout { loader: true " + base + "} }", update}),
       Conversation({"join { role: TRAINER world_size: 1 " + blocks + "}", publish,
                     "join { world_size: 1 resumed: true seen: 2 holds: 2 " + blocks + "}", update}),
-      Conversation({"join { world_size: 1 resumed: true seen: 1 holds: 1 " + tied + "}", receipt}),
+      Conversation({"join { world_size: 1 resumed: true seen: 1 holds: 1 " + tied + "}", receipt,
+                    "status { trial {" + Half("w", 0, 0) + Half("w", 4, 1) + "} }"}),
   };
 }
 

@@ -112,6 +112,7 @@ class Receivers {
     if (message.has_join()) return Join(message.join());
     if (message.has_call()) return Call(message.call());
     if (message.has_ack()) return Acknowledge(message.ack());
+    if (message.has_status()) return coordinator_.Try(message.status().trial()).ok();
     pb::Event event;
     if (message.has_check()) {
       REQUIRE(CheckPatience(message.check(), spec_) >= Duration::zero());

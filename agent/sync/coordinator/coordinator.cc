@@ -65,7 +65,8 @@ void Coordinator::Detach(LinkId link, Time now) {
   for (const auto& [id, seat] : seats_) {
     if (TeamOf(seat).members().at(seat.rank).link == link) lost.push_back(id);
   }
-  for (uint64_t id : lost) Remove(id, absl::StrCat("was lost with the agent at ", nodes_[link].address));
+  for (uint64_t id : lost)
+    Remove(id, absl::StrCat("was lost with the agent at ", nodes_[link].address), /*with_agent=*/true);
   nodes_.erase(link);
   recovery_.Detach(link);
   trainer_.staging().Forget(link);
@@ -179,6 +180,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
             .has_offloaded = join.offloaded()},
            join.world_size());
   seats_[id] = seat;
+  departures_.Forget(KeyOf(seat), team.members().size() == 1);
   attended_ = true;
   relays_.Invalidate();
   trainer_.NoteVersion(join.seen());
@@ -189,7 +191,7 @@ absl::Status Coordinator::Admit(LinkId link, uint64_t id, const pb::Join& join) 
   return absl::OkStatus();
 }
 
-void Coordinator::Remove(uint64_t id, const std::string& how) {
+void Coordinator::Remove(uint64_t id, const std::string& how, bool with_agent) {
   const Seat seat = seats_.extract(id).mapped();
   Team& team = TeamOf(seat);
   const absl::Status cause = Unavailable("rank ", seat.rank, " of ", team.name(), " ", how, ".");
@@ -200,6 +202,9 @@ void Coordinator::Remove(uint64_t id, const std::string& how) {
   relays_.Invalidate();
   Abort(seat, cause);
   if (seat.replica != nullptr) seat.replica->Invalidate();
+  const bool failing = !team.failure().empty() && (seat.replica == nullptr || seat.replica->failing());
+  departures_.Note(KeyOf(seat), with_agent || failing,
+                   failing && !with_agent ? team.failure() : std::string(cause.message()));
 }
 
 void Coordinator::Abort(const Seat& seat, const absl::Status& cause) {
@@ -254,6 +259,7 @@ void Coordinator::OnCall(const Seat& seat, Member& member, const pb::Event& even
 
 void Coordinator::Advance(Time now) {
   inquiries_.Advance(now);
+  departures_.Advance(now);
   if (std::exchange(base_orphaned_, false)) orphans_until_ = now + board_.spec.timeout;
   if (orphans_until_ && now >= *orphans_until_) orphans_until_.reset();
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.team().members().empty(); });

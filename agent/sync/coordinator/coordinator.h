@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "agent/sync/coordinator/departures.h"
 #include "agent/sync/coordinator/inquiries.h"
 #include "agent/sync/coordinator/recovery.h"
 #include "agent/sync/coordinator/succession.h"
@@ -34,6 +35,8 @@ class Coordinator {
 
   // `unix_epoch` is when 1970 began, on the clock that the other times are of.
   pb::Roster Observe(Time now, Time unix_epoch);
+  // Whether a trainer of one rank, with this layout, could publish to every replica. It changes nothing.
+  absl::Status Try(const pb::Layout& trial) const;
   uint64_t committed() const { return board_.committed(); }
   const Replicas& replicas() const { return replicas_; }
 
@@ -54,7 +57,11 @@ class Coordinator {
   absl::Status Admit(LinkId link, uint64_t id, const pb::Join& join);
   void Evict(const Team& team, const Member& member, const std::string& how);
   void EvictRetired();
-  void Remove(uint64_t id, const std::string& how);
+  static Departures::Key KeyOf(const Seat& seat) {
+    return seat.replica != nullptr ? Departures::Key(seat.replica->group(), seat.replica->name())
+                                   : Departures::Key();
+  }
+  void Remove(uint64_t id, const std::string& how, bool with_agent = false);
   void Abort(const Seat& seat, const absl::Status& cause);
   void OnCall(const Seat& seat, Member& member, const pb::Event& event, Time now);
   void SendCommit();
@@ -70,6 +77,7 @@ class Coordinator {
   Succession succession_;
   Trainer trainer_;
   Inquiries inquiries_;
+  Departures departures_;
   std::map<LinkId, Node> nodes_;
   std::map<uint64_t, Seat> seats_;  // By member.
   uint64_t admissions_ = 0;

@@ -5,14 +5,14 @@
 namespace weightsync {
 
 void Polls::Open(LinkId asker, uint64_t sequence, std::map<LinkId, std::string> nodes, pb::Roster roster,
-                 int64_t unix_micros, Time now) {
+                 pb::Overview overview, Time now) {
   pb::Directive question;
   question.set_sequence(sequence);
   question.mutable_ask_state();
   for (const auto& [link, address] : nodes) post_(link, question);
   Poll& poll = open_.emplace_back(Poll{asker, std::move(nodes), std::move(roster), {}, now + kPatience});
   poll.answer.set_sequence(sequence);
-  poll.answer.mutable_overview()->set_unix_micros(unix_micros);
+  *poll.answer.mutable_overview() = std::move(overview);
 }
 
 void Polls::Note(LinkId link, const pb::Event& event, Time now) {

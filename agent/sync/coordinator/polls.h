@@ -15,9 +15,9 @@ class Polls {
 
   explicit Polls(Post post) : post_(std::move(post)) {}
 
-  // `nodes` has the address of each link. The answer will have `roster` as well.
+  // `nodes` has the address of each link. Their states and `roster` are added to `overview`.
   void Open(LinkId asker, uint64_t sequence, std::map<LinkId, std::string> nodes, pb::Roster roster,
-            int64_t unix_micros, Time now);
+            pb::Overview overview, Time now);
   void Note(LinkId link, const pb::Event& event, Time now);
   // Answers those that are complete or late.
   void Advance(Time now);

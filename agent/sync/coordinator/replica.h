@@ -49,6 +49,8 @@ class Replica {
   void Describe(const Board& board, pb::ReplicaState& state) const;
   // It failed verification, and has not passed since.
   bool check_failed() const { return check_failed_; }
+  // Its last round failed, or a check did. Waiting in vain for a version is no failure.
+  bool failing() const { return failed_ || check_failed_; }
   // The deltas after this version may be of use to it.
   uint64_t floor() const { return floor_; }
   // The version that it is reading, or zero.

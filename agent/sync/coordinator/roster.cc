@@ -2,7 +2,9 @@
 
 #include <set>
 
+#include "absl/strings/str_replace.h"
 #include "agent/sync/coordinator/coordinator.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -21,7 +23,27 @@ pb::TeamState StateOf(const Team& team) {
   return state;
 }
 
+std::string AtWork(const Team& team) {
+  return absl::StrReplaceAll(team.Unfinished(), {{" did not finish", ": still at work"}});
+}
+
 }  // namespace
+
+absl::Status Coordinator::Try(const pb::Layout& trial) const {
+  absl::StatusOr<Layout> layout = ParseLayout(trial);
+  if (!layout.ok()) return layout.status();
+  const absl::StatusOr<TrainerPlan> trainer =
+      PlanTrainer({std::make_shared<Layout>(*std::move(layout))}, board_.spec.exclude, board_.spec.lora);
+  if (!trainer.ok()) return trainer.status();
+  std::set<uint64_t> tried;
+  for (const auto& [key, replica] : replicas_) {
+    const Team& team = replica.team();
+    if (!team.complete() || !tried.insert(team.layout_hash()).second) continue;
+    if (const absl::Status status = PlanReplica(*trainer, team.layouts()).status(); !status.ok())
+      return LayoutError(team.name(), " ", status.message());
+  }
+  return absl::OkStatus();
+}
 
 void Replica::Describe(const Board& board, pb::ReplicaState& state) const {
   const auto set = [&](pb::ReplicaState::Activity activity, const std::string& detail) {
@@ -31,13 +53,10 @@ void Replica::Describe(const Board& board, pb::ReplicaState& state) const {
   if (!team_.complete()) return set(pb::ReplicaState::INCOMPLETE, state.team().absent());
   if (!state.team().refusal().empty()) return set(pb::ReplicaState::REFUSED, state.team().refusal());
   if (state_ == State::kStalled) return set(pb::ReplicaState::STARVED, "no node holds " + missing_);
-  if (state_ != State::kIdle)
-    return set(pb::ReplicaState::UPDATING, team_.all_done() ? "" : team_.Unfinished());
+  if (state_ != State::kIdle) return set(pb::ReplicaState::UPDATING, team_.all_done() ? "" : AtWork(team_));
   if (asleep()) return set(pb::ReplicaState::OFFLOADED, "");
-  // A replica that is current has failed only to get a version that does not exist yet.
+  if (failing()) return set(pb::ReplicaState::FAILED, team_.failure());
   const bool current = state.version() != 0 && state.version() >= board.committed();
-  if (check_failed_ || (!current && !team_.failure().empty()))
-    return set(pb::ReplicaState::FAILED, team_.failure());
   if (current) return set(pb::ReplicaState::CURRENT, "");
   if (!team_.first_call()) return set(pb::ReplicaState::IDLE, "it is not calling update");
   set(pb::ReplicaState::WAITING,
@@ -46,7 +65,7 @@ void Replica::Describe(const Board& board, pb::ReplicaState& state) const {
 }
 
 std::string Trainer::Awaits() const {
-  if (state_ == State::kFilling) return team_.Unfinished();
+  if (state_ == State::kFilling) return AtWork(team_);
   if (state_ == State::kDelivering) {
     std::vector<std::string> names;
     for (const Replica* replica : AwakeBehind(attempt_.version)) names.push_back(replica->team().name());
@@ -86,6 +105,24 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
     replica.Describe(board_, state);
     if (const std::optional<Time> since = replica.behind_since())
       state.set_behind_since_micros(micros(*since));
+  }
+
+  for (const Spec::Group& group : board_.spec.groups) {
+    pb::GroupState& state = *roster.add_groups();
+    state.set_name(group.name);
+    state.set_min_replicas(group.min_replicas);
+    state.set_joined(std::ranges::count_if(replicas_, [&](const auto& entry) {
+      return entry.second.group() == group.name && entry.second.team().complete();
+    }));
+  }
+  for (const auto& [key, lost, cause, at] : departures_.entries()) {
+    if (key == Departures::Key() ? !trainer_.team().members().empty() : replicas_.contains(key)) continue;
+    pb::Departure& departure = *roster.add_departures();
+    departure.set_group(key.first);
+    departure.set_name(key.second);
+    departure.set_lost(lost);
+    departure.set_cause(cause);
+    departure.set_unix_micros(micros(at.value_or(now)));
   }
 
   if (const std::optional<Commit>& commit = board_.commit) {

@@ -21,6 +21,21 @@ groups:
           description: It has taken no version for {{ $value | humanizeDuration }}. `weightsync status` says why.
           runbook_url: docs/alerts.md#weightsyncreplicalagging
 
+      - alert: WeightSyncReplicasMissing
+        expr: |
+          max by (sync, group) (weightsync_replica_state{state="lost"})
+          or (
+            max by (sync, group) (weightsync_replicas < weightsync_min_replicas)
+            and on (sync) weightsync_trainer_ranks > 0
+            and on (sync) weightsync_version > 0
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Group {{ $labels.group }} of sync {{ $labels.sync }} is missing replicas.
+          description: One was lost and not replaced, or there are fewer than minReplicas. `weightsync status` says who has gone.
+          runbook_url: docs/alerts.md#weightsyncreplicasmissing
+
       - alert: WeightSyncStalled
         expr: |
           max by (sync) (weightsync_publish_pending_seconds) > 60

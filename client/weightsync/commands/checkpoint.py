@@ -16,7 +16,7 @@ _USUAL = ("model.safetensors.index.json", "model.safetensors")
 Tensors = dict[str, torch.Tensor]
 
 
-def read_model(path: Path) -> Tensors:
+def read_model(path: Path, prefix: str = "") -> Tensors:
     """`path` is a folder, an index or one file. The tensors are mapped, and only the headers are read."""
     if path.is_dir():
         path = _choose(path)
@@ -30,7 +30,17 @@ def read_model(path: Path) -> Tensors:
         tensors = dict(sorted(read_file(path).items()))
     if not tensors:
         raise SpecError(f"{path} holds no tensor.")
-    return tensors
+    _check_layers(path, tensors)
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _check_layers(path: Path, tensors: Tensors) -> None:
+    config = path.with_name("config.json")
+    count = read_json(config).get("num_hidden_layers") if config.exists() else None
+    layers = {int(found[1]) for name in tensors if (found := re.match(r"(?:model\.)?layers\.(\d+)\.", name))}
+    missing = min(set(range(len(layers) + 1)) - layers)
+    if layers and isinstance(count, int) and missing < count:
+        raise SpecError(f"{config} gives the model {count} layers, and {path.name} has no layer {missing}.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -230,6 +230,12 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
         type=path,
         help="an adapter's base model (default: the folder that its configuration names)",
     )
+    parser.add_argument(
+        "--prefix",
+        default="",
+        help="put in front of the model's names, for a checkpoint that was saved without its head, such as "
+        "'transformer.'",
+    )
 
 
 def _add_node(parser: argparse.ArgumentParser) -> None:

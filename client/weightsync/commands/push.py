@@ -13,8 +13,9 @@ from weightsync.binding import Binding
 from weightsync.commands.checkpoint import Tensors
 from weightsync.commands.output import counted, duration, plain, print_json, progress, size
 from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
-from weightsync.commands.status.overview import Status, ask_node
+from weightsync.commands.status.overview import Status, ask_node, find_misfit
 from weightsync.duties import TrainerDuties
+from weightsync.frameworks.receiver import Settings
 from weightsync.publisher import Publisher
 from weightsync.report import Report
 from weightsync.rollouts import Driver, Engine, SGLangServer, VLLMServer
@@ -56,7 +57,7 @@ def push(given: argparse.Namespace) -> None:
             "--no-wait cannot go with --vllm or --sglang, which push has to pause and resume."
         )
     with progress(lambda: f"reading the headers of {given.folder}"):
-        saved, tensors = read_folder(given.folder, given.base)
+        saved, tensors = read_folder(given.folder, given.base, given.prefix)
 
     def look() -> Status:
         sync: Status = ask_node(socket, name)["syncs"][0]
@@ -70,31 +71,47 @@ def push(given: argparse.Namespace) -> None:
         tensors = _as_parameters(tensors, trained=False) | _as_parameters(saved.tensors, trained=True)
 
     shards = [Shard(key, tensor, [0] * tensor.ndim, tensor.shape) for key, tensor in tensors.items()]
-    late: errors.Timeout | None = None
+    with progress(lambda: "matching its tensors with the engines'"):
+        for engine in engines:
+            engine.join(Settings(str(name), given.group, given.adapter_name is not None))
+        # Merely to join with the wrong tensors would fail the engines that are waiting for a version.
+        if misfit := find_misfit(socket, name, Binding(shards, writable=False, alone=True).layout()):
+            raise errors.SpecError(
+                f"{given.folder} does not fit, and nothing was published. With it as the trainer: {misfit}"
+            )
+
     with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(look)):
         if engines:
-            report = (
-                Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
-                .sync(given.step)
-                .published
-            )
+            driver = Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
+            report = driver.sync(given.step).published
         else:
             report = pusher.publish(given.step, will_serve=not given.no_wait)
         if not engines and not given.no_wait:
-            try:
+            with contextlib.suppress(errors.Timeout):  # The status says who is late, and why.
                 pusher.wait(report.version)
-            except errors.Timeout as error:
-                late = error
-    replicas = look()["replicas"]
-    _print(report, tensors, replicas, given.json)
-    behind = [each for each in replicas if each["version"] < report.version and each["state"] != "offloaded"]
+    after = look()
+    _print(report, tensors, after["replicas"], given.json)
     # Replicas that are not driven from here may belong to someone else's driver.
-    if (behind or late) and not given.no_wait and not engines:
-        who = "; ".join(
-            f"{each['group']}/{each['name']} is {each['state']}: {each['detail']}" for each in behind[:3]
-        )
+    if not given.no_wait and not engines:
+        _check_delivered(report.version, before, after)
+
+
+def _check_delivered(version: int, before: Status, after: Status) -> None:
+    now = {(each["group"], each["name"]): each for each in after["replicas"]}
+    faults = [
+        f"{each['group']}/{each['name']} has gone"
+        for each in before["replicas"]
+        if (each["group"], each["name"]) not in now
+    ]
+    faults += [
+        f"{each['group']}/{each['name']} is {each['state']}: {each['detail']}"
+        for each in now.values()
+        if each["version"] < version and each["state"] != "offloaded"
+    ]
+    if faults:
         raise errors.Unavailable(
-            f"version {report.version} is published, and not every replica has it. {who or late}"
+            f"version {version} is published, and not every replica is known to have it: "
+            f"{'; '.join(faults[:3])}"
         )
 
 

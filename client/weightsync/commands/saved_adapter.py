@@ -40,14 +40,14 @@ class SavedAdapter:
         }
         self._scaling = self._check_layers()
 
-    def read_base(self, chosen: Path | None) -> Tensors:
+    def read_base(self, chosen: Path | None, prefix: str) -> Tensors:
         named = self.config.get("base_model_name_or_path")
         if chosen is None and not (isinstance(named, str) and named and Path(named).is_dir()):
             raise SpecError(
                 f"{self._folder} is an adapter, and its base model, {named!r}, is not a folder here. Pass "
                 "--base, which is only sent to engines that lack it."
             )
-        base = read_model(chosen or Path(str(named)))
+        base = read_model(chosen or Path(str(named)), prefix)
         if self.config.get("target_parameters"):
             return base
         for layer, (a, b) in self._layers.items():
@@ -57,9 +57,13 @@ class SavedAdapter:
             if weight is None and layer.endswith("lm_head"):
                 continue
             if weight is None or (weight.ndim == 2 and sorted(weight.shape) != sides):
-                fault = "has none" if weight is None else f"has the shape {list(weight.shape)}"
+                fault = (
+                    "has none. Do its names need a --prefix?"
+                    if weight is None
+                    else f"has the shape {list(weight.shape)}."
+                )
                 raise SpecError(
-                    f"the adapter is for a {layer}.weight of {sides[0]} by {sides[1]}, and the base {fault}."
+                    f"the adapter is for a {layer}.weight of {sides[0]} by {sides[1]}, and the base {fault}"
                 )
         return base
 
@@ -122,14 +126,14 @@ class SavedAdapter:
         return scaling
 
 
-def read_folder(folder: Path, base: Path | None) -> tuple[SavedAdapter | None, Tensors]:
+def read_folder(folder: Path, base: Path | None, prefix: str) -> tuple[SavedAdapter | None, Tensors]:
     """An adapter and its base, or else a whole model."""
     if (folder / CONFIG).exists():
         saved = SavedAdapter(folder)
-        return saved, saved.read_base(base)
+        return saved, saved.read_base(base, prefix)
     if base is not None:
         raise SpecError(f"--base is for an adapter, and {folder} has no {CONFIG}.")
-    return None, read_model(folder)
+    return None, read_model(folder, prefix)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def plan(given: argparse.Namespace) -> None:
     spec = _read_spec(given)
     sides = _sides(given)
     with progress(lambda: f"reading the headers of {given.folder}"):
-        saved, model = read_folder(given.folder, given.base)
+        saved, model = read_folder(given.folder, given.base, given.prefix)
     lora = _field(spec, "lora", "mode", default="None" if saved is None else "Adapter")
     if saved is None and lora == "Adapter":
         raise SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
@@ -49,6 +49,8 @@ def plan(given: argparse.Namespace) -> None:
         cast = given.dtype and getattr(torch, given.dtype)
         traffic = add_up(kinds, spec, sides, given.ranks_per_node, splitter, cast, planned.append)
 
+    if not sum(planned):
+        raise SpecError("spec.transfer.exclude leaves no tensor to sync.")
     job = _job(given, spec, sides[0], lora)
     forecast = Forecast(job, traffic)
     result = {
@@ -76,6 +78,8 @@ def plan(given: argparse.Namespace) -> None:
 
 def _read_spec(given: argparse.Namespace) -> Any:
     spec: Any = {}
+    if given.sync is not None and given.filename is None:
+        raise SpecError("--sync names a resource in the file that -f gives.")
     if given.filename is not None:
         resources = read_resources([given.filename])
         name = given.sync or next(iter(resources.specs))

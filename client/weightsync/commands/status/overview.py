@@ -1,14 +1,16 @@
 """Asks the agents what they know, and gives it the form that `--json` prints."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from weightsync._proto import control_pb2 as control
 from weightsync._proto import window_pb2 as pb
 from weightsync.commands import agent
-from weightsync.connection import Connection
-from weightsync.errors import SpecError
+from weightsync.commands.output import duration
+from weightsync.connection import GRACE_SECONDS, Connection
+from weightsync.errors import SpecError, Unavailable
 from weightsync.pod_token import PodToken
 from weightsync.version import __version__
 
@@ -18,10 +20,23 @@ _TROUBLED = {"failed": "has failed", "refused": "is refused", "starved": "is sta
 
 def ask_node(socket: str, sync: str) -> Status:
     """This node's agent asks the sync's coordinator, which asks all its nodes."""
+    return _status(_ask(socket, pb.StatusRequest(sync=sync)), None)
+
+
+def find_misfit(socket: str, sync: str, layout: pb.Layout) -> str:
+    """Why a trainer of one rank, with this layout, could not publish to every replica."""
+    overview = _ask(socket, pb.StatusRequest(sync=sync, trial=layout))
+    if not any(state.HasField("roster") for node in overview.nodes for state in node.syncs.values()):
+        raise Unavailable(_text(overview.failures[0]))
+    return _text(overview.misfit)
+
+
+def _ask(socket: str, request: pb.StatusRequest) -> control.Overview:
     with contextlib.closing(Connection(socket)) as connection:
         connection.greet(__version__, PodToken().read())
-        connection.send(pb.ToAgent(status=pb.StatusRequest(sync=sync)))
-        return _status(control.Overview.FromString(connection.expect("overview").overview), None)
+        connection.send(pb.ToAgent(status=request))
+        connection.set_timeout(connection.expect("progress").progress.timeout_seconds + GRACE_SECONDS)
+        return control.Overview.FromString(connection.expect("overview").overview)
 
 
 def ask_agents(agents: Sequence[str], tls_dir: str | None, sync: str | None) -> Status:
@@ -83,8 +98,26 @@ def _sync(name: str, overview: control.Overview) -> Status:
         "replicas": [
             _replica(replica, last.version, age(replica.behind_since_micros)) for replica in roster.replicas
         ],
+        "groups": [
+            {"name": each.name, "joined": each.joined, "min_replicas": each.min_replicas}
+            for each in roster.groups
+        ],
+        "gone": [
+            {
+                "group": each.group,
+                "name": each.name,
+                "lost": each.lost,
+                "cause": _text(each.cause),
+                "age_seconds": age(each.unix_micros),
+            }
+            for each in roster.departures
+        ],
         "nodes": [_node(address, state) for address, state in sorted(states.items())],
     }
+    unheard = " ".join(map(_text, overview.failures))
+    for replica in sync["replicas"]:
+        if silent := [node for node in replica["nodes"] if re.search(rf"{re.escape(node)}\b", unheard)]:
+            replica["detail"] = f"its agent at {silent[0]} does not answer"
     return sync | {"problems": _problems(sync, roster, states)}
 
 
@@ -129,13 +162,22 @@ def _node(address: str, state: control.SyncState) -> Status:
 def _problems(sync: Status, roster: control.Roster, states: dict[str, control.SyncState]) -> list[str]:
     problems = []
     if sync["version"] is None:
-        problems.append(f"there is no word from the coordinator at {sync['coordinator']}.")
+        problems.append(f"the coordinator at {sync['coordinator']} did not answer, or is not among --agents.")
     if cause := roster.trainer.refusal or roster.trainer.failure:
         problems.append(f"the trainer cannot publish: {_text(cause)}")
     for replica in sync["replicas"]:
         if replica["stale"] or replica["state"] in _TROUBLED:
             verdict = _TROUBLED.get(replica["state"], "is stale")
             problems.append(f"replica {replica['group']}/{replica['name']} {verdict}: {replica['detail']}")
+    for gone in sync["gone"]:
+        if gone["lost"]:
+            who = f"replica {gone['group']}/{gone['name']}" if gone["name"] else "the trainer"
+            problems.append(f"{who} was lost {duration(gone['age_seconds'])} ago: {gone['cause']}")
+    for group in sync["groups"] if roster.trainer.ranks and sync["version"] else ():
+        if group["joined"] < group["min_replicas"]:
+            problems.append(
+                f"group {group['name']} has {group['joined']} of its minReplicas, {group['min_replicas']}."
+            )
     for address, state in sorted(states.items()):
         causes = (state.refusal, state.link_failure, state.pressure)
         problems += [f"on {address}, {_text(cause)}" for cause in causes if cause]

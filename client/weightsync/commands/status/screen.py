@@ -1,5 +1,6 @@
 """A status as text. The worst comes first, so that a large fleet fits a screen."""
 
+import re
 import textwrap
 
 from weightsync.commands.output import counted, duration, plain, size, table
@@ -7,7 +8,8 @@ from weightsync.commands.status.overview import Status
 
 _MOST_ROWS = 12
 _MOST_PROBLEMS = 6
-_DETAIL_WIDTH = 60
+_DETAIL_WIDTH = 80
+_OWN_NAME = re.compile(r'^replica "[^"]*" | of replica "[^"]*"')
 
 
 def render(status: Status, everything: bool) -> str:
@@ -40,13 +42,17 @@ def _summary(sync: Status) -> str:
     trainer = sync["trainer"]
     ranks = f"{trainer['ranks']}/{trainer['world_size']} ranks" if trainer["ranks"] else "no rank has joined"
     if trainer["publishing_seconds"] is not None:
-        ranks += f", publishing for {duration(trainer['publishing_seconds'])}"
+        ranks += f", trying to publish for {duration(trainer['publishing_seconds'])}"
     rows += [("Version", version), ("Trainer", ": ".join(filter(None, [ranks, trainer["detail"]])))]
     for title, check in ("Verified", sync["last_check"]), ("Audited", sync["last_audit"]):
         if check:
             rows.append((title, f"{check['result']} at version {check['version']}, on {check['replica']}"))
     current = sum(replica["state"] == "current" for replica in sync["replicas"])
     rows.append(("Replicas", f"{current}/{len(sync['replicas'])} current"))
+    if gone := [each for each in sync["gone"] if each["name"]]:
+        last = gone[-1]
+        more = f", and {len(gone) - 1} before it" if len(gone) > 1 else ""
+        rows.append(("Gone", f"{last['group']}/{last['name']}, {duration(last['age_seconds'])} ago{more}"))
     return table(rows)
 
 
@@ -64,7 +70,7 @@ def _replicas(replicas: list[Status]) -> list[list[object]]:
                 else "-",
                 each["state"],
                 first + (f" +{len(others)}" if others else ""),
-                textwrap.shorten(each["detail"], _DETAIL_WIDTH, placeholder="..."),
+                textwrap.shorten(_OWN_NAME.sub("", each["detail"]), _DETAIL_WIDTH, placeholder="..."),
             ]
         )
     return rows
