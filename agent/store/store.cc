@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <set>
 
 #include "agent/tensor/wire.h"
 #include "common/protocol.h"
@@ -62,8 +63,11 @@ std::shared_ptr<const BlockSet> Store::blocks() const {
 absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans) {
   const std::shared_ptr<const BlockSet> old = blocks();
   auto next = std::make_shared<BlockSet>();
-  for (const auto& [member, plan] : plans) {
-    for (const pb::SourceBlock& message : plan.blocks()) {
+  // Protobuf shuffles a map anew in each process, and a simulated schedule must replay.
+  std::set<uint64_t> members;
+  for (const auto& [member, plan] : plans) members.insert(member);
+  for (const uint64_t member : members) {
+    for (const pb::SourceBlock& message : plans.at(member).blocks()) {
       absl::StatusOr<StoredBlock> block = ParseBlock(message, member);
       if (!block.ok()) return block.status();
       const StoredBlock* same = old->Find(block->key);

@@ -370,7 +370,8 @@ def test_check_audits_running_replicas_from_any_node(capfd):
             assert check(capfd, "--replica", "good") == (0, "default/good: passed at version 1\n", "")
             code, out, err = check(capfd, "--json", "--socket", c.agents[1].socket)
             eventually(lambda: errors)
-        assert (code, err) == (1, "weightsync: 1 of 2 replicas did not pass.\n")
+        assert code == 1
+        assert "weightsync: 1 of 2 replicas did not pass." in err.splitlines()  # The agent logs there too.
         results = json.loads(out)
         assert [(r["replica"], r["result"], r["version"]) for r in results] == [
             ("good", "passed", 1),

@@ -96,7 +96,12 @@ def test_m1_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mod
         waited.result(timeout=20)
         assert metric(three.cluster.agents[0], "replica_ready", replica="victim") == 0
         three.sibling.close()
-        eventually(lambda: not any("victim" in scrape(agent) for agent in three.cluster.agents))
+
+        def mentions():
+            lines = (line for agent in three.cluster.agents for line in scrape(agent).splitlines())
+            return ['state="lost"' in line for line in lines if "victim" in line]
+
+        eventually(lambda: mentions() == [True])
 
         three.finish(three.begin(three.publish(3).version), 3)
 

@@ -158,9 +158,9 @@ def test_certificates_are_rotated_without_a_restart(cluster, running, tmp_path):
 
     # This agent now knows only the new authority, so the others reach it only if they have reloaded too.
     agent = cluster.agent("node-2")
-    starts = agent.logs().count("serving with")
+    starts = agent.logs().count('"message":"serving"')
     agent.restart()
-    until(lambda: agent.logs().count("serving with") > starts, "the agent")
+    until(lambda: agent.logs().count('"message":"serving"') > starts, "the agent")
     with Job(cluster) as job:
         until(lambda: series(leader(cluster), "operator_agents", state="answering") == [3], "the agents")
         cluster.wait_for_release()

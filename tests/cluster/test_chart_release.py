@@ -50,7 +50,7 @@ def test_upgrade_keeps_the_certificates_and_rolls_the_agents_only_if_they_change
 
         cluster.install({**values, "agent": {"resources": {"limits": {"memory": "2Gi"}}}})
         assert len({agent.pid for agent in cluster.agents()} - agents) == 2
-        assert all("at most 1.0 GiB" in agent.logs() for agent in cluster.agents())
+        assert all('"memory_limit":"1.0 GiB"' in agent.logs() for agent in cluster.agents())
         assert certificates(cluster) == first
         assert job.step().version > before
 

@@ -136,7 +136,7 @@ def test_a_dead_coordinator_is_replaced_and_versions_still_rise(cluster, job):
     dead.kill(hold=True)
     try:
         job.expect("Ready", "False", "AgentUnreachable", "node-2 (the coordinator)")
-        job.expect("Ready", "False", "WaitingForPublish", "until the trainer next publishes")
+        job.expect("Ready", "True")  # The trainer's node still has the version.
         assert (job.status["coordinator"]["node"], job.status["version"]) == ("node-0", 1)
         assert job.expect_event("CoordinatorMoved")["type"] == "Warning"
         assert job.step().version == 2  # Neither rank had to join again.

@@ -72,7 +72,7 @@ class Coordinator {
   Board board_;
   Checks checks_;
   Replicas replicas_;
-  Relays relays_{replicas_};
+  Relays relays_{replicas_, [this] { SendRetain(); }};
   Recovery recovery_;
   Succession succession_;
   Trainer trainer_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <tuple>
@@ -19,10 +20,16 @@ using Replicas = std::map<std::pair<std::string, std::string>, Replica>;
 // came before it, so there is no cycle, and a joiner changes nothing for the others.
 class Relays {
  public:
-  explicit Relays(const Replicas& replicas) : replicas_(replicas) {}
+  Relays(const Replicas& replicas, std::function<void()> announce)
+      : replicas_(replicas), announce_(std::move(announce)) {}
 
   // Some member has come, gone, changed its layout, or begun or ceased to follow.
   void Invalidate() { stale_ = true; }
+  // Tells the nodes now, if that has happened. One that began to follow before it knew its feeder would go to
+  // the source.
+  void Announce() const {
+    if (stale_) announce_();
+  }
   // Call it after Invalidate, and before the methods below. False if nothing has changed.
   bool Review(const Spec& spec);
 
@@ -50,6 +57,7 @@ class Relays {
   void ChainFeeds();
 
   const Replicas& replicas_;
+  const std::function<void()> announce_;
   bool stale_ = false;
   bool shared_ = false;
   bool shared_by_bases_ = false;

@@ -386,6 +386,7 @@ void Replica::Succeed(pb::LastCheck::Result audit, const std::string& message) {
     outcome.set_audit(last_audit_.result());
     outcome.set_audit_message(message);
   }
+  relays_.Announce();
   team_.AnswerAll(outcome);
 }
 
