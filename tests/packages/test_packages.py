@@ -64,5 +64,5 @@ def test_the_wheel_syncs_with_little_and_runs_the_demo_with_its_extra(tmp_path):
 
 def test_pip_builds_it_from_git(tmp_path):
     environment = Environment(tmp_path)
-    environment.run("pip", "install", "--no-compile", f"weightsync[demo] @ git+file://{ROOT}")
+    environment.run("pip", "install", "--no-compile", f"weightsync[demo] @ git+file://localhost{ROOT}")
     environment.check_demo()
