@@ -148,6 +148,20 @@ def test_an_engine_that_reworks_a_tensor_is_loaded_whole(how):
     assert not hasattr(engine, "packed")
 
 
+def test_an_engine_that_has_emptied_a_tensor_is_loaded_whole():
+    engine = ModelDouble(checkpoint(0))
+    engine.out1 = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+    def load(weights):
+        for name, tensor in weights:
+            assert name != "1.out" or engine.out1.shape == tensor.shape
+            engine.load_weights([(name, tensor)])
+
+    layout = found(engine, load=load)
+    assert layout.reason == "the engine empties out1 after loading it"
+    assert layout.loaded.keys() == checkpoint(0).keys()
+
+
 def test_a_layout_gives_the_same_memory_at_each_call():
     layout = found(ModelDouble(checkpoint(0)), reason="it repacks")
     for first, second in zip(layout(), layout(), strict=True):

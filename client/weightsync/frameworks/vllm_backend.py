@@ -111,6 +111,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                     reload.finish_reload(self.model, self.model_config, self.device)
                 else:
                     reload.finalize_layerwise_reload(self.model, self.model_config)
+                self._repack_heads()
+
+    def _repack_heads(self) -> None:
+        """A CPU's kernel may keep a packed copy of the head. If that is tied, a reload does not renew it."""
+        for module in self.model.modules():
+            if hasattr(module, "cpu_linear") and module.weight.numel() > 0:
+                module.quant_method.process_weights_after_loading(module)
 
 
 def _workers(cls: type[object]) -> Iterator[type]:

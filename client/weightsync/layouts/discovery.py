@@ -143,6 +143,9 @@ def _trace(model: nn.Module, tensors: Mapping[str, torch.Tensor], load: Load) ->
             continue
         notes = watch.notes
         notes.computed |= skipped
+        emptied = next((key for key, each in model.named_parameters() if each.numel() == 0), None)
+        if skipped and emptied:  # as when a kernel has taken it over in a packed form
+            return Notes(), f"the engine empties {emptied} after loading it"
         if skipped:  # Where those would have gone is not known.
             notes.written |= tensors_of(model).keys() - {cut.spot.key for cut in notes.cuts}
         return notes, ""
