@@ -116,7 +116,7 @@ def run(case, trained, agents):
             ]
             for own in owned
         ]
-        optimizers = [torch.optim.AdamW([s.tensor for s in own], lr=4e-7, fused=True) for own in owned]
+        optimizers = [torch.optim.AdamW([s.tensor for s in own], lr=3.1e-7, fused=True) for own in owned]
     trainers = [
         Publisher(own, optimizer=optimizer, rank=rank, world_size=2, socket=agents[0].socket)
         for rank, (own, optimizer) in enumerate(zip(owned, optimizers, strict=True))
@@ -145,9 +145,12 @@ def run(case, trained, agents):
             engine.offload()
         yield
         for optimizer in optimizers if adamw else ():
-            for parameter in optimizer.param_groups[0]["params"]:
-                parameter.grad = torch.randn_like(parameter)
+            parameters = optimizer.param_groups[0]["params"]
+            for parameter in parameters:  # One gradient throughout makes all steps equally long.
+                parameter.grad = torch.randn_like(parameter) if version == 1 else parameter.grad
+            before = parameters[0].detach().bfloat16()
             optimizer.step()
+            assert (before != parameters[0].bfloat16()).float().mean() == pytest.approx(CHANGED, rel=0.1)
         if not adamw:
             for tensor in moving.values():
                 draw = torch.rand(tensor.shape)
