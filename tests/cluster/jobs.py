@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import time
 import urllib.request
 from unittest import mock
 
@@ -68,6 +69,17 @@ def writes(cluster):
         for event in cluster.requests(OPERATOR)
         if event["verb"] not in ("get", "list", "watch") and event["objectRef"]["resource"] != "leases"
     ]
+
+
+def settled_writes(cluster):
+    """How many there are once they have stopped. The status follows the agents by about a second."""
+
+    def settled():
+        count = len(writes(cluster))
+        time.sleep(1.5)
+        return count == len(writes(cluster)) and count
+
+    return until(settled, "the operator's last writes")
 
 
 def as_pod(pod, token_file=None):

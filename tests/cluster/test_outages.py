@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from jobs import Job, fetch, leader, series, writes
+from jobs import Job, fetch, leader, series, settled_writes, writes
 
 import weightsync
 from harness import part, same, together, weights
@@ -26,8 +26,8 @@ def test_a_standby_takes_over_from_a_killed_leader_and_writes_nothing(cluster, j
     job.start()
     job.expect_version(1)
     job.expect_event("Ready")
+    written = settled_writes(cluster)
     first, before, status = leader(cluster), lease(cluster), job.status
-    written = len(writes(cluster))
     first.kill(hold=True)
     try:
         second = leader(cluster, but=first)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from jobs import GATE, condition, leader, resource, series, writes
+from jobs import GATE, condition, leader, resource, series, settled_writes, writes
 
 from testbed.cluster import Cluster, rank_pod
 from testbed.waiting import until
@@ -65,12 +65,7 @@ def test_the_operator_converges_stays_small_and_then_writes_nothing(record_prope
             3 * RESOURCES // NODES
         ] * NODES
 
-        def settled():
-            count = len(writes(cluster))
-            time.sleep(1)
-            return count == len(writes(cluster)) and count
-
-        written = until(settled, "the last Events")
+        written = settled_writes(cluster)
         time.sleep(5)
         peaks = [peak_mib(first)]
 
