@@ -82,7 +82,7 @@ class _Tripwire(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in (torch.Tensor.copy_, torch.Tensor.scatter_add_):
+        if func in (torch._foreach_copy_, torch.Tensor.copy_, torch.Tensor.scatter_add_):
             self.copies_left -= 1
             if self.copies_left == 0:
                 self._halt()

@@ -46,7 +46,7 @@ enum class Checksummed { kYes, kNo };
 std::string EncodeWhole(const FrameLabel& label, const ConstView& piece,
                         Checksummed checksummed = Checksummed::kYes);
 
-// Nothing if the whole frame would be no larger. `elements` is the size of the piece.
+// Nothing if the whole frame would be no larger. `elements` is the size of the piece. No difference is zero.
 std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
                                         Encoding encoding = Encoding::kSparse);
 

@@ -10,7 +10,7 @@
 namespace weightsync {
 
 // Rises with every change to a frame's bytes or to the fingerprint.
-inline constexpr uint16_t kFormatVersion = 1;
+inline constexpr uint16_t kFormatVersion = 2;
 inline constexpr int64_t kHeaderBytes = 48;
 
 // Writes the header, checksum included, over the first kHeaderBytes of `frame`. The payload follows them.

@@ -1,26 +1,20 @@
-// The sparse encoding: a plane of gaps, a plane of small differences and a plane of large ones.
-
-#include <algorithm>
-#include <cstring>
+// The encodings that carry only the changes: their positions, and then their differences or their values.
 
 #include "absl/strings/str_cat.h"
 #include "agent/delta/frame.h"
+#include "agent/delta/golomb.h"
 #include "agent/delta/header.h"
-#include "agent/delta/plane.h"
 #include "agent/delta/values.h"
 #include "agent/kernels/elements.h"
 
 namespace weightsync {
 namespace {
 
-// Among gaps: skip this many elements and read on. Among small differences: take the next large one.
-constexpr uint8_t kEscape = 255;
-
 struct Scratch {
-  std::vector<uint8_t> gaps;
-  std::vector<uint8_t> small;
-  std::vector<uint8_t> large;
-  std::string frame;
+  std::vector<uint64_t> numbers;
+  std::vector<uint32_t> large;  // Which changes are neither +1 nor -1.
+  std::vector<uint8_t> bits;
+  std::vector<uint8_t> plane;
 };
 
 Scratch& ThreadScratch() {
@@ -28,106 +22,112 @@ Scratch& ThreadScratch() {
   return scratch;
 }
 
-size_t MaxGapBytes(int64_t elements, int64_t count) { return count + (elements - count) / kEscape; }
+Numbers Room(size_t count, Scratch& scratch) { return {GrowTo(scratch.numbers, count), count}; }
 
-// Maps 0, -1, 1, -2, ... to 0, 1, 2, 3, ...
-template <typename T>
-T Zigzag(T difference) {
-  return static_cast<T>(difference << 1) ^ static_cast<T>(-(difference >> (8 * sizeof(T) - 1)));
+void PutGaps(std::span<const uint32_t> rising, BitWriter& writer, Scratch& scratch) {
+  if (rising.empty()) return;
+  const Numbers gaps = Room(rising.size(), scratch);
+  gaps[0] = rising[0];
+  for (size_t i = 1; i < gaps.size(); ++i) gaps[i] = rising[i] - rising[i - 1] - 1;
+  PutList(gaps, writer);
 }
 
-template <typename T>
-T Unzigzag(T code) {
-  return static_cast<T>(code >> 1) ^ static_cast<T>(-(code & 1));
-}
-
-// Calls `visit` with the index of each escape. They are rare, so the loops over all differences leave
-// them to this second pass and stay free of branches.
-template <typename Visit>
-void ForEachEscape(Plane small, Visit visit) {
-  for (size_t i = 0; i < small.size(); ++i) {
-    const auto* escape = static_cast<const uint8_t*>(std::memchr(&small[i], kEscape, small.size() - i));
-    if (escape == nullptr) return;
-    i = escape - small.data();
-    visit(i);
+// Whether the gaps name that many indices below `end`.
+bool TakeGaps(BitReader& reader, uint64_t end, std::span<uint32_t> rising, Scratch& scratch) {
+  const Numbers gaps = Room(rising.size(), scratch);
+  if (!TakeList(reader, gaps)) return false;
+  uint64_t next = 0;
+  uint64_t all = 0;
+  for (size_t i = 0; i < gaps.size(); ++i) {
+    all |= gaps[i];
+    rising[i] = next + gaps[i];
+    next += gaps[i] + 1;
   }
-}
-
-Plane EncodeGaps(int64_t elements, const Changes& changes, std::vector<uint8_t>& scratch) {
-  uint8_t* const gaps = GrowTo(scratch, MaxGapBytes(elements, changes.count));
-  uint8_t* out = gaps;
-  uint32_t next = 0;
-  for (const uint32_t position : std::span(changes.positions.data(), changes.count)) {
-    uint32_t gap = position - next;
-    for (; gap >= kEscape; gap -= kEscape) *out++ = kEscape;
-    *out++ = gap;
-    next = position + 1;
-  }
-  return {gaps, out};
-}
-
-// Whether the gaps name exactly `header.count` positions inside the piece.
-bool DecodeGaps(const FrameHeader& header, Plane gaps, Changes& changes) {
-  uint32_t* const positions = GrowTo(changes.positions, gaps.size());
-  int64_t count = 0;
-  int64_t next = 0;
-  for (const uint8_t gap : gaps) {
-    // An escape writes a position too, and the next byte overwrites it.
-    const int is_change = gap != kEscape;
-    positions[count] = next + gap;
-    count += is_change;
-    next += gap + is_change;
-  }
-  return count == header.count && next <= header.elements;
+  return all <= UINT32_MAX && next <= end;
 }
 
 template <typename T>
-void AppendDifferences(const Changes& changes, Scratch& scratch) {
+T SignOf(T difference) {
+  return difference >> (8 * sizeof(T) - 1);
+}
+
+// With a `sign` of 1.
+template <typename T>
+T Negated(T value, T sign) {
+  return static_cast<T>((value ^ static_cast<T>(-sign)) + sign);
+}
+
+template <typename T>
+void PutDifferences(const Changes& changes, BitWriter& writer, Scratch& scratch) {
   const size_t count = changes.count;
   const std::byte* const differences = changes.differences.data();
-  uint8_t* const small = GrowTo(scratch.small, count);
-  for (size_t i = 0; i < count; ++i) small[i] = std::min<T>(Zigzag(LoadElement<T>(differences, i)), kEscape);
+  uint32_t* const large = GrowTo(scratch.large, count);
+  size_t larges = 0;
+  for (size_t start = 0; start < count; start += kWordBits) {
+    const size_t end = std::min(count, start + kWordBits);
+    uint64_t signs = 0;
+    for (size_t i = end; i-- > start;) signs = 2 * signs + SignOf(LoadElement<T>(differences, i));
+    writer.Put(signs, static_cast<int>(end - start));
+  }
+  for (size_t i = 0; i < count; ++i) {
+    large[larges] = i;
+    larges += static_cast<T>(LoadElement<T>(differences, i) + 1) > 2 ? 1 : 0;
+  }
+  writer.Put(larges, static_cast<int>(std::bit_width(count)));
+  PutGaps({large, larges}, writer, scratch);
 
-  uint8_t* const large = GrowTo(scratch.large, count * sizeof(T));
-  size_t escapes = 0;
-  ForEachEscape({small, count},
-                [&](size_t i) { StoreElement(Zigzag(LoadElement<T>(differences, i)), large, escapes++); });
-  AppendPlane({small, count}, scratch.frame);
-  AppendPlane({large, escapes * sizeof(T)}, scratch.frame);
+  const Numbers excesses = Room(larges, scratch);
+  for (size_t i = 0; i < larges; ++i) {
+    const T difference = LoadElement<T>(differences, large[i]);
+    excesses[i] = Negated(difference, SignOf(difference)) - 2;
+  }
+  PutList(excesses, writer);
 }
 
-// Whether there is exactly one large difference for each escape.
 template <typename T>
-bool DecodeDifferences(Plane small, Plane large, Changes& changes) {
-  std::byte* const differences = GrowTo(changes.differences, small.size() * sizeof(T));
-  for (size_t i = 0; i < small.size(); ++i) StoreElement(Unzigzag<T>(small[i]), differences, i);
-
-  size_t escapes = 0;
-  ForEachEscape(small, [&](size_t i) {
-    if (escapes < large.size() / sizeof(T)) {
-      StoreElement(Unzigzag(LoadElement<T>(large.data(), escapes)), differences, i);
-    }
-    ++escapes;
-  });
-  return escapes * sizeof(T) == large.size();
+bool TakeDifferences(BitReader& reader, size_t count, Changes& changes, Scratch& scratch) {
+  const auto count_bits = static_cast<int>(std::bit_width(count));
+  if (reader.left() < count + count_bits) return false;
+  std::byte* const differences = GrowTo(changes.differences, count * sizeof(T));
+  for (size_t start = 0; start < count; start += kWordBits) {
+    const size_t end = std::min(count, start + kWordBits);
+    uint64_t signs = reader.Take(static_cast<int>(end - start));
+    for (size_t i = start; i < end; ++i, signs /= 2)
+      StoreElement(static_cast<T>(1 - 2 * (signs % 2)), differences, i);
+  }
+  const size_t larges = reader.Take(count_bits);
+  if (larges > count) return false;
+  const std::span large(GrowTo(scratch.large, larges), larges);
+  if (!TakeGaps(reader, count, large, scratch)) return false;
+  const Numbers excesses = Room(larges, scratch);
+  if (!TakeList(reader, excesses)) return false;
+  for (size_t i = 0; i < larges; ++i) {
+    const T sign = SignOf(LoadElement<T>(differences, large[i]));
+    const T difference = Negated(static_cast<T>(excesses[i] + 2), sign);
+    if (excesses[i] + 2 > uint64_t{1} << (8 * sizeof(T) - 1) || SignOf(difference) != sign) return false;
+    StoreElement(difference, differences, large[i]);
+  }
+  return true;
 }
 
 }  // namespace
 
 std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
                                         Encoding encoding) {
-  // Built in scratch and copied, so that a frame held in a store has no spare capacity.
   Scratch& scratch = ThreadScratch();
-  scratch.frame.resize(kHeaderBytes);
-  AppendPlane(EncodeGaps(elements, changes, scratch.gaps), scratch.frame);
-  if (encoding == Encoding::kValues) {
-    AppendValues(changes, scratch.small, scratch.frame);
-  } else {
-    WithElementType(changes.width, [&]<typename T>(T) { AppendDifferences<T>(changes, scratch); });
-  }
-  if (std::ssize(scratch.frame) >= WholeFrameBytes(elements * changes.width)) return std::nullopt;
-  SealFrame({label, encoding, changes.width, elements, changes.count}, scratch.frame);
-  return scratch.frame;
+  const size_t count = changes.count;
+  // Three lists, the signs and a count. Pages of it that are never written cost nothing.
+  const auto bits =
+      std::make_unique_for_overwrite<uint8_t[]>(kHeaderBytes + 3 * MaxListBytes(count) + count + 16);
+  BitWriter writer(bits.get() + kHeaderBytes);
+  PutGaps({changes.positions.data(), count}, writer, scratch);
+  if (encoding == Encoding::kSparse)
+    WithElementType(changes.width, [&]<typename T>(T) { PutDifferences<T>(changes, writer, scratch); });
+  std::string frame(reinterpret_cast<const char*>(bits.get()), writer.end() - bits.get());
+  if (encoding == Encoding::kValues) AppendValues(changes, scratch.plane, frame);
+  if (std::ssize(frame) >= WholeFrameBytes(elements * changes.width)) return std::nullopt;
+  SealFrame({label, encoding, changes.width, elements, changes.count}, frame);
+  return frame;
 }
 
 absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Changes& changes) {
@@ -137,27 +137,24 @@ absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Cha
   if (header.encoding == Encoding::kWhole) return malformed("it is not sparse");
 
   Scratch& scratch = ThreadScratch();
+  const size_t count = header.count;
   std::string_view rest = frame.substr(kHeaderBytes);
-  const auto gaps = TakePlane(rest, MaxGapBytes(header.elements, header.count), scratch.gaps);
-  if (!gaps.ok()) return malformed("its plane of gaps ", gaps.status().message());
+  BitReader reader(rest, scratch.bits);
+  // Each change takes a bit at least, so a false count costs no memory.
+  if (count > reader.left() ||
+      !TakeGaps(reader, header.elements, {GrowTo(changes.positions, count), count}, scratch)) {
+    return malformed("its gaps do not name ", count, " of ", header.elements, " elements");
+  }
   const bool values = header.encoding == Encoding::kValues;
+  const auto take = [&]<typename T>(T) { return TakeDifferences<T>(reader, count, changes, scratch); };
+  if (!values && !WithElementType(header.width, take))
+    return malformed("it does not hold ", count, " differences");
+  rest.remove_prefix(reader.bytes_taken());
   if (const absl::Status taken =
-          values ? TakeValues(rest, header.count, scratch.small, changes) : absl::OkStatus();
+          values ? TakeValues(rest, header.count, scratch.plane, changes) : absl::OkStatus();
       !taken.ok())
     return malformed("a plane of its values ", taken.message());
-  const auto small = values ? Plane() : TakePlane(rest, header.count, scratch.small);
-  if (!small.ok()) return malformed("its plane of small differences ", small.status().message());
-  const auto large = values ? Plane() : TakePlane(rest, header.count * header.width, scratch.large);
-  if (!large.ok()) return malformed("its plane of large differences ", large.status().message());
-  if (!rest.empty()) return malformed(rest.size(), " bytes follow its last plane");
-
-  if (!DecodeGaps(header, *gaps, changes)) {
-    return malformed("its gaps do not name ", header.count, " of ", header.elements, " elements");
-  }
-  const auto decode = [&]<typename T>(T) { return DecodeDifferences<T>(*small, *large, changes); };
-  if (!values && (std::ssize(*small) != header.count || !WithElementType(header.width, decode))) {
-    return malformed("it does not hold ", header.count, " differences");
-  }
+  if (!rest.empty()) return malformed(rest.size(), " bytes follow its changes");
   changes.count = header.count;
   return absl::OkStatus();
 }

@@ -12,6 +12,7 @@
 
 #include "agent/kernels/elements.h"
 #include "agent/kernels/kernels.h"
+#include "agent/kernels/patch.h"
 #include "agent/kernels/runs.h"
 #include "hwy/highway.h"
 
@@ -106,9 +107,10 @@ int64_t CountChanges(const Segment& segment) {
   return count + std::popcount(ChangedBits<T>(segment, i, segment.length - i));
 }
 
-// Lists the segment's changes after the first `listed`, and returns how many it found.
+// Lists the segment's changes after the first `listed`, and returns how many it found. They are also written
+// to `patched`, unless that is null.
 template <typename T>
-int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
+int64_t ListChanges(const Segment segment, std::byte* patched, int64_t listed, Changes& changes) {
   uint32_t* const positions = GrowTo(changes.positions, listed + segment.length + kPositionBatch) + listed;
   uint32_t* end = positions;
   int64_t i = 0;
@@ -123,17 +125,28 @@ int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
   std::byte* const differences = GrowTo(changes.differences, (listed + count) * sizeof(T));
   for (int64_t k = 0; k < count; ++k) {
     const uint32_t at = positions[k] - segment.position;
-    StoreElement<T>(LoadElement<T>(segment.now, at) - LoadElement<T>(segment.base, at), differences,
-                    listed + k);
+    const T value = LoadElement<T>(segment.now, at);
+    StoreElement<T>(value - LoadElement<T>(segment.base, at), differences, listed + k);
+    if (patched != nullptr) StoreElement(value, patched, at);
   }
   return count;
 }
 
+inline constexpr int64_t kCountOnly = -1;
+
+// `patched` is null, or `base` again.
 template <typename T>
-int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) {
+int64_t DiffElements(const ConstView& now, const ConstView& base, const View* patched, int64_t limit,
+                     Changes& changes) {
   constexpr int64_t kMaxLength = Segment::kMaxBytes / sizeof(T);
   RunCursor runs(now, base);
   const int64_t length = runs.length();
+  // If its start suggests too many changes, counting first saves listing them and undoing the patch.
+  const Segment sample{now.data, base.data, base.data, std::min<int64_t>(length, 256), 0};
+  if (limit != kCountOnly && length > 0 && CountChanges<T>(sample) * now.elements() / sample.length > limit) {
+    if (const int64_t count = DiffElements<T>(now, base, nullptr, kCountOnly, changes); count > limit)
+      return count;
+  }
   // The base comes from DRAM, and the hardware prefetcher stops at page ends and between strided rows.
   RunCursor ahead = runs;
   for (int64_t skipped = 0; skipped < kMaxLength; skipped += length) {
@@ -141,6 +154,7 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit,
   }
 
   int64_t count = 0;
+  int64_t listed = 0;
   uint32_t position = 0;
   do {
     const std::byte* now_run = now.data + runs.first_offset();
@@ -151,14 +165,22 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit,
                                                 : base_run + std::min(end, length - kMaxLength) * sizeof(T);
       const Segment segment{now_run + start * sizeof(T), base_run + start * sizeof(T), upcoming, end - start,
                             position};
-      count += count > limit ? CountChanges<T>(segment) : ListChanges<T>(segment, count, changes);
+      if (count > limit) {
+        count += CountChanges<T>(segment);
+      } else {
+        std::byte* const out = patched != nullptr ? patched->data + (segment.base - base.data) : nullptr;
+        listed = count += ListChanges<T>(segment, out, count, changes);
+      }
       position += segment.length;
     }
     ahead.Next();
   } while (runs.Next());
 
   changes.width = sizeof(T);
-  changes.count = count > limit ? 0 : count;
+  changes.count = listed;
+  if (count <= limit) return count;
+  if (patched != nullptr) PatchElements(*patched, changes, Direction::kBackward);
+  changes.count = 0;
   return count;
 }
 

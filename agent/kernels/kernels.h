@@ -55,6 +55,11 @@ class Kernels {
   virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
                        Changes& changes) const = 0;
 
+  // The same and, if `changes` lists them, it also patches `base` with them, while its lines are in cache.
+  // That is in host memory. Otherwise it leaves `base` as it was, as it does when it returns -1 for a failed
+  // device.
+  virtual int64_t DiffAndPatch(const ConstView& now, const View& base, int64_t limit, Changes& changes) const;
+
   // Whether Diff would find nothing.
   virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
 
@@ -77,8 +82,9 @@ class Kernels {
   }
 };
 
-// The fastest kernels that this CPU runs.
+// The fastest kernels that this CPU runs, unless others were chosen before any thread began.
 const Kernels& CpuKernels();
+void UseCpuKernels(const Kernels& kernels);
 
 // The kernels of every SIMD target that was compiled and that this CPU runs, fastest first.
 std::vector<const Kernels*> SupportedCpuKernels();

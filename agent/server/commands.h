@@ -26,6 +26,8 @@ struct ServeOptions {
   int nccl_links = 32;
   int gpu_watchdog = 180;
   int threads = 0;
+  std::string simd;
+  std::string link_rate;
   int parent = 0;
 };
 

@@ -49,6 +49,10 @@ int Main(int argc, char** argv) {
       ->check(CLI::Range(1, 86400));
   app.add_option("--threads", serve.threads, "Threads for kernels. 0: the CPUs that the process may use")
       ->check(CLI::Range(0, 1024));
+  app.add_option("--simd", serve.simd, "The kernels' instructions, such as AVX2. Default: the CPU's best")
+      ->envname("WEIGHTSYNC_SIMD");
+  app.add_option("--link-rate", serve.link_rate,
+                 "Bytes a second to other nodes, such as 3G, for choosing whole pieces. Default: measured");
   app.add_option("--parent", serve.parent, "Exit when this process is no longer the parent")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--log-level", log.level)->check(CLI::IsMember({"info", "warning", "error"}));

@@ -3,6 +3,7 @@
 #include "agent.grpc.pb.h"
 #include "agent/server/syncs.h"
 #include "agent/transport/grpc_caller.h"
+#include "agent/transport/parcel_slices.h"
 #include "common/log.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
@@ -10,10 +11,27 @@
 namespace weightsync {
 namespace {
 
+// Their places in agent.proto.
+constexpr int kFetchMethod = 4;
+constexpr int kFeedMethod = 5;
+
+absl::Status ServeFetch(Supplier& supplier, const pb::FetchRequest& request, const Wait& wait,
+                        const ParcelHandler& send) {
+  return request.cargo_bytes() == 0 ? supplier.Fetch(request, nullptr, wait, send)
+                                    : Unavailable("a cargo needs an NCCL link.");
+}
+
+absl::Status ServeChanges(Supplier& supplier, const pb::FeedRequest& request, const Wait& wait,
+                          const ParcelHandler& send) {
+  return supplier.Feed(request, wait, send);
+}
+
 class PeerServer final : public Endpoint, public pb::Agent::Service {
  public:
   PeerServer(HostPort listen, Credentials credentials, Syncs& syncs)
       : bound_(std::move(listen)), credentials_(std::move(credentials)), syncs_(syncs) {
+    StreamParcels(kFetchMethod, ServeFetch);
+    StreamParcels(kFeedMethod, ServeChanges);
     grpc::ServerBuilder builder;
     ConfigureServer(builder);
     builder.AddListeningPort(bound_.ToString(), credentials_.Server(), &bound_.port);
@@ -78,21 +96,6 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     });
   }
 
-  grpc::Status Fetch(grpc::ServerContext* context, const pb::FetchRequest* request,
-                     grpc::ServerWriter<pb::Parcel>* writer) override {
-    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      if (request->cargo_bytes() != 0) return Unavailable("a cargo needs an NCCL link.");
-      return node.supplier().Fetch(*request, nullptr, wait, Sender(node, *context, *writer));
-    });
-  }
-
-  grpc::Status Feed(grpc::ServerContext* context, const pb::FeedRequest* request,
-                    grpc::ServerWriter<pb::Parcel>* writer) override {
-    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      return node.supplier().Feed(*request, wait, Sender(node, *context, *writer));
-    });
-  }
-
   grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,
                     grpc::ServerWriter<pb::Pairing>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
@@ -124,13 +127,24 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
   }
 
-  static ParcelHandler Sender(Node& node, const grpc::ServerContext& context,
-                              grpc::ServerWriter<pb::Parcel>& writer) {
-    return [&](pb::Parcel&& parcel, const Cargo&) {
-      if (context.IsCancelled()) return ReceiverGone();
-      node.stats().Meter("sent", parcel);
-      return writer.Write(parcel) ? absl::OkStatus() : ReceiverGone();
+  // Serves the method with a stream of parcels. The generated code would copy each one to serialize it.
+  template <typename Request>
+  void StreamParcels(int method,
+                     absl::Status (*serve)(Supplier&, const Request&, const Wait&, const ParcelHandler&)) {
+    using Stream = grpc::ServerSplitStreamer<Request, grpc::ByteBuffer>;
+    const auto handler = [this, serve](grpc::ServerContext* context, Stream* stream) {
+      Request request;
+      if (!stream->Read(&request)) return ToGrpc(ReceiverGone());
+      return WithNode(*context, request.sync(), [&](Node& node, const Wait& wait) {
+        return serve(node.supplier(), request, wait, [&](pb::Parcel&& parcel, const Cargo&) {
+          if (context->IsCancelled()) return ReceiverGone();
+          node.stats().Meter("sent", parcel);
+          return stream->Write(Slices(std::move(parcel))) ? absl::OkStatus() : ReceiverGone();
+        });
+      });
     };
+    MarkMethodStreamed(method,
+                       new grpc::internal::SplitServerStreamingHandler<Request, grpc::ByteBuffer>(handler));
   }
 
   HostPort bound_;

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
 #include "agent/server/peer_server.h"
@@ -71,6 +73,16 @@ absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
                               std::min(kLongestTrial, std::chrono::seconds(options.gpu_watchdog))};
 }
 
+absl::Status ChooseKernels(const std::string& flag) {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : SupportedCpuKernels()) {
+    if (flag.empty() || absl::EqualsIgnoreCase(flag, kernels->name()))
+      return UseCpuKernels(*kernels), absl::OkStatus();
+    names.push_back(kernels->name());
+  }
+  return SpecError("--simd: ", Quoted(flag), " is not among this CPU's: ", absl::StrJoin(names, ", "), ".");
+}
+
 absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
   if (flag.empty()) return Cgroup::Own();
   if (Cgroup cgroup({flag}); cgroup.Read()) return cgroup;
@@ -99,6 +111,9 @@ absl::Status Serve(const ServeOptions& options) {
   if (!cgroup.ok()) return Prefixed("--cgroup-dir", cgroup.status());
   const absl::StatusOr<std::optional<mode_t>> socket_mode = SocketMode(options.socket_mode);
   if (!socket_mode.ok()) return Prefixed("--socket-mode", socket_mode.status());
+  const absl::StatusOr<int64_t> link_rate = options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate);
+  if (!link_rate.ok()) return Prefixed("--link-rate", link_rate.status());
+  RETURN_IF_ERROR(ChooseKernels(options.simd));
   const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kAgentIdentity);
   if (!credentials.ok()) return credentials.status();
   const absl::StatusOr<std::unique_ptr<TokenReviewer>> reviewer = Reviewer(options);
@@ -112,7 +127,7 @@ absl::Status Serve(const ServeOptions& options) {
   GpuRegistry gpus(*gpu_options);
   ThreadPool pool(threads);
   const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);
-  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus}, state);
+  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus, *link_rate}, state);
   Counters counters;
   for (const char* reason : {"token", "role"}) counters.Count(kRefusedRanks, {{"reason", reason}}, 0);
 

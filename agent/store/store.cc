@@ -149,6 +149,8 @@ void Store::Pin(const std::vector<uint64_t>& versions) {
   any_kept_ |= any_kept;
 }
 
+bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sync) >= blocks()->bytes; }
+
 void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().version;
   const uint64_t version = copies.current.version;

@@ -87,6 +87,8 @@ class Store {
   // Notes the versions that rounds are reading, and frees what was kept for any others.
   void Pin(const std::vector<uint64_t>& versions);
 
+  // Whether KeepIfPinned could now keep every block.
+  bool HasRoomForCopy() const;
   // To be called before a write that no delta undoes. Without room for a copy, the reader moves on to
   // the newer version.
   void KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const

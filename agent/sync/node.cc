@@ -44,7 +44,7 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
                        [this](const std::string& peer, const absl::Status& cause) {
                          detours_.OfPeer(peer, cause, committed_);
                        }},
-      holdings_(account_),
+      holdings_(account_, services.pool.size(), services.link_rate),
       source_(holdings_, services.kernels),
       origin_(holdings_, services.kernels),
       inbox_(account_, {[this](const std::string& peer) { return DialRelay(peer); },

@@ -40,6 +40,7 @@ struct Services {
   Transport& transport;
   VersionRecord& versions;
   Gpus& gpus;
+  int64_t link_rate = 0;  // See LinkGauge.
 };
 
 // One sync on one node: everything that its ranks there share. Thread-safe.

@@ -17,6 +17,22 @@ std::vector<const BlockCopies::Copy*> Written(const BlockCopies& copies)
   return written;
 }
 
+ParcelHandler Gauged(const ParcelHandler& handler, LinkGauge& gauge) {
+  return [&](pb::Parcel&& parcel, const Cargo& cargo) {
+    int64_t whole = 0;
+    for (const pb::Delivery& delivery : parcel.deliveries()) {
+      for (const std::string& frame : delivery.frames()) {
+        const absl::StatusOr<FrameHeader> header = CheckFrame(frame, Checksummed::kNo);
+        if (header.ok() && header->encoding == Encoding::kWhole) whole += std::ssize(frame);
+      }
+    }
+    const Time begin = Clock::now();
+    RETURN_IF_ERROR(handler(std::move(parcel), cargo));
+    if (whole > 0) gauge.Note(whole, begin, Clock::now());
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 struct Origin::Packing {
@@ -214,6 +230,7 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
                            const ParcelHandler& handler) {
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
   const int64_t most = (request.local() ? 2 : request.cargo_bytes() > 0 ? 4 : 1) * kParcelBytes;
+  const ParcelHandler send = request.local() ? handler : Gauged(handler, holdings_.link);
   // The trainer fills the next parcel while this thread sends the last.
   std::deque<Packing> packings;
   absl::Status detour;
@@ -242,7 +259,7 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
     if (!detour.ok())
       parcel.set_detour(absl::StrCat("Some pieces passed through host memory: ", detour.message()));
     if (borrowing.cargo() != nullptr && berth != nullptr) borrowing.cargo()->ShareWith(berth->device());
-    RETURN_IF_ERROR(handler(std::move(parcel), borrowing.cargo()));
+    RETURN_IF_ERROR(send(std::move(parcel), borrowing.cargo()));
     packings.pop_front();
   }
   return absl::OkStatus();
@@ -253,7 +270,7 @@ absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, cons
     Resolve(*holdings_.store.blocks(), {piece, change.base, change.fingerprint}, out);
   };
   return ServeFeed({holdings_.journal, resolve, [](uint64_t) { return absl::OkStatus(); }}, request, wait,
-                   handler);
+                   Gauged(handler, holdings_.link));
 }
 
 }  // namespace weightsync

@@ -61,6 +61,7 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
     stats.Count(metric::kChanged, {}, static_cast<double>(published.changed));
   }
   Explain(report, outcome.reason());
+  if (published.done.fast_link() > 0) CountFallback(stats, "fast_link");
   if (!published.done.unmarked().empty()) CountFallback(stats, "unmarked");
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
   if (!published.refusal.empty() || !published.done.unkept().empty() || !published.done.base_unkept().empty())
@@ -84,6 +85,7 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
                         " came whole, as no delta leads from what the engine held.");
     CountFallback(stats, "no_base");
   }
+  if (outcome.fast_link() && tally.delta_bytes > 0) Explain(report, outcome.reason());
   if (tally.repaired > 0) {
     report.set_repaired(tally.repaired);
     Explain(report, absl::StrCat("repaired ", Counted(tally.repaired, "piece"),

@@ -63,6 +63,7 @@ struct Source::Totals {
   std::atomic<int64_t> wire_bytes = 0;
   std::atomic<int64_t> undiffed = 0;
   std::atomic<bool> base_changed = false;
+  std::atomic<bool> hastened = false;
   absl::Mutex mutex;
   absl::Status refusal ABSL_GUARDED_BY(mutex);
   absl::Status unkept ABSL_GUARDED_BY(mutex);  // The node has some piece in no form at all.
@@ -124,6 +125,7 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   published.done.set_base_unkept(attempt->base_unkept);
   published.done.set_base_changed(totals.base_changed);
   published.done.set_undiffed(totals.undiffed);
+  if (totals.hastened) published.done.set_fast_link(attempt->link_rate);
   published.changed = totals.changed;
   published.done.set_wire_bytes(totals.wire_bytes);
   absl::MutexLock lock(&totals.mutex);
@@ -204,7 +206,8 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
   thread_local Changes changes;
   thread_local std::vector<Journal::Entry> entries;
   entries.clear();
-  std::vector<Changes> earlier;  // Of all pieces but the last, while the store may yet be patched.
+  // Of the pieces that have been patched in the store. They are undone if a later piece has no delta.
+  std::vector<Changes> earlier;
 
   BlockCopies& copies = *block.copies;
   absl::MutexLock lock(&copies.mutex);
@@ -231,19 +234,25 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
       totals.wire_bytes += WholeFrameBytes(now.view.bytes());
       continue;
     }
-    const ConstView base = block.ViewOf(stored, piece.box).AsConst();
+    const View base = block.ViewOf(stored, piece.box);
     const std::optional<uint64_t> known = holdings_.journal.Fingerprint(copies.current.version, piece.id);
-    const FrameLabel label{piece.id,
-                           known ? *known : kernels_.Fingerprint(base, piece.box.offset, piece.salt),
-                           entry.fingerprint};
+    const FrameLabel label{
+        piece.id, known ? *known : kernels_.Fingerprint(base.AsConst(), piece.box.offset, piece.salt),
+        entry.fingerprint};
     entry.base = label.base;
     entry.changed = label.base != label.result;
-    const Delta delta = Compare(attempt, now, base, label, changes, totals);
+    // Patching leaves most cache lines clean, so less is written back to memory than by a copy.
+    const bool patch = reversible && block.tiled;
+    const Delta delta = Compare(attempt, now, base, patch, label, changes, totals);
     entry.dense = delta == Delta::kDense;
     reversible &= delta == Delta::kHeld;
     if (reversible && block.tiled && i + 1 < block.pieces.size()) earlier.push_back(Trimmed(changes));
+    for (; !reversible && !earlier.empty(); earlier.pop_back())
+      kernels_.Patch(block.ViewOf(stored, block.pieces[earlier.size() - 1].box), earlier.back(),
+                     Direction::kBackward);
   }
-  RETURN_IF_ERROR(contents.kernels.status());
+  // A GPU that fails after its last diff has done no harm, and the store has been patched.
+  if (!reversible || !block.tiled) RETURN_IF_ERROR(contents.kernels.status());
   entries.push_back({block.key, block.tiled ? sum : contents.fingerprint});
   if (block.frozen) {
     const std::optional<uint64_t> known = holdings_.journal.Fingerprint(attempt.previous, block.key);
@@ -252,14 +261,7 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
 
   if (stored != nullptr) {
     if (!reversible) holdings_.store.KeepIfPinned(block, copies);
-    if (reversible && block.tiled) {
-      // Patching leaves most cache lines clean, so less is written back to memory than by a copy.
-      for (size_t i = 0; i < block.pieces.size(); ++i) {
-        const Changes& found = i < earlier.size() ? earlier[i] : changes;
-        if (found.count > 0)
-          kernels_.Patch(block.ViewOf(stored, block.pieces[i].box), found, Direction::kForward);
-      }
-    } else {
+    if (!reversible || !block.tiled) {
       copies.current.version = 0;  // A GPU may fail half way.
       contents.kernels.Copy(block.ViewOf(stored, block.box), contents.view);
       RETURN_IF_ERROR(contents.kernels.status());
@@ -284,7 +286,7 @@ void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, cons
     GatherMarked(block.ViewOf(slot, block.box), marks, piece.box.Within(block.box), changes);
   totals.changed += changes.count;
   FrameLabel label{piece.id, entry.base.value_or(0), entry.fingerprint};
-  const bool sparse = changes.count > 0 && changes.count <= now.elements() / 2;
+  const bool sparse = changes.count > 0 && changes.count <= MostChangesEver(now.elements());
   if (const auto frame =
           sparse ? EncodeSparse(label, now.elements(), changes, Encoding::kValues) : std::nullopt) {
     const FrameHeader header{label, Encoding::kValues, now.width, now.elements(), changes.count};
@@ -313,15 +315,16 @@ void Source::EncodeMarked(const Attempt& attempt, const StoredBlock& block, cons
   totals.unmarked.insert(block.shard);
 }
 
-Source::Delta Source::Compare(const Attempt& attempt, const Contents& contents, const ConstView& base,
+Source::Delta Source::Compare(const Attempt& attempt, const Contents& contents, const View& base, bool patch,
                               const FrameLabel& label, Changes& changes, Totals& totals) {
   const ConstView& now = contents.view;
-  // Past one half, patching costs the engine more than the bytes save.
-  const int64_t limit = now.elements() / 2;
-  const int64_t count = contents.kernels.Diff(now, base, limit, changes);
-  if (!contents.kernels.status().ok()) return Delta::kRefused;
+  const int64_t limit = holdings_.link.MostChanges(now.elements(), now.width, attempt.link_rate);
+  const int64_t count = patch ? contents.kernels.DiffAndPatch(now, base, limit, changes)
+                              : contents.kernels.Diff(now, base.AsConst(), limit, changes);
+  if (count < 0 || (!patch && !contents.kernels.status().ok())) return Delta::kRefused;
   totals.changed += count;
   if (count == 0) return Delta::kHeld;
+  if (count > limit && count <= MostChangesEver(now.elements())) totals.hastened = true;
   const std::optional<std::string> frame =
       count <= limit ? EncodeSparse(label, now.elements(), changes) : std::nullopt;
   if (frame) {
@@ -334,6 +337,7 @@ Source::Delta Source::Compare(const Attempt& attempt, const Contents& contents, 
     absl::MutexLock lock(&totals.mutex);
     totals.refusal.Update(added);
   }
+  if (patch && count <= limit) kernels_.Patch(base, changes, Direction::kBackward);
   totals.wire_bytes += WholeFrameBytes(now.bytes());
   return frame ? Delta::kRefused : Delta::kDense;
 }

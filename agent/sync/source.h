@@ -9,17 +9,20 @@
 #include "agent/store/frame_log.h"
 #include "agent/store/journal.h"
 #include "agent/store/store.h"
+#include "agent/sync/link_gauge.h"
 #include "agent/sync/port.h"
 
 namespace weightsync {
 
 // What a trainer's node holds of a sync. Source writes it, and Origin serves it.
 struct Holdings {
-  explicit Holdings(const Account& account) : store(account), deltas(account, "the trainer's deltas") {}
+  Holdings(const Account& account, int threads, int64_t link_rate)
+      : store(account), deltas(account, "the trainer's deltas"), link(threads, link_rate) {}
 
   Store store;
   FrameLog deltas;
   Journal journal;
+  LinkGauge link;
 };
 
 // What one rank's part of a publish came to.
@@ -75,6 +78,7 @@ class Source {
     bool marked = false;
     bool reject_non_finite = false;
     bool base_checked = false;  // What `reject_non_finite` asks for was done for the previous version too.
+    int64_t link_rate = 0;
     std::shared_ptr<const BlockSet> blocks;
     std::string unkept;
     std::string base_unkept;
@@ -88,7 +92,8 @@ class Source {
   // `contents` has the block's fingerprint if WantsWhole. `marks` is null unless the slot has them.
   absl::Status Absorb(const Attempt& attempt, const StoredBlock& block, const Contents& contents,
                       const std::byte* marks, Totals& totals);
-  Delta Compare(const Attempt& attempt, const Contents& contents, const ConstView& base,
+  // With `patch`, `base` is brought up to date if the delta is held.
+  Delta Compare(const Attempt& attempt, const Contents& contents, const View& base, bool patch,
                 const FrameLabel& label, Changes& changes, Totals& totals);
   // The AdamW detector's part of Absorb, for a piece whose fingerprint is in `entry`.
   void EncodeMarked(const Attempt& attempt, const StoredBlock& block, const Piece& piece,

@@ -43,6 +43,8 @@ void Source::Open(const pb::OpenVersion& open) {
   }
   if (open.stage_base() || kept_)
     attempt.base_unkept = std::string(store.StageBase(kept_ ? Tag::kStore : Tag::kStaging).message());
+  // A whole piece has no delta to undo, so a failed publish could lose the last commit if no copy of it fits.
+  if (store.HasRoomForCopy()) attempt.link_rate = holdings_.link.rate();
   absl::MutexLock lock(&mutex_);
   attempt_ = plan_status_.ok() ? absl::StatusOr<Attempt>(std::move(attempt)) : plan_status_;
 }

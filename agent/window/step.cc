@@ -90,14 +90,13 @@ std::vector<ListedCopy> ListCopies(std::span<const Step> steps, bool has_device)
   int64_t host_offset = 0;
   int64_t device_offset = 0;
   for (const Step& step : steps) {
-    if (!has_device || !step.portable()) {
-      copies.push_back(
-          {step.op, step.region, std::exchange(host_offset, host_offset + step.bytes()), step.count});
-      continue;
-    }
-    ListedCopy copy{step.fills() ? pb::Batch::DEVICE_FILL : pb::Batch::DEVICE_DRAIN, step.region,
-                    std::exchange(device_offset, device_offset + step.bytes()), 0};
-    if (!copies.empty() && Continues(copies.back(), copy)) {
+    const bool on_device = has_device && step.portable();
+    int64_t& offset = on_device ? device_offset : host_offset;
+    const pb::Batch::Op device_op = step.fills() ? pb::Batch::DEVICE_FILL : pb::Batch::DEVICE_DRAIN;
+    ListedCopy copy{on_device ? device_op : step.op, step.region,
+                    std::exchange(offset, offset + step.bytes()), step.count};
+    const bool plain = step.op == pb::Batch::FILL || step.op == pb::Batch::DRAIN;
+    if (plain && !copies.empty() && Continues(copies.back(), copy)) {
       copies.back().region.box.extent[0] += step.region.box.extent[0];
     } else {
       copies.push_back(std::move(copy));

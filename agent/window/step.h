@@ -67,8 +67,8 @@ struct ListedCopy {
   int64_t count;
 };
 
-// What the rank is told to do. A torch call takes longer than a GPU needs for a block, so steps in a device
-// window that continue one another become one copy.
+// What the rank is told to do. A torch call takes longer than a GPU needs for a block, and about a third as
+// long as a CPU does, so steps that continue one another become one copy.
 std::vector<ListedCopy> ListCopies(std::span<const Step> steps, bool has_device);
 
 // Does the agent's side of the steps that fill slot `index`, or of the others.

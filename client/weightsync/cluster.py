@@ -117,14 +117,16 @@ class Agent:
         self.close()
 
 
-def configure(agents: Sequence[Agent], syncs: Mapping[str, Mapping[str, Any] | None]) -> None:
+def configure(
+    agents: Sequence[Agent], syncs: Mapping[str, Mapping[str, Any] | None], flags: Sequence[str] = ()
+) -> None:
     """Gives the agents these specs, by sync name, and deletes their other syncs. The first coordinates."""
     try:
         text = json.dumps(syncs, allow_nan=False, default=_as_json)
     except (TypeError, ValueError, RecursionError) as error:
         raise errors.SpecError(f"the spec cannot be written as JSON: {error}.") from None
     addresses = ",".join(agent.address for agent in agents)
-    command = [*agents[0].launcher, agent_binary(), "configure", "--agents", addresses]
+    command = [*agents[0].launcher, agent_binary(), "configure", "--agents", addresses, *flags]
     result = subprocess.run(
         command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False
     )

@@ -53,6 +53,13 @@ def error_for(failure: pb.Failure) -> errors.Error:
     return error
 
 
+def framed(message: pb.ToAgent) -> bytes:
+    body: bytes = message.SerializeToString()
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise errors.LayoutError(f"the layout takes {len(body)} bytes; the limit is {MAX_MESSAGE_BYTES}.")
+    return _LENGTH.pack(len(body)) + body
+
+
 class Connection:
     """Length-prefixed messages. One thread receives; any may send."""
 
@@ -109,12 +116,14 @@ class Connection:
         self._socket.settimeout(seconds)
 
     def send(self, message: pb.ToAgent) -> None:
-        body = message.SerializeToString()
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise errors.LayoutError(f"the layout takes {len(body)} bytes; the limit is {MAX_MESSAGE_BYTES}.")
-        # An agent that has hung up may have said why, so it is for `receive` to report.
-        with self._sending, contextlib.suppress(OSError):
-            self._socket.sendall(_LENGTH.pack(len(body)) + body, socket.MSG_NOSIGNAL)
+        self.send_framed(framed(message))
+
+    def send_framed(self, data: bytes) -> None:
+        try:
+            with self._sending:
+                self._socket.sendall(data, socket.MSG_NOSIGNAL)
+        except OSError:
+            pass  # An agent that has hung up may have said why, so it is for `receive` to report.
 
     def receive(self) -> pb.ToRank:
         self._fill(_LENGTH.size)

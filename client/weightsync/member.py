@@ -1,6 +1,7 @@
 """What a trainer's and an engine's rank have in common: joining, and carrying a call through."""
 
 import contextlib
+import functools
 import math
 import secrets
 import threading
@@ -11,7 +12,7 @@ from typing import Protocol
 from weightsync import devices, errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
-from weightsync.connection import GRACE_SECONDS, Connection, Disconnected, Superseded, error_for
+from weightsync.connection import GRACE_SECONDS, Connection, Disconnected, Superseded, error_for, framed
 from weightsync.handover import Handover
 from weightsync.pod_token import PodToken
 from weightsync.report import Report, from_message
@@ -35,6 +36,11 @@ class Duties(Protocol):
 
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode()
+
+
+@functools.lru_cache(maxsize=16)
+def _copied(slot: int) -> bytes:
+    return framed(pb.ToAgent(ack=pb.Ack(slot=slot)))
 
 
 class Member:
@@ -117,19 +123,22 @@ class Member:
 
         def receive() -> Iterator[pb.ToRank]:
             nonlocal message
-            while (message := connection.receive()).WhichOneof("body") not in ("report", "failure"):
-                if not message.HasField("progress"):
+            while (kind := (message := connection.receive()).WhichOneof("body")) not in ("report", "failure"):
+                if kind != "progress":
                     yield message
 
         def answer(request: pb.ToRank) -> bool:
-            connection.send(pb.ToAgent(ack=self._obey(request, window, raised)))
+            if request.HasField("batch"):
+                connection.send_framed(self._copy(request.batch, window, raised))
+            else:
+                connection.send(pb.ToAgent(ack=self._obey(request, window, raised)))
             return not raised
 
         try:
             with self._dropping_on_error():
                 connection.set_timeout(None if until_stopped else self.patience)
                 for request in (requests := receive()):
-                    if request.hook.kind == pb.Hook.HAND and not raised:
+                    if request.HasField("hook") and request.hook.kind == pb.Hook.HAND and not raised:
                         Handover(request, requests, answer).run(self._duties.load, raised)
                     else:
                         answer(request)
@@ -247,21 +256,26 @@ class Member:
         self._timeout = answer.progress.timeout_seconds
         self._join.publishes = max(self._join.publishes, call.publishes)
 
+    def _copy(self, batch: pb.Batch, window: Window, raised: list[Exception]) -> bytes:
+        """Returns the answer, framed."""
+        window.learn_regions(batch)
+        try:
+            if not raised:
+                window.run(batch, writable=self._writable)
+                return _copied(batch.slot)
+        except Exception as error:
+            raised.append(error)
+        return framed(pb.ToAgent(ack=pb.Ack(slot=batch.slot, error=_describe(raised[0]))))
+
     def _obey(self, message: pb.ToRank, window: Window, raised: list[Exception]) -> pb.Ack:
-        ack = pb.Ack(slot=message.batch.slot, hook=message.HasField("hook"))
-        if not ack.hook:
-            if not message.HasField("batch"):
-                raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
-            window.learn_regions(message.batch)
+        if not message.HasField("hook"):
+            raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
+        ack = pb.Ack(hook=True)
         try:
             if message.hook.kind == pb.Hook.IMPORT:
                 ack.not_imported = self._import(message.hook, window)
-            elif raised:
-                pass
-            elif ack.hook:
+            elif not raised:
                 self._run_hook(message.hook, ack, window)
-            else:
-                window.run(message.batch, writable=self._writable)
         except Exception as error:
             raised.append(error)
         if raised:

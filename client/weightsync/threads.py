@@ -1,8 +1,6 @@
 """Keeps torch's copies on the calling thread."""
 
-import contextlib
 import ctypes
-from collections.abc import Iterator
 
 import torch
 
@@ -11,15 +9,14 @@ import torch
 _set_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
 
 
-@contextlib.contextmanager
-def single_threaded() -> Iterator[None]:
+def use_one_thread() -> int:
     """A block's copy is too short to share out: more threads would spin on CPUs that the agent needs."""
     threads = torch.get_num_threads()
-    if threads == 1 or _set_threads is None:
-        yield
-        return
-    _set_threads(1)
-    try:
-        yield
-    finally:
+    if threads > 1 and _set_threads is not None:
+        _set_threads(1)
+    return threads
+
+
+def restore_threads(threads: int) -> None:
+    if threads > 1 and _set_threads is not None:
         _set_threads(threads)

@@ -1,9 +1,11 @@
 """Turns a source or a target into shards, and notices when its tensors move."""
 
+import inspect
+import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,11 +17,14 @@ from weightsync.layouts.describe import describe
 from weightsync.layouts.found import Found
 from weightsync.layouts.lineage import is_dtensor
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
-from weightsync.layouts.parts import Held, Part
+from weightsync.layouts.parts import Held, Ints, Part
 from weightsync.layouts.sources import Source, find
 from weightsync.layouts.traits import traits_of
 
 __all__ = ["Resolver", "ShardInfo", "Source", "Views", "memory_key", "plain_tensors"]
+
+# A subclass may have a `data` of its own.
+_data_of = inspect.getattr_static(torch.Tensor, "data").__get__
 
 
 class ShardInfo(NamedTuple):
@@ -59,6 +64,7 @@ class Resolver:
         self._form: object = None
         self._addresses: tuple[Any, ...] = ()
         self._shards: list[tuple[Held, Part]] = []
+        self._whole: list[bool] = []
         self._infos: tuple[ShardInfo, ...] = ()
         self._traits: tuple[int, ...] = ()
         self._views: weakref.ref[Views] | None = None
@@ -80,7 +86,8 @@ class Resolver:
         with torch._C.DisableTorchFunctionSubclass():
             local, placements = _local_tensors(found)
             try:
-                form, addresses = _form(found, local, placements), _addresses(local)
+                strides = _flat(map(torch.Tensor.stride, local))
+                form, addresses = _form(found, local, placements, strides), _addresses(local, strides)
             except RuntimeError:
                 _check_memory(found, local)
                 raise
@@ -89,13 +96,14 @@ class Resolver:
                 shards = self._shards if form == self._form else describe(found, local)
                 infos = _infos(shards, local, self._writable)
                 self._form, self._addresses, self._shards, self._views = form, addresses, shards, None
+                self._whole = [_is_whole(held, part, local[part.leaf]) for held, part in shards]
                 self._traits = traits_of(found, shards, trainer=not self._writable)
                 if infos != self._infos:
                     self._infos = infos
 
             views = self._views() if self._views else None
             if views is None:
-                tensors = plain_tensors(self._shards, local)
+                tensors = plain_tensors(self._shards, local, self._whole)
                 views = Views(
                     self._infos, self._traits, tensors, self._addresses, found.strategy, found, self._shards
                 )
@@ -119,7 +127,12 @@ def _local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
     return local, placements
 
 
-def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object]) -> object:
+def _flat(tuples: Iterable[Ints]) -> Ints:
+    """Tens of thousands of live tuples would set off the garbage collector, again and again."""
+    return tuple(itertools.chain.from_iterable(tuples))
+
+
+def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object], strides: Ints) -> object:
     """All that `describe` depends on. One `map` per attribute keeps the loops in C."""
     return (
         found.names,
@@ -128,19 +141,20 @@ def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object])
         found.strategy,
         list(map(type, found.modules)),
         placements,
-        list(map(torch.Tensor.size, local)),
-        list(map(torch.Tensor.stride, local)),
+        list(map(torch.Tensor.dim, local)),
+        _flat(map(torch.Tensor.size, local)),
+        strides,
         list(map(operator.attrgetter("dtype"), local)),
         list(map(operator.attrgetter("requires_grad"), found.tensors)),
         any(map(torch.Tensor.is_conj, local)) or any(map(torch.Tensor.is_neg, local)),
     )
 
 
-def _addresses(local: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+def _addresses(local: Sequence[torch.Tensor], strides: Ints) -> tuple[Any, ...]:
     storages = list(map(torch.Tensor.untyped_storage, local))
     return (
         tuple(map(torch.Tensor.data_ptr, local)),
-        tuple(map(torch.Tensor.stride, local)),
+        strides,
         tuple(map(operator.attrgetter("device"), local)),
         # Caching allocators give a freed address out again, while old views stay with the emptied storage.
         tuple(map(operator.attrgetter("_cdata"), storages)),
@@ -196,15 +210,24 @@ def _check_disjoint(shards: Sequence[tuple[ShardInfo, Region]]) -> None:
         )
 
 
-def plain_tensors(shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _is_whole(held: Held, part: Part, base: torch.Tensor) -> bool:
+    return (held.dtype, part.start, part.extent, part.strides) == (base.dtype, 0, base.shape, base.stride())
+
+
+def plain_tensors(
+    shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], whole: Sequence[bool] = ()
+) -> list[torch.Tensor]:
+    """`whole` says which shards are their local tensors as they stand. Those are made much faster."""
     # A view would inherit its base's subclass and the ban on writing to inference tensors. A new tensor
     # over the same storage has neither.
     tensors = []
     with torch.inference_mode(False):
-        for held, part in shards:
+        for (held, part), is_whole in zip(shards, whole or itertools.repeat(False), strict=False):
             base = local[part.leaf]
             if 0 in part.extent:
                 tensors.append(torch.empty(part.extent, dtype=held.dtype, device=base.device))
+            elif is_whole and not base.is_inference():
+                tensors.append(_data_of(base))
             else:
                 tensor = torch.empty(0, dtype=held.dtype, device=base.device)
                 start = base.storage_offset() + part.start

@@ -10,7 +10,7 @@ import torch
 
 from weightsync import devices, driver, errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.threads import single_threaded
+from weightsync.threads import restore_threads, use_one_thread
 
 # Bytes that need no cast move as integers: every bit survives, and so does a dtype that torch can hold
 # but not compute with.
@@ -25,6 +25,19 @@ WriteMarks = Callable[[int, tuple[int, ...], tuple[int, ...], torch.Tensor], Non
 Tensors = Sequence[torch.Tensor] | Mapping[int, torch.Tensor]
 _ALIGNMENT = 64
 _MOST_BLOCKS = 4096
+# Protobuf looks each one up anew.
+_FILL, _DRAIN, _FILL_MARKED = pb.Batch.FILL, pb.Batch.DRAIN, pb.Batch.FILL_MARKED
+_PATCH, _SET = pb.Batch.PATCH, pb.Batch.SET
+_ON_DEVICE = (pb.Batch.DEVICE_FILL, pb.Batch.DEVICE_DRAIN)
+_WRITES = (_DRAIN, _PATCH, _SET, pb.Batch.DEVICE_DRAIN)
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a CPU they are made in order. Empties the lists."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+        targets.clear()
+        sources.clear()
 
 
 class _Region(NamedTuple):
@@ -141,48 +154,65 @@ class Window:
 
     def run(self, batch: pb.Batch, *, writable: bool) -> None:
         """When this returns, the agent may have the slot back."""
-        host = self._host
-        base = batch.slot * host.slot_bytes
-        numbers = iter(batch.steps[:])
-        viewed = None
-        with single_threaded():
-            for op, number, offset, count in zip(numbers, numbers, numbers, numbers, strict=True):
-                if number != viewed:  # A write is followed by the read of the same region.
-                    viewed, region = number, self._regions[number]
-                    view = self._view(region)
-                if op == pb.Batch.FILL:
-                    self._fill(view, region, host, base + offset)
-                elif op == pb.Batch.DEVICE_FILL:
-                    self._fill(view, region, *self._on_device(batch.slot, offset))
-                elif op == pb.Batch.FILL_MARKED:
-                    self._fill(view, region, host, base + offset)
-                    self._fill_marks(region, base + offset)
-                elif not writable:
-                    raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
-                elif op == pb.Batch.DRAIN:
-                    view.copy_(host.block(view.dtype, region, base + offset))
-                elif op == pb.Batch.DEVICE_DRAIN:
-                    slots, at = self._on_device(batch.slot, offset)
-                    view.copy_(slots.block(view.dtype, region, at))
-                else:
-                    self._patch(view, base + offset, count, add=op == pb.Batch.PATCH)
+        threads = use_one_thread()
+        try:
+            self._run(batch.slot, batch.steps[:], writable)
+        finally:
+            restore_threads(threads)
         self._synchronize()
 
-    def _view(self, region: _Region) -> torch.Tensor:
-        if self._last is None or self._last[0] != (region.shard, region.dtype):
-            tensor = self._tensors[region.shard]
-            if tensor.dtype == region.dtype:
-                tensor = tensor.view(_INTEGERS[region.dtype.itemsize])
-            self._last = (region.shard, region.dtype), tensor, tensor.stride(), int(tensor.storage_offset())
-        _, tensor, strides, start = self._last
-        return tensor.as_strided(
-            region.extent, strides, start + sum(map(operator.mul, region.offset, strides))
-        )
+    def _run(self, slot: int, steps: list[int], writable: bool) -> None:
+        """A copy pushes the interpreter out of the CPU's cache, so plain ones are made in one call."""
+        host = self._host
+        base = slot * host.slot_bytes
+        plain = not self._merges and not self._devices
+        targets: list[torch.Tensor] = []
+        sources: list[torch.Tensor] = []
+        numbers = iter(steps)
+        viewed = None
+        for op, number, offset, count in zip(numbers, numbers, numbers, numbers, strict=True):
+            if number != viewed:  # A write is followed by the read of the same region.
+                viewed, region = number, self._regions[number]
+                view = self._view(region)
+            if op in _WRITES and not writable:
+                raise errors.Unavailable("the agent asked to write to the trainer's tensors.")
+            if plain and op == _FILL:
+                dtype = region.dtype if view.is_floating_point() else view.dtype
+                targets.append(host.block(dtype, region, base + offset))
+                sources.append(view)
+            elif plain and op == _DRAIN:
+                targets.append(view)
+                sources.append(host.block(view.dtype, region, base + offset))
+            else:
+                _copy(targets, sources)
+                self._step(op, view, region, slot, offset, count)
+        _copy(targets, sources)
 
-    def _on_device(self, slot: int, offset: int) -> tuple[_Slots, int]:
-        if self._device is None:
+    def _step(self, op: int, view: torch.Tensor, region: _Region, slot: int, offset: int, count: int) -> None:
+        slots = self._device if op in _ON_DEVICE else self._host
+        if slots is None:
             raise errors.Unavailable("the agent used a device window that this rank does not have.")
-        return self._device, slot * self._device.slot_bytes + offset
+        at = slot * slots.slot_bytes + offset
+        if op in (_PATCH, _SET):
+            self._patch(view, at, count, add=op == _PATCH)
+        elif op in _WRITES:
+            view.copy_(slots.block(view.dtype, region, at))
+        else:
+            self._fill(view, region, slots, at)
+            if op == _FILL_MARKED:
+                self._fill_marks(region, at)
+
+    def _view(self, region: _Region) -> torch.Tensor:
+        shard, offset, extent, dtype, _ = region
+        if self._last is None or self._last[0] != (shard, dtype):
+            tensor = self._tensors[shard]
+            if tensor.dtype is dtype:
+                tensor = tensor.view(_INTEGERS[dtype.itemsize])
+            if tensor.shape == extent and not any(offset):
+                return tensor
+            self._last = (shard, dtype), tensor, tensor.stride(), int(tensor.storage_offset())
+        _, tensor, strides, start = self._last
+        return tensor.as_strided(extent, strides, start + sum(map(operator.mul, offset, strides)))
 
     def _fill(self, view: torch.Tensor, region: _Region, slots: _Slots, at: int) -> None:
         if merge := self._merges.get(region.shard):

@@ -222,6 +222,8 @@ def test_an_agent_that_cannot_start_says_why(tmp_path_factory):
             ({"--listen": "0.0.0.0:0"}, "Pass --tls-dir"),
             ({"--socket-mode": "0686"}, "not an octal mode"),
             ({"--node-name": "n", "--service-account-dir": str(folder)}, "--node-name: "),
+            ({"--simd": "AVX9"}, '"AVX9" is not among this CPU'),
+            ({"--link-rate": "400Gbit"}, "--link-rate: "),
             ({"--memory-limit": "64GB"}, "not a positive quantity"),
             ({"--state-dir": str(folder)}, "has format 9"),
         ]:

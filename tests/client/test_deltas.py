@@ -19,7 +19,8 @@ from harness import (
     snapshot,
     weights,
 )
-from weightsync import Publisher, Shard, Subscriber
+from weightsync import CheckError, Publisher, Shard, Subscriber
+from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
 both = pytest.mark.parametrize("nodes", [1, 2])
@@ -42,14 +43,14 @@ def test_d1_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeyp
         publisher.publish()
 
         with monkeypatch.context() as patch:
-            for name in "copy_", "scatter_add_":
+            for owner, name in (torch, "_foreach_copy_"), (torch.Tensor, "scatter_add_"):
 
-                def failing(self, *arguments, real=getattr(torch.Tensor, name)):  # noqa: B008
+                def failing(self, *arguments, real=getattr(owner, name)):  # noqa: B008
                     if written:
                         real(self, *arguments)
                     raise MemoryError("out of device memory")
 
-                patch.setattr(torch.Tensor, name, failing)
+                patch.setattr(owner, name, failing)
             with pytest.raises(MemoryError):
                 subscriber.update()
         assert engine[:2].tolist() == [float(written), 0]
@@ -217,3 +218,68 @@ def test_one_new_tensor_does_not_make_a_delta_a_full_update():
         assert "no snapshot to compare 300 elements" in published.reason
         assert "1 piece came whole" in updated.reason
         assert same(engine, trainer)
+
+
+@pytest.mark.parametrize(("rate", "whole"), [("125M", False), ("50G", True)])
+def test_pieces_go_whole_where_the_link_makes_that_faster(rate, whole):
+    trainer, engine = weights(1), weights(0)
+    with Agent(flags=["--link-rate", rate, "--threads", "1"]) as sender, Agent() as receiver:
+        configure([sender, receiver], {"default": None})
+        publisher = Publisher(trainer, socket=sender.socket)
+        subscriber = Subscriber(engine, socket=receiver.socket)
+        publisher.publish()
+        subscriber.update()
+        for share, expected in (0.1, whole), (0.0005, False):
+            nudge(trainer, 2, share)
+            reports = publisher.publish(), subscriber.update()
+            assert same(engine, trainer)
+            assert [report.wire_bytes > 0.9 * size(trainer) for report in reports] == [expected] * 2
+            assert ["46.6 GiB a second" in report.reason for report in reports] == [expected] * 2
+        assert metric(sender, "fallbacks_total", reason="fast_link") == whole
+
+
+def test_a_fast_link_keeps_the_deltas_that_undo_a_publish_where_no_copy_fits():
+    trainer, engine = weights(1, rows=8192), weights(0, rows=8192)
+    flags = ["--link-rate", "50G", "--threads", "1", "--memory-limit", str(size(trainer) * 3 // 2)]
+    with Agent(flags=flags) as sender, Agent() as receiver:
+        configure([sender, receiver], {"default": {"checker": {"rejectNonFinite": True}}})
+        publisher = Publisher(trainer, socket=sender.socket)
+        subscriber = Subscriber(engine, socket=receiver.socket)
+        publisher.publish()
+        subscriber.update()
+        nudge(trainer, 2)
+        assert publisher.publish().wire_bytes < size(trainer) / 10
+        committed = snapshot(trainer)
+
+        nudge(trainer, 3)
+        trainer["small"][-1] = math.nan
+        with pytest.raises(CheckError, match="NaN"):
+            publisher.publish()
+        late = weights(0, rows=8192)
+        assert Subscriber(late, replica="late", socket=receiver.socket).update().version == 2
+        assert same(late, committed)
+
+
+def test_a_pinned_version_survives_a_block_whose_last_piece_has_no_delta():
+    """The store is patched piece by piece, and must be whole again when it is set aside."""
+    trainer, engine = weights(1, rows=64), weights(0, rows=64)
+    with cluster(checker={"rejectNonFinite": True}):
+        publisher = Publisher(trainer)
+        halves = [
+            Shard("big", half, (0, 1024 * n), (64, 2048)) for n, half in enumerate(engine["big"].chunk(2, 1))
+        ]
+        rest = [
+            Shard(name, engine[name], (0,) * engine[name].ndim, engine[name].shape)
+            for name in ("small", "count")
+        ]
+        subscriber = Subscriber(halves + rest)
+        publisher.publish()
+        first = snapshot(trainer)
+
+        nudge({"left": trainer["big"][:, :1024]}, 2)
+        trainer["big"][:, 1024:].neg_()
+        trainer["small"][-1] = math.nan
+        with pytest.raises(CheckError, match="NaN"):
+            publisher.publish()
+        assert subscriber.update().version == 1
+        assert same(engine, first)

@@ -25,7 +25,7 @@ from lora_models import (
     train,
 )
 from ranks import assert_same
-from weightsync.threads import single_threaded
+from weightsync.threads import restore_threads, use_one_thread
 
 NODES = pytest.mark.parametrize("nodes", [1, 2], ids=["one_node", "two_nodes"])
 MODES = pytest.mark.parametrize("mode", ["Adapter", "Merged"])
@@ -36,8 +36,9 @@ LARGE = {"vocab_size": 40_000}
 @pytest.fixture(autouse=True)
 def one_thread():
     """For models this small, more threads would only spin on CPUs that the agents need."""
-    with single_threaded():
-        yield
+    threads = use_one_thread()
+    yield
+    restore_threads(threads)
 
 
 class Pair(NamedTuple):

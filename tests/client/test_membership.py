@@ -19,6 +19,7 @@ from harness import (
     nudge,
     overwrite,
     part,
+    replace_copy,
     same,
     snapshot,
     together,
@@ -50,7 +51,7 @@ def fail_after(monkeypatch, copies, error):
             raise error
         return real(self, other)
 
-    monkeypatch.setattr(torch.Tensor, "copy_", failing)
+    replace_copy(monkeypatch, failing)
 
 
 @both
@@ -138,13 +139,13 @@ state = {"w": torch.full((2048, 1024), 1.0)}
 publisher = weightsync.Publisher(state, "a")
 publisher.publish()
 state["w"][:, 0] = 2.0
-real, left = torch.Tensor.copy_, [6]
-def copy(self, other):
+real, left = torch._foreach_copy_, [4]
+def copy(targets, sources):
     left[0] -= 1
     if not left[0]:
         os.kill(os.getpid(), signal.SIGKILL)
-    return real(self, other)
-torch.Tensor.copy_ = copy
+    return real(targets, sources)
+torch._foreach_copy_ = copy
 publisher.publish()
 """
 

@@ -15,6 +15,7 @@ from harness import (
     nudge,
     overwrite,
     part,
+    replace_copy,
     same,
     size,
     snapshot,
@@ -162,7 +163,7 @@ def test_memory_that_will_not_take_a_write_is_a_check_error(monkeypatch):
     with cluster():
         subscriber = Subscriber(engine)
         Publisher(trainer).publish()
-        monkeypatch.setattr(torch.Tensor, "copy_", stuck_bit)
+        replace_copy(monkeypatch, stuck_bit)
         with pytest.raises(weightsync.CheckError, match=r"small.*even after it was sent again"):
             subscriber.update()
 
@@ -263,7 +264,7 @@ def test_copies_take_one_thread_and_the_callers_setting_survives(monkeypatch):
     torch.set_num_threads(3)
     try:
         with cluster(), Subscriber(weights(0)):
-            monkeypatch.setattr(torch.Tensor, "copy_", watched)
+            replace_copy(monkeypatch, watched)
             Publisher(weights(1)).publish()
         assert (seen, torch.get_num_threads()) == ({1}, 3)
     finally:

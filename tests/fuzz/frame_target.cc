@@ -1,4 +1,4 @@
-// The delta decoder. An input is a frame, whose checksum is put right so that mutations reach the planes.
+// The delta decoder. An input is a frame, whose checksum is put right so that mutations reach the payload.
 
 #include <algorithm>
 #include <functional>
@@ -6,7 +6,6 @@
 
 #include "agent/delta/frame.h"
 #include "agent/delta/header.h"
-#include "agent/delta/plane.h"
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
 #include "tests/fuzz/target.h"
@@ -28,7 +27,7 @@ void CheckBounds(const FrameHeader& header, const Changes& changes) {
 
 void CheckRoundTrip(const FrameHeader& header, const Changes& changes) {
   const auto frame = EncodeSparse(header.label, header.elements, changes, header.encoding);
-  if (!frame) return;  // Another encoder may pack the planes better than ours.
+  if (!frame) return;  // Another encoder may pack the changes better than ours.
   const absl::StatusOr<FrameHeader> again = CheckFrame(*frame);
   Changes decoded;
   REQUIRE(again.ok() && DecodeSparse(*again, *frame, decoded).ok());
@@ -104,7 +103,7 @@ std::vector<std::string> FrameSeeds() {
   for (const int width : kWidths) {
     seeds.push_back(EncodeWhole({1, 2, 3}, TestTensor(width, {10}, random).const_view()));
     const TestTensor base(width, {2000}, random);
-    // No change; gaps with escapes; planes that zstd shortens.
+    // No change; long gaps; planes that zstd shortens.
     for (const double density : {0.0, 0.003, 0.1}) {
       TestTensor now = base;
       Perturb(now.view(), base.const_view(), density, random);
@@ -116,32 +115,8 @@ std::vector<std::string> FrameSeeds() {
   return seeds;
 }
 
-// Changes one plane's bytes before compression, and keeps its sizes right.
-void MutateFrame(std::string& input, std::minstd_rand& random, MutateBytes mutate_bytes) {
-  constexpr size_t kMostPlaneBytes = 64 << 10;
-  absl::StatusOr<FrameHeader> header = ReadHeader(input, Checksummed::kNo);
-  if (!header.ok()) return mutate_bytes(input);
-  std::vector<std::string> planes;
-  std::vector<uint8_t> scratch;
-  std::string_view rest = std::string_view(input).substr(kHeaderBytes);
-  for (absl::StatusOr<Plane> plane; (plane = TakePlane(rest, kMostPlaneBytes, scratch)).ok();)
-    planes.emplace_back(plane->begin(), plane->end());
-  if (planes.empty()) return mutate_bytes(input);
-
-  mutate_bytes(planes[random() % planes.size()]);
-  if (random() % 2 == 0) {  // The planes with a byte for each change follow the gaps.
-    header->count = std::ssize(planes[0]) - std::ranges::count(planes[0], '\xff');
-    const size_t end = header->encoding == Encoding::kValues ? planes.size() : planes.size() - 1;
-    for (size_t i = 1; i < end; ++i) planes[i].resize(header->count);
-  }
-  input.resize(kHeaderBytes);
-  for (const std::string& plane : planes)
-    AppendPlane({reinterpret_cast<const uint8_t*>(plane.data()), plane.size()}, input);
-  SealFrame(*header, input);
-}
-
 }  // namespace
 
-const Target kFrame = {RunFrame, FrameSeeds, MutateFrame};
+const Target kFrame = {RunFrame, FrameSeeds, nullptr};
 
 }  // namespace weightsync::fuzz

@@ -73,6 +73,7 @@ pb::Outcome Commit::ToOutcome() const {
   if (step) outcome.set_step(*step);
   outcome.set_delta(delta);
   outcome.set_reason(reason);
+  outcome.set_fast_link(fast_link);
   return outcome;
 }
 

@@ -70,10 +70,11 @@ struct Commit {
   uint64_t previous = 0;  // The version that was committed before it.
   // A replica that has reached this version holds the frozen base, and has the pieces that marks apply to.
   uint64_t base_version = 0;
-  bool frozen = false;  // It has a frozen base.
-  bool marked = false;  // Its changes are from the AdamW detector.
-  bool stored = false;  // The trainer's nodes keep all of it until the next.
-  std::string adapter;  // See pb::Ack::adapter.
+  bool frozen = false;     // It has a frozen base.
+  bool marked = false;     // Its changes are from the AdamW detector.
+  bool stored = false;     // The trainer's nodes keep all of it until the next.
+  bool fast_link = false;  // See pb::Done::fast_link.
+  std::string adapter;     // See pb::Ack::adapter.
 
   pb::Outcome ToOutcome() const;
 };

@@ -246,6 +246,7 @@ void Trainer::Collect(Time now) {
   int64_t diffed = 0;
   int64_t undiffed = 0;
   int64_t wire_bytes = 0;
+  int64_t fast_link = 0;
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     if (unkept.empty()) unkept = member.done->unkept();
@@ -256,6 +257,7 @@ void Trainer::Collect(Time now) {
     diffed += member.done->diffed();
     undiffed += member.done->undiffed();
     wire_bytes += member.done->wire_bytes();
+    fast_link = std::max(fast_link, member.done->fast_link());
   }
   if (base_changed && attempt_.base_version != attempt_.version) {
     if (!base_for_all_) return Begin(now, /*base_changed=*/true);
@@ -274,6 +276,10 @@ void Trainer::Collect(Time now) {
             ? absl::StrCat("the layout has changed or a store was lost, so there is no snapshot to compare ",
                            Counted(undiffed, "element"), " with.")
             : "the first version has no snapshot to compare with.";
+  } else if (fast_link > 0) {
+    attempt_.fast_link = true;
+    attempt_.reason = absl::StrCat("some pieces go whole, which at the link's ", HumanBytes(fast_link),
+                                   " a second is faster than encoding their changes.");
   }
   if (!base_unkept.empty()) {
     absl::StrAppend(&attempt_.reason, attempt_.reason.empty() ? "" : " ",

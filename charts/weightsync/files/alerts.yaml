@@ -70,7 +70,7 @@ groups:
           runbook_url: docs/alerts.md#weightsyncsnapshotretained
 
       - alert: WeightSyncFallbackLasting
-        expr: sum by (sync, reason) (increase(weightsync_fallbacks_total[15m])) > 0
+        expr: sum by (sync, reason) (increase(weightsync_fallbacks_total{reason!="fast_link"}[15m])) > 0
         for: 30m
         labels: {severity: warning}
         annotations:

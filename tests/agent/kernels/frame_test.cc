@@ -103,16 +103,19 @@ TEST_P(FrameTest, SparseFramesRoundTripAtEveryDensity) {
   }
 }
 
-TEST_P(FrameTest, GapsAndDifferencesRoundTripOnBothSidesOfTheEscapes) {
+TEST_P(FrameTest, GapsAndDifferencesOfEverySizeRoundTrip) {
   Changes changes{.width = width_};
   uint32_t position = 0;
   for (int gap = 0; gap < 800; ++gap) {
     position += gap;
-    Add(position++, gap - 400, changes);
+    Add(position++, 2 * gap - 801, changes);
   }
   const uint64_t sign = uint64_t{1} << (8 * width_ - 1);
   Add(position++, sign, changes);
   Add(position++, sign - 1, changes);
+  for (uint64_t power = 2; power < sign; power *= 2) {
+    for (const uint64_t difference : {power, power + 1, -power}) Add(position++, difference, changes);
+  }
   ExpectRoundTrip(position, changes);
 }
 
@@ -126,12 +129,22 @@ TEST_P(FrameTest, TheLastElementOfTheLargestPieceRoundTrips) {
 TEST_P(FrameTest, NoSparseFrameWhereTheWholeIsNoLarger) {
   for (const int64_t elements : {1, 5000}) {
     Changes noise{.width = width_};
-    for (int64_t i = 0; i < elements; ++i) Add(i, random_(), noise);
+    for (int64_t i = 0; i < elements; ++i) Add(i, random_() | 1, noise);
     EXPECT_FALSE(EncodeSparse(kLabel, elements, noise).has_value());
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Width, FrameTest, testing::ValuesIn(kWidths), testing::PrintToStringParamName());
+
+TEST(FrameSizeTest, ChangesInAFewRowsTakeAboutTwoBitsEach) {
+  Changes changes{.width = 1};
+  for (const uint32_t row : {3, 90, 200}) {
+    for (uint32_t column = 0; column < 2048; ++column) changes.positions.push_back(row * 2048 + column);
+  }
+  changes.count = std::ssize(changes.positions);
+  changes.differences.assign(changes.count, std::byte{1});
+  EXPECT_LT(EncodeSparse(kLabel, 1 << 19, changes).value().size(), 0.27 * changes.count);
+}
 
 TEST(FrameSizeTest, AnAdamWStepTakesLittleMoreThanAByteForEachChange) {
   constexpr int64_t kElements = 1 << 19;

@@ -42,6 +42,14 @@ std::string Stored(uint32_t plain, const std::string& stored) {
 
 std::string Plain(const std::string& plane) { return Stored(plane.size(), plane); }
 
+// In the order in which they are read. Spaces are for the eye.
+std::string Bits(std::string digits) {
+  std::erase(digits, ' ');
+  std::string bytes((digits.size() + 7) / 8, 0);
+  for (size_t i = 0; i < digits.size(); ++i) bytes[i / 8] |= (digits[i] - '0') << i % 8;
+  return bytes;
+}
+
 // A zstd frame of one run-length block.
 std::string ZstdRun(uint32_t length) {
   return Bytes<uint32_t>(0xfd2fb528) + Bytes<uint16_t>(0x3800) + Bytes(length << 3 | 3).substr(0, 3) + "\1";
@@ -72,13 +80,17 @@ std::string SparseFrame(int width, Random& random, Encoding encoding = Encoding:
 }
 
 TEST(FrameBytesTest, AreAsDocumented) {
-  const Changes changes{2, 2, {3, 260}, {std::byte{0xff}, std::byte{0xff}, std::byte{0x00}, std::byte{0x01}}};
-  const std::string planes = Plain("\3\xff\1") + Plain("\1\xff") + Plain(Bytes<uint16_t>(512));
-  EXPECT_EQ(EncodeSparse({7, 8, 9}, 1000, changes), Forge(1, 2, 1000, 2, planes));
-  EXPECT_EQ(EncodeSparse({7, 8, 9}, 1000, changes, Encoding::kValues),
-            Forge(2, 2, 1000, 2, Plain("\3\xff\1") + Plain(Bytes<uint16_t>(0x00ff)) + Plain("\xff\1")));
+  Changes changes{2, 2, {3, 20}, {std::byte{0xff}, std::byte{0xff}, std::byte{0x06}, std::byte{0x00}}};
+  const std::string gaps = "0 110000  1 001  110 000";
+  for (const std::string& frame :
+       {Forge(1, 2, 1000, 2, Bits(gaps + "10  10  0 000000 01  1 100000 01 01")),
+        Forge(2, 2, 1000, 2, Bits(gaps) + Plain("\xff\6") + Plain(Bytes<uint16_t>(0x00ff)))}) {
+    Changes decoded;
+    ASSERT_EQ(Decode(frame, decoded), absl::OkStatus());
+    EXPECT_TRUE(reference::SameChanges(decoded, changes));
+  }
   EXPECT_EQ(EncodeWhole({7, 8, 9}, ConstView::Dense(changes.differences.data(), 2, {2})),
-            Forge(0, 2, 2, 2, Bytes<uint32_t>(0x0100ffff)));
+            Forge(0, 2, 2, 2, Bytes<uint32_t>(0x0006ffff)));
 }
 
 TEST(MalformedFrameTest, EveryTruncationAndBitFlipIsRefused) {
@@ -98,20 +110,25 @@ TEST(MalformedFrameTest, EveryTruncationAndBitFlipIsRefused) {
 
 TEST(MalformedFrameTest, AnotherFormatVersionIsNamedWithOurs) {
   EXPECT_THAT(Refusal("WSYN" + Bytes<uint16_t>(258)),
-              AllOf(HasSubstr("version 258"), HasSubstr("version 1")));
+              AllOf(HasSubstr("version 258"), HasSubstr("reads version 2")));
 }
 
 TEST(MalformedFrameTest, ForgeriesAreRefusedWithTheReason) {
   const std::string none = Plain("");
-  const auto sparse = [](uint32_t count, const std::string& planes) {
-    return Forge(1, 2, 300, count, planes);
+  const auto sparse = [](uint32_t count, const std::string& bits) {
+    return Forge(1, 2, 300, count, Bits(bits));
   };
+  const auto values = [](uint32_t count, const std::string& planes) {
+    return Forge(2, 2, 300, count, Bits("0 000000" + std::string(count, '1')) + planes);
+  };
+  const std::string zero = "0 000000 1 ";  // A list of that one number.
+  const auto zeros = [](size_t count) { return std::string(count, '0'); };
   const std::pair<std::string, std::string> cases[] = {
       {std::string(100, 'x'), "not a frame"},
       {Forge(3, 2, 1, 1, "ab"), "encoding, 3, is unknown"},
-      {Forge(2, 2, 300, 1, Plain("\1") + Plain("a")), "of its values is missing"},
-      {Forge(2, 2, 300, 2, Plain("\1\1") + Plain("ab") + Plain("a")), "of its values is too short"},
-      {Forge(2, 2, 300, 1, Plain("\1") + Plain("a") + Plain("a") + none), "8 bytes follow"},
+      {values(1, Plain("a")), "of its values is missing"},
+      {values(2, Plain("ab") + Plain("a")), "of its values is too short"},
+      {values(1, Plain("a") + Plain("a") + none), "8 bytes follow"},
       {Forge(0, 0, 1, 1, ""), "0 bytes wide"},
       {Forge(0, 3, 1, 1, "abc"), "3 bytes wide"},
       {Forge(0, 16, 1, 1, std::string(16, 'x')), "16 bytes wide"},
@@ -120,23 +137,29 @@ TEST(MalformedFrameTest, ForgeriesAreRefusedWithTheReason) {
       {Forge(0, 8, 0x20000001, 0x20000001, "12345678"), "piece has 4294967304 bytes"},
       {Forge(0, 2, 2, 2, "abc"), "carries 2 elements in 3 bytes"},
       {Forge(0, 2, 2, 1, "abcd"), "carries 1 elements"},
-      {sparse(301, none + none + none), "carries 301 elements"},
-      {sparse(1, std::string(600, 'x')), "in 600 bytes"},
-      {sparse(0, none + none), "large differences is missing"},
-      {sparse(0, none + none + none + "xy"), "2 bytes follow"},
-      {sparse(1, Stored(0xffffffff, ZstdRun(1))), "gaps claims 4294967295 bytes"},
-      {sparse(1, Stored(1, "ab")), "larger compressed"},
-      {sparse(2, Plain("ab").substr(0, 9)), "runs past the end"},
-      {sparse(50, Stored(50, "not zstd")), "not one zstd frame"},
-      {sparse(50, Stored(50, ZstdRun(25) + ZstdRun(25))), "not one zstd frame"},
-      {sparse(50, Stored(50, ZstdRun(100'000))), "does not decompress"},
-      {sparse(50, Stored(50, ZstdRun(49))), "decompresses to 49 bytes"},
-      {sparse(1, Plain("\xff\x2d") + Plain("\2") + none), "gaps do not name"},  // Position 300.
-      {sparse(1, Plain("\1\1") + Plain("\2") + none), "gaps do not name"},
-      {sparse(2, Plain("\1") + Plain("\2\2") + none), "gaps do not name"},
-      {sparse(2, Plain("\1\1") + Plain("\2") + none), "does not hold 2 differences"},
-      {sparse(1, Plain("\1") + Plain("\xff") + Plain("a")), "does not hold 1 differences"},
-      {sparse(1, Plain("\1") + Plain("\2") + Plain("ab")), "does not hold 1 differences"},
+      {sparse(301, ""), "carries 301 elements"},
+      {sparse(1, zeros(4800)), "in 600 bytes"},
+      {sparse(0, zeros(16)), "2 bytes follow"},
+      {values(1, Stored(0xffffffff, ZstdRun(1))), "values claims 4294967295 bytes"},
+      {values(1, Stored(1, "ab")), "larger compressed"},
+      {values(2, Plain("ab").substr(0, 9)), "runs past the end"},
+      {values(50, Stored(50, "not zstd")), "not one zstd frame"},
+      {values(50, Stored(50, ZstdRun(25) + ZstdRun(25))), "not one zstd frame"},
+      {values(50, Stored(50, ZstdRun(100'000))), "does not decompress"},
+      {values(50, Stored(50, ZstdRun(49))), "decompresses to 49 bytes"},
+      {sparse(1, ""), "gaps do not name"},
+      {sparse(2, zero + zeros(200)), "gaps do not name"},
+      {sparse(1, "0 000000" + zeros(300) + "1 0 0"), "gaps do not name"},         // Position 300.
+      {sparse(1, "0 000001 01" + zeros(32) + "0 0"), "gaps do not name"},         // 2^32, which would wrap.
+      {sparse(1, "0 100001 1" + zeros(33) + "0 0"), "gaps do not name"},          // Rice's order 33.
+      {sparse(1, "1 000000" + zeros(64) + "1" + zeros(66)), "gaps do not name"},  // A number of 65 bits.
+      {sparse(1, "0 001000 1"), "gaps do not name"},                              // No suffix.
+      {sparse(1, zero), "does not hold 1 differences"},
+      {sparse(2, zero + "1 00 11"), "does not hold 2 differences"},  // Three large ones.
+      {sparse(1, zero + "0 1 0 000000 01" + zero), "does not hold 1 differences"},
+      {sparse(1, zero + "0 1" + zero), "does not hold 1 differences"},
+      {sparse(1, zero + "0 1" + zero + "0 111100 1 011111111111111"),
+       "does not hold 1 differences"},  // +2^15.
   };
   for (const auto& [frame, reason] : cases) EXPECT_THAT(Refusal(frame), HasSubstr(reason));
 }
@@ -150,7 +173,7 @@ TEST(MalformedFrameTest, MutationsWithAValidChecksumNeverYieldBadPositions) {
     for (int trial = 0; trial < 3000; ++trial) {
       std::string frame = originals[trial / 1500];
       if (trial % 8 == 0) frame.resize(48 + random() % (frame.size() - 40));
-      // Half of the trials hit the sizes, in the header and before the first plane.
+      // Half of the trials hit the header's sizes and the first bits.
       const size_t reach = trial % 2 == 0 ? frame.size() - 40 : 16;
       for (int edit = 0; edit <= trial % 3; ++edit)
         frame[40 + random() % reach] = static_cast<char>(random());

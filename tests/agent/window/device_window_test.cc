@@ -45,11 +45,13 @@ TEST(DeviceWindow, ListsStepsThatContinueOneAnotherAsOneCopy) {
                       nullptr);
   };
   const Step steps[] = {rows(0, 0), rows(0, 4), rows(0, 12), rows(1, 16)};
-  const std::vector<ListedCopy> copies = ListCopies(steps, true);
-  ASSERT_EQ(copies.size(), 3);
-  EXPECT_EQ(ToString(copies[0].region.box), "[0:8, 0:32]");
-  EXPECT_EQ(copies[1].offset, 2 * steps[0].bytes());
-  EXPECT_EQ(ListCopies(steps, false).size(), 4);
+  for (const bool has_device : {true, false}) {
+    const std::vector<ListedCopy> copies = ListCopies(steps, has_device);
+    ASSERT_EQ(copies.size(), 3);
+    EXPECT_EQ(copies[0].op, has_device ? pb::Batch::DEVICE_FILL : pb::Batch::FILL);
+    EXPECT_EQ(ToString(copies[0].region.box), "[0:8, 0:32]");
+    EXPECT_EQ(copies[1].offset, 2 * steps[0].bytes());
+  }
 }
 
 }  // namespace

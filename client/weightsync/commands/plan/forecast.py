@@ -6,8 +6,8 @@ from typing import Any
 
 from weightsync.commands.plan.traffic import Flow, Sums, Traffic
 
-# As measured for bf16 after an AdamW step at a small learning rate: docs/performance.md, row S7.
-_BYTES_PER_CHANGE = {"Snapshot": 1.25, "AdamW": 2.67}
+# As measured for bf16 after an AdamW step at a small learning rate: docs/performance.md, S7, less headers.
+_BYTES_PER_CHANGE = {"Snapshot": 1.2, "AdamW": 2.6}
 _FRAME_BYTES = 48
 # Frames are kept in arenas, whose ends are granted and not used.
 _FRAME_ROOM = 1.05
