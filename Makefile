@@ -37,6 +37,7 @@ test-python: build gpu-programs sanitized tools
 	  WEIGHTSYNC_OPERATOR=$(abspath build/sanitize/bin/weightsync-operator) $(PYTEST) -m sanitized
 
 test-long: build tools
+	scripts/install-peers
 	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m testbed.tools
 	$(BIN)/pytest -q -m long $(ARGS)
@@ -55,7 +56,7 @@ test-packages: dist
 	$(BIN)/pytest -q tests/packages/test_packages.py $(ARGS)
 
 bench: build
-	scripts/install-system-packages bench
+	scripts/install-peers
 	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m bench $(ARGS)
 

@@ -22,13 +22,18 @@ def main() -> int:
         "--rows",
         type=_rows,
         default=HOST_ROWS,
-        help="such as S1,S5 (default: all but G1 and G2, which need a GPU)",
+        help="such as S1,S5 or W (default: all but G1 and G2, which need a GPU)",
     )
     parser.add_argument("--mib", type=positive, default=results.MIB, help="model size (default: %(default)s)")
     parser.add_argument(
         "--repeats", type=positive, default=results.REPEATS, help="warm repetitions (default: %(default)s)"
     )
-    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="(default: %(default)s)")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default=Path("build/bench.json"),
+        help="the chart goes beside it (default: %(default)s)",
+    )
     parser.add_argument("--check", action="store_true", help="exit with 1 if a first milestone is missed")
     arguments = parser.parse_args()
     start = time.monotonic()
@@ -38,12 +43,17 @@ def main() -> int:
 
     try:
         with exit_on_signals():
-            needs = {need for name in arguments.rows for need in ROWS[name].needs}
+            needs = dict.fromkeys(need for name in arguments.rows for need in ROWS[name].needs)
             measurements = measure(needs, Llama.of_size(arguments.mib), arguments.repeats, say)
         collected = results.collect(arguments.rows, measurements, arguments.mib)
         print(markdown.render(collected), flush=True)
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(collected, indent=2) + "\n")
+        if set(arguments.rows) & set(HOST_ROWS):
+            from bench import chart  # The GPU bundle has no matplotlib.
+
+            if chart.draw(collected, picture := arguments.json.with_suffix(".svg")):
+                say(f"Wrote {picture}")
     except (weightsync.Error, OSError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2
@@ -56,8 +66,8 @@ def main() -> int:
 
 
 def _rows(text: str) -> list[str]:
-    """A number alone, such as S7, stands for all the rows that have it."""
-    spellings = {row: {row.upper(), row.split()[0]} for row in ROWS}
+    """A number alone, such as S7, stands for all the rows that have it, and so does a letter."""
+    spellings = {row: {row.upper(), row.split()[0], row[0]} for row in ROWS}
     names = [name.strip().upper() for name in text.split(",")]
     for name in names:
         if not any(name in known for known in spellings.values()):

@@ -96,9 +96,20 @@ def _hooks(results: dict[str, Any]) -> str:
 def _plan(results: dict[str, Any]) -> str:
     if not results["plans"]:
         return ""
-    return "S10's plan has {pieces:,} pieces, for {parameters:,} parameters in {tensors:,} tensors.".format(
-        **results["plans"][0]
+    plan = results["plans"][0]
+    ends = {
+        "Out of a trainer node": plan["most_sent_bytes"],
+        "Into a rollout node": plan["most_received_bytes"],
+    }
+    projection = _table(
+        ["Busiest link, full update", "GB", "Projected at 400 Gbit/s, s", "At 8 x 400 Gbit/s, s"],
+        (
+            [end, f"{size / 1e9:.1f}", f"{size / 50e9:.2f}", f"{size / 400e9:.2f}"]
+            for end, size in ends.items()
+        ),
     )
+    summary = "S10's plan has {pieces:,} pieces, for {parameters:,} parameters in {tensors:,} tensors."
+    return f"{summary.format(**plan)}\n\n{projection}"
 
 
 def _growth(results: dict[str, Any]) -> str:

@@ -1,25 +1,36 @@
 """Takes the measurements that some rows need, and no others."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
+from statistics import median
 
-from bench import gpu_kernels, gpu_rig, hooks, limits, network, planning, recording, rig, scaling, scenarios
-from bench.workload import Llama
+from bench import (
+    gpu_kernels,
+    gpu_rig,
+    hooks,
+    limits,
+    network,
+    planning,
+    recording,
+    rig,
+    scaling,
+    scenarios,
+    variants,
+)
+from bench.errors import PeerError
+from bench.variants import Setting, Variant
+from bench.workload import Experts, Llama
 
 
 class Need(Enum):
     COPY = "One copy"
     IPERF = "iperf3, shaped link"
-    BROADCAST = "Broadcast, shaped link"
     SPARSE = "Sparse, shaped link"
-    DELTA = "WeightSync Delta, shaped link"
     STAGED = "WeightSync Delta, shaped link, engine busy"
-    FULL = "WeightSync Full, shaped link"
     FAN_OUT = "WeightSync Full, shaped links, four rollout hosts"
-    BROADCAST_LOOPBACK = "Broadcast, loopback"
-    FULL_LOOPBACK = "WeightSync Full, loopback"
     COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
     MARKED = "WeightSync Delta with AdamW, loopback, small model"
@@ -34,18 +45,11 @@ class Need(Enum):
     DEVICE_FULL = "WeightSync Full, device windows"
 
 
-_Scenarios = dict[Need, Callable[[rig.Rig], scenarios.Series]]
-_SHAPED: _Scenarios = {
-    Need.BROADCAST: scenarios.broadcasts,
-    Need.SPARSE: scenarios.sparse_deltas,
-    Need.DELTA: scenarios.deltas,
-    Need.STAGED: scenarios.staged_deltas,
-    Need.FULL: scenarios.fulls,
-}
-_LOOPBACK: _Scenarios = {
-    Need.BROADCAST_LOOPBACK: scenarios.broadcasts,
-    Need.FULL_LOOPBACK: scenarios.fulls,
-    Need.COLOCATED: partial(scenarios.fulls, colocated=True),
+Wanted = Need | Variant
+_Scenarios = dict[Wanted, Callable[[rig.Rig], scenarios.Series]]
+_MORE: dict[Setting, _Scenarios] = {
+    Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.staged_deltas},
+    Setting(): {Need.COLOCATED: partial(scenarios.fulls, colocated=True)},
 }
 _ROLLOUT_HOSTS = 4
 _GROWING = {
@@ -67,27 +71,32 @@ class Measurements:
     repeats: int
     changed_shares: list[float] = field(default_factory=list)
     """Of the model's elements, at each warm step."""
+    other_shares: dict[str, float] = field(default_factory=dict)
+    """What the steps of each of `variants.LEARNING_RATES` really change."""
     copy_seconds: list[float] = field(default_factory=list)
     iperf_bytes_per_second: list[float] = field(default_factory=list)
     recorded_changes: list[int] = field(default_factory=list)
     """How many of the small model's elements each warm step changes."""
     step_seconds: dict[str, list[float]] = field(default_factory=dict)
     step_elements: int = 0
-    series: dict[Need, scenarios.Series] = field(default_factory=dict)
+    series: dict[Wanted, scenarios.Series] = field(default_factory=dict)
     plans: list[planning.Plan] = field(default_factory=list)
     growth: dict[Need, scaling.Growth] = field(default_factory=dict)
     gpu: str = ""
     kernels: gpu_kernels.Kernels | None = None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def mib(self) -> int:
         return round(self.model.bytes / 2**20)
 
-    def seconds(self, need: Need) -> list[float]:
+    def seconds(self, need: Wanted) -> list[float]:
         return [update.seconds for update in self.series[need].warm]
 
 
-def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[str], None]) -> Measurements:
+def measure(
+    needs: Collection[Wanted], model: Llama, repeats: int, say: Callable[[str], None]
+) -> Measurements:
     result = Measurements(model, repeats)
     _measure_gpu(needs, result, say)
     if Need.PLAN in needs:
@@ -98,7 +107,7 @@ def measure(needs: Collection[Need], model: Llama, repeats: int, say: Callable[[
     return result
 
 
-def _measure_gpu(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
+def _measure_gpu(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
     if Need.GPU_KERNELS in needs:
         say(Need.GPU_KERNELS.value)
         result.kernels = gpu_kernels.measure(result.mib, result.repeats)
@@ -112,10 +121,33 @@ def _measure_gpu(needs: Collection[Need], result: Measurements, say: Callable[[s
                 result.series[need] = _ONE_GPU[need](started, result.repeats)
 
 
-def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[str], None]) -> None:
+def _settings(needs: Collection[Wanted]) -> dict[Setting, list[Wanted]]:
+    settings = {setting: [need for need in more if need in needs] for setting, more in _MORE.items()}
+    for need in needs:
+        if isinstance(need, Variant):
+            settings.setdefault(need.setting, []).append(need)
+    return {setting: wanted for setting, wanted in settings.items() if wanted}
+
+
+@contextmanager
+def _hosts(setting: Setting, needs: Collection[Wanted]) -> Iterator[list[network.Host]]:
+    """The trainer's, and then those of the engines."""
+    if setting.shaped:
+        with network.hosts(1 + (_ROLLOUT_HOSTS if Need.FAN_OUT in needs else 1)) as hosts:
+            yield hosts
+    else:
+        with network.loopback(isolated=_has_peers(needs)) as host:
+            yield [replace(host, launcher=host.launcher + variants.AVX2_ALONE * setting.avx2)] * 2
+
+
+def _has_peers(needs: Collection[Wanted]) -> bool:
+    return any(isinstance(need, Variant) and need.method in variants.PEERS for need in needs)
+
+
+def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
     model, repeats = result.model, result.repeats
-    shaped = any(need in _SHAPED or need in (Need.IPERF, Need.FAN_OUT) for need in needs)
-    if shaped:
+    settings = _settings(needs)
+    if any(setting.shaped for setting in settings) or _has_peers(needs):
         network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
 
     say("Recording AdamW steps")
@@ -124,36 +156,46 @@ def _measure_host(needs: Collection[Need], result: Measurements, say: Callable[[
     steps = range(scenarios.EXTRA_STATES, len(states))
     result.changed_shares = [recording.changed(states, s, model.elements) / model.elements for s in steps]
     result.recorded_changes = [recording.changed(states, s, recording.SMALL.elements) for s in steps]
+    others = {}
+    for share in {need.share for need in needs if isinstance(need, Variant)} & set(variants.LEARNING_RATES):
+        others[share] = recording.record(len(states), variants.LEARNING_RATES[share]).weights
+        changes = median(recording.changed(others[share], s, model.elements) for s in steps)
+        result.other_shares[share] = changes / model.elements
 
-    def run(table: _Scenarios, link: network.Link, size: Llama, more: Sequence[network.Host] = ()) -> None:
-        if (wanted := [need for need in table if need in needs]) or more:
-            say("Starting a trainer and an engine")
-            with rig.start(link, size, states) as started:
-                for need in wanted:
-                    say(need.value)
-                    result.series[need] = table[need](started)
-                if more:
-                    say("Starting more engines")
-                    widened = started.widened(more)
-                    say(Need.FAN_OUT.value)
-                    result.series[Need.FAN_OUT] = scenarios.fulls(widened)
+    def run(started: rig.Rig, table: _Scenarios, wanted: Iterable[Wanted]) -> None:
+        for need in wanted:
+            say(need.value)
+            if isinstance(need, Variant):
+                with started.replaying(others.get(need.share, states)) as replaying:
+                    try:
+                        result.series[need] = need.run(replaying)
+                    except PeerError as error:
+                        result.notes.append(f"{need.method.value} was left out: {error}")
+            else:
+                result.series[need] = table[need](started)
 
     if Need.COPY in needs:
         say(Need.COPY.value)
         result.copy_seconds = limits.copy_seconds(model.elements, repeats)
-    if shaped:
-        with network.hosts(1 + (_ROLLOUT_HOSTS if Need.FAN_OUT in needs else 1)) as (trainer, engine, *more):
+    for setting, wanted in settings.items():
+        with _hosts(setting, needs) as (trainer, engine, *more):
             link = network.Link(trainer, engine)
-            if Need.IPERF in needs:
+            if setting.shaped and Need.IPERF in needs:
                 say(Need.IPERF.value)
                 result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
-            run(_SHAPED, link, model, more)
-    run(_LOOPBACK, network.LOOPBACK, model)
+            say("Starting a trainer and an engine")
+            with rig.start(link, Experts.of_size(result.mib) if setting.moe else model, states) as started:
+                run(started, _MORE.get(setting, {}), wanted)
+                if more:
+                    say(Need.FAN_OUT.value)
+                    result.series[Need.FAN_OUT] = scenarios.fulls(started.widened(more))
     small: _Scenarios = {
         Need.REAL_STEPS: scenarios.deltas,
         Need.MARKED: partial(scenarios.marked_deltas, run=recorded),
     }
-    run(small, network.LOOPBACK, recording.SMALL)
+    if wanted := [need for need in small if need in needs]:
+        with rig.start(network.LOOPBACK, recording.SMALL, states) as started:
+            run(started, small, wanted)
     if Need.HOOKS in needs:
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)

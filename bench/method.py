@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import weightsync
-from bench.workload import RANKS, Llama, Model
+from bench.workload import RANKS, Model
 
 TRAINERS = list(range(RANKS))
 ENGINES = list(range(RANKS, 2 * RANKS))
@@ -16,7 +16,7 @@ ENGINES = list(range(RANKS, 2 * RANKS))
 
 @dataclass(frozen=True)
 class TrainerSide:
-    model: Llama
+    model: Model
     rank: int
     module: torch.nn.Module
     shards: dict[str, torch.Tensor]

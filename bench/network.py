@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.errors import BenchError
 from weightsync.demo.cleanup import afterwards
@@ -53,6 +53,16 @@ def hosts(count: int, shaped: bool = True) -> Iterator[list[Host]]:
         _run(f"ip netns add {switch}")
         _run(f"ip -n {switch} link add name bridge0 up type bridge")
         yield [_add_host(name, switch, number, shaped) for number, name in enumerate(names, 1)]
+
+
+@contextmanager
+def loopback(*, isolated: bool) -> Iterator[Host]:
+    """The peers listen on every address, so for them it is that of a namespace."""
+    if not isolated:
+        yield LOOPBACK.trainer
+        return
+    with hosts(1, shaped=False) as (host,):
+        yield replace(LOOPBACK.trainer, launcher=host.launcher)
 
 
 def _add_host(name: str, switch: str, number: int, shaped: bool) -> Host:

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/container/flat_hash_set.h"
+#include "agent/plan/piece.h"
 #include "agent/sync/coordinator/coordinator.h"
 #include "agent/tensor/wire.h"
 #include "bench/plan_model.h"
@@ -16,6 +17,7 @@ namespace weightsync::bench {
 namespace {
 
 constexpr int kRanksPerNode = 8;
+constexpr int kWidth = 2;  // Of the engine's elements.
 
 struct Scenario {
   Model model;
@@ -65,6 +67,8 @@ class Rehearsal {
             {"shards", shards_},
             {"blocks", blocks_},
             {"pieces", pieces_},
+            {"most_sent_bytes", Most(sent_)},
+            {"most_received_bytes", Most(received_)},
             {"most_rank_pieces", most_rank_pieces_},
             {"largest_join_bytes", largest_event_},
             {"largest_source_plan_bytes", largest_open_},
@@ -176,7 +180,21 @@ class Rehearsal {
     const auto& pieces = directive.round().plan().pieces();
     pieces_ += pieces.size();
     most_rank_pieces_ = std::max(most_rank_pieces_, pieces.size());
-    for (const pb::SinkPiece& piece : pieces) rank.unplanned -= FromProto(piece.piece().box()).elements();
+    if (std::exchange(counted_link_, rank.link) != rank.link) counted_.clear();
+    for (const pb::SinkPiece& message : pieces) {
+      const Piece piece(message.piece());
+      rank.unplanned -= piece.box.elements();
+      if (!counted_.insert(piece.id).second) continue;
+      sent_[directive.round().plan().sources(static_cast<int>(message.source()))] +=
+          kWidth * piece.box.elements();
+      received_[rank.link] += kWidth * piece.box.elements();
+    }
+  }
+
+  static int64_t Most(const auto& by_node) {
+    int64_t most = 0;
+    for (const auto& [node, bytes] : by_node) most = std::max(most, bytes);
+    return most;
   }
 
   const Scenario scenario_;
@@ -195,6 +213,11 @@ class Rehearsal {
   int64_t published_ = 0;
   int64_t pieces_ = 0;
   int most_rank_pieces_ = 0;
+  // The bytes of a full update. A piece enters a node once, and none is counted as relayed.
+  std::map<std::string, int64_t> sent_;
+  std::map<LinkId, int64_t> received_;
+  LinkId counted_link_ = 0;
+  absl::flat_hash_set<uint64_t> counted_;
   size_t largest_event_ = 0;
   size_t largest_open_ = 0;
   size_t largest_round_ = 0;

@@ -12,6 +12,9 @@ class Plan:
     pieces: int
     tensors: int
     parameters: int
+    most_sent_bytes: int
+    """By one trainer node, in a full update."""
+    most_received_bytes: int
 
 
 def measure() -> Plan:

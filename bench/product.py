@@ -7,7 +7,9 @@ import weightsync
 from bench.method import End, EnginePart, TrainerSide
 from bench.network import Host, Link
 from bench.workload import RANKS
+from testbed.certificates import Authority
 from weightsync.cluster import Agent, configure
+from weightsync.demo.cleanup import scratch_folder
 
 FULL = {"mode": "Full"}
 SNAPSHOT = {"mode": "Delta", "detector": "Snapshot"}
@@ -20,6 +22,8 @@ def fleet(
     transfer: Mapping[str, str],
     replicas: int,
     more: Mapping[str, object] | None = None,
+    *,
+    tls: bool = False,
 ) -> Iterator[list[Agent]]:
     """An agent on each host, of which the first coordinates. `more` is added to the spec."""
     spec = {
@@ -29,13 +33,19 @@ def fleet(
         **(more or {}),
     }
     with ExitStack() as stack:
-        started = [
-            stack.enter_context(
-                Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=["--plaintext"])
+        flags, operator = ["--plaintext"], []
+        if tls:
+            folder = stack.enter_context(scratch_folder())
+            authority = Authority(folder)
+            flags, operator = (
+                ["--tls-dir", str(authority.issue(folder / part, f"DNS:weightsync-{part}"))]
+                for part in ("agent", "operator")
             )
+        started = [
+            stack.enter_context(Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=flags))
             for host in hosts
         ]
-        configure(started, {"default": spec})
+        configure(started, {"default": spec}, operator)
         yield started
 
 

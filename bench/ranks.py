@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import weightsync
 from bench.method import ENGINES, TRAINERS, End, EnginePart, EngineSide, TrainerSide
 from bench.recording import Run, adamw
-from bench.workload import RANKS, Llama, Model, State, tile
+from bench.workload import RANKS, Model, State, tile
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class Timed:
 
 class Rank(Timed):
     _side: TrainerSide | EnginePart
+    _recording: torch.Tensor
+
+    @property
+    def shards(self) -> dict[str, torch.Tensor]:
+        return self._side.shards
+
+    def replay(self, recording: torch.Tensor) -> None:
+        self._recording = recording
 
     def open(self, end: Callable[..., End], *arguments: object) -> None:
         self._end = end(self._side, *arguments)
@@ -63,14 +71,14 @@ def _join_world(world_rank: int, rendezvous: Path) -> tuple[dist.ProcessGroup, d
 class TrainerRank(Rank):
     _side: TrainerSide
 
-    def __init__(self, rank: int, rendezvous: Path, model: Llama, recording: torch.Tensor) -> None:
+    def __init__(self, rank: int, rendezvous: Path, model: Model, recording: torch.Tensor) -> None:
         from torch.distributed.fsdp import fully_shard  # It is slow to import, and only this rank needs it.
 
         peers, bridge = _join_world(TRAINERS[rank], rendezvous)
         mesh = DeviceMesh.from_group(peers, "cpu")
         with torch.device("meta"):
             module: Any = model.build()
-        for part in [*module.model.layers, module]:
+        for part in [*module.model.layers.children(), module]:
             fully_shard(part, mesh=mesh)
         module.to_empty(device="cpu")
         shards = {name: parameter.detach().to_local() for name, parameter in module.named_parameters()}

@@ -30,16 +30,16 @@ class Run:
     """The number of the first step."""
 
 
-def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
-    return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+def adamw(parameters: Iterable[torch.Tensor], rate: float = LEARNING_RATE) -> torch.optim.AdamW:
+    return torch.optim.AdamW(parameters, lr=rate, fused=True)
 
 
 @one_core()  # So that the values do not depend on the number of CPUs.
-def record(states: int) -> Run:
+def record(states: int, rate: float = LEARNING_RATE) -> Run:
     torch.manual_seed(0)
     model = SMALL.build()
     parameters = list(model.parameters())
-    optimizer = adamw(parameters)
+    optimizer = adamw(parameters, rate)
     zipf = 1 / torch.arange(1, SMALL.vocabulary + 1)
     weights, gradients, moments = [], [], {}
     for step in range(_SETTLING_STEPS + states):

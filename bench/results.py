@@ -24,9 +24,7 @@ REPEATS = 5
 
 def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[str, Any]:
     repeats = measurements.repeats
-    notes = []
-    if "S4" in rows:
-        notes.append("S4 also asks to be ahead of TorchStore, Mooncake and NIXL. Those peers were not run.")
+    notes = list(measurements.notes)
     if mib != MIB or repeats < REPEATS:
         notes.append(
             f"The targets are set for {MIB} MiB and {REPEATS} or more repetitions, and this run differs."
@@ -41,6 +39,7 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
             "learning_rate": recording.LEARNING_RATE,
             "recorded_elements": recording.SMALL.elements,
             "changed_shares": measurements.changed_shares,
+            "other_shares": measurements.other_shares,
         },
         "copy_seconds": measurements.copy_seconds,
         "iperf_bytes_per_second": measurements.iperf_bytes_per_second,

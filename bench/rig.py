@@ -12,7 +12,7 @@ from bench.errors import BenchError
 from bench.method import End
 from bench.network import Host, Link
 from bench.ranks import Call, EngineRank, Rank, TrainerRank
-from bench.workload import RANKS, Llama, State
+from bench.workload import RANKS, Model, State
 from weightsync.demo.cleanup import scratch_folder
 from weightsync.demo.workers import Worker, Workers
 
@@ -47,7 +47,7 @@ class Update:
 class Rig:
     hosts: list[Host]
     """The trainer's, and then one for each engine."""
-    model: Llama
+    model: Model
     recording: torch.Tensor
     workers: Workers
     trainers: list[Worker]
@@ -64,6 +64,12 @@ class Rig:
         self.workers.collect(more)
         return replace(self, hosts=[*self.hosts, *hosts], engines=self.engines + more)
 
+    @contextmanager
+    def replaying(self, recording: torch.Tensor) -> Iterator["Rig"]:
+        self.workers.call(self.trainers + self.engines, Rank.replay, recording)
+        yield replace(self, recording=recording)
+        self.workers.call(self.trainers + self.engines, Rank.replay, self.recording)
+
     def load(self, trainer: State, engine: State | None) -> None:
         self.workers.call(self.trainers, TrainerRank.load, trainer)
         self.workers.call(self.engines, EngineRank.load, engine)
@@ -71,10 +77,11 @@ class Rig:
     @contextmanager
     def using(self, sender: Callable[..., End], *receivers: Callable[..., End]) -> Iterator[None]:
         """There is one receiver for each engine."""
-        self.workers.call(self.trainers, Rank.open, sender)
+        for trainer in self.trainers:
+            trainer.post(Rank.open, sender)
         for index, engine in enumerate(self.engines):
             engine.post(Rank.open, receivers[index // RANKS])
-        self.workers.collect(self.engines)
+        self.workers.collect(self.trainers + self.engines)
         yield
         # Not after an error, which may leave calls in progress, and which ends the workers anyway.
         self.workers.call(self.engines + self.trainers, Rank.close)
@@ -113,13 +120,16 @@ def threads_per_rank() -> int:
     return max(1, len(os.sched_getaffinity(0)) // (2 * RANKS))
 
 
-def start_ranks(workers: Workers, role: str, host: Host) -> list[Worker]:
-    environment = {
+def rank_environment(host: Host) -> dict[str, str]:
+    return {
         "OMP_NUM_THREADS": str(threads_per_rank()),
         "GLOO_SOCKET_IFNAME": host.interface,
         "CUDA_VISIBLE_DEVICES": "",
     }
-    return [workers.start(f"{role}-{rank}", environment, host.launcher) for rank in range(RANKS)]
+
+
+def start_ranks(workers: Workers, role: str, host: Host) -> list[Worker]:
+    return [workers.start(f"{role}-{rank}", rank_environment(host), host.launcher) for rank in range(RANKS)]
 
 
 def check_bits(
@@ -133,7 +143,7 @@ def check_bits(
 
 
 @contextmanager
-def start(link: Link, model: Llama, recording: torch.Tensor) -> Iterator[Rig]:
+def start(link: Link, model: Model, recording: torch.Tensor) -> Iterator[Rig]:
     with scratch_folder() as scratch, Workers(TIMEOUT_SECONDS) as workers:
         trainers = start_ranks(workers, "trainer", link.trainer)
         engines = start_ranks(workers, "engine", link.engine)

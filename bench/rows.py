@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from bench.measure import GPU_NEEDS, Measurements, Need
+from bench import variants
+from bench.measure import GPU_NEEDS, Measurements, Need, Wanted
 from bench.planning import Plan
 from bench.rig import Update
 from bench.scaling import Sample
@@ -31,17 +32,17 @@ class Figure:
 @dataclass(frozen=True)
 class Row:
     measure: str
-    needs: tuple[Need, ...]
+    needs: tuple[Wanted, ...]
     figure: Callable[[Measurements], Figure]
     milestone: float
     goal: float
 
     def reaches(self, value: float, target: float) -> bool:
-        higher_is_better = self.goal > self.milestone
+        higher_is_better = self.goal >= self.milestone
         return value >= target if higher_is_better else value <= target
 
 
-def _speed_up(measure: str, baseline: Need, product: Need, milestone: float, goal: float) -> Row:
+def _speed_up(measure: str, baseline: Wanted, product: Wanted, milestone: float, goal: float) -> Row:
     """Both are timed from the first trainer rank entering to the last engine rank returning."""
     return Row(
         measure,
@@ -52,10 +53,22 @@ def _speed_up(measure: str, baseline: Need, product: Need, milestone: float, goa
     )
 
 
+def _workload(number: int, variant: variants.Variant) -> dict[str, Row]:
+    def over_peers(m: Measurements) -> Figure:
+        ran = [m.seconds(peer) for peer in variant.peers if peer in m.series]
+        return Figure.ratio(min(ran, key=median), m.seconds(variant))
+
+    broadcast = variant.rival(variants.Method.BROADCAST)
+    return {
+        f"W{number}": _speed_up(f"{variant.workload}: speed-up over Broadcast", broadcast, variant, 1, 1),
+        f"P{number}": Row("The same: over the fastest peer", (*variant.peers, variant), over_peers, 1, 1),
+    }
+
+
 def _share_of_link(m: Measurements) -> Figure:
     """Only the model's own bytes count as carried: framing and resends do not."""
     return Figure.ratio(
-        [m.model.bytes / seconds for seconds in m.seconds(Need.FULL)], m.iperf_bytes_per_second
+        [m.model.bytes / seconds for seconds in m.seconds(variants.FULL)], m.iperf_bytes_per_second
     )
 
 
@@ -85,10 +98,10 @@ def _bytes_per_change(need: Need, m: Measurements) -> Figure:
 
 def _fan_out(measure: str, of: Callable[[Update], float]) -> Row:
     def figure(m: Measurements) -> Figure:
-        four, one = ([of(update) for update in m.series[need].warm] for need in (Need.FAN_OUT, Need.FULL))
+        four, one = ([of(update) for update in m.series[need].warm] for need in (Need.FAN_OUT, variants.FULL))
         return Figure.ratio(four, one)
 
-    return Row(measure, (Need.FULL, Need.FAN_OUT), figure, 1.4, 1.1)
+    return Row(measure, (variants.FULL, Need.FAN_OUT), figure, 1.4, 1.1)
 
 
 def _plan(measure: str, of: Callable[[Plan], float], milestone: float, goal: float) -> Row:
@@ -129,14 +142,22 @@ def _share_of_copy(measure: str, name: str) -> Row:
 
 ROWS = {
     "S1": _speed_up(
-        "Delta, publish to verified, shaped link: speed-up over Broadcast", Need.BROADCAST, Need.DELTA, 15, 28
+        "Delta, publish to verified, shaped link: speed-up over Broadcast",
+        variants.BROADCAST,
+        variants.DELTA,
+        15,
+        28,
     ),
     "S2": _speed_up(
-        "The same: speed-up over Sparse, which verifies nothing", Need.SPARSE, Need.DELTA, 2, 3.5
+        "The same: speed-up over Sparse, which verifies nothing", Need.SPARSE, variants.DELTA, 2, 3.5
     ),
-    "S3": Row("Full, shaped link: share of iperf3", (Need.FULL, Need.IPERF), _share_of_link, 0.85, 0.95),
+    "S3": Row("Full, shaped link: share of iperf3", (variants.FULL, Need.IPERF), _share_of_link, 0.85, 0.95),
     "S4": _speed_up(
-        "Full, loopback: speed-up over Broadcast", Need.BROADCAST_LOOPBACK, Need.FULL_LOOPBACK, 1.5, 2.5
+        "Full, loopback: speed-up over Broadcast",
+        variants.BROADCAST_LOOPBACK,
+        variants.FULL_LOOPBACK,
+        1.5,
+        2.5,
     ),
     "S5": Row("Trainer stall for a delta, in copies", (Need.STAGED, Need.COPY), _stall, 5, 3),
     "S6": Row("Engine pause for a delta, in copies", (Need.STAGED, Need.COPY), _pause, 4, 2),
@@ -164,6 +185,7 @@ ROWS = {
     **_growth("bytes", Need.MORE_BYTES),
     **_growth("tensors", Need.MORE_TENSORS),
     **_growth("replicas", Need.MORE_REPLICAS),
+    **{name: row for each in enumerate(variants.WORKLOADS, 1) for name, row in _workload(*each).items()},
     "G1 fingerprint": _share_of_copy(
         "Fingerprint kernel: share of device-to-device bandwidth", "fingerprint"
     ),

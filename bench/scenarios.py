@@ -8,7 +8,8 @@ from functools import partial
 import weightsync
 from bench import broadcast, product, recording, sparse
 from bench.errors import BenchError
-from bench.network import BITS_PER_SECOND
+from bench.network import BITS_PER_SECOND, Host
+from bench.peers import writes
 from bench.ranks import Call, TrainerRank
 from bench.rig import Rig, Update
 from bench.workload import RANKS, State
@@ -35,8 +36,27 @@ def sparse_deltas(rig: Rig) -> Series:
         return _series(rig)
 
 
-def deltas(rig: Rig) -> Series:
-    return _deltas(rig, None)
+def written(rig: Rig, transfers: Callable[[Host], writes.Transfers]) -> Series:
+    rig.load(State(0), None)
+    sender, receiver = (
+        partial(end, create=partial(transfers, host))
+        for end, host in zip((writes.Sender, writes.Receiver), rig.hosts, strict=True)
+    )
+    with rig.using(sender, receiver):
+        return _series(rig, negate=True)
+
+
+def deltas(rig: Rig, *, tls: bool = False) -> Series:
+    return _deltas(rig, None, tls=tls)
+
+
+def dense_deltas(rig: Rig) -> Series:
+    """`Delta` mode, when every element changes."""
+    with _product(rig, product.SNAPSHOT):
+        series = _series(rig, negate=True)
+    for update in series.warm:
+        require_delta(update, rig.model.elements)
+    return series
 
 
 def staged_deltas(rig: Rig) -> Series:
@@ -57,9 +77,9 @@ def marked_deltas(rig: Rig, run: recording.Run) -> Series:
     return Series(cold, warm)
 
 
-def fulls(rig: Rig, *, colocated: bool = False) -> Series:
+def fulls(rig: Rig, *, colocated: bool = False, tls: bool = False) -> Series:
     """Unchanged pieces are never sent, so every other state is negated."""
-    with _product(rig, product.FULL, colocated=colocated):
+    with _product(rig, product.FULL, colocated=colocated, tls=tls):
         series = _series(rig, negate=True)
     for update in series.warm:
         require(update, "full")
@@ -82,8 +102,8 @@ def changed(update: Update) -> int:
     return sum(report.changed or 0 for report in reports(update.trainers))
 
 
-def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
-    with _product(rig, product.SNAPSHOT):
+def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None, *, tls: bool = False) -> Series:
+    with _product(rig, product.SNAPSHOT, tls=tls):
         series = _series(rig, delay=delay)
     for step, update in enumerate(series.warm, start=EXTRA_STATES):
         require_delta(update, recording.changed(rig.recording, step, rig.model.elements))
@@ -91,9 +111,12 @@ def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None) -> Series:
 
 
 @contextmanager
-def _product(rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[None]:
+def _product(
+    rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False, tls: bool = False
+) -> Iterator[None]:
     rig.load(State(0), None)
-    with product.fleet(rig.hosts[:1] if colocated else rig.hosts, transfer, len(rig.hosts) - 1) as agents:
+    hosts = rig.hosts[:1] if colocated else rig.hosts
+    with product.fleet(hosts, transfer, len(rig.hosts) - 1, tls=tls) as agents:
         receivers = (
             partial(product.Receiver, socket=agent.socket, replica=f"engine{number}")
             for number, agent in enumerate(agents if colocated else agents[1:], 1)
@@ -103,8 +126,12 @@ def _product(rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False) 
 
 
 def _series(rig: Rig, *, negate: bool = False, delay: Callable[[list[Call]], float] | None = None) -> Series:
-    states = [State(step, negate and step % 2 == 0) for step in range(1, len(rig.recording))]
-    return Series(rig.update(states[0]), [rig.update(state, delay) for state in states[1:]])
+    first, *rest = states(rig, negate=negate)
+    return Series(rig.update(first), [rig.update(state, delay) for state in rest])
+
+
+def states(rig: Rig, *, negate: bool) -> list[State]:
+    return [State(step, negate and step % 2 == 0) for step in range(1, len(rig.recording))]
 
 
 def require_delta(update: Update, changes: int) -> None:

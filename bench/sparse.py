@@ -5,42 +5,21 @@ while the next is compared. Both sides must start from the same weights, and not
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 from bench.method import ENGINES, TRAINERS, End, EngineSide, TrainerSide
-from bench.workload import RANKS, Canonical, Model
+from bench.pieces import Piece, between
+from bench.workload import RANKS, Model
 
 _BUCKET_ELEMENTS = 4 * 2**20
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """What one trainer rank holds of one engine rank's part of a tensor."""
-
-    tensor: Canonical
-    trainer: int
-    engine: int
-
-    @property
-    def elements(self) -> int:
-        return self.tensor.elements // (RANKS**2 if self.tensor.cut == 1 else RANKS)
-
-    def source(self, side: TrainerSide) -> torch.Tensor:
-        rows = side.shards[self.tensor.name]
-        return rows.chunk(RANKS, 1)[self.engine] if self.tensor.cut == 1 else rows
-
-    def target(self, side: EngineSide) -> torch.Tensor:
-        part = side.shards[self.tensor.name]
-        return (part if self.tensor.cut == 0 else part.chunk(RANKS)[self.trainer]).view(-1)
 
 
 class _Bucket:
     """Pieces that travel together. Buffers fit the worst case, but unused pages cost nothing."""
 
-    def __init__(self, pieces: list[_Piece]) -> None:
+    def __init__(self, pieces: list[Piece]) -> None:
         self.pieces = pieces
         self.counts = torch.zeros(len(pieces), dtype=torch.int32)
         self._positions = torch.empty(sum(piece.elements for piece in pieces), dtype=torch.int32)
@@ -51,13 +30,11 @@ class _Bucket:
 
 
 def _buckets(model: Model, trainer: int, engine: int) -> list[_Bucket]:
-    runs: list[list[_Piece]] = []
-    for tensor in model.tensors:
-        if tensor.cut == 0 and trainer != engine:
-            continue  # Both sides cut its rows at the same place.
-        if not runs or sum(piece.elements for piece in runs[-1]) >= _BUCKET_ELEMENTS:
+    runs: list[list[Piece]] = []
+    for piece in between(model, trainer, engine):
+        if not runs or sum(each.elements for each in runs[-1]) >= _BUCKET_ELEMENTS:
             runs.append([])
-        runs[-1].append(_Piece(tensor, trainer, engine))
+        runs[-1].append(piece)
     return [_Bucket(run) for run in runs]
 
 
@@ -83,7 +60,7 @@ class Sender(End):
             assert send is not None
             send.wait()
 
-    def _compare(self, piece: _Piece, bucket: _Bucket, start: int) -> int:
+    def _compare(self, piece: Piece, bucket: _Bucket, start: int) -> int:
         source, snapshot = self._sources[piece], self._snapshots[piece]
         cast, mask = self._cast[: len(snapshot)], self._mask[: len(snapshot)]
         cast.view(source.shape).copy_(source)

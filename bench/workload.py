@@ -16,6 +16,19 @@ class Model(ABC):
     @abstractmethod
     def tensors(self) -> list["Canonical"]: ...
 
+    def build(self) -> torch.nn.Module:
+        """A module whose parameters are `tensors`, in their order."""
+        root = torch.nn.Module()
+        for tensor in self.tensors:
+            *path, leaf = tensor.name.split(".")
+            module = root
+            for name in path:
+                if not hasattr(module, name):
+                    module.add_module(name, torch.nn.Module())
+                module = module.get_submodule(name)
+            module.register_parameter(leaf, torch.nn.Parameter(torch.empty(tensor.shape)))
+        return root
+
     @property
     def elements(self) -> int:
         return sum(tensor.elements for tensor in self.tensors)
@@ -102,6 +115,32 @@ class Matrices(Model):
             )
             for n in range(self.count)
         ]
+
+
+@dataclass(frozen=True)
+class Experts(Model):
+    """The small matrices of a mixture of experts, three for each."""
+
+    layers: int
+    experts: int
+    hidden: int
+    wide: int
+
+    @staticmethod
+    def of_size(mib: int) -> "Experts":
+        """At 512 MiB it has 30,000 tensors of 17.5 KiB. Smaller ones have fewer experts."""
+        return Experts(40, max(1, 250 * mib // 512), 128, 70)
+
+    @cached_property
+    def tensors(self) -> list["Canonical"]:
+        up, down = (self.wide, self.hidden), (self.hidden, self.wide)
+        shapes = {
+            f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight": shape
+            for layer in range(self.layers)
+            for expert in range(self.experts)
+            for name, shape in (("gate", up), ("up", up), ("down", down))
+        }
+        return [Canonical(name, shape, n * math.prod(up)) for n, (name, shape) in enumerate(shapes.items())]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from bench import (
     rig,
     scaling,
     scenarios,
+    variants,
 )
 from bench.errors import BenchError
 from bench.measure import Measurements, Need
@@ -56,7 +57,17 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
     assert "hooks add" in run.stdout
     assert 0.01 < written["workload"]["changed_shares"][0] < 0.02
     assert "| S4 |" in run.stdout
-    assert "peers were not run" in run.stdout
+    assert ">WeightSync Full<" in (tmp_path / "bench.svg").read_text()
+
+
+@pytest.mark.long
+def test_the_peers_leave_the_right_bits(tmp_path):
+    """The benchmark compares them after each update."""
+    run, written = run_bench("P12", tmp_path)
+
+    methods = [name.rpartition(": ")[2] for name in written["series"]]
+    assert methods[:2] == ["Mooncake", "NIXL"]
+    assert ("TorchStore" in methods) != ("TorchStore was left out" in run.stdout)
 
 
 @pytest.mark.long
@@ -65,7 +76,7 @@ def test_the_command_measures_fleets(tmp_path):
     _, written = run_bench("S8,S10,S11", tmp_path)
 
     assert [name.split()[0] for name in written["rows"]] == ["S8"] * 2 + ["S10"] * 2 + ["S11"] * 6
-    assert list(written["series"]) == [Need.FULL.value, Need.FAN_OUT.value]
+    assert list(written["series"]) == [variants.FULL.value, Need.FAN_OUT.value]
     assert [len(series["warm"]) for series in written["series"].values()] == [2, 2]
     assert written["rows"]["S8 egress"]["milestone_met"]
     assert [plan["parameters"] >= 10**12 for plan in written["plans"]] == [True] * 2
@@ -122,7 +133,8 @@ def test_figures_are_taken_from_the_slowest_ranks():
         changed_shares=[0.015],
         copy_seconds=[0.5, 1, 4],
         iperf_bytes_per_second=[model.bytes / 9],
-        series={Need.BROADCAST: series(30)} | dict.fromkeys([Need.DELTA, Need.STAGED, Need.FULL], series(1)),
+        series={variants.BROADCAST: series(30)}
+        | dict.fromkeys([variants.DELTA, Need.STAGED, variants.FULL], series(1)),
     )
     collected = results.collect(["S1", "S3", "S5", "S6"], measurements, mib=1)
 
@@ -151,8 +163,10 @@ def test_fleet_figures_leave_out_the_cold_sync_and_wait_for_the_last_replica():
     measurements = Measurements(
         Llama.of_size(1),
         repeats=1,
-        series={Need.FULL: series(5, sent=100), Need.FAN_OUT: series(5, 6, 5, 5, sent=400)},
-        plans=[planning.Plan(seconds, 3 * 2**30, 4000, 30, 10**12) for seconds in (1, 9, 1.5)],
+        series={variants.FULL: series(5, sent=100), Need.FAN_OUT: series(5, 6, 5, 5, sent=400)},
+        plans=[
+            planning.Plan(seconds, 3 * 2**30, 4000, 30, 10**12, 10**11, 2 * 10**11) for seconds in (1, 9, 1.5)
+        ],
         growth={
             Need.MORE_REPLICAS: scaling.Growth(
                 scaling.Sample(base, 1, series(2, 1), peak(2), [peak(1)]),
@@ -176,6 +190,7 @@ def test_fleet_figures_leave_out_the_cold_sync_and_wait_for_the_last_replica():
     assert "| Delta, median, ms | 2,000 to 24,000 (12.0x) |" in text
     assert "| Agents' peak in the cold sync, MiB | 2 to 100 (50.0x) |" in text
     assert "4,000 pieces" in text
+    assert "| Into a rollout node | 200.0 | 4.00 | 0.50 |" in text
 
 
 @pytest.mark.parametrize(
