@@ -17,21 +17,19 @@ _SO_ORIGINAL_DST = 80
 _HTTP2_HEADER_BYTES = 9
 _HTTP2_DATA = 0
 # See docs/formats.md.
-_FRAME_START = re.compile(rb"WSYN\x01\x00[\x00-\x02][\x01\x02\x04\x08]")
-_HEADER = struct.Struct("<6xBB32xI4x")
-_PLANE = struct.Struct("<4xI")
+_FRAME_START = re.compile(rb"WSYN\x02\x00[\x00-\x02][\x01\x02\x04\x08]")
+_HEADER = struct.Struct("<6xBB32xII")
 
 
 def _frame_end(data: bytearray, start: int) -> int:
-    """Where the frame ends, or `data` if that comes first."""
+    """The least that the frame reaches to, or the end of `data` if that comes first."""
     try:
-        encoding, width, elements = _HEADER.unpack_from(data, start)
-        end = start + _HEADER.size + (0 if encoding else elements * width)
-        for _ in range((0, 3, 1 + width)[encoding]):
-            end += _PLANE.size + _PLANE.unpack_from(data, end)[0]
+        encoding, width, elements, count = _HEADER.unpack_from(data, start)
     except struct.error:
         return len(data)
-    return min(int(end), len(data))
+    # A gap takes a bit at least, and so does a sign.
+    payload = (elements * width, count // 4, count // 8)[encoding]
+    return min(start + _HEADER.size + int(payload), len(data))
 
 
 def damage(data: bytearray, chance: random.Random) -> bool:

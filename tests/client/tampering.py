@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-MAGIC = b"WSYN\x01\x00"
+MAGIC = b"WSYN\x02\x00"
 # In the header's result fingerprint. See docs/formats.md.
 DAMAGED_BYTE = 24
 

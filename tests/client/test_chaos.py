@@ -143,7 +143,7 @@ def test_ranks_that_disagree_and_the_wrong_trainer_winning_are_violations(judge)
 
 
 def test_the_proxy_flips_one_bit_of_a_frame_and_nothing_around_it():
-    frame = b"WSYN\x01\x00\x00\x02" + bytes(32) + (10).to_bytes(4, "little") * 2 + bytes(20)
+    frame = b"WSYN\x02\x00\x00\x02" + bytes(32) + (10).to_bytes(4, "little") * 2 + bytes(20)
     sent, chance, places = np.frombuffer(bytes(30) + frame + bytes(30), np.uint8), random.Random(0), set()
     for _ in range(1000):
         data = bytearray(sent)

@@ -31,7 +31,7 @@ std::string WithValidChecksum(std::string frame) {
 
 std::string Forge(uint8_t encoding, uint8_t width, uint32_t elements, uint32_t count,
                   const std::string& payload) {
-  return WithValidChecksum("WSYN" + Bytes<uint16_t>(1) + Bytes(encoding) + Bytes(width) + Bytes<uint64_t>(0) +
+  return WithValidChecksum("WSYN" + Bytes<uint16_t>(2) + Bytes(encoding) + Bytes(width) + Bytes<uint64_t>(0) +
                            Bytes<uint64_t>(7) + Bytes<uint64_t>(8) + Bytes<uint64_t>(9) + Bytes(elements) +
                            Bytes(count) + payload);
 }
