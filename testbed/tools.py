@@ -2,9 +2,11 @@
 
 import asyncio
 import fcntl
+import os
 import shutil
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from testbed.errors import Error
 
@@ -44,8 +46,16 @@ async def _download(prefix: Path) -> None:
     await rattler.install(records, prefix, show_progress=False)
 
 
+def _leave(status: int) -> NoReturn:
+    """rattler's threads may still be releasing Python objects, which crashes the interpreter's shutdown."""
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     try:
         install()
     except Error as failure:
-        sys.exit(str(failure))
+        print(failure, file=sys.stderr)
+        _leave(1)
+    _leave(0)
