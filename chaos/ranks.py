@@ -82,7 +82,11 @@ class _Tripwire(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in (torch._foreach_copy_, torch.Tensor.copy_, torch.Tensor.scatter_add_):
+        if func is torch._foreach_copy_:  # How many copies share a call is the agent's choice.
+            for pair in zip(*args, strict=True):
+                self.__torch_function__(torch.Tensor.copy_, types, pair)
+            return None
+        if func in (torch.Tensor.copy_, torch.Tensor.scatter_add_):
             self.copies_left -= 1
             if self.copies_left == 0:
                 self._halt()

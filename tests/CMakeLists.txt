@@ -18,7 +18,7 @@ add_subdirectory(simulation)
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
 set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
-  agent/window/conformance_test.cc agent/window/device_window_test.cc)
+  agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/seating_test.cc)
 if(WEIGHTSYNC_CUDA)
   list(APPEND device_tests doubles/cuda_double_test.cc doubles/nccl_double_test.cc)
 endif()

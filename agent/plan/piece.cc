@@ -30,10 +30,14 @@ Piece::Piece(const pb::Piece& message) : Piece(message.block(), FromProto(messag
 
 pb::Piece Piece::ToMessage() const {
   pb::Piece message;
+  Write(message);
+  return message;
+}
+
+void Piece::Write(pb::Piece& message) const {
   message.set_block(block);
   ToProto(box, *message.mutable_box());
   message.set_salt(salt);
-  return message;
 }
 
 }  // namespace weightsync

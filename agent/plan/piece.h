@@ -28,6 +28,7 @@ struct Piece {
   explicit Piece(const pb::Piece& message);
 
   pb::Piece ToMessage() const;
+  void Write(pb::Piece& message) const;
 
   uint64_t block;
   Box box;

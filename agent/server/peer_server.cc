@@ -5,6 +5,7 @@
 #include "agent/transport/grpc_caller.h"
 #include "agent/transport/parcel_slices.h"
 #include "common/log.h"
+#include "common/on_arena.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 
@@ -12,6 +13,7 @@ namespace weightsync {
 namespace {
 
 // Their places in agent.proto.
+constexpr int kDescribeMethod = 3;
 constexpr int kFetchMethod = 4;
 constexpr int kFeedMethod = 5;
 
@@ -30,6 +32,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
  public:
   PeerServer(HostPort listen, Credentials credentials, Syncs& syncs)
       : bound_(std::move(listen)), credentials_(std::move(credentials)), syncs_(syncs) {
+    ServeDescribe();
     StreamParcels(kFetchMethod, ServeFetch);
     StreamParcels(kFeedMethod, ServeChanges);
     grpc::ServerBuilder builder;
@@ -87,15 +90,6 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return grpc::Status::OK;
   }
 
-  grpc::Status Describe(grpc::ServerContext* context, const pb::DescribeRequest* request,
-                        pb::Description* response) override {
-    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      absl::StatusOr<pb::Description> description = node.supplier().Describe(*request, wait);
-      if (description.ok()) response->Swap(&*description);
-      return description.status();
-    });
-  }
-
   grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,
                     grpc::ServerWriter<pb::Pairing>* writer) override {
     return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
@@ -127,16 +121,32 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
   }
 
+  // The generated code would parse the request on the heap.
+  void ServeDescribe() {
+    using Stream = grpc::ServerUnaryStreamer<pb::DescribeRequest, pb::Description>;
+    const auto handler = [this](grpc::ServerContext* context, Stream* stream) {
+      OnArena<pb::DescribeRequest> request;
+      if (!stream->Read(&*request)) return ToGrpc(ReceiverGone());
+      return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+        const absl::StatusOr<pb::Description> description = node.supplier().Describe(*request, wait);
+        return !description.ok() || stream->Write(*description) ? description.status() : ReceiverGone();
+      });
+    };
+    MarkMethodStreamed(
+        kDescribeMethod,
+        new grpc::internal::StreamedUnaryHandler<pb::DescribeRequest, pb::Description>(handler));
+  }
+
   // Serves the method with a stream of parcels. The generated code would copy each one to serialize it.
   template <typename Request>
   void StreamParcels(int method,
                      absl::Status (*serve)(Supplier&, const Request&, const Wait&, const ParcelHandler&)) {
     using Stream = grpc::ServerSplitStreamer<Request, grpc::ByteBuffer>;
     const auto handler = [this, serve](grpc::ServerContext* context, Stream* stream) {
-      Request request;
-      if (!stream->Read(&request)) return ToGrpc(ReceiverGone());
-      return WithNode(*context, request.sync(), [&](Node& node, const Wait& wait) {
-        return serve(node.supplier(), request, wait, [&](pb::Parcel&& parcel, const Cargo&) {
+      OnArena<Request> request;
+      if (!stream->Read(&*request)) return ToGrpc(ReceiverGone());
+      return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
+        return serve(node.supplier(), *request, wait, [&](pb::Parcel&& parcel, const Cargo&) {
           if (context->IsCancelled()) return ReceiverGone();
           node.stats().Meter("sent", parcel);
           return stream->Write(Slices(std::move(parcel))) ? absl::OkStatus() : ReceiverGone();

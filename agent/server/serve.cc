@@ -80,7 +80,8 @@ absl::Status ChooseKernels(const std::string& flag) {
       return UseCpuKernels(*kernels), absl::OkStatus();
     names.push_back(kernels->name());
   }
-  return SpecError("--simd: ", Quoted(flag), " is not among this CPU's: ", absl::StrJoin(names, ", "), ".");
+  return SpecError("--simd or WEIGHTSYNC_SIMD: ", Quoted(flag),
+                   " is not among this CPU's: ", absl::StrJoin(names, ", "), ".");
 }
 
 absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <deque>
 
+#include "absl/container/inlined_vector.h"
+
 namespace weightsync {
 namespace {
 
@@ -65,12 +67,18 @@ absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
 
 std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<uint64_t> from,
                                                   uint64_t to) const {
-  std::vector<const Frame*> edges;
+  if (from == to) return std::vector<Frame>();
+  absl::InlinedVector<const Frame*, 4> edges;
   absl::ReaderMutexLock lock(&mutex_);
   for (const auto& [number, version] : versions_) {
-    if (const auto found = version.frames.find(piece); found != version.frames.end())
-      edges.push_back(&found->second);
+    const auto found = version.frames.find(piece);
+    if (found == version.frames.end()) continue;
+    const FrameHeader& header = found->second.header;
+    if (header.encoding != Encoding::kWhole && header.label.base == from && header.label.result == to)
+      return std::vector{found->second};
+    edges.push_back(&found->second);
   }
+  if (edges.empty()) return std::nullopt;
 
   // Breadth first and backwards from the target. Weights can return to an earlier state, so there may be
   // cycles; each frame is tried once.

@@ -16,7 +16,8 @@ constexpr std::chrono::milliseconds kLinger(10);
 void Journal::Open(uint64_t version, uint64_t incarnation) {
   CloseThrough(version - 1);
   absl::MutexLock lock(&mutex_);
-  versions_[version] = {incarnation};
+  const size_t entries = versions_.empty() ? 0 : versions_.rbegin()->second.entries.size();
+  (versions_[version] = {incarnation}).entries.reserve(entries);
 }
 
 void Journal::Add(uint64_t version) {

@@ -45,7 +45,7 @@ absl::Status AddWrite(Pass& pass, const Frame& frame, const Region& region, int6
         ConstView::Dense(from.data, region.dtype.width, region.box.extent, from.device), frame.owner));
   }
   const auto op = frame.header.encoding == Encoding::kValues ? pb::Batch::SET : pb::Batch::PATCH;
-  const int64_t most = slot_bytes / (int64_t{sizeof(int64_t)} + region.dtype.width);
+  const int64_t most = (slot_bytes - kAlignment) / (int64_t{sizeof(int64_t)} + region.dtype.width);
   for (int64_t first = 0; first < frame.header.count; first += most) {
     const int64_t count = std::min(most, frame.header.count - first);
     RETURN_IF_ERROR(pass.Add({op, region, count, [frame, first, count](std::byte* slot) {

@@ -18,7 +18,8 @@ void Borrowing::Read(const StoredBlock& block, const Box& box, std::function<voi
     use(ConstView::Dense(slot, width, extent));
     return absl::OkStatus();
   };
-  reached->first->Add({pb::Batch::FILL, reached->second, 0, work}).IgnoreError();
+  reached->first->Add({.op = pb::Batch::FILL, .region = reached->second, .work = work, .brief = true})
+      .IgnoreError();
 }
 
 bool Borrowing::Stow(const StoredBlock& block, const Piece& piece,

@@ -2,6 +2,7 @@
 
 #include "agent/sync/apply.h"
 #include "agent/transport/cargo.h"
+#include "common/on_arena.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -39,10 +40,11 @@ absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, P
 absl::StatusOr<pb::Description> Peer::Describe(const std::string& sync, uint64_t version,
                                                const std::vector<const Piece*>& pieces, bool may_defer,
                                                const Wait& wait) const {
-  pb::DescribeRequest request;
+  OnArena<pb::DescribeRequest> owner;
+  pb::DescribeRequest& request = *owner;
   request.set_sync(sync);
   request.set_version(version);
-  for (const Piece* piece : pieces) *request.add_pieces() = piece->ToMessage();
+  for (const Piece* piece : pieces) piece->Write(*request.add_pieces());
   request.set_may_defer(may_defer);
   absl::StatusOr<pb::Description> description = supplier->Describe(request, wait);
   if (!description.ok()) return description;
@@ -55,7 +57,8 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
                          const Wait& wait, const RouteHandler& handler, const Extras& extras) const {
   const Berth* berth = extras.berth;
   if (wants.empty()) return absl::OkStatus();
-  pb::FetchRequest request;
+  OnArena<pb::FetchRequest> owner;
+  pb::FetchRequest& request = *owner;
   request.set_sync(sync);
   request.set_version(version);
   request.set_local(local);
@@ -66,7 +69,7 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
   if (local && direct) request.set_cargo_bytes(gpu->unit_bytes());
   for (const Want& want : wants) {
     pb::Want& message = *request.add_wants();
-    *message.mutable_piece() = want.piece->ToMessage();
+    want.piece->Write(*message.mutable_piece());
     if (want.held) message.set_held(*want.held);
     if (want.target) message.set_target(*want.target);
   }

@@ -229,7 +229,7 @@ void Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const
 absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
                            const ParcelHandler& handler) {
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
-  const int64_t most = (request.local() ? 2 : request.cargo_bytes() > 0 ? 4 : 1) * kParcelBytes;
+  const int64_t most = (request.cargo_bytes() > 0 && !request.local() ? 2 : 1) * kParcelBytes;
   const ParcelHandler send = request.local() ? handler : Gauged(handler, holdings_.link);
   // The trainer fills the next parcel while this thread sends the last.
   std::deque<Packing> packings;

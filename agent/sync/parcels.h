@@ -12,7 +12,7 @@
 namespace weightsync {
 
 // Larger parcels fall out of cache on their way to the socket, and smaller ones cost more calls.
-inline constexpr int64_t kParcelBytes = 1 << 20;
+inline constexpr int64_t kParcelBytes = 2 << 20;
 inline constexpr int kParcelPieces = 256;
 
 int64_t SizeOf(const pb::Delivery& delivery);

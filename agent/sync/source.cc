@@ -246,7 +246,7 @@ absl::Status Source::Absorb(const Attempt& attempt, const StoredBlock& block, co
     const Delta delta = Compare(attempt, now, base, patch, label, changes, totals);
     entry.dense = delta == Delta::kDense;
     reversible &= delta == Delta::kHeld;
-    if (reversible && block.tiled && i + 1 < block.pieces.size()) earlier.push_back(Trimmed(changes));
+    if (patch && reversible && i + 1 < block.pieces.size()) earlier.push_back(Trimmed(changes));
     for (; !reversible && !earlier.empty(); earlier.pop_back())
       kernels_.Patch(block.ViewOf(stored, block.pieces[earlier.size() - 1].box), earlier.back(),
                      Direction::kBackward);

@@ -6,7 +6,7 @@ namespace weightsync {
 namespace {
 
 // Smaller frames cost less to copy than to keep track of.
-constexpr size_t kLeastOwnSlice = 8 << 10;
+constexpr size_t kLeastOwnSlice = 32 << 10;
 
 // What comes before the `size` bytes of a field that is a message or a string.
 void AppendPrefix(int field, size_t size, std::string& out) {
@@ -28,6 +28,8 @@ grpc::Slice Owning(std::string&& bytes) {
 grpc::ByteBuffer Slices(pb::Parcel parcel) {
   std::vector<grpc::Slice> slices;
   std::string small;
+  if (const size_t bytes = parcel.ByteSizeLong(); bytes < kLeastOwnSlice * parcel.deliveries_size())
+    small.reserve(bytes);
   for (pb::Delivery& delivery : *parcel.mutable_deliveries()) {
     AppendPrefix(pb::Parcel::kDeliveriesFieldNumber, delivery.ByteSizeLong(), small);
     for (std::string& frame : *delivery.mutable_frames()) {

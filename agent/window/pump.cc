@@ -59,7 +59,7 @@ absl::Status Pump::Shut(Time deadline) {
 
 void Pump::ForgetRegions() {
   absl::MutexLock lock(&mutex_);
-  regions_.clear();
+  regions_.Clear();
 }
 
 void Pump::Break(const absl::Status& cause) {
@@ -101,7 +101,7 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
   batch.Clear();
   batch.set_slot(index);
   if (regions_.size() > kMaxRegions) {
-    regions_.clear();
+    regions_.Clear();
     batch.set_forget(true);
   }
   for (const auto& [op, region, offset, count] : ListCopies(steps, pass->device != nullptr)) {
@@ -116,29 +116,33 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
 }
 
 int64_t Pump::Number(const Region& region, pb::Batch& batch) {
-  const auto [entry, added] =
-      regions_.try_emplace({region.shard, region.box, region.dtype.name}, regions_.size());
+  const auto [number, added] = regions_.Of(region);
   if (added) {
     pb::Region& out = *batch.add_regions();
     out.set_shard(region.shard);
     ToProto(region.box, out);
     out.set_dtype(region.dtype.name);
   }
-  return entry->second;
+  return number;
 }
 
 void Pump::Start(int index, Slot::State state) {
   Slot& slot = slots_[index];
   slot.state = state;
-  if (std::ranges::none_of(slot.steps,
-                           [&](const Step& step) { return step.fills() == (state == Slot::kReading); })) {
-    return Complete(index);
+  const auto due = [&](const Step& step) { return step.fills() == (state == Slot::kReading); };
+  if (std::ranges::none_of(slot.steps, due)) return Complete(index);
+  // A GPU may keep its caller waiting.
+  if (slot.pass->device == nullptr &&
+      std::ranges::all_of(slot.steps, [&](const Step& step) { return step.brief || !due(step); })) {
+    return Work(index);
   }
-  pool_.Submit([self = shared_from_this(), index] { self->Work(index); });
+  pool_.Submit([self = shared_from_this(), index] {
+    absl::MutexLock lock(&self->mutex_);
+    self->Work(index);
+  });
 }
 
 void Pump::Work(int index) {
-  absl::MutexLock lock(&mutex_);
   Slot& slot = slots_[index];
   if (slot.pass->status.ok()) {
     ++slot.pass->working;
@@ -239,22 +243,23 @@ Pass::~Pass() {
 }
 
 absl::Status Pass::Add(Step step) {
-  const bool on_device = gpu() != nullptr && step.portable();
-  if (!on_device && step.twin.device != nullptr) return Unavailable(pump_->rank_, " has no device window.");
-  const Window& window = on_device ? *progress_->device : pump_->window();
-  if (step.bytes() > window.slot_bytes())
-    return Unavailable("a step does not fit the window of ", pump_->rank_, ".");
-  int64_t& bytes = on_device ? device_bytes_ : host_bytes_;
-  if (bytes + step.bytes() > window.slot_bytes() || steps_.size() == kMaxSteps) RETURN_IF_ERROR(Flush());
-  bytes += step.bytes();
+  Seating alone(gpu() != nullptr);
+  const Seating::Seat seat = alone.Next(step);
+  if (!seat.on_device && step.twin.device != nullptr)
+    return Unavailable(pump_->rank_, " has no device window.");
+  const int64_t room = (seat.on_device ? *progress_->device : pump_->window()).slot_bytes();
+  if (seat.end > room) return Unavailable("a step does not fit the window of ", pump_->rank_, ".");
+  if (seating_.Next(step).end > room || steps_.size() == kMaxSteps) RETURN_IF_ERROR(Flush());
+  if (steps_.empty()) seating_ = alone;
   steps_.push_back(std::move(step));
   return absl::OkStatus();
 }
 
 absl::Status Pass::Flush() {
   if (steps_.empty()) return absl::OkStatus();
-  host_bytes_ = device_bytes_ = 0;
-  return pump_->Submit(progress_, std::exchange(steps_, {}), deadline_);
+  std::vector<Step> steps = std::exchange(steps_, {});
+  steps_.reserve(steps.size());
+  return pump_->Submit(progress_, std::move(steps), deadline_);
 }
 
 absl::Status Pass::Finish() {

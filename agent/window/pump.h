@@ -5,11 +5,10 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "agent/window/channel.h"
+#include "agent/window/region_numbers.h"
 #include "agent/window/step.h"
 #include "agent/window/timeline.h"
 #include "agent/window/window.h"
@@ -72,9 +71,10 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   absl::Status Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline);
   int64_t Number(const Region& region, pb::Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Runs the slot's work for kWriting or kReading on the pool, if it has any, and then moves it on.
+  // Has the slot's work for kWriting or kReading done, if it has any, and then moves it on. Both release the
+  // mutex while they work.
   void Start(int index, Slot::State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Work(int index) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Work(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Complete(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Free(Slot& slot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Late() const;
@@ -91,7 +91,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> free_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> unsent_ ABSL_GUARDED_BY(mutex_);  // In the order in which the rank must get them.
-  absl::flat_hash_map<std::tuple<uint32_t, Box, std::string>, int64_t> regions_ ABSL_GUARDED_BY(mutex_);
+  RegionNumbers regions_ ABSL_GUARDED_BY(mutex_);
   bool hook_running_ ABSL_GUARDED_BY(mutex_) = false;
   pb::Ack hook_ack_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Timeline> timeline_ ABSL_GUARDED_BY(mutex_);
@@ -119,8 +119,7 @@ class Pass {
   const std::shared_ptr<Pump::Progress> progress_ = std::make_shared<Pump::Progress>();
   const Interrupt::Watch watch_;
   std::vector<Step> steps_;
-  int64_t host_bytes_ = 0;
-  int64_t device_bytes_ = 0;
+  Seating seating_{false};  // Of `steps_`, if there are any.
 };
 
 }  // namespace weightsync

@@ -75,7 +75,7 @@ Step Step::Read(Region region, std::optional<Keys> keys, Use use) {
 }
 
 Step Step::Copy(pb::Batch::Op op, Region region, const ConstView& twin, std::shared_ptr<const void> owner) {
-  return {.op = op, .region = std::move(region), .twin = twin, .owner = std::move(owner)};
+  return {.op = op, .region = std::move(region), .twin = twin, .owner = std::move(owner), .brief = true};
 }
 
 int64_t Step::bytes() const {
@@ -85,16 +85,22 @@ int64_t Step::bytes() const {
          RoundUp(marks, kAlignment);
 }
 
+Seating::Seat Seating::Next(const Step& step) {
+  const bool on_device = has_device_ && step.portable();
+  int64_t& end = on_device ? device_end_ : step.fills() ? fills_end_ : writes_end_;
+  const int64_t offset = on_device || step.fills() ? end : std::max(end, fills_end_ + kAlignment);
+  end = offset + step.bytes();
+  return {on_device, offset, end};
+}
+
 std::vector<ListedCopy> ListCopies(std::span<const Step> steps, bool has_device) {
   std::vector<ListedCopy> copies;
-  int64_t host_offset = 0;
-  int64_t device_offset = 0;
+  copies.reserve(steps.size());
+  Seating seating(has_device);
   for (const Step& step : steps) {
-    const bool on_device = has_device && step.portable();
-    int64_t& offset = on_device ? device_offset : host_offset;
+    const Seating::Seat seat = seating.Next(step);
     const pb::Batch::Op device_op = step.fills() ? pb::Batch::DEVICE_FILL : pb::Batch::DEVICE_DRAIN;
-    ListedCopy copy{on_device ? device_op : step.op, step.region,
-                    std::exchange(offset, offset + step.bytes()), step.count};
+    ListedCopy copy{seat.on_device ? device_op : step.op, step.region, seat.offset, step.count};
     const bool plain = step.op == pb::Batch::FILL || step.op == pb::Batch::DRAIN;
     if (plain && !copies.empty() && Continues(copies.back(), copy)) {
       copies.back().region.box.extent[0] += step.region.box.extent[0];
@@ -108,18 +114,18 @@ std::vector<ListedCopy> ListCopies(std::span<const Step> steps, bool has_device)
 absl::Status WorkOn(std::span<const Step> steps, bool fills, int index, const Window& host,
                     const Window* device) {
   std::vector<Placed> on_device;
-  int64_t offsets[2] = {};
+  Seating seating(device != nullptr);
   for (const Step& step : steps) {
-    const Window& window = device != nullptr && step.portable() ? *device : host;
-    int64_t& offset = offsets[&window == device ? 1 : 0];
-    std::byte* const data = window.Slot(index) + std::exchange(offset, offset + step.bytes());
+    const Seating::Seat seat = seating.Next(step);
     if (step.fills() != fills) continue;
+    const Window& window = seat.on_device ? *device : host;
+    std::byte* const data = window.Slot(index) + seat.offset;
     if (!step.portable()) {
       RETURN_IF_ERROR(step.work(data));
       continue;
     }
     Placed placed{&step, View::Dense(data, step.region.dtype.width, step.region.box.extent, window.device())};
-    if (&window == device) {
+    if (seat.on_device) {
       on_device.push_back(std::move(placed));
     } else {  // At once, while it is in cache.
       RETURN_IF_ERROR(WorkOnPortable({&placed, 1}, host.kernels()));

@@ -19,6 +19,12 @@ struct Region {
   Dtype dtype;
 
   int64_t bytes() const { return box.elements() * dtype.width; }
+
+  bool operator==(const Region&) const = default;
+  template <typename H>
+  friend H AbslHashValue(H state, const Region& region) {
+    return H::combine(std::move(state), region.shard, region.box);
+  }
 };
 
 // A region that a rank has filled, in its host window or its device window.
@@ -28,8 +34,8 @@ struct Contents {
   uint64_t fingerprint = 0;  // If the step has keys.
 };
 
-// One thing for a rank to do with part of a slot, and the agent's side of it, which runs on the pool: after a
-// fill, and before the other ops. A rank carries steps out in order, but the pool works on several slots.
+// One thing for a rank to do with part of a slot, and the agent's side of it, which runs after a fill and
+// before the other ops. A rank carries steps out in order, but the agent works on several slots at once.
 struct Step {
   struct Keys {
     Dims origin;
@@ -58,6 +64,34 @@ struct Step {
   std::shared_ptr<const void> owner;
   std::optional<Keys> keys;
   Use use;
+
+  // The agent's side is no slower than the rank's copy and waits for nothing, so it is not worth waking the
+  // pool for.
+  bool brief = false;
+};
+
+// Gives each of a batch's steps its place in the host slot or the device slot.
+//
+// In the host slot a fill takes the room of writes that the rank has carried out, so that twice as much fits
+// and half as much cache is used. A write starts after the place of the next fill: were the two the same, a
+// rank that made neither copy would seem to hold what it was sent. On a device the steps lie end to end.
+class Seating {
+ public:
+  struct Seat {
+    bool on_device;
+    int64_t offset;
+    int64_t end;
+  };
+
+  explicit Seating(bool has_device) : has_device_(has_device) {}
+
+  Seat Next(const Step& step);
+
+ private:
+  bool has_device_;
+  int64_t device_end_ = 0;
+  int64_t fills_end_ = 0;
+  int64_t writes_end_ = 0;
 };
 
 struct ListedCopy {

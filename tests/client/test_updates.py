@@ -168,6 +168,16 @@ def test_memory_that_will_not_take_a_write_is_a_check_error(monkeypatch):
             subscriber.update()
 
 
+@pytest.mark.parametrize("length", [1, 32, 4096])
+def test_a_rank_that_copies_nothing_is_not_verified_by_what_the_agent_left_in_its_slot(length, monkeypatch):
+    with cluster():
+        subscriber = Subscriber({"w": torch.zeros(length)})
+        Publisher({"w": torch.arange(1.0, length + 1)}).publish()
+        replace_copy(monkeypatch, lambda self, other: self)
+        with pytest.raises(weightsync.CheckError, match="even after it was sent again"):
+            subscriber.update()
+
+
 @pytest.mark.parametrize(("every", "expected"), [(0, ["no"] * 4), (2, ["no", "memory"] * 2)])
 def test_verify_every(every, expected):
     trainer, engine = weights(1), weights(0)
