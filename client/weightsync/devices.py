@@ -1,6 +1,7 @@
 """Where torch's CUDA tensors meet the driver."""
 
 import collections
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,9 +12,8 @@ from weightsync import driver
 def gpu_of(tensors: Sequence[torch.Tensor]) -> int | None:
     """The ordinal of the GPU that holds most of the bytes that are on one."""
     held: collections.Counter[int] = collections.Counter()
-    for tensor in tensors:
-        if tensor.is_cuda:
-            held[tensor.get_device()] += tensor.nbytes
+    for tensor in filter(operator.attrgetter("is_cuda"), tensors):
+        held[tensor.get_device()] += tensor.nbytes
     return held.most_common(1)[0][0] if held else None
 
 

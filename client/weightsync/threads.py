@@ -9,14 +9,16 @@ import torch
 _set_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
 
 
-def use_one_thread() -> int:
+class OneThread:
     """A block's copy is too short to share out: more threads would spin on CPUs that the agent needs."""
-    threads = torch.get_num_threads()
-    if threads > 1 and _set_threads is not None:
-        _set_threads(1)
-    return threads
 
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        self._set(1)
 
-def restore_threads(threads: int) -> None:
-    if threads > 1 and _set_threads is not None:
-        _set_threads(threads)
+    def __exit__(self, *exception: object) -> None:
+        self._set(self._threads)
+
+    def _set(self, threads: int) -> None:
+        if self._threads > 1 and _set_threads is not None:
+            _set_threads(threads)

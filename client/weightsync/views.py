@@ -2,10 +2,9 @@
 
 import inspect
 import itertools
-import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from weightsync.errors import LayoutError
 from weightsync.layouts import checks
 from weightsync.layouts.describe import describe
 from weightsync.layouts.found import Found
-from weightsync.layouts.lineage import is_dtensor
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
-from weightsync.layouts.parts import Held, Ints, Part
+from weightsync.layouts.parts import Held, Part
 from weightsync.layouts.sources import Source, find
+from weightsync.layouts.survey import local_tensors, survey, without_collections
 from weightsync.layouts.traits import traits_of
 
 __all__ = ["Resolver", "ShardInfo", "Source", "Views", "memory_key", "plain_tensors"]
@@ -69,6 +68,7 @@ class Resolver:
         self._traits: tuple[int, ...] = ()
         self._views: weakref.ref[Views] | None = None
 
+    @without_collections()
     def resolve(self) -> Views:
         """The shards as they are now: the same object as last time, if that is still held and still right.
 
@@ -84,13 +84,13 @@ class Resolver:
             )
         # Parameter subclasses would otherwise see, and could answer, every question asked below.
         with torch._C.DisableTorchFunctionSubclass():
-            local, placements = _local_tensors(found)
+            local, placements = local_tensors(found)
             try:
-                strides = _flat(map(torch.Tensor.stride, local))
-                form, addresses = _form(found, local, placements, strides), _addresses(local, strides)
+                seen = survey(found, local, placements)
             except RuntimeError:
                 _check_memory(found, local)
                 raise
+            form, addresses = seen.form, (seen.pointers, seen.memory)
             if form != self._form or addresses != self._addresses:
                 _check_memory(found, local)
                 shards = self._shards if form == self._form else describe(found, local)
@@ -103,63 +103,12 @@ class Resolver:
 
             views = self._views() if self._views else None
             if views is None:
-                tensors = plain_tensors(self._shards, local, self._whole)
+                tensors = plain_tensors(self._shards, local, () if seen.any_inference else self._whole)
                 views = Views(
                     self._infos, self._traits, tensors, self._addresses, found.strategy, found, self._shards
                 )
                 self._views = weakref.ref(views)
             return views
-
-
-def _local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
-    """The tensors with each DTensor's local tensor in its place, and how those are placed."""
-    local: list[Any] = found.tensors
-    placements: list[object] = []
-    if distributed := set(filter(is_dtensor, set(map(type, local)))):
-        for index, tensor in enumerate(local):
-            if type(tensor) in distributed:
-                spec = tensor._spec
-                placements += index, spec.mesh, spec.placements, spec.shape
-        local = [tensor._local_tensor if type(tensor) in distributed else tensor for tensor in local]
-    types = list(map(type, local))
-    for cls in dict.fromkeys(types):
-        checks.check_type(found.names[types.index(cls)], cls)
-    return local, placements
-
-
-def _flat(tuples: Iterable[Ints]) -> Ints:
-    """Tens of thousands of live tuples would set off the garbage collector, again and again."""
-    return tuple(itertools.chain.from_iterable(tuples))
-
-
-def _form(found: Found, local: Sequence[torch.Tensor], placements: list[object], strides: Ints) -> object:
-    """All that `describe` depends on. One `map` per attribute keeps the loops in C."""
-    return (
-        found.names,
-        found.boxes,
-        found.loaded,
-        found.strategy,
-        list(map(type, found.modules)),
-        placements,
-        list(map(torch.Tensor.dim, local)),
-        _flat(map(torch.Tensor.size, local)),
-        strides,
-        list(map(operator.attrgetter("dtype"), local)),
-        list(map(operator.attrgetter("requires_grad"), found.tensors)),
-        any(map(torch.Tensor.is_conj, local)) or any(map(torch.Tensor.is_neg, local)),
-    )
-
-
-def _addresses(local: Sequence[torch.Tensor], strides: Ints) -> tuple[Any, ...]:
-    storages = list(map(torch.Tensor.untyped_storage, local))
-    return (
-        tuple(map(torch.Tensor.data_ptr, local)),
-        strides,
-        tuple(map(operator.attrgetter("device"), local)),
-        # Caching allocators give a freed address out again, while old views stay with the emptied storage.
-        tuple(map(operator.attrgetter("_cdata"), storages)),
-        tuple(map(torch.UntypedStorage.nbytes, storages)),
-    )
 
 
 def _check_memory(found: Found, local: Sequence[torch.Tensor]) -> None:
@@ -211,23 +160,27 @@ def _check_disjoint(shards: Sequence[tuple[ShardInfo, Region]]) -> None:
 
 
 def _is_whole(held: Held, part: Part, base: torch.Tensor) -> bool:
-    return (held.dtype, part.start, part.extent, part.strides) == (base.dtype, 0, base.shape, base.stride())
+    same = (held.dtype, part.start, part.extent, part.strides) == (base.dtype, 0, base.shape, base.stride())
+    return same and 0 not in part.extent
 
 
 def plain_tensors(
     shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], whole: Sequence[bool] = ()
 ) -> list[torch.Tensor]:
-    """`whole` says which shards are their local tensors as they stand. Those are made much faster."""
+    """`whole` says which shards are their local tensors as they stand, and not inference tensors.
+
+    Those are made much faster.
+    """
     # A view would inherit its base's subclass and the ban on writing to inference tensors. A new tensor
     # over the same storage has neither.
     tensors = []
     with torch.inference_mode(False):
         for (held, part), is_whole in zip(shards, whole or itertools.repeat(False), strict=False):
             base = local[part.leaf]
-            if 0 in part.extent:
-                tensors.append(torch.empty(part.extent, dtype=held.dtype, device=base.device))
-            elif is_whole and not base.is_inference():
+            if is_whole:
                 tensors.append(_data_of(base))
+            elif 0 in part.extent:
+                tensors.append(torch.empty(part.extent, dtype=held.dtype, device=base.device))
             else:
                 tensor = torch.empty(0, dtype=held.dtype, device=base.device)
                 start = base.storage_offset() + part.start

@@ -114,6 +114,22 @@ def test_d3_bits_are_compared_and_not_values(nodes, dtype, length):
         assert sync() == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "arrange", [torch.clone, lambda t: t.t().contiguous().t(), lambda t: t.repeat_interleave(2, 1)[:, ::2]]
+)
+def test_every_kind_of_nan_and_denormal_keeps_its_bits_under_any_strides(dtype, arrange):
+    integers = bits(torch.zeros(1, dtype=dtype)).dtype
+    tops = torch.arange(-(2**15), 2**15).view(256, 256) << (8 * dtype.itemsize - 16)
+    expected = (tops | (dtype.itemsize > 2)).to(integers)
+    trainer, engine = (arrange(each).view(dtype) for each in (expected, torch.zeros_like(expected)))
+    with cluster():
+        subscriber = Subscriber({"w": engine})
+        Publisher({"w": trainer}).publish()
+        assert subscriber.update().repaired == 0
+    assert torch.equal(engine.view(integers), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_nans_survive_a_cast_however_the_rows_are_cut(dtype):
     """A vectorised cast and its scalar tail may give different NaNs, so each cut could give other bits."""

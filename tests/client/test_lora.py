@@ -25,7 +25,7 @@ from lora_models import (
     train,
 )
 from ranks import assert_same
-from weightsync.threads import restore_threads, use_one_thread
+from weightsync.threads import OneThread
 
 NODES = pytest.mark.parametrize("nodes", [1, 2], ids=["one_node", "two_nodes"])
 MODES = pytest.mark.parametrize("mode", ["Adapter", "Merged"])
@@ -36,9 +36,8 @@ LARGE = {"vocab_size": 40_000}
 @pytest.fixture(autouse=True)
 def one_thread():
     """For models this small, more threads would only spin on CPUs that the agents need."""
-    threads = use_one_thread()
-    yield
-    restore_threads(threads)
+    with OneThread():
+        yield
 
 
 class Pair(NamedTuple):

@@ -1,5 +1,6 @@
 """A rank's own view of its tensors: what is listed, what is noticed, and what is refused."""
 
+import gc
 import subprocess
 import sys
 import warnings
@@ -157,9 +158,42 @@ def test_every_change_is_seen(change):
     before = resolver.resolve()
     CHANGES[change](model)
     after = resolver.resolve()
-    assert len({(views.infos, views.addresses) for views in (before, after)}) == 2
+    assert (before.infos, before.addresses) != (after.infos, after.addresses)
     assert after.infos == resolve(model).infos
     assert all(map(torch.Tensor.is_set_to, after.tensors, model.state_dict().values()))
+
+
+@pytest.mark.parametrize("index", [0, 255, 256, 599])
+def test_a_change_is_seen_anywhere_among_many_tensors(index):
+    source = {str(n): torch.zeros(2, 2) for n in range(600)}
+    resolver = Resolver(source, writable=True)
+    before = resolver.resolve()
+    source[str(index)].t_()
+    turned = resolver.resolve()
+    source[str(index)] = source[str(index)].view(torch.int32)
+    assert turned.addresses != before.addresses
+    assert resolver.resolve().infos[index].dtype == "int32"
+
+
+def test_looking_at_many_tensors_sets_off_no_collection_of_older_objects():
+    resolver = Resolver({str(n): torch.zeros(1) for n in range(20_000)}, writable=True)
+    resolver.resolve()
+    gc.collect()
+    before = gc.get_stats()
+    for _ in range(3):
+        resolver.resolve()
+    assert gc.get_stats()[1:] == before[1:]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was_even_by_an_error(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(LayoutError):
+            resolve([])
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_new_storage_at_an_old_address_is_a_change():
