@@ -9,7 +9,7 @@
 namespace weightsync {
 
 // Reads from a trainer's ranks. One that is not inside a call reads nothing, which is no error here.
-// Used from one thread. What it is given to run, runs on the pool.
+// Used from one thread. What it is given to run, must not block.
 class Borrowing {
  public:
   using FindPort = std::function<std::optional<Port>(uint64_t member)>;

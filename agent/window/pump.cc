@@ -152,7 +152,7 @@ void Pump::Work(int index) {
     const absl::Status status = WorkOn(slot.steps, reading, index, *window_, slot.pass->device.get());
     mutex_.Lock();
     if (timeline_ != nullptr)
-      timeline_->NotePool(index, reading ? "fingerprint and encode" : "decode", begin, slot.bytes());
+      timeline_->NoteWork(index, reading ? "fingerprint and encode" : "decode", begin, slot.bytes());
     --slot.pass->working;
     slot.pass->status.Update(status);
   }

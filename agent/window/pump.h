@@ -17,7 +17,7 @@
 
 namespace weightsync {
 
-// The agent's end of a rank's windows: it keeps the rank and the pool busy on different slots. Work goes in
+// The agent's end of a rank's windows: it keeps the rank and the agent busy on different slots. Work goes in
 // through a Pass. A rank always has a host window, and may have a device window with as many slots. A batch
 // has the slot of its number in both. Thread-safe, and held by shared_ptr.
 class Pump : public std::enable_shared_from_this<Pump> {

@@ -65,8 +65,8 @@ struct Step {
   std::optional<Keys> keys;
   Use use;
 
-  // The agent's side is no slower than the rank's copy and waits for nothing, so it is not worth waking the
-  // pool for.
+  // The agent's side is a copy or a fingerprint, and is not worth waking the pool for. It may run on the
+  // thread that reads the rank's socket, so it must hold locks only briefly and wait for nothing else.
   bool brief = false;
 };
 

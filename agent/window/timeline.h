@@ -20,7 +20,7 @@ inline pb::Span SpanOf(const std::string& track, const char* name, Time begin, T
   return span;
 }
 
-// What a rank and the pool did with each slot during one call. Not thread-safe.
+// What a rank and the agent did with each slot during one call. Not thread-safe.
 class Timeline {
  public:
   // The rank has just answered what it was sent at `sent`. It does one thing at a time, in order.
@@ -28,7 +28,7 @@ class Timeline {
     const Time now = Clock::now();
     Add(SpanOf("rank", name, std::max(sent, std::exchange(rank_free_, now)), now, bytes));
   }
-  void NotePool(int slot, const char* name, Time begin, int64_t bytes) {
+  void NoteWork(int slot, const char* name, Time begin, int64_t bytes) {
     Add(SpanOf(absl::StrCat("agent, slot ", slot), name, begin, Clock::now(), bytes));
   }
 

@@ -169,7 +169,7 @@ def test_memory_that_will_not_take_a_write_is_a_check_error(monkeypatch):
 
 
 @pytest.mark.parametrize("length", [1, 32, 4096])
-def test_a_rank_that_copies_nothing_is_not_verified_by_what_the_agent_left_in_its_slot(length, monkeypatch):
+def test_a_rank_that_copies_nothing_is_not_verified_by_the_write_that_it_left_undone(length, monkeypatch):
     with cluster():
         subscriber = Subscriber({"w": torch.zeros(length)})
         Publisher({"w": torch.arange(1.0, length + 1)}).publish()

@@ -196,6 +196,15 @@ def test_the_collector_is_left_as_it_was_even_by_an_error(enabled):
         gc.enable()
 
 
+def test_the_collector_stays_on_if_another_thread_ends_its_pause_first(monkeypatch):
+    monkeypatch.setattr(gc, "isenabled", lambda: False)  # as it was a moment ago
+    resolve({"w": torch.zeros(1)})
+    monkeypatch.undo()
+    enabled = gc.isenabled()
+    gc.enable()
+    assert enabled
+
+
 def test_new_storage_at_an_old_address_is_a_change():
     memory = bytearray(16)
     source = {"w": torch.frombuffer(memory, dtype=torch.float32)}

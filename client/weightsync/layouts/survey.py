@@ -32,13 +32,14 @@ class Survey:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """An object for each tensor, even for one call, would set off collections of the whole heap."""
-    enabled = gc.isenabled()
+    if not gc.isenabled():  # Another thread may have paused it, and will start it again.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
 
 
 def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
