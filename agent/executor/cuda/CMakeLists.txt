@@ -1,0 +1,1 @@
+add_library(executor_cuda STATIC absent.cc)
