@@ -4,9 +4,10 @@ import inspect
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,12 +17,16 @@ from weightsync.layouts.describe import describe
 from weightsync.layouts.found import Found
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
 from weightsync.layouts.parts import Held, Part
-from weightsync.layouts.sources import Source, find
-from weightsync.layouts.survey import local_tensors, survey, without_collections
+from weightsync.layouts.snapshot import Contents, Snapshot
+from weightsync.layouts.sources import Given, Source, evaluate, find
+from weightsync.layouts.survey import Survey, local_tensors, survey, without_collections
 from weightsync.layouts.traits import traits_of
 
 __all__ = ["Resolver", "ShardInfo", "Source", "Views", "memory_key", "plain_tensors"]
 
+_T = TypeVar("_T")
+# A source that changes at every call would pay for snapshots that never match, so it gets fewer.
+_EAGER_SNAPSHOTS, _SNAPSHOT_PERIOD = 3, 8
 # A subclass may have a `data` of its own.
 _data_of = inspect.getattr_static(torch.Tensor, "data").__get__
 
@@ -35,19 +40,82 @@ class ShardInfo(NamedTuple):
     view: int  # the first shard with the identical view of memory; an empty shard's is itself
 
 
-@dataclass(frozen=True, eq=False)
-class Views:
-    """A source's shards at one moment. Holding this keeps their memory alive."""
+@dataclass(frozen=True)
+class _Layout:
+    """All that is known of a source's shards, apart from the tensors themselves."""
 
-    infos: tuple[ShardInfo, ...]
-    traits: tuple[int, ...]  # by shard, a sum of pb.Shard.Trait
-    # Plain tensors that may be written in any grad mode, in or out of inference mode.
-    tensors: list[torch.Tensor]
-    # While this and `infos` stay equal, views taken of earlier `tensors` are still the source's memory.
-    addresses: tuple[Any, ...]
-    strategy: str  # "fsdp2", "ddp", or "" if the source does not show it
-    found: Found
-    shards: Sequence[tuple[Held, Part]]  # where in `found` each shard is from
+    form: object = None
+    addresses: tuple[Any, ...] = ()
+    shards: Sequence[tuple[Held, Part]] = ()
+    whole: Sequence[bool] = ()  # as `plain_tensors` takes it
+    infos: tuple[ShardInfo, ...] = ()
+    traits: tuple[int, ...] = ()
+    strategy: str = ""
+
+
+class Views:
+    """A source's shards at one moment.
+
+    Holding this keeps the source's tensors alive. Once `tensors` is made, it also keeps their storages, whatever
+    is assigned to their `data`.
+    """
+
+    def __init__(self, layout: _Layout, contents: Callable[[], Contents]) -> None:
+        # Each of these three stays the same object from one Views to the next while it is equal.
+        self.infos = layout.infos
+        self.traits = layout.traits
+        """By shard, a sum of pb.Shard.Trait."""
+        self.addresses = layout.addresses
+        """While this and `infos` stay equal, views of earlier `tensors` are still the source's memory.
+
+        It starts with the pointers of the local tensors, by leaf.
+        """
+        self.strategy = layout.strategy
+        """It is "fsdp2", "ddp", or "" if the source does not show it."""
+        self.shards = layout.shards
+        """Where in `found` each shard is from."""
+        self._whole = layout.whole
+        self._list_contents = contents
+        self._storages: tuple[list[torch.UntypedStorage], object] | None = None
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return self._list_contents()
+
+    @property
+    def found(self) -> Found:
+        return self._contents.found
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        """Plain tensors that may be written in any grad mode, in or out of inference mode.
+
+        Ask for them before anything may change the source.
+        """
+        local = self._contents.local
+        with without_collections(), torch._C.DisableTorchFunctionSubclass():
+            if not self.stands():
+                raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
+            storages = list(map(torch.Tensor.untyped_storage, local))
+            self._storages = storages, _allocations(storages)
+            return plain_tensors(self.shards, local, self._whole)
+
+    def stands(self) -> bool:
+        """Whether the memory of `tensors` is still allocated where it was. Any thread may ask."""
+        if self._storages is not None:
+            storages, allocations = self._storages
+            return _allocations(storages) == allocations
+        with torch._C.DisableTorchFunctionSubclass():
+            return bool(list(map(torch.Tensor.data_ptr, self._contents.local)) == self.addresses[0])
+
+    def _follow(self, contents: Callable[[], Contents]) -> None:
+        """The source may hold the same memory in new objects."""
+        self._list_contents = contents
+        vars(self).pop("_contents", None)
+
+
+def _allocations(storages: Sequence[torch.UntypedStorage]) -> object:
+    return list(map(torch.UntypedStorage.data_ptr, storages)), list(map(torch.UntypedStorage.nbytes, storages))
 
 
 class Resolver:
@@ -60,12 +128,9 @@ class Resolver:
         self._may_be_empty = may_be_empty
         self._writable = writable
         self._loader = loader
-        self._form: object = None
-        self._addresses: tuple[Any, ...] = ()
-        self._shards: list[tuple[Held, Part]] = []
-        self._whole: list[bool] = []
-        self._infos: tuple[ShardInfo, ...] = ()
-        self._traits: tuple[int, ...] = ()
+        self._layout = _Layout()
+        self._snapshot: Snapshot | None = None
+        self._misses = 0  # calls since a snapshot last matched
         self._views: weakref.ref[Views] | None = None
 
     @without_collections()
@@ -74,7 +139,23 @@ class Resolver:
 
         FSDP2 modules are resharded, so no forward pass may run between this call and a write.
         """
-        found = find(self._source, writable=self._writable)
+        given = evaluate(self._source)
+        contents = self._snapshot.match(given, writable=self._writable) if self._snapshot else None
+        if contents is None:
+            contents = self._look_in_full(given)
+        else:
+            self._misses = 0
+        views = self._views() if self._views else None
+        if views is None:
+            views = Views(self._layout, contents)
+            self._views = weakref.ref(views)
+        else:
+            views._follow(contents)
+        return views
+
+    def _look_in_full(self, given: Given) -> Callable[[], Contents]:
+        self._snapshot = None
+        found = find(given, writable=self._writable)
         # Only a list of shards says that its tensors are plain copies. A loader may have permuted any other.
         if self._loader and not found.boxes:
             found.loaded = dict.fromkeys(range(len(found.tensors)), False)
@@ -90,25 +171,31 @@ class Resolver:
             except RuntimeError:
                 _check_memory(found, local)
                 raise
-            form, addresses = seen.form, (seen.pointers, seen.memory)
-            if form != self._form or addresses != self._addresses:
+            old = self._layout
+            if seen.form != old.form or (seen.pointers, seen.memory) != old.addresses:
                 _check_memory(found, local)
-                shards = self._shards if form == self._form else describe(found, local)
-                infos = _infos(shards, local, self._writable)
-                self._form, self._addresses, self._shards, self._views = form, addresses, shards, None
-                self._whole = [_is_whole(held, part, local[part.leaf]) for held, part in shards]
-                self._traits = traits_of(found, shards, trainer=not self._writable)
-                if infos != self._infos:
-                    self._infos = infos
+                self._layout, self._views = self._describe(found, local, seen), None
+            self._misses += 1
+            if self._misses <= _EAGER_SNAPSHOTS or self._misses % _SNAPSHOT_PERIOD == 0:
+                self._snapshot = Snapshot.take(given, found)
+        return lambda: Contents(found, local)
 
-            views = self._views() if self._views else None
-            if views is None:
-                tensors = plain_tensors(self._shards, local, () if seen.any_inference else self._whole)
-                views = Views(
-                    self._infos, self._traits, tensors, self._addresses, found.strategy, found, self._shards
-                )
-                self._views = weakref.ref(views)
-            return views
+    def _describe(self, found: Found, local: Sequence[torch.Tensor], seen: Survey) -> _Layout:
+        old = self._layout
+        shards = old.shards if seen.form == old.form else describe(found, local)
+        return _Layout(
+            seen.form,
+            _kept_if_equal(old.addresses, (seen.pointers, seen.memory)),
+            shards,
+            [_is_whole(held, part, local[part.leaf]) for held, part in shards],
+            _kept_if_equal(old.infos, _infos(shards, local, self._writable)),
+            _kept_if_equal(old.traits, traits_of(found, shards, trainer=not self._writable)),
+            found.strategy,
+        )
+
+
+def _kept_if_equal(old: _T, new: _T) -> _T:
+    return old if old == new else new
 
 
 def _check_memory(found: Found, local: Sequence[torch.Tensor]) -> None:
@@ -167,17 +254,14 @@ def _is_whole(held: Held, part: Part, base: torch.Tensor) -> bool:
 def plain_tensors(
     shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], whole: Sequence[bool] = ()
 ) -> list[torch.Tensor]:
-    """`whole` says which shards are their local tensors as they stand, and not inference tensors.
-
-    Those are made much faster.
-    """
+    """`whole` says which shards are their local tensors as they stand. Those are made much faster."""
     # A view would inherit its base's subclass and the ban on writing to inference tensors. A new tensor
     # over the same storage has neither.
     tensors = []
     with torch.inference_mode(False):
         for (held, part), is_whole in zip(shards, whole or itertools.repeat(False), strict=False):
             base = local[part.leaf]
-            if is_whole:
+            if is_whole and not base.is_inference():
                 tensors.append(_data_of(base))
             elif 0 in part.extent:
                 tensors.append(torch.empty(part.extent, dtype=held.dtype, device=base.device))

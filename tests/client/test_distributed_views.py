@@ -1,7 +1,7 @@
 """Real DTensors and FSDP2 modules: the ranks' shards add up to the whole tensors."""
 
-import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from full_looks import counting_full_looks
 from ranks import Group, assemble, assert_same
 from weightsync import LayoutError, Shard
 from weightsync.views import Resolver
@@ -26,7 +27,8 @@ def group():
 
 def resolve(source):
     """Without the modules, which cannot be sent between processes."""
-    return dataclasses.replace(Resolver(source, writable=True).resolve(), found=None)
+    views = Resolver(source, writable=True).resolve()
+    return SimpleNamespace(infos=views.infos, tensors=views.tensors, strategy=views.strategy)
 
 
 def check(results):
@@ -120,6 +122,39 @@ def changed_placement(_):
 
 def test_a_new_placement_of_the_same_memory_is_seen(group):
     group.run(changed_placement)
+
+
+def changed_dtensors(_):
+    mesh = init_device_mesh("cpu", (4,))
+    model = fully_shard(nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 16)), mesh=mesh)
+    weight = model[0].weight
+    changes = [
+        lambda: setattr(weight, "_local_tensor", torch.ones(4, 4)),
+        lambda: setattr(weight._local_tensor, "data", torch.ones(4, 4)),
+        lambda: weight.requires_grad_(False),
+        lambda: setattr(weight._spec, "mesh", DeviceMesh("cpu", [3, 2, 1, 0])),
+    ]
+    resolvers = [Resolver(source, writable=False) for source in (model, model.state_dict)]
+    for resolver in resolvers:
+        resolver.resolve()
+    model.unshard()
+    with counting_full_looks() as looks:
+        for resolver in resolvers:
+            resolver.resolve()
+    assert not looks
+    for change in changes:
+        before = resolvers[0].resolve()
+        change()
+        after, fresh = resolvers[0].resolve(), Resolver(model, writable=False).resolve()
+        facts = [(views.infos, views.traits, views.addresses) for views in (before, after, fresh)]
+        assert facts[0] != facts[1] == facts[2]
+    weight._spec.placements = (dt.Partial(),)
+    with pytest.raises(LayoutError, match="Partial"):
+        resolvers[0].resolve()
+
+
+def test_an_fsdp2_module_is_resharded_without_a_full_look_and_its_changes_are_seen(group):
+    group.run(changed_dtensors)
 
 
 def fsdp_over_tensor_parallel(_):

@@ -15,7 +15,7 @@ class AdaptedLayer(NamedTuple):
 
 @dataclass
 class Found:
-    """The source's tensors, as parallel lists. They are gathered on every call, so nothing is checked yet."""
+    """The source's tensors, as parallel lists. Nothing is checked yet."""
 
     names: list[str] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
@@ -34,3 +34,6 @@ class Found:
     modules: list[nn.Module] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)
     strategy: str = ""
+    # Only for taking a snapshot: FSDP2's modules, and those whose active adapters have decided a name.
+    sharded: list[nn.Module] = field(default_factory=list)
+    asked_for_adapters: list[nn.Module] = field(default_factory=list)

@@ -73,6 +73,7 @@ class _Walk:
             found.strategy = strategy
         if sharded:
             fsdp.reshard(module, writable=self._writable)
+            found.sharded.append(module)
 
         if role is None:
             found.modules.append(module)
@@ -114,6 +115,7 @@ class _Walk:
     def _add_trained_copy(self, module: Any, prefix: str) -> None:
         """The copy that the model computes with takes the place of the frozen original."""
         copies = module.modules_to_save
+        self.found.asked_for_adapters.append(module)
         active = next((name for name in module.active_adapters if name in copies), None)
         begin = len(self.found.names)
         self.visit(module.original_module if active is None else copies[active], prefix)
@@ -136,9 +138,11 @@ class _Walk:
             begin = len(found.names)
             self.visit(child, f"{prefix}{key}.")
             if len(found.names) > begin:
-                active = getattr(module, "active_adapters", ())
+                active = getattr(module, "active_adapters", None)
+                if active is not None:
+                    found.asked_for_adapters.append(module)
                 found.names[begin:] = [
-                    _saved_name(name, prefix + key, active) for name in found.names[begin:]
+                    _saved_name(name, prefix + key, active or ()) for name in found.names[begin:]
                 ]
         found.adapters.update(range(first, len(found.names)))
 

@@ -14,20 +14,28 @@ from weightsync.shard import Loaded, Shard
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
 Source: TypeAlias = Tensors | Callable[[], Tensors]
+Given: TypeAlias = nn.Module | dict[Any, Any] | list[Any]
 
 
-def find(source: Source, *, writable: bool) -> Found:
+def evaluate(source: Source) -> Given:
+    """Calls a callable, and reads any other kind of container into a plain one."""
     given: object = source() if callable(source) and not isinstance(source, nn.Module) else source
     if isinstance(given, nn.Module):
-        return find_in_module(given, writable=writable)
+        return given
     if isinstance(given, Mapping):
-        return _find_in_mapping(given)
+        return given if type(given) is dict else dict(given.items())
     if isinstance(given, Sequence) and not isinstance(given, str | bytes):
-        return _find_in_shards(given)
+        return given if type(given) is list else list(given)
     raise LayoutError(
         f"Cannot sync an object of type {type(given).__name__}. Pass an nn.Module, a mapping of names to "
         "tensors, a list of weightsync.Shard, or a callable that returns one of these."
     )
+
+
+def find(given: Given, *, writable: bool) -> Found:
+    if isinstance(given, nn.Module):
+        return find_in_module(given, writable=writable)
+    return _find_in_mapping(given) if isinstance(given, dict) else _find_in_shards(given)
 
 
 def _find_in_mapping(mapping: Mapping[Any, Any]) -> Found:

@@ -1,4 +1,4 @@
-"""Asks every tensor of a source how it is shaped and where it lies. This is done on each call."""
+"""Asks every tensor of a source how it is shaped and where it lies. This is done unless a snapshot matches."""
 
 import contextlib
 import gc
@@ -26,7 +26,6 @@ class Survey:
     form: list[object] = field(default_factory=list)  # all that `describe` depends on
     pointers: list[int] = field(default_factory=list)  # by tensor
     memory: list[object] = field(default_factory=list)  # the rest of where they lie
-    any_inference: bool = False
 
 
 @contextlib.contextmanager
@@ -62,7 +61,9 @@ def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
 def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]) -> Survey:
     """Raises RuntimeError for a tensor that has no strided memory."""
     modules = list(map(type, found.modules))
-    result = Survey([found.names, found.boxes, found.loaded, found.strategy, modules, placements])
+    roles = found.loaded, found.buffers, found.adapters, found.trained_copies
+    adapted = [layer.base for layer in found.adapted]
+    result = Survey([found.names, found.boxes, roles, adapted, found.strategy, modules, placements])
     for start in range(0, len(local), _RUN):
         run = local[start : start + _RUN]
         strides = list(chain.from_iterable(map(torch.Tensor.stride, run)))
@@ -71,6 +72,7 @@ def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]
             list(chain.from_iterable(map(torch.Tensor.size, run))),
             strides,
             list(map(_DTYPE, run)),
+            list(map(type, found.tensors[start : start + _RUN])),
             list(map(_REQUIRES_GRAD, found.tensors[start : start + _RUN])),
             any(map(torch.Tensor.is_conj, run)) or any(map(torch.Tensor.is_neg, run)),
         )
@@ -83,5 +85,4 @@ def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]
             list(map(_IDENTITY, storages)),
             list(map(torch.UntypedStorage.nbytes, storages)),
         )
-        result.any_inference |= any(map(torch.Tensor.is_inference, run))
     return result
