@@ -35,6 +35,7 @@ class Matcher {
   static constexpr int kPyEq = 2;
   static constexpr int kPrefetchDistance = 48;
   static constexpr int kCacheLine = 64;
+  static constexpr int kWord = sizeof(void*);
 
   template <typename T>
   static T Read(const void* base, int64_t offset) {
@@ -57,6 +58,12 @@ class Matcher {
     if (trail_end_ - trail_ <= kPrefetchDistance) return;
     __builtin_prefetch(Read<void*>(trail_ + kPrefetchDistance, 0));
     *trail_++ = Word(base) + offset;
+  }
+
+  void VisitTable(void* dict, int64_t lines) {
+    void* values = Read<void*>(dict, python_.dict_bytes - kWord);
+    void* table = values != nullptr ? values : Read<void*>(dict, python_.dict_bytes - 2 * kWord);
+    for (int64_t line = 0; line < lines; ++line) Visit(table, line * kCacheLine);
   }
 
   // Takes over the reference. Null stands for a Python exception.
@@ -105,6 +112,9 @@ class Matcher {
         return Items(object);
       case WS_ENTRIES:
         return Entries(object);
+      case WS_PREFETCH:
+        VisitTable(object, *next_++);
+        return true;
       case WS_GRAD:
         return Grad(object);
       case WS_MEMORY:
@@ -130,6 +140,7 @@ class Matcher {
   bool Entries(void* dict) {
     const int64_t count = *next_++;
     if (python_.dict_size(dict) != count) return false;
+    if (count > 0) VisitTable(dict, 2);
     intptr_t position = 0;
     for (int64_t index = 0; index < count; ++index) {
       void* key = nullptr;

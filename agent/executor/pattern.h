@@ -24,6 +24,7 @@ typedef struct {
   intptr_t (*dict_size)(void*);
   int (*dict_next)(void*, intptr_t* position, void** key, void** value);
   int (*list_append)(void*, void* item);
+  int64_t dict_bytes;  // A dict ends in pointers to its keys and its values. They are only used to prefetch.
 } ws_python;
 
 // A handle is the address of a pointer to a c10::TensorImpl. Those that take one return 0 on success.
@@ -54,6 +55,7 @@ enum {
   WS_ATTRIBUTE,  // name, test: of any attribute.
   WS_ITEMS,      // n, n tests: of what iterating gives.
   WS_ENTRIES,    // n, n pairs of a key and a test: of a dict's values.
+  WS_PREFETCH,   // n: passes, and has later matches prefetch n cache lines of a dict's table.
   WS_GRAD,       // A blank: a tensor's requires_grad.
   WS_MEMORY,     // axes, WS_MEMORY_BLANKS + 2 * axes blanks: a strided tensor's form, and where it lies.
 };
@@ -68,8 +70,8 @@ typedef struct {
   int64_t trail_length;
 } ws_pattern;
 
-// Whether `object` matches. With `record`, the blanks are filled in and not compared. Requires the GIL, and may
-// leave a Python exception set.
+// Whether `object` matches. With `record`, the blanks are filled in and not compared. Requires the GIL, and
+// may leave a Python exception set.
 WS_EXPORT int ws_match(const ws_pattern* pattern, void* object, void* kept, int record);
 
 #ifdef __cplusplus

@@ -56,8 +56,8 @@ class _Layout:
 class Views:
     """A source's shards at one moment.
 
-    Holding this keeps the source's tensors alive. Once `tensors` is made, it also keeps their storages, whatever
-    is assigned to their `data`.
+    Holding this keeps the source's tensors alive. Once `tensors` is made, it also keeps their storages,
+    whatever is assigned to their `data`.
     """
 
     def __init__(self, layout: _Layout, contents: Callable[[], Contents]) -> None:
@@ -95,7 +95,9 @@ class Views:
         local = self._contents.local
         with without_collections(), torch._C.DisableTorchFunctionSubclass():
             if not self.stands():
-                raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
+                raise LayoutError(
+                    "A tensor was moved or freed during the call. Change tensors between calls."
+                )
             storages = list(map(torch.Tensor.untyped_storage, local))
             self._storages = storages, _allocations(storages)
             return plain_tensors(self.shards, local, self._whole)
@@ -115,7 +117,9 @@ class Views:
 
 
 def _allocations(storages: Sequence[torch.UntypedStorage]) -> object:
-    return list(map(torch.UntypedStorage.data_ptr, storages)), list(map(torch.UntypedStorage.nbytes, storages))
+    return list(map(torch.UntypedStorage.data_ptr, storages)), list(
+        map(torch.UntypedStorage.nbytes, storages)
+    )
 
 
 class Resolver:

@@ -132,7 +132,9 @@ def change_module(rng, model):
         lambda: module.add_module("m" + name, rng.choice([nn.Linear(2, 2), nn.ReLU(), None])),
         lambda: module._modules.pop("m" + name, None),
         lambda: setattr(module, "_parameters", dict(reversed(module._parameters.items()))),
-        lambda: [m._modules.move_to_end("last", name == "a") for m in model.modules() if "last" in m._modules],
+        lambda: [
+            m._modules.move_to_end("last", name == "a") for m in model.modules() if "last" in m._modules
+        ],
     ]
     rng.choice(changes)()
 

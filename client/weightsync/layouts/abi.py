@@ -18,7 +18,7 @@ _IMPL_BYTES = 208  # torch asserts that a TensorImpl is no larger.
 
 def python_table() -> list[int]:
     """A ws_python."""
-    return [_address(ctypes.pythonapi, name) for name in _PYTHON]
+    return [*(_address(ctypes.pythonapi, name) for name in _PYTHON), dict.__basicsize__]
 
 
 def torch_table() -> list[int]:

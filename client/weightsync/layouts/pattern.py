@@ -12,7 +12,7 @@ import torch
 from weightsync import native
 from weightsync.layouts import abi
 
-ANY, EQUAL, OBJECT, AT, KEEP, FIELD, ATTRIBUTE, ITEMS, ENTRIES, GRAD, MEMORY = range(11)
+ANY, EQUAL, OBJECT, AT, KEEP, FIELD, ATTRIBUTE, ITEMS, ENTRIES, PREFETCH, GRAD, MEMORY = range(12)
 _MEMORY_BLANKS = 7
 
 
@@ -43,6 +43,11 @@ class Draft:
         """The attribute's test must follow."""
         self.constants.append(name)
         self.words += code, id(name)
+
+    def prefetch_fields(self, lines: int) -> None:
+        """A test that any object with a `__dict__` passes. It makes the tests of its fields faster."""
+        self.field("__dict__")
+        self.words += OBJECT, id(dict), 1, PREFETCH, lines
 
     def key(self, key: object) -> None:
         self.constants.append(key)
@@ -82,7 +87,7 @@ class Pattern:
 
     @staticmethod
     def record(draft: Draft, subject: object) -> "Pattern | None":
-        """Fills the blanks in from `subject`. None if it does not match, or if nothing can be matched here."""
+        """Fills the blanks in from `subject`. None if it does not match, or if this torch is unknown."""
         if (matcher := _matcher()) is None:
             return None
         pattern = Pattern(draft, matcher)
@@ -126,7 +131,7 @@ def _test(matcher: _Matcher) -> None:
     changes: dict[str, Callable[[torch.Tensor], object]] = {
         "requires_grad": lambda tensor: tensor.requires_grad_(),
         "negation": lambda tensor: torch._C._set_neg(tensor, True),
-        "storage": lambda tensor: tensor.set_(torch.frombuffer(memory, dtype=torch.float32)),
+        "storage": lambda tensor: tensor.set_(torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()),
     }
     memory = bytearray(8)
     for name, change in changes.items():

@@ -151,7 +151,8 @@ class _Writer:
 
     def _module(self, module: Any) -> None:
         draft, asked, buffers = self.draft, id(module) in self._asked, module._buffers
-        self._keep(module, 3 + asked + bool(buffers), same=True)
+        self._keep(module, 4 + asked + bool(buffers), same=True)
+        draft.prefetch_fields(6)
         self._members("_parameters", module._parameters, self._own_tensor)
         self._members("_buffers", buffers, self._own_tensor)
         if buffers:
@@ -191,7 +192,8 @@ class _Writer:
         if distributed:
             spec = tensor._spec
             draft.field("_spec")
-            draft.instance(spec, 3)
+            draft.instance(spec, 4)
+            draft.prefetch_fields(2)
             for name in "mesh", "placements", "tensor_meta":
                 draft.field(name)
                 draft.equal(getattr(spec, name))

@@ -1,4 +1,4 @@
-"""Asks every tensor of a source how it is shaped and where it lies. This is done unless a snapshot matches."""
+"""Asks every tensor of a source how it is shaped and where it lies. A matching snapshot saves this."""
 
 import contextlib
 import gc
