@@ -2,10 +2,10 @@
 
 #include <cstdint>
 
+#include "common/protocol_version.h"
+
 namespace weightsync {
 
-// Of the window protocol and the messages between agents.
-inline constexpr uint32_t kProtocol = 1;
 inline constexpr char kRelease[] = WEIGHTSYNC_RELEASE;
 
 // The limits on what a client or peer may send. docs/reference.md lists them.

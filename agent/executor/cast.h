@@ -23,7 +23,8 @@ constexpr bool IsNaN(uint32_t float32) { return (float32 & 0x7fffffff) > 0x7f800
 constexpr uint32_t FromFloat16(uint32_t bits) {
   const uint32_t size = bits & 0x7fff;
   // A subnormal is its mantissa times 2^-24, which float32 holds exactly and as a normal number.
-  const uint32_t subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F);
+  const uint32_t subnormal =
+      std::bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F);
   const uint32_t normal = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
   return (bits & 0x8000) << 16 | (size < 0x400 ? subnormal : normal);
 }
@@ -38,7 +39,8 @@ constexpr uint16_t ToFloat16(uint32_t float32) {
 }
 
 constexpr uint16_t ToBfloat16(uint32_t float32) {
-  return IsNaN(float32) ? kBfloat16NaN : static_cast<uint16_t>((float32 + 0x7fff + (float32 >> 16 & 1)) >> 16);
+  return IsNaN(float32) ? kBfloat16NaN
+                        : static_cast<uint16_t>((float32 + 0x7fff + (float32 >> 16 & 1)) >> 16);
 }
 
 // The types differ, and neither is kBits.

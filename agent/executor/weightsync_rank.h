@@ -42,7 +42,7 @@ typedef struct {
   uint8_t op;  // A list::Op. For one that writes, apply `inbound` to the box first.
   uint8_t axes;
   uint8_t type;
-  uint8_t read;  // Then, if this is set, copy the box to `outbound` as `type`.
+  uint8_t read;   // Then, if this is set, copy the box to `outbound` as `type`.
   int64_t count;  // Of a patch, which lies in `inbound` as in a list.
   int64_t offset[8];
   int64_t extent[8];
@@ -64,7 +64,8 @@ WS_EXPORT ws_rank* ws_open(int writable, const char* simd, void* inbound, void* 
 WS_EXPORT void ws_close(ws_rank* rank);
 
 // Maps a range of a file as memory of that number, in place of any that had it.
-WS_EXPORT int ws_map(ws_rank* rank, uint32_t memory, int descriptor, int64_t offset, int64_t bytes, int writable);
+WS_EXPORT int ws_map(ws_rank* rank, uint32_t memory, int descriptor, int64_t offset, int64_t bytes,
+                     int writable);
 WS_EXPORT int ws_unmap(ws_rank* rank, uint32_t memory);
 
 // Gives a device its executor, or takes it away. The CPU needs no `lookup`.

@@ -9,6 +9,7 @@
 #include "agent/kernels/kernels.h"
 #include "agent/kernels/patch.h"
 #include "agent/kernels/runs.h"
+#include "agent/kernels/targets.h"
 #include "hwy/highway.h"
 
 // This class is compiled for the baseline CPU. Only the templates it calls use the target's instructions.
@@ -66,24 +67,8 @@ int64_t Kernels::DiffAndPatch(const ConstView& now, const View& base, int64_t li
 }
 
 std::vector<const Kernels*> SupportedCpuKernels() {
-  struct Target {
-    int64_t bit;
-    const Kernels* (*instance)();  // Null if the target was not compiled.
-  };
-  const Target targets[] = {
-      {HWY_AVX3_DL, HWY_CHOOSE_AVX3_DL(Instance)}, {HWY_AVX3, HWY_CHOOSE_AVX3(Instance)},
-      {HWY_AVX2, HWY_CHOOSE_AVX2(Instance)},       {HWY_SSE4, HWY_CHOOSE_SSE4(Instance)},
-      {HWY_SSSE3, HWY_CHOOSE_SSSE3(Instance)},     {HWY_SVE2_128, HWY_CHOOSE_SVE2_128(Instance)},
-      {HWY_SVE_256, HWY_CHOOSE_SVE_256(Instance)}, {HWY_SVE2, HWY_CHOOSE_SVE2(Instance)},
-      {HWY_SVE, HWY_CHOOSE_SVE(Instance)},         {HWY_NEON, HWY_CHOOSE_NEON(Instance)},
-  };
-  const int64_t supported = hwy::SupportedTargets() & ~HWY_STATIC_TARGET;
   std::vector<const Kernels*> kernels;
-  for (const Target& target : targets) {
-    if (target.instance != nullptr && (supported & target.bit) != 0) kernels.push_back(target.instance());
-  }
-  // The compiler's own baseline runs wherever this binary does.
-  kernels.push_back(HWY_STATIC_DISPATCH(Instance)());
+  for (const auto& target : WEIGHTSYNC_SUPPORTED_TARGETS(Instance)) kernels.push_back(target.function());
   return kernels;
 }
 

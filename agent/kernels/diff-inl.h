@@ -107,20 +107,22 @@ int64_t CountChanges(const Segment& segment) {
   return count + std::popcount(ChangedBits<T>(segment, i, segment.length - i));
 }
 
+// Appends the positions of the segment's changes. There is room for a batch more than its elements.
+template <typename T>
+HWY_INLINE uint32_t* ListPositions(const Segment segment, uint32_t* end) {
+  int64_t i = 0;
+  for (; i + 64 <= segment.length; i += 64)
+    end = AppendPositions(ChangedBits<T>(segment, i, 64), segment.position + i, end);
+  if (i == segment.length) return end;
+  return AppendPositions(ChangedBits<T>(segment, i, segment.length - i), segment.position + i, end);
+}
+
 // Lists the segment's changes after the first `listed`, and returns how many it found. They are also written
 // to `patched`, unless that is null.
 template <typename T>
 int64_t ListChanges(const Segment segment, std::byte* patched, int64_t listed, Changes& changes) {
   uint32_t* const positions = GrowTo(changes.positions, listed + segment.length + kPositionBatch) + listed;
-  uint32_t* end = positions;
-  int64_t i = 0;
-  for (; i + 64 <= segment.length; i += 64) {
-    end = AppendPositions(ChangedBits<T>(segment, i, 64), segment.position + i, end);
-  }
-  if (i < segment.length) {
-    end = AppendPositions(ChangedBits<T>(segment, i, segment.length - i), segment.position + i, end);
-  }
-
+  uint32_t* const end = ListPositions<T>(segment, positions);
   const int64_t count = end - positions;
   std::byte* const differences = GrowTo(changes.differences, (listed + count) * sizeof(T));
   for (int64_t k = 0; k < count; ++k) {

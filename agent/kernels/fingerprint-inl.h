@@ -125,6 +125,30 @@ HWY_INLINE std::array<uint64_t, kRows> SumRows(const Tile& tile, const std::byte
   return sums;
 }
 
+// The same for one row that is in cache. Meanwhile it prefetches kAhead times as many bytes from `upcoming`.
+template <typename Lane, int kAhead>
+HWY_INLINE uint64_t SumRow(const Tile& tile, const std::byte* row,
+                           [[maybe_unused]] const std::byte* upcoming) {
+  uint64_t sum = tile.key_sum;
+  int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  constexpr int64_t kLine = 64;
+  constexpr int64_t kGroup = std::max<int64_t>(32, kLine / sizeof(Lane));  // Lanes between prefetches.
+  const int64_t step = hn::Lanes(Tag32());
+  auto sums = hn::Zero(Tag64());
+  for (; kGroup % step == 0 && i + kGroup <= tile.lanes; i += kGroup) {
+    for (size_t byte = 0; byte < kGroup * sizeof(Lane) * kAhead; byte += kLine)
+      __builtin_prefetch(upcoming + i * sizeof(Lane) * kAhead + byte);
+    for (int64_t j = 0; j < kGroup; j += step)
+      MultiplyAdd<Lane>(row, i + j, hn::Load(Tag32(), tile.keys + i + j), sums);
+  }
+  for (; i + step <= tile.lanes; i += step) MultiplyAdd<Lane>(row, i, hn::Load(Tag32(), tile.keys + i), sums);
+  sum += Total(sums);
+#endif
+  for (; i < tile.lanes; ++i) sum += uint64_t{LoadElement<Lane>(row, i)} * tile.keys[i];
+  return sum;
+}
+
 template <typename Lane>
 uint64_t SumKeyedRows(const Tile& tile, const Rows& rows) {
   // One row from each quarter: the hardware prefetcher follows four long streams better than short ones.

@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.report import check_from_message
+from weightsync.version import PROTOCOL
 
-PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
 # The agent answers a hello at once, and a join as soon as its coordinator has.
 HANDSHAKE_SECONDS = 15.0

@@ -3,3 +3,6 @@
 from importlib import metadata
 
 __version__ = metadata.version("weightsync")
+
+PROTOCOL = 2
+"""Of the messages and lists between a rank and its agent."""

@@ -1,0 +1,85 @@
+// Highway compiles this file once for each SIMD target, in a namespace of the target's own.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "agent/executor/cpu_executor.cc"
+#include "hwy/foreach_target.h"
+
+// These come after foreach_target.h, so that each target includes them anew.
+#include <strings.h>
+
+#include <string>
+
+#include "agent/executor/box_copy.h"
+#include "agent/executor/cpu_executor.h"
+#include "agent/executor/pass-inl.h"
+#include "agent/kernels/targets.h"
+#include "hwy/highway.h"
+
+// This class is compiled for the baseline CPU. Only the passes that it calls use the target's instructions.
+namespace weightsync::HWY_NAMESPACE {
+namespace {
+
+using executor::Task;
+
+class TargetExecutor final : public executor::Executor {
+ public:
+  void Run(std::span<Task> tasks, const executor::Memory& /*list*/) override {
+    for (Task& task : tasks) {
+      if (task.memory != nullptr && task.memory->on_device)
+        throw executor::Failure("the agent used its device window for a tensor that is not on that GPU.");
+      if (task.box_strides[task.axes - 1] == 1) {
+        RunPass(task, task.box_strides, workspace_);
+      } else {
+        RunGathered(task);
+      }
+    }
+  }
+
+ private:
+  // For a box whose rows have gaps, as a transposed one's do. The pass runs on a dense copy.
+  void RunGathered(Task& task) {
+    if (task.op == list::Op::kWrite)
+      CopyBox(task, task.width, task.box, task.box_strides, task.data, task.data_strides);
+    if (Patches(task.op)) PatchBox(task);
+    Task dense = task;
+    if (Writes(task.op)) dense.op = list::Op::kFingerprint;
+    dense.box = GrowTo(gathered_, task.elements * task.box_width);
+    DenseStrides(task, dense.box_strides);
+    CopyBox(task, task.box_width, dense.box, dense.box_strides, task.box, task.box_strides);
+    RunPass(dense, task.box_strides, workspace_);
+    task.result = dense.result;
+  }
+
+  Workspace workspace_;
+  std::vector<std::byte> gathered_;
+};
+
+std::unique_ptr<executor::Executor> Create() { return std::make_unique<TargetExecutor>(); }
+
+}  // namespace
+}  // namespace weightsync::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace weightsync {
+namespace {
+
+auto Factories() { return WEIGHTSYNC_SUPPORTED_TARGETS(Create); }
+
+}  // namespace
+
+std::vector<const char*> executor::CpuTargets() {
+  std::vector<const char*> names;
+  for (const auto& factory : Factories()) names.push_back(factory.name);
+  return names;
+}
+
+std::unique_ptr<executor::Executor> executor::CreateCpuExecutor(std::string_view target) {
+  std::string known;
+  for (const auto& [name, create] : Factories()) {
+    if (target.empty() || strcasecmp(std::string(target).c_str(), name) == 0) return create();
+    known += (known.empty() ? "" : ", ") + std::string(name);
+  }
+  throw Failure("WEIGHTSYNC_SIMD is " + std::string(target) + ", and this CPU runs " + known + ".");
+}
+
+}  // namespace weightsync
+#endif

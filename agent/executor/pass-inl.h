@@ -1,0 +1,307 @@
+// Highway includes this file once per target, so its guard toggles.
+#if defined(WEIGHTSYNC_PASS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef WEIGHTSYNC_PASS_INL_H_
+#undef WEIGHTSYNC_PASS_INL_H_
+#else
+#define WEIGHTSYNC_PASS_INL_H_
+#endif
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "agent/executor/cast-inl.h"
+#include "agent/executor/executor.h"
+#include "agent/kernels/diff-inl.h"
+#include "agent/kernels/fingerprint-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weightsync::HWY_NAMESPACE {
+
+// A pass takes a box in slabs of at most this many elements, which stay in L1 from one stage to the next.
+inline constexpr int64_t kSlabElements = 2048;
+
+// What an executor keeps from one pass to the next.
+struct Workspace {
+  // The column keys of a row, a slab's width to a tile. A tensor's next box most often has the same.
+  struct Keys {
+    bool operator==(const Keys&) const = default;
+
+    uint64_t salt;
+    int64_t first_column;
+    int64_t columns;
+    int axes;
+    int width;
+  } keys = {};
+  std::vector<Tile> tiles = std::vector<Tile>(1);
+
+  HWY_ALIGN_MAX std::byte cast[kSlabElements * sizeof(uint64_t)];
+  uint32_t positions[kSlabElements + kPositionBatch];
+};
+
+// Some consecutive rows, or a part of one.
+template <typename Byte>
+struct Slab {
+  Byte* Row(int64_t row) const { return data + row * stride; }
+
+  Byte* data;
+  int64_t stride;  // In bytes.
+};
+
+// One task, whose rows are contiguous, on elements of type T.
+template <typename T>
+class Pass {
+ public:
+  // Marks lie under `mark_strides`.
+  Pass(executor::Task& task, const int64_t* mark_strides, Workspace& workspace)
+      : task_(task),
+        mark_strides_(mark_strides),
+        workspace_(workspace),
+        last_(task.axes - 1),
+        cast_(FindCast(task.box_type, task.type)) {}
+
+  void Run() {
+    if (task_.keyed) FillKeys();
+    task_.result.fingerprint = RunAxes(0, task_.box, task_.data, task_.first_mark);
+    task_.result.count = static_cast<uint32_t>(found_);
+  }
+
+ private:
+  using Op = list::Op;
+  using Lane = std::conditional_t<sizeof(T) == 8, uint32_t, T>;
+  static constexpr int kLanesPerElement = sizeof(T) / sizeof(Lane);
+
+  void FillTileAt(int64_t column, Tile& tile) const {
+    FillTile<kLanesPerElement>(task_.salt, last_, task_.origin[last_] + column,
+                               std::min(kSlabElements, task_.extent[last_] - column), tile);
+  }
+
+  // The keys of a single row are used once, so they are made as they are needed.
+  bool single_row() const { return task_.elements == task_.extent[last_]; }
+
+  void FillKeys() {
+    const Workspace::Keys keys{task_.salt, task_.origin[last_], single_row() ? 0 : task_.extent[last_],
+                               task_.axes, task_.width};
+    if (std::exchange(workspace_.keys, keys) == keys) return;
+    Tile* const tiles = GrowTo(workspace_.tiles, (keys.columns + kSlabElements - 1) / kSlabElements);
+    for (int64_t column = 0; column < keys.columns; column += kSlabElements)
+      FillTileAt(column, tiles[column / kSlabElements]);
+  }
+
+  // Each returns its part of the fingerprint.
+  uint64_t RunAxes(int axis, std::byte* box, std::byte* data, int64_t mark) {
+    if (axis + 1 >= last_) return RunMatrix(box, data, mark);
+    const uint64_t seed = AxisSeed(task_.salt, axis, 0);
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < task_.extent[axis]; ++i) {
+      sum += RowKey(seed, task_.origin[axis] + i) *
+             RunAxes(axis + 1, box + i * task_.box_strides[axis] * task_.box_width,
+                     DataAt(data, i * task_.data_strides[axis]), mark + i * mark_strides_[axis]);
+    }
+    return sum;
+  }
+
+  static std::byte* DataAt(std::byte* data, int64_t element) {
+    return data == nullptr ? nullptr : data + element * sizeof(T);
+  }
+
+  uint64_t RunMatrix(std::byte* box, std::byte* data, int64_t mark) {
+    const int axis = std::max(last_ - 1, 0);
+    const int64_t rows = last_ == 0 ? 1 : task_.extent[axis];
+    const int64_t columns = task_.extent[last_];
+    const int64_t box_stride = task_.box_strides[axis] * task_.box_width;
+    const int64_t data_stride = task_.data_strides[axis];
+    const int64_t slab_rows = std::max<int64_t>(1, kSlabElements / columns);
+    const uint64_t seed = AxisSeed(task_.salt, axis, 0);
+    uint64_t sum = 0;
+    for (int64_t row = 0; row < rows; row += slab_rows) {
+      for (int64_t column = 0; column < columns; column += kSlabElements) {
+        rows_ = std::min(slab_rows, rows - row);
+        columns_ = std::min(kSlabElements, columns - column);
+        const Slab<std::byte> own{box + row * box_stride + column * task_.box_width, box_stride};
+        const Slab<const std::byte> now =
+            Move(own, {DataAt(data, row * data_stride + column), data_stride * int64_t{sizeof(T)}});
+        if (task_.op == Op::kMarked && task_.marks != nullptr)
+          ListMarked(now, mark + row * mark_strides_[axis] + column * mark_strides_[last_], axis);
+        if (task_.screen_width != 0 && task_.result.non_finite == list::kAllFinite) Screen(now);
+        if (task_.keyed) {
+          const std::byte* const upcoming = column + columns_ < columns
+                                                ? own.data + columns_ * task_.box_width
+                                                : box + (row + rows_) * box_stride;
+          sum += Weigh(now, {upcoming, box_stride}, column, seed, task_.origin[axis] + row);
+        }
+        position_ += rows_ * columns_;
+      }
+    }
+    return sum;
+  }
+
+  // Calls `visit` with a first row and a number of elements, for each run that is contiguous on both sides.
+  template <typename Visit>
+  HWY_INLINE void ForEachRun(bool contiguous, Visit visit) const {
+    if (contiguous) return visit(0, rows_ * columns_);
+    for (int64_t row = 0; row < rows_; ++row) visit(row, columns_);
+  }
+
+  template <typename Byte>
+  bool IsDense(const Slab<Byte>& slab, int64_t width = sizeof(T)) const {
+    return slab.stride == columns_ * width;
+  }
+
+  // Does the op's own work, and returns where the slab's elements then are.
+  Slab<const std::byte> Move(const Slab<std::byte>& own, const Slab<std::byte>& data) {
+    Slab<std::byte> now = own;
+    if (task_.op == Op::kRead || cast_ != nullptr) {
+      now = task_.op == Op::kRead ? data : Slab<std::byte>{workspace_.cast, columns_ * int64_t{sizeof(T)}};
+      ForEachRun(IsDense(own, task_.box_width) && IsDense(now), [&](int64_t row, int64_t count) {
+        if (cast_ != nullptr) return cast_(now.Row(row), own.Row(row), count);
+        std::memcpy(now.Row(row), own.Row(row), count * sizeof(T));
+      });
+    }
+    const bool dense = IsDense(now) && IsDense(data);
+    if (task_.op == Op::kWrite) {
+      ForEachRun(dense, [&](int64_t row, int64_t count) {
+        std::memcpy(own.Row(row), data.Row(row), count * sizeof(T));
+      });
+    } else if (task_.op == Op::kDiff) {
+      ForEachRun(dense, [&](int64_t row, int64_t count) { Diff(now.Row(row), data.Row(row), row, count); });
+    } else if (list::Patches(task_.op)) {
+      ForEachRun(IsDense(own), [&](int64_t row, int64_t count) { Patch(own.Row(row), row, count); });
+    }
+    return {now.data, now.stride};
+  }
+
+  void Patch(std::byte* run, int64_t row, int64_t count) {
+    // Locals, because the compiler must assume that a write to the tensor changes the task.
+    const uint32_t* const positions = task_.positions;
+    const std::byte* const values = task_.values;
+    const int64_t changes = task_.count;
+    const T kept = task_.op == Op::kSet ? 0 : ~T{0};
+    const int64_t first = position_ + row * columns_;
+    int64_t i = patched_;
+    for (; i < changes && positions[i] < first + count; ++i) {
+      const int64_t at = positions[i] - first;
+      StoreElement<T>((LoadElement<T>(run, at) & kept) + LoadElement<T>(values, i), run, at);
+    }
+    patched_ = i;
+  }
+
+  void Diff(const std::byte* now, const std::byte* base, int64_t row, int64_t count) {
+    const Segment segment{now, base, base + kSlabElements * sizeof(T), count, 0};
+    if (found_ > task_.count) {
+      found_ += CountChanges<T>(segment);
+    } else {
+      List(now, row, ListPositions<T>(segment, workspace_.positions) - workspace_.positions);
+    }
+  }
+
+  // The workspace has that many positions, which count from the start of the slab's `row`.
+  void List(const std::byte* now, int64_t row, int64_t count) {
+    const int64_t before = std::exchange(found_, found_ + count);
+    if (found_ > task_.count) return;
+    const auto first = static_cast<uint32_t>(position_ + row * columns_);
+    uint32_t* const positions = task_.positions + before;
+    std::byte* const values = task_.values + before * sizeof(T);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t at = workspace_.positions[i];
+      positions[i] = first + at;
+      StoreElement(LoadElement<T>(now, at), values, i);
+    }
+  }
+
+  // At most 56 marks, from bit number `first`. It reads no byte that holds none of them.
+  uint64_t MarksAt(int64_t first, int64_t count) const {
+    const std::byte* const bytes = task_.marks + first / 8;
+    const int64_t spanned = (first % 8 + count + 7) / 8;
+    uint64_t word = 0;
+    if (spanned >= 7) {
+      word = LoadElement<uint32_t>(bytes) | uint64_t{LoadElement<uint32_t>(bytes + spanned - 4)}
+                                                << (8 * (spanned - 4));
+    } else {
+      for (int64_t i = 0; i < spanned; ++i) word |= std::to_integer<uint64_t>(bytes[i]) << (8 * i);
+    }
+    return word >> (first % 8) & ((uint64_t{1} << count) - 1);
+  }
+
+  void ListMarked(const Slab<const std::byte>& now, int64_t mark, int row_axis) {
+    const int64_t stride = mark_strides_[last_];
+    const int64_t together = stride == 1 ? 56 : 1;
+    for (int64_t row = 0; row < rows_; ++row) {
+      const int64_t first = mark + row * mark_strides_[row_axis];
+      uint32_t* end = workspace_.positions;
+      for (int64_t column = 0; column < columns_; column += together)
+        end = AppendPositions(MarksAt(first + column * stride, std::min(together, columns_ - column)), column,
+                              end);
+      List(now.Row(row), row, end - workspace_.positions);
+    }
+  }
+
+  bool IsSpecial(T bits) const {
+    const auto mask = static_cast<Lane>(task_.special_mask), special = static_cast<Lane>(task_.special);
+    const bool lower = (static_cast<Lane>(bits) & mask) == special;
+    if constexpr (sizeof(T) < 8)
+      return lower;
+    else
+      return ((bits >> 32 & mask) == special) | (lower & (task_.screen_width == 4));
+  }
+
+  void Screen(const Slab<const std::byte>& now) {
+    ForEachRun(IsDense(now), [&](int64_t row, int64_t count) {
+      const std::byte* const run = now.Row(row);
+      // With no early exit, the compiler vectorises this loop.
+      T any = 0;
+      for (int64_t i = 0; i < count; ++i) any |= static_cast<T>(IsSpecial(LoadElement<T>(run, i)));
+      uint32_t& first = task_.result.non_finite;
+      for (int64_t i = 0; any != 0 && first == list::kAllFinite; ++i) {
+        if (IsSpecial(LoadElement<T>(run, i))) first = static_cast<uint32_t>(position_ + row * columns_ + i);
+      }
+    });
+  }
+
+  // The fingerprint keeps the CPU busy and the memory idle, so it also fetches the box's next slab.
+  uint64_t Weigh(const Slab<const std::byte>& now, const Slab<const std::byte>& upcoming, int64_t column,
+                 uint64_t seed, int64_t first_row) {
+    Tile& tile = workspace_.tiles[single_row() ? 0 : column / kSlabElements];
+    if (single_row()) FillTileAt(column, tile);
+    uint64_t sum = 0;
+    for (int64_t row = 0; row < rows_; ++row) {
+      const uint64_t weight = task_.box_width > int{sizeof(T)}
+                                  ? SumRow<Lane, 2>(tile, now.Row(row), upcoming.Row(row))
+                                  : SumRow<Lane, 1>(tile, now.Row(row), upcoming.Row(row));
+      sum += last_ == 0 ? weight : weight * RowKey(seed, first_row + row);
+    }
+    return sum;
+  }
+
+  executor::Task& task_;
+  const int64_t* const mark_strides_;
+  Workspace& workspace_;
+  const int last_;
+  const CastRun cast_;
+  // The present slab: its size, and the row-major index of its first element.
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+  int64_t position_ = 0;
+  int64_t found_ = 0;
+  int64_t patched_ = 0;
+};
+
+inline void RunPass(executor::Task& task, const int64_t* mark_strides, Workspace& workspace) {
+  switch (task.width) {
+    case 1:
+      return Pass<uint8_t>(task, mark_strides, workspace).Run();
+    case 2:
+      return Pass<uint16_t>(task, mark_strides, workspace).Run();
+    case 4:
+      return Pass<uint32_t>(task, mark_strides, workspace).Run();
+    default:
+      return Pass<uint64_t>(task, mark_strides, workspace).Run();
+  }
+}
+
+}  // namespace weightsync::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

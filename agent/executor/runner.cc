@@ -1,0 +1,173 @@
+#include "agent/executor/runner.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "agent/executor/box_copy.h"
+#include "agent/executor/cpu_executor.h"
+#include "agent/kernels/elements.h"
+
+namespace weightsync::executor {
+namespace {
+
+// What a copy that does nothing leaves behind. No tensor is full of it, as many are of zeros.
+constexpr int kPoison = 0xa5;
+
+static_assert(WS_OUTBOUND_BYTES >= list::kMaxStepBytes);
+static_assert(WS_INBOUND_BYTES >= list::ChangesBytes(list::kMaxStepBytes, 1));
+
+}  // namespace
+
+Runner::Runner(bool writable, std::string_view simd, std::byte* inbound, std::byte* outbound)
+    : cpu_(CreateCpuExecutor(simd)), inbound_(inbound), outbound_(outbound), scope_{writable} {}
+
+Runner::~Runner() {
+  while (!scope_.memories.empty()) Unmap(scope_.memories.begin()->first);
+}
+
+void Runner::Map(uint32_t memory, int descriptor, int64_t offset, int64_t bytes, bool writable) {
+  Unmap(memory);
+  // Touching a page past the file's end would kill the process.
+  const int64_t size = lseek(descriptor, 0, SEEK_END);
+  if (offset < 0 || bytes <= 0 || offset > size || bytes > size - offset)
+    throw Failure("the agent shared a range that lies outside its file.");
+  void* const data =
+      mmap(nullptr, bytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, descriptor, offset);
+  if (data == MAP_FAILED)
+    throw Failure("the rank cannot map the agent's memory: " + std::generic_category().message(errno) + ".");
+  // Advice only. A data loader's workers and a core dump have no use for it.
+  madvise(data, bytes, MADV_DONTFORK);
+  madvise(data, bytes, MADV_DONTDUMP);
+  scope_.memories[memory] = {static_cast<std::byte*>(data), bytes, writable};
+}
+
+void Runner::Import(int device, int descriptor, int64_t bytes) {
+  Unmap(list::kDeviceWindow);
+  const Memory memory = Gpu(device).Import(descriptor, bytes);
+  scope_.memories[list::kDeviceWindow] = memory;
+  importer_ = device;
+}
+
+void Runner::Unmap(uint32_t memory) {
+  const auto found = scope_.memories.find(memory);
+  if (found == scope_.memories.end()) return;
+  awaits_copy_ = false;
+  for (const auto& [device, gpu] : gpus_) {
+    if (found->second.on_device && device != importer_) continue;
+    try {
+      gpu->Forget(found->second);
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): a context that has failed holds nothing.
+    }
+  }
+  if (!found->second.on_device) munmap(found->second.data, found->second.bytes);
+  scope_.memories.erase(found);
+}
+
+void Runner::AddExecutor(int device, const DriverLookup& driver) {
+  if (device == WS_CPU) {
+    cpu_has_tensors_ = true;
+  } else if (!gpus_.contains(device)) {
+    std::unique_ptr<GpuExecutor> gpu = CreateGpuExecutor(driver, device);
+    gpus_[device] = std::move(gpu);
+  }
+}
+
+void Runner::DropExecutor(int device) {
+  if (device == WS_CPU) cpu_has_tensors_ = false;
+  if (device >= 0 && device == importer_) Unmap(list::kDeviceWindow);
+  gpus_.erase(device);
+}
+
+GpuExecutor& Runner::Gpu(int device) const {
+  const auto found = gpus_.find(device);
+  if (found == gpus_.end()) throw Failure("GPU " + std::to_string(device) + " has no executor.");
+  return *found->second;
+}
+
+Executor* Runner::ExecutorOf(int device) const {
+  if (device == WS_CPU) return cpu_has_tensors_ ? cpu_.get() : nullptr;
+  const auto found = gpus_.find(device);
+  return found == gpus_.end() ? nullptr : found->second.get();
+}
+
+void Runner::Bind(std::span<const ws_shard> shards, const ws_marks* marks) {
+  awaits_copy_ = false;
+  scope_.shards = shards;
+  scope_.marks = marks;
+}
+
+bool Runner::Run(uint32_t memory, int64_t offset, int64_t bytes, ws_copy& copy) {
+  awaits_copy_ = false;
+  ParseList(scope_, memory, offset, bytes, list_);
+  next_ = 0;
+  return Advance(copy);
+}
+
+bool Runner::Resume(ws_copy& copy) {
+  if (!std::exchange(awaits_copy_, false)) throw Failure("no list is waiting for a copy.");
+  FinishCopy(list_.tasks[next_++]);
+  return Advance(copy);
+}
+
+bool Runner::Advance(ws_copy& copy) {
+  std::vector<Task>& tasks = list_.tasks;
+  while (next_ < tasks.size()) {
+    const int device = list_.sites[next_].device;
+    Executor* const executor = ExecutorOf(device);
+    if (executor == nullptr) {
+      RequestCopy(tasks[next_], list_.sites[next_], copy);
+      awaits_copy_ = true;
+      return false;
+    }
+    const size_t first = next_;
+    while (next_ < tasks.size() && list_.sites[next_].device == device) ++next_;
+    executor->Run(std::span(tasks).subspan(first, next_ - first), *list_.memory);
+  }
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    tasks[i].result.done = 1;
+    StoreElement(tasks[i].result, list_.results, static_cast<int64_t>(i));
+  }
+  return true;
+}
+
+void Runner::RequestCopy(const Task& task, const Site& site, ws_copy& copy) const {
+  if (task.memory != nullptr && task.memory->on_device)
+    throw Failure("the agent used its device window for a tensor that torch copies.");
+  copy = {site.shard,
+          static_cast<uint8_t>(task.op),
+          static_cast<uint8_t>(task.axes),
+          static_cast<uint8_t>(task.type),
+          !Writes(task.op) || task.keyed || task.screen_width != 0,
+          task.count};
+  std::copy_n(site.offset, task.axes, copy.offset);
+  std::copy_n(task.extent, task.axes, copy.extent);
+  if (task.op == list::Op::kWrite) {
+    int64_t dense[list::kMaxAxes];
+    DenseStrides(task, dense);
+    CopyBox(task, task.width, inbound_, dense, task.data, task.data_strides);
+  } else if (Patches(task.op)) {
+    std::memcpy(inbound_, task.positions, list::ChangesBytes(task.count, task.width));
+  }
+  if (copy.read != 0) std::memset(outbound_, kPoison, task.elements * task.width);
+}
+
+void Runner::FinishCopy(Task& task) const {
+  Task copied = task;
+  if (Writes(task.op)) copied.op = list::Op::kFingerprint;
+  copied.box = outbound_;
+  copied.box_type = task.type;
+  copied.box_width = task.width;
+  DenseStrides(task, copied.box_strides);
+  copied.marks = inbound_;
+  copied.first_mark = 0;
+  cpu_->Run({&copied, 1}, *list_.memory);
+  task.result = copied.result;
+}
+
+}  // namespace weightsync::executor

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace weightsync {
+
+// Of the window protocol, its lists, and the messages between agents.
+inline constexpr uint32_t kProtocol = 2;
+
+}  // namespace weightsync
