@@ -18,14 +18,15 @@ add_subdirectory(simulation)
 weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
 set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
-  agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/seating_test.cc)
+  agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/batch_test.cc)
 if(WEIGHTSYNC_CUDA)
   list(APPEND device_tests doubles/cuda_double_test.cc doubles/nccl_double_test.cc)
 endif()
-weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window cuda_headers test_gpu)
+weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window executor cuda_headers test_gpu)
 weightsync_test(sync_test
   SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc agent/sync/recovery_test.cc agent/sync/relays_test.cc
-    agent/sync/link_gauge_test.cc agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
+    agent/sync/link_gauge_test.cc agent/sync/lookahead_test.cc agent/memory/arena_test.cc
+    agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
   LIBRARIES agent_sync)
 weightsync_test(server_test SOURCES agent/server/configuration_test.cc agent/server/parcel_slices_test.cc
   LIBRARIES agent_server)

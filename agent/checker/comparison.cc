@@ -133,12 +133,9 @@ absl::StatusOr<std::vector<Difference>> Compare(const Snapshot& snapshot, const 
   std::map<const Snapshot::Entry*, Evidence> found;
   const Snapshot::Places places = snapshot.Locate(now);
   const auto compare = [&](const Snapshot::Chunk& chunk, const Contents& contents) {
-    if (contents.kernels.Equal(contents.view, chunk.view())) return absl::OkStatus();
-    std::vector<std::byte> bytes(chunk.bytes());
-    contents.kernels.Copy(View::Dense(bytes.data(), chunk.width(), chunk.box.extent), contents.view);
-    RETURN_IF_ERROR(contents.kernels.status());
+    if (kernels.Equal(contents.view, chunk.view())) return absl::OkStatus();
     const Evidence evidence = WithElementType(
-        chunk.width(), [&]<typename T>(T) { return Examine<T>(chunk, bytes.data(), kernels); });
+        chunk.width(), [&]<typename T>(T) { return Examine<T>(chunk, contents.view.data, kernels); });
     absl::MutexLock lock(&mutex);
     found[&chunk.entry].Add(evidence);
     return absl::OkStatus();

@@ -11,9 +11,9 @@ int64_t AlignedBytes(const Subject& subject) {
   return RoundUp(subject.shard().box.elements() * subject.shard().dtype.width, kAlignment);
 }
 
-Snapshot::StepFor Copying(pb::Batch::Op op) {
+Snapshot::StepFor Copying(list::Op op) {
   return [op](const Snapshot::Chunk& chunk, Region region) {
-    return Step::Copy(op, std::move(region), chunk.view(), chunk.entry.arena);
+    return Step::With(op, std::move(region), chunk.view(), chunk.entry.arena);
   };
 }
 
@@ -40,7 +40,7 @@ absl::StatusOr<std::shared_ptr<const Snapshot>> Snapshot::Take(const Account& ac
   }
   Places places;
   for (const Entry& entry : snapshot->entries_) places.emplace_back(&entry, entry.subject.number);
-  RETURN_IF_ERROR(Stream(places, pump, wait, Copying(pb::Batch::FILL)));
+  RETURN_IF_ERROR(Stream(places, pump, wait, Copying(list::Op::kRead)));
   return snapshot;
 }
 
@@ -48,7 +48,6 @@ absl::Status Snapshot::Stream(const Places& places, const std::shared_ptr<Pump>&
                               const StepFor& step_for) {
   Pass pass(pump, wait);
   for (const auto& [entry, number] : places) {
-    if (pass.gpu() != nullptr) pass.gpu()->Pin(entry->arena);
     const Shard& shard = entry->subject.shard();
     for (const Box& box : Chunks(shard)) {
       const Chunk chunk{*entry, box, FlatIndex(box.offset, shard.box.extent)};
@@ -59,7 +58,7 @@ absl::Status Snapshot::Stream(const Places& places, const std::shared_ptr<Pump>&
 }
 
 absl::Status Snapshot::Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait) {
-  return Stream(places, pump, wait, Copying(pb::Batch::DRAIN));
+  return Stream(places, pump, wait, Copying(list::Op::kWrite));
 }
 
 int64_t Snapshot::bytes() const {

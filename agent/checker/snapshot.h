@@ -48,7 +48,7 @@ class Snapshot {
   // Carries out a step for each chunk.
   static absl::Status Stream(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait,
                              const StepFor& step_for);
-  // Drains the copies themselves.
+  // Writes the copies themselves.
   static absl::Status Write(const Places& places, const std::shared_ptr<Pump>& pump, const Wait& wait);
 
   const std::vector<Entry>& entries() const { return entries_; }

@@ -8,13 +8,10 @@ void Verifier::Age() {
 
 Step Verifier::Read(size_t index, const Piece& piece, const Region& region) {
   Forget(index);
-  Step step =
-      Step::Read(region, Step::Keys{piece.box.offset, piece.salt}, [this, index](const Contents& contents) {
-        entries_[index] = {contents.fingerprint, true};
-        return absl::OkStatus();
-      });
-  step.brief = true;
-  return step;
+  return Step::Fingerprint(region, {piece.box.offset, piece.salt}, [this, index](const Contents& contents) {
+    entries_[index] = {contents.fingerprint, true};
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace weightsync

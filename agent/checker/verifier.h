@@ -27,7 +27,7 @@ class Verifier {
   // Takes a write's result on trust.
   void Assume(size_t index, uint64_t fingerprint) { entries_[index] = {fingerprint, false}; }
 
-  // The step that reads a piece back and fingerprints it.
+  // The step that fingerprints a piece where it lies.
   Step Read(size_t index, const Piece& piece, const Region& region);
 
  private:

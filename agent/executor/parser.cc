@@ -18,13 +18,6 @@ bool Holds(const Memory& memory, uint64_t offset, uint64_t bytes) {
   return offset <= size && bytes <= size - offset;
 }
 
-bool RiseBelow(const uint32_t* positions, int64_t count, int64_t end) {
-  // With no early exit, the compiler vectorises this loop.
-  uint32_t falls = 0;
-  for (int64_t i = 1; i < count; ++i) falls |= positions[i] <= positions[i - 1] ? 1 : 0;
-  return falls == 0 && (count == 0 || positions[count - 1] < end);
-}
-
 class StepParser {
  public:
   StepParser(const Scope& scope, const Memory& list, size_t number, const list::Step& step)

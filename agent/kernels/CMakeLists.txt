@@ -1,4 +1,4 @@
-add_library(agent_kernels cpu_kernels.cc marks.cc numbers.cc patch.cc runs.cc)
+add_library(agent_kernels cpu_kernels.cc edits.cc numbers.cc patch.cc runs.cc)
 target_link_libraries(agent_kernels PUBLIC agent_tensor absl::status PRIVATE hwy::hwy)
 if(WEIGHTSYNC_VBMI2)
   target_compile_definitions(agent_kernels PRIVATE HWY_WANT_AVX3_DL)

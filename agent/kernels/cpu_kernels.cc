@@ -26,15 +26,8 @@ class TargetKernels final : public Kernels {
   }
 
   int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const override {
-    return WithElementType(
-        now.width, [&]<typename T>(T) { return DiffElements<T>(now, base, nullptr, limit, changes); });
-  }
-
-  int64_t DiffAndPatch(const ConstView& now, const View& base, int64_t limit,
-                       Changes& changes) const override {
-    return WithElementType(now.width, [&]<typename T>(T) {
-      return DiffElements<T>(now, base.AsConst(), &base, limit, changes);
-    });
+    return WithElementType(now.width,
+                           [&]<typename T>(T) { return DiffElements<T>(now, base, limit, changes); });
   }
 
   bool Equal(const ConstView& first, const ConstView& second) const override {
@@ -58,13 +51,6 @@ const Kernels* Instance() {
 
 #if HWY_ONCE
 namespace weightsync {
-
-int64_t Kernels::DiffAndPatch(const ConstView& now, const View& base, int64_t limit, Changes& changes) const {
-  const int64_t count = Diff(now, base.AsConst(), limit, changes);
-  if (!status().ok()) return -1;
-  if (count <= limit) PatchElements(base, changes, Direction::kForward);
-  return count;
-}
 
 std::vector<const Kernels*> SupportedCpuKernels() {
   std::vector<const Kernels*> kernels;

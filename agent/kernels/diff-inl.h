@@ -12,7 +12,6 @@
 
 #include "agent/kernels/elements.h"
 #include "agent/kernels/kernels.h"
-#include "agent/kernels/patch.h"
 #include "agent/kernels/runs.h"
 #include "hwy/highway.h"
 
@@ -117,37 +116,32 @@ HWY_INLINE uint32_t* ListPositions(const Segment segment, uint32_t* end) {
   return AppendPositions(ChangedBits<T>(segment, i, segment.length - i), segment.position + i, end);
 }
 
-// Lists the segment's changes after the first `listed`, and returns how many it found. They are also written
-// to `patched`, unless that is null.
+// Lists the segment's changes after the first `listed`, and returns how many it found.
 template <typename T>
-int64_t ListChanges(const Segment segment, std::byte* patched, int64_t listed, Changes& changes) {
+int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
   uint32_t* const positions = GrowTo(changes.positions, listed + segment.length + kPositionBatch) + listed;
   uint32_t* const end = ListPositions<T>(segment, positions);
   const int64_t count = end - positions;
   std::byte* const differences = GrowTo(changes.differences, (listed + count) * sizeof(T));
   for (int64_t k = 0; k < count; ++k) {
     const uint32_t at = positions[k] - segment.position;
-    const T value = LoadElement<T>(segment.now, at);
-    StoreElement<T>(value - LoadElement<T>(segment.base, at), differences, listed + k);
-    if (patched != nullptr) StoreElement(value, patched, at);
+    StoreElement<T>(LoadElement<T>(segment.now, at) - LoadElement<T>(segment.base, at), differences,
+                    listed + k);
   }
   return count;
 }
 
 inline constexpr int64_t kCountOnly = -1;
 
-// `patched` is null, or `base` again.
 template <typename T>
-int64_t DiffElements(const ConstView& now, const ConstView& base, const View* patched, int64_t limit,
-                     Changes& changes) {
+int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) {
   constexpr int64_t kMaxLength = Segment::kMaxBytes / sizeof(T);
   RunCursor runs(now, base);
   const int64_t length = runs.length();
-  // If its start suggests too many changes, counting first saves listing them and undoing the patch.
+  // If its start suggests too many changes, counting first saves listing them.
   const Segment sample{now.data, base.data, base.data, std::min<int64_t>(length, 256), 0};
   if (limit != kCountOnly && length > 0 && CountChanges<T>(sample) * now.elements() / sample.length > limit) {
-    if (const int64_t count = DiffElements<T>(now, base, nullptr, kCountOnly, changes); count > limit)
-      return count;
+    if (const int64_t count = DiffElements<T>(now, base, kCountOnly, changes); count > limit) return count;
   }
   // The base comes from DRAM, and the hardware prefetcher stops at page ends and between strided rows.
   RunCursor ahead = runs;
@@ -156,7 +150,6 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, const View* pa
   }
 
   int64_t count = 0;
-  int64_t listed = 0;
   uint32_t position = 0;
   do {
     const std::byte* now_run = now.data + runs.first_offset();
@@ -170,8 +163,7 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, const View* pa
       if (count > limit) {
         count += CountChanges<T>(segment);
       } else {
-        std::byte* const out = patched != nullptr ? patched->data + (segment.base - base.data) : nullptr;
-        listed = count += ListChanges<T>(segment, out, count, changes);
+        count += ListChanges<T>(segment, count, changes);
       }
       position += segment.length;
     }
@@ -179,10 +171,7 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, const View* pa
   } while (runs.Next());
 
   changes.width = sizeof(T);
-  changes.count = listed;
-  if (count <= limit) return count;
-  if (patched != nullptr) PatchElements(*patched, changes, Direction::kBackward);
-  changes.count = 0;
+  changes.count = count <= limit ? count : 0;
   return count;
 }
 

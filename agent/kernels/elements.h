@@ -38,6 +38,14 @@ auto WithElementType(int width, Function function) {
   }
 }
 
+// Whether the positions rise strictly, and end before `end`.
+inline bool RiseBelow(const uint32_t* positions, int64_t count, int64_t end) {
+  // With no early exit, the compiler vectorises this loop.
+  uint32_t falls = 0;
+  for (int64_t i = 1; i < count; ++i) falls |= positions[i] <= positions[i - 1] ? 1 : 0;
+  return falls == 0 && (count == 0 || positions[count - 1] < end);
+}
+
 // Room for `size` entries. It never shrinks the buffer, so reuse neither allocates nor zero-fills.
 template <typename T>
 T* GrowTo(std::vector<T>& buffer, size_t size) {

@@ -55,11 +55,6 @@ class Kernels {
   virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
                        Changes& changes) const = 0;
 
-  // The same and, if `changes` lists them, it also patches `base` with them, while its lines are in cache.
-  // That is in host memory. Otherwise it leaves `base` as it was, as it does when it returns -1 for a failed
-  // device.
-  virtual int64_t DiffAndPatch(const ConstView& now, const View& base, int64_t limit, Changes& changes) const;
-
   // Whether Diff would find nothing.
   virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
 

@@ -1,9 +1,9 @@
 #include "agent/kernels/numbers.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
-
-#include "agent/kernels/elements.h"
 
 namespace weightsync {
 namespace {
@@ -21,17 +21,6 @@ constexpr std::pair<std::string_view, NumberFormat> kFloats[] = {
     // Only an exponent, so it is compared as an integer.
     {"float8_e8m0fnu", {1, false, 0, 0, 0xff, 0xff}},
 };
-
-template <typename T>
-std::optional<int64_t> FindSpecial(const std::byte* data, int64_t count, T mask, T special) {
-  // With no early exit, the compiler vectorises this loop.
-  T any = 0;
-  for (int64_t i = 0; i < count; ++i) any |= static_cast<T>((LoadElement<T>(data, i) & mask) == special);
-  for (int64_t i = 0; any != 0 && i < count; ++i) {
-    if ((LoadElement<T>(data, i) & mask) == special) return i;
-  }
-  return std::nullopt;
-}
 
 }  // namespace
 
@@ -56,16 +45,6 @@ double NumberFormat::Value(uint64_t bits) const {
   const double size = std::ldexp(static_cast<double>((bits & (one - 1)) + (exponent > 0 ? one : 0)),
                                  std::max(exponent, 1) - bias - mantissa_bits);
   return (bits & sign) != 0 ? -size : size;
-}
-
-std::optional<int64_t> FindNonFinite(const ConstView& view, std::string_view dtype) {
-  const int parts = dtype == "complex64" && view.width == 8 ? 2 : 1;
-  const NumberFormat format = NumberFormat::Of(parts == 2 ? "float32" : dtype, view.width / parts);
-  if (format.special_mask == 0) return std::nullopt;
-  const std::optional<int64_t> found = WithElementType(format.width, [&]<typename T>(T) {
-    return FindSpecial<T>(view.data, view.elements() * parts, format.special_mask, format.special);
-  });
-  return found ? std::optional(*found / parts) : std::nullopt;
 }
 
 }  // namespace weightsync

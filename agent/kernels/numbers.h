@@ -1,10 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string_view>
-
-#include "agent/tensor/view.h"
 
 namespace weightsync {
 
@@ -26,8 +23,5 @@ struct NumberFormat {
   uint64_t special_mask = 0;
   uint64_t special = 0;
 };
-
-// The row-major index of the first NaN or infinity in a dense view, if it has one.
-std::optional<int64_t> FindNonFinite(const ConstView& view, std::string_view dtype);
 
 }  // namespace weightsync

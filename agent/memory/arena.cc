@@ -1,10 +1,17 @@
 #include "agent/memory/arena.h"
 
+#include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <bitset>
 #include <mutex>
 
+#include "agent/executor/list.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -21,31 +28,81 @@ struct Mapping {
   // A range that stayed registered would be refused when the same address is mapped and pinned again.
   void operator()(std::byte*) {
     pinning.reset();
+    // A rank that still maps it must not keep pages that the ledger no longer counts.
+    if (shared != nullptr) madvise(data, bytes, MADV_REMOVE);
     munmap(data, bytes);
+    shared.reset();
     grant.reset();
   }
 
   std::byte* data;
   int64_t bytes;
   Grant grant;
+  std::shared_ptr<const SharedArena> shared;
   std::shared_ptr<Pinning> pinning = std::make_shared<Pinning>();
 };
 
+uint32_t NextArenaNumber() {
+  static std::atomic<uint64_t> made = 0;
+  return list::kFirstArena + made++ % (UINT32_MAX - list::kFirstArena);
+}
+
+// The seals stop a rank from shrinking the file, which would kill the agent with SIGBUS.
+Descriptor CreateSealedFile(Tag tag, int64_t bytes) {
+  Descriptor file(
+      memfd_create(absl::StrCat("weightsync-", ToString(tag)).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const bool sealed = file.valid() && ftruncate(file.get(), bytes) == 0 && fchmod(file.get(), S_IRUSR) == 0 &&
+                      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
+  return sealed ? std::move(file) : Descriptor(-1);
+}
+
+// Advice only, which a container's system-call filter may refuse.
+void PreferNode(void* data, int64_t bytes, uint32_t numa_node) {
+  std::bitset<1024> nodes;
+  if (numa_node >= nodes.size()) return;
+  nodes[numa_node] = true;
+  syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, &nodes, nodes.size() + 1, 0);
+}
+
 }  // namespace
 
-absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes) {
+absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes,
+                               Sharing sharing) {
   bytes = RoundUp(bytes, sysconf(_SC_PAGESIZE));
   absl::StatusOr<Grant> grant = account.Acquire(tag, owner, bytes);
   if (!grant.ok()) return grant.status();
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) {
+  const auto refused = [&] {
     return BudgetError("the system refused ", HumanBytes(bytes), " for ", owner, ": ", ErrnoText(errno), ".");
-  }
+  };
+  const bool shared = sharing != Sharing::kPrivate;
+  Descriptor file = shared ? CreateSealedFile(tag, bytes) : Descriptor(-1);
+  if (shared && !file.valid()) return refused();
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS,
+                    file.get(), 0);
+  if (data == MAP_FAILED) return refused();
   // Advice only. Huge pages make the first touch several times faster.
   madvise(data, bytes, MADV_HUGEPAGE);
   madvise(data, bytes, MADV_DONTDUMP);
+  if (account.numa_node) PreferNode(data, bytes, *account.numa_node);
   auto* const start = static_cast<std::byte*>(data);
-  return Bytes(start, Mapping{start, bytes, *std::move(grant)});
+  Bytes arena(start, Mapping{start, bytes, *grant});
+  if (!shared) return arena;
+
+  // The agent takes the pages first, so that its cgroup pays for them and not a rank's.
+  const bool writable = sharing == Sharing::kWritable;
+  if (fallocate(file.get(), 0, 0, bytes) != 0) return refused();
+  Descriptor given =
+      writable ? std::move(file)
+               : Descriptor(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!given.valid()) return refused();
+  std::get_deleter<Mapping>(arena)->shared = std::make_shared<SharedArena>(
+      SharedArena{NextArenaNumber(), std::move(given), writable, start, bytes, *std::move(grant)});
+  return arena;
+}
+
+const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner) {
+  const Mapping* mapping = std::get_deleter<Mapping>(owner);
+  return mapping == nullptr ? nullptr : mapping->shared.get();
 }
 
 absl::Status PinArena(const Bytes& bytes, Device& device) {
@@ -58,9 +115,9 @@ absl::Status PinArena(const Bytes& bytes, Device& device) {
 
 absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
   bytes = RoundUp(bytes, kAlignment);
-  if (used_ + bytes > size_) {
+  if (!Fits(bytes)) {
     const int64_t size = std::max(bytes, arena_bytes);
-    absl::StatusOr<Bytes> arena = MapArena(account_, tag_, owner_, size);
+    absl::StatusOr<Bytes> arena = MapArena(account_, tag_, owner_, size, sharing_);
     if (!arena.ok()) return arena.status();
     arena_ = *std::move(arena);
     size_ = size;
@@ -72,17 +129,21 @@ absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
 }
 
 absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,
-                                               const std::vector<int64_t>& sizes) {
+                                               const std::vector<int64_t>& sizes, Sharing sharing) {
   // An arena lives as long as any of its allocations, so a smaller one strands less when a plan changes.
   constexpr int64_t kArenaBytes = 64 << 20;
+  // But each shared one takes a descriptor.
+  constexpr int64_t kMostSharedArenas = 256;
   int64_t total = 0;
   for (int64_t size : sizes) total += RoundUp(size, kAlignment);
   if (total > 0) RETURN_IF_ERROR(account.Acquire(tag, owner, total).status());
 
-  Carver carver(account, tag, owner);
+  const int64_t arena_bytes =
+      std::max(kArenaBytes, sharing == Sharing::kPrivate ? 0 : total / kMostSharedArenas);
+  Carver carver(account, tag, owner, sharing);
   std::vector<Bytes> granted;
   for (int64_t size : sizes) {
-    absl::StatusOr<Bytes> bytes = carver.Allocate(size, std::min(total, kArenaBytes));
+    absl::StatusOr<Bytes> bytes = carver.Allocate(size, std::min(total, arena_bytes));
     if (!bytes.ok()) return bytes.status();
     granted.push_back(*std::move(bytes));
     total -= RoundUp(size, kAlignment);

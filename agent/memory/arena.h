@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "agent/device/device.h"
 #include "agent/memory/ledger.h"
+#include "common/descriptor.h"
 
 namespace weightsync {
 
@@ -19,8 +20,26 @@ inline constexpr int64_t kAlignment = 64;
 
 constexpr int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// A mapping of its own, so that freeing it gives the pages back to the operating system at once.
-absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes);
+// What a rank may do with an arena. A private one is quicker to make, as it gets huge pages.
+enum class Sharing { kPrivate, kReadOnly, kWritable };
+
+// An arena that ranks can map: a sealed memfd.
+struct SharedArena {
+  uint32_t number;  // In lists.
+  Descriptor file;  // It is open for writing only if the arena is `writable`.
+  bool writable;
+  std::byte* data;
+  int64_t bytes;
+  Grant grant;
+};
+
+// A mapping of its own. Freeing it gives the pages back to the operating system at once, also those that a
+// rank still maps.
+absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes,
+                               Sharing sharing = Sharing::kPrivate);
+
+// Null unless `owner` is some Bytes of a shared arena. The result lasts as long as they do.
+const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner);
 
 // Pins the whole arena that `bytes` lie in, until it is unmapped. Only the first call for an arena tries.
 absl::Status PinArena(const Bytes& bytes, Device& device);
@@ -28,11 +47,13 @@ absl::Status PinArena(const Bytes& bytes, Device& device);
 // Cuts aligned allocations from arenas, one after another. Not thread-safe.
 class Carver {
  public:
-  Carver(Account account, Tag tag, std::string owner)
-      : account_(std::move(account)), tag_(tag), owner_(std::move(owner)) {}
+  Carver(Account account, Tag tag, std::string owner, Sharing sharing = Sharing::kPrivate)
+      : account_(std::move(account)), tag_(tag), owner_(std::move(owner)), sharing_(sharing) {}
 
   // `arena_bytes` is the size of the next arena, should this allocation need one.
   absl::StatusOr<Bytes> Allocate(int64_t bytes, int64_t arena_bytes);
+  // Whether it would need none.
+  bool Fits(int64_t bytes) const { return used_ + RoundUp(bytes, kAlignment) <= size_; }
   // The size of all the arenas that it has taken.
   int64_t mapped() const { return mapped_; }
 
@@ -40,6 +61,7 @@ class Carver {
   Account account_;
   Tag tag_;
   std::string owner_;
+  Sharing sharing_;
   Bytes arena_;
   int64_t used_ = 0;
   int64_t size_ = 0;
@@ -48,6 +70,7 @@ class Carver {
 
 // An allocation of each size, or a BudgetError that gives their sum.
 absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,
-                                               const std::vector<int64_t>& sizes);
+                                               const std::vector<int64_t>& sizes,
+                                               Sharing sharing = Sharing::kPrivate);
 
 }  // namespace weightsync

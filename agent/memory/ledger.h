@@ -121,9 +121,11 @@ struct Account {
   Ledger& ledger;
   std::string sync;
   Evict evict = Evict::kAsNeeded;
+  std::optional<uint32_t> numa_node;  // Where its arenas should lie.
 
   // For memory that only saves time.
-  Account WithoutEviction() const { return {ledger, sync, Evict::kNothing}; }
+  Account WithoutEviction() const { return {ledger, sync, Evict::kNothing, numa_node}; }
+  Account Near(std::optional<uint32_t> node) const { return {ledger, sync, evict, node}; }
   absl::StatusOr<Grant> Acquire(Tag tag, const std::string& owner, int64_t bytes) const {
     return ledger.Acquire(sync, tag, owner, bytes, evict);
   }

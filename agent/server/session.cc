@@ -70,14 +70,17 @@ void LogCall(const Rank& rank, const pb::Call& call, const absl::StatusOr<pb::Re
 
 // Reads on this thread while the calls run on another, so that a client's death is seen at once.
 absl::Status Converse(Channel& channel, Rank& rank) {
-  Queue<pb::Call> calls;
+  Queue<std::optional<pb::Call>> calls;  // With none, it is time to prepare for a new version.
   // A client may send its next call before the thread is back from answering the last.
   std::atomic<int> unanswered = 0;
   const auto answer = [&] {
     for (Time expiry = Time::max();; expiry = rank.expiry()) {
-      if (const std::optional<pb::Call> call = calls.Pop(expiry)) {
-        if (!rank.Answer(*call, std::bind_front(LogCall, std::cref(rank)))) return channel.StopReceiving();
+      if (const auto next = calls.Pop(expiry); next && *next) {
+        if (!rank.Answer(**next, std::bind_front(LogCall, std::cref(rank)))) return channel.StopReceiving();
         --unanswered;
+        rank.lookahead().EndCall(rank.held());
+      } else if (next) {
+        rank.Prepare();
       } else if (calls.closed()) {
         return;
       } else {
@@ -85,6 +88,7 @@ absl::Status Converse(Channel& channel, Rank& rank) {
       }
     }
   };
+  rank.lookahead().OnDue([&calls] { calls.Push(std::nullopt); });
   std::jthread caller;
   absl::Status status;
   try {
@@ -104,11 +108,13 @@ absl::Status Converse(Channel& channel, Rank& rank) {
       if (std::exchange(serving, false)) rank.StopServing();
     } else if (message->has_call() && !serving && ++unanswered <= 2) {
       serving = message->call().kind() == pb::Call::SERVE;
+      rank.lookahead().BeginCall();
       calls.Push(std::move(*message->mutable_call()));
     } else {
       status = Unavailable("the client sent a message out of turn.");
     }
   }
+  rank.lookahead().OnDue(nullptr);
   rank.Abandon(status);
   calls.Close();
   return status;

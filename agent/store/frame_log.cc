@@ -43,8 +43,10 @@ absl::Status FrameLog::Add(uint64_t version, const FrameHeader& header, std::str
 
 absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
   absl::MutexLock lock(&mutex_);
-  Version& entry =
-      versions_.try_emplace(version, Version{Carver(account_, Tag::kStaging, owner_)}).first->second;
+  auto found = versions_.find(version);
+  if (found == versions_.end())
+    found = versions_.emplace(version, Version{Carver(account_, Tag::kStaging, owner_)}).first;
+  Version& entry = found->second;
   const auto has_older = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return versions_.begin()->first < version;
   };

@@ -26,6 +26,7 @@ struct Frame {
   std::string_view bytes;
   std::shared_ptr<const void> owner;  // Keeps `bytes` or `stowed` valid.
   Place stowed = {};                  // In place of `bytes`: a whole piece on a GPU, on its way to a rank.
+  Bytes decoded;                      // Null, or its changes as a rank takes them.
 };
 
 Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed checksummed = Checksummed::kNo);

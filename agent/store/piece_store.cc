@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "agent/kernels/runs.h"
+
 namespace weightsync {
 
 std::optional<uint64_t> StoredPiece::fingerprint() const {
@@ -9,10 +11,10 @@ std::optional<uint64_t> StoredPiece::fingerprint() const {
   return fingerprint_;
 }
 
-void StoredPiece::Adopt(const ConstView& from, uint64_t fingerprint, const Kernels& kernels) {
+void StoredPiece::Adopt(const ConstView& from, uint64_t fingerprint) {
   absl::MutexLock lock(&mutex_);
-  kernels.Copy(view(), from);
-  fingerprint_ = kernels.status().ok() ? std::optional(fingerprint) : std::nullopt;
+  CopyRuns(view(), from);
+  fingerprint_ = fingerprint;
 }
 
 void StoredPiece::Advance(const std::vector<Frame>& frames, const Kernels& kernels) {

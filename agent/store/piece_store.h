@@ -23,16 +23,17 @@ class StoredPiece {
   std::optional<uint64_t> fingerprint() const;
 
   // Copies `from`, which has that fingerprint.
-  void Adopt(const ConstView& from, uint64_t fingerprint, const Kernels& kernels);
+  void Adopt(const ConstView& from, uint64_t fingerprint);
   // Applies a checked route, unless it no longer holds what that starts from. If the result has another
   // fingerprint than the last frame says, it holds nothing afterwards.
   void Advance(const std::vector<Frame>& frames, const Kernels& kernels);
   // A whole frame, if it holds `target`.
   std::optional<Frame> Read(uint64_t target, Checksummed checksummed = Checksummed::kNo) const;
-
- private:
+  // They may change at any time.
+  const Bytes& bytes() const { return bytes_; }
   View view() const { return View::Dense(bytes_.get(), width_, piece_.box.extent); }
 
+ private:
   const Piece piece_;
   const int width_;
   const Bytes bytes_;

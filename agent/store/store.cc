@@ -60,6 +60,12 @@ std::shared_ptr<const BlockSet> Store::blocks() const {
   return blocks_;
 }
 
+void Store::SetNumaNode(uint64_t member, std::optional<uint32_t> node) {
+  absl::MutexLock lock(&mutex_);
+  numa_nodes_.erase(member);
+  if (node) numa_nodes_[member] = node;
+}
+
 absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans) {
   const std::shared_ptr<const BlockSet> old = blocks();
   auto next = std::make_shared<BlockSet>();
@@ -104,19 +110,34 @@ void Store::ReleaseBase() {
 
 absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) const {
   const std::shared_ptr<const BlockSet> set = blocks();
-  std::vector<const StoredBlock*> bare;
-  std::vector<int64_t> sizes;
+  std::vector<const StoredBlock*> bare;  // A member's lie together.
+  int64_t total = 0;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
     if (block.frozen != frozen || block.copies->current.bytes != nullptr) continue;
     bare.push_back(&block);
-    sizes.push_back(block.bytes());
+    total += RoundUp(block.bytes(), kAlignment);
   }
-  absl::StatusOr<std::vector<Bytes>> granted = AllocateAll(account_, tag, owner, sizes);
-  if (!granted.ok()) return granted.status();
+  // So that a refusal gives the whole size.
+  if (total > 0) RETURN_IF_ERROR(account_.Acquire(tag, owner, total).status());
+  mutex_.Lock();
+  auto numa_nodes = numa_nodes_;
+  mutex_.Unlock();
+
+  std::vector<Bytes> granted;
+  while (granted.size() < bare.size()) {
+    const uint64_t member = bare[granted.size()]->member;
+    std::vector<int64_t> sizes;
+    for (size_t i = granted.size(); i < bare.size() && bare[i]->member == member; ++i)
+      sizes.push_back(bare[i]->bytes());
+    const auto own = AllocateAll(account_.Near(numa_nodes[member]), tag, owner, sizes,
+                                 tag == Tag::kStore ? Sharing::kReadOnly : Sharing::kPrivate);
+    if (!own.ok()) return own.status();
+    granted.insert(granted.end(), own->begin(), own->end());
+  }
   for (size_t i = 0; i < bare.size(); ++i) {
     absl::MutexLock lock(&bare[i]->copies->mutex);
-    bare[i]->copies->current = {std::move((*granted)[i])};
+    bare[i]->copies->current = {std::move(granted[i])};
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,6 +28,13 @@ struct BlockCopies {
     uint64_t version = 0;  // Zero until it is written. It may be a version that was never committed.
   };
 
+  void NoteChanges(int64_t count, int64_t elements) {
+    changed_share.store(static_cast<double>(count) / static_cast<double>(elements),
+                        std::memory_order_relaxed);
+  }
+
+  std::atomic<double> changed_share =
+      0;  // Of its elements, in the last version. The next is most often alike.
   absl::Mutex mutex;
   Copy current ABSL_GUARDED_BY(mutex);  // Overwritten in place. It has no bytes if none were granted.
   // Overwritten states that a round still reads, and that no delta leads back to.
@@ -73,10 +82,14 @@ class Store {
 
   std::shared_ptr<const BlockSet> blocks() const;
 
+  // Where the member's blocks are to lie from now on. It is forgotten with nothing.
+  void SetNumaNode(uint64_t member, std::optional<uint32_t> node);
+
   // Blocks that are in the new plan too keep their bytes.
   absl::Status Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans);
 
   // Gives every block that is not frozen memory under `tag`, or fails and gives none any that it lacked.
+  // Under Tag::kStore ranks can map it, and each member's blocks have arenas of their own.
   absl::Status Reserve(Tag tag);
   void Release();
   std::optional<Tag> tag() const { return tag_; }
@@ -103,6 +116,7 @@ class Store {
   bool base_staged_ = false;
   mutable absl::Mutex mutex_;
   std::shared_ptr<const BlockSet> blocks_ ABSL_GUARDED_BY(mutex_) = std::make_shared<BlockSet>();
+  std::map<uint64_t, std::optional<uint32_t>> numa_nodes_ ABSL_GUARDED_BY(mutex_);  // By member.
   std::vector<uint64_t> pinned_ ABSL_GUARDED_BY(mutex_);
   mutable bool any_kept_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -8,17 +8,43 @@
 namespace weightsync {
 namespace {
 
-absl::Status WritePatch(const Frame& frame, int64_t first, int64_t count, std::byte* slot) {
-  thread_local Changes changes;
-  RETURN_IF_ERROR(DecodeSparse(frame.header, frame.bytes, changes));
-  // torch indexes with int64.
-  std::copy_n(changes.positions.begin() + first, count, reinterpret_cast<int64_t*>(slot));
-  std::memcpy(slot + count * sizeof(int64_t), changes.differences.data() + first * changes.width,
-              count * changes.width);
-  return absl::OkStatus();
+Step WholeStep(const Frame& frame, const Region& region) {
+  const Place from = frame.stowed.data != nullptr
+                         ? frame.stowed
+                         : Place{reinterpret_cast<const std::byte*>(WholePayload(frame.bytes).data())};
+  return Step::With(list::Op::kWrite, region,
+                    ConstView::Dense(from.data, region.dtype.width, region.box.extent, from.device),
+                    frame.owner);
+}
+
+Step PatchStep(Frame& frame, const Region& region, int64_t first, int64_t count) {
+  Step step{.op = frame.header.encoding == Encoding::kValues ? list::Op::kSet : list::Op::kAdd,
+            .region = region,
+            .count = count};
+  if (frame.decoded == nullptr || count < frame.header.count) {
+    step.fill = [frame, first, count](std::byte* slot) { return LayPatch(frame, first, count, slot); };
+    return step;
+  }
+  step.fill = [from = frame.decoded.get(),
+               bytes = list::ChangesBytes(count, frame.header.width)](std::byte* slot) {
+    std::memcpy(slot, from, bytes);
+    return absl::OkStatus();
+  };
+  step.owner = std::move(frame.decoded);
+  step.brief = true;
+  return step;
 }
 
 }  // namespace
+
+absl::Status LayPatch(const Frame& frame, int64_t first, int64_t count, std::byte* to) {
+  thread_local Changes changes;
+  RETURN_IF_ERROR(DecodeSparse(frame.header, frame.bytes, changes));
+  std::copy_n(changes.positions.begin() + first, count, reinterpret_cast<uint32_t*>(to));
+  std::copy_n(changes.differences.begin() + first * changes.width, count * changes.width,
+              to + list::ValuesAt(count));
+  return absl::OkStatus();
+}
 
 absl::Status CheckRoute(const std::vector<Frame>& frames, const Piece& piece, int width,
                         std::optional<uint64_t> held, uint64_t target) {
@@ -35,24 +61,24 @@ absl::Status CheckRoute(const std::vector<Frame>& frames, const Piece& piece, in
   return held == target ? absl::OkStatus() : CheckError("the frames lead to another version");
 }
 
-absl::Status AddWrite(Pass& pass, const Frame& frame, const Region& region, int64_t slot_bytes) {
-  if (frame.header.encoding == Encoding::kWhole) {
-    const Place from = frame.stowed.data != nullptr
-                           ? frame.stowed
-                           : Place{reinterpret_cast<const std::byte*>(WholePayload(frame.bytes).data())};
-    return pass.Add(Step::Copy(
-        pb::Batch::DRAIN, region,
-        ConstView::Dense(from.data, region.dtype.width, region.box.extent, from.device), frame.owner));
+absl::Status AddWrites(Pass& pass, std::vector<Frame> route, Step check, int64_t slot_bytes) {
+  const auto add = [&](Step&& write, bool last) {
+    if (last) write.TakeCheck(check);
+    return pass.Add(std::move(write));
+  };
+  const int64_t most = Batch::MostChanges(slot_bytes, check.region.dtype.width);
+  for (Frame& frame : route) {
+    const bool last = &frame == &route.back();
+    if (frame.header.encoding == Encoding::kWhole) {
+      RETURN_IF_ERROR(add(WholeStep(frame, check.region), last));
+      continue;
+    }
+    const int64_t all = frame.header.count;
+    for (int64_t first = 0; first < all; first += most)
+      RETURN_IF_ERROR(add(PatchStep(frame, check.region, first, std::min(most, all - first)),
+                          last && first + most >= all));
   }
-  const auto op = frame.header.encoding == Encoding::kValues ? pb::Batch::SET : pb::Batch::PATCH;
-  const int64_t most = (slot_bytes - kAlignment) / (int64_t{sizeof(int64_t)} + region.dtype.width);
-  for (int64_t first = 0; first < frame.header.count; first += most) {
-    const int64_t count = std::min(most, frame.header.count - first);
-    RETURN_IF_ERROR(pass.Add({op, region, count, [frame, first, count](std::byte* slot) {
-                                return WritePatch(frame, first, count, slot);
-                              }}));
-  }
-  return absl::OkStatus();
+  return check.keys ? pass.Add(std::move(check)) : absl::OkStatus();
 }
 
 }  // namespace weightsync

@@ -13,6 +13,7 @@ constexpr std::chrono::milliseconds kOpeningCheck(50);
 }  // namespace
 
 absl::Status Attachment::Follow(const pb::Call& call, Duration timeout) {
+  executor_failure_ = Clipped(call.executor_failure(), kMaxCause);
   // An offloaded rank's tensors will come back to where they were.
   if (!call.has_device() && call.offloaded()) return absl::OkStatus();
   const Wait wait{Clock::now() + timeout, node_.closing()};
@@ -23,7 +24,7 @@ absl::Status Attachment::Follow(const pb::Call& call, Duration timeout) {
   }
   claim_ = call.device();
   if (claim_.uuid().empty()) {
-    cause_ = Clipped(claim_.failure(), kMaxCause);
+    cause_.clear();
   } else if (const absl::Status status =
                  seat_ != nullptr ? seat_->gpu()->device().status() : absl::OkStatus();
              !status.ok()) {
@@ -32,7 +33,9 @@ absl::Status Attachment::Follow(const pb::Call& call, Duration timeout) {
   } else if (!has_window_ && Clock::now() >= next_try_) {
     RETURN_IF_ERROR(Attach(timeout, wait));
   }
-  node_.detours().OfRank(member_, cause_.empty() ? PinningNote() : WindowNote());
+  node_.detours().OfRank(member_, !executor_failure_.empty() ? ExecutorNote()
+                                  : cause_.empty()           ? PinningNote()
+                                                             : WindowNote());
   return absl::OkStatus();
 }
 
@@ -65,7 +68,6 @@ absl::Status Attachment::Attach(Duration timeout, const Wait& wait) {
   pb::Hook hook;
   hook.mutable_window()->set_uuid(claim_.uuid());
   hook.mutable_window()->set_bytes((*window)->bytes());
-  hook.mutable_window()->set_slot_bytes((*window)->slot_bytes());
   const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(
       pb::Hook::IMPORT, {Clock::now() + timeout, wait.interrupt}, hook, (*window)->descriptor());
   if (!ack.ok()) return ack.status();
@@ -90,6 +92,12 @@ absl::Status Attachment::GiveUp(absl::string_view cause) {
   cause_ = std::string(cause);
   next_try_ = Clock::now() + kFirstPause * (1 << std::min(failures_++, kMostDoublings));
   return absl::OkStatus();
+}
+
+std::string Attachment::ExecutorNote() const {
+  return executor_failure_.empty()
+             ? ""
+             : absl::StrCat("torch copies the tensors of ", port_.name, ": ", executor_failure_);
 }
 
 std::string Attachment::WindowNote() const {

@@ -19,6 +19,7 @@ class Attachment {
   // Null if the agent cannot use the rank's GPU.
   const std::shared_ptr<Seat>& seat() const { return seat_; }
   // Sentences, or nothing.
+  std::string ExecutorNote() const;
   std::string WindowNote() const;
   std::string PinningNote() const;
 
@@ -38,6 +39,7 @@ class Attachment {
   std::shared_ptr<Seat> seat_;
   bool has_window_ = false;
   std::string cause_;
+  std::string executor_failure_;
   int failures_ = 0;
   Time next_try_;
 };

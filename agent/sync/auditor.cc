@@ -34,14 +34,15 @@ absl::StatusOr<Auditor::Held> Auditor::Take(const Inventory& inventory, const Vi
 
 absl::Status Auditor::Scramble(const Inventory& inventory, const Visit& visit) {
   sink_.Forget();
-  return Snapshot::Stream(rescue_.snapshot->Locate(inventory, Scrambles), port_.pump, visit.wait,
-                          [](const Snapshot::Chunk& chunk, Region region) {
-                            return Step{pb::Batch::DRAIN, std::move(region), 0, [chunk](std::byte* slot) {
-                                          Scrambler(chunk.entry.subject.shard())
-                                              .Write(slot, chunk.data(), chunk.first, chunk.box.elements());
-                                          return absl::OkStatus();
-                                        }};
-                          });
+  return Snapshot::Stream(
+      rescue_.snapshot->Locate(inventory, Scrambles), port_.pump, visit.wait,
+      [](const Snapshot::Chunk& chunk, Region region) {
+        return Step{.op = list::Op::kWrite, .region = std::move(region), .fill = [chunk](std::byte* slot) {
+                      Scrambler(chunk.entry.subject.shard())
+                          .Write(slot, chunk.data(), chunk.first, chunk.box.elements());
+                      return absl::OkStatus();
+                    }};
+      });
 }
 
 absl::Status Auditor::Restore(const Snapshot& snapshot, const Visit& visit, bool (*wanted)(const Subject&)) {

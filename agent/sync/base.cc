@@ -19,7 +19,8 @@ void Base::Stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding) {
+absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding,
+                                       std::optional<uint32_t> numa_node) {
   absl::flat_hash_map<uint64_t, std::pair<const Piece*, int>> wanted;
   int64_t elements = 0;
   for (const auto& [source, need] : needs.by_source) {
@@ -47,13 +48,18 @@ absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding) {
   }
   std::vector<std::pair<const Piece*, int>> fresh;
   std::vector<int64_t> sizes;
-  for (const auto& [id, piece] : wanted) {
-    if (pieces.contains(id)) continue;
-    fresh.push_back(piece);
-    sizes.push_back(piece.first->box.elements() * piece.second);
+  // In the order in which a wake reads them.
+  for (const auto& [source, need] : needs.by_source) {
+    for (size_t i = 0; i < need.pieces.size(); ++i) {
+      const Piece& piece = need.pieces[i];
+      if (pieces.contains(piece.id) || wanted.at(piece.id).first != &piece) continue;
+      fresh.emplace_back(&piece, need.widths[i]);
+      sizes.push_back(piece.box.elements() * need.widths[i]);
+    }
   }
   holding.pieces = std::make_shared<PieceSet>();  // What only its last plan needed makes room.
-  absl::StatusOr<std::vector<Bytes>> granted = AllocateAll(account_, Tag::kStore, kBaseOwner, sizes);
+  absl::StatusOr<std::vector<Bytes>> granted =
+      AllocateAll(account_.Near(numa_node), Tag::kStore, kBaseOwner, sizes, Sharing::kReadOnly);
   if (!granted.ok()) return granted.status();
   for (size_t i = 0; i < fresh.size(); ++i) {
     const auto& [piece, width] = fresh[i];
@@ -64,7 +70,8 @@ absl::StatusOr<PieceSet> Base::Reserve(const Needs& needs, Holding& holding) {
 
 absl::StatusOr<std::shared_ptr<const PieceSet>> Base::Claim(uint64_t member,
                                                             const std::shared_ptr<const Needs>& needs,
-                                                            uint64_t version) {
+                                                            uint64_t version,
+                                                            std::optional<uint32_t> numa_node) {
   absl::MutexLock lock(&mutex_);
   if (!thread_.joinable()) thread_ = std::jthread([this] { Run(); });
   Holding& holding =
@@ -72,7 +79,7 @@ absl::StatusOr<std::shared_ptr<const PieceSet>> Base::Claim(uint64_t member,
   source_.SetKept(true);
   if (holding.needs == needs) return holding.pieces;
 
-  absl::StatusOr<PieceSet> pieces = Reserve(*needs, holding);
+  absl::StatusOr<PieceSet> pieces = Reserve(*needs, holding, numa_node);
   if (!pieces.ok()) {
     holding.needs = nullptr;
     inbox_.Unfollow(holding.follower);

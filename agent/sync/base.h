@@ -33,7 +33,7 @@ class Base {
   // has them. It holds `version`, or is about to. Fails with a BudgetError, and then claims none of them.
   absl::StatusOr<std::shared_ptr<const PieceSet>> Claim(uint64_t member,
                                                         const std::shared_ptr<const Needs>& needs,
-                                                        uint64_t version);
+                                                        uint64_t version, std::optional<uint32_t> numa_node);
   // While its engine cannot fill its empty pieces, they are fetched.
   void SetAway(uint64_t member, bool away, bool tell_progress);
   // The claim lasts until then, for the member's successor.
@@ -64,7 +64,7 @@ class Base {
     Time until = Time::max();
   };
 
-  absl::StatusOr<PieceSet> Reserve(const Needs& needs, Holding& holding)
+  absl::StatusOr<PieceSet> Reserve(const Needs& needs, Holding& holding, std::optional<uint32_t> numa_node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropIf(const std::function<bool(uint64_t, const Holding&)>& ended)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -62,7 +62,7 @@ absl::Status Peer::Fetch(const std::string& sync, uint64_t version, std::vector<
   request.set_sync(sync);
   request.set_version(version);
   request.set_local(local);
-  const Gpu* gpu = berth != nullptr ? berth->gpu : nullptr;
+  Gpu* gpu = berth != nullptr ? berth->gpu : nullptr;
   const bool direct = berth != nullptr && berth->unload;
   request.set_via_host(!direct);
   if (extras.lane) request.set_lane(*extras.lane);

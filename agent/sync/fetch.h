@@ -13,7 +13,7 @@ namespace weightsync {
 
 // The GPU that pieces are bound for.
 struct Berth {
-  const Gpu* gpu;
+  Gpu* gpu;
   // Is called after the last piece of each cargo. The sender may be waiting for that cargo to be let go.
   // Without it, the pieces come into host memory.
   std::function<absl::Status()> unload;

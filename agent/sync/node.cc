@@ -64,6 +64,8 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
                     services.kernels,
                     account_,
                     holdings_.deltas,
+                    origin_,
+                    history_,
                     inbox_,
                     depot_,
                     base_,
@@ -133,6 +135,9 @@ void Node::OnDirective(const pb::Directive& directive) {
     source_.Open(directive.open());
   } else if (directive.has_committed()) {
     history_.NoteCommit(directive.committed());
+    absl::MutexLock lock(&mutex_);
+    for (const auto& [member, lookahead] : lookaheads_)
+      lookahead->NoteCommit(directive.committed().version());
   } else if (directive.has_retain()) {
     services_.versions.Note(account_.sync, directive.retain().committed());
     if (committed_.exchange(directive.retain().committed()) != directive.retain().committed()) {
@@ -144,7 +149,11 @@ void Node::OnDirective(const pb::Directive& directive) {
     inbox_.SetFeeders(directive.retain());
     base_.Commit(directive.retain().committed());
   } else if (directive.has_ask_staged()) {
-    link_.SendStaged(inbox_.Staged(directive.ask_staged()));
+    uint64_t staged = inbox_.Staged(directive.ask_staged());
+    mutex_.Lock();
+    for (const auto& [member, lookahead] : lookaheads_) staged = lookahead->Prepared(staged);
+    mutex_.Unlock();
+    link_.SendStaged(staged);
   } else if (directive.has_ask_state()) {
     pb::SyncState state;
     Observe(state);
@@ -166,8 +175,14 @@ void Node::Inherit(std::shared_ptr<Seat> seat) {
   inherited_.insert(std::move(seat));
 }
 
-absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner) {
-  return CreateHostWindow(account_, owner, pool().size());
+absl::StatusOr<std::unique_ptr<Window>> Node::CreateWindow(const std::string& owner, const pb::Join& join) {
+  return CreateHostWindow(account_.Near(NumaNodeOf(join.device())), owner, pool().size(), join.has_device());
+}
+
+void Node::SetLookahead(uint64_t member, Lookahead* lookahead) {
+  absl::MutexLock lock(&mutex_);
+  lookaheads_.erase(member);
+  if (lookahead != nullptr) lookaheads_[member] = lookahead;
 }
 
 void Node::SetStanding(uint64_t member, const std::optional<Standing>& standing) {

@@ -9,6 +9,7 @@
 
 #include "agent/sync/detours.h"
 #include "agent/sync/link.h"
+#include "agent/sync/lookahead.h"
 #include "agent/sync/origin.h"
 #include "agent/sync/relay.h"
 #include "agent/sync/shelf.h"
@@ -56,7 +57,10 @@ class Node {
   // Fails every call and stream, now and later.
   void Close(const absl::Status& cause);
 
-  absl::StatusOr<std::unique_ptr<Window>> CreateWindow(const std::string& owner);
+  absl::StatusOr<std::unique_ptr<Window>> CreateWindow(const std::string& owner, const pb::Join& join);
+
+  // It hears of every commit, until it is replaced with null.
+  void SetLookahead(uint64_t member, Lookahead* lookahead);
 
   // What an engine rank on this node holds, for the metrics; nothing once it has left.
   void SetStanding(uint64_t member, const std::optional<Standing>& standing);
@@ -96,6 +100,7 @@ class Node {
   std::shared_ptr<const Spec> spec_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Interrupt> rerouting_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Interrupt>();
   std::map<uint64_t, Standing> standings_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Lookahead*> lookaheads_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> committed_ = 0;
   Interrupt closing_;
   Stats stats_;

@@ -27,11 +27,11 @@ absl::StatusOr<uint64_t> ContentKey(const Inventory& inventory, const std::share
     const Shard& shard = subject.shard();
     const uint64_t salt = HashText(shard.ToMessage().SerializeAsString(), subject.number);
     for (const Box& box : Chunks(shard)) {
-      RETURN_IF_ERROR(pass.Add(Step::Read({subject.number, box, shard.dtype}, Step::Keys{box.offset, salt},
-                                          [&sum](const Contents& contents) {
-                                            sum += contents.fingerprint;
-                                            return absl::OkStatus();
-                                          })));
+      RETURN_IF_ERROR(pass.Add(Step::Fingerprint({subject.number, box, shard.dtype}, {box.offset, salt},
+                                                 [&sum](const Contents& contents) {
+                                                   sum += contents.fingerprint;
+                                                   return absl::OkStatus();
+                                                 })));
     }
   }
   RETURN_IF_ERROR(pass.Finish());
@@ -64,7 +64,7 @@ absl::Status Offloader::ClaimPieces(uint64_t version) {
   claimed_ = true;
   sink_.SetBase(nullptr);
   absl::StatusOr<std::shared_ptr<const PieceSet>> pieces =
-      node_.base().Claim(member_, sink_.needs(), version);
+      node_.base().Claim(member_, sink_.needs(), version, port_.numa_node);
   if (!pieces.ok()) return pieces.status();
   sink_.SetBase(*std::move(pieces));
   return absl::OkStatus();
@@ -119,9 +119,9 @@ absl::StatusOr<int64_t> Offloader::Fill(uint64_t version, bool stale_too, const 
             ", and its node has no other copy. Call update before the engine gives its memory up.");
       }
       if (stored != nullptr) {
-        stored->Adopt(contents.view, entry.target, contents.kernels);
+        stored->Adopt(contents.view, entry.target);
       } else {
-        source.Adopt(entry.piece, contents, version);
+        source.Adopt(entry.piece, contents.view, version);
       }
       return absl::OkStatus();
     };

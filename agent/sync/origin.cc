@@ -41,6 +41,9 @@ struct Origin::Packing {
   int first = 0;  // Of the request's wants.
   pb::Parcel parcel;
   int64_t host_bytes = 0;  // About what its frames will have.
+  Gpu* sender = nullptr;   // That sends its cargo to another node.
+  // What the store was passed over for, and must give after all if the cargo does not get it.
+  std::vector<std::pair<Order, pb::Delivery*>> stowing;
   Borrowing borrowing;
 };
 
@@ -68,6 +71,38 @@ bool Origin::Stands(const StoredBlock& block, uint64_t version) const {
   absl::MutexLock lock(&mutex_);
   const auto found = standing_.find(block.member);
   return found != standing_.end() && found->second == version;
+}
+
+bool Origin::Admit(const StoredBlock& block, uint64_t piece, uint64_t version, uint64_t fingerprint) const {
+  if (!Stands(block, version)) return false;
+  const Journal::Entry entry[] = {{piece, fingerprint}};
+  holdings_.journal.Record(version, entry);
+  return true;
+}
+
+bool Origin::Stores(const StoredBlock& block) {
+  absl::ReaderMutexLock lock(&block.copies->mutex);
+  return block.copies->current.version != 0 || !block.copies->kept.empty();
+}
+
+std::optional<Loan> Origin::Lend(const StoredBlock& block, const Piece& piece, uint64_t target,
+                                 uint64_t version) const {
+  absl::ReaderMutexLock lock(&block.copies->mutex);
+  const BlockCopies::Copy& copy = block.copies->current;
+  if (copy.version == 0 || SharedArenaOf(copy.bytes) == nullptr) return std::nullopt;
+  if (copy.version != version && copy.version != BlockCopies::kAdopted &&
+      holdings_.journal.Fingerprint(copy.version, piece.id) != target) {
+    return std::nullopt;
+  }
+  return Loan{block.ViewOf(copy.bytes.get(), piece.box).AsConst(), copy.bytes};
+}
+
+bool Origin::ServesOnDevice(const StoredBlock& block) const {
+  mutex_.Lock();
+  const auto found = ports_.find(block.member);
+  const std::shared_ptr<Pump> pump = found == ports_.end() ? nullptr : found->second.pump;
+  mutex_.Unlock();
+  return pump != nullptr && pump->OpenOnDevice();
 }
 
 std::optional<Port> Origin::PortOf(uint64_t member) const {
@@ -127,14 +162,14 @@ bool Origin::DescribeBlock(const StoredBlock& block, uint64_t version,
   }
   if (found) return true;
   Borrowing borrowing = Borrow(wait);
-  borrowing.Read(block, block.box, describe);
+  borrowing.Read(block, block.box, block.salt, [&](const Contents& contents) { describe(contents.view); });
   borrowing.Finish().IgnoreError();
   return found;
 }
 
 FrameLabel Origin::LabelWhole(const Order& order, pb::Delivery& out) const {
   // A whole frame that names its base is a delta in which most elements changed.
-  out.set_delta(order.held && holdings_.journal.ChangedDensely(order.piece.id, *order.held));
+  out.set_delta(ChangedDensely(order.piece.id, order.held));
   return {order.piece.id, out.delta() ? order.held.value_or(0) : 0, order.target};
 }
 
@@ -145,11 +180,15 @@ bool Origin::EncodeIfTarget(const ConstView& view, uint64_t fingerprint, const O
   return true;
 }
 
-void Origin::Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
+bool Origin::Replay(const Order& order, pb::Delivery& out) const {
+  const auto route = holdings_.deltas.Replay(order.piece.id, order.held, order.target);
+  if (!route || route->empty()) return false;
+  Deliver(*route, out);
+  return true;
+}
+
+void Origin::ReadStore(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
   const Piece& piece = order.piece;
-  if (const auto route = holdings_.deltas.Replay(piece.id, order.held, order.target);
-      route && !route->empty())
-    return Deliver(*route, out);
   const StoredBlock* block = blocks.Holding(piece);
   if (block == nullptr) return;
   const auto fingerprint = [&](const ConstView& view) {
@@ -192,20 +231,17 @@ void Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const
     order.target = *known;
     if (!want.has_target()) out.set_target(*known);
     if (!want.has_target() && order.held == known) return;
-    Resolve(blocks, order, out);
-    packing.host_bytes += SizeOf(out);
+    if (Replay(order, out)) return void(packing.host_bytes += SizeOf(out));
   }
   const StoredBlock* block = blocks.Holding(order.piece);
-  if (out.frames_size() > 0 || block == nullptr) return;
+  if (block == nullptr) return;
 
   // The label under which the rank's piece is sent, unless it is not wanted after all.
   const auto admit = [this, order, block, version, known,
                       &out](uint64_t fingerprint) -> std::optional<FrameLabel> {
     Order read = order;
     if (!known) {
-      if (!Stands(*block, version)) return std::nullopt;
-      const Journal::Entry entry[] = {{order.piece.id, fingerprint}};
-      holdings_.journal.Record(version, entry);
+      if (!Admit(*block, order.piece.id, version, fingerprint)) return std::nullopt;
       out.set_target(read.target = fingerprint);
       if (order.held == fingerprint) return std::nullopt;
     }
@@ -218,15 +254,30 @@ void Origin::Pack(const BlockSet& blocks, const pb::FetchRequest& request, const
     stowed.set_base(label->base);
     stowed.set_result(label->result);
   };
-  if (request.cargo_bytes() > 0 && packing.borrowing.Stow(*block, order.piece, stow)) return;
-  packing.borrowing.Read(*block, order.piece.box, [this, admit, order, &out](const ConstView& view) {
-    if (const auto label = admit(kernels_.Fingerprint(view, order.piece.box.offset, order.piece.salt)))
-      out.add_frames(EncodeWhole(*label, view, order.checksummed));
+  Borrowing& borrowing = packing.borrowing;
+  const bool stows = request.cargo_bytes() > 0;
+  if (known && Stores(*block)) {
+    // A trainer's own GPU is many times faster than the bus. And a pinned store needs no copy on the host.
+    const auto loan =
+        stows && packing.sender != nullptr ? Lend(*block, order.piece, order.target, version) : std::nullopt;
+    if ((stows && request.local() && ServesOnDevice(*block) && borrowing.Stow(*block, order.piece, stow)) ||
+        (loan && borrowing.Stow(*packing.sender, *loan, order.piece, stow))) {
+      packing.stowing.emplace_back(order, &out);
+      return;
+    }
+    ReadStore(blocks, order, out);
+    packing.host_bytes += SizeOf(out);
+    if (out.frames_size() > 0) return;
+  }
+  if (stows && borrowing.Stow(*block, order.piece, stow)) return;
+  borrowing.Read(*block, order.piece.box, order.piece.salt, [admit, order, &out](const Contents& contents) {
+    if (const auto label = admit(contents.fingerprint))
+      out.add_frames(EncodeWhole(*label, contents.view, order.checksummed));
   });
   packing.host_bytes += order.piece.box.elements() * block->dtype.width;
 }
 
-absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+absl::Status Origin::Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                            const ParcelHandler& handler) {
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
   const int64_t most = (request.cargo_bytes() > 0 && !request.local() ? 2 : 1) * kParcelBytes;
@@ -238,6 +289,7 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
     while (next < request.wants_size() && packings.size() < 2) {
       Packing& packing = packings.emplace_back(*this, wait);
       packing.first = next;
+      packing.sender = request.local() ? nullptr : berth;
       packing.borrowing.AllowCargo(request.cargo_bytes());
       while (next < request.wants_size() && packing.host_bytes < most && !packing.borrowing.laden() &&
              packing.parcel.deliveries_size() < kParcelPieces) {
@@ -255,6 +307,9 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, const Gpu* berth, co
       continue;
     }
     RETURN_IF_ERROR(wait.interrupt.status());
+    for (const auto& [order, out] : packings.front().stowing) {
+      if (!out->has_stowed()) ReadStore(*blocks, order, *out);
+    }
     detour.Update(borrowing.refusal());
     if (!detour.ok())
       parcel.set_detour(absl::StrCat("Some pieces passed through host memory: ", detour.message()));

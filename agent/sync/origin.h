@@ -23,9 +23,27 @@ class Origin final : public Supplier {
   void SetStanding(uint64_t member, uint64_t version);
 
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override;
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override;
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override;
+
+  // For this node's own engines, which can do without frames.
+  std::shared_ptr<const BlockSet> blocks() const { return holdings_.store.blocks(); }
+  // The piece where it lies in the store, if ranks can map that and it seems to hold `target`, of `version`.
+  std::optional<Loan> Lend(const StoredBlock& block, const Piece& piece, uint64_t target,
+                           uint64_t version) const;
+  // Whether the node has any bytes of the block.
+  static bool Stores(const StoredBlock& block);
+  // Whether the block's rank could now pass it on without its leaving the GPU.
+  bool ServesOnDevice(const StoredBlock& block) const;
+  Borrowing Borrow(const Wait& wait) const;
+  // Takes what has just been read from the block's rank as the piece in `version`, if the rank stands at
+  // that.
+  bool Admit(const StoredBlock& block, uint64_t piece, uint64_t version, uint64_t fingerprint) const;
+  // Whether the whole piece counts as a delta from `held`.
+  bool ChangedDensely(uint64_t piece, std::optional<uint64_t> held) const {
+    return held && holdings_.journal.ChangedDensely(piece, *held);
+  }
 
  private:
   struct Order {
@@ -36,8 +54,12 @@ class Origin final : public Supplier {
   };
   struct Packing;
 
-  // Fills `out` if the node's own memory can.
-  void Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const;
+  // Fill `out` if the node's deltas can, or its store, or either.
+  bool Replay(const Order& order, pb::Delivery& out) const;
+  void ReadStore(const BlockSet& blocks, const Order& order, pb::Delivery& out) const;
+  void Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
+    if (!Replay(order, out)) ReadStore(blocks, order, out);
+  }
   // The label of the whole piece that answers `order`. It notes in `out` whether that counts as a delta.
   FrameLabel LabelWhole(const Order& order, pb::Delivery& out) const;
   // Fills `out` if `view` is the order's target.
@@ -49,7 +71,6 @@ class Origin final : public Supplier {
   // Adds a delivery to the parcel. It is filled by the time that the packing's borrowing has finished.
   void Pack(const BlockSet& blocks, const pb::FetchRequest& request, const pb::Want& want,
             Packing& packing) const;
-  Borrowing Borrow(const Wait& wait) const;
   bool Stands(const StoredBlock& block, uint64_t version) const;
   std::optional<Port> PortOf(uint64_t member) const;
 

@@ -10,6 +10,10 @@
 
 namespace weightsync {
 
+inline std::optional<uint32_t> NumaNodeOf(const pb::DeviceClaim& claim) {
+  return claim.has_numa_node() ? std::optional(claim.numa_node()) : std::nullopt;
+}
+
 // The way to one rank's memory.
 struct Port {
   // A canonical box of one of the rank's shards. The arguments may come from a peer.
@@ -34,7 +38,8 @@ struct Port {
   std::string name;
   std::shared_ptr<const Layout> layout;
   std::shared_ptr<Pump> pump;
-  size_t loaded = 0;  // How many of the last shards are for the engine's loader.
+  std::optional<uint32_t> numa_node;  // Nearest to its GPU.
+  size_t loaded = 0;                  // How many of the last shards are for the engine's loader.
   pb::SinkPlan::Loading loading = pb::SinkPlan::ADAPTER;
 };
 

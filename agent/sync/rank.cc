@@ -25,10 +25,11 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(std::shared_ptr<Node> node, std
   absl::StatusOr<Layout> layout = ParseLayout(join.layout());
   if (!layout.ok()) return layout.status();
   const std::string name = RankName(join);
-  absl::StatusOr<std::unique_ptr<Window>> window = node->CreateWindow(name);
+  absl::StatusOr<std::unique_ptr<Window>> window = node->CreateWindow(name, join);
   if (!window.ok()) return window.status();
   Port port{name, std::make_shared<Layout>(*std::move(layout)),
-            std::make_shared<Pump>(channel, *std::move(window), node->pool(), name)};
+            std::make_shared<Pump>(channel, *std::move(window), node->pool(), name),
+            NumaNodeOf(join.device())};
 
   pb::Join identity = join;
   identity.clear_layout();
@@ -55,9 +56,13 @@ Rank::Rank(std::shared_ptr<Node> node, std::shared_ptr<Channel> channel, pb::Joi
       attachment_(*node_, id_, port_),
       sink_(node_->sink_context(), id_, port_),
       auditor_(node_->account(), port_, sink_, node_->sink_context().kernels, join_.rank()),
-      offloader_(*node_, id_, join_, port_, sink_) {}
+      offloader_(*node_, id_, join_, port_, sink_) {
+  node_->SetLookahead(id_, &lookahead_);
+}
 
 Rank::~Rank() {
+  node_->SetLookahead(id_, nullptr);
+  node_->source().SetNumaNode(id_, std::nullopt);
   node_->link().Leave(id_);
   node_->origin().RemoveRank(id_);
   node_->SetStanding(id_, std::nullopt);
@@ -66,8 +71,7 @@ Rank::~Rank() {
 
 pb::Joined Rank::Greeting() const {
   pb::Joined joined;
-  joined.set_slots(port_.pump->window().slots());
-  joined.set_slot_bytes(port_.pump->window().slot_bytes());
+  joined.set_window_bytes(port_.pump->window().bytes());
   joined.set_group(join_.group());
   joined.set_replica(join_.replica());
   joined.set_timeout_seconds(Seconds(node_->spec()->timeout));
@@ -96,6 +100,7 @@ bool Rank::Answer(const pb::Call& call, Observer observer) {
     node_->link().Send(id_, *exchange_, std::move(event));
   }
   if (call.kind() == pb::Call::UPDATE) auditor_.EndUpdate(report.ok() && in_round_);
+  sink_.DropPrepared();
   if (std::exchange(in_round_, false) && !report.ok()) Doubt();
   std::optional<pb::CheckReport> check = std::exchange(auditor_.report(), std::nullopt);
   if (check && absl::IsDataLoss(report.status())) check->set_result("failed");
@@ -148,10 +153,15 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
     port_.layout = std::make_shared<Layout>(*std::move(layout));
     port_.loaded = 0;
     port_.loading = pb::SinkPlan::ADAPTER;
-    port_.pump->ForgetRegions();
     sink_.DropPlan();
   }
   if (call.moved()) sink_.Forget();
+  // An offloaded rank's tensors will come back to where they were.
+  if (call.has_device() || !call.offloaded()) {
+    port_.pump->SetOnGpu(call.has_device());
+    port_.numa_node = NumaNodeOf(call.device());
+  }
+  if (is_trainer()) node_->source().SetNumaNode(id_, port_.numa_node);
   if (is_trainer() && !call.offloaded()) node_->origin().AddRank(id_, port_);
   if (is_trainer() && call.offloaded()) node_->origin().RemoveRank(id_);
   SendProgress();  // Before any batch: it tells the client that its call was taken.

@@ -22,12 +22,18 @@ class Rank {
   const pb::Join& identity() const { return join_; }
   bool short_of_memory() const { return !node_->account().ledger.Refusal(node_->account().sync).empty(); }
   pb::Joined Greeting() const;
+  // The version that an engine is known to hold, or zero.
+  uint64_t held() const { return held_; }
   Pump& pump() { return *port_.pump; }
 
   using Observer = absl::FunctionRef<void(const pb::Call&, const absl::StatusOr<pb::Report>&)>;
   // Sends the client its report or its failure, which `observer` sees first. False if the connection cannot
   // be used again.
   bool Answer(const pb::Call& call, Observer observer);
+
+  // Between calls, Prepare is due whenever this says so.
+  Lookahead& lookahead() { return lookahead_; }
+  void Prepare();
 
   // Between calls, Expire is due by this time.
   Time expiry() const { return auditor_.expiry(); }
@@ -86,6 +92,7 @@ class Rank {
   Sink sink_;
   Auditor auditor_;
   Offloader offloader_;
+  Lookahead lookahead_;
   Queue<bool> stops_;
   uint64_t held_ = 0;
   bool has_adapter_ = false;  // The last round came with an adapter's configuration.

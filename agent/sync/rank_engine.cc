@@ -5,6 +5,12 @@
 #include "agent/sync/report.h"
 
 namespace weightsync {
+namespace {
+
+// Preparing only saves time, so a source that is silent may hold it up for this share of the timeout.
+constexpr int kPreparingShare = 8;
+
+}  // namespace
 
 // One call of update, over all its rounds.
 struct Rank::Updating {
@@ -18,6 +24,12 @@ struct Rank::Updating {
   Time paused_at;
   Tally tally;
 };
+
+void Rank::Prepare() {
+  lookahead_.Run([this](uint64_t version, Interrupt& interrupt) {
+    sink_.Prepare(version, {Clock::now() + node_->spec()->timeout / kPreparingShare, interrupt});
+  });
+}
 
 absl::StatusOr<pb::Report> Rank::Update(const pb::Call& call) {
   Updating update{call, call.own_load(), call.offloaded()};
@@ -46,7 +58,12 @@ absl::StatusOr<pb::Report> Rank::Update(const pb::Call& call) {
 absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait& wait) {
   Tally& tally = update.tally;
   update.verified = round.verify();
-  // First of all and on every rank alike, because a hook may be a collective.
+  if (round.write() && !update.paused && !round.has_plan() && !round.wake() && !round.whole()) {
+    sink_.Prepare(round.version(),
+                  {std::min(wait.deadline, Clock::now() + spec_->timeout / kPreparingShare), wait.interrupt});
+    tally.stopwatch.Lap("prepare");
+  }
+  // Before anything can fail, and on every rank alike, because a hook may be a collective.
   if (round.write() && !update.paused) RETURN_IF_ERROR(Pause(update, wait));
   if (round.has_plan()) RETURN_IF_ERROR(Replan(round, wait));
   if (update.call.offloaded() && (round.wake() || round.has_plan()))

@@ -41,7 +41,7 @@ absl::StatusOr<Published> Rank::Fill(const pb::Fill& fill) {
   hook.set_adamw(fill.adamw());
   if (fill.adamw()) {
     for (const auto& [shard, dtype] : node_->source().Casts(id_)) {
-      pb::Region& cast = *hook.add_casts();
+      pb::Cast& cast = *hook.add_casts();
       cast.set_shard(shard);
       cast.set_dtype(dtype);
     }

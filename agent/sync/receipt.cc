@@ -40,7 +40,7 @@ absl::StatusOr<bool> Honours(const Port& port, const pb::Receipt& receipt, const
     for (const Box& box : Cut(shard.box, kBlockBytes / shard.dtype.width)) {
       const absl::StatusOr<Region> region = port.RegionOf(i, box);
       if (!region.ok()) return region.status();
-      RETURN_IF_ERROR(pass.Add(Step::Read(*region, Step::Keys{box.offset, salt}, add)));
+      RETURN_IF_ERROR(pass.Add(Step::Fingerprint(*region, {box.offset, salt}, add)));
     }
   }
   RETURN_IF_ERROR(pass.Finish());

@@ -27,7 +27,7 @@ absl::StatusOr<std::vector<Frame>> Relay::Await(const pb::FetchRequest& request,
   }
 }
 
-absl::Status Relay::Fetch(const pb::FetchRequest& request, const Gpu*, const Wait& wait,
+absl::Status Relay::Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
                           const ParcelHandler& handler) {
   // Asked as a store, it is the last resort, and its base may be a moment behind.
   if (!request.has_lane()) base_.CatchUp(request.version(), {Clock::now() + patience_() / 2, wait.interrupt});

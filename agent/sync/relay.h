@@ -20,7 +20,7 @@ class Relay final : public Supplier {
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait&) override {
     return history_.Describe(request);
   }
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override;
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
     return inbox_.Relay(request, wait, handler);

@@ -116,7 +116,8 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
 void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& stats) {
   report.set_on_device(attachment.has_window());
   for (const auto& [reason, note] :
-       {std::pair("host_window", attachment.WindowNote()), std::pair("unpinned", attachment.PinningNote())}) {
+       {std::pair("torch_executor", attachment.ExecutorNote()),
+        std::pair("host_window", attachment.WindowNote()), std::pair("unpinned", attachment.PinningNote())}) {
     Explain(report, note);
     if (!note.empty()) CountFallback(stats, reason);
   }

@@ -5,6 +5,16 @@
 #include "common/text.h"
 
 namespace weightsync {
+namespace {
+
+std::vector<const Piece*> PiecesOf(const std::vector<Sink::Entry*>& entries) {
+  std::vector<const Piece*> pieces;
+  pieces.reserve(entries.size());
+  for (const Sink::Entry* entry : entries) pieces.push_back(&entry->piece);
+  return pieces;
+}
+
+}  // namespace
 
 absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   DropPlan();
@@ -13,6 +23,7 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
   twins_.clear();
   base_ = nullptr;
   described_ = 0;
+  DropPrepared();
   for (const std::string& address : plan.sources())
     peers_.push_back({address, context_.dial(address), address == context_.node});
   for (const auto& [messages, entries] :
@@ -29,6 +40,12 @@ absl::Status Sink::Replan(const pb::SinkPlan& plan, uint64_t key) {
     }
   }
   verifier_.Reset(entries_.size());
+  absl::flat_hash_map<uint64_t, Entry*> first;
+  first.reserve(entries_.size());
+  for (Entry& entry : entries_) {
+    if (const auto [other, added] = first.try_emplace(entry.piece.id, &entry); !added)
+      entry.tied = other->second->tied = true;
+  }
 
   auto needs = std::make_shared<Needs>();
   needs->lane = port_.layout->hash;
@@ -178,6 +195,53 @@ absl::Status Sink::Mend(Job& job, const std::vector<size_t>& pieces) {
   return absl::OkStatus();
 }
 
+std::vector<std::vector<Sink::Entry*>> Sink::EntriesBySource() {
+  std::vector<std::vector<Entry*>> by_source(peers_.size());
+  for (std::vector<Entry>* entries : {&entries_, &twins_}) {
+    for (Entry& entry : *entries) by_source[entry.source].push_back(&entry);
+  }
+  return by_source;
+}
+
+void Sink::DropPrepared() {
+  prepared_ = {};
+  decoded_.Reset(0);
+}
+
+void Sink::Prepare(uint64_t version, const Wait& wait) {
+  if (plan_key_ == 0 || version == described_) return;
+  const uint64_t incarnation = context_.history.IncarnationOf(version);
+  if (prepared_.version != version || prepared_.incarnation != incarnation) {
+    prepared_ = {version, incarnation};
+    decoded_.Reset(entries_.size());
+  }
+  std::vector<pb::Description>& descriptions = prepared_.descriptions;
+  if (descriptions.size() < peers_.size()) {
+    const std::vector<std::vector<Entry*>> by_source = EntriesBySource();
+    for (size_t source = descriptions.size(); source < peers_.size(); ++source) {
+      auto described = peers_[source].Describe(context_.sync, version, PiecesOf(by_source[source]),
+                                               /*may_defer=*/true, wait);
+      if (!described.ok() || (!described->deferred() && described->fingerprints().empty())) return;
+      descriptions.push_back(*std::move(described));
+    }
+  }
+  if (prepared_.decoded == entries_.size() || std::ranges::any_of(descriptions, &pb::Description::deferred))
+    return;
+
+  std::vector<int> next(peers_.size());
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const Entry& entry = entries_[i];
+    const uint64_t target = descriptions[entry.source].fingerprints(next[entry.source]++);
+    const std::optional<uint64_t> held = verifier_.held(i);
+    if (i < prepared_.decoded || entry.streamed || !held || held == target) continue;
+    prepared_.decoded = i;
+    auto route = FindRoute(entry, version, held, target, wait, [] {});
+    if (!wait.interrupt.status().ok()) return;
+    if (route && !decoded_.Add(i, *std::move(route))) break;
+  }
+  prepared_.decoded = entries_.size();
+}
+
 absl::Status Sink::Describe(Job& job) {
   if (described_ == job.round.version()) return absl::OkStatus();
   described_ = 0;
@@ -185,17 +249,18 @@ absl::Status Sink::Describe(Job& job) {
   const bool may_defer = job.round.write() && !job.round.has_audit() && twins_.empty() && base_ == nullptr &&
                          job.rescue == nullptr && !port_.streams();
   bool deferred = false;
-  std::vector<std::vector<Entry*>> by_source(peers_.size());
-  for (std::vector<Entry>* entries : {&entries_, &twins_}) {
-    for (Entry& entry : *entries) by_source[entry.source].push_back(&entry);
-  }
+  const uint64_t version = job.round.version();
+  if (prepared_.version != version || prepared_.incarnation != context_.history.IncarnationOf(version))
+    DropPrepared();
+  std::vector<pb::Description> known = std::exchange(prepared_.descriptions, {});
+  const std::vector<std::vector<Entry*>> by_source = EntriesBySource();
   for (size_t source = 0; source < peers_.size(); ++source) {
     const std::vector<Entry*>& entries = by_source[source];
     if (entries.empty()) continue;
-    std::vector<const Piece*> pieces;
-    pieces.reserve(entries.size());
-    for (const Entry* entry : entries) pieces.push_back(&entry->piece);
-    const auto targets = job.ways.Describe(peers_[source], pieces, may_defer, job.wait);
+    const absl::StatusOr<pb::Description> targets =
+        source < known.size() && (may_defer || !known[source].deferred())
+            ? std::move(known[source])
+            : job.ways.Describe(peers_[source], PiecesOf(entries), may_defer, job.wait);
     if (!targets.ok()) return targets.status();
     for (Entry* entry : entries) entry->deferred = targets->deferred();
     deferred |= targets->deferred();

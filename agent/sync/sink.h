@@ -5,12 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "agent/checker/snapshot.h"
 #include "agent/checker/verifier.h"
 #include "agent/sync/base.h"
+#include "agent/sync/decoded_deltas.h"
 #include "agent/sync/depot.h"
 #include "agent/sync/fetch.h"
+#include "agent/sync/history.h"
 #include "agent/sync/inbox.h"
+#include "agent/sync/origin.h"
 #include "agent/sync/port.h"
 #include "agent/sync/stopwatch.h"
 
@@ -49,6 +53,8 @@ struct SinkContext {
   const Kernels& kernels;
   const Account& account;
   const FrameLog& own_deltas;  // Of this node's trainer ranks.
+  Origin& origin;
+  const History& history;
   Inbox& inbox;
   Depot& depot;
   Base& base;
@@ -66,8 +72,9 @@ class Sink {
     Region region;
     uint32_t source;
     bool frozen;
-    bool local;     // Its source is this node.
-    bool streamed;  // It has memory in the rank only on its way to the loader.
+    bool local;         // Its source is this node.
+    bool streamed;      // It has memory in the rank only on its way to the loader.
+    bool tied = false;  // Another entry has the same piece.
     uint64_t target = 0;
     bool deferred = false;  // Its target will come with it.
     bool damaged = false;   // It failed verification, and has not been written since.
@@ -76,7 +83,7 @@ class Sink {
   };
 
   Sink(const SinkContext& context, uint64_t member, const Port& port)
-      : context_(context), member_(member), port_(port) {}
+      : context_(context), member_(member), port_(port), decoded_(context.account, port.name) {}
   ~Sink() { Unfollow(); }
 
   // Zero if it has no plan.
@@ -93,6 +100,10 @@ class Sink {
   void SetBase(std::shared_ptr<const PieceSet> base) { base_ = std::move(base); }
 
   absl::Status Replan(const pb::SinkPlan& plan, uint64_t key);
+  // Does what it can for a round on `version` without touching the engine: learns the targets, and checks and
+  // decodes the deltas as they arrive. It may be cut short, and then goes on from there.
+  void Prepare(uint64_t version, const Wait& wait);
+  void DropPrepared();
   // `rescue` is what the engine held before the checker scrambled it, or null.
   absl::StatusOr<pb::Done> Run(const pb::Round& round, const Snapshot* rescue, const Wait& wait,
                                Tally& tally);
@@ -125,10 +136,21 @@ class Sink {
     Ways ways;
     pb::Done done;
     std::shared_ptr<const void> base_hold;
-    std::vector<size_t> unread;  // Written through a device window, and yet to be read back.
+    absl::flat_hash_set<uint64_t> counted;  // The tied pieces whose bytes the present Apply has counted.
+    // Written from loans, and yet to be seen to have landed. Each with whether it counts as a delta.
+    std::vector<std::pair<size_t, bool>> lent;
   };
 
-  enum class Sending { kAsHeld, kWhole, kRepair };
+  // How far Prepare has come.
+  struct Prepared {
+    uint64_t version = 0;
+    uint64_t incarnation = 0;
+    std::vector<pb::Description> descriptions;  // By source.
+    size_t decoded = 0;                         // Entries.
+  };
+
+  // After a loan has failed, a piece comes as a frame.
+  enum class Sending { kAsHeld, kWhole, kFramed, kRepair };
   // The pieces that one source is to send. A tied tensor is one piece in two places, and is fetched once.
   struct Fetching {
     const Peer* source;
@@ -137,6 +159,8 @@ class Sink {
   };
 
   Job JobFor(const pb::Round& round, const Snapshot* rescue, const Wait& wait, Tally& tally) const;
+  // By source, the entries and then the twins.
+  std::vector<std::vector<Entry*>> EntriesBySource();
   absl::Status Describe(Job& job);
   absl::Status CheckTwins() const;
   absl::Status Survey(Job& job, bool all);
@@ -155,16 +179,26 @@ class Sink {
   // sink_writing.cc
   // Brings the given pieces to their targets.
   absl::Status Apply(Job& job, const std::vector<size_t>& pieces, Sending sending);
-  // The frames for a piece that this node already has.
-  std::optional<std::vector<Frame>> FindNearby(Job& job, Pass& pass, const Entry& entry,
-                                               std::optional<uint64_t> held, const Pace& pace);
+  // The checked route that this node has for a piece. It waits for one that is on its way.
+  std::optional<std::vector<Frame>> FindRoute(const Entry& entry, uint64_t version,
+                                              std::optional<uint64_t> held, uint64_t target, const Wait& wait,
+                                              const std::function<void()>& before_waiting) const;
+  // Writes a piece from what this node has. False if it has nothing for it.
+  absl::StatusOr<bool> WriteNearby(Job& job, Pass& pass, size_t index, Sending sending, const Pace& pace);
+  // Writes those that can be read from this node's trainer ranks, and leaves the rest in `pieces`.
+  absl::Status WriteLive(Job& job, Pass& pass, std::vector<size_t>& pieces, bool whole);
+  absl::Status WriteLoan(Job& job, Pass& pass, size_t index, const Loan& loan);
+  // Counts the loans that have landed, and returns the others.
+  std::vector<size_t> SettleLoans(Job& job);
+  void CountWire(Job& job, const Entry& entry, int64_t bytes) const;
+  void CountWrite(Job& job, Entry& entry, bool delta) const;
   // For a piece that no node has. The rescue copy is trusted only if it has the trainer's fingerprint.
   absl::Status Rescue(Job& job, Pass& pass, size_t index);
   std::vector<Fetching> ListFetches(const std::vector<size_t>& pieces, bool whole) const;
   // Fetches by way of the depot, and leaves in `fetches` what did not come.
   absl::Status Share(Job& job, Pass& pass, std::vector<Fetching>& fetches);
   absl::Status Fetch(Job& job, Pass& pass, Fetching& fetch, Pace* pace);
-  absl::Status Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames);
+  absl::Status Write(Job& job, Pass& pass, size_t index, std::vector<Frame> frames);
 
   const SinkContext& context_;
   const uint64_t member_;
@@ -179,6 +213,8 @@ class Sink {
   uint64_t described_ = 0;
   uint64_t reached_ = 0;
   pb::Receipt blank_receipt_;
+  Prepared prepared_;
+  DecodedDeltas decoded_;
 };
 
 }  // namespace weightsync

@@ -1,6 +1,7 @@
 // How a sink gets the frames for its pieces, and writes them.
 
 #include "agent/sync/apply.h"
+#include "agent/sync/live_copy.h"
 #include "agent/sync/sink.h"
 
 namespace weightsync {
@@ -9,49 +10,136 @@ namespace {
 // Also how late a rank that waits for its depot sees that its call has failed.
 constexpr std::chrono::milliseconds kDepotSlice(50);
 
-int64_t WireBytes(const Sink::Entry& entry, const std::vector<Frame>& frames) {
-  return entry.delta_size && !entry.damaged ? *entry.delta_size : SizeOf(frames);
+int64_t WireBytes(const Sink::Entry& entry, int64_t bytes) {
+  return entry.delta_size && !entry.damaged ? *entry.delta_size : bytes;
 }
 
 }  // namespace
 
-std::optional<std::vector<Frame>> Sink::FindNearby(Job& job, Pass& pass, const Entry& entry,
-                                                   std::optional<uint64_t> held, const Pace& pace) {
-  const auto flush = [&] { pass.Flush().IgnoreError(); };
-  auto frames = context_.inbox.Take(peers_[entry.source].address, job.round.version(), entry.piece.id, held,
-                                    entry.target, {pace.due(), job.wait.interrupt}, flush);
+std::optional<std::vector<Frame>> Sink::FindRoute(const Entry& entry, uint64_t version,
+                                                  std::optional<uint64_t> held, uint64_t target,
+                                                  const Wait& wait,
+                                                  const std::function<void()>& before_waiting) const {
+  auto route = entry.local ? context_.own_deltas.Route(entry.piece.id, held, target)
+                           : context_.inbox.Take(peers_[entry.source].address, version, entry.piece.id, held,
+                                                 target, wait, before_waiting);
   // A repair must not replay the delta that it may be repairing.
-  if (frames && (held || frames->size() == 1) &&
-      CheckRoute(*frames, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
-    return frames;
+  if (!route || (!held && route->size() != 1) ||
+      !CheckRoute(*route, entry.piece, entry.region.dtype.width, held, target).ok())
+    return std::nullopt;
+  return route;
+}
+
+absl::StatusOr<bool> Sink::WriteNearby(Job& job, Pass& pass, size_t index, Sending sending,
+                                       const Pace& pace) {
+  const Entry& entry = entries_[index];
+  const uint64_t version = job.round.version();
+  const std::optional<uint64_t> held = sending == Sending::kAsHeld ? verifier_.held(index) : std::nullopt;
+  const auto written = [](const absl::Status& status) {
+    return status.ok() ? absl::StatusOr<bool>(true) : status;
+  };
+  const auto write = [&](std::vector<Frame> route) {
+    CountWire(job, entry, SizeOf(route));
+    return written(Write(job, pass, index, std::move(route)));
+  };
+  if (std::vector<Frame> route = decoded_.Take(index);
+      held && CheckRoute(route, entry.piece, entry.region.dtype.width, held, entry.target).ok()) {
+    return write(std::move(route));
   }
+  const auto flush = [&] { pass.Flush().IgnoreError(); };
+  if (auto route = FindRoute(entry, version, held, entry.target, {pace.due(), job.wait.interrupt}, flush))
+    return write(*std::move(route));
+
+  const bool lends = sending == Sending::kAsHeld || sending == Sending::kWhole;
+  if (entry.local) {
+    const Origin& origin = context_.origin;
+    const std::shared_ptr<const BlockSet> blocks = origin.blocks();
+    const StoredBlock* block = blocks->Holding(entry.piece);
+    if (!lends || block == nullptr || block->dtype.width != entry.region.dtype.width ||
+        (pass.gpu() != nullptr && origin.ServesOnDevice(*block))) {
+      return false;
+    }
+    std::optional<Loan> loan = origin.Lend(*block, entry.piece, entry.target, version);
+    if (!loan) return false;
+    loan->delta = origin.ChangedDensely(entry.piece.id, held);
+    return written(WriteLoan(job, pass, index, *loan));
+  }
+
   const StoredPiece* stored = Stored(entry);
   // Nothing but the base can have damaged what no engine has touched yet.
-  if (stored == nullptr || (entry.streamed && entry.damaged)) return std::nullopt;
-  if (job.base_hold == nullptr) job.base_hold = context_.base.Hold(job.round.version(), job.wait);
+  if (stored == nullptr || (entry.streamed && entry.damaged)) return false;
+  if (job.base_hold == nullptr) job.base_hold = context_.base.Hold(version, job.wait);
+  if (lends && stored->fingerprint() == entry.target)
+    return written(WriteLoan(job, pass, index, {stored->view().AsConst(), stored->bytes()}));
   const std::optional<Frame> whole = stored->Read(entry.target);
-  return whole ? std::optional(std::vector{*whole}) : std::nullopt;
+  return whole ? write({*whole}) : false;
+}
+
+absl::Status Sink::WriteLoan(Job& job, Pass& pass, size_t index, const Loan& loan) {
+  const Entry& entry = entries_[index];
+  Step check = verifier_.Read(index, entry.piece, entry.region);
+  Step write = Step::With(list::Op::kWrite, std::move(check.region), loan.view, loan.arena);
+  write.TakeCheck(check);
+  job.lent.emplace_back(index, loan.delta);
+  return pass.Add(std::move(write));
+}
+
+std::vector<size_t> Sink::SettleLoans(Job& job) {
+  std::vector<size_t> failed;
+  for (const auto& [index, delta] : std::exchange(job.lent, {})) {
+    Entry& entry = entries_[index];
+    if (verifier_.held(index) != entry.target) {
+      failed.push_back(index);
+      continue;
+    }
+    CountWire(job, entry, WholeFrameBytes(entry.region.bytes()));
+    CountWrite(job, entry, delta);
+  }
+  return failed;
+}
+
+absl::Status Sink::WriteLive(Job& job, Pass& pass, std::vector<size_t>& pieces, bool whole) {
+  const std::shared_ptr<const BlockSet> blocks = context_.origin.blocks();
+  std::vector<Peer::Want> wants;
+  std::vector<size_t> places;  // Of each want, in `pieces`.
+  for (size_t place = 0; place < pieces.size(); ++place) {
+    const Entry& entry = entries_[pieces[place]];
+    const StoredBlock* block = entry.local ? blocks->Holding(entry.piece) : nullptr;
+    if (block == nullptr || Origin::Stores(*block) ||
+        (pass.gpu() != nullptr && context_.origin.ServesOnDevice(*block)))
+      continue;
+    wants.push_back({&entry.piece, entry.region.dtype.width,
+                     whole ? std::nullopt : verifier_.held(pieces[place]),
+                     entry.deferred ? std::nullopt : std::optional(entry.target)});
+    places.push_back(place);
+  }
+  constexpr size_t kWritten = SIZE_MAX;
+  const auto write = [&](size_t want, uint64_t target, const Loan* loan) {
+    const size_t index = std::exchange(pieces[places[want]], kWritten);
+    entries_[index].target = target;
+    entries_[index].deferred = false;
+    return loan != nullptr ? WriteLoan(job, pass, index, *loan) : Write(job, pass, index, {});
+  };
+  RETURN_IF_ERROR(CopyLive(context_.origin, context_.account.Near(port_.numa_node), job.round.version(),
+                           wants, port_.pump->window().slot_bytes(), pass, job.wait, write));
+  std::erase(pieces, kWritten);
+  return absl::OkStatus();
 }
 
 absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, Sending sending) {
   const bool whole = sending != Sending::kAsHeld;
   Pass pass(port_.pump, job.wait);
   std::vector<size_t> unstaged;
-  absl::flat_hash_set<uint64_t> counted;
+  job.counted.clear();
   Pace staging(pieces.size(), job.wait.deadline);
   for (size_t index : pieces) {
-    const Entry& entry = entries_[index];
-    const auto frames =
-        entry.deferred ? std::nullopt
-                       : FindNearby(job, pass, entry, whole ? std::nullopt : verifier_.held(index), staging);
-    if (!frames) {
-      unstaged.push_back(index);
-      continue;
-    }
-    staging.Count();
-    if (counted.insert(entry.piece.id).second) job.tally.wire_bytes += WireBytes(entry, *frames);
-    RETURN_IF_ERROR(Write(job, pass, index, *frames));
+    const absl::StatusOr<bool> written =
+        entries_[index].deferred ? false : WriteNearby(job, pass, index, sending, staging);
+    if (!written.ok()) return written.status();
+    *written ? staging.Count() : unstaged.push_back(index);
   }
+  if (sending == Sending::kAsHeld || sending == Sending::kWhole)
+    RETURN_IF_ERROR(WriteLive(job, pass, unstaged, whole));
 
   std::vector<Fetching> fetches = ListFetches(unstaged, whole);
   // What a repair mends may have come from a relay.
@@ -63,9 +151,9 @@ absl::Status Sink::Apply(Job& job, const std::vector<size_t>& pieces, Sending se
   for (Fetching& fetch : fetches) {
     if (job.done.missing().empty()) RETURN_IF_ERROR(Fetch(job, pass, fetch, relayed ? &pace : nullptr));
   }
-  for (size_t index : std::exchange(job.unread, {}))
-    RETURN_IF_ERROR(pass.Add(verifier_.Read(index, entries_[index].piece, entries_[index].region)));
-  return pass.Finish();
+  RETURN_IF_ERROR(pass.Finish());
+  const std::vector<size_t> failed = SettleLoans(job);
+  return failed.empty() ? absl::OkStatus() : Apply(job, failed, Sending::kFramed);
 }
 
 std::vector<Sink::Fetching> Sink::ListFetches(const std::vector<size_t>& pieces, bool whole) const {
@@ -123,7 +211,7 @@ absl::Status Sink::Share(Job& job, Pass& pass, std::vector<Fetching>& fetches) {
         rest.places.push_back(fetch.places[i]);
         continue;
       }
-      job.tally.wire_bytes += WireBytes(entries_[fetch.places[i].front()], *found.route);
+      job.tally.wire_bytes += WireBytes(entries_[fetch.places[i].front()], SizeOf(*found.route));
       for (size_t index : fetch.places[i]) RETURN_IF_ERROR(Write(job, pass, index, *found.route));
     }
     fetch = std::move(rest);
@@ -140,7 +228,7 @@ absl::Status Sink::Fetch(Job& job, Pass& pass, Fetching& fetch, Pace* pace) {
                                    fetch.source->address),
                       route.status());
     }
-    job.tally.wire_bytes += WireBytes(entries_[fetch.places[want].front()], *route);
+    job.tally.wire_bytes += WireBytes(entries_[fetch.places[want].front()], SizeOf(*route));
     const Peer::Want& answered = fetch.wants[want];
     const bool missing = route->empty() && (!answered.target || answered.target != answered.held);
     for (size_t index : fetch.places[want]) {
@@ -170,31 +258,38 @@ absl::Status Sink::Rescue(Job& job, Pass& pass, size_t index) {
   return Write(job, pass, index, {WholeFrame({piece.id, 0, entry.target}, *copy)});
 }
 
-absl::Status Sink::Write(Job& job, Pass& pass, size_t index, const std::vector<Frame>& frames) {
+void Sink::CountWire(Job& job, const Entry& entry, int64_t bytes) const {
+  if (!entry.tied || job.counted.insert(entry.piece.id).second)
+    job.tally.wire_bytes += WireBytes(entry, bytes);
+}
+
+void Sink::CountWrite(Job& job, Entry& entry, bool delta) const {
+  Tally& tally = job.tally;
+  const int64_t bytes = entry.region.bytes();
+  if (std::exchange(entry.damaged, false)) {
+    tally.whole_bytes += bytes;
+    if (tally.repaired++ == 0) tally.first_repaired = NameOf(entry);
+  } else if (entry.delta_size || delta) {
+    if (entry.delta_size != 0) tally.delta_bytes += bytes;
+  } else {
+    tally.whole_bytes += bytes;
+    ++(job.rescue != nullptr ? tally.reset_pieces : tally.waking ? tally.woken_pieces : tally.whole_pieces);
+  }
+}
+
+absl::Status Sink::Write(Job& job, Pass& pass, size_t index, std::vector<Frame> frames) {
   Entry& entry = entries_[index];
-  for (const Frame& frame : frames)
-    RETURN_IF_ERROR(AddWrite(pass, frame, entry.region, port_.pump->window().slot_bytes()));
-  const bool repair = std::exchange(entry.damaged, false) && !frames.empty();
-  if (entry.delta_size && !repair) {
-    if (*entry.delta_size > 0) job.tally.delta_bytes += entry.region.bytes();
-  } else if (!frames.empty()) {
+  if (!frames.empty()) {
     const FrameHeader& first = frames.front().header;
-    const bool delta = !repair && (first.encoding != Encoding::kWhole || first.label.base != 0);
-    (delta ? job.tally.delta_bytes : job.tally.whole_bytes) += entry.region.bytes();
-    if (!delta && !repair)
-      ++(job.rescue != nullptr ? job.tally.reset_pieces
-         : job.tally.waking    ? job.tally.woken_pieces
-                               : job.tally.whole_pieces);
-    if (repair && job.tally.repaired++ == 0) job.tally.first_repaired = NameOf(entry);
+    CountWrite(job, entry, first.encoding != Encoding::kWhole || first.label.base != 0);
   }
-  if (!job.round.verify() && !entry.streamed) {
-    verifier_.Assume(index, entry.target);
-    return absl::OkStatus();
-  }
-  // On a CPU the piece is read back while it is in cache. On a GPU the writes of neighbours become one copy.
-  if (pass.gpu() == nullptr) return pass.Add(verifier_.Read(index, entry.piece, entry.region));
-  verifier_.Forget(index);
-  job.unread.push_back(index);
+  entry.damaged = false;
+  const bool checked = job.round.verify() || entry.streamed;
+  RETURN_IF_ERROR(
+      AddWrites(pass, std::move(frames),
+                checked ? verifier_.Read(index, entry.piece, entry.region) : Step{.region = entry.region},
+                port_.pump->window().slot_bytes()));
+  if (!checked) verifier_.Assume(index, entry.target);
   return absl::OkStatus();
 }
 

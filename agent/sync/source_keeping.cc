@@ -103,14 +103,14 @@ bool Source::Holds(const Piece& piece, uint64_t target, uint64_t version) const 
                               piece.salt) == target;
 }
 
-void Source::Adopt(const Piece& piece, const Contents& contents, uint64_t version) {
+void Source::Adopt(const Piece& piece, const ConstView& contents, uint64_t version) {
   const std::shared_ptr<const BlockSet> blocks = holdings_.store.blocks();
   const StoredBlock* block = blocks->Holding(piece);
-  if (block == nullptr || block->dtype.width != contents.view.width) return;
+  if (block == nullptr || block->dtype.width != contents.width) return;
   absl::MutexLock lock(&block->copies->mutex);
   BlockCopies::Copy& copy = block->copies->current;
   if (copy.bytes == nullptr || (copy.version >= version && copy.version != BlockCopies::kAdopted)) return;
-  contents.kernels.Copy(block->ViewOf(copy.bytes.get(), piece.box), contents.view);
+  kernels_.Copy(block->ViewOf(copy.bytes.get(), piece.box), contents);
   copy.version = BlockCopies::kAdopted;
 }
 

@@ -55,8 +55,9 @@ Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
     for (bool delta : {false, true}) CountTransfer(direction, delta, /*nccl=*/false, 0);
   }
-  for (const char* reason : {"budget", "damaged_frame", "fast_link", "host_transport", "host_window",
-                             "no_base", "no_source", "relay", "repair", "unmarked", "unpinned"})
+  for (const char* reason :
+       {"budget", "damaged_frame", "fast_link", "host_transport", "host_window", "no_base", "no_source",
+        "relay", "repair", "torch_executor", "unmarked", "unpinned"})
     Count(metric::kFallbacks, {{"reason", reason}}, 0);
   for (const Metric* metric : {&metric::kRepairs, &metric::kCompared, &metric::kChanged})
     Count(*metric, {}, 0);

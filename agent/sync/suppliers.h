@@ -15,7 +15,7 @@ class NodeSupplier final : public Supplier {
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
     return (request.relayed() ? relay_ : origin_).Describe(request, wait);
   }
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override {
     return (request.relayed() ? relay_ : origin_).Fetch(request, berth, wait, handler);
   }
@@ -42,7 +42,7 @@ class DialedSupplier final : public Supplier {
     if (description.ok() && stats_ != nullptr) history_.NoteDescription(request, *description);
     return description;
   }
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override {
     return node_->Fetch(request, berth, wait, Metered(handler));
   }

@@ -49,7 +49,7 @@ class RelaySupplier final : public Supplier {
     return node_->Describe(Relayed(request),
                            {std::min(wait.deadline, Clock::now() + patience_), wait.interrupt});
   }
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override {
     Vigil vigil(address_, patience_, wait);
     return node_->Fetch(Relayed(request), berth, vigil.wait(), vigil.Watched(handler));

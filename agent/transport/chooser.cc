@@ -19,7 +19,7 @@ class Chooser final : public Supplier {
     return remote_->Describe(request, wait);
   }
 
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                      const ParcelHandler& handler) override {
     const std::shared_ptr<const Spec> spec = context_.spec();
     const bool strict = spec->transport == Spec::Transport::kNccl;
@@ -80,7 +80,7 @@ class Chooser final : public Supplier {
 
  private:
   // Without a berth any will do, and a node's sources are spread over them.
-  std::shared_ptr<Seat> SeatFor(const Gpu* berth) const {
+  std::shared_ptr<Seat> SeatFor(Gpu* berth) const {
     std::vector<std::shared_ptr<Seat>> seats = context_.seats.All();
     if (berth != nullptr) std::erase_if(seats, [&](const auto& seat) { return seat->gpu().get() != berth; });
     return seats.empty() ? nullptr : seats[HashText(address_) % seats.size()];
@@ -93,7 +93,7 @@ class Chooser final : public Supplier {
     return seat != nullptr && seat->Shunned(address_).ok();
   }
 
-  absl::Status OverNccl(pb::Ask ask, const Gpu* berth, const Spec& spec, bool insist, const Wait& wait,
+  absl::Status OverNccl(pb::Ask ask, Gpu* berth, const Spec& spec, bool insist, const Wait& wait,
                         const ParcelHandler& handler) {
     std::shared_ptr<Seat> seat = SeatFor(berth);
     if (seat == nullptr)

@@ -61,7 +61,7 @@ class GrpcPeer final : public Remote {
     return description;
   }
 
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu*, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
                      const ParcelHandler& handler) override {
     Rpc rpc(address_, wait);
     return rpc.Drain(*stub_.Fetch(rpc.context(), request), handler);

@@ -162,7 +162,7 @@ absl::Status NcclSender::Carry(pb::Ask ask, const Caller& caller, Supplier& orig
   if (ask.has_feed()) return origin.Feed(ask.feed(), wait, handler);
   pb::FetchRequest& fetch = *ask.mutable_fetch();
   fetch.set_cargo_bytes(std::min(fetch.cargo_bytes(), loader.capacity()));
-  return origin.Fetch(fetch, nullptr, wait, handler);
+  return origin.Fetch(fetch, &link->gpu(), wait, handler);
 }
 
 }  // namespace weightsync

@@ -30,8 +30,8 @@ class Supplier {
   virtual ~Supplier() = default;
 
   virtual absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) = 0;
-  // With a `berth`, the GPU that they are bound for, whole pieces may come in cargoes.
-  virtual absl::Status Fetch(const pb::FetchRequest& request, const Gpu* berth, const Wait& wait,
+  // With a `berth`, the GPU that they are bound for or that sends them on, whole pieces may come in cargoes.
+  virtual absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
                              const ParcelHandler& handler) = 0;
   // Runs until it fails or is interrupted. Both streams may hand over idle parcels.
   virtual absl::Status Feed(const pb::FeedRequest& request, const Wait& wait,

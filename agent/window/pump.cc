@@ -1,17 +1,9 @@
 #include "agent/window/pump.h"
 
-#include <algorithm>
-
-#include "agent/tensor/wire.h"
 #include "common/status.h"
 
 namespace weightsync {
 namespace {
-
-// Keeps the batches of all slots within a socket's buffer, so that a send never waits for the rank.
-constexpr size_t kMaxSteps = 256;
-// Changing plans leave dead regions behind. Past this many, both sides start again.
-constexpr size_t kMaxRegions = 1 << 21;
 
 const char* HookName(pb::Hook::Kind kind) {
   switch (kind) {
@@ -34,7 +26,8 @@ Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, Thr
       window_(std::move(window)),
       pool_(pool),
       rank_(std::move(rank)),
-      slots_(window_->slots()) {
+      slots_(window_->slots()),
+      shares_(*channel_) {
   for (int i = 0; i < window_->slots(); ++i) free_.push_back(i);
 }
 
@@ -46,6 +39,17 @@ void Pump::UseDevice(std::shared_ptr<const Window> device) {
 void Pump::Open() {
   absl::MutexLock lock(&mutex_);
   open_ = true;
+  shares_.Prune();
+}
+
+void Pump::SetOnGpu(bool on_gpu) {
+  absl::MutexLock lock(&mutex_);
+  on_gpu_ = on_gpu;
+}
+
+bool Pump::OpenOnDevice() const {
+  absl::MutexLock lock(&mutex_);
+  return open_ && device_ != nullptr;
 }
 
 absl::Status Pump::Shut(Time deadline) {
@@ -54,12 +58,8 @@ absl::Status Pump::Shut(Time deadline) {
   const bool settled = AwaitUntil(mutex_, deadline, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !broken_.ok() || (free_.size() == slots_.size() && !hook_running_);
   });
+  shares_.Prune();
   return settled ? absl::OkStatus() : Late();
-}
-
-void Pump::ForgetRegions() {
-  absl::MutexLock lock(&mutex_);
-  regions_.Clear();
 }
 
 void Pump::Break(const absl::Status& cause) {
@@ -75,15 +75,9 @@ std::unique_ptr<Timeline> Pump::Record(std::unique_ptr<Timeline> timeline) {
   return std::exchange(timeline_, std::move(timeline));
 }
 
-int64_t Pump::Slot::bytes() const {
-  int64_t sum = 0;
-  for (const Step& step : steps) sum += step.bytes();
-  return sum;
-}
-
 absl::Status Pump::Late() const { return Timeout(rank_, " did not finish its copies within the timeout."); }
 
-absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline) {
+absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, Batch& batch, Time deadline) {
   absl::MutexLock lock(&mutex_);
   const bool in_time = AwaitUntil(mutex_, deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !free_.empty() || !open_ || !broken_.ok() || !pass->status.ok();
@@ -97,17 +91,10 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
   const int index = free_.front();
   free_.pop_front();
   Slot& slot = slots_[index];
-  pb::Batch& batch = *slot.message.mutable_batch();
-  batch.Clear();
-  batch.set_slot(index);
-  if (regions_.size() > kMaxRegions) {
-    regions_.Clear();
-    batch.set_forget(true);
+  for (const Step& step : batch.steps()) {
+    if (step.arena != nullptr) shares_.Add(*step.arena, step.owner, pass->on_gpu);
   }
-  for (const auto& [op, region, offset, count] : ListCopies(steps, pass->device != nullptr)) {
-    for (int64_t number : {int64_t{op}, Number(region, batch), offset, count}) batch.add_steps(number);
-  }
-  slot.steps = std::move(steps);
+  std::swap(slot.batch, batch);
   slot.pass = pass;
   ++pass->batches;
   unsent_.push_back(index);
@@ -115,27 +102,10 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, std::vector<Ste
   return absl::OkStatus();
 }
 
-int64_t Pump::Number(const Region& region, pb::Batch& batch) {
-  const auto [number, added] = regions_.Of(region);
-  if (added) {
-    pb::Region& out = *batch.add_regions();
-    out.set_shard(region.shard);
-    ToProto(region.box, out);
-    out.set_dtype(region.dtype.name);
-  }
-  return number;
-}
-
 void Pump::Start(int index, Slot::State state) {
   Slot& slot = slots_[index];
   slot.state = state;
-  const auto due = [&](const Step& step) { return step.fills() == (state == Slot::kReading); };
-  if (std::ranges::none_of(slot.steps, due)) return Complete(index);
-  // A GPU may keep its caller waiting.
-  if (slot.pass->device == nullptr &&
-      std::ranges::all_of(slot.steps, [&](const Step& step) { return step.brief || !due(step); })) {
-    return Work(index);
-  }
+  if (slot.batch.brief(state == Slot::kReading)) return Work(index);
   pool_.Submit([self = shared_from_this(), index] {
     absl::MutexLock lock(&self->mutex_);
     self->Work(index);
@@ -149,10 +119,12 @@ void Pump::Work(int index) {
     mutex_.Unlock();
     const Time begin = Clock::now();
     const bool reading = slot.state == Slot::kReading;
-    const absl::Status status = WorkOn(slot.steps, reading, index, *window_, slot.pass->device.get());
+    const Window* const device = slot.pass->device.get();
+    const absl::Status status = reading ? slot.batch.Collect(index, *window_, device, rank_)
+                                        : slot.batch.Prepare(index, *window_, device);
     mutex_.Lock();
-    if (timeline_ != nullptr)
-      timeline_->NoteWork(index, reading ? "fingerprint and encode" : "decode", begin, slot.bytes());
+    if (timeline_ != nullptr && !slot.batch.idle(reading))
+      timeline_->NoteWork(index, reading ? "check and encode" : "decode", begin, slot.batch.covered_bytes());
     --slot.pass->working;
     slot.pass->status.Update(status);
   }
@@ -164,18 +136,25 @@ void Pump::Complete(int index) {
   slots_[index].state = Slot::kReady;
   for (; !unsent_.empty() && slots_[unsent_.front()].state == Slot::kReady; unsent_.pop_front()) {
     Slot& next = slots_[unsent_.front()];
-    // A failed pass's batch still goes, without its steps: it may number regions.
-    if (!next.pass->status.ok()) next.message.mutable_batch()->clear_steps();
+    if (!next.pass->status.ok()) {
+      Free(next);
+      continue;
+    }
+    pb::ToRank message;
+    message.mutable_batch()->set_slot(unsent_.front());
+    message.mutable_batch()->set_list_offset(unsent_.front() * window_->slot_bytes() +
+                                             next.batch.list_offset());
+    message.mutable_batch()->set_list_bytes(next.batch.list_bytes());
     next.state = Slot::kSent;
     next.sent = Clock::now();
-    channel_->Send(next.message);
+    channel_->Send(message);
   }
 }
 
 void Pump::Free(Slot& slot) {
   --slot.pass->batches;
   slot.pass.reset();
-  slot.steps.clear();
+  slot.batch.Clear();
   slot.state = Slot::kFree;
   free_.push_back(static_cast<int>(&slot - slots_.data()));
 }
@@ -191,7 +170,7 @@ absl::Status Pump::Acknowledge(const pb::Ack& ack) {
     return absl::OkStatus();
   }
   Slot& slot = slots_[ack.slot()];
-  if (timeline_ != nullptr) timeline_->NoteRank("copy", slot.sent, slot.bytes());
+  if (timeline_ != nullptr) timeline_->NoteRank("copy", slot.sent, slot.batch.covered_bytes());
   if (ack.has_error()) slot.pass->status.Update(Unavailable(rank_, " raised ", ack.error()));
   Start(static_cast<int>(ack.slot()), Slot::kReading);
   return absl::OkStatus();
@@ -234,6 +213,7 @@ Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
   // A rank keeps the window of a GPU that has failed until its next call.
   if (pump_->device_ != nullptr && pump_->device_->kernels().status().ok())
     progress_->device = pump_->device_;
+  progress_->on_gpu = pump_->on_gpu_;
 }
 
 Pass::~Pass() {
@@ -242,33 +222,37 @@ Pass::~Pass() {
   Await(pump_->mutex_, [this] { return progress_->working == 0; });
 }
 
-absl::Status Pass::Add(Step step) {
-  Seating alone(gpu() != nullptr);
-  const Seating::Seat seat = alone.Next(step);
-  if (!seat.on_device && step.twin.device != nullptr)
+absl::Status Pass::Add(Step&& step) {
+  if (step.twin.device != nullptr && gpu() == nullptr)
     return Unavailable(pump_->rank_, " has no device window.");
-  const int64_t room = (seat.on_device ? *progress_->device : pump_->window()).slot_bytes();
-  if (seat.end > room) return Unavailable("a step does not fit the window of ", pump_->rank_, ".");
-  if (seating_.Next(step).end > room || steps_.size() == kMaxSteps) RETURN_IF_ERROR(Flush());
-  if (steps_.empty()) seating_ = alone;
-  steps_.push_back(std::move(step));
-  return absl::OkStatus();
+  const Batch::Room room{pump_->window().slot_bytes(), gpu() != nullptr ? progress_->device->slot_bytes() : 0,
+                         progress_->on_gpu};
+  if (batch_.TryAdd(step, room)) return absl::OkStatus();
+  RETURN_IF_ERROR(Flush());
+  if (batch_.TryAdd(step, room)) return absl::OkStatus();
+  return Unavailable("a step does not fit the window of ", pump_->rank_, ".");
 }
 
 absl::Status Pass::Flush() {
-  if (steps_.empty()) return absl::OkStatus();
-  std::vector<Step> steps = std::exchange(steps_, {});
-  steps_.reserve(steps.size());
-  return pump_->Submit(progress_, std::move(steps), deadline_);
+  if (batch_.steps().empty()) return absl::OkStatus();
+  absl::Status submitted = pump_->Submit(progress_, batch_, deadline_);
+  batch_.Clear();
+  return submitted;
 }
 
-absl::Status Pass::Finish() {
+absl::Status Pass::Drain(int batches) {
   Flush().IgnoreError();  // It sticks in the progress.
   absl::MutexLock lock(&pump_->mutex_);
   if (!AwaitUntil(pump_->mutex_, deadline_,
-                  [this] { return progress_->batches == 0 || !progress_->status.ok(); })) {
+                  [&] { return progress_->batches <= batches || !progress_->status.ok(); })) {
     progress_->status = pump_->Late();
   }
+  return progress_->status;
+}
+
+absl::Status Pass::Finish() {
+  Drain(0).IgnoreError();
+  absl::MutexLock lock(&pump_->mutex_);
   Await(pump_->mutex_, [this] { return progress_->working == 0; });
   return progress_->status;
 }

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "agent/window/batch.h"
 #include "agent/window/channel.h"
-#include "agent/window/region_numbers.h"
-#include "agent/window/step.h"
+#include "agent/window/shares.h"
 #include "agent/window/timeline.h"
 #include "agent/window/window.h"
 #include "common/interrupt.h"
@@ -32,10 +32,12 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   // The rank is inside a call, and will carry out batches.
   void Open();
+  // Whether its executor is a GPU's, which wants large batches and pins what it maps.
+  void SetOnGpu(bool on_gpu);
+  // Whether it is inside a call, with a device window.
+  bool OpenOnDevice() const;
   // Refuses further batches. Fails if the rank has not answered the earlier ones by the deadline.
   absl::Status Shut(Time deadline);
-  // The rank has a new layout, and has dropped its regions.
-  void ForgetRegions();
   // The connection has ended.
   void Break(const absl::Status& cause);
 
@@ -58,20 +60,18 @@ class Pump : public std::enable_shared_from_this<Pump> {
     int batches = 0;                       // In slots.
     int working = 0;                       // Whose work is running now.
     std::shared_ptr<const Window> device;  // The pump's, when the pass began. It does not change.
+    bool on_gpu = false;                   // Likewise.
   };
   struct Slot {
     enum State { kFree, kWriting, kReady, kSent, kReading } state = kFree;
     std::shared_ptr<Progress> pass;
-    std::vector<Step> steps;
-    pb::ToRank message;
+    Batch batch;
     Time sent;
-
-    int64_t bytes() const;
   };
 
-  absl::Status Submit(const std::shared_ptr<Progress>& pass, std::vector<Step> steps, Time deadline);
-  int64_t Number(const Region& region, pb::Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Has the slot's work for kWriting or kReading done, if it has any, and then moves it on. Both release the
+  // Leaves an empty batch in the place of `batch`.
+  absl::Status Submit(const std::shared_ptr<Progress>& pass, Batch& batch, Time deadline);
+  // Has the slot's work for kWriting or kReading done, and then moves it on. Both release the
   // mutex while they work.
   void Start(int index, Slot::State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -84,14 +84,15 @@ class Pump : public std::enable_shared_from_this<Pump> {
   ThreadPool& pool_;
   const std::string rank_;
 
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::shared_ptr<const Window> device_ ABSL_GUARDED_BY(mutex_);
   bool open_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> free_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> unsent_ ABSL_GUARDED_BY(mutex_);  // In the order in which the rank must get them.
-  RegionNumbers regions_ ABSL_GUARDED_BY(mutex_);
+  bool on_gpu_ ABSL_GUARDED_BY(mutex_) = false;
+  Shares shares_ ABSL_GUARDED_BY(mutex_);
   bool hook_running_ ABSL_GUARDED_BY(mutex_) = false;
   pb::Ack hook_ack_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Timeline> timeline_ ABSL_GUARDED_BY(mutex_);
@@ -104,13 +105,15 @@ class Pass {
   Pass(std::shared_ptr<Pump> pump, const Wait& wait);
   ~Pass();
 
-  // Where the steps go that need no host memory, or null.
+  // The GPU of the device window, or null.
   Gpu* gpu() const { return progress_->device != nullptr ? progress_->device->gpu() : nullptr; }
 
   // Blocks while every slot is in use.
-  absl::Status Add(Step step);
+  absl::Status Add(Step&& step);
   // Hands over the steps that are waiting for their slot to fill up.
   absl::Status Flush();
+  // Also waits until no more than so many of its batches are left to do.
+  absl::Status Drain(int batches);
   absl::Status Finish();
 
  private:
@@ -118,8 +121,7 @@ class Pass {
   const Time deadline_;
   const std::shared_ptr<Pump::Progress> progress_ = std::make_shared<Pump::Progress>();
   const Interrupt::Watch watch_;
-  std::vector<Step> steps_;
-  Seating seating_{false};  // Of `steps_`, if there are any.
+  Batch batch_;
 };
 
 }  // namespace weightsync

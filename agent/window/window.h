@@ -11,8 +11,8 @@
 
 namespace weightsync {
 
-// A ring of slots that the agent owns and one rank maps. The rank can write to it at any time, so
-// nothing read from a slot is used as a size or an index.
+// A ring of slots that the agent owns and one rank maps. The rank can write to it at any time, so a size or
+// an index in a slot is copied out, and checked, before it is used.
 class Window {
  public:
   virtual ~Window() = default;
@@ -21,7 +21,7 @@ class Window {
   // Of the whole mapping.
   virtual int64_t bytes() const = 0;
   virtual int slots() const = 0;
-  // At least a block and its marks.
+  // At least a block and its list.
   virtual int64_t slot_bytes() const = 0;
   virtual std::byte* Slot(int index) const = 0;
   // Null if the slots are on the host.
@@ -31,11 +31,12 @@ class Window {
   const Kernels& kernels() const { return gpu() != nullptr ? gpu()->kernels() : CpuKernels(); }
 };
 
-// A sealed memfd, for a pool of `cpus` threads. Under a tight memory limit it has fewer and smaller slots.
+// A sealed memfd, for a pool of `cpus` threads. Under a tight memory limit it has fewer and smaller slots. A
+// rank on a GPU gets larger ones, as each batch costs it a launch and a wait.
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
-                                                         int cpus);
+                                                         int cpus, bool for_gpu = false);
 
-// Its size where memory is not tight.
+// Its size for a rank on the CPU, where memory is not tight.
 int64_t HostWindowBytes(int cpus);
 
 // An allocation of CUDA's virtual memory API. If the GPU is nearly full, its slots are smaller.

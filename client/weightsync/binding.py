@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from weightsync import devices, errors
+from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync.executors.portable import Merge, ShardMarks
+from weightsync.executors.runner import NOTHING, Bound
+from weightsync.executors.table import Table, Tensors, table_of
 from weightsync.views import Resolver, ShardInfo, Source, Views
-from weightsync.window import Merge, Tensors, Window, WriteMarks
 
 
 def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
@@ -27,18 +29,19 @@ class Binding:
         self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone, loader=loader)
         self._loader, self._loader_dtype = loader, loader_dtype
         self._views: Views | None = None
-        self._bound: Tensors | None = None
-        self.loaded: list[torch.Tensor] = []
-        """What is kept for the engine's loader. These are numbered after the shards."""
+        self._bound: Bound | None = None
+        self._table: tuple[tuple[object, ...], Table] | None = None  # and what it was made from
+        self._loaded: list[torch.Tensor] = []
         self.merges: Mapping[int, Merge] = {}
         """The last publish's. They stay, so that the version can be served."""
-        self.write_marks: WriteMarks | None = None
+        self.marks: ShardMarks | None = None
         self.offloaded = False
         """Whether the engine's memory may be gone."""
 
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
-        self.began_on_gpu = devices.gpu_of(views.tensors) is not None
+        self.device = self._table_of(views).main_device
+        """That held most of the tensors at the last look."""
         self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
 
     @property
@@ -82,10 +85,14 @@ class Binding:
         self._addresses = self.views.addresses
         return moved
 
+    def keep(self, loaded: list[torch.Tensor]) -> None:
+        """What is kept for the engine's loader. These are numbered after the shards."""
+        self._loaded, self._table, self._bound = loaded, None, None
+
     def stage(self, tensors: Mapping[int, torch.Tensor]) -> None:
         """Only these of the loader's tensors can be reached, so it is free to replace the engine's."""
         self.drop()
-        self._bound = {len(self._infos) + number: tensor for number, tensor in tensors.items()}
+        self.renumber({len(self._infos) + number: tensor for number, tensor in tensors.items()})
 
     def look_after_load(self) -> None:
         """What a loader has moved or reshaped of its own tensors is no news of the weights."""
@@ -113,16 +120,27 @@ class Binding:
         if self.moved:
             self._addresses = self.views.addresses
 
-    def renumber(self, tensors: list[torch.Tensor] | None) -> None:
-        """Until the next `look` or `drop`, shard numbers stand for these. With None, for the usual ones."""
-        self._bound = tensors
+    def renumber(self, tensors: Tensors) -> None:
+        """Until the next `look` or `drop`, shard numbers stand for these."""
+        self._bound = Bound(table_of(tensors), lambda: tensors)
 
-    def attach(self, window: Window) -> None:
-        own = [] if self._views is None else self._views.tensors + self.loaded
-        window.bind(own if self._bound is None else self._bound, self.merges, self.write_marks)
+    def bound(self) -> Bound:
+        """What shard numbers stand for now."""
+        if self._bound is not None or (views := self._views) is None:
+            return self._bound or NOTHING
+        loaded = self._loaded
+        return Bound(self._table_of(views), lambda: views.tensors + loaded, self.merges, self.marks)
 
     def drop(self) -> None:
-        self._views = self._bound = self.write_marks = None
+        self._views = self._bound = self.marks = None
+
+    def _table_of(self, views: Views) -> Table:
+        """It is made again only when something has changed."""
+        key = views.addresses, views.infos, [*self.merges]
+        if self._table is None or self._table[0] != key:
+            self._table = key, table_of(views.tensors + self._loaded, self.merges)
+            self.device = self._table[1].main_device
+        return self._table[1]
 
     def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
         layout = to_layout(infos, traits)

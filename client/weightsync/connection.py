@@ -103,9 +103,11 @@ class Connection:
 
     @contextlib.contextmanager
     def later_descriptor(self) -> Iterator[int]:
-        """One that came with a hook. It is closed afterwards, as it would keep a GPU's memory allocated."""
+        """One that came with a hook or a share. It is closed afterwards, as it would keep memory allocated."""
         if len(self._descriptors) < 2:
-            raise errors.Unavailable("its descriptor did not arrive. Is this process out of descriptors?")
+            raise errors.Unavailable(
+                "a descriptor from the agent did not arrive. Is this process out of descriptors?"
+            )
         descriptor = self._descriptors.pop(1)
         try:
             yield descriptor

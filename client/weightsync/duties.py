@@ -13,13 +13,13 @@ from weightsync.adamw.detector import Detector, Optimizers
 from weightsync.binding import Binding
 from weightsync.checker.file import SnapshotFile
 from weightsync.checker.inventory import take_inventory
+from weightsync.executors.portable import Merge
 from weightsync.loader import Load, Loader
 from weightsync.lora import adapter, merged
 from weightsync.lora.base import BaseWatch
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
 from weightsync.views import Views
-from weightsync.window import Merge
 
 UserHook = Callable[[], object] | None
 
@@ -65,7 +65,7 @@ class TrainerDuties:
             ack.adapter = self._describe(binding.views)
             ack.base_touched = self._base.touched(binding.views)
         if hook.adamw:
-            binding.write_marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
+            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
         else:
             self.detector.close()
 
@@ -121,8 +121,8 @@ class EngineDuties:
             if self._before is not None:
                 binding.drop()
                 _run(self._before)
-            if not binding.looked:
-                ack.moved = binding.look_again("before_update")
+            # Even with no hook: the call may have waited long, and the writes go by address.
+            ack.moved = binding.look_again("before_update")
         elif hook.kind == pb.Hook.AFTER_UPDATE:
             self._finish()
         elif hook.kind == pb.Hook.ADOPT:
@@ -141,8 +141,7 @@ class EngineDuties:
             self._list(inventory := pb.Inventory(), padding=True)
             self._spare.confirm(inventory, hook.shards)
         elif hook.kind == pb.Hook.ALLOCATE:
-            binding.loaded = self._loader.allocate(hook.layout, streamed=hook.streamed)
-            binding.renumber(None)
+            binding.keep(self._loader.allocate(hook.layout, streamed=hook.streamed))
         elif hook.kind == pb.Hook.STAGE and hook.shards:
             binding.stage(self._loader.stage(hook.shards))
         elif hook.kind == pb.Hook.STAGE or (hook.kind == pb.Hook.HAND and hook.last):

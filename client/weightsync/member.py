@@ -20,6 +20,8 @@ from weightsync.version import __version__
 from weightsync.window import Window
 
 _LEAST_PATIENCE = 0.5
+# In times its own length, so that checking many tensors takes little of the time.
+_CHECK_SPACING = 20
 
 
 class Duties(Protocol):
@@ -43,6 +45,19 @@ def _copied(slot: int) -> bytes:
     return framed(pb.ToAgent(ack=pb.Ack(slot=slot)))
 
 
+def _receive(connection: Connection, window: Window) -> pb.ToRank:
+    """The next message that is not about shared memory."""
+    while True:
+        message = connection.receive()
+        if message.HasField("share"):
+            with connection.later_descriptor() as descriptor:
+                window.share(message.share, descriptor)
+        elif message.HasField("unshare"):
+            window.unshare(message.unshare)
+        else:
+            return message
+
+
 class Member:
     """A call is `begin` and then `finish`. After a lost connection, it joins again."""
 
@@ -62,10 +77,14 @@ class Member:
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
+        self._next_check = 0.0
         self._receipt = pb.Receipt()
+        self._executor = ""  # of the last call
         self._join.strategy = binding.strategy
         self._connect(math.inf)
-        if binding.began_on_gpu:  # The agent takes its memory there before an engine sizes its cache.
+        if (
+            binding.device >= 0
+        ):  # The executor and the agent take their memory before an engine sizes its cache.
             try:
                 self.call(pb.Call(kind=pb.Call.ATTACH))
             except BaseException:
@@ -88,7 +107,11 @@ class Member:
         message = self.finish()
         if messages is not None:
             messages.append(message)
-        return from_message(message, time.perf_counter() - start)
+        return self.report(message, start)
+
+    def report(self, message: pb.Report, start: float) -> Report:
+        """Of a call that began at that `time.perf_counter`."""
+        return from_message(message, time.perf_counter() - start, self._executor)
 
     def begin(self, call: pb.Call) -> None:
         """Returns once the agent has taken the call."""
@@ -123,12 +146,17 @@ class Member:
 
         def receive() -> Iterator[pb.ToRank]:
             nonlocal message
-            while (kind := (message := connection.receive()).WhichOneof("body")) not in ("report", "failure"):
+            while (kind := (message := _receive(connection, window)).WhichOneof("body")) not in (
+                "report",
+                "failure",
+            ):
                 if kind != "progress":
                     yield message
 
         def answer(request: pb.ToRank) -> bool:
             if request.HasField("batch"):
+                if until_stopped:
+                    self._check_standing(raised)
                 connection.send_framed(self._copy(request.batch, window, raised))
             else:
                 connection.send(pb.ToAgent(ack=self._obey(request, window, raised)))
@@ -144,6 +172,7 @@ class Member:
                         answer(request)
             if message.HasField("failure"):
                 raise self._noted(error_for(message.failure))
+            self._executor = window.executor
             self._join.seen = max(self._join.seen, message.report.version)
             self._join.holds = message.report.version or self._join.holds
             if message.report.HasField("receipt"):
@@ -199,8 +228,11 @@ class Member:
         try:
             join = pb.Join(layout=self._binding.layout(), offloaded=self._binding.offloaded)
             join.MergeFrom(self._join)
+            if self._binding.device >= 0:
+                with contextlib.suppress(errors.Unavailable):  # The first call reports it.
+                    join.device.CopyFrom(devices.identify(self._binding.device))
             joined, descriptor = connection.join(join, __version__, self._pod_token.read())
-            window = Window(descriptor, joined.slots, joined.slot_bytes)
+            window = Window(descriptor, joined.window_bytes, writable=self._writable)
         except BaseException as error:
             self._noted(error)
             connection.close()
@@ -228,8 +260,10 @@ class Member:
         if call.kind == pb.Call.UPDATE and self._join.holds == self._receipt.version != 0:
             message.call.receipt.CopyFrom(self._receipt)
         message.call.offloaded = binding.offloaded or not binding.looked
-        if not message.call.offloaded and (gpu := devices.gpu_of(binding.views.tensors)) is not None:
-            message.call.device.CopyFrom(window.claim(gpu))
+        if not message.call.offloaded:
+            window.announce(binding.bound().table, message.call)
+            if call.kind == pb.Call.SERVE:
+                binding.views.hold()
         # The coordinator does not hear of an ATTACH, so any news waits for the next call.
         news = call.kind != pb.Call.ATTACH
         if news:
@@ -241,27 +275,37 @@ class Member:
         with self._dropping_on_error():
             connection.set_timeout(self.patience)
             connection.send(message)
-            answer = connection.receive()
+            answer = _receive(connection, window)
             if answer.WhichOneof("body") not in ("progress", "failure"):
                 raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
         if answer.HasField("failure"):
             raise self._noted(error_for(answer.failure))
-        if changed:
-            window.forget_regions()
         if news:
             binding.accept()
-        binding.attach(window)
+        with self._dropping_on_error():
+            window.bind(binding.bound())
         if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
             self._join.holds = 0
         self._timeout = answer.progress.timeout_seconds
         self._join.publishes = max(self._join.publishes, call.publishes)
 
+    def _check_standing(self, raised: list[Exception]) -> None:
+        """The trainer's own thread runs on while it serves, and the executors read by address."""
+        if not raised and time.monotonic() >= self._next_check:
+            start = time.monotonic()
+            if self._binding.looked and not self._binding.views.stands():
+                raised.append(
+                    errors.LayoutError(
+                        "the trainer's memory was freed inside serving(). Leave the block first."
+                    )
+                )
+            self._next_check = (now := time.monotonic()) + _CHECK_SPACING * (now - start)
+
     def _copy(self, batch: pb.Batch, window: Window, raised: list[Exception]) -> bytes:
         """Returns the answer, framed."""
-        window.learn_regions(batch)
         try:
             if not raised:
-                window.run(batch, writable=self._writable)
+                window.run(batch)
                 return _copied(batch.slot)
         except Exception as error:
             raised.append(error)
@@ -292,8 +336,6 @@ class Member:
                     window.map_device(hook.window, descriptor)
         except Exception as error:
             return _describe(error)
-        finally:
-            self._binding.attach(window)
         return ""
 
     def _run_hook(self, hook: pb.Hook, ack: pb.Ack, window: Window) -> None:
@@ -303,7 +345,7 @@ class Member:
         try:
             self._duties.obey(hook, ack)
         finally:
-            self._binding.attach(window)
+            window.bind(self._binding.bound())
 
     def _noted(self, error: BaseException) -> BaseException:
         if isinstance(error, Superseded):

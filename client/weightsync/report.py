@@ -68,6 +68,8 @@ class Report:
     """For an offload, the bytes that it copied out of the engine under each tag."""
     window: str = "host"
     """`device` if the rank had a window on its GPU, else `host`."""
+    executor: str = ""
+    """What worked on most of the rank's tensors: the `cpu` or `cuda` kernels, or `torch`'s copies."""
 
 
 def check_from_message(message: pb.CheckReport) -> CheckReport:
@@ -88,7 +90,7 @@ def check_from_message(message: pb.CheckReport) -> CheckReport:
     return CheckReport(message.result, message.tensors, message.bytes, tuple(message.skipped), mismatches)
 
 
-def from_message(message: pb.Report, total_seconds: float) -> Report:
+def from_message(message: pb.Report, total_seconds: float, executor: str) -> Report:
     return Report(
         version=message.version,
         step=message.step if message.HasField("step") else None,
@@ -102,6 +104,7 @@ def from_message(message: pb.Report, total_seconds: float) -> Report:
         seconds={**dict(sorted(message.seconds.items())), "total": total_seconds},
         audit=check_from_message(message.check) if message.HasField("check") else None,
         window="device" if message.on_device else "host",
+        executor=executor,
     )
 
 

@@ -18,7 +18,7 @@ from weightsync.layouts.parts import PLAIN_FLOATS
 from weightsync.loader import Load
 from weightsync.member import Member
 from weightsync.offload.tags import WEIGHTS, offload_tags
-from weightsync.report import Report, from_message
+from weightsync.report import Report
 from weightsync.views import Source
 
 
@@ -107,7 +107,7 @@ class Subscriber:
                 self._member.begin(pb.Call(kind=pb.Call.OFFLOAD))
                 report = self._member.finish()
         copied = {name: (report.wire_bytes + report.saved_bytes) * (name == WEIGHTS) for name in names}
-        return dataclasses.replace(from_message(report, time.perf_counter() - start), tags=copied)
+        return dataclasses.replace(self._member.report(report, start), tags=copied)
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:

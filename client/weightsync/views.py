@@ -102,6 +102,10 @@ class Views:
             self._storages = storages, _allocations(storages)
             return plain_tensors(self.shards, local, self._whole)
 
+    def hold(self) -> None:
+        """Keeps the storages from now on."""
+        _ = self.tensors
+
     def stands(self) -> bool:
         """Whether the memory of `tensors` is still allocated where it was. Any thread may ask."""
         if self._storages is not None:

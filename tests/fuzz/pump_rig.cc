@@ -5,6 +5,7 @@
 #include <array>
 #include <future>
 
+#include "agent/kernels/elements.h"
 #include "tests/fuzz/framing.h"
 #include "tests/fuzz/target.h"
 
@@ -47,7 +48,6 @@ PumpRig::PumpRig(const std::shared_ptr<Channel>& channel, int rank_socket)
 
 void PumpRig::BeginCall(const Layout& layout) {
   const Wait at_once{Clock::now(), never_};
-  pump_->ForgetRegions();
   pump_->Open();
   REQUIRE(absl::IsDeadlineExceeded(pump_->RunHook(pb::Hook::PREPARE, at_once).status()));
   pass_.emplace(pump_, at_once);
@@ -62,7 +62,8 @@ void PumpRig::BeginCall(const Layout& layout) {
       return absl::OkStatus();
     };
     const absl::Status added = pass_->Add(Step::Read(region, Step::Keys{shard.box.offset, i}, count));
-    REQUIRE(added.ok() == (region.bytes() <= kSlotBytes) && pass_->Flush().ok());
+    const int64_t list_bytes = list::Aligned(list::StepBytes(std::ssize(shard.shape))) + sizeof(list::Result);
+    REQUIRE(added.ok() == (list::Aligned(region.bytes()) + list_bytes <= kSlotBytes) && pass_->Flush().ok());
     if (added.ok()) --free;
   }
   ReadRequests();
@@ -80,6 +81,10 @@ void PumpRig::ReadRequests() {
     } else {
       REQUIRE(asked_slots_.insert(request->batch().slot()).second);
       live_slots_.insert(request->batch().slot());
+      const pb::Batch& batch = request->batch();
+      StoreElement(list::Result{0, 0, list::kAllFinite, 1},
+                   pump_->window().Slot(static_cast<int>(batch.slot())) + batch.list_offset() % kSlotBytes +
+                       list::Aligned(batch.list_bytes()));
     }
   }
   REQUIRE(stream.empty());

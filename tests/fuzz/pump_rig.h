@@ -13,7 +13,7 @@ class PumpRig {
  public:
   PumpRig(const std::shared_ptr<Channel>& channel, int rank_socket);
 
-  // Asks for a hook, and for fills of the layout's first shards in all the free slots.
+  // Asks for a hook, and for reads of the layout's first shards in all the free slots.
   void BeginCall(const Layout& layout);
   bool Acknowledge(const pb::Ack& ack);
   void Shut();

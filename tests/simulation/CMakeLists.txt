@@ -7,7 +7,7 @@ add_executable(simulate
   call_judge.cc client_double.cc client_duties_double.cc cluster.cc faults.cc fiber.cc job.cc link_judge.cc main.cc
   model.cc network_double.cc schedule.cc scheduler.cc socket_double.cc threads_double.cc trace.cc
   transport_double.cc window_double.cc world.cc)
-target_link_libraries(simulate PRIVATE agent_server absl::flags absl::flags_parse)
+target_link_libraries(simulate PRIVATE agent_server executor absl::flags absl::flags_parse)
 # A fortified longjmp refuses to go to another stack.
 target_compile_options(simulate PRIVATE ${cold_code} -U_FORTIFY_SOURCE)
 # The doubles come first on the command line, so they take the place of what the libraries define.

@@ -38,7 +38,6 @@ absl::Status ClientDouble::Connect() {
   if (agent == nullptr || ended_) return Unavailable("no agent answers.");
   socket_ = agent->Accept();
   agent_ = &agent->process();
-  regions_.clear();
   pb::ToAgent message;
   message.mutable_hello()->set_protocol(kProtocol);
   socket_->Send(message);

@@ -11,7 +11,7 @@
 namespace weightsync::simulation {
 
 // Stands for the Python client of one rank, and holds that rank's weights. It follows member.py and
-// duties.py, for a plain model with no adapter.
+// duties.py, for a plain model with no adapter. Its lists go through the real parser and the CPU's executor.
 class ClientDouble {
  public:
   // What came of one call.
@@ -60,7 +60,8 @@ class ClientDouble {
   // client_duties_double.cc
   pb::Ack Obey(const pb::ToRank& message);
   void RunHook(const pb::Hook& hook, pb::Ack& ack);
-  void RunStep(pb::Batch::Op op, int64_t number, std::byte* bytes, int64_t count);
+  void RunList(const pb::Batch& batch);
+  void NoteWrite(executor::Task& task);
 
   Cluster& cluster_;
   Process& process_;
@@ -74,7 +75,6 @@ class ClientDouble {
   // Of the connection.
   std::shared_ptr<SocketDouble> socket_;
   const Process* agent_ = nullptr;
-  std::vector<pb::Region> regions_;
   int connections_ = 0;
 
   // A trainer's.
@@ -91,7 +91,7 @@ class ClientDouble {
 
   // Of the call.
   Result result_;
-  std::map<int64_t, int> patches_;  // By region.
+  std::map<const std::byte*, int> patches_;  // By box.
   bool raised_ = false;
 };
 

@@ -2,23 +2,12 @@
 
 #include <cstring>
 
-#include "agent/kernels/marks.h"
+#include "agent/executor/cpu_executor.h"
+#include "agent/executor/parser.h"
 #include "tests/simulation/client_double.h"
 #include "tests/simulation/trace.h"
 
 namespace weightsync::simulation {
-namespace {
-
-constexpr int kNumbersPerStep = 4;
-
-template <typename Value>
-Value Load(const std::byte* array, int64_t index) {
-  Value value;
-  std::memcpy(&value, array + index * sizeof(Value), sizeof(Value));
-  return value;
-}
-
-}  // namespace
 
 void ClientDouble::Train(const Weights& next) {
   for (int tensor = 0; tensor < kTensors; ++tensor) {
@@ -37,13 +26,8 @@ pb::Ack ClientDouble::Obey(const pb::ToRank& message) {
   const pb::Batch& batch = message.batch();
   ack.set_slot(batch.slot());
   ack.set_hook(message.has_hook());
-  if (batch.forget()) regions_.clear();
-  regions_.insert(regions_.end(), batch.regions().begin(), batch.regions().end());
   if (message.has_hook() && !raised_) RunHook(message.hook(), ack);
-  for (int i = 0; i < batch.steps_size() && !raised_; i += kNumbersPerStep) {
-    RunStep(static_cast<pb::Batch::Op>(batch.steps(i)), batch.steps(i + 1),
-            &socket_->window()->slots.at(batch.slot()).at(batch.steps(i + 2)), batch.steps(i + 3));
-  }
+  if (message.has_batch() && !raised_) RunList(batch);
   if (raised_) ack.set_error("an error that was asked for");
   return ack;
 }
@@ -70,44 +54,52 @@ void ClientDouble::RunHook(const pb::Hook& hook, pb::Ack& ack) {
   }
 }
 
-void ClientDouble::RunStep(pb::Batch::Op op, int64_t number, std::byte* bytes, int64_t count) {
-  const pb::Region& region = regions_.at(number);
-  const Box shard = sharding_.box();
-  const int64_t top = shard.offset[0] + region.offset(0);
-  const int64_t left = shard.offset[1] + region.offset(1);
-  const int64_t rows = region.extent(0);
-  const int64_t columns = region.extent(1);
-  const auto at = [&](Weights& weights, int64_t index) -> uint16_t& {
-    return weights.At(region.shard(), top + index / columns, left + index % columns);
-  };
-  const size_t row_bytes = columns * sizeof(uint16_t);
-
-  if (op == pb::Batch::FILL || op == pb::Batch::FILL_MARKED) {
-    for (int64_t row = 0; row < rows; ++row)
-      std::memcpy(bytes + row * row_bytes, &at(weights_, row * columns), row_bytes);
-    if (op == pb::Batch::FILL) return;
-    std::byte* const marks = bytes + RoundUp(rows * static_cast<int64_t>(row_bytes), kAlignment);
-    std::memset(marks, 0, MarkBytes(rows * columns));
-    for (int64_t i = 0; i < rows * columns; ++i) {
-      if (at(marks_, i) != 0) marks[i / 8] |= std::byte{1} << (i % 8);
-    }
-    return;
+void ClientDouble::RunList(const pb::Batch& batch) {
+  static const std::unique_ptr<executor::Executor> cpu = executor::CreateCpuExecutor();
+  const Box box = sharding_.box();
+  const int64_t first = box.offset[0] * kColumns + box.offset[1];
+  std::array<ws_shard, kTensors> shards;
+  std::array<ws_marks, kTensors> marks;
+  std::array<std::array<uint8_t, kRows * kColumns / 8>, kTensors> bits = {};
+  for (int tensor = 0; tensor < kTensors; ++tensor) {
+    shards[tensor] = {.address = reinterpret_cast<uint64_t>(&weights_.tensors[tensor][first]),
+                      .device = WS_CPU,
+                      .axes = 2,
+                      .type = static_cast<uint8_t>(list::Type::kBfloat16),
+                      .width = sizeof(uint16_t),
+                      .axis = {{box.extent[0], kColumns}, {box.extent[1], 1}}};
+    marks[tensor] = {reinterpret_cast<uint64_t>(bits[tensor].data()), first};
+    for (int i = 0; i < kRows * kColumns && trainer(); ++i)
+      bits[tensor][i / 8] |= (marks_.tensors[tensor][i] != 0 ? 1 : 0) << (i % 8);
   }
+  const executor::Scope scope{!trainer(), shards, marks.data(), socket_->memories()};
+  executor::ParsedList list;
+  try {
+    executor::ParseList(scope, list::kHostWindow, batch.list_offset(), batch.list_bytes(), list);
+  } catch (const executor::Failure& failure) {
+    Require(false, failure.what());
+  }
+  for (size_t i = 0; i < list.tasks.size() && !raised_; ++i) {
+    executor::Task& task = list.tasks[i];
+    if (Writes(task.op)) NoteWrite(task);
+    cpu->Run({&task, 1}, *list.memory);
+    task.result.done = 1;
+    std::memcpy(list.results + i * sizeof(list::Result), &task.result, sizeof(list::Result));
+  }
+}
 
-  Require(!trainer(), "a trainer's tensors were written.");
+// One that raises does half its work.
+void ClientDouble::NoteWrite(executor::Task& task) {
   Require(torn_, "an engine was written before its before_update had run.");
   ++result_.writes;
   raised_ = std::exchange(raises_, false);
-  if (op == pb::Batch::DRAIN) {
-    for (int64_t row = 0; row < (raised_ ? rows / 2 : rows); ++row)
-      std::memcpy(&at(weights_, row * columns), bytes + row * row_bytes, row_bytes);
-    return;
-  }
-  result_.most_patches = std::max(result_.most_patches, ++patches_[number]);
-  Reach(op == pb::Batch::PATCH ? kDeltaApplied : kValuesApplied);
-  for (int64_t i = 0; i < (raised_ ? count / 2 : count); ++i) {
-    uint16_t& element = at(weights_, Load<int64_t>(bytes, i));
-    element = (op == pb::Batch::PATCH ? element : 0) + Load<uint16_t>(bytes + count * sizeof(int64_t), i);
+  if (Patches(task.op)) {
+    result_.most_patches = std::max(result_.most_patches, ++patches_[task.box]);
+    Reach(task.op == list::Op::kAdd ? kDeltaApplied : kValuesApplied);
+    task.count /= raised_ ? 2 : 1;
+  } else if (raised_) {
+    task.extent[0] = (task.extent[0] + 1) / 2;
+    task.elements = task.extent[0] * task.extent[1];
   }
 }
 

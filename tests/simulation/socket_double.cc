@@ -1,6 +1,7 @@
 #include "tests/simulation/socket_double.h"
 
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -25,7 +26,16 @@ SocketDouble* FindSocket(int descriptor) {
 
 SocketDouble::SocketDouble() : descriptor_(++last_descriptor) { open_sockets[descriptor_] = this; }
 
-SocketDouble::~SocketDouble() { open_sockets.erase(descriptor_); }
+SocketDouble::~SocketDouble() {
+  open_sockets.erase(descriptor_);
+  memories_.erase(list::kHostWindow);
+  while (!memories_.empty()) Unmap(memories_.begin()->first);
+}
+
+void SocketDouble::Unmap(uint32_t memory) {
+  munmap(memories_.at(memory).data, memories_.at(memory).bytes);
+  memories_.erase(memory);
+}
 
 void SocketDouble::Shutdown(bool both_ways) {
   to_agent_closed_ = true;
@@ -47,11 +57,13 @@ bool SocketDouble::AwaitMessage(Time deadline) {
 }
 
 std::optional<pb::ToRank> SocketDouble::Receive(Time deadline) {
-  AwaitMessage(deadline);
-  if (to_rank_.empty()) return std::nullopt;
-  pb::ToRank message = std::move(to_rank_.front());
-  to_rank_.pop_front();
-  return message;
+  while (AwaitMessage(deadline) && !to_rank_.empty()) {
+    pb::ToRank message = std::move(to_rank_.front());
+    to_rank_.pop_front();
+    for (const uint32_t memory : message.unshare().memories()) Unmap(memory);
+    if (!message.has_share() && !message.has_unshare()) return message;
+  }
+  return std::nullopt;
 }
 
 bool SocketDouble::AwaitBytes(Time deadline) {
@@ -65,12 +77,20 @@ size_t SocketDouble::Read(void* buffer, size_t bytes) {
   return bytes;
 }
 
-bool SocketDouble::Write(std::string_view bytes, std::optional<int> window) {
+bool SocketDouble::Write(std::string_view bytes, std::optional<int> file) {
   if (to_rank_closed_) return false;
   bytes.remove_prefix(sizeof(uint32_t));
   Require(to_rank_.emplace_back().ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
           "the agent sent a rank a malformed message.");
-  if (window) window_ = Slots::Map(*window);
+  if (const pb::Share& share = to_rank_.back().share(); file && to_rank_.back().has_share()) {
+    void* const data =
+        mmap(nullptr, share.bytes(), PROT_READ | (share.writable() ? PROT_WRITE : 0), MAP_SHARED, *file, 0);
+    Require(data != MAP_FAILED, "a rank cannot map an arena that it was given.");
+    memories_[share.memory()] = {static_cast<std::byte*>(data), share.bytes(), share.writable()};
+  } else if (file) {
+    window_ = Slots::Map(*file);
+    memories_[list::kHostWindow] = {window_->slots.front().data(), sizeof(Slots), true};
+  }
   for_rank_.Notify();
   return true;
 }
@@ -89,12 +109,12 @@ ssize_t __wrap_recv(int descriptor, void* buffer, size_t bytes, int) {
 }
 
 ssize_t __wrap_sendmsg(int descriptor, const msghdr* header, int) {
-  std::optional<int> window;
+  std::optional<int> file;
   if (const cmsghdr* rights = CMSG_FIRSTHDR(header))
-    std::memcpy(&window.emplace(), CMSG_DATA(rights), sizeof(int));
+    std::memcpy(&file.emplace(), CMSG_DATA(rights), sizeof(int));
   const std::string_view bytes(static_cast<const char*>(header->msg_iov->iov_base), header->msg_iov->iov_len);
   SocketDouble* socket = FindSocket(descriptor);
-  if (socket != nullptr && socket->Write(bytes, window)) return std::ssize(bytes);
+  if (socket != nullptr && socket->Write(bytes, file)) return std::ssize(bytes);
   errno = EPIPE;
   return -1;
 }

@@ -4,7 +4,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 
+#include "agent/executor/executor.h"
 #include "tests/simulation/scheduler.h"
 #include "tests/simulation/window_double.h"
 #include "window.pb.h"
@@ -30,23 +32,26 @@ class SocketDouble {
   // Nothing at the deadline, or once the agent has hung up.
   std::optional<pb::ToRank> Receive(Time deadline);
   bool hung_up() const { return to_rank_closed_; }
-  // Null until its descriptor has arrived.
-  Slots* window() const { return window_.get(); }
+  // All that has arrived with a descriptor and is still shared, by its number in lists.
+  const std::unordered_map<uint32_t, executor::Memory>& memories() const { return memories_; }
 
   // The agent's end.
   bool AwaitBytes(Time deadline);
   bool closed_to_agent() const { return to_agent_closed_; }
   size_t Read(void* buffer, size_t bytes);
-  // Takes one whole message, and maybe a window's descriptor.
-  bool Write(std::string_view bytes, std::optional<int> window);
+  // Takes one whole message, and maybe the descriptor of a window or an arena.
+  bool Write(std::string_view bytes, std::optional<int> file);
 
  private:
+  void Unmap(uint32_t memory);
+
   const int descriptor_;
   std::string to_agent_;
   std::deque<pb::ToRank> to_rank_;
   bool to_agent_closed_ = false;
   bool to_rank_closed_ = false;
   std::shared_ptr<Slots> window_;
+  std::unordered_map<uint32_t, executor::Memory> memories_;
   Signal for_agent_;
   Signal for_rank_;
 };

@@ -120,7 +120,7 @@ class RemoteDouble final : public Remote {
     return description;
   }
 
-  absl::Status Fetch(const pb::FetchRequest& request, const Gpu*, const Wait& wait,
+  absl::Status Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
                      const ParcelHandler& handler) override {
     Note("fetches ", request.wants_size(), " of version ", request.version(), " from ", address_,
          request.has_lane()  ? ", a relay"

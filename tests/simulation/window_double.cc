@@ -44,7 +44,7 @@ std::shared_ptr<Slots> Slots::Map(int descriptor) { return open_windows.at(descr
 }  // namespace simulation
 
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
-                                                         int) {
+                                                         int, bool) {
   absl::StatusOr<Grant> grant = account.Acquire(Tag::kWindow, owner, sizeof(simulation::Slots));
   if (!grant.ok()) return grant.status();
   return std::make_unique<simulation::WindowDouble>(*std::move(grant));

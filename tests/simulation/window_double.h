@@ -6,7 +6,7 @@
 
 namespace weightsync::simulation {
 
-// The memory of a window. A slot holds one whole tensor with its marks, so that most passes take several.
+// The memory of a window. A slot holds one whole tensor with its list, so that most passes take several.
 struct Slots {
   static constexpr int kCount = 2;
   static constexpr int kBytes = 768;

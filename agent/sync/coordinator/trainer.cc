@@ -1,5 +1,7 @@
 #include "agent/sync/coordinator/trainer.h"
 
+#include <set>
+
 #include "common/status.h"
 #include "common/text.h"
 
@@ -27,6 +29,26 @@ bool ShouldStream(const std::vector<Replica*>& replicas, uint64_t version, const
     }
   }
   return !replicas.empty();
+}
+
+bool WillServe(const Team& trainer) {
+  return std::ranges::all_of(
+      trainer.members(), [](const auto& rank) { return rank.second.call && rank.second.call->will_serve(); });
+}
+
+// A trainer on GPUs that serves next gives its own nodes' engines a version from GPU to GPU, sooner than they
+// could take it from a staged copy. Other nodes fetch theirs while their engines generate.
+bool ServesOnDevice(const Team& trainer, const std::vector<Replica*>& replicas, const Relays& relays) {
+  if (replicas.empty() || relays.shared_by_bases() || !WillServe(trainer)) return false;
+  std::set<LinkId> nodes;
+  for (const auto& [rank, member] : trainer.members()) {
+    if (!member.call || !member.call->has_device()) return false;
+    nodes.insert(member.link);
+  }
+  return std::ranges::all_of(replicas, [&](const Replica* replica) {
+    return std::ranges::all_of(replica->team().members(),
+                               [&](const auto& rank) { return nodes.contains(rank.second.link); });
+  });
 }
 
 }  // namespace
@@ -200,7 +222,9 @@ void Trainer::Begin(Time now, bool base_changed) {
   const std::vector<Replica*> want_base = WantingBase(attempt_);
   std::vector<Replica*> want_whole = live;
   std::erase_if(want_whole, [&](const Replica* replica) { return !replica->WantsWhole(spec, attempt_); });
-  streamed_ = !snapshot && !attempt_.marked && ShouldStream(live, attempt_.version, relays_);
+  streamed_ =
+      !snapshot && !attempt_.marked &&
+      (ShouldStream(live, attempt_.version, relays_) || (!deltas && ServesOnDevice(team_, live, relays_)));
   base_for_all_ = want_base.size() == live.size();
   const bool base_streamed = ShouldStream(want_base, attempt_.version, relays_);
   const bool whole_streamed = ShouldStream(want_whole, attempt_.version, relays_);
@@ -306,8 +330,7 @@ void Trainer::Collect(Time now) {
 
 void Trainer::Deliver(Time now) {
   std::vector<Replica*> behind = AwakeBehind(attempt_.version);
-  const bool will_serve = std::ranges::all_of(
-      team_.members(), [](const auto& rank) { return rank.second.call && rank.second.call->will_serve(); });
+  const bool will_serve = WillServe(team_);
   std::erase_if(behind, [&](const Replica* replica) {
     if (will_serve && !replica->InUpdate(attempt_.version)) return true;
     // A replica that is not in update most likely holds the base, and may be waiting for this very thread.

@@ -1,6 +1,5 @@
 """Says at each publish which shards have marks, and hands those marks out."""
 
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -9,15 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from weightsync import devices
 from weightsync._proto import window_pb2 as pb
 from weightsync.adamw.checksum import checksum
 from weightsync.adamw.marks import Marks
 from weightsync.adamw.memory import to_host
 from weightsync.adamw.owners import Optimizers, Owned, Owners
 from weightsync.adamw.watch import EDITED, Track, Watch
-from weightsync.errors import Unavailable
+from weightsync.executors.table import MARKS
+from weightsync.layouts.parts import Ints
 from weightsync.views import Views
-from weightsync.window import WriteMarks
 
 __all__ = ["Detector", "Optimizers"]
 
@@ -53,8 +53,8 @@ class Detector:
         self._watches: list[Watch] = []
 
     def prepare(
-        self, views: Views, casts: Sequence[pb.Region], merges: Collection[int], out: pb.Marks
-    ) -> WriteMarks:
+        self, views: Views, casts: Sequence[pb.Cast], merges: Collection[int], out: pb.Marks
+    ) -> "Marked":
         """`casts` has each dtype in which this rank fills each shard. `merges` are LoRA-merged shards."""
         self._next = None
         wanted: dict[int, set[torch.dtype]] = defaultdict(set)
@@ -95,7 +95,7 @@ class Detector:
             0 if shard in marked else numbers[reasons[shard]] for shard in range(len(views.infos))
         ]
         self._next = upcoming
-        return functools.partial(_write, marked)
+        return Marked(marked, views.tensors)
 
     def published(self, version: int) -> None:
         """Forgets the marks. If this publish was prepared, new ones are kept from here."""
@@ -136,14 +136,22 @@ def _fresh_tracks(dtypes: Mapping[Owned, set[torch.dtype]]) -> dict[int, Track]:
     }
 
 
-def _write(
-    marked: Mapping[int, tuple[Marks, _Place]],
-    shard: int,
-    offset: tuple[int, ...],
-    extent: tuple[int, ...],
-    out: torch.Tensor,
-) -> None:
-    if shard not in marked:
-        raise Unavailable("the agent asked for marks that this rank does not keep.")
-    marks, place = marked[shard]
-    marks.write(place.start + sum(map(operator.mul, offset, place.strides)), extent, place.strides, out)
+class Marked:
+    """The marks of one publish, for the executors."""
+
+    def __init__(self, marked: Mapping[int, tuple[Marks, _Place]], tensors: Sequence[torch.Tensor]) -> None:
+        self._marked = marked
+        self._packed = {
+            shard: marks.packed(devices.device_of(tensors[shard])) for shard, (marks, _) in marked.items()
+        }
+
+    def table(self, size: int) -> bytes:
+        table = bytearray(MARKS.pack(0, -1) * size)
+        for shard, packed in self._packed.items():
+            address = 0 if packed is None else packed.data_ptr()
+            MARKS.pack_into(table, shard * MARKS.size, address, self._marked[shard][1].start)
+        return bytes(table)
+
+    def write(self, shard: int, offset: Ints, extent: Ints, out: torch.Tensor) -> None:
+        marks, place = self._marked[shard]
+        marks.write(place.start + sum(map(operator.mul, offset, place.strides)), extent, place.strides, out)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from weightsync import devices, native
 from weightsync.adamw.memory import span
 
 # Multiplying by this gathers the lowest bits of a word's eight bytes in its highest byte.
@@ -27,6 +28,12 @@ class Marks:
         self._bytes = self._bytes.to(flags.device)
         packed = _pack(flags)
         self._bytes[start // 8 : start // 8 + len(packed)].bitwise_or_(packed)
+
+    def packed(self, device: int) -> torch.Tensor | None:
+        """Their bytes, where that device's executor can read them. None if there are none."""
+        if self._bytes is not None and device != native.OTHER:
+            self._bytes = devices.moved(self._bytes, device)
+        return self._bytes
 
     def write(self, start: int, extent: Sequence[int], strides: Sequence[int], out: torch.Tensor) -> None:
         """Packs the marks of a strided box into `out`, in the box's own order. Spare bits are zero."""

@@ -8,13 +8,13 @@ from typing import Any
 from weightsync.commands.checkpoint import Tensors, read_json, read_model
 from weightsync.commands.safetensors_file import read_file
 from weightsync.errors import SpecError
+from weightsync.executors.portable import Merge
 from weightsync.lora import adapter
 from weightsync.lora.active import KNOWN_OPTIONS
 from weightsync.lora.config import REWRITING_STARTS, look_up
 from weightsync.lora.factors import Term
 from weightsync.lora.merged import ShardMerge
 from weightsync.views import Views
-from weightsync.window import Merge
 
 CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from weightsync.errors import LayoutError
+from weightsync.executors.portable import Merge
 from weightsync.layouts.dtensor import dtensor_parts
 from weightsync.layouts.parts import Ints, Part, whole
 from weightsync.lora.active import find_active
 from weightsync.lora.factors import find_terms
 from weightsync.lora.product import add_product
 from weightsync.views import Views
-from weightsync.window import Merge
 
 
 class ShardMerge(NamedTuple):

@@ -5,7 +5,7 @@ weightsync_test(kernels_test
   SOURCES conformance_test.cc device_kernels_test.cc fingerprint_test.cc placed_kernels.cc
   LIBRARIES kernel_test_support test_gpu)
 weightsync_test(frame_test
-  SOURCES frame_test.cc malformed_frame_test.cc
+  SOURCES edits_test.cc frame_test.cc malformed_frame_test.cc
   LIBRARIES kernel_test_support agent_delta PkgConfig::xxhash)
 
 find_package(benchmark REQUIRED)

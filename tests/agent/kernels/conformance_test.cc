@@ -128,24 +128,6 @@ TEST_P(KernelsTest, DiffStillCountsPastTheLimit) {
   });
 }
 
-TEST_P(KernelsTest, DiffAndPatchPatchesAllOrNothing) {
-  ForEachLayout([&](TestTensor now, TestTensor base) {
-    Perturb(now.view(), base.const_view(), 0.3, random_);
-    const Changes expected = reference::Diff(now.const_view(), base.const_view());
-    const TestTensor original = base;
-    TestTensor patched = base;
-    Perturb(patched.view(), now.const_view(), 0, random_);
-    Changes changes;
-    for (const int64_t limit : {expected.count / 2, std::max<int64_t>(0, expected.count - 1)}) {
-      EXPECT_EQ(kernels_->DiffAndPatch(now.const_view(), base.view(), limit, changes), expected.count);
-      ASSERT_TRUE(base.memory() == original.memory());
-    }
-    EXPECT_EQ(kernels_->DiffAndPatch(now.const_view(), base.view(), expected.count, changes), expected.count);
-    EXPECT_TRUE(reference::SameChanges(changes, expected));
-    EXPECT_TRUE(base.memory() == patched.memory());
-  });
-}
-
 TEST_P(KernelsTest, DiffStopsListingPastTheLimit) {
   const TestTensor now(2, {100'000}, random_), base(2, {100'000}, random_);
   Changes changes;

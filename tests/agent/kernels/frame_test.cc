@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include "agent/kernels/marks.h"
 #include "tests/agent/kernels/adamw_step.h"
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
@@ -60,33 +59,6 @@ TEST_P(FrameTest, WholeFramesHoldTheElementsInRowMajorOrder) {
     ASSERT_EQ(payload.size(), elements * width_);
     const auto view = ConstView::Dense(reinterpret_cast<const std::byte*>(payload.data()), width_, extent);
     EXPECT_EQ(reference::Elements(view), reference::Elements(piece.const_view()));
-  }
-}
-
-TEST_P(FrameTest, TheMarkedValuesOfAnyPartOfABlockBringItUpToDate) {
-  for (int trial = 0; trial < 200; ++trial) {
-    Box part;
-    Dims extent;
-    for (int axis = 0; axis <= trial % 3; ++axis) {
-      extent.push_back(1 + static_cast<int64_t>(random_() % (axis == trial % 3 ? 150 : 6)));
-      part.offset.push_back(static_cast<int64_t>(random_() % extent.back()) * (trial % 2));
-      part.extent.push_back(trial % 4 == 0
-                                ? extent.back()
-                                : 1 + static_cast<int64_t>(random_() % (extent.back() - part.offset.back())));
-    }
-    TestTensor base(width_, extent, random_);
-    TestTensor now = base;
-    Perturb(now.view(), base.const_view(), 0.3, random_);
-    const Changes changed = reference::Diff(now.const_view(), base.const_view());
-    std::vector<std::byte> marks(MarkBytes(Product(extent)));
-    for (int64_t i = 0; i < changed.count; ++i)
-      marks[changed.positions[i] / 8] |= std::byte{1} << changed.positions[i] % 8;
-
-    GatherMarked(now.const_view(), marks.data(), part, decoded_);
-    ASSERT_EQ(decoded_.count, reference::Diff(now.const_view().Sub(part), base.const_view().Sub(part)).count);
-    CpuKernels().Patch(base.view().Sub(part), decoded_, Direction::kSet);
-    ASSERT_EQ(reference::Elements(base.const_view().Sub(part)),
-              reference::Elements(now.const_view().Sub(part)));
   }
 }
 

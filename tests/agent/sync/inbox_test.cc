@@ -20,7 +20,7 @@ class ScriptedSupplierDouble final : public Supplier {
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest&, const Wait&) override {
     return absl::UnimplementedError("only a feed");
   }
-  absl::Status Fetch(const pb::FetchRequest&, const Gpu*, const Wait&, const ParcelHandler&) override {
+  absl::Status Fetch(const pb::FetchRequest&, Gpu*, const Wait&, const ParcelHandler&) override {
     return absl::UnimplementedError("only a feed");
   }
   absl::Status Feed(const pb::FeedRequest&, const Wait& wait, const ParcelHandler& handler) override {

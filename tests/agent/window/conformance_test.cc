@@ -4,9 +4,11 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "agent/kernels/marks.h"
+#include "agent/executor/cpu_executor.h"
+#include "agent/executor/parser.h"
+#include "agent/kernels/elements.h"
 #include "agent/plan/piece.h"
-#include "agent/window/step.h"
+#include "agent/window/batch.h"
 #include "common/status.h"
 #include "tests/agent/device/support.h"
 
@@ -70,21 +72,39 @@ class WindowTest : public testing::TestWithParam<std::string> {
     return {0, {{first, 0}, {count, kRowBytes / 2}}, {.name = "bfloat16", .width = 2}};
   }
 
-  // Carries out a batch as the agent and a rank do. The rank holds one dense shard.
-  absl::Status RunBatch(const std::vector<Step>& steps, std::vector<std::byte>& shard) const {
-    RETURN_IF_ERROR(WorkOn(steps, false, kSlot, *host_window_, device_window_.get()));
-    for (const ListedCopy& copy : ListCopies(steps, gpu_ != nullptr)) {
-      const bool on_device = copy.op == pb::Batch::DEVICE_FILL || copy.op == pb::Batch::DEVICE_DRAIN;
-      const Window& used = on_device ? *device_window_ : *host_window_;
-      const int64_t offset = kSlot * used.slot_bytes() + copy.offset;
-      const auto rows = std::span(shard).subspan(copy.region.box.offset[0] * kRowBytes, copy.region.bytes());
-      if (copy.op == pb::Batch::FILL || copy.op == pb::Batch::DEVICE_FILL) {
-        RankMapping(used).Write(offset, rows);
-      } else {
-        WriteBytes(nullptr, rows.data(), RankMapping(used).Read(offset, std::ssize(rows)));
-      }
+  // Carries out a batch as the agent and a rank do. The rank holds one dense shard, and its executor is the
+  // CPU's, which works on a copy of the device window.
+  absl::Status RunBatch(std::vector<Step> steps, std::vector<std::byte>& shard) const {
+    Batch batch;
+    for (Step& step : steps)
+      EXPECT_TRUE(batch.TryAdd(step, {host_window_->slot_bytes(), window().slot_bytes(), false}));
+    RETURN_IF_ERROR(batch.Prepare(kSlot, *host_window_, device_window_.get()));
+
+    const ws_shard shards[] = {
+        {.address = reinterpret_cast<uint64_t>(shard.data()),
+         .axes = 2,
+         .type = static_cast<uint8_t>(list::Type::kBfloat16),
+         .width = 2,
+         .axis = {{std::ssize(shard) / kRowBytes, kRowBytes / 2}, {kRowBytes / 2, 1}}}};
+    executor::Scope scope{true, shards};
+    scope.memories[list::kHostWindow] = {host_window_->Slot(0), host_window_->bytes(), true};
+    std::vector<std::byte> copy =
+        gpu_ != nullptr ? RankMapping(window()).Read(0, window().bytes()) : std::vector<std::byte>();
+    scope.memories[list::kDeviceWindow] = {copy.data(), std::ssize(copy), true};
+    for (const Step& step : batch.steps()) {
+      if (step.arena != nullptr)
+        scope.memories[step.arena->number] = {step.arena->data, step.arena->bytes, step.arena->writable};
     }
-    return WorkOn(steps, true, kSlot, *host_window_, device_window_.get());
+    executor::ParsedList list;
+    ParseList(scope, list::kHostWindow, kSlot * host_window_->slot_bytes() + batch.list_offset(),
+              batch.list_bytes(), list);
+    executor::CreateCpuExecutor()->Run(list.tasks, *list.memory);
+    for (int64_t i = 0; i < std::ssize(list.tasks); ++i) {
+      list.tasks[i].result.done = 1;
+      StoreElement(list.tasks[i].result, list.results, i);
+    }
+    if (gpu_ != nullptr) RankMapping(window()).Write(0, copy);
+    return batch.Collect(kSlot, *host_window_, device_window_.get(), "the rank");
   }
 
   Ledger ledger_{256 * kMiB};
@@ -93,9 +113,9 @@ class WindowTest : public testing::TestWithParam<std::string> {
   std::unique_ptr<Window> device_window_;
 };
 
-TEST_P(WindowTest, HasSlotsEndToEndThatHoldABlockAndItsMarks) {
+TEST_P(WindowTest, HasSlotsEndToEndThatHoldABlockAndItsList) {
   EXPECT_GE(window().slots(), 2);
-  EXPECT_GE(window().slot_bytes(), kBlockBytes + MarkBytes(kBlockBytes));
+  EXPECT_GE(window().slot_bytes(), kBlockBytes + 2 * list::StepBytes(list::kMaxAxes));
   EXPECT_LE(window().slots() * window().slot_bytes(), window().bytes());
   for (int slot = 0; slot < window().slots(); ++slot)
     EXPECT_EQ(window().Slot(slot) - window().Slot(0), slot * window().slot_bytes());
@@ -164,8 +184,7 @@ TEST_P(WindowTest, AReadGetsItsRowsAndTheirFingerprint) {
     steps.push_back(
         Step::Read(region, Step::Keys{region.box.offset, 9}, [&, region](const Contents& contents) {
           ++used;
-          EXPECT_EQ(contents.view.device, device());
-          EXPECT_TRUE(contents.kernels.Equal(contents.view, whole.Sub(region.box)));
+          EXPECT_TRUE(CpuKernels().Equal(contents.view, whole.Sub(region.box)));
           EXPECT_EQ(contents.fingerprint,
                     CpuKernels().Fingerprint(whole.Sub(region.box), region.box.offset, 9));
           return absl::OkStatus();
@@ -178,39 +197,50 @@ TEST_P(WindowTest, AReadGetsItsRowsAndTheirFingerprint) {
 TEST_P(WindowTest, RowsGoFromOneRankThroughATwinToAnother) {
   const auto stored = std::make_shared<std::vector<std::byte>>(200 * kRowBytes);
   const Box columns = {{0, 5}, Rows(0, 100).box.extent};
-  std::vector<ConstView> twins = {ConstView::Dense(stored->data(), 2, columns.extent),
-                                  ConstView::Dense(stored->data(), 2, {100, kRowBytes}).Sub(columns)};
+  std::vector<std::pair<ConstView, std::shared_ptr<const void>>> twins = {
+      {ConstView::Dense(stored->data(), 2, columns.extent), stored},
+      {ConstView::Dense(stored->data(), 2, {100, kRowBytes}).Sub(columns), stored}};
+  for (const Sharing sharing : {Sharing::kReadOnly, Sharing::kWritable}) {
+    const Bytes arena = MapArena({ledger_, "sync"}, Tag::kStore, "store", 200 * kRowBytes, sharing).value();
+    twins.emplace_back(ConstView::Dense(arena.get(), 2, {100, kRowBytes}).Sub(columns), arena);
+  }
   const Cargo cargo = gpu_ != nullptr ? gpu_->TakeCargo(Gpu::Use::kStow).value() : nullptr;
-  if (cargo != nullptr) twins.push_back(ConstView::Dense(cargo->data(), 2, columns.extent, device()));
+  if (cargo != nullptr)
+    twins.emplace_back(ConstView::Dense(cargo->data(), 2, columns.extent, device()), cargo);
 
   uint64_t seed = 0;
-  for (const ConstView& twin : twins) {
-    const auto copies = [&](pb::Batch::Op op) {
+  for (const auto& twin : twins) {
+    uint64_t sum = 0;
+    const auto copies = [&](list::Op op) {
       std::vector<Step> steps;
-      for (const Region& region : {Rows(0, 10), Rows(10, 7), Rows(50, 50), Rows(17, 33)})
-        steps.push_back(Step::Copy(op, region, twin.Sub(region.box), stored));
+      for (const Region& region : {Rows(0, 10), Rows(10, 7), Rows(50, 50), Rows(17, 33)}) {
+        Step& step = steps.emplace_back(Step::With(op, region, twin.first.Sub(region.box), twin.second));
+        step.keys = {region.box.offset, 9};
+        step.use = [&sum](const Contents& contents) { return sum += contents.fingerprint, absl::OkStatus(); };
+      }
       return steps;
     };
     std::vector<std::byte> trainer = RandomBytes(100 * kRowBytes, ++seed);
     std::vector<std::byte> engine(trainer.size());
-    ASSERT_EQ(RunBatch(copies(pb::Batch::FILL), trainer), absl::OkStatus());
-    EXPECT_TRUE(window().kernels().Equal(twin, ConstView::Dense(trainer.data(), 2, columns.extent)));
+    const uint64_t expected =
+        CpuKernels().Fingerprint(ConstView::Dense(trainer.data(), 2, columns.extent), {0, 0}, 9);
+    ASSERT_EQ(RunBatch(copies(list::Op::kRead), trainer), absl::OkStatus());
+    EXPECT_EQ(std::exchange(sum, 0), expected);
     WriteBytes(device(), window().Slot(kSlot), RandomBytes(200 * kRowBytes, 0));
-    ASSERT_EQ(RunBatch(copies(pb::Batch::DRAIN), engine), absl::OkStatus());
+    ASSERT_EQ(RunBatch(copies(list::Op::kWrite), engine), absl::OkStatus());
+    EXPECT_EQ(sum, expected);
     EXPECT_TRUE(engine == trainer) << "twin " << seed;
   }
 }
 
-TEST_P(WindowTest, AStepThatNeedsHostMemoryGetsItAmongOthersAndItsErrorEndsTheBatch) {
+TEST_P(WindowTest, AStepsErrorEndsTheBatch) {
   std::vector<std::byte> shard = RandomBytes(30 * kRowBytes, 1);
-  const auto on_host = [&](std::byte* data) {
-    return std::memcmp(data, &shard[10 * kRowBytes], 10 * kRowBytes) == 0 ? absl::AbortedError("seen")
-                                                                          : absl::OkStatus();
+  const auto failing = [](const char* text) {
+    return [text](const Contents&) { return absl::AbortedError(text); };
   };
-  const auto too_late = [](const Contents&) { return absl::InternalError("too late"); };
   EXPECT_EQ(ErrorOf(RunBatch({Step::Read(Rows(0, 10), std::nullopt, nullptr),
-                              {.op = pb::Batch::FILL, .region = Rows(10, 10), .work = on_host},
-                              Step::Read(Rows(20, 10), std::nullopt, too_late)},
+                              Step::Read(Rows(10, 10), std::nullopt, failing("seen")),
+                              Step::Read(Rows(20, 10), std::nullopt, failing("too late"))},
                              shard)),
             "seen");
 }

@@ -1,4 +1,4 @@
-#include "agent/window/step.h"
+#include "agent/window/window.h"
 #include "tests/agent/device/support.h"
 
 namespace weightsync {
@@ -37,21 +37,6 @@ TEST(DeviceWindow, ADeniedExportOrImportGivesItsCauseAndSparesTheDevice) {
   EXPECT_THAT(ErrorOf(gpu->device().Import(window->descriptor(), window->bytes())),
               HasSubstr("cuMemImportFromShareableHandle failed with CUDA_ERROR_NOT_PERMITTED"));
   EXPECT_EQ(gpu->device().status(), absl::OkStatus());
-}
-
-TEST(DeviceWindow, ListsStepsThatContinueOneAnotherAsOneCopy) {
-  const auto rows = [](uint32_t shard, int64_t first) {
-    return Step::Read({shard, {{first, 0}, {4, 32}}, {.name = "bfloat16", .width = 2}}, std::nullopt,
-                      nullptr);
-  };
-  const Step steps[] = {rows(0, 0), rows(0, 4), rows(0, 12), rows(1, 16)};
-  for (const bool has_device : {true, false}) {
-    const std::vector<ListedCopy> copies = ListCopies(steps, has_device);
-    ASSERT_EQ(copies.size(), 3);
-    EXPECT_EQ(copies[0].op, has_device ? pb::Batch::DEVICE_FILL : pb::Batch::FILL);
-    EXPECT_EQ(ToString(copies[0].region.box), "[0:8, 0:32]");
-    EXPECT_EQ(copies[1].offset, 2 * steps[0].bytes());
-  }
 }
 
 }  // namespace

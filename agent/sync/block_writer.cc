@@ -1,0 +1,236 @@
+#include "agent/sync/block_writer.h"
+
+#include <numeric>
+
+namespace weightsync {
+namespace {
+
+uint64_t SumOfPieces(std::span<const uint64_t> fingerprints) {
+  return std::accumulate(fingerprints.begin(), fingerprints.end() - 1, uint64_t{0});
+}
+
+}  // namespace
+
+absl::Status BlockWriter::Add(const StoredBlock& block) {
+  BlockCopies& copies = *block.copies;
+  copies.mutex.ReaderLock();
+  const Bytes stored = copies.current.bytes;
+  const bool diffs = Diffs(block, copies.current);
+  copies.mutex.ReaderUnlock();
+  if (stored == nullptr) return AddFingerprints(block);
+  const int64_t elements = block.box.elements();
+  const bool was_dense = copies.changed_share * static_cast<double>(elements) >
+                         static_cast<double>(MostChanges(elements, block.dtype.width));
+  return diffs && !was_dense && SharedArenaOf(stored) != nullptr ? AddDiff(block, stored) : AddWhole(block);
+}
+
+absl::Status BlockWriter::Finish() {
+  RETURN_IF_ERROR(pass_.Drain(0));
+  mutex_.Lock();
+  const std::vector<const StoredBlock*> again = std::move(again_);
+  mutex_.Unlock();
+  for (const StoredBlock* block : again) RETURN_IF_ERROR(AddWhole(*block));
+  RETURN_IF_ERROR(pass_.Finish());
+  for (auto& [block, fingerprints] : unstored_) {
+    if (block->tiled) fingerprints.back() = SumOfPieces(fingerprints);
+    RecordWhole(*block, fingerprints, {});
+  }
+  return publication_.CheckOpen();
+}
+
+absl::Status BlockWriter::AddDiff(const StoredBlock& block, const Bytes& stored) {
+  absl::StatusOr<Step> step = publication_.StepFor(list::Op::kDiff, block, block.box, block.salt);
+  if (!step.ok()) return step.status();
+  step->twin = ConstView::Dense(stored.get(), block.dtype.width, block.box.extent);
+  step->owner = stored;
+  step->arena = SharedArenaOf(step->owner);
+  step->count = publication_.RoomFor(block, block.box.elements());
+  step->use = [this, &block](const Contents& contents) { return TakeDiff(block, contents); };
+  return pass_.Add(*std::move(step));
+}
+
+absl::Status BlockWriter::AddWhole(const StoredBlock& block) {
+  absl::StatusOr<Step> step = publication_.StepFor(list::Op::kRead, block, block.box, block.salt);
+  if (!step.ok()) return step.status();
+  step->use = [this, &block](const Contents& contents) { return TakeWhole(block, contents); };
+  return pass_.Add(*std::move(step));
+}
+
+absl::Status BlockWriter::AddFingerprints(const StoredBlock& block) {
+  if (LeavesPieces(block) && block.tiled) return absl::OkStatus();
+  std::vector<uint64_t>& fingerprints =
+      unstored_.emplace_back(Fingerprints{&block, std::vector<uint64_t>(block.pieces.size() + 1)}).of_parts;
+  const auto add = [&](const Box& box, uint64_t salt, uint64_t& fingerprint) {
+    absl::StatusOr<Step> step = publication_.StepFor(list::Op::kFingerprint, block, box, salt);
+    if (!step.ok()) return step.status();
+    step->brief = true;
+    step->use = [this, &block, &box, &fingerprint](const Contents& contents) {
+      fingerprint = contents.fingerprint;
+      return publication_.CheckFinite(block, box, contents);
+    };
+    return pass_.Add(*std::move(step));
+  };
+  for (size_t i = 0; i < block.pieces.size() && !LeavesPieces(block); ++i)
+    RETURN_IF_ERROR(add(block.pieces[i].box, block.pieces[i].salt, fingerprints[i]));
+  return block.tiled ? absl::OkStatus() : add(block.box, block.salt, fingerprints.back());
+}
+
+absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& contents) {
+  thread_local Edits edits;
+  RETURN_IF_ERROR(publication_.CheckFinite(block, block.box, contents));
+  BlockCopies& copies = *block.copies;
+  absl::MutexLock lock(&copies.mutex);
+  RETURN_IF_ERROR(publication_.CheckOpen());
+  BlockCopies::Copy& copy = copies.current;
+  const bool sparse = contents.count <= MostChanges(block.box.elements(), block.dtype.width);
+  if (contents.positions != nullptr && sparse && Diffs(block, copy)) {
+    const auto stored = ConstView::Dense(copy.bytes.get(), block.dtype.width, block.box.extent);
+    if (edits.Take(stored, contents.positions, contents.values, contents.count) &&
+        TakeEdits(block, copies, edits, contents.fingerprint)) {
+      return absl::OkStatus();
+    }
+    // Unless the store is damaged, or an engine has been filling it, the fault is the rank's.
+    if (publication_.holdings.journal.Fingerprint(copy.version, block.key) ==
+        kernels_.Fingerprint(stored, block.box.offset, block.salt)) {
+      return publication_.Rubbish(block, "changes that do not lead to their fingerprint");
+    }
+  }
+  absl::MutexLock listing(&mutex_);
+  again_.push_back(&block);
+  return absl::OkStatus();
+}
+
+void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies::Copy& copy,
+                             std::vector<Journal::Entry>& entries) const {
+  const auto add = [&](uint64_t id, const Box& box, uint64_t salt) {
+    const std::optional<uint64_t> known = publication_.holdings.journal.Fingerprint(copy.version, id);
+    entries.push_back(
+        {id, known ? *known
+                   : kernels_.Fingerprint(block.ViewOf(copy.bytes.get(), box).AsConst(), box.offset, salt)});
+  };
+  entries.clear();
+  uint64_t sum = 0;
+  for (const Piece& piece : block.pieces) {
+    add(piece.id, piece.box, piece.salt);
+    sum += entries.back().fingerprint;
+  }
+  block.tiled ? entries.push_back({block.key, sum}) : add(block.key, block.box, block.salt);
+}
+
+bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, const Edits& edits,
+                            uint64_t fingerprint) {
+  thread_local std::vector<Journal::Entry> entries;
+  thread_local Changes changes;
+  thread_local std::vector<std::pair<FrameHeader, std::optional<std::string>>> frames;
+  ListStored(block, copies.current, entries);
+  frames.clear();
+  const int width = block.dtype.width;
+  bool hastened = false;
+  for (size_t i = 0; i < block.pieces.size(); ++i) {
+    const Piece& piece = block.pieces[i];
+    Journal::Entry& entry = entries[i];
+    const uint64_t base = entry.fingerprint;
+    const uint64_t rise = edits.Select(piece.box.Within(block.box), piece.box.offset, piece.salt, changes);
+    entry = {piece.id, base + rise, base, rise != 0};
+    if (block.tiled) entries.back().fingerprint += rise;
+    if (changes.count == 0) continue;
+    const FrameLabel label{piece.id, base, entry.fingerprint};
+    const int64_t elements = piece.box.elements();
+    const bool sparse = changes.count <= MostChanges(elements, width);
+    hastened |= !sparse && changes.count <= MostChangesEver(elements);
+    frames.emplace_back(FrameHeader{label, Encoding::kSparse, width, elements, changes.count},
+                        sparse ? EncodeSparse(label, elements, changes) : std::nullopt);
+    entry.dense = !frames.back().second;
+  }
+  if (!block.tiled)
+    entries.back().fingerprint +=
+        edits.Select(Box::Whole(block.box.extent), block.box.offset, block.salt, changes);
+  if (entries.back().fingerprint != fingerprint) return false;
+
+  bool reversible = !block.pieces.empty();
+  for (const auto& [header, frame] : frames) {
+    if (frame && publication_.AddDelta(header, *frame)) continue;
+    publication_.wire_bytes += WholeFrameBytes(header.elements * width);
+    reversible = false;
+  }
+  if (!reversible) publication_.holdings.store.KeepIfPinned(block, copies);
+  edits.Apply(copies.current.bytes.get());
+  copies.current.version = attempt_.version;
+  copies.NoteChanges(edits.count(), block.box.elements());
+  publication_.changed += edits.count();
+  if (hastened) publication_.hastened = true;
+  publication_.holdings.journal.Record(attempt_.version, entries);
+  return true;
+}
+
+absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& contents) {
+  thread_local Changes changes;
+  thread_local Edits edits;
+  RETURN_IF_ERROR(publication_.CheckFinite(block, block.box, contents));
+  const auto fingerprint_of = [&](const Box& box, uint64_t salt) {
+    return kernels_.Fingerprint(contents.view.Sub(box.Within(block.box)), box.offset, salt);
+  };
+  std::vector<uint64_t> fingerprints;
+  fingerprints.reserve(block.pieces.size() + 1);
+  for (const Piece& piece : block.pieces) fingerprints.push_back(fingerprint_of(piece.box, piece.salt));
+  fingerprints.push_back(0);
+  fingerprints.back() = block.tiled ? SumOfPieces(fingerprints) : fingerprint_of(block.box, block.salt);
+  if (fingerprints.back() != contents.fingerprint)
+    return publication_.Rubbish(block, "bytes that do not have their fingerprint");
+
+  BlockCopies& copies = *block.copies;
+  absl::MutexLock lock(&copies.mutex);
+  RETURN_IF_ERROR(publication_.CheckOpen());
+  BlockCopies::Copy& copy = copies.current;
+  if (copy.bytes == nullptr) return Unavailable("version ", attempt_.version, " lost its store.");
+  const auto stored = View::Dense(copy.bytes.get(), block.dtype.width, block.box.extent);
+  std::vector<Journal::Entry> diffed;
+  if (Diffs(block, copy)) {
+    const int64_t elements = block.box.elements();
+    const int64_t limit = MostChanges(elements, block.dtype.width);
+    const int64_t count = kernels_.Diff(contents.view, stored.AsConst(), limit, changes);
+    if (count <= limit && edits.Take(stored.AsConst(), changes) &&
+        TakeEdits(block, copies, edits, contents.fingerprint))
+      return absl::OkStatus();
+    // Few changes that lead elsewhere show that the store is damaged, so it is no snapshot.
+    if (count > limit) {
+      ListStored(block, copy, diffed);
+      copies.NoteChanges(count, elements);
+      publication_.changed += count;
+      if (count <= MostChangesEver(elements)) publication_.hastened = true;
+    }
+  }
+  publication_.holdings.store.KeepIfPinned(block, copies);
+  kernels_.Copy(stored, contents.view);
+  copy.version = attempt_.version;
+  RecordWhole(block, fingerprints, diffed);
+  return absl::OkStatus();
+}
+
+void BlockWriter::RecordWhole(const StoredBlock& block, std::span<const uint64_t> fingerprints,
+                              std::span<const Journal::Entry> diffed) {
+  thread_local std::vector<Journal::Entry> entries;
+  Journal& journal = publication_.holdings.journal;
+  entries.clear();
+  for (size_t i = 0; i < block.pieces.size() && !LeavesPieces(block); ++i) {
+    const Piece& piece = block.pieces[i];
+    Journal::Entry& entry = entries.emplace_back(Journal::Entry{piece.id, fingerprints[i]});
+    if (block.frozen) continue;
+    if (!diffed.empty()) entry.base = diffed[i].fingerprint;
+    entry.changed =
+        (entry.base ? entry.base : journal.Fingerprint(attempt_.previous, piece.id)) != entry.fingerprint;
+    entry.dense = entry.base && entry.changed;
+    if (entry.dense || !entry.base)
+      publication_.wire_bytes += WholeFrameBytes(piece.box.elements() * block.dtype.width);
+  }
+  entries.push_back({block.key, fingerprints.back()});
+  if (block.frozen) {
+    const std::optional<uint64_t> known = journal.Fingerprint(attempt_.previous, block.key);
+    if (known && *known != fingerprints.back()) publication_.base_changed = true;
+  } else if (diffed.empty() && !attempt_.marked) {
+    publication_.undiffed += block.box.elements();
+  }
+  journal.Record(attempt_.version, entries);
+}
+
+}  // namespace weightsync

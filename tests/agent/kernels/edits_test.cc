@@ -1,0 +1,55 @@
+#include "agent/kernels/edits.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/agent/kernels/reference.h"
+#include "tests/agent/kernels/test_tensor.h"
+
+namespace weightsync {
+namespace {
+
+TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
+  Random random(1);
+  Edits edits;
+  Changes selected;
+  for (int trial = 0; trial < 400; ++trial) {
+    Dims extent;
+    Dims origin;
+    Box part;
+    for (int axis = 0; axis <= trial % 3; ++axis) {
+      extent.push_back(1 + static_cast<int64_t>(random() % (axis == trial % 3 ? 150 : 6)));
+      part.offset.push_back(static_cast<int64_t>(random() % extent.back()));
+      part.extent.push_back(1 + static_cast<int64_t>(random() % (extent.back() - part.offset.back())));
+      origin.push_back(static_cast<int64_t>(random() % 100'000));
+    }
+    TestTensor base(kWidths[trial % 4], extent, random);
+    TestTensor now = base;
+    Perturb(now.view(), base.const_view(), trial % 5 == 0 ? 0.01 : 0.3, random);
+    const ConstView was = base.const_view().Sub(part);
+    const ConstView is = now.const_view().Sub(part);
+
+    ASSERT_TRUE(edits.Take(base.const_view(), reference::Diff(now.const_view(), base.const_view())));
+    const uint64_t rise = edits.Select(part, origin, trial, selected);
+    ASSERT_TRUE(reference::SameChanges(selected, reference::Diff(is, was)));
+    ASSERT_EQ(reference::Fingerprint(was, origin, trial) + rise, reference::Fingerprint(is, origin, trial));
+    edits.Apply(base.view().data);
+    ASSERT_EQ(base.memory(), now.memory());
+  }
+}
+
+TEST(Edits, RefuseAListThatIsNotOfChangesToTheBlock) {
+  const uint16_t block[] = {1, 2, 3, 4};
+  const auto takes = [&](std::vector<uint32_t> positions, std::vector<uint16_t> values) {
+    return Edits().Take(ConstView::Dense(reinterpret_cast<const std::byte*>(block), 2, {4}),
+                        reinterpret_cast<const std::byte*>(positions.data()),
+                        reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
+  };
+  EXPECT_TRUE(takes({0, 3}, {9, 9}));
+  EXPECT_FALSE(takes({0, 4}, {9, 9}));
+  EXPECT_FALSE(takes({3, 0}, {9, 9}));
+  EXPECT_FALSE(takes({1, 1}, {9, 9}));
+  EXPECT_FALSE(takes({0, 3}, {9, 4}));
+}
+
+}  // namespace
+}  // namespace weightsync
