@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import weightsync
-from bench import markdown, results
+from bench import checkout, markdown, results
 from bench.measure import measure
-from bench.rows import HOST_ROWS, ROWS
+from bench.rows import COMPARING_ROWS, HOST_ROWS, ROWS
 from bench.workload import Llama
 from weightsync.commands.options import positive
 from weightsync.demo.cleanup import exit_on_signals
@@ -22,7 +22,12 @@ def main() -> int:
         "--rows",
         type=_rows,
         default=HOST_ROWS,
-        help="such as S1,S5 or W (default: all but G1 and G2, which need a GPU)",
+        help="such as S1,S5 or K (default: all but G1 and G2, which need a GPU)",
+    )
+    parser.add_argument(
+        "--against",
+        metavar="CHECKOUT",
+        help="the K rows' other build: a built checkout, or a commit to build under build/against",
     )
     parser.add_argument("--mib", type=positive, default=results.MIB, help="model size (default: %(default)s)")
     parser.add_argument(
@@ -36,6 +41,10 @@ def main() -> int:
     )
     parser.add_argument("--check", action="store_true", help="exit with 1 if a first milestone is missed")
     arguments = parser.parse_args()
+    left_out = [] if arguments.against else [name for name in arguments.rows if name in COMPARING_ROWS]
+    note = f"Left out, for want of another build to compare with: {', '.join(left_out)}. Pass --against."
+    if not (rows := [name for name in arguments.rows if name not in left_out]):
+        parser.error(note)
     start = time.monotonic()
 
     def say(text: str) -> None:
@@ -43,13 +52,15 @@ def main() -> int:
 
     try:
         with exit_on_signals():
-            needs = dict.fromkeys(need for name in arguments.rows for need in ROWS[name].needs)
-            measurements = measure(needs, Llama.of_size(arguments.mib), arguments.repeats, say)
-        collected = results.collect(arguments.rows, measurements, arguments.mib)
+            against = checkout.find(arguments.against) if arguments.against else None
+            needs = dict.fromkeys(need for name in rows for need in ROWS[name].needs)
+            measurements = measure(needs, Llama.of_size(arguments.mib), arguments.repeats, say, against)
+        measurements.notes += [note] if left_out else []
+        collected = results.collect(rows, measurements, arguments.mib)
         print(markdown.render(collected), flush=True)
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(collected, indent=2) + "\n")
-        if set(arguments.rows) & set(HOST_ROWS):
+        if set(rows) & set(HOST_ROWS):
             from bench import chart  # The GPU bundle has no matplotlib.
 
             if chart.draw(collected, picture := arguments.json.with_suffix(".svg")):

@@ -10,6 +10,7 @@ from bench.measure import Need
 def render(results: dict[str, Any]) -> str:
     sections = [
         _targets(results),
+        _comparison(results),
         *results["notes"],
         _times(results),
         _hooks(results),
@@ -24,13 +25,13 @@ def render(results: dict[str, Any]) -> str:
     return "\n\n".join(section for section in sections if section)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines]) if lines else ""
 
 
 def _targets(results: dict[str, Any]) -> str:
-    return _table(
+    return table(
         ["Row", "Measure", "Median", "Spread", "First milestone", "Goal", "Met"],
         (
             [
@@ -39,10 +40,24 @@ def _targets(results: dict[str, Any]) -> str:
                 f"{row['median']:.2f}",
                 f"{row['low']:.2f} to {row['high']:.2f}",
                 f"{row['milestone']:g}",
-                f"{row['goal']:g}",
+                "" if row["goal"] is None else f"{row['goal']:g}",
                 "goal" if row["goal_met"] else "first milestone" if row["milestone_met"] else "**no**",
             ]
             for name, row in results["rows"].items()
+        ),
+    )
+
+
+def _comparison(results: dict[str, Any]) -> str:
+    def cell(seconds: list[float]) -> str:
+        return f"{_ms(median(seconds))} ({_ms(min(seconds))} to {_ms(max(seconds))})"
+
+    return table(
+        ["Row", "Median (least to most)", "This build, ms", f"The other, {results['against']}, ms"],
+        (
+            [name, row["measure"].partition(":")[0], cell(seconds["this"]), cell(seconds["other"])]
+            for name, row in results["rows"].items()
+            if (seconds := row["seconds"])
         ),
     )
 
@@ -67,7 +82,7 @@ def _times(results: dict[str, Any]) -> str:
             yield line(name, [results["workload"]["bytes"] / rate for rate in rates])
         for name, series in results["series"].items():
             warm, sent = series["warm"], median(update["link_bytes"] for update in series["warm"])
-            if name == Need.STAGED.value:  # Its time from end to end includes the engine's deliberate delay.
+            if "engine busy" in name:  # Its time from end to end includes the engine's deliberate delay.
                 yield line(
                     f"{name}: trainer stall", [update["trainer_seconds"] for update in warm], sent=sent
                 )
@@ -75,7 +90,7 @@ def _times(results: dict[str, Any]) -> str:
             else:
                 yield line(name, [update["seconds"] for update in warm], series["cold"]["seconds"], sent)
 
-    return _table(
+    return table(
         ["Time", "Median, ms", "Warm repetitions, ms", "Cold first sync, ms", "MiB on the link"], lines()
     )
 
@@ -101,7 +116,7 @@ def _plan(results: dict[str, Any]) -> str:
         "Out of a trainer node": plan["most_sent_bytes"],
         "Into a rollout node": plan["most_received_bytes"],
     }
-    projection = _table(
+    projection = table(
         ["Busiest link, full update", "GB", "Projected at 400 Gbit/s, s", "At 8 x 400 Gbit/s, s"],
         (
             [end, f"{size / 1e9:.1f}", f"{size / 50e9:.2f}", f"{size / 400e9:.2f}"]
@@ -134,7 +149,7 @@ def _growth(results: dict[str, Any]) -> str:
 
     pairs = [(figures(growth["base"]), figures(growth["large"])) for growth in results["growth"].values()]
     names = dict.fromkeys(name for base, _ in pairs for name in base)
-    return _table(
+    return table(
         ["S11", *results["growth"]],
         ([name, *(cell(base[name], large[name]) for base, large in pairs)] for name in names),
     )
@@ -143,7 +158,7 @@ def _growth(results: dict[str, Any]) -> str:
 def _kernels(results: dict[str, Any]) -> str:
     if (kernels := results["gpu_kernels"]) is None:
         return ""
-    table = _table(
+    text = table(
         ["GPU pass", "Counted MiB", "Median, ms", "GB/s"],
         (
             [
@@ -156,7 +171,7 @@ def _kernels(results: dict[str, Any]) -> str:
         ),
     )
     return (
-        f"{table}\n\nThe copy counts what it reads and writes. "
+        f"{text}\n\nThe copy counts what it reads and writes. "
         "A fingerprint counts one read of the weights and a diff two, and nothing that they write. "
         f"{kernels['changed_share']:.2%} of the elements differ. "
         "A whole pass is one launch of each kernel on one bf16 matrix. Blocks go through the agent's calls "
@@ -181,9 +196,9 @@ def _stages(results: dict[str, Any]) -> str:
                     medians = (f"{stage} {_ms(median(s.get(stage, 0) for s in samples))}" for stage in stages)
                     yield [name, f"`{call}`", ", ".join(medians)]
 
-    table = _table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
+    text = table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
     note = "Unless the engine is busy, it is inside `update` while `publish` runs, so `wait` includes that."
-    return f"{table}\n\n{note}" if table else ""
+    return f"{text}\n\n{note}" if text else ""
 
 
 def _workload(results: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Takes the measurements that some rows need, and no others."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -20,6 +20,7 @@ from bench import (
     scenarios,
     variants,
 )
+from bench.checkout import Checkout
 from bench.errors import PeerError
 from bench.variants import Setting, Variant
 from bench.workload import Experts, Llama
@@ -30,6 +31,7 @@ class Need(Enum):
     IPERF = "iperf3, shaped link"
     SPARSE = "Sparse, shaped link"
     STAGED = "WeightSync Delta, shaped link, engine busy"
+    STAGED_TENSORS = "WeightSync Delta, loopback, 30,000 tensors, engine busy"
     FAN_OUT = "WeightSync Full, shaped links, four rollout hosts"
     COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
@@ -45,11 +47,23 @@ class Need(Enum):
     DEVICE_FULL = "WeightSync Full, device windows"
 
 
-Wanted = Need | Variant
+@dataclass(frozen=True)
+class Earlier:
+    """The same updates, made by the other checkout in turns with this one's."""
+
+    need: Need | Variant
+
+    @property
+    def value(self) -> str:
+        return f"{self.need.value}, other build"
+
+
+Wanted = Need | Variant | Earlier
 _Scenarios = dict[Wanted, Callable[[rig.Rig], scenarios.Series]]
 _MORE: dict[Setting, _Scenarios] = {
-    Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.staged_deltas},
-    Setting(): {Need.COLOCATED: partial(scenarios.fulls, colocated=True)},
+    Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.Deltas(staged=True)},
+    Setting(): {Need.COLOCATED: scenarios.Fulls(colocated=True)},
+    Setting(moe=True): {Need.STAGED_TENSORS: scenarios.Deltas(staged=True)},
 }
 _ROLLOUT_HOSTS = 4
 _GROWING = {
@@ -69,6 +83,7 @@ GPU_NEEDS = {Need.GPU_KERNELS, *_ONE_GPU}
 class Measurements:
     model: Llama
     repeats: int
+    against: Checkout | None = None
     changed_shares: list[float] = field(default_factory=list)
     """Of the model's elements, at each warm step."""
     other_shares: dict[str, float] = field(default_factory=dict)
@@ -95,9 +110,13 @@ class Measurements:
 
 
 def measure(
-    needs: Collection[Wanted], model: Llama, repeats: int, say: Callable[[str], None]
+    needs: Collection[Wanted],
+    model: Llama,
+    repeats: int,
+    say: Callable[[str], None],
+    against: Checkout | None = None,
 ) -> Measurements:
-    result = Measurements(model, repeats)
+    result = Measurements(model, repeats, against)
     _measure_gpu(needs, result, say)
     if Need.PLAN in needs:
         say(Need.PLAN.value)
@@ -162,17 +181,22 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
         changes = median(recording.changed(others[share], s, model.elements) for s in steps)
         result.other_shares[share] = changes / model.elements
 
-    def run(started: rig.Rig, table: _Scenarios, wanted: Iterable[Wanted]) -> None:
+    def run(rigs: list[rig.Rig], table: _Scenarios, wanted: Iterable[Wanted]) -> None:
+        """The second of `rigs`, if there is one, is the other checkout's."""
         for need in wanted:
             say(need.value)
-            if isinstance(need, Variant):
-                with started.replaying(others.get(need.share, states)) as replaying:
+            scenario = need.scenario if isinstance(need, Variant) else table[need]
+            if isinstance(need, Need | Variant) and Earlier(need) in needs:
+                assert isinstance(scenario, scenarios.Scenario)
+                result.series[need], result.series[Earlier(need)] = scenario.in_turns(rigs)
+            elif isinstance(need, Variant):
+                with rigs[0].replaying(others.get(need.share, states)) as replaying:
                     try:
-                        result.series[need] = need.run(replaying)
+                        result.series[need] = scenario(replaying)
                     except PeerError as error:
                         result.notes.append(f"{need.method.value} was left out: {error}")
             else:
-                result.series[need] = table[need](started)
+                result.series[need] = scenario(rigs[0])
 
     if Need.COPY in needs:
         say(Need.COPY.value)
@@ -184,18 +208,24 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
                 say(Need.IPERF.value)
                 result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
             say("Starting a trainer and an engine")
-            with rig.start(link, Experts.of_size(result.mib) if setting.moe else model, states) as started:
-                run(started, _MORE.get(setting, {}), wanted)
+            sized = Experts.of_size(result.mib) if setting.moe else model
+            compared = any(isinstance(need, Earlier) and need.need in wanted for need in needs)
+            with ExitStack() as stack:
+                rigs = [
+                    stack.enter_context(rig.start(link, sized, states, checkout))
+                    for checkout in ([None, result.against] if compared else [None])
+                ]
+                run(rigs, _MORE.get(setting, {}), wanted)
                 if more:
                     say(Need.FAN_OUT.value)
-                    result.series[Need.FAN_OUT] = scenarios.fulls(started.widened(more))
+                    result.series[Need.FAN_OUT] = scenarios.Fulls()(rigs[0].widened(more))
     small: _Scenarios = {
-        Need.REAL_STEPS: scenarios.deltas,
+        Need.REAL_STEPS: scenarios.Deltas(),
         Need.MARKED: partial(scenarios.marked_deltas, run=recorded),
     }
     if wanted := [need for need in small if need in needs]:
         with rig.start(network.LOOPBACK, recording.SMALL, states) as started:
-            run(started, small, wanted)
+            run([started], small, wanted)
     if Need.HOOKS in needs:
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)

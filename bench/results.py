@@ -32,6 +32,7 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
     return {
         "rows": {name: _row(ROWS[name], measurements) for name in rows},
         "notes": notes,
+        "against": measurements.against and measurements.against.name,
         "workload": {
             "bytes": measurements.model.bytes,
             "tensors": len(measurements.model.tensors),
@@ -64,6 +65,7 @@ def _row(row: Row, measurements: Measurements) -> dict[str, Any]:
         "goal": row.goal,
         "milestone_met": row.reaches(figure.median, row.milestone),
         "goal_met": row.reaches(figure.median, row.goal),
+        "seconds": row.times and dict(zip(("this", "other"), row.times(measurements), strict=True)),
     }
 
 

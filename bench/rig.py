@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from bench.checkout import Checkout, imported_client
 from bench.errors import BenchError
 from bench.method import End
 from bench.network import Host, Link
@@ -53,12 +54,14 @@ class Rig:
     trainers: list[Worker]
     engines: list[Worker]
     """All the ranks of the first engine, then those of the second, and so on."""
+    checkout: Checkout | None = None
+    """Whose client and agent run, if not this checkout's."""
 
     def widened(self, hosts: Sequence[Host]) -> "Rig":
         """With one more engine on each of `hosts`. Only the product can serve those."""
         more = []
         for number, host in enumerate(hosts, len(self.hosts)):
-            for rank, worker in enumerate(start_ranks(self.workers, f"engine{number}", host)):
+            for rank, worker in enumerate(start_ranks(self.workers, f"engine{number}", host, self.checkout)):
                 worker.post(EngineRank, rank, None, self.model, self.recording)
                 more.append(worker)
         self.workers.collect(more)
@@ -128,8 +131,9 @@ def rank_environment(host: Host) -> dict[str, str]:
     }
 
 
-def start_ranks(workers: Workers, role: str, host: Host) -> list[Worker]:
-    return [workers.start(f"{role}-{rank}", rank_environment(host), host.launcher) for rank in range(RANKS)]
+def start_ranks(workers: Workers, role: str, host: Host, checkout: Checkout | None = None) -> list[Worker]:
+    launcher = host.launcher + (checkout.launcher if checkout else ())
+    return [workers.start(f"{role}-{rank}", rank_environment(host), launcher) for rank in range(RANKS)]
 
 
 def check_bits(
@@ -143,12 +147,17 @@ def check_bits(
 
 
 @contextmanager
-def start(link: Link, model: Model, recording: torch.Tensor) -> Iterator[Rig]:
+def start(
+    link: Link, model: Model, recording: torch.Tensor, checkout: Checkout | None = None
+) -> Iterator[Rig]:
     with scratch_folder() as scratch, Workers(TIMEOUT_SECONDS) as workers:
-        trainers = start_ranks(workers, "trainer", link.trainer)
-        engines = start_ranks(workers, "engine", link.engine)
+        trainers = start_ranks(workers, "trainer", link.trainer, checkout)
+        engines = start_ranks(workers, "engine", link.engine, checkout)
         for kind, ranks in ((TrainerRank, trainers), (EngineRank, engines)):
             for rank, worker in enumerate(ranks):
                 worker.post(kind, rank, scratch / "rendezvous", model, recording)
         workers.collect(trainers + engines)
-        yield Rig([link.trainer, link.engine], model, recording, workers, trainers, engines)
+        if checkout:
+            for client in workers.call(trainers + engines, imported_client):
+                checkout.require_client(client)
+        yield Rig([link.trainer, link.engine], model, recording, workers, trainers, engines, checkout)

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 from bench import variants
-from bench.measure import GPU_NEEDS, Measurements, Need, Wanted
+from bench.measure import GPU_NEEDS, Earlier, Measurements, Need, Wanted
 from bench.planning import Plan
 from bench.rig import Update
 from bench.scaling import Sample
@@ -35,11 +35,35 @@ class Row:
     needs: tuple[Wanted, ...]
     figure: Callable[[Measurements], Figure]
     milestone: float
-    goal: float
+    goal: float | None
+    """None for a time that has only a first milestone."""
+    times: Callable[[Measurements], tuple[list[float], list[float]]] | None = None
+    """For a share of the other checkout's time: this one's seconds, and the other's."""
 
-    def reaches(self, value: float, target: float) -> bool:
-        higher_is_better = self.goal >= self.milestone
-        return value >= target if higher_is_better else value <= target
+    def reaches(self, value: float, target: float | None) -> bool:
+        higher_is_better = self.goal is not None and self.goal >= self.milestone
+        return target is not None and (value >= target if higher_is_better else value <= target)
+
+
+def _share_of_earlier(
+    measure: str,
+    need: Need | variants.Variant,
+    of: Callable[[Update], float],
+    milestone: float,
+    goal: float | None,
+) -> Row:
+    def times(m: Measurements) -> tuple[list[float], list[float]]:
+        now, earlier = ([of(update) for update in m.series[each].warm] for each in (need, Earlier(need)))
+        return now, earlier
+
+    return Row(
+        f"{measure}: share of the other build's time",
+        (need, Earlier(need)),
+        lambda m: Figure.ratio(*times(m)),
+        milestone,
+        goal,
+        times,
+    )
 
 
 def _speed_up(measure: str, baseline: Wanted, product: Wanted, milestone: float, goal: float) -> Row:
@@ -58,10 +82,11 @@ def _workload(number: int, variant: variants.Variant) -> dict[str, Row]:
         ran = [m.seconds(peer) for peer in variant.peers if peer in m.series]
         return Figure.ratio(min(ran, key=median), m.seconds(variant))
 
+    goal = 6 if variant.setting.moe and variant.method is variants.Method.DELTA else 1
     broadcast = variant.rival(variants.Method.BROADCAST)
     return {
         f"W{number}": _speed_up(f"{variant.workload}: speed-up over Broadcast", broadcast, variant, 1, 1),
-        f"P{number}": Row("The same: over the fastest peer", (*variant.peers, variant), over_peers, 1, 1),
+        f"P{number}": Row("The same: over the fastest peer", (*variant.peers, variant), over_peers, 1, goal),
     }
 
 
@@ -186,6 +211,19 @@ ROWS = {
     **_growth("tensors", Need.MORE_TENSORS),
     **_growth("replicas", Need.MORE_REPLICAS),
     **{name: row for each in enumerate(variants.WORKLOADS, 1) for name, row in _workload(*each).items()},
+    "K1": _share_of_earlier("Trainer stall for a delta", Need.STAGED, lambda u: u.stall, 0.8, 0.63),
+    "K2": _share_of_earlier("Engine pause for a delta", Need.STAGED, lambda u: u.pause, 0.58, 0.4),
+    "K3": _share_of_earlier("Full within one node", Need.COLOCATED, lambda u: u.seconds, 0.67, 0.46),
+    # The goal is 38 times Broadcast, where the build that the targets refer to reached 21.
+    "K4": _share_of_earlier("Delta at 1 Gbit/s", variants.DELTA, lambda u: u.seconds, 0.7, 0.55),
+    "K5": _speed_up("Delta at 1 Gbit/s: speed-up over Sparse", Need.SPARSE, variants.DELTA, 2.4, 3.1),
+    # Their goal is for the whole update, and is P17's.
+    "K6": _share_of_earlier(
+        "Trainer stall, 30,000 tensors", Need.STAGED_TENSORS, lambda u: u.stall, 0.4, None
+    ),
+    "K7": _share_of_earlier(
+        "Engine pause, 30,000 tensors", Need.STAGED_TENSORS, lambda u: u.pause, 0.25, None
+    ),
     "G1 fingerprint": _share_of_copy(
         "Fingerprint kernel: share of device-to-device bandwidth", "fingerprint"
     ),
@@ -203,4 +241,5 @@ ROWS = {
         "The same, if each update shares its buckets anew", Need.FRESH_IPC, Need.DEVICE_FULL, 1, 1.5
     ),
 }
+COMPARING_ROWS = [name for name, row in ROWS.items() if row.times]
 HOST_ROWS = [name for name, row in ROWS.items() if GPU_NEEDS.isdisjoint(row.needs)]

@@ -1,7 +1,8 @@
 """Series of updates on a rig: a cold one, and then a warm one for each recorded step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from bench.peers import writes
 from bench.ranks import Call, TrainerRank
 from bench.rig import Rig, Update
 from bench.workload import RANKS, State
+from weightsync.cluster import Agent
 
 EXTRA_STATES = 2
 """Recorded besides one for each warm update: the one to start from, and the cold update's."""
@@ -46,23 +48,75 @@ def written(rig: Rig, transfers: Callable[[Host], writes.Transfers]) -> Series:
         return _series(rig, negate=True)
 
 
-def deltas(rig: Rig, *, tls: bool = False) -> Series:
-    return _deltas(rig, None, tls=tls)
+class Scenario(ABC):
+    """A series of WeightSync's own updates, which any build of it can run."""
+
+    def __call__(self, rig: Rig) -> Series:
+        return self.in_turns([rig])[0]
+
+    def in_turns(self, rigs: Sequence[Rig]) -> list[Series]:
+        """Each rig makes an update before any makes the next, so that all meet the same noise."""
+        with ExitStack() as stack:
+            for rig in rigs:
+                stack.enter_context(self.joined(rig))
+            turns = [[self.update(rig, step) for rig in rigs] for step in range(1, len(rigs[0].recording))]
+        return [Series(cold, warm) for cold, *warm in zip(*turns, strict=True)]
+
+    @abstractmethod
+    def joined(self, rig: Rig) -> AbstractContextManager[list[Agent]]:
+        """Starts the agents, and joins the ranks with an empty engine."""
+
+    @abstractmethod
+    def update(self, rig: Rig, step: int) -> Update:
+        """Moves a recorded step, and checks that it went the intended way. Step 1 is the cold one."""
 
 
-def dense_deltas(rig: Rig) -> Series:
-    """`Delta` mode, when every element changes."""
-    with _product(rig, product.SNAPSHOT):
-        series = _series(rig, negate=True)
-    for update in series.warm:
-        require_delta(update, rig.model.elements)
-    return series
-
-
-def staged_deltas(rig: Rig) -> Series:
+@dataclass(frozen=True)
+class Deltas(Scenario):
+    tls: bool = False
+    dense: bool = False
+    """Every element changes."""
+    staged: bool = False
     """The engine is busy during `publish`, and calls `update` once the delta has reached its node."""
-    # Several times what the link needs. Were it still too short, that would count against the product.
-    return _deltas(rig, lambda trainers: 0.2 + 4 * wire_bytes(trainers) * 8 / BITS_PER_SECOND)
+
+    def joined(self, rig: Rig) -> AbstractContextManager[list[Agent]]:
+        return _product(rig, product.SNAPSHOT, tls=self.tls)
+
+    def update(self, rig: Rig, step: int) -> Update:
+        state = _state(step, negate=self.dense)
+        if step < EXTRA_STATES:
+            return rig.update(state)
+        update = rig.update(state, _staging_seconds if self.staged else None)
+        elements = rig.model.elements
+        require_delta(update, elements if self.dense else recording.changed(rig.recording, step, elements))
+        return update
+
+
+def _staging_seconds(trainers: list[Call]) -> float:
+    """Several times what the link needs. Were it still too short, that would count against the product."""
+    return 0.2 + 4 * wire_bytes(trainers) * 8 / BITS_PER_SECOND
+
+
+@dataclass(frozen=True)
+class Fulls(Scenario):
+    """Unchanged pieces are never sent, so every other state is negated."""
+
+    tls: bool = False
+    colocated: bool = False
+
+    def joined(self, rig: Rig) -> AbstractContextManager[list[Agent]]:
+        return _product(rig, product.FULL, colocated=self.colocated, tls=self.tls)
+
+    def update(self, rig: Rig, step: int) -> Update:
+        update = rig.update(_state(step, negate=True))
+        if step < EXTRA_STATES:
+            return update
+        require(update, "full")
+        taken = [wire_bytes(update.engines[n : n + RANKS]) for n in range(0, len(update.engines), RANKS)]
+        moved = min(taken if self.colocated else [*taken, update.link_bytes])
+        if moved < rig.model.bytes:
+            raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
+        return update
 
 
 def marked_deltas(rig: Rig, run: recording.Run) -> Series:
@@ -77,19 +131,6 @@ def marked_deltas(rig: Rig, run: recording.Run) -> Series:
     return Series(cold, warm)
 
 
-def fulls(rig: Rig, *, colocated: bool = False, tls: bool = False) -> Series:
-    """Unchanged pieces are never sent, so every other state is negated."""
-    with _product(rig, product.FULL, colocated=colocated, tls=tls):
-        series = _series(rig, negate=True)
-    for update in series.warm:
-        require(update, "full")
-        taken = [wire_bytes(update.engines[n : n + RANKS]) for n in range(0, len(update.engines), RANKS)]
-        moved = min(taken if colocated else [*taken, update.link_bytes])
-        if moved < rig.model.bytes:
-            raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
-    return series
-
-
 def reports(calls: list[Call]) -> list[weightsync.Report]:
     return [call.report for call in calls if call.report is not None]
 
@@ -102,36 +143,34 @@ def changed(update: Update) -> int:
     return sum(report.changed or 0 for report in reports(update.trainers))
 
 
-def _deltas(rig: Rig, delay: Callable[[list[Call]], float] | None, *, tls: bool = False) -> Series:
-    with _product(rig, product.SNAPSHOT, tls=tls):
-        series = _series(rig, delay=delay)
-    for step, update in enumerate(series.warm, start=EXTRA_STATES):
-        require_delta(update, recording.changed(rig.recording, step, rig.model.elements))
-    return series
-
-
 @contextmanager
 def _product(
     rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False, tls: bool = False
-) -> Iterator[None]:
+) -> Iterator[list[Agent]]:
     rig.load(State(0), None)
     hosts = rig.hosts[:1] if colocated else rig.hosts
-    with product.fleet(hosts, transfer, len(rig.hosts) - 1, tls=tls) as agents:
+    with ExitStack() as stack:
+        with rig.checkout.starting_agents() if rig.checkout else nullcontext():
+            agents = stack.enter_context(product.fleet(hosts, transfer, len(rig.hosts) - 1, tls=tls))
         receivers = (
             partial(product.Receiver, socket=agent.socket, replica=f"engine{number}")
             for number, agent in enumerate(agents if colocated else agents[1:], 1)
         )
         with rig.using(partial(product.Sender, socket=agents[0].socket), *receivers):
-            yield
+            yield agents
 
 
-def _series(rig: Rig, *, negate: bool = False, delay: Callable[[list[Call]], float] | None = None) -> Series:
+def _series(rig: Rig, *, negate: bool = False) -> Series:
     first, *rest = states(rig, negate=negate)
-    return Series(rig.update(first), [rig.update(state, delay) for state in rest])
+    return Series(rig.update(first), [rig.update(state) for state in rest])
 
 
 def states(rig: Rig, *, negate: bool) -> list[State]:
-    return [State(step, negate and step % 2 == 0) for step in range(1, len(rig.recording))]
+    return [_state(step, negate=negate) for step in range(1, len(rig.recording))]
+
+
+def _state(step: int, *, negate: bool) -> State:
+    return State(step, negate and step % 2 == 0)
 
 
 def require_delta(update: Update, changes: int) -> None:

@@ -1,7 +1,9 @@
 """Each way to move the model, under each condition: the link, share changed, TLS, SIMD and tensor size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 from bench import scenarios
 from bench.peers import torchstore
@@ -72,22 +74,21 @@ class Variant:
         plain = not self.setting.shaped and not self.setting.moe
         return [self.rival(method) for method in (PEERS if plain else PEERS[:2])]
 
-    def run(self, rig: Rig) -> scenarios.Series:
+    @property
+    def scenario(self) -> Callable[[Rig], scenarios.Series]:
         match self.method:
-            case Method.DELTA if self.share == "100%":
-                return scenarios.dense_deltas(rig)
             case Method.DELTA:
-                return scenarios.deltas(rig, tls=self.tls)
+                return scenarios.Deltas(tls=self.tls, dense=self.share == "100%")
             case Method.FULL:
-                return scenarios.fulls(rig, tls=self.tls)
+                return scenarios.Fulls(tls=self.tls)
             case Method.BROADCAST:
-                return scenarios.broadcasts(rig)
+                return scenarios.broadcasts
             case Method.MOONCAKE:
-                return scenarios.written(rig, Mooncake)
+                return partial(scenarios.written, transfers=Mooncake)
             case Method.NIXL:
-                return scenarios.written(rig, Nixl)
+                return partial(scenarios.written, transfers=Nixl)
             case Method.TORCHSTORE:
-                return torchstore.fulls(rig)
+                return torchstore.fulls
 
 
 BROADCAST, DELTA, FULL = (

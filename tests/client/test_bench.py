@@ -95,7 +95,9 @@ def loopback():
         yield started
 
 
-@pytest.mark.parametrize("scenario", [scenarios.broadcasts, scenarios.sparse_deltas, scenarios.staged_deltas])
+@pytest.mark.parametrize(
+    "scenario", [scenarios.broadcasts, scenarios.sparse_deltas, scenarios.Deltas(staged=True)]
+)
 def test_every_method_delivers_the_last_state(loopback, scenario):
     scenario(loopback)
 

@@ -1,0 +1,52 @@
+"""The profile's arithmetic, on lines as `perf script` prints them, and then the command itself."""
+
+import re
+import sys
+
+import pytest
+
+from bench import perf, profile, rig
+from bench.profile import Kind, Role
+from bench.ranks import Call
+
+ROLES = {1: Role.TRAINER, 2: Role.ENGINE, 3: Role.AGENT}
+
+
+def sample(pid, time, symbol="f", file="/lib/libtorch_cpu.so", address="7f00"):
+    return perf.parse(f"  {pid} {time:.6f}:    2000000      {address} {symbol} ({file})")
+
+
+@pytest.mark.parametrize(
+    ("pid", "symbol", "file", "kind"),
+    [
+        (1, "[unknown]", "/lib/libweightsync_rank.so", Kind.LIBRARY),
+        (2, "at::(anonymous namespace)::f<void (int)>", "/lib/libtorch_cpu.so", Kind.PYTHON),
+        (3, "weightsync::N_AVX2::SumKeyedRows<unsigned short>", "/bin/weightsync-agent", Kind.KERNELS),
+        (3, "weightsync::EncodeSparse[abi:cxx11]", "/bin/weightsync-agent (deleted)", Kind.KERNELS),
+        (3, "__memmove_avx_unaligned_erms", "/lib/libc.so.6", Kind.COPIES),
+        (3, "[unknown]", "/lib/libgrpc.so.29", Kind.GRPC),
+        (3, "weightsync::pb::Report::Clear", "/bin/weightsync-agent", Kind.GRPC),
+        (3, "malloc", "/lib/libc.so.6", Kind.REST),
+    ],
+)
+def test_a_sample_has_a_kind(pid, symbol, file, kind):
+    assert profile.kind_of(ROLES[pid], sample(pid, 1, symbol, file)) is kind
+
+
+def test_only_samples_inside_the_updates_count():
+    updates = [rig.Update([Call(at, at + 1, None)], [Call(at - 1, at + 2, None)], 0) for at in (10, 20)]
+    samples = [sample(1, time) for time in (9.5, 10.5, 11.5, 15, 21, 23)]
+    samples += [sample(3, 11, "memcpy_orig", "[kernel.kallsyms]", "ffffffff81000000"), sample(4, 11)]
+    found = profile.summarize(samples, ROLES, updates)
+
+    assert found.kinds == {(Role.TRAINER, Kind.PYTHON): 3, (Role.AGENT, Kind.LINUX): 1}
+    text = profile.render({"Delta": found}, symbols=1)
+    assert "| **All** |  | **4** |" in text
+    assert "| Trainer ranks | 3.0 | `f` in libtorch_cpu.so |" in text
+
+
+@pytest.mark.long
+def test_the_command_samples_every_role(monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["profile", "--workloads", "full", "--mib", "32", "--repeats", "2"])
+    assert profile.main() == 0
+    assert set(re.findall(r"^\| ([\w ]+) \|", capfd.readouterr().out, re.MULTILINE)) > {r.value for r in Role}
