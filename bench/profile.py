@@ -1,7 +1,6 @@
 """Where the CPU time of one update goes, on loopback: `perf record` on every rank and agent."""
 
 import argparse
-import os
 import re
 import signal
 import sys
@@ -14,6 +13,7 @@ from statistics import median
 
 import weightsync
 from bench import markdown, network, perf, recording, results, rig, scenarios
+from bench.ranks import Timed
 from bench.workload import Experts, Llama, Model
 from weightsync.commands.options import positive
 from weightsync.demo.cleanup import exit_on_signals, scratch_folder
@@ -115,16 +115,12 @@ def measure(started: rig.Rig, scenario: scenarios.Scenario) -> Profile:
         with scenario.joined(started) as agents:
             roles = {agent.pid: Role.AGENT for agent in agents}
             for role, ranks in (Role.TRAINER, started.trainers), (Role.ENGINE, started.engines):
-                roles |= dict.fromkeys(started.workers.call(ranks, _pid), role)
+                roles |= dict.fromkeys(started.workers.call(ranks, Timed.pid), role)
             cold, *warm = range(1, len(started.recording))
             scenario.update(started, cold)
             with perf.recording(roles, folder / "perf.data"):
                 updates = [scenario.update(started, step) for step in warm]
         return summarize(perf.samples(folder / "perf.data"), roles, updates)
-
-
-def _pid(_rank: object) -> int:
-    return os.getpid()
 
 
 def render(profiles: Mapping[str, Profile], symbols: int) -> str:

@@ -1,5 +1,6 @@
 """The processes: two FSDP2 trainer ranks, and two tensor-parallel ranks for each engine."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -33,6 +34,9 @@ class Timed:
     """A process that takes part in updates."""
 
     _end: End
+
+    def pid(self) -> int:
+        return os.getpid()
 
     def sync(self, start: float) -> Call:
         time.sleep(max(0, start - time.monotonic()))

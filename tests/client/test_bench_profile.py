@@ -1,11 +1,12 @@
 """The profile's arithmetic, on lines as `perf script` prints them, and then the command itself."""
 
 import re
+import subprocess
 import sys
 
 import pytest
 
-from bench import perf, profile, rig
+from bench import checkout, perf, profile, rig
 from bench.profile import Kind, Role
 from bench.ranks import Call
 
@@ -46,7 +47,7 @@ def test_only_samples_inside_the_updates_count():
 
 
 @pytest.mark.long
-def test_the_command_samples_every_role(monkeypatch, capfd):
-    monkeypatch.setattr(sys, "argv", ["profile", "--workloads", "full", "--mib", "32", "--repeats", "2"])
-    assert profile.main() == 0
-    assert set(re.findall(r"^\| ([\w ]+) \|", capfd.readouterr().out, re.MULTILINE)) > {r.value for r in Role}
+def test_the_command_samples_every_role():
+    command = [sys.executable, "-m", "bench.profile", "--workloads", "full", "--mib", "32", "--repeats", "2"]
+    output = subprocess.check_output(command, cwd=checkout.ROOT, text=True)
+    assert set(re.findall(r"^\| ([\w ]+) \|", output, re.MULTILINE)) > {role.value for role in Role}
