@@ -1,8 +1,3 @@
-add_executable(gpu_kernels gpu_kernels.cc)
-target_link_libraries(gpu_kernels PRIVATE agent_gpu)
-target_compile_options(gpu_kernels PRIVATE ${cold_code})
-set_target_properties(gpu_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-
 add_executable(plan EXCLUDE_FROM_ALL plan.cc plan_model.cc)
 target_link_libraries(plan PRIVATE agent_coordinator CLI11::CLI11)
 target_compile_options(plan PRIVATE ${cold_code})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import weightsync
 from bench import checkout, markdown, results
-from bench.measure import measure
+from bench.measure import Measurements, measure
 from bench.rows import COMPARING_ROWS, HOST_ROWS, ROWS
 from bench.workload import Llama
 from weightsync.commands.options import positive
@@ -22,7 +22,7 @@ def main() -> int:
         "--rows",
         type=_rows,
         default=HOST_ROWS,
-        help="such as S1,S5 or K (default: all but G1 and G2, which need a GPU)",
+        help="such as S1,S5 or K (default: all but G, which need a GPU)",
     )
     parser.add_argument(
         "--against",
@@ -30,6 +30,9 @@ def main() -> int:
         help="the K rows' other build: a built checkout, or a commit to build under build/against",
     )
     parser.add_argument("--mib", type=positive, default=results.MIB, help="model size (default: %(default)s)")
+    parser.add_argument(
+        "--gpu-shrink", type=positive, default=1, metavar="N", help="the G rows use an Nth of Qwen3-8B's rows"
+    )
     parser.add_argument(
         "--repeats", type=positive, default=results.REPEATS, help="warm repetitions (default: %(default)s)"
     )
@@ -54,7 +57,10 @@ def main() -> int:
         with exit_on_signals():
             against = checkout.find(arguments.against) if arguments.against else None
             needs = dict.fromkeys(need for name in rows for need in ROWS[name].needs)
-            measurements = measure(needs, Llama.of_size(arguments.mib), arguments.repeats, say, against)
+            measurements = Measurements(
+                Llama.of_size(arguments.mib), arguments.repeats, against, arguments.gpu_shrink
+            )
+            measure(needs, measurements, say)
         measurements.notes += [note] if left_out else []
         collected = results.collect(rows, measurements, arguments.mib)
         print(markdown.render(collected), flush=True)

@@ -16,7 +16,6 @@ def render(results: dict[str, Any]) -> str:
         _hooks(results),
         _plan(results),
         _growth(results),
-        _kernels(results),
         _stages(results),
         _workload(results),
         _gpu_workload(results),
@@ -89,6 +88,8 @@ def _times(results: dict[str, Any]) -> str:
                 yield line(f"{name}: engine pause", [update["engine_seconds"] for update in warm])
             else:
                 yield line(name, [update["seconds"] for update in warm], series["cold"]["seconds"], sent)
+        for name, calls in results["gpu_calls"].items():
+            yield line(name, [call["seconds"] for call in calls])
 
     return table(
         ["Time", "Median, ms", "Warm repetitions, ms", "Cold first sync, ms", "MiB on the link"], lines()
@@ -155,31 +156,6 @@ def _growth(results: dict[str, Any]) -> str:
     )
 
 
-def _kernels(results: dict[str, Any]) -> str:
-    if (kernels := results["gpu_kernels"]) is None:
-        return ""
-    text = table(
-        ["GPU pass", "Counted MiB", "Median, ms", "GB/s"],
-        (
-            [
-                name.replace("_", " "),
-                f"{each['bytes'] / 2**20:.0f}",
-                f"{median(each['seconds']) * 1e3:.3f}",
-                f"{each['bytes'] / median(each['seconds']) / 1e9:.1f}",
-            ]
-            for name, each in kernels["passes"].items()
-        ),
-    )
-    return (
-        f"{text}\n\nThe copy counts what it reads and writes. "
-        "A fingerprint counts one read of the weights and a diff two, and nothing that they write. "
-        f"{kernels['changed_share']:.2%} of the elements differ. "
-        "A whole pass is one launch of each kernel on one bf16 matrix. Blocks go through the agent's calls "
-        f"on one thread, waits included: fingerprints {kernels['batch_blocks']} to a call, and diffs singly, "
-        "with the base coming over the bus. Each result was checked against the CPU's."
-    )
-
-
 def _stages(results: dict[str, Any]) -> str:
     grown = {
         f"{name}: {size}": sample
@@ -187,14 +163,17 @@ def _stages(results: dict[str, Any]) -> str:
         for size, sample in growth.items()
     }
 
+    calls = {
+        (name, call): [update["stages"][call] for update in series["warm"]]
+        for name, series in (results["series"] | grown).items()
+        for call in ("publish", "update")
+    } | {(name, "update"): [call["stages"] for call in made] for name, made in results["gpu_calls"].items()}
+
     def lines() -> Iterator[list[str]]:
-        for name, series in (results["series"] | grown).items():
-            for call in ("publish", "update"):
-                samples = [update["stages"][call] for update in series["warm"]]
-                stages = dict.fromkeys(stage for sample in samples for stage in sample)
-                if stages:
-                    medians = (f"{stage} {_ms(median(s.get(stage, 0) for s in samples))}" for stage in stages)
-                    yield [name, f"`{call}`", ", ".join(medians)]
+        for (name, call), samples in calls.items():
+            if stages := dict.fromkeys(stage for sample in samples for stage in sample):
+                medians = (f"{stage} {_ms(median(s.get(stage, 0) for s in samples))}" for stage in stages)
+                yield [name, f"`{call}`", ", ".join(medians)]
 
     text = table(["Scenario", "Call", "The slowest rank's stages: medians, ms"], lines())
     note = "Unless the engine is busy, it is inside `update` while `publish` runs, so `wait` includes that."
@@ -217,12 +196,14 @@ def _workload(results: dict[str, Any]) -> str:
 
 
 def _gpu_workload(results: dict[str, Any]) -> str:
-    workload = results["workload"]
-    if Need.DEVICE_FULL.value not in results["series"]:
+    if not results["hardware"]["gpu"]:
         return ""
+    trainer, engine = (results["gpu_bytes"][side] / 1e9 for side in ("trainer", "engine"))
     return (
-        f"G2's workload: {workload['bytes'] / 2**20:.0f} MiB of bf16 in {workload['tensors']} tensors, "
-        "from one process with fp32 weights to another on the same GPU, each with one torch thread. "
+        f"The G rows' workload: Qwen3-8B's tensors, with {trainer:.2f} GB of bf16 for G2 and {engine:.2f} GB "
+        "for the others, from one process with fp32 weights to another on the same GPU. "
+        "A delta changes 1.5% of the elements. The calls are the plug-ins': `publish(will_serve=True)`, "
+        "`wait(staged=True)`, and `update` inside `serving()`. "
         "WeightSync verifies each update within its time, and CUDA IPC verifies nothing. "
         "The engine's bits were checked after every update, outside the timing."
     )

@@ -8,7 +8,6 @@ from functools import partial
 from statistics import median
 
 from bench import (
-    gpu_kernels,
     gpu_rig,
     hooks,
     limits,
@@ -22,8 +21,9 @@ from bench import (
 )
 from bench.checkout import Checkout
 from bench.errors import PeerError
+from bench.ranks import Call
 from bench.variants import Setting, Variant
-from bench.workload import Experts, Llama
+from bench.workload import Experts, Llama, Qwen3
 
 
 class Need(Enum):
@@ -41,10 +41,15 @@ class Need(Enum):
     MORE_BYTES = "Ten times the bytes"
     MORE_TENSORS = "Ten times the tensors"
     MORE_REPLICAS = "Ten times the replicas"
-    GPU_KERNELS = "The kernels on a GPU"
+    GPU_STALL = "WeightSync Delta on a GPU, a trainer rank's share, engine busy"
+    GPU_PAUSE = "WeightSync Delta on a GPU, an engine rank's share, engine busy"
+    WAKE = "WeightSync wake from the host copy"
+    PINNED_COPY = "A copy from pinned memory"
+    FINGERPRINT = "WeightSync update with nothing new"
+    DEVICE_COPY = "A copy within the device"
     IPC = "CUDA IPC, buckets kept mapped"
     FRESH_IPC = "CUDA IPC, buckets shared anew"
-    DEVICE_FULL = "WeightSync Full, device windows"
+    DEVICE_FULL = "WeightSync Full on a GPU, one agent"
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,20 @@ _GROWING = {
     Need.MORE_TENSORS: scaling.more_tensors,
     Need.MORE_REPLICAS: scaling.more_replicas,
 }
-_ONE_GPU: dict[Need, Callable[[gpu_rig.GpuRig, int], scenarios.Series]] = {
+_GPU_SERIES: dict[Need, Callable[[gpu_rig.GpuRig, Qwen3, int], scenarios.Series]] = {
+    Need.GPU_STALL: gpu_rig.GpuRig.deltas,
+    Need.GPU_PAUSE: gpu_rig.GpuRig.deltas,
     Need.IPC: partial(gpu_rig.GpuRig.buckets, kept=True),
     Need.FRESH_IPC: partial(gpu_rig.GpuRig.buckets, kept=False),
     Need.DEVICE_FULL: gpu_rig.GpuRig.fulls,
 }
-GPU_NEEDS = {Need.GPU_KERNELS, *_ONE_GPU}
+_GPU_CALLS: dict[Need, Callable[[gpu_rig.GpuRig, Qwen3, int], list[Call]]] = {
+    Need.PINNED_COPY: partial(gpu_rig.GpuRig.copies, from_host=True),
+    Need.WAKE: gpu_rig.GpuRig.wakes,
+    Need.DEVICE_COPY: partial(gpu_rig.GpuRig.copies, from_host=False),
+    Need.FINGERPRINT: gpu_rig.GpuRig.fingerprints,
+}
+GPU_NEEDS = (*_GPU_SERIES, *_GPU_CALLS)
 
 
 @dataclass
@@ -84,6 +97,7 @@ class Measurements:
     model: Llama
     repeats: int
     against: Checkout | None = None
+    gpu_shrink: int = 1
     changed_shares: list[float] = field(default_factory=list)
     """Of the model's elements, at each warm step."""
     other_shares: dict[str, float] = field(default_factory=dict)
@@ -98,46 +112,45 @@ class Measurements:
     plans: list[planning.Plan] = field(default_factory=list)
     growth: dict[Need, scaling.Growth] = field(default_factory=dict)
     gpu: str = ""
-    kernels: gpu_kernels.Kernels | None = None
+    gpu_calls: dict[Need, list[Call]] = field(default_factory=dict)
+    """What an engine rank does alone."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def mib(self) -> int:
         return round(self.model.bytes / 2**20)
 
+    def gpu_model(self, need: Need) -> Qwen3:
+        """Both ranks hold the share of the one that is timed: a trainer's 2 GB, or an engine's 8 GB."""
+        return Qwen3((8 if need is Need.GPU_STALL else 2) * self.gpu_shrink)
+
     def seconds(self, need: Wanted) -> list[float]:
         return [update.seconds for update in self.series[need].warm]
 
 
-def measure(
-    needs: Collection[Wanted],
-    model: Llama,
-    repeats: int,
-    say: Callable[[str], None],
-    against: Checkout | None = None,
-) -> Measurements:
-    result = Measurements(model, repeats, against)
-    _measure_gpu(needs, result, say)
-    if Need.PLAN in needs:
-        say(Need.PLAN.value)
-        result.plans = [planning.measure() for _ in range(repeats)]
-    if set(needs) - GPU_NEEDS - {Need.PLAN}:
-        _measure_host(needs, result, say)
-    return result
-
-
-def _measure_gpu(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
-    if Need.GPU_KERNELS in needs:
-        say(Need.GPU_KERNELS.value)
-        result.kernels = gpu_kernels.measure(result.mib, result.repeats)
-        result.gpu = result.kernels.gpu
-    if wanted := [need for need in _ONE_GPU if need in needs]:
+def measure(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
+    """Fills in `result`, which says what the workload is."""
+    if any(need in GPU_NEEDS for need in needs):
         result.gpu = gpu_rig.require_gpu()
         say("Starting a trainer and an engine on one GPU")
-        with gpu_rig.start(result.model) as started:
-            for need in wanted:
-                say(need.value)
-                result.series[need] = _ONE_GPU[need](started, result.repeats)
+        with gpu_rig.start() as started:
+            measure_on_gpu(started, needs, result, say)
+    if Need.PLAN in needs:
+        say(Need.PLAN.value)
+        result.plans = [planning.measure() for _ in range(result.repeats)]
+    if set(needs) - {*GPU_NEEDS, Need.PLAN}:
+        _measure_host(needs, result, say)
+
+
+def measure_on_gpu(
+    started: gpu_rig.GpuRig, needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]
+) -> None:
+    for need in (need for need in GPU_NEEDS if need in needs):
+        say(need.value)
+        if need in _GPU_SERIES:
+            result.series[need] = _GPU_SERIES[need](started, result.gpu_model(need), result.repeats)
+        else:
+            result.gpu_calls[need] = _GPU_CALLS[need](started, result.gpu_model(need), result.repeats)
 
 
 def _settings(needs: Collection[Wanted]) -> dict[Setting, list[Wanted]]:

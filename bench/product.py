@@ -21,16 +21,14 @@ def fleet(
     hosts: Sequence[Host],
     transfer: Mapping[str, str],
     replicas: int,
-    more: Mapping[str, object] | None = None,
     *,
     tls: bool = False,
 ) -> Iterator[list[Agent]]:
-    """An agent on each host, of which the first coordinates. `more` is added to the spec."""
+    """An agent on each host, of which the first coordinates."""
     spec = {
         "rollouts": [{"name": "default", "minReplicas": replicas}],
         "transfer": dict(transfer),
         "checker": {"verifyEvery": 1},
-        **(more or {}),
     }
     with ExitStack() as stack:
         flags, operator = ["--plaintext"], []
@@ -50,15 +48,9 @@ def fleet(
 
 
 @contextmanager
-def agents(
-    link: Link,
-    transfer: Mapping[str, str],
-    *,
-    colocated: bool = False,
-    more: Mapping[str, object] | None = None,
-) -> Iterator[tuple[str, str]]:
+def agents(link: Link, transfer: Mapping[str, str], *, colocated: bool = False) -> Iterator[tuple[str, str]]:
     """Yields the sockets of the trainer's agent and of one replica's, which are one if `colocated`."""
-    with fleet([link.trainer] if colocated else [link.trainer, link.engine], transfer, 1, more) as started:
+    with fleet([link.trainer] if colocated else [link.trainer, link.engine], transfer, 1) as started:
         yield started[0].socket, started[-1].socket
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bench import recording
-from bench.measure import Measurements
+from bench.measure import Measurements, Need
 from bench.ranks import Call
 from bench.rig import Update, threads_per_rank
 from bench.rows import ROWS, Row
@@ -29,6 +29,8 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
         notes.append(
             f"The targets are set for {MIB} MiB and {REPEATS} or more repetitions, and this run differs."
         )
+    if measurements.gpu_shrink != 1:
+        notes.append("The G rows' targets are set for the whole of Qwen3-8B, and this run shrinks it.")
     return {
         "rows": {name: _row(ROWS[name], measurements) for name in rows},
         "notes": notes,
@@ -51,7 +53,14 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
             need.value: {"base": _sample(growth.base), "large": _sample(growth.large)}
             for need, growth in measurements.growth.items()
         },
-        "gpu_kernels": measurements.kernels and asdict(measurements.kernels),
+        "gpu_calls": {
+            need.value: [{"seconds": call.seconds, "stages": _stages([call])} for call in calls]
+            for need, calls in measurements.gpu_calls.items()
+        },
+        "gpu_bytes": {
+            "trainer": measurements.gpu_model(Need.GPU_STALL).bytes,
+            "engine": measurements.gpu_model(Need.GPU_PAUSE).bytes,
+        },
         "hardware": _hardware() | {"gpu": measurements.gpu},
     }
 

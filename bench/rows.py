@@ -155,14 +155,24 @@ def _growth(name: str, need: Need) -> dict[str, Row]:
     }
 
 
-def _share_of_copy(measure: str, name: str) -> Row:
-    """A copy counts the bytes that it reads and writes, and a kernel only the weights that it reads."""
+def _milliseconds(
+    measure: str, need: Need, of: Callable[[Update], float], milestone: float, goal: float
+) -> Row:
+    return Row(
+        measure, (need,), lambda m: Figure.of([1e3 * of(u) for u in m.series[need].warm]), milestone, goal
+    )
+
+
+def _share_of_copy(measure: str, need: Need, copy: Need, passes: int, milestone: float, goal: float) -> Row:
+    """Both cover the engine's bytes, which the copy takes `passes` times through what limits it."""
 
     def figure(m: Measurements) -> Figure:
-        assert m.kernels is not None
-        return Figure.ratio(m.kernels.passes[name].rates, m.kernels.passes["copy"].rates)
+        return Figure.ratio(
+            [call.seconds / passes for call in m.gpu_calls[copy]],
+            [call.seconds for call in m.gpu_calls[need]],
+        )
 
-    return Row(measure, (Need.GPU_KERNELS,), figure, 0.5, 0.8)
+    return Row(measure, (copy, need), figure, milestone, goal)
 
 
 ROWS = {
@@ -224,22 +234,19 @@ ROWS = {
     "K7": _share_of_earlier(
         "Engine pause, 30,000 tensors", Need.STAGED_TENSORS, lambda u: u.pause, 0.25, None
     ),
-    "G1 fingerprint": _share_of_copy(
-        "Fingerprint kernel: share of device-to-device bandwidth", "fingerprint"
+    "G1": _milliseconds("Engine pause for a delta, ms", Need.GPU_PAUSE, lambda u: u.pause, 100, 25),
+    "G2": _milliseconds("Trainer stall for a delta, ms", Need.GPU_STALL, lambda u: u.stall, 200, 80),
+    "G3": _share_of_copy(
+        "Wake from the host copy: share of a pinned copy's rate", Need.WAKE, Need.PINNED_COPY, 1, 0.6, 0.9
     ),
-    "G1 diff": _share_of_copy("Diff kernels: the same", "diff"),
-    "G1 fingerprint blocks": _share_of_copy(
-        "Fingerprints of 1 MiB blocks, as the agent batches them", "fingerprint_blocks"
+    # A copy both reads and writes the device's memory, and a fingerprint only reads it.
+    "G4": _share_of_copy(
+        "Fingerprint in place: share of device bandwidth", Need.FINGERPRINT, Need.DEVICE_COPY, 2, 0.5, 0.8
     ),
-    "G1 diff blocks": _share_of_copy(
-        "Diffs of 1 MiB blocks with the pinned store, as in the agent", "diff_blocks"
-    ),
-    "G2": _speed_up(
-        "Colocated full update, device windows: speed-up over CUDA IPC", Need.IPC, Need.DEVICE_FULL, 1, 1.5
-    ),
-    "G2 fresh": _speed_up(
+    "G5": _speed_up("Colocated full update: speed-up over CUDA IPC", Need.IPC, Need.DEVICE_FULL, 1, 1.5),
+    "G5 fresh": _speed_up(
         "The same, if each update shares its buckets anew", Need.FRESH_IPC, Need.DEVICE_FULL, 1, 1.5
     ),
 }
 COMPARING_ROWS = [name for name, row in ROWS.items() if row.times]
-HOST_ROWS = [name for name, row in ROWS.items() if GPU_NEEDS.isdisjoint(row.needs)]
+HOST_ROWS = [name for name, row in ROWS.items() if set(row.needs).isdisjoint(GPU_NEEDS)]

@@ -55,7 +55,7 @@ class Llama(Model):
         return Llama(hidden, layers, rows - rows % RANKS)
 
     def build(self) -> torch.nn.Module:
-        import transformers  # The GPU rows run on hosts that lack it.
+        import transformers  # The GPU rows import this file on hosts that lack it.
 
         config = transformers.LlamaConfig(
             vocab_size=self.vocabulary,
@@ -86,15 +86,49 @@ class Llama(Model):
             "model.norm": (hidden,),
             "lm_head": (self.vocabulary, hidden),
         }
-        tensors, start = [], 0
-        for name, shape in shapes.items():
-            tensors.append(Canonical(f"{name}.weight", shape, start))
-            start += math.prod(shape)
-        return tensors
+        return _end_to_end(shapes)
+
+
+def _end_to_end(shapes: dict[str, tuple[int, ...]]) -> list["Canonical"]:
+    tensors, start = [], 0
+    for name, shape in shapes.items():
+        tensors.append(Canonical(f"{name}.weight", shape, start))
+        start += math.prod(shape)
+    return tensors
 
 
 def _intermediate(hidden: int) -> int:
     return hidden * 11 // 4
+
+
+@dataclass(frozen=True)
+class Qwen3(Model):
+    """What one of `ranks` holds of Qwen3-8B: all of its tensors, each with that share of the rows."""
+
+    ranks: int
+
+    @cached_property
+    def tensors(self) -> list["Canonical"]:
+        hidden, wide, keys, head, vocabulary = 4096, 12288, 1024, 128, 151936
+        layer = {
+            **{f"self_attn.{letter}_proj": (hidden, hidden) for letter in "qo"},
+            **{f"self_attn.{letter}_proj": (keys, hidden) for letter in "kv"},
+            **{f"self_attn.{letter}_norm": (head,) for letter in "qk"},
+            "mlp.gate_proj": (wide, hidden),
+            "mlp.up_proj": (wide, hidden),
+            "mlp.down_proj": (hidden, wide),
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+        }
+        shapes = {
+            "model.embed_tokens": (vocabulary, hidden),
+            **{f"model.layers.{n}.{name}": shape for n in range(36) for name, shape in layer.items()},
+            "model.norm": (hidden,),
+            "lm_head": (vocabulary, hidden),
+        }
+        return _end_to_end(
+            {name: (math.ceil(rows / self.ranks), *rest) for name, (rows, *rest) in shapes.items()}
+        )
 
 
 @dataclass(frozen=True)

@@ -1,98 +1,82 @@
-"""The GPU rows without a GPU: G1 on the driver's double, and G2 on host memory. No time is asserted."""
+"""The GPU rows' own code, on CPU tensors. No time is asserted."""
 
-import json
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import gpu_kernels, gpu_rig, markdown, results
+from bench import gpu_rig, markdown, results
 from bench.__main__ import main
 from bench.errors import BenchError
-from bench.measure import Measurements, Need
-from bench.workload import Llama
+from bench.measure import GPU_NEEDS, Measurements, Need, measure_on_gpu
+from bench.rows import HOST_ROWS, ROWS
+from bench.workload import Llama, Qwen3
 
-DOUBLE = Path(__file__).parents[2] / "build/doubles/libcuda_double.so"
-
-
-@pytest.fixture
-def bench(monkeypatch, tmp_path):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["bench", "--json", str(tmp_path / "bench.json"), *arguments])
-        return main()
-
-    return run
+SHRINK = 512
+SMALL = Qwen3(8 * SHRINK)
 
 
-@pytest.mark.parametrize("row", ["G1", "G2"])
-def test_without_a_gpu_there_is_no_figure(row, bench, monkeypatch, tmp_path, capfd):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_without_a_gpu_there_is_no_figure(monkeypatch, tmp_path, capfd):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["bench", "--json", str(tmp_path / "bench.json"), "--rows", "G"])
 
-    assert bench("--rows", row) == 2
+    assert main() == 2
     printed = capfd.readouterr()
-    assert f"{row} was not measured: there is no GPU" in printed.err
+    assert "not measured: there is no GPU" in printed.err
     assert printed.out == ""
     assert not (tmp_path / "bench.json").exists()
 
 
-def test_the_kernels_are_timed_and_their_bytes_counted(bench, monkeypatch, tmp_path, capfd):
-    monkeypatch.setenv("WEIGHTSYNC_CUDA_LIBRARY", str(DOUBLE))
-    monkeypatch.setenv("CUDA_DOUBLE_STATS", str(stats := tmp_path / "stats"))
-    stats.mkdir()
-
-    assert bench("--rows", "G1", "--mib", "2", "--repeats", "2") == 0
-    written = json.loads((tmp_path / "bench.json").read_text())
-    passes = written["gpu_kernels"]["passes"]
-    assert {name: (each["bytes"] >> 20, len(each["seconds"])) for name, each in passes.items()} == {
-        "copy": (4, 2),
-        "fingerprint": (2, 2),
-        "diff": (4, 2),
-        "fingerprint_blocks": (2, 2),
-        "diff_blocks": (4, 2),
-    }
-    fingerprint = written["rows"]["G1 fingerprint"]
-    assert fingerprint["high"] == pytest.approx(
-        max(passes["copy"]["seconds"]) / min(passes["fingerprint"]["seconds"]) / 2
-    )
-    assert written["gpu_kernels"]["changed_share"] == pytest.approx(0.015, rel=0.05)
-    assert "| G1 diff blocks |" in capfd.readouterr().out
-    (counters,) = stats.iterdir()
-    assert dict(map(str.split, counters.read_text().splitlines()))["violations"] == "0"
-
-
-def test_a_wrong_kernel_gets_no_figure(monkeypatch, tmp_path):
-    monkeypatch.setenv("WEIGHTSYNC_CUDA_LIBRARY", str(DOUBLE))
-    monkeypatch.setenv("CUDA_DOUBLE_FAULTS", str(faults := tmp_path / "faults"))
-    faults.write_text("kernel corrupt\n")
-    with pytest.raises(BenchError, match="fingerprint is wrong"):
-        gpu_kernels.measure(1, 1)
+def test_the_ranks_hold_their_shares_of_qwen3():
+    measurements = Measurements(Llama.of_size(1), 1)
+    assert Qwen3(1).elements == 8_190_735_360
+    assert [measurements.gpu_model(need).bytes // 10**9 for need in (Need.GPU_STALL, Need.GPU_PAUSE)] == [
+        2,
+        8,
+    ]
 
 
 @pytest.fixture(scope="module")
 def rig():
-    """Larger than the sync's host memory, so that it could not arrive through a store."""
-    with gpu_rig.start(Llama.of_size(26), "cpu") as started:
+    with gpu_rig.start("cpu") as started:
         yield started
 
 
-def test_the_product_and_both_baselines_deliver_every_update(rig):
-    series = {
-        Need.IPC: rig.buckets(1, kept=True, bucket_bytes=4 << 20),
-        Need.FRESH_IPC: rig.buckets(1, kept=False),
-        Need.DEVICE_FULL: rig.fulls(1, window="host"),
-    }
-    collected = results.collect(["G2", "G2 fresh"], Measurements(rig.model, 1, series=series), mib=26)
+def test_every_row_is_measured(rig):
+    m = Measurements(Llama.of_size(1), repeats=1, gpu_shrink=SHRINK, gpu="none")
+    measure_on_gpu(rig, GPU_NEEDS, m, print)
+    collected = results.collect([name for name in ROWS if name not in HOST_ROWS], m, mib=1)
 
-    baseline, product = (series[need].warm[0].seconds for need in (Need.IPC, Need.DEVICE_FULL))
-    assert collected["rows"]["G2"]["median"] == baseline / product
-    assert "| G2 fresh |" in markdown.render(collected)
+    update = {need: series.warm[0] for need, series in m.series.items()}
+    alone = {need: call.seconds for need, (call,) in m.gpu_calls.items()}
+    assert {name: row["median"] for name, row in collected["rows"].items()} == pytest.approx(
+        {
+            "G1": 1e3 * update[Need.GPU_PAUSE].pause,
+            "G2": 1e3 * update[Need.GPU_STALL].stall,
+            "G3": alone[Need.PINNED_COPY] / alone[Need.WAKE],
+            "G4": alone[Need.DEVICE_COPY] / 2 / alone[Need.FINGERPRINT],
+            "G5": update[Need.IPC].seconds / update[Need.DEVICE_FULL].seconds,
+            "G5 fresh": update[Need.FRESH_IPC].seconds / update[Need.DEVICE_FULL].seconds,
+        }
+    )
+    for need in Need.GPU_PAUSE, Need.DEVICE_FULL:  # As with the plug-ins, the engine is busy during publish.
+        assert update[need].trainers[0].returned < update[need].engines[0].entered
+    assert f"| {Need.WAKE.value} | `update` |" in markdown.render(collected)
 
 
-def test_an_update_through_the_host_window_is_refused(rig):
-    with pytest.raises(BenchError, match="used a host window"):
-        rig.fulls(1)
+def test_the_baseline_delivers_through_several_buckets(rig):
+    """The rig compares the engine's bits after each update."""
+    assert len(rig.buckets(SMALL, 1, kept=True, bucket_bytes=1 << 20).warm) == 1
+
+
+@pytest.mark.parametrize(
+    ("expected", "message"),
+    [({"executor": "cuda"}, "the cpu executor"), ({"window": "device"}, "a host window")],
+)
+def test_a_fallback_gives_no_figure(rig, expected, message):
+    with pytest.raises(BenchError, match=f"used {message}"):
+        replace(rig, **expected).fulls(SMALL, 1)
 
 
 def test_an_update_that_leaves_wrong_bits_is_refused(rig, monkeypatch):
@@ -102,4 +86,4 @@ def test_an_update_that_leaves_wrong_bits_is_refused(rig, monkeypatch):
         rig.workers, "call", lambda to, method, *rest: method.__name__ == "load" or call(to, method, *rest)
     )
     with pytest.raises(BenchError, match="wrong bits"):
-        rig.buckets(1, kept=True)
+        rig.buckets(SMALL, 1, kept=True)
