@@ -25,6 +25,7 @@ struct ServeOptions {
   std::string device_memory_limit = "1Gi";
   int nccl_links = 32;
   int gpu_watchdog = 180;
+  std::string self_test_results;
   int threads = 0;
   std::string simd;
   std::string link_rate;

@@ -1,13 +1,18 @@
 #include "agent/server/gpu_registry.h"
 
 #include <cstdlib>
+#include <fstream>
+#include <optional>
 #include <thread>
 
 #include "absl/strings/match.h"
+#include "agent/server/self_test.h"
 #include "agent/server/trial.h"
 #include "agent/sync/stats.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "nlohmann/json.hpp"
 #include "spdlog/spdlog.h"
 
 namespace weightsync {
@@ -26,6 +31,26 @@ std::shared_ptr<const Gpus::Opening> Opened(absl::StatusOr<std::shared_ptr<Gpu>>
   std::promise<absl::StatusOr<std::shared_ptr<Gpu>>> promise;
   promise.set_value(std::move(result));
   return std::make_shared<const Gpus::Opening>(promise.get_future());
+}
+
+// Failures count too: a check that hangs would otherwise cost every agent its whole time limit.
+std::optional<Trial> RecordedTrial(const std::string& path, const std::string& uuid) {
+  if (path.empty()) return std::nullopt;
+  try {
+    const nlohmann::json findings = nlohmann::json::parse(std::ifstream(path));
+    for (const nlohmann::json& gpu : findings.at("gpus")) {
+      if (gpu.at("uuid") != uuid) continue;
+      Trial trial;
+      for (const char* check : kGpuChecks) {
+        const auto result = gpu.at("checks").at(check).get<std::string>();
+        trial[check] = result == "ok" ? absl::OkStatus() : Unavailable(result);
+      }
+      return trial;
+    }
+  } catch (const std::exception& error) {
+    Log(Level::kWarning, "cannot read the self-test's results", {{"file", path}, {"cause", error.what()}});
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -50,7 +75,8 @@ struct GpuRegistry::State {
 
   absl::StatusOr<std::shared_ptr<Gpu>> TryAndOpen(const std::string& uuid, bool& passed) const {
     if (passed) return Gpu::Open(uuid, options.limits);
-    Trial trial = TryGpu(uuid, options.longest_trial);
+    const std::optional<Trial> recorded = RecordedTrial(options.self_test_results, uuid);
+    Trial trial = recorded ? *recorded : TryGpu(uuid, options.longest_trial);
     const auto verdict = [&](const char* check) {
       const absl::Status& status = trial[check];
       return status.ok()

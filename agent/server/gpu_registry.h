@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "agent/kernels/gpu.h"
 #include "common/metrics.h"
 
@@ -15,6 +17,8 @@ class GpuRegistry final : public Gpus {
     bool enabled = true;
     GpuLimits limits;
     Duration longest_trial;
+    // A file with the output of `doctor --json`. The GPUs that it lists are not tested again.
+    std::string self_test_results;
   };
 
   explicit GpuRegistry(const Options& options);

@@ -47,6 +47,10 @@ int Main(int argc, char** argv) {
   app.add_option("--gpu-watchdog", serve.gpu_watchdog,
                  "Exit if a call into the driver or NCCL takes this many seconds")
       ->check(CLI::Range(1, 86400));
+  // For scripts/gpu-check, which starts dozens of agents on GPUs that it has just tested.
+  app.add_option("--self-test-results", serve.self_test_results)
+      ->envname("WEIGHTSYNC_SELF_TEST_RESULTS")
+      ->group("");
   app.add_option("--threads", serve.threads, "Threads for kernels. 0: the CPUs that the process may use")
       ->check(CLI::Range(0, 1024));
   app.add_option("--simd", serve.simd, "The kernels' instructions, such as AVX2. Default: the CPU's best")

@@ -70,7 +70,8 @@ absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
     return SpecError("it must be at least 64Mi. To use no GPU, pass --gpu off.");
   return GpuRegistry::Options{options.gpu != "off",
                               {*memory, options.nccl_links},
-                              std::min(kLongestTrial, std::chrono::seconds(options.gpu_watchdog))};
+                              std::min(kLongestTrial, std::chrono::seconds(options.gpu_watchdog)),
+                              options.self_test_results};
 }
 
 absl::Status ChooseKernels(const std::string& flag) {

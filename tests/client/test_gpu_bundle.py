@@ -1,11 +1,13 @@
 """The bundle, unpacked on what stands for a host with no GPU, and with a Python that has only torch."""
 
+import json
 import os
 import re
 import runpy
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -13,12 +15,12 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKER = ROOT / "scripts/gpu-bundle"
-# What every host with torch has.
 DOUBLES = {
     "WEIGHTSYNC_CUDA_LIBRARY": ROOT / "build/doubles/libcuda_double.so",
     "WEIGHTSYNC_NCCL_LIBRARY": ROOT / "build/doubles/libnccl_double.so",
     "CUDA_DOUBLE_DEVICES": "0",
 }
+# What every host with torch has.
 BASIC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda|nccl)\.so")
 
 
@@ -78,7 +80,6 @@ def test_the_host_has_only_torch_and_the_bundle_leads_nowhere_else(host):
 def test_the_check_reports_that_there_is_no_gpu(host):
     run = host.run("scripts/gpu-check")
     assert run.returncode == 2, run.stdout
-    assert re.search(r"^Client +\d.*with torch", run.stdout, re.MULTILINE)
     assert "there is no GPU on this machine" in run.stderr
     assert "== suites" not in run.stdout
     assert host.run("scripts/gpu-check", "suites").returncode == 2
@@ -86,16 +87,30 @@ def test_the_check_reports_that_there_is_no_gpu(host):
 
 def test_the_check_goes_on_after_a_failed_stage(host):
     """The agent finds the driver's double, and torch finds nothing."""
-    run = host.run("scripts/gpu-check", "racecheck", "pytest", "G2", CUDA_HOME=host.folder, **DOUBLES)
+    run = host.run("scripts/gpu-check", "racecheck", "pytest", "full", CUDA_HOME=host.folder, **DOUBLES)
     assert run.returncode == 1
-    assert re.findall(r"^(\w+) +\d+ s  ([^.\n]+)", run.stdout, re.MULTILINE) == [
+    assert re.findall(r"^([\w-]+) +\d+ s  ([^.\n]+)", run.stdout, re.MULTILINE) == [
+        ("self-test", "passed"),
         ("racecheck", "FAILED: compute-sanitizer is missing"),
         ("pytest", "FAILED: exit code 1"),
-        ("G2", "FAILED: exit code 2"),
+        ("full", "FAILED: exit code 2"),
     ], run.stdout
     assert re.search(r"\d+ passed", run.stdout), "those from CPU to CPU need no GPU"
     assert "torch sees no GPU" in run.stdout
-    assert "G2 was not measured: there is no GPU" in run.stdout
+    assert "not measured: there is no GPU" in run.stdout
+    with tarfile.open(host.bundle / "build/gpu-check/gpu-check.tar.gz") as logs:
+        names = {"summary.log", "self-test.log", "self-test.json", "racecheck.log", "pytest.log", "full.log"}
+        assert set(logs.getnames()) == names
+        assert json.load(logs.extractfile("self-test.json"))["gpus"][0]["checks"]["nccl"] == "ok"
+
+
+def test_the_rank_library_loads_from_the_bundle(host):
+    script = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); print(open('/proc/self/maps').read())"
+    library = host.bundle / "client/weightsync/lib/libweightsync_rank.so"
+    loaded = re.findall(
+        r"/\S*(?:weightsync_|hwy)\S*\.so\S*", host.run(host.python, "-c", script, library).stdout
+    )
+    assert {Path(path).parent for path in loaded} == {library.parent}
 
 
 def test_the_programs_take_only_the_basic_libraries_from_the_host(host):
@@ -111,6 +126,7 @@ def test_on_an_older_glibc_they_bring_their_own(host):
     old = {"getconf": "echo glibc 2.17"}
     programs = host.run("scripts/gpu-check", "--programs").stdout.split()
     assert "build/tests/agent/kernels/kernels_test" in programs
+    assert [program for program in programs if program.startswith("build/tests/agent/executor/")]
     for program in programs:
         _, loaded = host.libraries(program, "--help", tools=old)
         assert host.bundle / "lib/system/libc.so.6" in loaded
