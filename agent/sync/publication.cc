@@ -13,10 +13,12 @@ absl::StatusOr<Step> Publication::StepFor(list::Op op, const StoredBlock& block,
                                           uint64_t salt) const {
   absl::StatusOr<Region> region = port.RegionOf(block.shard, box, &block.dtype);
   if (!region.ok()) return region.status();
-  return Step{.op = op,
-              .region = *std::move(region),
-              .keys = Step::Keys{box.offset, salt},
-              .screened = attempt.reject_non_finite && block.parameter};
+  absl::StatusOr<Step> step(absl::in_place);
+  step->op = op;
+  step->region = *std::move(region);
+  step->keys = {box.offset, salt};
+  step->screened = attempt.reject_non_finite && block.parameter;
+  return step;
 }
 
 absl::Status Publication::CheckFinite(const StoredBlock& block, const Box& box,

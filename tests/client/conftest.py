@@ -1,8 +1,10 @@
+import functools
 import json
 import os
 import re
 
 import pytest
+import torch
 
 from gpu_rigs import GpuDoubles, real_gpus
 from weightsync import cli
@@ -33,6 +35,13 @@ def command(capfd):
         return code, json.loads(output) if "--json" in arguments and output else output, errors
 
     return run
+
+
+@pytest.fixture
+def replace_copy(monkeypatch):
+    """The test's ranks use the portable executor. Its copies go through the function that this is given."""
+    monkeypatch.setenv("WEIGHTSYNC_EXECUTOR", "torch")
+    return functools.partial(monkeypatch.setattr, torch.Tensor, "copy_")
 
 
 @pytest.fixture

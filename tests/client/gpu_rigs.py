@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from harness import metric, same
-from weightsync import Publisher, Subscriber, devices
+from weightsync import Publisher, Subscriber, devices, native
 from weightsync.cluster import Agent, configure
 
 DOUBLES = Path(__file__).parents[2] / "build" / "doubles"
@@ -59,10 +59,7 @@ def _folder():
 
 
 class GpuDoubles(Rig):
-    """CPU tensors stand in for CUDA tensors, and a device window reaches torch as the double's host memory.
-
-    The client's calls into the driver are its own. Nothing here says that torch takes such a window.
-    """
+    """CPU tensors stand in for CUDA tensors: the double lets the CUDA executor's kernel reach their memory."""
 
     def __init__(self, monkeypatch, everything=False):
         self._folder = Path(_folder().name)
@@ -75,15 +72,20 @@ class GpuDoubles(Rig):
         monkeypatch.setenv("CUDA_DOUBLE_DEVICES", "0,1,2,3")
         monkeypatch.setenv("CUDA_DOUBLE_STATS", str(self._folder))
         monkeypatch.setenv("CUDA_DOUBLE_FAULTS", str(self._folder / "faults-client"))
-        monkeypatch.setattr(devices, "gpu_of", self._gpu_of)
-        monkeypatch.setattr(devices, "as_tensor", self._as_tensor)
+        monkeypatch.setattr(devices, "device_of", self._device_of)
+        monkeypatch.setattr(devices, "moved", self._moved)
+        monkeypatch.setattr(devices, "current_stream", lambda gpu: None)
+        monkeypatch.setattr(devices, "await_stream", lambda device: None)
         self._double = ctypes.CDLL(os.environ["WEIGHTSYNC_CUDA_LIBRARY"])
-        self._double.cuda_double_host_address.restype = ctypes.c_void_p
+        self._double.cuda_double_adopt.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
         self._double.cuda_double_count.restype = ctypes.c_int64
 
     def put(self, state, gpu=0):
-        """With None, they are back on the CPU."""
-        self._placed.update({t.untyped_storage().data_ptr(): (gpu, t) for t in state.values()})
+        """With None, they are back on the CPU. As on a real move, what was placed before gets new memory."""
+        for tensor in state.values():
+            if self._placed.get(tensor.untyped_storage().data_ptr(), [gpu])[0] != gpu:
+                tensor.data = tensor.clone()
+        self._placed.update({t.untyped_storage().data_ptr(): (gpu, t.untyped_storage()) for t in state.values()})
         return state
 
     def settings(self, node):
@@ -104,15 +106,17 @@ class GpuDoubles(Rig):
         path = self._folder / str(agent.pid)
         return int(dict(map(str.split, path.read_text().splitlines()))[counter]) if path.exists() else 0
 
-    def _gpu_of(self, tensors):
-        places = (self._placed.get(t.untyped_storage().data_ptr(), [self._default])[0] for t in tensors)
-        return next(places, None)
+    def _device_of(self, tensor):
+        gpu = self._placed.get(tensor.untyped_storage().data_ptr(), [self._default])[0]
+        self._moved(tensor, device := native.CPU if gpu is None else gpu)
+        return device
 
-    def _as_tensor(self, memory, ordinal):
-        address = self._double.cuda_double_host_address(ctypes.c_uint64(memory.address))
-        buffer = (ctypes.c_char * memory.size).from_address(address)
-        buffer.memory = memory
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+    def _moved(self, tensor, device):
+        if device != native.CPU:
+            storage = tensor.untyped_storage()
+            self._placed[storage.data_ptr()] = device, storage
+            self._double.cuda_double_adopt(storage.data_ptr(), storage.nbytes(), device)
+        return tensor
 
 
 def real_gpus():

@@ -82,14 +82,6 @@ def part(state, rank, world_size, axis=0):
     return shards
 
 
-def replace_copy(monkeypatch, replacement):
-    """The window's copies go through `replacement`, one at a time."""
-    monkeypatch.setattr(torch.Tensor, "copy_", replacement)
-    monkeypatch.setattr(
-        torch, "_foreach_copy_", lambda targets, sources: [*map(replacement, targets, sources)]
-    )
-
-
 def background(function, *arguments, **keywords):
     pool = ThreadPoolExecutor(1)
     future = pool.submit(function, *arguments, **keywords)

@@ -21,6 +21,7 @@ from harness import (
 )
 from weightsync import CheckError, Publisher, Shard, Subscriber
 from weightsync.cluster import Agent, configure
+from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
 both = pytest.mark.parametrize("nodes", [1, 2])
@@ -43,14 +44,13 @@ def test_d1_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeyp
         publisher.publish()
 
         with monkeypatch.context() as patch:
-            for owner, name in (torch, "_foreach_copy_"), (torch.Tensor, "scatter_add_"):
 
-                def failing(self, *arguments, real=getattr(owner, name)):  # noqa: B008
-                    if written:
-                        real(self, *arguments)
-                    raise MemoryError("out of device memory")
+            def failing(window, batch, real=Window.run):
+                if written:
+                    real(window, batch)
+                raise MemoryError("out of device memory")
 
-                patch.setattr(owner, name, failing)
+            patch.setattr(Window, "run", failing)
             with pytest.raises(MemoryError):
                 subscriber.update()
         assert engine[:2].tolist() == [float(written), 0]

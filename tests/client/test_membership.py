@@ -19,7 +19,6 @@ from harness import (
     nudge,
     overwrite,
     part,
-    replace_copy,
     same,
     snapshot,
     together,
@@ -43,6 +42,7 @@ def publish(ranks, step=None):
 
 
 def fail_after(monkeypatch, copies, error):
+    """For ranks with the portable executor, which can be stopped between any two pieces."""
     real, left = torch.Tensor.copy_, [copies]
 
     def failing(self, other):
@@ -51,12 +51,13 @@ def fail_after(monkeypatch, copies, error):
             raise error
         return real(self, other)
 
-    replace_copy(monkeypatch, failing)
+    monkeypatch.setattr(torch.Tensor, "copy_", failing)
 
 
 @both
 @pytest.mark.parametrize("error", [RuntimeError("device lost"), KeyboardInterrupt()], ids=repr)
 def test_m2_an_engine_that_raises_half_way_is_unready_until_repaired(nodes, error, monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_EXECUTOR", "torch")
     trainer, engine = weights(1), weights(0)
     with cluster(nodes) as c:
         publisher, subscriber = (

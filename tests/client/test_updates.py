@@ -15,7 +15,6 @@ from harness import (
     nudge,
     overwrite,
     part,
-    replace_copy,
     same,
     size,
     snapshot,
@@ -151,7 +150,7 @@ def test_halt_raises_where_repair_would_resend():
         assert metric(c.agents[0], "replica_ready") == 0
 
 
-def test_memory_that_will_not_take_a_write_is_a_check_error(monkeypatch):
+def test_memory_that_will_not_take_a_write_is_a_check_error(replace_copy):
     trainer, engine = weights(1), weights(0)
     copy = torch.Tensor.copy_
 
@@ -163,17 +162,17 @@ def test_memory_that_will_not_take_a_write_is_a_check_error(monkeypatch):
     with cluster():
         subscriber = Subscriber(engine)
         Publisher(trainer).publish()
-        replace_copy(monkeypatch, stuck_bit)
+        replace_copy(stuck_bit)
         with pytest.raises(weightsync.CheckError, match=r"small.*even after it was sent again"):
             subscriber.update()
 
 
 @pytest.mark.parametrize("length", [1, 32, 4096])
-def test_a_rank_that_copies_nothing_is_not_verified_by_the_write_that_it_left_undone(length, monkeypatch):
+def test_a_rank_that_copies_nothing_is_not_verified_by_the_write_that_it_left_undone(length, replace_copy):
     with cluster():
         subscriber = Subscriber({"w": torch.zeros(length)})
         Publisher({"w": torch.arange(1.0, length + 1)}).publish()
-        replace_copy(monkeypatch, lambda self, other: self)
+        replace_copy(lambda self, other: self)
         with pytest.raises(weightsync.CheckError, match="even after it was sent again"):
             subscriber.update()
 
@@ -263,7 +262,7 @@ def test_update_waits_only_for_min_version():
         assert waiting.result().version == 2
 
 
-def test_copies_take_one_thread_and_the_callers_setting_survives(monkeypatch):
+def test_copies_take_one_thread_and_the_callers_setting_survives(replace_copy):
     copy, seen = torch.Tensor.copy_, set()
 
     def watched(self, other):
@@ -274,7 +273,7 @@ def test_copies_take_one_thread_and_the_callers_setting_survives(monkeypatch):
     torch.set_num_threads(3)
     try:
         with cluster(), Subscriber(weights(0)):
-            replace_copy(monkeypatch, watched)
+            replace_copy(watched)
             Publisher(weights(1)).publish()
         assert (seen, torch.get_num_threads()) == ({1}, 3)
     finally:

@@ -123,14 +123,13 @@ def test_memory_pressure_comes_and_goes(cluster):
         until(lambda: job.status["hostMemory"]["limitBytes"] == 1 << 30, "the new limit")
 
 
-def test_a_rank_on_a_gpu_that_its_agent_cannot_use_is_named(job, monkeypatch):
+def test_a_rank_on_a_gpu_that_it_cannot_run_kernels_on_is_named(job, monkeypatch):
     job.start()
     with monkeypatch.context() as patch:
-        patch.setattr(devices, "gpu_of", lambda tensors: 0)
-        patch.setattr(Window, "claim", lambda window, gpu: pb.DeviceClaim(failure="no driver here."))
+        patch.setattr(Window, "announce", lambda _, table, call: setattr(call, "executor_failure", "no driver here."))
         assert "no driver here." in job.step().reason
         job.expect("GpuFallback", "True", "ThroughHost", "no driver here.")
-        assert "host window" in job.expect_event("GpuFallback")["note"]
+        assert "torch copies" in job.expect_event("GpuFallback")["note"]
         job.expect("Ready", "True")
     job.step()
     job.expect("GpuFallback", "False")
