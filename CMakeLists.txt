@@ -31,6 +31,10 @@ if(WEIGHTSYNC_SANITIZE)
   add_compile_options(-fsanitize=${WEIGHTSYNC_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${WEIGHTSYNC_SANITIZE})
 endif()
+# The editable Python package takes the agent and the rank library from the ordinary build alone.
+if(NOT SKBUILD AND NOT WEIGHTSYNC_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  set(serves_checkout ON)
+endif()
 include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/Dependencies.cmake)

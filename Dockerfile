@@ -4,7 +4,7 @@ FROM debian:12-slim AS source
 WORKDIR /src
 COPY scripts/install-system-packages scripts/
 RUN scripts/install-system-packages build
-COPY scripts/install-cuda scripts/
+COPY scripts/conda-unpack scripts/install-cuda scripts/
 RUN scripts/install-cuda --with-nccl
 COPY CMakeLists.txt pyproject.toml README.md LICENSE ./
 COPY cmake cmake

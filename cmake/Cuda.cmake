@@ -1,4 +1,10 @@
 # The GPU path needs nvcc 12.8 or newer, and the headers of CUDA and NCCL. scripts/install-cuda puts them in .cuda/.
+# They are looked for anew each time, and whenever .cuda/ comes, goes or changes, so that no build keeps an earlier find.
+file(GLOB cuda_pins CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/.cuda/pins)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cuda_pins})
+foreach(found NVCC CUDA_INCLUDE NCCL_INCLUDE)
+  unset(${found} CACHE)
+endforeach()
 set(cuda_roots ${PROJECT_SOURCE_DIR}/.cuda ENV CUDA_HOME /usr/local/cuda)
 find_program(NVCC nvcc HINTS ${cuda_roots} PATH_SUFFIXES bin)
 if(NVCC)
@@ -22,6 +28,10 @@ endif()
 
 add_library(cuda_headers INTERFACE)
 if(WEIGHTSYNC_CUDA)
+  execute_process(COMMAND ${NVCC} --version OUTPUT_VARIABLE nvcc_version)
+  if(NOT nvcc_version MATCHES "release 12\\.")
+    message(WARNING "${NVCC} is not CUDA 12's, so the kernels will need a newer driver. Run scripts/install-cuda.")
+  endif()
   target_include_directories(cuda_headers SYSTEM INTERFACE ${CUDA_INCLUDE} ${NCCL_INCLUDE})
   # These guards keep out the float types that nccl.h includes and does not use. They cost clang-tidy 40 s a file.
   target_compile_definitions(cuda_headers INTERFACE __CUDA_FP16_H__ __CUDA_BF16_H__ __CUDA_FP8_H__)

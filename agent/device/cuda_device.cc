@@ -24,6 +24,18 @@ absl::StatusOr<DeviceInfo> InfoOf(const Driver& driver, CUdevice handle) {
   return DeviceInfo{"GPU-" + text, name, 10 * major + minor};
 }
 
+// Under MPS, a GPU in exclusive-process mode serves many processes, so only trying tells.
+absl::StatusOr<CUcontext> RetainContext(const Driver& driver, CUdevice handle, const std::string& uuid) {
+  CUcontext context = nullptr;
+  const absl::Status retained = driver.Try(driver.cuDevicePrimaryCtxRetain, &context, handle);
+  if (retained.ok()) return context;
+  int mode = CU_COMPUTEMODE_DEFAULT;
+  driver.Try(driver.cuDeviceGetAttribute, &mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, handle).IgnoreError();
+  if (mode == CU_COMPUTEMODE_DEFAULT) return retained;
+  return Unavailable(uuid,
+                     " is in a compute mode that allows no second process without MPS: ", retained.message());
+}
+
 }  // namespace
 
 std::string BuiltWithCuda() { return CudaVersionText(CUDA_VERSION); }
@@ -65,18 +77,13 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& uuid, int6
   const Driver& driver = Driver::Get();
   CUdevice handle = 0;
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGet, &handle, static_cast<int>(found - devices->begin())));
-  int mode = 0;
   int has_vmm = 0;
-  RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetAttribute, &mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, handle));
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetAttribute, &has_vmm,
                              CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, handle));
-  // A context of the agent's would lock the rank out, or be refused.
-  if (mode != CU_COMPUTEMODE_DEFAULT)
-    return Unavailable(uuid, " is in a compute mode that allows no second process.");
   if (has_vmm == 0) return Unavailable(uuid, " does not support CUDA's virtual memory management.");
-  CUcontext context = nullptr;
-  RETURN_IF_ERROR(driver.Try(driver.cuDevicePrimaryCtxRetain, &context, handle));
-  return std::make_shared<CudaDevice>(*found, handle, context, limit);
+  const absl::StatusOr<CUcontext> context = RetainContext(driver, handle, uuid);
+  if (!context.ok()) return context.status();
+  return std::make_shared<CudaDevice>(*found, handle, *context, limit);
 }
 
 CudaDevice::~CudaDevice() {

@@ -10,7 +10,7 @@ target_link_libraries(weightsync-agent PRIVATE agent_server CLI11::CLI11)
 
 # weightsync.local() finds the agent inside the Python package.
 include(${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake)
-if(NOT SKBUILD AND NOT WEIGHTSYNC_SANITIZE)
+if(serves_checkout)
   set(package_bin ${PROJECT_SOURCE_DIR}/client/weightsync/bin)
   file(MAKE_DIRECTORY ${package_bin})
   file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weightsync-agent ${package_bin}/weightsync-agent SYMBOLIC)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -37,6 +38,16 @@ def agent_environment() -> dict[str, str]:
     packaged = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
     nccl = next((str(path) for path in packaged if os.path.exists(path)), "")
     return {"WEIGHTSYNC_NCCL_LIBRARY": nccl, **os.environ}
+
+
+def _with_every_gpu(environment: dict[str, str]) -> dict[str, str]:
+    """Launchers narrow each rank to its own GPUs, but one agent serves them all, and opens only theirs.
+
+    A value that hides every GPU stays. So does a MIG instance, which CUDA finds only if it is named.
+    """
+    if re.match(r"\s*(\d|GPU-)", environment.get("CUDA_VISIBLE_DEVICES", "")):
+        return {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
+    return environment
 
 
 def _stop(process: "subprocess.Popen[bytes]", folder: Path | None, owner: int) -> None:
@@ -87,7 +98,7 @@ class Agent:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
-                env=agent_environment(),
+                env=_with_every_gpu(agent_environment()),
             )
         except OSError as error:
             if folder is None:

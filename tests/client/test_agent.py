@@ -112,6 +112,19 @@ def test_probes():
         assert probe(agent, "/readyz") == 200
 
 
+@pytest.mark.parametrize(
+    ("value", "stays"),
+    [("3", False), ("0,1", False), ("GPU-8f6c", False), ("", True), ("-1", True), ("MIG-8f6c", True)],
+)
+def test_an_embedded_agent_sees_every_gpu_unless_all_are_hidden(monkeypatch, value, stays):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    with weightsync.local() as c:
+        variables = Path(f"/proc/{c.agents[0].pid}/environ").read_text().split("\0")
+    found = [each.partition("=")[2] for each in variables if each.startswith("CUDA_VISIBLE_DEVICES=")]
+    assert found == ([value] if stays else [])
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == value
+
+
 def test_listeners_default_to_loopback():
     assert len(re.findall(r"-listen TEXT\S*127\.0\.0\.1:\d+", run_agent("--help").stdout)) == 2
 

@@ -44,7 +44,7 @@ def test_h4_a_denied_import_leaves_the_host_window_and_names_the_cause(doubles, 
     [
         ("kernel corrupt", "kernels check"),
         ("cuInit fail:803", "cuInit"),
-        ("compute-mode exclusive", "compute mode"),
+        ("compute-mode exclusive\ncuDevicePrimaryCtxRetain fail:46", "compute mode"),
         ("cuMemExportToShareableHandle fail:801", "windows check"),
         ("cuLaunchKernel crash", "process died"),
     ],

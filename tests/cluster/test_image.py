@@ -38,6 +38,6 @@ def test_everything_that_the_build_reads_is_copied():
     inputs = run(["ninja", "-C", ROOT / "build", "-t", "inputs", "build.ninja", *targets]).splitlines()
     read = [path for path in map(Path, inputs) if path.is_relative_to(ROOT)]
     assert {ROOT / "operator/CMakeLists.txt", ROOT / "cmake/Dependencies.cmake"} <= set(read)
-    # The image is built without tests and benchmarks.
-    covered = [*copied, ROOT / "build", ROOT / "tests", ROOT / "bench"]
+    # The image installs its own CUDA, and is built without tests and benchmarks.
+    covered = [*copied, ROOT / ".cuda", ROOT / "build", ROOT / "tests", ROOT / "bench"]
     assert [path for path in read if not any(map(path.is_relative_to, covered))] == []

@@ -61,10 +61,21 @@ TEST(Device, HasAContextOnlyWhileSomethingHoldsIt) {
   EXPECT_EQ(DoubleCount("allocated_bytes"), allocated);
 }
 
-TEST(Device, IsNotOpenedWhereItWouldLockTheRankOut) {
+TEST(Device, OpensInExclusiveModeIfTheDriverGivesAContextAsUnderMps) {
   SKIP_WITHOUT_DOUBLES();
   SetFaults("compute-mode exclusive");
-  EXPECT_THAT(ErrorOf(OpenDevice(TestGpuUuid(), 0)), HasSubstr("allows no second process"));
+  EXPECT_EQ(OpenDevice(TestGpuUuid(), 0).status(), absl::OkStatus());
+}
+
+TEST(Device, BlamesTheComputeModeForARefusedContextOnlyIfItIsExclusive) {
+  SKIP_WITHOUT_DOUBLES();
+  SetFaults("compute-mode exclusive\ncuDevicePrimaryCtxRetain fail:46");
+  EXPECT_THAT(ErrorOf(OpenDevice(TestGpuUuid(), 0)),
+              testing::ContainsRegex("allows no second process without MPS.*CUDA_ERROR_DEVICE_UNAVAILABLE"));
+  SetFaults("cuDevicePrimaryCtxRetain fail:46");
+  EXPECT_THAT(
+      ErrorOf(OpenDevice(TestGpuUuid(), 0)),
+      testing::AllOf(HasSubstr("CUDA_ERROR_DEVICE_UNAVAILABLE"), testing::Not(HasSubstr("compute mode"))));
 }
 
 TEST(Device, SaysWhyItsKernelsDoNotLoad) {
