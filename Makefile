@@ -76,7 +76,7 @@ binaries:
 	scripts/install-system-packages build
 	scripts/install-cuda
 	test -f build/build.ninja || cmake -S . -B build -G Ninja $(LAUNCHER)
-	cmake --build build -j $(JOBS) --target weightsync-agent weightsync-operator python_proto
+	cmake --build build -j $(JOBS) --target weightsync-agent weightsync-operator weightsync_rank python_proto
 
 sanitized: binaries
 	test -f build/sanitize/build.ninja || cmake -S . -B build/sanitize -G Ninja $(LAUNCHER) \
@@ -87,7 +87,7 @@ tools:
 	scripts/install-system-packages test
 	scripts/install-prometheus
 
-# The package is editable, and takes its agent from build/.
+# The package is editable, and takes its agent and rank library from build/.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
@@ -98,4 +98,4 @@ include faults.mk
 include gpu.mk
 
 clean:
-	rm -rf build dist client/weightsync/bin client/weightsync/_proto/*_pb2.py*
+	rm -rf build dist client/weightsync/bin client/weightsync/lib client/weightsync/_proto/*_pb2.py*

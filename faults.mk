@@ -1,6 +1,6 @@
 # The checks that take too long for `make test`. docs/contributing.md describes them.
 
-.PHONY: chaos soak simulate fuzz test-threads
+.PHONY: chaos soak simulate fuzz test-threads test-arm
 
 chaos: build
 	scripts/install-system-packages chaos
@@ -19,6 +19,10 @@ fuzz:
 
 test-threads: build
 	JOBS=$(JOBS) scripts/test-threads $(ARGS)
+
+test-arm:
+	scripts/install-system-packages build arm
+	JOBS=$(JOBS) scripts/test-arm $(ARGS)
 
 .PHONY: mutate
 mutate: build

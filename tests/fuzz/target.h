@@ -31,6 +31,7 @@ struct Target {
 };
 
 extern const Target kFrame;
+extern const Target kList;
 extern const Target kSpec;
 extern const Target kWindow;
 

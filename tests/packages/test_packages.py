@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ class Environment:
         assert (
             len(re.findall(r"\bdelta\b.*\bmemory\b", self.run("weightsync", "demo", "--model", "tiny"))) >= 4
         )
+        executors = self.run("python", "-c", f"{readme_example()}print(report.executor)")
+        assert executors.split()[-1] == "cpu"
+
+
+def readme_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return example
 
 
 def test_all_three_have_the_one_version():
@@ -47,7 +55,9 @@ def test_all_three_have_the_one_version():
     with tarfile.open(ROOT / f"dist/weightsync-{__version__}.tgz") as chart:
         assert {"weightsync/files/dashboard.json", "weightsync/files/alerts.yaml"} < set(chart.getnames())
     with tarfile.open(ROOT / f"dist/weightsync-{__version__}.tar.gz") as source:
-        assert [name for name in source.getnames() if re.search(r"/(build|\.venv|\.cuda|bin)/", name)] == []
+        assert [
+            name for name in source.getnames() if re.search(r"/(build|\.venv|\.cuda|bin|lib)/", name)
+        ] == []
 
 
 def test_the_wheel_syncs_with_little_and_runs_the_demo_with_its_extra(tmp_path):
@@ -56,10 +66,37 @@ def test_the_wheel_syncs_with_little_and_runs_the_demo_with_its_extra(tmp_path):
     environment.run("pip", "install", "--no-compile", wheel)
     installed = {each["name"].lower() for each in json.loads(environment.run("pip", "list", "--format=json"))}
     assert installed.isdisjoint({"transformers", "peft", "numpy", "grpcio", "safetensors"})
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert environment.run("python", "-c", example).split()[-3::2] == ["delta", "memory"]
+    assert environment.run("python", "-c", readme_example()).split()[-3::2] == ["delta", "memory"]
     environment.run("pip", "install", "--no-compile", f"{wheel}[demo]")
     environment.check_demo()
+
+
+def test_the_wheels_rank_library_works_on_glibc_2_28(tmp_path):
+    (wheel,) = (ROOT / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "wheel")
+    old = tmp_path / "old"
+    packages = "sysroot_linux-64==2.28", "libstdcxx-ng==8.5.0", "libgcc-ng==8.5.0"
+    subprocess.run([sys.executable, ROOT / "scripts/conda-unpack", old, *packages], check=True)
+    system = old / "x86_64-conda-linux-gnu/sysroot"
+    caller = tmp_path / "caller"
+    source = Path(__file__).with_name("caller.cc")
+    build = ["gcc", "-std=c++20", f"--sysroot={system}", f"-B{system}/usr/lib64", f"-I{ROOT}"]
+    subprocess.run([*build, source, "-o", caller, "-ldl"], check=True)
+
+    loader = [
+        system / "lib64/ld-linux-x86-64.so.2",
+        "--inhibit-cache",
+        "--library-path",
+        f"{system}/lib64:{old}/lib",
+    ]
+    library = tmp_path / "wheel/weightsync/lib/libweightsync_rank.so"
+    lines = subprocess.check_output([*loader, caller, library], text=True).splitlines()
+    assert lines[:2] == ["glibc 2.28", "read 3f80 c020"]
+    assert "points outside the shard" in lines[2]
+    mapped = {Path(line.split()[-1]) for line in lines[3:] if ".so" in line}
+    assert library in mapped
+    assert [path for path in mapped if not path.is_relative_to(tmp_path)] == []
 
 
 def test_pip_builds_it_from_git(tmp_path):
