@@ -6,7 +6,11 @@ target_link_libraries(executor PUBLIC executor_cuda agent_kernels PRIVATE hwy::h
 # Highway compiles cpu_executor.cc once for each target, by having it include itself.
 set_source_files_properties(cpu_executor.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_library(weightsync_rank SHARED weightsync_rank.cc)
+add_library(weightsync_rank SHARED old_runtime.cc weightsync_rank.cc)
 target_link_libraries(weightsync_rank PRIVATE executor)
-set_target_properties(executor executor_cuda agent_kernels agent_tensor PROPERTIES POSITION_INDEPENDENT_CODE ON)
-set_target_properties(weightsync_rank PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+foreach(part executor executor_cuda agent_kernels agent_tensor)
+  set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  # The linker can then drop what the library never calls, and with it the need for Abseil.
+  target_compile_options(${part} PRIVATE -ffunction-sections -fdata-sections -fno-semantic-interposition)
+endforeach()
+include(${PROJECT_SOURCE_DIR}/cmake/RankLibrary.cmake)
