@@ -60,5 +60,5 @@ int main(int /*argc*/, char** argv) {
   CALL(ws_close, rank);
 
   FILE* const maps = fopen("/proc/self/maps", "r");
-  for (int letter = 0; (letter = fgetc(maps)) != EOF;) std::putchar(letter);
+  for (int letter = 0; (letter = fgetc(maps)) != EOF;) putchar(letter);
 }
