@@ -94,7 +94,7 @@ TEST_F(BadList, CountThatLies) {
     ExpectSpoilt(op, "more changes than it has elements", [](ListedStep& s) { s.step.count = kHuge; });
     ExpectSpoilt(op, "changes that lie outside the window", [](ListedStep& s) {
       s.step.count = kMatrixElements;
-      s.step.changes = 1024;
+      s.step.changes = list::Aligned(ListRig::kMemoryBytes - 1024);
     });
     ExpectSpoilt(op, "changes that lie outside the window",
                  [](ListedStep& s) { s.step.changes = kHuge - 63; });

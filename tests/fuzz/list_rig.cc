@@ -26,6 +26,8 @@ std::string Noise(size_t size) {
   return bytes;
 }
 
+int64_t RestOfLastPage() { return getpagesize() - ListRig::kMemoryBytes % getpagesize(); }
+
 char* OnlyMappingOf(int descriptor) {
   struct stat file {};
   REQUIRE(fstat(descriptor, &file) == 0);
@@ -60,11 +62,11 @@ ListRig::SharedFile::SharedFile(ws_rank* rank, uint32_t memory, bool writable) {
   REQUIRE(ranks_ != nullptr && own_ != MAP_FAILED);
   close(file);
   // ASan guards no mapping by itself.
-  ASAN_POISON_MEMORY_REGION(ranks_ + kMemoryBytes, getpagesize() - kMemoryBytes);
+  ASAN_POISON_MEMORY_REGION(ranks_ + kMemoryBytes, RestOfLastPage());
 }
 
 ListRig::SharedFile::~SharedFile() {
-  ASAN_UNPOISON_MEMORY_REGION(ranks_, getpagesize());
+  ASAN_UNPOISON_MEMORY_REGION(ranks_ + kMemoryBytes, RestOfLastPage());
   munmap(own_, kMemoryBytes);
 }
 
@@ -79,17 +81,13 @@ ListRig::ListRig(bool writable, const char* simd)
   AddShard(Type::kBfloat16, 2, {{16, 24}, {24, 1}});
   AddShard(Type::kFloat32, 4, {{6, 1}, {10, 7}});
   AddShard(Type::kBits, 1, {{301, 1}});
+  AddShard(Type::kFloat16, 2, {{2, 2101}, {2100, 1}});
   AddShard(Type::kFloat64, 8, {{3, 40}, {4, 9}, {5, 1}});
   AddShard(Type::kFloat16, 2, {{1, 1}});
   AddShard(Type::kBits, 4, {{2, 1}, {1, 5}, {2, 64}, {2, 32}, {1, 0}, {2, 16}, {2, 8}, {3, 2}});
   AddShard(Type::kBits, 2, {{0, 4}, {4, 1}});
   AddShard(Type::kFloat32, 4, {{8, 8}, {8, 1}}, WS_OTHER);
-
-  constexpr int kFirstMark = 3;
-  const std::string marks = Noise((kFirstMark + 16 * 24 + 7) / 8);
-  matrix_marks_.assign(marks.begin(), marks.end());
-  marks_.assign(kShards, {0, -1});
-  marks_[kMatrix] = {reinterpret_cast<uint64_t>(matrix_marks_.data()), kFirstMark};
+  marks_[kOctets].first = -1;
   ws_bind(rank_.get(), shards_.data(), marks_.data(), kShards);
 }
 
@@ -109,11 +107,16 @@ void ListRig::AddShard(list::Type type, int width, const std::vector<std::array<
     }
     elements = spread;
   }
-  const size_t size = elements.empty() ? 0 : (std::ranges::max(elements) + 1) * width;
-  Tensor& tensor =
-      tensors_.emplace_back(Tensor{Noise(size), std::vector<char>(size), std::vector<bool>(size)});
-  for (const int64_t element : elements)
-    std::fill_n(tensor.is_element.begin() + element * width, width, true);
+  constexpr int kFirstMark = 3;
+  const size_t span = elements.empty() ? 0 : std::ranges::max(elements) + 1;
+  const std::string marks = Noise((kFirstMark + span + 7) / 8);
+  Tensor& tensor = tensors_.emplace_back(
+      Tensor{Noise(span * width), std::vector<char>(span * width), {marks.begin(), marks.end()}});
+  marks_.push_back({reinterpret_cast<uint64_t>(tensor.marks.data()), kFirstMark});
+  std::ranges::sort(elements);
+  for (size_t i = 0; i < tensor.bytes.size(); ++i) {
+    if (!std::ranges::binary_search(elements, static_cast<int64_t>(i / width))) tensor.padding.push_back(i);
+  }
   if (device == WS_CPU) shard.address = reinterpret_cast<uint64_t>(tensor.bytes.data());
 }
 
@@ -184,8 +187,8 @@ std::string ListRig::MemoryBytes() const {
 
 bool ListRig::PaddingIsIntact() const {
   for (const Tensor& tensor : tensors_) {
-    for (size_t i = 0; i < tensor.bytes.size(); ++i) {
-      if (tensor.bytes[i] != tensor.first[i] && !tensor.is_element[i]) return false;
+    for (const size_t i : tensor.padding) {
+      if (tensor.bytes[i] != tensor.first[i]) return false;
     }
   }
   return true;

@@ -24,9 +24,10 @@ struct ListedStep {
 class ListRig {
  public:
   enum Shard : uint32_t {
-    kMatrix,  // bfloat16, 16 by 24, with marks.
+    kMatrix,  // bfloat16, 16 by 24.
     kTransposed,
-    kOctets,
+    kOctets,    // The only one without marks.
+    kLongRows,  // Longer than the CPU executor takes at once.
     kPadded,
     kScalar,
     kEightAxes,
@@ -36,7 +37,7 @@ class ListRig {
   };
   static constexpr uint32_t kReadOnlyArena = list::kFirstArena;
   static constexpr uint32_t kWritableArena = list::kFirstArena + 1;
-  static constexpr int64_t kMemoryBytes = 3000;  // Of each.
+  static constexpr int64_t kMemoryBytes = 9000;  // Of each.
   // The host window begins with room for changes. The list follows.
   static constexpr int64_t kListAt = 256;
 
@@ -74,7 +75,8 @@ class ListRig {
   struct Tensor {
     std::string first;
     std::vector<char> bytes;
-    std::vector<bool> is_element;
+    std::vector<char> marks;
+    std::vector<size_t> padding;  // The bytes that belong to no element.
   };
 
   void AddShard(list::Type type, int width, const std::vector<std::array<int64_t, 2>>& axes,
@@ -84,7 +86,6 @@ class ListRig {
   std::vector<ws_shard> shards_;
   std::vector<Tensor> tensors_;
   std::vector<ws_marks> marks_;
-  std::vector<char> matrix_marks_;
   std::vector<char> inbound_ = std::vector<char>(WS_INBOUND_BYTES);
   std::vector<char> outbound_ = std::vector<char>(WS_OUTBOUND_BYTES);
   std::unique_ptr<ws_rank, decltype(&ws_close)> rank_;

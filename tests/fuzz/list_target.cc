@@ -32,11 +32,11 @@ std::vector<std::string> ListSeeds() {
   const std::string changes = ChangesAt({0, 5, 59});
   std::vector<std::string> seeds;
   for (const ListRig::Shard shard :
-       {ListRig::kMatrix, ListRig::kTransposed, ListRig::kOctets, ListRig::kPadded, ListRig::kScalar,
-        ListRig::kEightAxes, ListRig::kPortable}) {
+       {ListRig::kMatrix, ListRig::kTransposed, ListRig::kOctets, ListRig::kLongRows, ListRig::kPadded,
+        ListRig::kScalar, ListRig::kEightAxes, ListRig::kPortable}) {
     for (const Op op :
          {Op::kFingerprint, Op::kRead, Op::kDiff, Op::kMarked, Op::kWrite, Op::kAdd, Op::kSet}) {
-      if (op == Op::kMarked && shard != ListRig::kMatrix) continue;
+      if (op == Op::kMarked && shard == ListRig::kOctets) continue;
       ListedStep listed = rig.Whole(op, shard);
       if (list::Lists(op) || list::Patches(op)) listed.step.count = shard == ListRig::kScalar ? 1 : 3;
       seeds.push_back(changes + listed.Bytes());
