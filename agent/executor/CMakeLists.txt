@@ -8,6 +8,7 @@ set_source_files_properties(cpu_executor.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSIO
 
 add_library(weightsync_rank SHARED old_runtime.cc weightsync_rank.cc)
 target_link_libraries(weightsync_rank PRIVATE executor)
+set_source_files_properties(old_runtime.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 foreach(part executor executor_cuda agent_kernels agent_tensor)
   set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   # The linker can then drop what the library never calls, and with it the need for Abseil.
