@@ -1,14 +1,13 @@
 """Takes the measurements that some rows need, and no others."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from statistics import median
 
 from bench import (
-    gpu_kernels,
     gpu_rig,
     hooks,
     limits,
@@ -20,9 +19,11 @@ from bench import (
     scenarios,
     variants,
 )
+from bench.checkout import Checkout
 from bench.errors import PeerError
+from bench.ranks import Call
 from bench.variants import Setting, Variant
-from bench.workload import Experts, Llama
+from bench.workload import Experts, Llama, Qwen3
 
 
 class Need(Enum):
@@ -30,6 +31,7 @@ class Need(Enum):
     IPERF = "iperf3, shaped link"
     SPARSE = "Sparse, shaped link"
     STAGED = "WeightSync Delta, shaped link, engine busy"
+    STAGED_TENSORS = "WeightSync Delta, loopback, 30,000 tensors, engine busy"
     FAN_OUT = "WeightSync Full, shaped links, four rollout hosts"
     COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
@@ -39,17 +41,34 @@ class Need(Enum):
     MORE_BYTES = "Ten times the bytes"
     MORE_TENSORS = "Ten times the tensors"
     MORE_REPLICAS = "Ten times the replicas"
-    GPU_KERNELS = "The kernels on a GPU"
+    GPU_STALL = "WeightSync Delta on a GPU, a trainer rank's share, engine busy"
+    GPU_PAUSE = "WeightSync Delta on a GPU, an engine rank's share, engine busy"
+    WAKE = "WeightSync wake from the host copy"
+    PINNED_COPY = "A copy from pinned memory"
+    FINGERPRINT = "WeightSync update with nothing new"
+    DEVICE_COPY = "A copy within the device"
     IPC = "CUDA IPC, buckets kept mapped"
     FRESH_IPC = "CUDA IPC, buckets shared anew"
-    DEVICE_FULL = "WeightSync Full, device windows"
+    DEVICE_FULL = "WeightSync Full on a GPU, one agent"
 
 
-Wanted = Need | Variant
+@dataclass(frozen=True)
+class Earlier:
+    """The same updates, made by the other checkout in turns with this one's."""
+
+    need: Need | Variant
+
+    @property
+    def value(self) -> str:
+        return f"{self.need.value}, other build"
+
+
+Wanted = Need | Variant | Earlier
 _Scenarios = dict[Wanted, Callable[[rig.Rig], scenarios.Series]]
 _MORE: dict[Setting, _Scenarios] = {
-    Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.staged_deltas},
-    Setting(): {Need.COLOCATED: partial(scenarios.fulls, colocated=True)},
+    Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.Deltas(staged=True)},
+    Setting(): {Need.COLOCATED: scenarios.Fulls(colocated=True)},
+    Setting(moe=True): {Need.STAGED_TENSORS: scenarios.Deltas(staged=True)},
 }
 _ROLLOUT_HOSTS = 4
 _GROWING = {
@@ -57,18 +76,28 @@ _GROWING = {
     Need.MORE_TENSORS: scaling.more_tensors,
     Need.MORE_REPLICAS: scaling.more_replicas,
 }
-_ONE_GPU: dict[Need, Callable[[gpu_rig.GpuRig, int], scenarios.Series]] = {
+_GPU_SERIES: dict[Need, Callable[[gpu_rig.GpuRig, Qwen3, int], scenarios.Series]] = {
+    Need.GPU_STALL: gpu_rig.GpuRig.deltas,
+    Need.GPU_PAUSE: gpu_rig.GpuRig.deltas,
     Need.IPC: partial(gpu_rig.GpuRig.buckets, kept=True),
     Need.FRESH_IPC: partial(gpu_rig.GpuRig.buckets, kept=False),
     Need.DEVICE_FULL: gpu_rig.GpuRig.fulls,
 }
-GPU_NEEDS = {Need.GPU_KERNELS, *_ONE_GPU}
+_GPU_CALLS: dict[Need, Callable[[gpu_rig.GpuRig, Qwen3, int], list[Call]]] = {
+    Need.PINNED_COPY: partial(gpu_rig.GpuRig.copies, from_host=True),
+    Need.WAKE: gpu_rig.GpuRig.wakes,
+    Need.DEVICE_COPY: partial(gpu_rig.GpuRig.copies, from_host=False),
+    Need.FINGERPRINT: gpu_rig.GpuRig.fingerprints,
+}
+GPU_NEEDS = (*_GPU_SERIES, *_GPU_CALLS)
 
 
 @dataclass
 class Measurements:
     model: Llama
     repeats: int
+    against: Checkout | None = None
+    gpu_shrink: int = 1
     changed_shares: list[float] = field(default_factory=list)
     """Of the model's elements, at each warm step."""
     other_shares: dict[str, float] = field(default_factory=dict)
@@ -83,42 +112,45 @@ class Measurements:
     plans: list[planning.Plan] = field(default_factory=list)
     growth: dict[Need, scaling.Growth] = field(default_factory=dict)
     gpu: str = ""
-    kernels: gpu_kernels.Kernels | None = None
+    gpu_calls: dict[Need, list[Call]] = field(default_factory=dict)
+    """What an engine rank does alone."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def mib(self) -> int:
         return round(self.model.bytes / 2**20)
 
+    def gpu_model(self, need: Need) -> Qwen3:
+        """Both ranks hold the share of the one that is timed: a trainer's 2 GB, or an engine's 8 GB."""
+        return Qwen3((8 if need is Need.GPU_STALL else 2) * self.gpu_shrink)
+
     def seconds(self, need: Wanted) -> list[float]:
         return [update.seconds for update in self.series[need].warm]
 
 
-def measure(
-    needs: Collection[Wanted], model: Llama, repeats: int, say: Callable[[str], None]
-) -> Measurements:
-    result = Measurements(model, repeats)
-    _measure_gpu(needs, result, say)
-    if Need.PLAN in needs:
-        say(Need.PLAN.value)
-        result.plans = [planning.measure() for _ in range(repeats)]
-    if set(needs) - GPU_NEEDS - {Need.PLAN}:
-        _measure_host(needs, result, say)
-    return result
-
-
-def _measure_gpu(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
-    if Need.GPU_KERNELS in needs:
-        say(Need.GPU_KERNELS.value)
-        result.kernels = gpu_kernels.measure(result.mib, result.repeats)
-        result.gpu = result.kernels.gpu
-    if wanted := [need for need in _ONE_GPU if need in needs]:
+def measure(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
+    """Fills in `result`, which says what the workload is."""
+    if any(need in GPU_NEEDS for need in needs):
         result.gpu = gpu_rig.require_gpu()
         say("Starting a trainer and an engine on one GPU")
-        with gpu_rig.start(result.model) as started:
-            for need in wanted:
-                say(need.value)
-                result.series[need] = _ONE_GPU[need](started, result.repeats)
+        with gpu_rig.start() as started:
+            measure_on_gpu(started, needs, result, say)
+    if Need.PLAN in needs:
+        say(Need.PLAN.value)
+        result.plans = [planning.measure() for _ in range(result.repeats)]
+    if set(needs) - {*GPU_NEEDS, Need.PLAN}:
+        _measure_host(needs, result, say)
+
+
+def measure_on_gpu(
+    started: gpu_rig.GpuRig, needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]
+) -> None:
+    for need in (need for need in GPU_NEEDS if need in needs):
+        say(need.value)
+        if need in _GPU_SERIES:
+            result.series[need] = _GPU_SERIES[need](started, result.gpu_model(need), result.repeats)
+        else:
+            result.gpu_calls[need] = _GPU_CALLS[need](started, result.gpu_model(need), result.repeats)
 
 
 def _settings(needs: Collection[Wanted]) -> dict[Setting, list[Wanted]]:
@@ -162,17 +194,22 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
         changes = median(recording.changed(others[share], s, model.elements) for s in steps)
         result.other_shares[share] = changes / model.elements
 
-    def run(started: rig.Rig, table: _Scenarios, wanted: Iterable[Wanted]) -> None:
+    def run(rigs: list[rig.Rig], table: _Scenarios, wanted: Iterable[Wanted]) -> None:
+        """The second of `rigs`, if there is one, is the other checkout's."""
         for need in wanted:
             say(need.value)
-            if isinstance(need, Variant):
-                with started.replaying(others.get(need.share, states)) as replaying:
+            scenario = need.scenario if isinstance(need, Variant) else table[need]
+            if isinstance(need, Need | Variant) and Earlier(need) in needs:
+                assert isinstance(scenario, scenarios.Scenario)
+                result.series[need], result.series[Earlier(need)] = scenario.in_turns(rigs)
+            elif isinstance(need, Variant):
+                with rigs[0].replaying(others.get(need.share, states)) as replaying:
                     try:
-                        result.series[need] = need.run(replaying)
+                        result.series[need] = scenario(replaying)
                     except PeerError as error:
                         result.notes.append(f"{need.method.value} was left out: {error}")
             else:
-                result.series[need] = table[need](started)
+                result.series[need] = scenario(rigs[0])
 
     if Need.COPY in needs:
         say(Need.COPY.value)
@@ -184,18 +221,24 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
                 say(Need.IPERF.value)
                 result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
             say("Starting a trainer and an engine")
-            with rig.start(link, Experts.of_size(result.mib) if setting.moe else model, states) as started:
-                run(started, _MORE.get(setting, {}), wanted)
+            sized = Experts.of_size(result.mib) if setting.moe else model
+            compared = any(isinstance(need, Earlier) and need.need in wanted for need in needs)
+            with ExitStack() as stack:
+                rigs = [
+                    stack.enter_context(rig.start(link, sized, states, checkout))
+                    for checkout in ([None, result.against] if compared else [None])
+                ]
+                run(rigs, _MORE.get(setting, {}), wanted)
                 if more:
                     say(Need.FAN_OUT.value)
-                    result.series[Need.FAN_OUT] = scenarios.fulls(started.widened(more))
+                    result.series[Need.FAN_OUT] = scenarios.Fulls()(rigs[0].widened(more))
     small: _Scenarios = {
-        Need.REAL_STEPS: scenarios.deltas,
+        Need.REAL_STEPS: scenarios.Deltas(),
         Need.MARKED: partial(scenarios.marked_deltas, run=recorded),
     }
     if wanted := [need for need in small if need in needs]:
         with rig.start(network.LOOPBACK, recording.SMALL, states) as started:
-            run(started, small, wanted)
+            run([started], small, wanted)
     if Need.HOOKS in needs:
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)

@@ -10,7 +10,7 @@ import pytest
 from bundle import RUN_TIMES
 from weightsync import native
 
-HEADER = Path(__file__).parents[2] / "agent/executor/weightsync_rank.h"
+SOURCES = Path(__file__).parents[2] / "agent/executor"
 FILES = sorted(native.PATH.parent.glob("libweightsync_*.so"))
 # Those of RHEL 8, which has glibc 2.28 and GCC 8.
 NEWEST = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 25), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
@@ -22,7 +22,8 @@ def output(*command):
 
 def test_it_exports_its_interface_and_nothing_else():
     exported = output("nm", "--dynamic", "--defined-only", "--just-symbols", native.PATH).split()
-    assert set(exported) == set(re.findall(r"^WS_EXPORT .*?(\w+)\(", HEADER.read_text(), re.MULTILINE))
+    headers = "".join(path.read_text() for path in SOURCES.glob("*.h"))
+    assert set(exported) == set(re.findall(r"^WS_EXPORT .*?(\w+)\(", headers, re.MULTILINE))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
