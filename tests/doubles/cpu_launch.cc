@@ -1,13 +1,15 @@
 #include "tests/doubles/cpu_launch.h"
 
 #include "tests/doubles/platform.h"
-// It must come second.
+// They must come after it.
+#include "agent/executor/cuda/kernel.cu"
 #include "agent/kernels/cuda/kernels.cu"
 
 namespace cuda_double {
 namespace {
 
 namespace cuda = weightsync::cuda;
+namespace rank = weightsync::executor::kernel;
 
 // A collective decides the order in which a block's threads run.
 enum class Order { kRising, kFalling };
@@ -27,6 +29,14 @@ constexpr CpuKernel Entry(const char* name, bool writes_weights = false) {
   return {name, sizeof(Argument), RunBlock<Argument, kKernel, kOrder>, writes_weights};
 }
 
+// Its phases loop over the threads.
+void RunRankBlock(const void* bytes) {
+  rank::Arguments arguments;
+  std::memcpy(&arguments, bytes, sizeof(arguments));
+  rank::RunTiles(arguments);
+}
+static_assert(rank::kThreads == cuda::kThreads);
+
 constexpr CpuKernel kCpuKernels[] = {
     Entry<cuda::FingerprintArguments, cuda::Fingerprint, Order::kFalling>("Fingerprint"),
     Entry<cuda::DiffArguments, cuda::Compare, Order::kFalling>("Compare"),
@@ -34,8 +44,9 @@ constexpr CpuKernel kCpuKernels[] = {
     Entry<cuda::DiffArguments, cuda::Compact, Order::kRising>("Compact"),
     Entry<cuda::PatchArguments, cuda::Patch, Order::kFalling>("Patch", true),
     Entry<cuda::Walk, cuda::Copy, Order::kFalling>("Copy", true),
+    {rank::kName, sizeof(rank::Arguments), RunRankBlock, true},
 };
-static_assert(std::size(kCpuKernels) == std::size(cuda::kKernelNames));
+static_assert(std::size(kCpuKernels) == std::size(cuda::kKernelNames) + 1);
 
 }  // namespace
 
@@ -47,8 +58,8 @@ const CpuKernel* FindCpuKernel(std::string_view name) {
 }
 
 // A device runs blocks in any order, so these go backwards.
-void RunOnCpu(const CpuLaunch& launch) {
-  running = {&launch, launch.corrupt && launch.kernel->writes_weights};
+Traffic RunOnCpu(const CpuLaunch& launch) {
+  running = {&launch, (launch.corrupt || launch.idle) && launch.kernel->writes_weights};
   for (uint32_t y = launch.grid_y; y-- > 0;) {
     for (uint32_t x = launch.grid_x; x-- > 0;) {
       blockIdx = {x, y};
@@ -58,6 +69,7 @@ void RunOnCpu(const CpuLaunch& launch) {
       if (running.arrived > 0) Arrive(cuda::kThreads);
     }
   }
+  return running.traffic;
 }
 
 }  // namespace cuda_double

@@ -4,15 +4,32 @@
 #include <cstdint>
 #include <string_view>
 
-// Runs kernels.cu on the CPU.
+// Runs the agent's kernels.cu and the executor's kernel.cu on the CPU.
 namespace cuda_double {
 
 struct CpuKernel {
   const char* name;
   size_t argument_bytes;
-  // Runs the current block, each of its threads to the end before the next.
+  // Runs the current block, one thread at a time.
   void (*run_block)(const void* argument);
   bool writes_weights = false;
+};
+
+// Addresses that a kernel may use, and where the host reaches them.
+struct Range {
+  // The faults of stores leave a kernel's own tables and the host's memory alone.
+  enum Kind { kWeights, kScratch, kHost };
+
+  uint64_t address = 0;
+  uint64_t bytes = 0;
+  std::byte* host = nullptr;
+  Kind kind = kWeights;
+};
+
+// Between a kernel and the host's memory.
+struct Traffic {
+  int64_t read_bytes = 0;
+  int64_t written_bytes = 0;
 };
 
 struct CpuLaunch {
@@ -21,14 +38,15 @@ struct CpuLaunch {
   uint32_t grid_y;
   const void* argument;
   bool corrupt;
-  // Where the host reaches the granule that begins at a device address. It throws if the kernel may not.
-  std::byte* (*translate)(void* state, uint64_t granule, bool writes);
+  bool idle;
+  // The range that holds all these bytes. It throws if the kernel may not use them so.
+  Range (*translate)(void* state, uint64_t address, uint64_t bytes, bool writes);
   void* state;
 };
 
 // Null if there is none.
 const CpuKernel* FindCpuKernel(std::string_view name);
 // One at a time in a process. It throws a Refusal where a device would fault.
-void RunOnCpu(const CpuLaunch& launch);
+Traffic RunOnCpu(const CpuLaunch& launch);
 
 }  // namespace cuda_double

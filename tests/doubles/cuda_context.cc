@@ -187,6 +187,11 @@ CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice dev) {
   });
 }
 
+// No machine has this domain.
+CUresult cuDeviceGetPCIBusId(char* pciBusId, int len, CUdevice dev) {
+  return Call(__func__, [&] { std::snprintf(pciBusId, len, "FFFF:%02X:00.0", ContextOf(dev).device); });
+}
+
 CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
   return Call(__func__, [&] { std::snprintf(name, len, "Test double %d", ContextOf(dev).device); });
 }
@@ -229,6 +234,12 @@ CUresult cuCtxSetCurrent(CUcontext ctx) {
     Context* const context = ctx != nullptr ? &ContextOf(ctx) : nullptr;
     if (!context_stack.empty()) context_stack.pop_back();
     if (context != nullptr) context_stack.push_back(context);
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* pctx) {
+  return Call(__func__, [&] {
+    *pctx = context_stack.empty() ? nullptr : reinterpret_cast<CUcontext>(context_stack.back());
   });
 }
 

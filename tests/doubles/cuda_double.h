@@ -14,14 +14,17 @@
 // line:
 //
 //   <cuFunction> fail:N|hang|crash    N is a CUresult. Names have no _v2. A crash is SIGKILL.
-//   kernel corrupt                    Fingerprints, and what Patch and Copy write, are wrong.
+//   kernel corrupt                    Fingerprints, and what a kernel stores to weights, are wrong.
+//   kernel idle                       What a kernel stores to weights is dropped.
 //   kernel fail|stall                 A failure is an illegal address, and sticks to the device.
 //   compute-mode exclusive
 //   peer-access none
+//   read-only-pinning none
 //   nccl-init stall|fail
 //   nccl-transfer stall|fail|corrupt
 //   ncclCommAbort hang
 //
+// Weights are what is adopted, and what is mapped by cuMemMap.
 // A hang or a stall ends when its line is gone. One in NCCL also ends when the communicator is aborted.
 
 #include <cstdint>
@@ -34,9 +37,12 @@ inline constexpr const char* kCounterNames[] = {
     "streams",
     "allocated_bytes",
     "mapped_bytes",
-    "registered_bytes",
+    "registered_bytes",  // With those of cuMemHostAlloc.
     "communicators",
     "launches",
+    "host_waits",     // Calls that synchronise a stream or a context.
+    "context_waits",  // Those for a context.
+    // These two include what kernels load from the host's memory and store to it.
     "host_to_device_bytes",
     "device_to_host_bytes",
     "device_to_device_bytes",
@@ -51,6 +57,11 @@ extern "C" {
 // Where the host can reach what a device pointer points to. Null unless it is mapped, and a device has
 // access.
 void* cuda_double_host_address(uint64_t device_pointer);
+// Lets the kernels of the device with that ordinal use a range of the host's memory as the device's own, so that
+// a CPU tensor can stand in for a CUDA tensor. It replaces every adopted range that it overlaps.
+void cuda_double_adopt(void* data, uint64_t bytes, int ordinal);
+// Of the range that begins there, if there is one.
+void cuda_double_disown(void* data);
 // -1 if there is no such counter.
 int64_t cuda_double_count(const char* counter);
 }

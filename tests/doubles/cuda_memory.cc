@@ -1,9 +1,11 @@
-// The double's virtual memory API. An allocation is a memfd. A device pointer lies in addresses that the host
-// cannot touch, and each mapping has a twin elsewhere through which the double does.
+// The double's device memory. An allocation of the virtual memory API is a memfd. A device pointer lies in
+// addresses that the host cannot touch, and each mapping has a twin elsewhere through which the double does.
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include <cstring>
 
 #include "tests/doubles/cuda_double.h"
 #include "tests/doubles/driver.h"
@@ -93,6 +95,20 @@ void RequireDescriptorType(CUmemAllocationHandleType type) {
           "the handle type is not a file descriptor");
 }
 
+uint64_t Reserve(uint64_t bytes) {
+  void* const guarded =
+      mmap(nullptr, bytes + kGuardBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (guarded == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  const uint64_t address = (reinterpret_cast<uint64_t>(guarded) / kGranularity + 2) * kGranularity;
+  Space().reservations[address] = {bytes, guarded};
+  return address;
+}
+
+void Unreserve(uint64_t address) {
+  const Reservation reservation = Space().reservations.extract(address).mapped();
+  munmap(reservation.guarded, reservation.bytes + kGuardBytes);
+}
+
 // New memory is not zero. Soiling only some of it leaves the other pages unused.
 bool Soil(int file, uint64_t bytes) {
   const std::string dirt(16 << 10, '\xa5');
@@ -130,6 +146,33 @@ void* cuda_double_host_address(uint64_t device_pointer) {
   const std::lock_guard lock(DriverMutex());
   const std::shared_ptr<Mapping> mapping = MappingAt(device_pointer);
   return mapping != nullptr && !mapping->access.empty() ? mapping->HostAddress(device_pointer) : nullptr;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
+  return Call(__func__, [&] {
+    const int device = CurrentContext().device;
+    Require(bytesize > 0, CUDA_ERROR_INVALID_VALUE, "the size is 0");
+    void* const host = mmap(nullptr, bytesize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (host == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+    std::memset(host, 0xa5, std::min<size_t>(bytesize, 16 << 10));
+    *dptr = Reserve(bytesize);
+    Space().mappings[*dptr].reset(new Mapping{nullptr, device, *dptr, bytesize, static_cast<std::byte*>(host),
+                                              {{device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}}});
+    Count("allocated_bytes", static_cast<int64_t>(bytesize));
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr dptr) {
+  return Call(__func__, [&] {
+    CurrentContext();
+    const std::shared_ptr<Mapping> mapping = MappingAt(dptr);
+    Require(mapping != nullptr && mapping->address == dptr && mapping->allocation == nullptr,
+            CUDA_ERROR_INVALID_VALUE, "cuMemAlloc did not give this address");
+    mapping->mapped = false;
+    Space().mappings.erase(dptr);
+    Unreserve(dptr);
+    Count("allocated_bytes", -static_cast<int64_t>(mapping->bytes));
+  });
 }
 
 CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* prop,
@@ -202,11 +245,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* ptr, size_t size, size_t alignment, CU
     Require((alignment & (alignment - 1)) == 0 && alignment <= kGranularity, CUDA_ERROR_INVALID_VALUE,
             "the alignment is not a power of two up to the granularity");
     RequireGranular(size);
-    void* const guarded =
-        mmap(nullptr, size + kGuardBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (guarded == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
-    *ptr = (reinterpret_cast<uint64_t>(guarded) / kGranularity + 2) * kGranularity;
-    Space().reservations[*ptr] = {size, guarded};
+    *ptr = Reserve(size);
   });
 }
 
@@ -216,8 +255,7 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
     Require(found != Space().reservations.end() && found->second.bytes == size, CUDA_ERROR_INVALID_VALUE,
             "the range is not one whole reservation");
     Require(!AnyMapped(ptr, size), CUDA_ERROR_INVALID_VALUE, "the range is still mapped");
-    munmap(found->second.guarded, size + kGuardBytes);
-    Space().reservations.erase(found);
+    Unreserve(ptr);
   });
 }
 

@@ -1,7 +1,7 @@
 // The double's modules and launches. Whatever fatbin is loaded, the kernels are those of cpu_launch.h.
 
 #include <cstring>
-#include <vector>
+#include <set>
 
 #include "agent/kernels/cuda/arguments.h"
 #include "tests/doubles/cpu_launch.h"
@@ -24,16 +24,19 @@ struct LoadedKernel {
 
 // The mappings that a running kernel has touched.
 struct Touched {
-  static std::byte* Translate(void* state, uint64_t granule, bool writes) {
+  static Range Translate(void* state, uint64_t address, uint64_t bytes, bool writes) {
     Touched& touched = *static_cast<Touched*>(state);
+    const Access access = writes ? Access::kWrite : Access::kRead;
     const std::lock_guard lock(DriverMutex());
-    touched.mappings.push_back(Reach(granule, kGranularity, touched.device,
-                                     writes ? Access::kWrite : Access::kRead, CUDA_ERROR_ILLEGAL_ADDRESS));
-    return touched.mappings.back()->HostAddress(granule);
+    if (const std::optional<Range> range = ReachOnHost(address, bytes, touched.device, access)) return *range;
+    const Mapping& mapping =
+        **touched.mappings.insert(Reach(address, bytes, touched.device, access, CUDA_ERROR_ILLEGAL_ADDRESS)).first;
+    return {mapping.address, mapping.bytes, mapping.host,
+            mapping.allocation != nullptr ? Range::kWeights : Range::kScratch};
   }
 
   int device;
-  std::vector<std::shared_ptr<const Mapping>> mappings;
+  std::set<std::shared_ptr<const Mapping>> mappings;
 };
 
 Handles<CUmodule, Module>& Modules() { return Lasting<Handles<CUmodule, Module>>(); }
@@ -52,7 +55,10 @@ void RunKernel(const CpuKernel& kernel, int device, uint32_t grid_x, uint32_t gr
   Touched touched{device};
   static constinit std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  RunOnCpu({&kernel, grid_x, grid_y, argument, fault == "corrupt", Touched::Translate, &touched});
+  const Traffic traffic = RunOnCpu(
+      {&kernel, grid_x, grid_y, argument, fault == "corrupt", fault == "idle", Touched::Translate, &touched});
+  Count("host_to_device_bytes", traffic.read_bytes);
+  Count("device_to_host_bytes", traffic.written_bytes);
   for (const auto& mapping : touched.mappings) RequireStillMapped(*mapping);
 }
 

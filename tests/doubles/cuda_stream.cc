@@ -153,9 +153,22 @@ CUresult cuStreamQuery(CUstream hStream) {
   return idle ? Call(__func__, [] {}) : CUDA_ERROR_NOT_READY;
 }
 
+// As in cuStreamQuery, an injected error comes after the wait.
+CUresult cuStreamSynchronize(CUstream hStream) {
+  const CUresult result = CallWithoutFault(__func__, [&] {
+    const std::shared_ptr<Queue> queue = QueueOf(hStream);
+    Count("host_waits", 1);
+    queue->Await(queue->queued);
+    if (queue->context->error != CUDA_SUCCESS) throw Refusal{queue->context->error};
+  });
+  return result != CUDA_SUCCESS ? result : Call(__func__, [] {});
+}
+
 CUresult cuCtxSynchronize() {
   return Call(__func__, [&] {
     const Context& context = CurrentContext();
+    Count("host_waits", 1);
+    Count("context_waits", 1);
     std::vector<Event> ends;
     for (const auto& [handle, queue] : Queues().live) {
       if (queue->context == &context) ends.push_back({&context, queue, queue->queued});
@@ -183,10 +196,11 @@ CUresult cuEventDestroy(CUevent hEvent) {
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   return Call(__func__, [&] {
     const std::shared_ptr<Event> event = EventOf(hEvent);
-    const std::shared_ptr<Queue> queue = QueueOf(hStream);
-    Require(event->context == queue->context, CUDA_ERROR_INVALID_HANDLE,
+    // The double queues nothing on the current context's default stream, so an event there is complete.
+    const std::shared_ptr<Queue> queue = hStream == nullptr ? nullptr : QueueOf(hStream);
+    Require(event->context == (queue == nullptr ? &CurrentContext() : queue->context), CUDA_ERROR_INVALID_HANDLE,
             "the event and the stream are of different contexts");
-    *event = {queue->context, queue, queue->queued};
+    *event = {event->context, queue, queue == nullptr ? 0 : queue->queued};
   });
 }
 

@@ -8,8 +8,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "tests/doubles/control.h"
+#include "tests/doubles/cpu_launch.h"
 
 // What the files of the driver's double share, and what NCCL's double uses of it. Unless it says otherwise,
 // a function here needs DriverMutex, and may throw a Refusal.
@@ -71,7 +73,7 @@ struct Mapping {
   ~Mapping();
   std::byte* HostAddress(uint64_t device_pointer) const { return host + (device_pointer - address); }
 
-  std::shared_ptr<Allocation> allocation;
+  std::shared_ptr<Allocation> allocation;  // Null if it is from cuMemAlloc.
   int device;
   uint64_t address;
   uint64_t bytes;
@@ -92,6 +94,8 @@ void RequireStillMapped(const Mapping& mapping);
 // Whether a copy's range on the host is registered. It must be so wholly or not at all.
 bool IsRegistered(const void* data, uint64_t bytes);
 void DropRegistrations(const Context& context);
+// The registered or adopted range that holds a kernel's access. None if it begins in neither.
+std::optional<Range> ReachOnHost(uint64_t address, uint64_t bytes, int device, Access access);
 
 // cuda_stream.cc
 

@@ -1,12 +1,13 @@
 #pragma once
 
-// The double of agent/kernels/cuda/platform.cuh, and of what nvcc has built in. Only cpu_launch.cc includes
-// it.
+// The double of both files named platform.cuh, and of what nvcc has built in. Only cpu_launch.cc includes it.
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstring>
 
+#include "agent/kernels/cuda/arguments.h"
 #include "tests/doubles/control.h"
 #include "tests/doubles/cpu_launch.h"
 
@@ -37,17 +38,12 @@ struct Index {
 
 // The launch that is running.
 struct Running {
-  static constexpr int kGranuleShift = 21;
-  static constexpr int kCached = 64;
-
-  struct Granule {
-    uint64_t number = ~uint64_t{0};
-    std::byte* host = nullptr;
-  };
+  static constexpr int kCached = 4;
 
   const CpuLaunch* launch = nullptr;
-  bool corrupt_stores = false;
-  Granule granules[2][kCached];  // Those that it has read, and those that it has written.
+  bool faulty_stores = false;
+  Range ranges[2][kCached];  // The last that it has read, and the last that it has written.
+  Traffic traffic;
   // Of the block's collective.
   uint32_t arrived = 0;
   uint64_t sum = 0;
@@ -55,24 +51,21 @@ struct Running {
 
 static Running running;
 
-template <bool kWrites>
-__forceinline__ std::byte* Translate(uint64_t address, uint64_t alignment) {
-  if (address % alignment != 0) [[unlikely]]
-    throw Refusal{CUDA_ERROR_MISALIGNED_ADDRESS, "an access is not aligned"};
-  const uint64_t number = address >> Running::kGranuleShift;
-  const uint64_t start = number << Running::kGranuleShift;
-  Running::Granule& granule = running.granules[kWrites][number % Running::kCached];
-  if (granule.number != number) [[unlikely]]
-    granule = {number, running.launch->translate(running.launch->state, start, kWrites)};
-  return granule.host + (address - start);
+__attribute__((noinline)) inline const Range& Remember(uint64_t address, uint64_t bytes, bool writes) {
+  Range* const ranges = running.ranges[writes];
+  std::copy_backward(ranges, ranges + Running::kCached - 1, ranges + Running::kCached);
+  return ranges[0] = running.launch->translate(running.launch->state, address, bytes, writes);
 }
 
-// Both ends are checked, unless the alignment keeps them in one granule.
 template <bool kWrites, typename T>
-__forceinline__ std::byte* Checked(uint64_t address) {
-  constexpr uint64_t kAlignment = alignof(T);
-  if constexpr (sizeof(T) > kAlignment) Translate<kWrites>(address + sizeof(T) - 1, 1);
-  return Translate<kWrites>(address, kAlignment);
+__forceinline__ const Range& RangeOf(uint64_t address) {
+  if (address % alignof(T) != 0) [[unlikely]]
+    throw Refusal{CUDA_ERROR_MISALIGNED_ADDRESS, "an access is not aligned"};
+  for (const Range& range : running.ranges[kWrites]) {
+    const uint64_t offset = address - range.address;
+    if (offset < range.bytes && offset + sizeof(T) <= range.bytes) return range;
+  }
+  return Remember(address, sizeof(T), kWrites);
 }
 
 // `turn` is how many of the block's threads must have come before this one.
@@ -120,21 +113,74 @@ namespace weightsync::cuda {
 
 template <typename T>
 __forceinline__ T Load(uint64_t address) {
+  const cuda_double::Range& range = cuda_double::RangeOf<false, T>(address);
+  if (range.kind == cuda_double::Range::kHost) cuda_double::running.traffic.read_bytes += sizeof(T);
   T value;
-  std::memcpy(&value, cuda_double::Checked<false, T>(address), sizeof(T));
+  std::memcpy(&value, range.host + (address - range.address), sizeof(T));
   return value;
 }
 
 template <typename T>
 __forceinline__ void Store(uint64_t address, const T& value) {
-  std::byte* const host = cuda_double::Checked<true, T>(address);
+  using cuda_double::running;
+  const cuda_double::Range& range = cuda_double::RangeOf<true, T>(address);
+  if (range.kind == cuda_double::Range::kHost) running.traffic.written_bytes += sizeof(T);
+  const bool faulty = running.faulty_stores && range.kind == cuda_double::Range::kWeights;
+  if (faulty && running.launch->idle) [[unlikely]]
+    return;
+  std::byte* const host = range.host + (address - range.address);
   std::memcpy(host, &value, sizeof(T));
-  if (cuda_double::running.corrupt_stores) [[unlikely]]
+  if (faulty) [[unlikely]]
     *host ^= std::byte{1};
 }
 
+// A PCIe link need not carry atomic operations.
+template <typename T>
+T LoadForAtomic(uint64_t address) {
+  cuda_double::Require(cuda_double::RangeOf<true, T>(address).kind != cuda_double::Range::kHost,
+                       CUDA_ERROR_ILLEGAL_ADDRESS, "an atomic operation is on the host's memory");
+  return Load<T>(address);
+}
+
 inline void AtomicAdd(uint64_t address, uint64_t value) {
-  Store(address, Load<uint64_t>(address) + value + (cuda_double::running.launch->corrupt ? 1 : 0));
+  Store(address, LoadForAtomic<uint64_t>(address) + value + (cuda_double::running.launch->corrupt ? 1 : 0));
+}
+
+// The rest is the executor's.
+
+struct alignas(16) Words {
+  uint32_t words[4];
+};
+
+__forceinline__ void LoadWords(uint64_t address, uint32_t (&words)[4]) {
+  const auto loaded = Load<Words>(address);
+  std::memcpy(words, &loaded, sizeof(words));
+}
+
+__forceinline__ void StoreWords(uint64_t address, const uint32_t (&words)[4]) {
+  Store(address, Words{{words[0], words[1], words[2], words[3]}});
+}
+
+// Backwards, so that a thread which counts on an earlier one in the same phase is found out.
+template <typename Body>
+__attribute__((noinline)) void Phase(const Body& body) {
+  for (threadIdx.x = kThreads; threadIdx.x-- > 0;) body(threadIdx.x);
+}
+
+inline void AddFromEveryThread(uint64_t address, uint64_t value) {
+  cuda_double::Arrive(kThreads - 1 - threadIdx.x);
+  cuda_double::running.sum += value;
+  if (threadIdx.x == 0) AtomicAdd(address, cuda_double::running.sum);
+}
+
+inline uint32_t FetchAndAdd(uint64_t address, uint32_t value) {
+  const auto before = LoadForAtomic<uint32_t>(address);
+  Store(address, before + value);
+  return before;
+}
+
+inline void AtomicMin(uint64_t address, uint32_t value) {
+  Store(address, std::min(LoadForAtomic<uint32_t>(address), value));
 }
 
 }  // namespace weightsync::cuda

@@ -1,0 +1,450 @@
+// The executor's one kernel. A block carries out one tile, in phases, and never waits for another block.
+// The tests also compile this file for the CPU, where a phase is a loop over the threads. So a thread keeps
+// nothing from one phase to the next, and the code between phases only reads.
+
+#include <cstddef>
+
+#include "agent/executor/cast.h"
+#include "agent/executor/cuda/table.h"
+#include "agent/kernels/keys.h"
+
+#ifdef __CUDACC__
+#include "agent/executor/cuda/platform.cuh"
+#endif
+
+namespace weightsync::executor::kernel {
+namespace {
+
+using cuda::Load;
+using cuda::Phase;
+using cuda::Store;
+using list::Op;
+using list::Type;
+
+// Past the end of a row it holds zeros.
+struct Vector {
+  uint32_t words[4];
+};
+
+struct Row {
+  // From the job's first element to the tile's first in this row, in elements.
+  int64_t box;
+  int64_t data;
+  uint64_t key;
+};
+
+// A block's shared memory.
+struct Block {
+  Job job;
+  Tile tile;
+  uint64_t outcome;
+  uint32_t vector_elements;
+  uint32_t row_vectors;
+  uint32_t vectors;
+  Row rows[kTileRows];
+  // Where the op lists: for each vector, a bit for each element to list.
+  uint16_t masks[kTileVectors];
+  // Each thread counts a run of masks. This is how many bits are set before its run.
+  uint32_t before[kThreads];
+};
+
+__device__ __forceinline__ uint32_t Least(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
+__device__ __forceinline__ Vector LoadWhole(uint64_t address) {
+  Vector vector;
+  cuda::LoadWords(address, vector.words);
+  return vector;
+}
+
+// Elements and vectors, at any alignment.
+
+__device__ __forceinline__ uint64_t LoadBits(uint64_t address, int width) {
+  if (width == 2 && address % 2 == 0) return Load<uint16_t>(address);
+  if (width == 4 && address % 4 == 0) return Load<uint32_t>(address);
+  if (width == 8 && address % 8 == 0) return Load<uint64_t>(address);
+  uint64_t bits = 0;
+#pragma unroll 1
+  for (int i = 0; i < width; ++i) bits |= uint64_t{Load<uint8_t>(address + i)} << (8 * i);
+  return bits;
+}
+
+__device__ __forceinline__ void StoreBits(uint64_t address, int width, uint64_t bits) {
+  if (width == 2 && address % 2 == 0) return Store(address, static_cast<uint16_t>(bits));
+  if (width == 4 && address % 4 == 0) return Store(address, static_cast<uint32_t>(bits));
+  if (width == 8 && address % 8 == 0) return Store(address, bits);
+#pragma unroll 1
+  for (int i = 0; i < width; ++i) Store(address + i, static_cast<uint8_t>(bits >> (8 * i)));
+}
+
+// Of the box, in the listed type.
+__device__ __forceinline__ uint64_t LoadElement(const Job& job, int64_t element) {
+  const uint64_t bits = LoadBits(job.box + element * job.box_width, job.box_width);
+  return job.type == job.box_type ? bits : cast::Cast(bits, job.box_type, job.type);
+}
+
+// It shifts the elements into two halves, since an array with a variable index would leave the registers.
+template <typename Element>
+__device__ __forceinline__ Vector Gather(int count, int width, const Element& element) {
+  uint64_t low = 0;
+  uint64_t high = 0;
+#pragma unroll 1
+  for (int i = count - 1; i >= 0; --i) {
+    high = width == 8 ? low : high << (8 * width) | low >> (64 - 8 * width);
+    low = (width == 8 ? 0 : low << (8 * width)) | element(i);
+  }
+  return {{static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32), static_cast<uint32_t>(high),
+           static_cast<uint32_t>(high >> 32)}};
+}
+
+__device__ __forceinline__ bool IsOneAccess(uint64_t address, int64_t stride, int count, int width) {
+  return stride == 1 && count * width == kVectorBytes && address % kVectorBytes == 0;
+}
+
+__device__ __forceinline__ void StoreVector(uint64_t address, int64_t stride, int count, int width,
+                                            const Vector& vector) {
+  if (IsOneAccess(address, stride, count, width)) return cuda::StoreWords(address, vector.words);
+  uint64_t low = uint64_t{vector.words[1]} << 32 | vector.words[0];
+  uint64_t high = uint64_t{vector.words[3]} << 32 | vector.words[2];
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    StoreBits(address + i * stride * width, width, low);
+    low = width == 8 ? high : low >> (8 * width) | high << (64 - 8 * width);
+    high = width == 8 ? 0 : high >> (8 * width);
+  }
+}
+
+__device__ __forceinline__ Vector LoadData(uint64_t address, int count, int width) {
+  if (IsOneAccess(address, 1, count, width)) return LoadWhole(address);
+  return Gather(count, width, [&](int i) { return LoadBits(address + i * width, width); });
+}
+
+template <Type kTo>
+__device__ __forceinline__ Vector LoadNarrowed(uint64_t address) {
+  const auto pair = [](uint32_t low, uint32_t high) {
+    return static_cast<uint32_t>(cast::Cast(low, Type::kFloat32, kTo) | cast::Cast(high, Type::kFloat32, kTo) << 16);
+  };
+  const Vector a = LoadWhole(address);
+  const Vector b = LoadWhole(address + kVectorBytes);
+  return {{pair(a.words[0], a.words[1]), pair(a.words[2], a.words[3]), pair(b.words[0], b.words[1]),
+           pair(b.words[2], b.words[3])}};
+}
+
+template <int kWidth>
+__device__ __forceinline__ Vector LoadBox(const Job& job, int64_t element, int count) {
+  const uint64_t address = job.box + element * job.box_width;
+  if (IsOneAccess(address, job.box_stride, count, kWidth)) {
+    if (job.type == job.box_type) return LoadWhole(address);
+    if (kWidth == 2 && job.box_type == Type::kFloat32) {
+      return job.type == Type::kBfloat16 ? LoadNarrowed<Type::kBfloat16>(address)
+                                         : LoadNarrowed<Type::kFloat16>(address);
+    }
+  }
+  return Gather(count, kWidth, [&](int i) { return LoadElement(job, element + i * job.box_stride); });
+}
+
+// What is asked of a vector. Each mask has a bit for each element.
+
+template <int kLaneBytes>
+__device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
+  constexpr int kPerWord = 4 / kLaneBytes;
+  constexpr uint32_t kMask = ~uint32_t{0} >> (32 - 8 * kLaneBytes);
+  return (vector.words[lane / kPerWord] >> (8 * kLaneBytes * (lane % kPerWord))) & kMask;
+}
+
+template <int kWidth>
+constexpr int kLaneBytesOf = kWidth == 8 ? 4 : kWidth;
+
+template <int kWidth>
+__device__ __forceinline__ uint32_t DifferingMask(const Vector& a, const Vector& b) {
+  constexpr int kLaneBytes = kLaneBytesOf<kWidth>;
+  uint32_t mask = 0;
+#pragma unroll
+  for (int lane = 0; lane < kVectorBytes / kLaneBytes; ++lane)
+    mask |= uint32_t{LaneOf<kLaneBytes>(a, lane) != LaneOf<kLaneBytes>(b, lane)} << (lane * kLaneBytes / kWidth);
+  return mask;
+}
+
+// An element may hold several numbers, as a complex one does.
+template <int kWidth, int kNumberBytes>
+__device__ __forceinline__ uint32_t SpecialMask(const Job& job, const Vector& vector) {
+  constexpr int kLaneBytes = kLaneBytesOf<kNumberBytes>;
+  constexpr int kLanesPerNumber = kNumberBytes / kLaneBytes;
+  uint32_t mask = 0;
+#pragma unroll
+  for (int lane = kLanesPerNumber - 1; lane < kVectorBytes / kLaneBytes; lane += kLanesPerNumber) {
+    const bool special = (LaneOf<kLaneBytes>(vector, lane) & job.special_mask) == job.special;
+    mask |= uint32_t{special} << (lane * kLaneBytes / kWidth);
+  }
+  return mask;
+}
+
+template <int kWidth>
+__device__ __forceinline__ uint32_t NonFiniteMask(const Job& job, const Vector& vector, int count) {
+  const uint32_t mask = job.screen_width == 1   ? SpecialMask<kWidth, 1>(job, vector)
+                        : job.screen_width == 2 ? SpecialMask<kWidth, 2>(job, vector)
+                        : job.screen_width == 4 ? SpecialMask<kWidth, 4>(job, vector)
+                                                : SpecialMask<kWidth, 8>(job, vector);
+  return mask & ((1U << count) - 1);
+}
+
+__device__ __forceinline__ uint32_t MarkedMask(const Job& job, int64_t element, int count) {
+  if (job.marks == 0) return 0;
+  const int64_t first = job.first_mark + element;
+  uint32_t mask = 0;
+  if (job.box_stride == 1) {
+    const auto skipped = static_cast<int>(first & 7);
+#pragma unroll 1
+    for (int i = 0; 8 * i < skipped + count; ++i)
+      mask |= uint32_t{Load<uint8_t>(job.marks + (first >> 3) + i)} << (8 * i);
+    return (mask >> skipped) & ((1U << count) - 1);
+  }
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const int64_t bit = first + i * job.box_stride;
+    mask |= (Load<uint8_t>(job.marks + (bit >> 3)) >> (bit & 7) & 1U) << i;
+  }
+  return mask;
+}
+
+// The keys of one vector of columns. They cost more than the rest of a fingerprint, so they serve many rows.
+template <int kWidth>
+class ColumnKeys {
+ public:
+  __device__ __forceinline__ void Make(const Job& job, uint32_t column, int count) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int i = lane / kLanesPerElement;
+      const uint64_t seed = job.column_seeds[lane % kLanesPerElement];
+      keys_[lane] = i < count ? ColumnKey(seed, job.column_origin + column + i) : 0;
+      sum_ += keys_[lane];
+    }
+  }
+
+  // The sum of (lane + 1) x key.
+  __device__ __forceinline__ uint64_t Weigh(const Vector& vector) const {
+    uint64_t sum = sum_;
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) sum += uint64_t{LaneOf<kLaneBytes>(vector, lane)} * keys_[lane];
+    return sum;
+  }
+
+ private:
+  static constexpr int kLaneBytes = kLaneBytesOf<kWidth>;
+  static constexpr int kLanesPerElement = kWidth / kLaneBytes;
+  static constexpr int kLanes = kVectorBytes / kLaneBytes;
+
+  uint32_t keys_[kLanes] = {};
+  uint64_t sum_ = 0;
+};
+
+// The phases. In them, rows and columns count from the tile's first.
+
+__device__ __forceinline__ uint32_t PositionOf(const Block& block, uint32_t row, uint32_t column) {
+  return (block.tile.rows.first + row) * block.job.columns + block.tile.columns.first + column;
+}
+
+__device__ __forceinline__ int64_t ElementAt(const Block& block, uint32_t row, uint32_t column) {
+  return block.rows[row].box + column * block.job.box_stride;
+}
+
+__device__ __forceinline__ uint64_t DataAt(const Block& block, uint32_t row, uint32_t column) {
+  return block.job.data + (block.rows[row].data + column) * block.job.width;
+}
+
+__device__ __forceinline__ void LoadTile(Block& block, const Arguments& arguments, uint64_t tile) {
+  block.tile = Load<Tile>(tile);
+  block.job = Load<Job>(arguments.jobs + uint64_t{block.tile.job} * sizeof(Job));
+  block.outcome = arguments.outcomes + uint64_t{block.tile.job} * sizeof(Outcome);
+  block.vector_elements = kVectorBytes / block.job.width;
+  block.row_vectors = (block.tile.columns.count + block.vector_elements - 1) / block.vector_elements;
+  block.vectors = block.tile.rows.count * block.row_vectors;
+}
+
+__device__ __forceinline__ void FindRows(Block& block, uint64_t axes, uint32_t thread) {
+  const Job& job = block.job;
+  for (uint32_t row = thread; row < block.tile.rows.count; row += kThreads) {
+    Row found = {block.tile.columns.first * job.box_stride, block.tile.columns.first, 1};
+    uint32_t rest = block.tile.rows.first + row;
+#pragma unroll 1
+    for (uint32_t i = 0; i < job.axes; ++i) {
+      const Axis axis = Load<Axis>(axes + uint64_t{job.first_axis + i} * sizeof(Axis));
+      const uint32_t index = rest % axis.extent;
+      rest /= axis.extent;
+      found.box += index * axis.box_stride;
+      found.data += index * axis.data_stride;
+      found.key *= RowKey(axis.seed, uint64_t{axis.origin} + index);
+    }
+    block.rows[row] = found;
+  }
+}
+
+__device__ __forceinline__ void Write(const Block& block, uint32_t thread) {
+  const Job& job = block.job;
+  for (uint32_t vector = thread; vector < block.vectors; vector += kThreads) {
+    const uint32_t row = vector / block.row_vectors;
+    const uint32_t column = vector % block.row_vectors * block.vector_elements;
+    const auto count = static_cast<int>(Least(block.vector_elements, block.tile.columns.count - column));
+    StoreVector(job.box + ElementAt(block, row, column) * job.width, job.box_stride, count, job.width,
+                LoadData(DataAt(block, row, column), count, job.width));
+  }
+}
+
+__device__ __forceinline__ void Patch(const Block& block, uint32_t thread) {
+  const Job& job = block.job;
+  const Tile& tile = block.tile;
+  for (uint32_t i = thread; i < tile.changes.count; i += kThreads) {
+    const uint64_t change = tile.changes.first + i;
+    const uint32_t index = Load<uint32_t>(job.positions + change * sizeof(uint32_t)) - PositionOf(block, 0, 0);
+    uint64_t bits = LoadBits(job.values + change * job.width, job.width);
+    // The positions were checked, but they lie in memory that another process can write.
+    if (index >= tile.rows.count * tile.columns.count) continue;
+    const uint64_t address =
+        job.box + ElementAt(block, index / tile.columns.count, index % tile.columns.count) * job.width;
+    if (job.op == Op::kAdd) bits += LoadBits(address, job.width);
+    StoreBits(address, job.width, bits);
+  }
+}
+
+// A thread's way down one vector of columns.
+struct Descent {
+  uint32_t column;
+  int count;
+  uint32_t row;
+  uint32_t step;
+};
+
+// Fingerprints as many rows as it can four at a time. With no branch between them, four loads are in flight
+// at once, which the device's own memory needs in order to be kept busy.
+template <int kWidth>
+__device__ __forceinline__ uint64_t SumByFours(const Block& block, const ColumnKeys<kWidth>& keys, Descent& way) {
+  uint64_t sum = 0;
+  for (; way.row + 3 * way.step < block.tile.rows.count; way.row += 4 * way.step) {
+    uint64_t at[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      at[i] = block.job.box + (block.rows[way.row + i * way.step].box + way.column) * kWidth;
+    if (!IsOneAccess(at[0] | at[1] | at[2] | at[3], block.job.box_stride, way.count, kWidth)) break;
+    Vector loaded[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) loaded[i] = LoadWhole(at[i]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum += keys.Weigh(loaded[i]) * block.rows[way.row + i * way.step].key;
+  }
+  return sum;
+}
+
+// Does all that only reads the box. Neighbouring threads take neighbouring vectors, so that loads coalesce.
+template <int kWidth>
+__device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
+  constexpr uint32_t kElements = kVectorBytes / kWidth;
+  const Job& job = block.job;
+  const bool screens = job.screen_width != 0;
+  const bool loads = job.op != Op::kMarked || job.keyed || screens;
+  const bool only_sums = job.op != Op::kRead && !list::Lists(job.op) && !screens && job.type == job.box_type;
+  uint32_t shift = 0;  // A row takes 2^shift threads.
+  while ((1U << shift) < Least(block.row_vectors, kThreads)) ++shift;
+
+  uint64_t sum = 0;
+  uint32_t non_finite = list::kAllFinite;
+  for (uint32_t vector = thread % (1U << shift); vector < block.row_vectors; vector += kThreads) {
+    const uint32_t column = vector * kElements;
+    const auto count = static_cast<int>(Least(kElements, block.tile.columns.count - column));
+    Descent way = {column, count, thread >> shift, uint32_t{kThreads} >> shift};
+    if (way.row >= block.tile.rows.count) break;
+    ColumnKeys<kWidth> keys;
+    if (job.keyed) keys.Make(job, block.tile.columns.first + column, count);
+    if (only_sums) sum += SumByFours(block, keys, way);
+
+    for (uint32_t row = way.row; row < block.tile.rows.count; row += way.step) {
+      const int64_t element = ElementAt(block, row, column);
+      const Vector now = loads ? LoadBox<kWidth>(job, element, count) : Vector{};
+      if (job.op == Op::kRead) StoreVector(DataAt(block, row, column), 1, count, kWidth, now);
+      if (list::Lists(job.op)) {
+        block.masks[row * block.row_vectors + vector] = static_cast<uint16_t>(
+            job.op == Op::kDiff ? DifferingMask<kWidth>(now, LoadData(DataAt(block, row, column), count, kWidth))
+                                : MarkedMask(job, element, count));
+      }
+      if (job.keyed) sum += keys.Weigh(now) * block.rows[row].key;
+      if (const uint32_t mask = screens ? NonFiniteMask<kWidth>(job, now, count) : 0; mask != 0)
+        non_finite = Least(non_finite, PositionOf(block, row, column + __ffsll(mask) - 1));
+    }
+  }
+  if (non_finite != list::kAllFinite) cuda::AtomicMin(block.outcome + offsetof(Outcome, non_finite), non_finite);
+  if (job.keyed) cuda::AddFromEveryThread(block.outcome + offsetof(Outcome, fingerprint), sum);
+}
+
+__device__ __forceinline__ uint32_t MasksPerThread(const Block& block) {
+  return (block.vectors + kThreads - 1) / kThreads;
+}
+
+__device__ __forceinline__ void CountMasks(Block& block, uint32_t thread) {
+  const uint32_t run = MasksPerThread(block);
+  uint32_t count = 0;
+  for (uint32_t i = thread * run; i < Least((thread + 1) * run, block.vectors); ++i)
+    count += __popc(block.masks[i]);
+  block.before[thread] = count;
+}
+
+__device__ __forceinline__ void TakeRoom(Block& block, uint64_t tile) {
+  uint32_t count = 0;
+  for (uint32_t& before : block.before) {
+    const uint32_t own = before;
+    before = count;
+    count += own;
+  }
+  block.tile.changes = {cuda::FetchAndAdd(block.outcome + offsetof(Outcome, count), count), count};
+  Store(tile + offsetof(Tile, changes), block.tile.changes);
+}
+
+// Neighbouring threads take neighbouring changes, so that the stores cross the bus in few transactions.
+__device__ __forceinline__ void ListChanges(const Block& block, uint32_t thread) {
+  const Job& job = block.job;
+  for (uint32_t i = thread; i < block.tile.changes.count; i += kThreads) {
+    uint32_t counter = 0;  // The last thread with at most i bits before its run.
+    for (uint32_t step = kThreads / 2; step > 0; step /= 2)
+      counter += block.before[counter + step] <= i ? step : 0;
+    uint32_t vector = counter * MasksPerThread(block);
+    auto skip = static_cast<int>(i - block.before[counter]);
+    for (; skip >= __popc(block.masks[vector]); ++vector) skip -= __popc(block.masks[vector]);
+    uint32_t mask = block.masks[vector];
+    for (; skip > 0; --skip) mask &= mask - 1;
+
+    const uint32_t row = vector / block.row_vectors;
+    const uint32_t column = vector % block.row_vectors * block.vector_elements + __ffsll(mask) - 1;
+    const uint64_t change = block.tile.changes.first + i;
+    Store(job.positions + change * sizeof(uint32_t), PositionOf(block, row, column));
+    StoreBits(job.values + change * job.width, job.width, LoadElement(job, ElementAt(block, row, column)));
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads) RunTiles(const Arguments arguments) {
+  __shared__ Block block;
+  const Job& job = block.job;
+  const uint64_t tile = arguments.tiles + uint64_t{blockIdx.x} * sizeof(Tile);
+  Phase([&](uint32_t thread) {
+    if (thread == 0) LoadTile(block, arguments, tile);
+  });
+  Phase([&](uint32_t thread) { FindRows(block, arguments.axes, thread); });
+
+  // Stores have a phase of their own, so that the fingerprint is of what is loaded back from the tensor.
+  if (job.op == Op::kWrite) Phase([&](uint32_t thread) { Write(block, thread); });
+  if (list::Patches(job.op)) Phase([&](uint32_t thread) { Patch(block, thread); });
+  if (job.op != Op::kRead && !list::Lists(job.op) && !job.keyed && job.screen_width == 0) return;
+
+  if (job.width == 1) Phase([&](uint32_t thread) { Scan<1>(block, thread); });
+  if (job.width == 2) Phase([&](uint32_t thread) { Scan<2>(block, thread); });
+  if (job.width == 4) Phase([&](uint32_t thread) { Scan<4>(block, thread); });
+  if (job.width == 8) Phase([&](uint32_t thread) { Scan<8>(block, thread); });
+  if (!list::Lists(job.op)) return;
+
+  Phase([&](uint32_t thread) { CountMasks(block, thread); });
+  Phase([&](uint32_t thread) {
+    if (thread == 0) TakeRoom(block, tile);
+  });
+  if (block.tile.changes.first + block.tile.changes.count > job.room) return;
+  Phase([&](uint32_t thread) { ListChanges(block, thread); });
+}
+
+}  // namespace weightsync::executor::kernel
