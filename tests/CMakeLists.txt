@@ -11,6 +11,7 @@ function(weightsync_test name)
 endfunction()
 
 add_subdirectory(doubles)
+add_subdirectory(agent/executor)
 add_subdirectory(agent/kernels)
 add_subdirectory(fuzz)
 add_subdirectory(simulation)

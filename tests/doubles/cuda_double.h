@@ -33,23 +33,15 @@ namespace cuda_double {
 
 // Those up to "communicators" say what is held now. The others only rise.
 inline constexpr const char* kCounterNames[] = {
-    "contexts",
-    "streams",
-    "allocated_bytes",
-    "mapped_bytes",
+    "contexts", "streams", "allocated_bytes", "mapped_bytes",
     "registered_bytes",  // With those of cuMemHostAlloc.
-    "communicators",
-    "launches",
+    "communicators", "launches",
     "host_waits",     // Calls that synchronise a stream or a context.
     "context_waits",  // Those for a context.
     // These two include what kernels load from the host's memory and store to it.
-    "host_to_device_bytes",
-    "device_to_host_bytes",
-    "device_to_device_bytes",
+    "host_to_device_bytes", "device_to_host_bytes", "device_to_device_bytes",
     "pageable_bytes",  // Of the copies to and from the host, those whose memory was not registered.
-    "nccl_sent_bytes",
-    "nccl_received_bytes",
-    "violations"};
+    "nccl_sent_bytes", "nccl_received_bytes", "violations"};
 
 }  // namespace cuda_double
 
@@ -57,8 +49,8 @@ extern "C" {
 // Where the host can reach what a device pointer points to. Null unless it is mapped, and a device has
 // access.
 void* cuda_double_host_address(uint64_t device_pointer);
-// Lets the kernels of the device with that ordinal use a range of the host's memory as the device's own, so that
-// a CPU tensor can stand in for a CUDA tensor. It replaces every adopted range that it overlaps.
+// Lets the kernels of the device with that ordinal use a range of the host's memory as the device's own, so
+// that a CPU tensor can stand in for a CUDA tensor. It replaces every adopted range that it overlaps.
 void cuda_double_adopt(void* data, uint64_t bytes, int ordinal);
 // Of the range that begins there, if there is one.
 void cuda_double_disown(void* data);

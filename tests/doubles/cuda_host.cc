@@ -162,12 +162,13 @@ CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int Flags) {
   return Call(__func__, [&] {
     const Context& context = CurrentContext();
     const auto address = reinterpret_cast<uint64_t>(p);
-    Require((Flags & ~(CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_READ_ONLY)) == 0,
+    Require((Flags & ~(CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP |
+                       CU_MEMHOSTREGISTER_READ_ONLY)) == 0,
             CUDA_ERROR_INVALID_VALUE, "the double does not know these flags");
     Require(bytesize > 0 && HostHasMapped(address, bytesize), CUDA_ERROR_INVALID_VALUE,
             "the range is empty, or not mapped");
-    Require(Overlapping(Registered(), address, bytesize) == Registered().end(), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED,
-            "some of the range is registered already");
+    Require(Overlapping(Registered(), address, bytesize) == Registered().end(),
+            CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "some of the range is registered already");
     const bool read_only = (Flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
     if (read_only && FaultOf("read-only-pinning") == "none") throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
     Require(read_only || HostMayWrite(address), CUDA_ERROR_INVALID_VALUE,

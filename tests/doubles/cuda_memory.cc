@@ -156,7 +156,11 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
     if (host == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
     std::memset(host, 0xa5, std::min<size_t>(bytesize, 16 << 10));
     *dptr = Reserve(bytesize);
-    Space().mappings[*dptr].reset(new Mapping{nullptr, device, *dptr, bytesize, static_cast<std::byte*>(host),
+    Space().mappings[*dptr].reset(new Mapping{nullptr,
+                                              device,
+                                              *dptr,
+                                              bytesize,
+                                              static_cast<std::byte*>(host),
                                               {{device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}}});
     Count("allocated_bytes", static_cast<int64_t>(bytesize));
   });

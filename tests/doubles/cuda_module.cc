@@ -30,7 +30,8 @@ struct Touched {
     const std::lock_guard lock(DriverMutex());
     if (const std::optional<Range> range = ReachOnHost(address, bytes, touched.device, access)) return *range;
     const Mapping& mapping =
-        **touched.mappings.insert(Reach(address, bytes, touched.device, access, CUDA_ERROR_ILLEGAL_ADDRESS)).first;
+        **touched.mappings.insert(Reach(address, bytes, touched.device, access, CUDA_ERROR_ILLEGAL_ADDRESS))
+              .first;
     return {mapping.address, mapping.bytes, mapping.host,
             mapping.allocation != nullptr ? Range::kWeights : Range::kScratch};
   }

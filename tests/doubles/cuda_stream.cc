@@ -198,8 +198,8 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     const std::shared_ptr<Event> event = EventOf(hEvent);
     // The double queues nothing on the current context's default stream, so an event there is complete.
     const std::shared_ptr<Queue> queue = hStream == nullptr ? nullptr : QueueOf(hStream);
-    Require(event->context == (queue == nullptr ? &CurrentContext() : queue->context), CUDA_ERROR_INVALID_HANDLE,
-            "the event and the stream are of different contexts");
+    Require(event->context == (queue == nullptr ? &CurrentContext() : queue->context),
+            CUDA_ERROR_INVALID_HANDLE, "the event and the stream are of different contexts");
     *event = {event->context, queue, queue == nullptr ? 0 : queue->queued};
   });
 }

@@ -17,7 +17,8 @@ struct Tiling {
   explicit Tiling(const Task& task) : columns(task.extent[task.axes - 1]), rows(task.elements / columns) {
     const int64_t vector_elements = kernel::kVectorBytes / task.width;
     tile_columns = std::min(columns, kernel::kTileVectors * vector_elements);
-    tile_rows = std::clamp<int64_t>(kernel::kTileVectors / PartsOf(columns, vector_elements), 1, kernel::kTileRows);
+    tile_rows =
+        std::clamp<int64_t>(kernel::kTileVectors / PartsOf(columns, vector_elements), 1, kernel::kTileRows);
   }
 
   int64_t tiles() const { return PartsOf(rows, tile_rows) * PartsOf(columns, tile_columns); }
@@ -153,8 +154,10 @@ bool Batch::Add(Task& task, const Addresses& addresses) {
 Batch::Plan Batch::WriteTable() {
   const int64_t jobs_at = TilesAt() + tiles_ * int64_t{sizeof(Tile)};
   const int64_t axes_at = jobs_at + std::ssize(jobs_) * int64_t{sizeof(kernel::Job)};
-  Plan plan{.bytes = axes_at + std::ssize(axes_) * int64_t{sizeof(kernel::Axis)}, .returned_bytes = TilesAt()};
-  std::fill_n(reinterpret_cast<kernel::Outcome*>(table_), jobs_.size(), kernel::Outcome{0, 0, list::kAllFinite});
+  Plan plan{.bytes = axes_at + std::ssize(axes_) * int64_t{sizeof(kernel::Axis)},
+            .returned_bytes = TilesAt()};
+  std::fill_n(reinterpret_cast<kernel::Outcome*>(table_), jobs_.size(),
+              kernel::Outcome{0, 0, list::kAllFinite});
   std::ranges::copy(jobs_, reinterpret_cast<kernel::Job*>(table_ + jobs_at));
   std::ranges::copy(axes_, reinterpret_cast<kernel::Axis*>(table_ + axes_at));
 

@@ -14,8 +14,8 @@ class Batch {
   // A list has more only if it is far larger than an agent makes it, or has millions of very short rows.
   static constexpr int64_t kMaxTiles = 1 << 16;
   static constexpr int64_t kTableBytes =
-      kMaxTiles * sizeof(kernel::Tile) +
-      list::kMaxSteps * (sizeof(kernel::Outcome) + sizeof(kernel::Job) + list::kMaxAxes * sizeof(kernel::Axis));
+      kMaxTiles * sizeof(kernel::Tile) + list::kMaxSteps * (sizeof(kernel::Outcome) + sizeof(kernel::Job) +
+                                                            list::kMaxAxes * sizeof(kernel::Axis));
   // Stands in for memory that could not be pinned.
   static constexpr int64_t kBounceBytes = 16 << 20;
 

@@ -20,7 +20,8 @@ void Driver::Check(const char* name, CUresult result) const {
   if (result == CUDA_SUCCESS) return;
   const char* error = nullptr;
   const char* text = nullptr;
-  if (cuGetErrorName.Try(result, &error) != CUDA_SUCCESS || cuGetErrorString.Try(result, &text) != CUDA_SUCCESS)
+  if (cuGetErrorName.Try(result, &error) != CUDA_SUCCESS ||
+      cuGetErrorString.Try(result, &text) != CUDA_SUCCESS)
     throw Failure(std::string(name) + " failed with error " + std::to_string(result) + ".");
   throw Failure(std::string(name) + " failed with " + error + " (" + text + ").");
 }

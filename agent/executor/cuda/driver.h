@@ -21,7 +21,9 @@ class Driver {
   class Function<CUresult(Arguments...)> {
    public:
     Function(const Driver& driver, const char* name, const char* symbol)
-        : driver_(driver), name_(name), call_(reinterpret_cast<CUresult (*)(Arguments...)>(driver.Find(symbol))) {}
+        : driver_(driver),
+          name_(name),
+          call_(reinterpret_cast<CUresult (*)(Arguments...)>(driver.Find(symbol))) {}
 
     // Throws Failure.
     void operator()(Arguments... arguments) const { driver_.Check(name_, call_(arguments...)); }
@@ -50,7 +52,8 @@ class Driver {
 // cuda.h renames some functions by macro, to the version that it describes, and that is the symbol to find.
 #define RANK_SYMBOL(name) #name
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define RANK_FUNCTION(name) const Function<decltype(::name)> name{*this, #name, RANK_SYMBOL(name)}
+#define RANK_FUNCTION(name) \
+  const Function<decltype(::name)> name { *this, #name, RANK_SYMBOL(name) }
   RANK_FUNCTION(cuInit);
   RANK_FUNCTION(cuGetErrorName);
   RANK_FUNCTION(cuGetErrorString);

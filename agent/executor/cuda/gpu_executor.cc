@@ -18,7 +18,8 @@ namespace {
 
 class CudaExecutor final : public GpuExecutor {
  public:
-  CudaExecutor(const DriverLookup& driver, int ordinal) : context_(std::make_shared<Context>(driver, ordinal)) {
+  CudaExecutor(const DriverLookup& driver, int ordinal)
+      : context_(std::make_shared<Context>(driver, ordinal)) {
     const Context::Scope scope(*context_);
     CUmodule module = nullptr;
     cu_.cuModuleLoadData(&module, weightsync_rank_fatbin);
@@ -38,7 +39,8 @@ class CudaExecutor final : public GpuExecutor {
     CUdeviceptr mapped = 0;
     cu_.cuMemHostGetDevicePointer(&mapped, table_, 0);
     auto* const table = static_cast<std::byte*>(table_);
-    batch_ = std::make_unique<Batch>(table, device_table_, table + Batch::kTableBytes, mapped + Batch::kTableBytes);
+    batch_ = std::make_unique<Batch>(table, device_table_, table + Batch::kTableBytes,
+                                     mapped + Batch::kTableBytes);
   }
 
   void Follow(void* stream) override {
@@ -85,7 +87,8 @@ class CudaExecutor final : public GpuExecutor {
       cu_.cuMemcpyHtoDAsync(device_table_, table_, plan.bytes, stream_);
       for (Batch::Launch launch : plan.launches) {
         void* parameters[] = {&launch.arguments};
-        cu_.cuLaunchKernel(kernel_, launch.blocks, 1, 1, kernel::kThreads, 1, 1, 0, stream_, parameters, nullptr);
+        cu_.cuLaunchKernel(kernel_, launch.blocks, 1, 1, kernel::kThreads, 1, 1, 0, stream_, parameters,
+                           nullptr);
       }
       cu_.cuMemcpyDtoHAsync(table_, device_table_, plan.returned_bytes, stream_);
     } catch (const Failure&) {

@@ -121,7 +121,8 @@ __device__ __forceinline__ Vector LoadData(uint64_t address, int count, int widt
 template <Type kTo>
 __device__ __forceinline__ Vector LoadNarrowed(uint64_t address) {
   const auto pair = [](uint32_t low, uint32_t high) {
-    return static_cast<uint32_t>(cast::Cast(low, Type::kFloat32, kTo) | cast::Cast(high, Type::kFloat32, kTo) << 16);
+    return static_cast<uint32_t>(cast::Cast(low, Type::kFloat32, kTo) | cast::Cast(high, Type::kFloat32, kTo)
+                                                                            << 16);
   };
   const Vector a = LoadWhole(address);
   const Vector b = LoadWhole(address + kVectorBytes);
@@ -160,7 +161,8 @@ __device__ __forceinline__ uint32_t DifferingMask(const Vector& a, const Vector&
   uint32_t mask = 0;
 #pragma unroll
   for (int lane = 0; lane < kVectorBytes / kLaneBytes; ++lane)
-    mask |= uint32_t{LaneOf<kLaneBytes>(a, lane) != LaneOf<kLaneBytes>(b, lane)} << (lane * kLaneBytes / kWidth);
+    mask |= uint32_t{LaneOf<kLaneBytes>(a, lane) != LaneOf<kLaneBytes>(b, lane)}
+            << (lane * kLaneBytes / kWidth);
   return mask;
 }
 
@@ -294,7 +296,8 @@ __device__ __forceinline__ void Patch(const Block& block, uint32_t thread) {
   const Tile& tile = block.tile;
   for (uint32_t i = thread; i < tile.changes.count; i += kThreads) {
     const uint64_t change = tile.changes.first + i;
-    const uint32_t index = Load<uint32_t>(job.positions + change * sizeof(uint32_t)) - PositionOf(block, 0, 0);
+    const uint32_t index =
+        Load<uint32_t>(job.positions + change * sizeof(uint32_t)) - PositionOf(block, 0, 0);
     uint64_t bits = LoadBits(job.values + change * job.width, job.width);
     // The positions were checked, but they lie in memory that another process can write.
     if (index >= tile.rows.count * tile.columns.count) continue;
@@ -316,7 +319,8 @@ struct Descent {
 // Fingerprints as many rows as it can four at a time. With no branch between them, four loads are in flight
 // at once, which the device's own memory needs in order to be kept busy.
 template <int kWidth>
-__device__ __forceinline__ uint64_t SumByFours(const Block& block, const ColumnKeys<kWidth>& keys, Descent& way) {
+__device__ __forceinline__ uint64_t SumByFours(const Block& block, const ColumnKeys<kWidth>& keys,
+                                               Descent& way) {
   uint64_t sum = 0;
   for (; way.row + 3 * way.step < block.tile.rows.count; way.row += 4 * way.step) {
     uint64_t at[4];
@@ -361,15 +365,17 @@ __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
       if (job.op == Op::kRead) StoreVector(DataAt(block, row, column), 1, count, kWidth, now);
       if (list::Lists(job.op)) {
         block.masks[row * block.row_vectors + vector] = static_cast<uint16_t>(
-            job.op == Op::kDiff ? DifferingMask<kWidth>(now, LoadData(DataAt(block, row, column), count, kWidth))
-                                : MarkedMask(job, element, count));
+            job.op == Op::kDiff
+                ? DifferingMask<kWidth>(now, LoadData(DataAt(block, row, column), count, kWidth))
+                : MarkedMask(job, element, count));
       }
       if (job.keyed) sum += keys.Weigh(now) * block.rows[row].key;
       if (const uint32_t mask = screens ? NonFiniteMask<kWidth>(job, now, count) : 0; mask != 0)
         non_finite = Least(non_finite, PositionOf(block, row, column + __ffsll(mask) - 1));
     }
   }
-  if (non_finite != list::kAllFinite) cuda::AtomicMin(block.outcome + offsetof(Outcome, non_finite), non_finite);
+  if (non_finite != list::kAllFinite)
+    cuda::AtomicMin(block.outcome + offsetof(Outcome, non_finite), non_finite);
   if (job.keyed) cuda::AddFromEveryThread(block.outcome + offsetof(Outcome, fingerprint), sum);
 }
 

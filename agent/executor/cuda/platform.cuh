@@ -6,7 +6,8 @@
 
 namespace weightsync::cuda {
 
-// Each moves 16 aligned bytes. Given the same load in C++, nvcc 12.8 and 13.0 never finish optimising kernel.cu.
+// Each moves 16 aligned bytes. Given the same load in C++, nvcc 12.8 and 13.0 never finish optimising
+// kernel.cu.
 __device__ __forceinline__ void LoadWords(uint64_t address, uint32_t (&words)[4]) {
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

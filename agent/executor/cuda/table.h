@@ -56,7 +56,8 @@ struct alignas(8) Span {
   uint32_t count;
 };
 
-// One block's work. It is whole rows or a part of one row, so its elements are consecutive in row-major order.
+// One block's work. It is whole rows or a part of one row, so its elements are consecutive in row-major
+// order.
 struct alignas(16) Tile {
   uint32_t job;
   Span rows;

@@ -1,0 +1,197 @@
+// Every executor gives the reference's bits, and touches no other byte.
+
+#include <bit>
+#include <numeric>
+#include <utility>
+
+#include "tests/agent/executor/scenario.h"
+
+namespace weightsync::executor {
+namespace {
+
+using list::Op;
+using list::Type;
+
+constexpr Op kOps[] = {Op::kFingerprint, Op::kRead, Op::kDiff, Op::kMarked, Op::kWrite, Op::kAdd, Op::kSet};
+constexpr Elements kFloats[] = {
+    {Type::kFloat16, 2}, {Type::kBfloat16, 2}, {Type::kFloat32, 4}, {Type::kFloat64, 8}};
+constexpr Elements kBits[] = {{Type::kBits, 1}, {Type::kBits, 2}, {Type::kBits, 4}, {Type::kBits, 8}};
+constexpr Elements kNarrowed = {Type::kFloat32, 4, Type::kBfloat16, 2};
+constexpr Layout kLayouts[] = {Layout::kDense,      Layout::kPadded, Layout::kMisaligned,
+                               Layout::kTransposed, Layout::kGapped, Layout::kBroadcast};
+
+Elements CastOf(const Elements& from, const Elements& to) {
+  return {from.type, from.width, to.type, to.width};
+}
+
+Recipe RandomRecipe(std::mt19937_64& random) {
+  const auto below = [&](uint64_t end) { return static_cast<int64_t>(random() % end); };
+  Recipe recipe{kOps[below(std::size(kOps))]};
+  recipe.extent.resize(below(2) == 0 ? 1 + below(3) : 1 + below(list::kMaxAxes));
+  int64_t room = int64_t{1} << below(14);
+  for (auto extent = recipe.extent.rbegin(); extent != recipe.extent.rend(); ++extent) {
+    const int64_t most = std::ssize(recipe.extent) > 3 ? std::min<int64_t>(room, 5) : room;
+    *extent =
+        below(3) == 0 ? int64_t{1} << below(std::bit_width(static_cast<uint64_t>(most))) : 1 + below(most);
+    room /= *extent;
+  }
+  const bool writes = list::Writes(recipe.op);
+  const Elements from = below(3) == 0 ? kBits[below(4)] : kFloats[below(4)];
+  recipe.elements = writes || from.type == Type::kBits ? from : CastOf(from, kFloats[below(4)]);
+  recipe.layout = kLayouts[below(std::size(kLayouts) - (writes ? 1 : 0))];
+  recipe.data_layout = kLayouts[below(3)];
+  recipe.keyed = below(4) != 0;
+  if (below(3) == 0)
+    recipe.screen_width = recipe.elements.width == 8 && below(2) == 0 ? 4 : recipe.elements.width;
+  recipe.changed = std::array{0.0, 0.002, 0.05, 0.5, 1.0}[below(5)];
+  recipe.spare_room = std::array{-50, -1, 0, 0, 1, 50}[below(6)];
+  recipe.has_marks = below(8) != 0;
+  return recipe;
+}
+
+// For each exponent and sign: the mantissas at, just under and just over a tie at every bit, odd and even.
+std::vector<uint64_t> EdgesOf(int exponent_bits, int mantissa_bits, const std::vector<uint64_t>& exponents) {
+  const uint64_t all = (uint64_t{1} << mantissa_bits) - 1;
+  std::vector<uint64_t> edges;
+  for (const uint64_t exponent : exponents) {
+    for (int bit = 0; bit < mantissa_bits; ++bit) {
+      const uint64_t tie = uint64_t{1} << bit;
+      for (const uint64_t mantissa :
+           {tie - 1, tie, tie + 1, 3 * tie - 1, 3 * tie, 3 * tie + 1, all - tie, all - tie + 1})
+        edges.push_back((edges.size() / 3 % 2 << exponent_bits | exponent) << mantissa_bits |
+                        (mantissa & all));
+    }
+  }
+  return edges;
+}
+
+std::vector<uint64_t> Numbers(uint64_t first, uint64_t count) {
+  std::vector<uint64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+std::vector<uint64_t> HardNumbersOf(Type type) {
+  if (type == Type::kFloat32) return EdgesOf(8, 23, Numbers(0, 256));
+  if (type != Type::kFloat64) return Numbers(0, 1 << 16);
+  // Round the ends of each narrower type's range, and of its own.
+  std::vector<uint64_t> exponents = {0, 1, 1023, 1023 + 15, 1023 + 16, 1023 + 127, 1023 + 128, 2046, 2047};
+  for (const uint64_t exponent : Numbers(1023 - 152, 28)) exponents.push_back(exponent);
+  for (const uint64_t exponent : Numbers(1023 - 27, 15)) exponents.push_back(exponent);
+  return EdgesOf(11, 52, exponents);
+}
+
+TEST_P(ExecutorTest, AgreesWithTheReferenceOnRandomLists) {
+  for (uint64_t seed = 0; seed < 20 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937_64 random(seed);
+    Scenario scenario(seed);
+    for (int i = 0; i < 80; ++i) scenario.Add(RandomRecipe(random));
+    scenario.Check(*rig_);
+  }
+}
+
+TEST_P(ExecutorTest, CastsNaNsSubnormalsTiesAndInfinities) {
+  for (const Elements& from : kFloats) {
+    Scenario scenario(1);
+    const std::vector<uint64_t> numbers = HardNumbersOf(from.type);
+    for (const Elements& to : kFloats) {
+      // Rows of three take an executor's path for single elements, and a long row its vectors.
+      for (const int64_t columns : {int64_t{3}, std::ssize(numbers)}) {
+        scenario.Add({.op = Op::kRead,
+                      .extent = {(std::ssize(numbers) + columns - 1) / columns, columns},
+                      .elements = CastOf(from, to),
+                      .data_layout = Layout::kPadded,
+                      .keyed = false,
+                      .contents = numbers});
+      }
+    }
+    scenario.Check(*rig_);
+  }
+}
+
+TEST_P(ExecutorTest, TakesLongRowsManyRowsAndTheLargestStep) {
+  const std::vector<int64_t> extents[] = {{2, 66'001}, {37, 4104}, {3, 700, 24}, {1500, 1}};
+  for (const Op op : kOps) {
+    Scenario scenario(2);
+    for (const auto& extent : extents) {
+      scenario.Add({.op = op, .extent = extent, .layout = Layout::kPadded, .data_layout = Layout::kPadded});
+    }
+    if (!list::Writes(op)) scenario.Add({.op = op, .extent = {70, 2048}, .elements = kNarrowed});
+    scenario.Add({.op = op, .extent = {131, 1030}, .elements = kBits[0], .layout = Layout::kTransposed});
+    scenario.Add({.op = op, .extent = {list::kMaxStepBytes / 8}, .elements = kBits[3]});
+    scenario.Check(*rig_);
+  }
+}
+
+TEST_P(ExecutorTest, ListsChangesOnlyIfThereIsRoomForAllAndAlwaysCountsThem) {
+  constexpr uint32_t kElements = 9 * 5000;
+  for (const Op op : {Op::kDiff, Op::kMarked}) {
+    Scenario scenario(3);
+    for (const int64_t spare : {0, -1, -30'000, -int{kElements}})
+      scenario.Add({.op = op, .extent = {9, 5000}, .elements = kBits[3], .changed = 1, .spare_room = spare});
+    for (const list::Result& result : scenario.Check(*rig_)) EXPECT_EQ(result.count, kElements);
+  }
+}
+
+TEST_P(ExecutorTest, FindsTheFirstNonFiniteNumberAfterTheCast) {
+  struct Case {
+    Elements elements;
+    int screen_width;
+    uint64_t finite;
+    uint64_t special;
+  };
+  constexpr Case kCases[] = {
+      {kBits[0], 1, 0x7b, 0xfc},
+      {kFloats[0], 2, 0x7bff, 0x7c01},
+      {kFloats[1], 2, 0x7f7f, 0xff80},
+      {kFloats[2], 4, 0x7f7fffff, 0x7f800000},
+      {kFloats[3], 8, 0x7fefffff7ff00000, 0x7ff0000000000000},
+      {kBits[3], 4, 0x7f7fffff7f7fffff, 0x000000007f800000},  // The parts of a complex number.
+      {kBits[3], 4, 0x7f7fffff7f7fffff, 0x7fc0000000000000},
+      {kNarrowed, 2, 0x7f7f0000, 0x7f7fffff},  // Finite until it is rounded.
+  };
+  constexpr uint32_t kFirsts[] = {0, 20'011, 601 * 37 - 1, list::kAllFinite};
+  for (const Case& one : kCases) {
+    Scenario scenario(4);
+    for (const uint32_t first : kFirsts) {
+      std::vector<uint64_t> contents(601 * 37, one.finite);
+      for (uint64_t position = first; position < contents.size(); position += 1001)
+        contents[position] = one.special;
+      scenario.Add({.op = Op::kFingerprint,
+                    .extent = {601, 37},
+                    .elements = one.elements,
+                    .keyed = false,
+                    .screen_width = one.screen_width,
+                    .contents = contents});
+    }
+    const std::vector<list::Result> results = scenario.Check(*rig_);
+    for (size_t i = 0; i < results.size(); ++i) EXPECT_EQ(results[i].non_finite, kFirsts[i]);
+  }
+}
+
+TEST_P(ExecutorTest, RunsTheTasksOfOneBoxInOrder) {
+  Scenario scenario(5);
+  for (const Layout layout : {Layout::kDense, Layout::kTransposed, Layout::kMisaligned}) {
+    bool repeats = false;
+    for (const Op op : {Op::kFingerprint, Op::kWrite, Op::kAdd, Op::kSet, Op::kAdd, Op::kRead})
+      scenario.Add({.op = op,
+                    .extent = {600, 40},
+                    .layout = layout,
+                    .changed = 0.3,
+                    .repeats_box = std::exchange(repeats, true)});
+  }
+  scenario.Check(*rig_);
+}
+
+TEST_P(ExecutorTest, TakesAnEmptyListAndTheLongest) {
+  Scenario scenario(6);
+  EXPECT_TRUE(scenario.Check(*rig_).empty());
+  for (int64_t i = 0; i < list::kMaxSteps; ++i)
+    scenario.Add(
+        {.op = kOps[i % std::size(kOps)], .extent = {1, 2, 1, 1, 1, 1, 2, 1 + i % 9}, .changed = 0.3});
+  scenario.Check(*rig_);
+}
+
+}  // namespace
+}  // namespace weightsync::executor
