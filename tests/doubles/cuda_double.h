@@ -33,15 +33,24 @@ namespace cuda_double {
 
 // Those up to "communicators" say what is held now. The others only rise.
 inline constexpr const char* kCounterNames[] = {
-    "contexts", "streams", "allocated_bytes", "mapped_bytes",
+    "contexts",
+    "streams",
+    "allocated_bytes",
+    "mapped_bytes",
     "registered_bytes",  // With those of cuMemHostAlloc.
-    "communicators", "launches",
+    "communicators",
+    "launches",
     "host_waits",     // Calls that synchronise a stream or a context.
     "context_waits",  // Those for a context.
     // These two include what kernels load from the host's memory and store to it.
-    "host_to_device_bytes", "device_to_host_bytes", "device_to_device_bytes",
+    "host_to_device_bytes",
+    "device_to_host_bytes",
+    "device_to_device_bytes",
     "pageable_bytes",  // Of the copies to and from the host, those whose memory was not registered.
-    "nccl_sent_bytes", "nccl_received_bytes", "violations"};
+    "nccl_sent_bytes",
+    "nccl_received_bytes",
+    "violations",
+};
 
 }  // namespace cuda_double
 

@@ -51,9 +51,10 @@ class Driver {
  public:
 // cuda.h renames some functions by macro, to the version that it describes, and that is the symbol to find.
 #define RANK_SYMBOL(name) #name
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define RANK_FUNCTION(name) \
   const Function<decltype(::name)> name { *this, #name, RANK_SYMBOL(name) }
+  // NOLINTEND(bugprone-macro-parentheses)
   RANK_FUNCTION(cuInit);
   RANK_FUNCTION(cuGetErrorName);
   RANK_FUNCTION(cuGetErrorString);
