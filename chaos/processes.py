@@ -141,6 +141,8 @@ def _serve(model: Model, seat: Seat, pipe: Connection) -> None:
         pipe.recv()
 
     torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
+    if seat.rank == 1:  # Only the portable executor can be halted half-way through a batch.
+        os.environ["WEIGHTSYNC_EXECUTOR"] = "torch"
     rank = Rank(model, seat, halt)
     while True:
         pipe.send(rank.obey(pipe.recv()))

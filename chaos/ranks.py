@@ -3,20 +3,24 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 import weightsync
 from chaos.weights import Layout, Memory, Model
+from weightsync._proto import window_pb2 as pb
+from weightsync.window import Window
 
 Call = Literal["join", "publish", "wait", "serve", "update", "offload", "close"]
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _SERVE_SECONDS = 0.3
+_COPIES_IN_HALF_A_BATCH = 3
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,10 @@ def shards(memory: Memory) -> list[weightsync.Shard]:
 
 
 class _Tripwire(TorchFunctionMode):
-    """A call lasts milliseconds, so a fault that is only timed would seldom land between its copies."""
+    """A call lasts milliseconds, so a fault that is only timed would seldom land inside its work.
+
+    It halts at a copy of the portable executor's, which is inside a batch, or else at an end of a batch.
+    """
 
     def __init__(self, halt: Callable[[], object]) -> None:
         super().__init__()
@@ -82,15 +89,26 @@ class _Tripwire(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is torch._foreach_copy_:  # How many copies share a call is the agent's choice.
-            for pair in zip(*args, strict=True):
-                self.__torch_function__(torch.Tensor.copy_, types, pair)
-            return None
         if func in (torch.Tensor.copy_, torch.Tensor.scatter_add_):
-            self.copies_left -= 1
-            if self.copies_left == 0:
-                self._halt()
+            self._count(1)
         return func(*args, **(kwargs or {}))
+
+    @contextlib.contextmanager
+    def armed(self) -> Iterator[None]:
+        def run(window: Window, batch: pb.Batch) -> None:
+            copies = 0 if window.executor == "torch" else _COPIES_IN_HALF_A_BATCH
+            self._count(copies)
+            real(window, batch)
+            self._count(copies)
+
+        real = Window.run
+        with self, mock.patch.object(Window, "run", run):
+            yield
+
+    def _count(self, copies: int) -> None:
+        before, self.copies_left = self.copies_left, self.copies_left - copies
+        if before > 0 >= self.copies_left:
+            self._halt()
 
 
 class Rank:
@@ -113,7 +131,7 @@ class Rank:
             self._step = order.number
         began = time.monotonic()
         try:
-            with self._tripwire if order.halt_at else contextlib.nullcontext():
+            with self._tripwire.armed() if order.halt_at else contextlib.nullcontext():
                 report = self._call(order)
         except weightsync.Error as error:
             ended = time.monotonic()

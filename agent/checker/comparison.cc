@@ -36,11 +36,11 @@ struct Evidence {
 };
 
 // Alike for all tensors, so that the contents of two can be matched.
-uint64_t UnsaltedFingerprint(const Kernels& kernels, const std::byte* data, int width, const Box& box) {
+uint64_t UnsaltedFingerprint(const HostKernels& kernels, const std::byte* data, int width, const Box& box) {
   return kernels.Fingerprint(ConstView::Dense(data, width, box.extent), box.offset, 0);
 }
 
-uint64_t UnsaltedFingerprint(const Kernels& kernels, const Snapshot::Entry& entry) {
+uint64_t UnsaltedFingerprint(const HostKernels& kernels, const Snapshot::Entry& entry) {
   const Shard& shard = entry.subject.shard();
   const int width = shard.dtype.width;
   uint64_t sum = 0;
@@ -62,7 +62,7 @@ bool IsTransposed(const Snapshot::Chunk& chunk, const std::byte* now, int64_t ro
 }
 
 template <typename T>
-Evidence Examine(const Snapshot::Chunk& chunk, const std::byte* now, const Kernels& kernels) {
+Evidence Examine(const Snapshot::Chunk& chunk, const std::byte* now, const HostKernels& kernels) {
   const Shard& shard = chunk.entry.subject.shard();
   const Scrambler scrambler(shard);
   const std::byte* const before = chunk.data();
@@ -127,7 +127,7 @@ void MarkSwaps(std::vector<Difference>& differences, const std::vector<uint64_t>
 }  // namespace
 
 absl::StatusOr<std::vector<Difference>> Compare(const Snapshot& snapshot, const Inventory& now,
-                                                const Kernels& kernels, const std::shared_ptr<Pump>& pump,
+                                                const HostKernels& kernels, const std::shared_ptr<Pump>& pump,
                                                 const Wait& wait) {
   absl::Mutex mutex;
   std::map<const Snapshot::Entry*, Evidence> found;

@@ -14,7 +14,7 @@ struct Difference {
 
 // Reads the engine, and compares its bits with the snapshot's. Differences whose cause is known come first.
 absl::StatusOr<std::vector<Difference>> Compare(const Snapshot& snapshot, const Inventory& now,
-                                                const Kernels& kernels, const std::shared_ptr<Pump>& pump,
+                                                const HostKernels& kernels, const std::shared_ptr<Pump>& pump,
                                                 const Wait& wait);
 
 }  // namespace weightsync

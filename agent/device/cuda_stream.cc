@@ -14,14 +14,10 @@ class CudaDevice::Queue final : public Stream {
   explicit Queue(std::shared_ptr<CudaDevice> device) : device_(std::move(device)) {}
 
   ~Queue() override {
-    if (event_ != nullptr) device_->Try(driver_.cuEventDestroy, event_).IgnoreError();
     if (stream_ != nullptr) device_->Try(driver_.cuStreamDestroy, stream_).IgnoreError();
   }
 
-  absl::Status Create() {
-    RETURN_IF_ERROR(device_->Try(driver_.cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING));
-    return device_->Try(driver_.cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
-  }
+  absl::Status Create() { return device_->Try(driver_.cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
 
   const Device& device() const override { return *device_; }
 
@@ -70,14 +66,6 @@ class CudaDevice::Queue final : public Stream {
         arguments, nullptr);
   }
 
-  void After(Stream& other) override {
-    // An event is recorded only in its own context, and can be waited for in any.
-    auto& before = static_cast<Queue&>(other);
-    before.Add(driver_.cuEventRecord, before.event_, before.stream_);
-    device_->Fail(before.device_->status());
-    Add(driver_.cuStreamWaitEvent, stream_, before.event_, CU_EVENT_WAIT_DEFAULT);
-  }
-
   // Also on a device that has failed, what was queued before may still be using its memory.
   absl::StatusOr<bool> Idle() override {
     Enter();
@@ -108,7 +96,6 @@ class CudaDevice::Queue final : public Stream {
   const Driver& driver_ = Driver::Get();
   const std::shared_ptr<CudaDevice> device_;
   CUstream stream_ = nullptr;
-  CUevent event_ = nullptr;
 };
 
 absl::StatusOr<std::unique_ptr<Stream>> CudaDevice::NewStream() {

@@ -61,8 +61,6 @@ class Stream {
   virtual void Zero(std::byte* data, int64_t bytes) = 0;
   // `kernel` is an index into the names that the device loaded. It takes one argument, which is copied.
   virtual void Launch(int kernel, Grid grid, int threads, const void* argument) = 0;
-  // What is queued here from now on waits for what `other` has queued so far.
-  virtual void After(Stream& other) = 0;
 
   virtual absl::StatusOr<bool> Idle() = 0;
   // Waits until it is idle. If that takes unreasonably long, the device has failed.

@@ -59,10 +59,6 @@ struct Driver {
   WEIGHTSYNC_FUNCTION(cuStreamCreate);
   WEIGHTSYNC_FUNCTION(cuStreamDestroy);
   WEIGHTSYNC_FUNCTION(cuStreamQuery);
-  WEIGHTSYNC_FUNCTION(cuStreamWaitEvent);
-  WEIGHTSYNC_FUNCTION(cuEventCreate);
-  WEIGHTSYNC_FUNCTION(cuEventDestroy);
-  WEIGHTSYNC_FUNCTION(cuEventRecord);
   WEIGHTSYNC_FUNCTION(cuMemcpyHtoDAsync);
   WEIGHTSYNC_FUNCTION(cuMemcpyDtoHAsync);
   WEIGHTSYNC_FUNCTION(cuMemcpyDtoDAsync);

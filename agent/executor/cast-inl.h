@@ -31,31 +31,39 @@ void CastElements(std::byte* __restrict to, const std::byte* __restrict from, in
                  i);
 }
 
-// The cast that nearly every trainer needs. It rounds the two halves of each float apart, so that a vector
-// holds twice as many.
+#if HWY_TARGET != HWY_SCALAR
+using Tag16 = hn::ScalableTag<uint16_t>;
+
+// The cast that nearly every trainer needs, for a vector of results. It rounds the two halves of each float
+// apart, so that a vector holds twice as many. It is wrong for a NaN, which `largest` then shows.
+HWY_INLINE void RoundToBfloat16(std::byte* to, const std::byte* from, hn::Vec<Tag16>& largest) {
+  const Tag16 halves;
+  const hn::Repartition<uint8_t, Tag16> bytes;
+  const auto* floats = reinterpret_cast<const uint8_t*>(from);
+  const auto first = hn::BitCast(halves, hn::LoadU(bytes, floats));
+  const auto second = hn::BitCast(halves, hn::LoadU(bytes, floats + hn::Lanes(bytes)));
+  const auto low = hn::ConcatEven(halves, second, first);
+  const auto high = hn::ConcatOdd(halves, second, first);
+  const auto one = hn::Set(halves, 1);
+  largest = hn::Max(largest, hn::Add(high, high));  // Without the sign.
+  // It rounds up past the middle, and an odd high half moves a tie past it. AverageRound overflows on SVE.
+  const auto past = hn::SaturatedSub(hn::Or(low, hn::And(high, one)), hn::Set(halves, 0x8000));
+  hn::StoreU(hn::BitCast(bytes, hn::Add(high, hn::Min(past, one))), bytes, reinterpret_cast<uint8_t*>(to));
+}
+
+HWY_INLINE bool MayHaveHadNaN(hn::Vec<Tag16> largest) {
+  const Tag16 halves;
+  return !hn::AllTrue(halves, hn::Eq(hn::SaturatedSub(largest, hn::Set(halves, 0xfeff)), hn::Zero(halves)));
+}
+#endif
+
 inline void Float32ToBfloat16(std::byte* __restrict to, const std::byte* __restrict from, int64_t count) {
   int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
-  const hn::ScalableTag<uint8_t> bytes;
-  const hn::Repartition<uint16_t, decltype(bytes)> halves;
-  const hn::Repartition<int16_t, decltype(bytes)> signed_halves;
-  const int64_t step = hn::Lanes(halves);
-  const auto one = hn::Set(halves, 1);
-  for (; i + step <= count; i += step) {
-    const auto* floats = reinterpret_cast<const uint8_t*>(from) + 4 * i;
-    const auto first = hn::BitCast(halves, hn::LoadU(bytes, floats));
-    const auto second = hn::BitCast(halves, hn::LoadU(bytes, floats + 2 * step));
-    const auto low = hn::ConcatEven(halves, second, first);
-    const auto high = hn::ConcatOdd(halves, second, first);
-    // The average is (low + 0x7fff + odd) / 2, whose top bit is the carry into the high half.
-    const auto carry =
-        hn::ShiftRight<15>(hn::AverageRound(low, hn::Or(hn::Set(halves, 0x7ffe), hn::And(high, one))));
-    const auto size = hn::Or(hn::And(high, hn::Set(halves, 0x7fff)), hn::Min(low, one));
-    const auto nan = hn::Gt(hn::BitCast(signed_halves, size), hn::Set(signed_halves, 0x7f80));
-    const auto rounded = hn::IfThenElse(hn::RebindMask(halves, nan), hn::Set(halves, cast::kBfloat16NaN),
-                                        hn::Add(high, carry));
-    hn::StoreU(hn::BitCast(bytes, rounded), bytes, reinterpret_cast<uint8_t*>(to) + 2 * i);
-  }
+  auto largest = hn::Zero(Tag16());
+  for (const int64_t step = hn::Lanes(Tag16()); i + step <= count; i += step)
+    RoundToBfloat16(to + 2 * i, from + 4 * i, largest);
+  if (MayHaveHadNaN(largest)) i = 0;
 #endif
   CastElements<list::Type::kFloat32, list::Type::kBfloat16>(to + 2 * i, from + 4 * i, count - i);
 }

@@ -9,10 +9,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "agent/executor/cast-inl.h"
 #include "agent/executor/executor.h"
+#include "agent/executor/fused-inl.h"
 #include "agent/kernels/diff-inl.h"
 #include "agent/kernels/fingerprint-inl.h"
 #include "hwy/highway.h"
@@ -73,6 +75,15 @@ class Pass {
   using Lane = std::conditional_t<sizeof(T) == 8, uint32_t, T>;
   static constexpr int kLanesPerElement = sizeof(T) / sizeof(Lane);
 
+  // What a slab's fingerprint takes. That keeps the CPU busy and the memory idle, so it also fetches the
+  // box's next slab.
+  struct Keying {
+    const Tile* tile;
+    uint64_t seed;
+    int64_t first_row;
+    Slab<const std::byte> upcoming;
+  };
+
   void FillTileAt(int64_t column, Tile& tile) const {
     FillTile<kLanesPerElement>(task_.salt, last_, task_.origin[last_] + column,
                                std::min(kSlabElements, task_.extent[last_] - column), tile);
@@ -88,6 +99,16 @@ class Pass {
     Tile* const tiles = GrowTo(workspace_.tiles, (keys.columns + kSlabElements - 1) / kSlabElements);
     for (int64_t column = 0; column < keys.columns; column += kSlabElements)
       FillTileAt(column, tiles[column / kSlabElements]);
+  }
+
+  const Tile& TileAt(int64_t column) {
+    if (!single_row()) return workspace_.tiles[column / kSlabElements];
+    FillTileAt(column, workspace_.tiles.front());
+    return workspace_.tiles.front();
+  }
+
+  uint64_t KeyOfRow(const Keying& keying, int64_t row) const {
+    return last_ == 0 ? 1 : RowKey(keying.seed, keying.first_row + row);
   }
 
   // Each returns its part of the fingerprint.
@@ -121,16 +142,20 @@ class Pass {
         rows_ = std::min(slab_rows, rows - row);
         columns_ = std::min(kSlabElements, columns - column);
         const Slab<std::byte> own{box + row * box_stride + column * task_.box_width, box_stride};
-        const Slab<const std::byte> now =
-            Move(own, {DataAt(data, row * data_stride + column), data_stride * int64_t{sizeof(T)}});
-        if (task_.op == Op::kMarked && task_.marks != nullptr)
-          ListMarked(now, mark + row * mark_strides_[axis] + column * mark_strides_[last_], axis);
-        if (task_.screen_width != 0 && task_.result.non_finite == list::kAllFinite) Screen(now);
-        if (task_.keyed) {
-          const std::byte* const upcoming = column + columns_ < columns
-                                                ? own.data + columns_ * task_.box_width
-                                                : box + (row + rows_) * box_stride;
-          sum += Weigh(now, {upcoming, box_stride}, column, seed, task_.origin[axis] + row);
+        const Slab<std::byte> dense{DataAt(data, row * data_stride + column),
+                                    data_stride * int64_t{sizeof(T)}};
+        const std::byte* const next = column + columns_ < columns ? own.data + columns_ * task_.box_width
+                                                                  : box + (row + rows_) * box_stride;
+        const Keying keying{
+            task_.keyed ? &TileAt(column) : nullptr, seed, task_.origin[axis] + row, {next, box_stride}};
+        if (const std::optional<uint64_t> fused = TryFused(own, dense, keying)) {
+          sum += *fused;
+        } else {
+          const Slab<const std::byte> now = Move(own, dense);
+          if (task_.op == Op::kMarked && task_.marks != nullptr)
+            ListMarked(now, mark + row * mark_strides_[axis] + column * mark_strides_[last_], axis);
+          Screen(now);
+          if (task_.keyed) sum += Weigh(now, keying);
         }
         position_ += rows_ * columns_;
       }
@@ -248,6 +273,7 @@ class Pass {
   }
 
   void Screen(const Slab<const std::byte>& now) {
+    if (task_.screen_width == 0 || task_.result.non_finite != list::kAllFinite) return;
     ForEachRun(IsDense(now), [&](int64_t row, int64_t count) {
       const std::byte* const run = now.Row(row);
       // With no early exit, the compiler vectorises this loop.
@@ -260,20 +286,54 @@ class Pass {
     });
   }
 
-  // The fingerprint keeps the CPU busy and the memory idle, so it also fetches the box's next slab.
-  uint64_t Weigh(const Slab<const std::byte>& now, const Slab<const std::byte>& upcoming, int64_t column,
-                 uint64_t seed, int64_t first_row) {
-    Tile& tile = workspace_.tiles[single_row() ? 0 : column / kSlabElements];
-    if (single_row()) FillTileAt(column, tile);
+  uint64_t Weigh(const Slab<const std::byte>& now, const Keying& keying) const {
     uint64_t sum = 0;
     for (int64_t row = 0; row < rows_; ++row) {
-      const uint64_t weight = task_.box_width > int{sizeof(T)}
-                                  ? SumRow<Lane, 2>(tile, now.Row(row), upcoming.Row(row))
-                                  : SumRow<Lane, 1>(tile, now.Row(row), upcoming.Row(row));
-      sum += last_ == 0 ? weight : weight * RowKey(seed, first_row + row);
+      const std::byte* const upcoming = keying.upcoming.Row(row);
+      sum += KeyOfRow(keying, row) * (task_.box_width > int{sizeof(T)}
+                                          ? SumRow<Lane, 2>(*keying.tile, now.Row(row), upcoming)
+                                          : SumRow<Lane, 1>(*keying.tile, now.Row(row), upcoming));
     }
     return sum;
   }
+
+  // Does all the slab's work and gives its part of the fingerprint, if FusedRows can.
+  std::optional<uint64_t> TryFused([[maybe_unused]] const Slab<std::byte>& own,
+                                   [[maybe_unused]] const Slab<std::byte>& data,
+                                   [[maybe_unused]] const Keying& keying) {
+#if HWY_TARGET != HWY_SCALAR
+    if constexpr (sizeof(T) == 2) {
+      if (!task_.keyed || !CanFuse(columns_)) return std::nullopt;
+      const bool casts = cast_ == Float32ToBfloat16;
+      const Slab<std::byte> scratch{workspace_.cast, columns_ * 2};
+      if (casts && task_.op == Op::kRead) return RunFused<true, false>(own, data, data, keying);
+      if (casts && task_.op == Op::kFingerprint) return RunFused<true, false>(own, scratch, data, keying);
+      if (task_.op != Op::kDiff || found_ > task_.count) return std::nullopt;
+      if (casts) return RunFused<true, true>(own, scratch, data, keying);
+      if (cast_ == nullptr && IsDense(own)) return RunFused<false, true>(own, own, data, keying);
+    }
+#endif
+    return std::nullopt;
+  }
+
+#if HWY_TARGET != HWY_SCALAR
+  // `now` is dense if it diffs.
+  template <bool kCasts, bool kDiffs>
+  HWY_NOINLINE std::optional<uint64_t> RunFused(const Slab<std::byte>& own, const Slab<std::byte>& now,
+                                                const Slab<std::byte>& base, const Keying& keying) {
+    FusedRows<kCasts, kDiffs> fused(workspace_.positions);
+    uint64_t sum = 0;
+    for (int64_t row = 0; row < rows_; ++row) {
+      sum += KeyOfRow(keying, row) * fused.Run(*keying.tile, now.Row(row), own.Row(row),
+                                               keying.upcoming.Row(row), kDiffs ? base.Row(row) : nullptr,
+                                               row * columns_);
+    }
+    if (!fused.exact()) return std::nullopt;
+    if constexpr (kDiffs) List(now.data, 0, fused.end() - workspace_.positions);
+    Screen({now.data, now.stride});
+    return sum;
+  }
+#endif
 
   executor::Task& task_;
   const int64_t* const mark_strides_;

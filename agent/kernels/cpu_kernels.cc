@@ -16,7 +16,7 @@
 namespace weightsync::HWY_NAMESPACE {
 namespace {
 
-class TargetKernels final : public Kernels {
+class TargetKernels final : public HostKernels {
  public:
   std::string name() const override { return hwy::TargetName(HWY_TARGET); }
 
@@ -41,7 +41,7 @@ class TargetKernels final : public Kernels {
   void Copy(const View& to, const ConstView& from) const override { CopyRuns(to, from); }
 };
 
-const Kernels* Instance() {
+const HostKernels* Instance() {
   static const auto* const kernels = new TargetKernels;  // Never destroyed: threads may outlive main.
   return kernels;
 }
@@ -52,24 +52,24 @@ const Kernels* Instance() {
 #if HWY_ONCE
 namespace weightsync {
 
-std::vector<const Kernels*> SupportedCpuKernels() {
-  std::vector<const Kernels*> kernels;
+std::vector<const HostKernels*> SupportedCpuKernels() {
+  std::vector<const HostKernels*> kernels;
   for (const auto& target : WEIGHTSYNC_SUPPORTED_TARGETS(Instance)) kernels.push_back(target.function());
   return kernels;
 }
 
 namespace {
 
-const Kernels*& Chosen() {
-  static const Kernels* chosen = SupportedCpuKernels().front();
+const HostKernels*& Chosen() {
+  static const HostKernels* chosen = SupportedCpuKernels().front();
   return chosen;
 }
 
 }  // namespace
 
-const Kernels& CpuKernels() { return *Chosen(); }
+const HostKernels& CpuKernels() { return *Chosen(); }
 
-void UseCpuKernels(const Kernels& kernels) { Chosen() = &kernels; }
+void UseCpuKernels(const HostKernels& kernels) { Chosen() = &kernels; }
 
 }  // namespace weightsync
 #endif

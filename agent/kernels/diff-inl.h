@@ -93,6 +93,7 @@ HWY_INLINE uint32_t* AppendPositions(uint64_t bits, uint32_t position, uint32_t*
       // With the top bit set the operand is never zero, a case that GCC would branch on.
       *out++ = position + std::countr_zero(bits | uint64_t{1} << 63);
       bits &= bits - 1;
+      asm("" : "+r"(out));  // Or GCC gathers the four in a vector, which is slower.
     }
   } while (bits != 0);
   return end;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 #include "agent/kernels/elements.h"
 #include "agent/kernels/keys.h"
@@ -10,8 +9,22 @@
 namespace weightsync {
 namespace {
 
+// The store is in another core's cache, at best.
+constexpr int64_t kPrefetchAhead = 24;
+
+// Divides positions in a block by the length of its rows, with a multiplication. Both are below 2^21.
+class RowFinder {
+ public:
+  explicit RowFinder(int64_t columns) : factor_((uint64_t{1} << kShift) / columns + 1) {}
+  uint32_t operator()(uint32_t position) const { return position * factor_ >> kShift; }
+
+ private:
+  static constexpr int kShift = 42;
+  uint64_t factor_;
+};
+
 bool CopyPositions(const void* from, int64_t count, int64_t elements, std::vector<uint32_t>& to) {
-  uint32_t* const positions = GrowTo(to, count + 1);
+  uint32_t* const positions = GrowTo(to, count);
   if (count > 0) std::memcpy(positions, from, count * sizeof(uint32_t));
   return RiseBelow(positions, count, elements);
 }
@@ -26,104 +39,131 @@ bool CopyValues(const std::byte* positions, const std::byte* values, int64_t cou
   return CopyPositions(positions, count, elements, changes.positions);
 }
 
-bool Edits::TakePositions(const ConstView& block, const void* positions, int64_t count) {
-  strides_ = block.strides;
-  width_ = block.width;
-  count_ = count;
-  if (!CopyPositions(positions, count, block.elements(), positions_)) return false;
-  positions_[count] = UINT32_MAX;
-  WithElementType(width_,
-                  [&, at = positions_.data(), before = GrowTo(before_, count * width_)]<typename T>(T) {
-                    for (int64_t i = 0; i < count; ++i)
-                      StoreElement(LoadElement<T>(block.data, at[i]), before, i);
-                  });
-  return true;
+bool Edits::Apply(const View& block, const std::byte* positions, const std::byte* values, int64_t count) {
+  return Apply(block, positions, values, count, Direction::kSet);
 }
 
-bool Edits::Take(const ConstView& block, const std::byte* positions, const std::byte* values, int64_t count) {
-  if (!TakePositions(block, positions, count)) return false;
-  std::copy_n(values, count * width_, GrowTo(after_, count * width_));
-  return WithElementType(width_, [&, before = before_.data(), after = after_.data()]<typename T>(T) {
-    T same = 0;
-    for (int64_t i = 0; i < count; ++i) same |= LoadElement<T>(before, i) == LoadElement<T>(after, i) ? 1 : 0;
-    return same == 0;
+bool Edits::Apply(const View& block, const Changes& changes) {
+  return Apply(block, changes.positions.data(), changes.differences.data(), changes.count,
+               Direction::kForward);
+}
+
+bool Edits::Apply(const View& block, const void* positions, const std::byte* numbers, int64_t count,
+                  Direction direction) {
+  if (!CopyPositions(positions, count, block.elements(), positions_)) return false;
+  block_ = block;
+  count_ = count;
+  // Locals, because the compiler must assume that a write to the block changes this object.
+  std::byte* const data = block.data;
+  const uint32_t* const at = positions_.data();
+  std::byte* const before = GrowTo(before_, count * block.width);
+  std::byte* const after = GrowTo(after_, count * block.width);
+  const bool all_change = WithElementType(block.width, [=]<typename T>(T) {
+    const T kept = direction == Direction::kSet ? 0 : ~T{0};
+    bool same = false;
+    for (int64_t i = 0; i < count; ++i) {
+      __builtin_prefetch(data + at[std::min(i + kPrefetchAhead, count - 1)] * sizeof(T), 1);
+      const T was = LoadElement<T>(data, at[i]);
+      const T is = (was & kept) + LoadElement<T>(numbers, i);
+      same |= is == was;
+      StoreElement(is, data, at[i]);
+      StoreElement(was, before, i);
+      StoreElement(is, after, i);
+    }
+    return !same;
+  });
+  if (!all_change) Undo();
+  return all_change;
+}
+
+void Edits::Write(const std::vector<std::byte>& values) const {
+  WithElementType(block_.width, [&]<typename T>(T) {
+    for (int64_t i = 0; i < count_; ++i)
+      StoreElement(LoadElement<T>(values.data(), i), block_.data, positions_[i]);
   });
 }
 
-bool Edits::Take(const ConstView& block, const Changes& changes) {
-  if (!TakePositions(block, changes.positions.data(), changes.count)) return false;
-  const std::byte* const differences = changes.differences.data();
-  return WithElementType(
-      width_, [&, before = before_.data(), after = GrowTo(after_, count_ * width_)]<typename T>(T) {
-        T same = 0;
-        for (int64_t i = 0, count = count_; i < count; ++i) {
-          same |= LoadElement<T>(differences, i) == 0 ? 1 : 0;
-          StoreElement<T>(LoadElement<T>(before, i) + LoadElement<T>(differences, i), after, i);
-        }
-        return same == 0;
-      });
+void Edits::ListRows(const Box& part, const Dims& origin, uint64_t salt) {
+  const size_t last = part.extent.size() - 1;
+  const auto columns = static_cast<uint32_t>(part.extent[last]);
+  // Axis by axis, each row so far becomes as many rows as the next axis is long. That goes backwards, in
+  // place.
+  Row* const rows = GrowTo(rows_, block_.elements() / block_.extent[last]);
+  rows[0] = {1, 0, columns};
+  int64_t count = 1;
+  auto stride = static_cast<uint32_t>(part.elements());
+  for (size_t axis = 0; axis < last; count *= block_.extent[axis++]) {
+    const uint64_t seed = AxisSeed(salt, axis, 0);
+    const int64_t length = block_.extent[axis], first = part.offset[axis], taken = part.extent[axis];
+    stride /= taken;
+    for (int64_t outer = count; outer-- > 0;) {
+      const Row row = rows[outer];
+      Row* const inner = rows + outer * length;
+      std::fill_n(inner, length, Row{});
+      for (int64_t i = 0; i < taken; ++i)
+        inner[first + i] = {row.key * RowKey(seed, origin[axis] + i),
+                            static_cast<uint32_t>(row.position + i * stride), row.columns};
+    }
+  }
 }
 
+// No branch here depends on a position, as it would be mispredicted in every row.
 template <typename T>
-uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) const {
-  // Locals, because the compiler must assume that a write to `changes` changes this object.
+uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) {
+  const size_t last = part.extent.size() - 1;
+  const auto block_columns = static_cast<uint32_t>(block_.extent[last]);
+  const auto first_column = static_cast<uint32_t>(part.offset[last]);
+  const auto first_key = static_cast<uint32_t>(origin[last]);
+  const uint64_t low_seed = AxisSeed(salt, last, 0);
+  const uint64_t high_seed = AxisSeed(salt, last, 1);
+  ListRows(part, origin, salt);
+  const RowFinder row_of(block_columns);
+  const Row* const rows = rows_.data();
   const uint32_t* const from = positions_.data();
   const std::byte* const before = before_.data();
   const std::byte* const after = after_.data();
-  uint32_t* const positions = GrowTo(changes.positions, count_);
-  std::byte* const differences = GrowTo(changes.differences, count_ * sizeof(T));
-  const size_t last = part.extent.size() - 1;
-  const auto columns = static_cast<uint32_t>(part.extent[last]);
-  const auto first_column = static_cast<uint32_t>(origin[last]);
-  const uint64_t low_seed = AxisSeed(salt, last, 0);
-  const uint64_t high_seed = AxisSeed(salt, last, 1);
-  Dims seeds(last);
-  int64_t start = 0;  // Of the row, in the block.
-  for (size_t axis = 0; axis <= last; ++axis) {
-    if (axis < last) seeds[axis] = static_cast<int64_t>(AxisSeed(salt, axis, 0));
-    start += part.offset[axis] * strides_[axis];
-  }
 
-  Dims index(last, 0);
-  uint64_t total = 0;
-  int64_t listed = 0;
-  int64_t i = 0;
-  for (int64_t position = 0, end = part.elements(); position < end && i < count_; position += columns) {
-    while (from[i] < start) ++i;
-    uint64_t sum = 0;
-    for (; from[i] - start < columns; ++i, ++listed) {
-      const auto column = static_cast<uint32_t>(from[i] - start);
-      const T was = LoadElement<T>(before, i);
-      const T is = LoadElement<T>(after, i);
-      positions[listed] = position + column;
-      StoreElement<T>(is - was, differences, listed);
-      sum += (uint64_t{static_cast<uint32_t>(is)} - static_cast<uint32_t>(was)) *
-             ColumnKey(low_seed, first_column + column);
-      if constexpr (sizeof(T) == 8)
-        sum += ((is >> 32) - (was >> 32)) * ColumnKey(high_seed, first_column + column);
-    }
-    for (size_t axis = 0; axis < last; ++axis) sum *= RowKey(seeds[axis], origin[axis] + index[axis]);
-    total += sum;
-    for (size_t axis = last; axis-- > 0;) {
-      start += strides_[axis];
-      if (++index[axis] < part.extent[axis]) break;
-      start -= strides_[axis] * std::exchange(index[axis], 0);
-    }
+  const int64_t all = count_;
+  const bool whole = part.extent == block_.extent;
+  uint32_t* const selected = GrowTo(selected_, all);
+  int64_t count = whole ? all : 0;
+  for (int64_t i = 0; i < all && !whole; ++i) {
+    const uint32_t row = row_of(from[i]);
+    selected[count] = i;
+    count += from[i] - row * block_columns - first_column < rows[row].columns ? 1 : 0;
+  }
+  const bool tabled = part.extent[last] < count;
+  uint32_t* const keys = GrowTo(keys_, tabled ? part.extent[last] : 0);
+  for (uint32_t column = 0; tabled && column < part.extent[last]; ++column)
+    keys[column] = ColumnKey(low_seed, first_key + column);
+
+  uint32_t* const positions = GrowTo(changes.positions, count);
+  std::byte* const differences = GrowTo(changes.differences, count * sizeof(T));
+  uint64_t sum = 0;
+  for (int64_t k = 0; k < count; ++k) {
+    const int64_t i = whole ? k : selected[k];
+    const uint32_t row = row_of(from[i]);
+    const uint32_t column = from[i] - row * block_columns - first_column;
+    const T was = LoadElement<T>(before, i);
+    const T is = LoadElement<T>(after, i);
+    uint64_t rise = (uint64_t{static_cast<uint32_t>(is)} - static_cast<uint32_t>(was)) *
+                    (tabled ? keys[column] : ColumnKey(low_seed, first_key + column));
+    if constexpr (sizeof(T) == 8)
+      rise += ((is >> 32) - (was >> 32)) * ColumnKey(high_seed, first_key + column);
+    sum += rise * rows[row].key;
+    positions[k] = rows[row].position + column;
+    StoreElement<T>(is - was, differences, k);
   }
   changes.width = sizeof(T);
-  changes.count = listed;
-  return total;
+  changes.count = count;
+  return sum;
 }
 
-uint64_t Edits::Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) const {
-  return WithElementType(width_, [&]<typename T>(T) { return SelectAs<T>(part, origin, salt, changes); });
-}
-
-void Edits::Apply(std::byte* block) const {
-  WithElementType(width_,
-                  [block, at = positions_.data(), after = after_.data(), count = count_]<typename T>(T) {
-                    for (int64_t i = 0; i < count; ++i) StoreElement(LoadElement<T>(after, i), block, at[i]);
-                  });
+uint64_t Edits::Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) {
+  changes.count = 0;
+  if (count_ == 0) return 0;
+  return WithElementType(block_.width,
+                         [&]<typename T>(T) { return SelectAs<T>(part, origin, salt, changes); });
 }
 
 }  // namespace weightsync

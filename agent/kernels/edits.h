@@ -12,33 +12,44 @@ namespace weightsync {
 // new fingerprint of any part of the block. A thread reuses one object without allocating.
 class Edits {
  public:
-  // Takes a list of positions in the dense `block`, with their new bits. Another process may be writing the
-  // list, and it may hold anything. False unless the positions rise inside the block, and each element
-  // differs.
-  bool Take(const ConstView& block, const std::byte* positions, const std::byte* values, int64_t count);
-  // The same from the differences that a Diff against the block has listed.
-  bool Take(const ConstView& block, const Changes& changes);
-
-  // Lists those that lie in `part`, a box of the block whose first element is at `origin` in the tensor.
-  // Returns what they add to that part's fingerprint.
-  uint64_t Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) const;
+  // Writes new bits at a list of positions in the dense `block`, of at most 2^20 elements, and keeps what was
+  // there. Another process may be writing the list, and it may hold anything. It does nothing, and returns
+  // false, unless the positions rise inside the block and each element changes.
+  bool Apply(const View& block, const std::byte* positions, const std::byte* values, int64_t count);
+  // The same for the differences that a Diff against the block has listed.
+  bool Apply(const View& block, const Changes& changes);
+  void Undo() const { Write(before_); }
+  void Redo() const { Write(after_); }
 
   int64_t count() const { return count_; }
-
-  // Writes them to the block that they were taken from.
-  void Apply(std::byte* block) const;
+  // Lists those that lie in `part`, a box of the block whose first element is at `origin` in the tensor.
+  // Returns what they add to that part's fingerprint.
+  uint64_t Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes);
 
  private:
-  bool TakePositions(const ConstView& block, const void* positions, int64_t count);
-  template <typename T>
-  uint64_t SelectAs(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) const;
+  // A row of the block, as a part has it.
+  struct Row {
+    uint64_t key;
+    uint32_t position;  // Of the part's first element in it.
+    uint32_t columns;   // Zero if the part does not have the row.
+  };
 
-  Dims strides_;
-  int width_ = 0;
+  bool Apply(const View& block, const void* positions, const std::byte* numbers, int64_t count,
+             Direction direction);
+  void Write(const std::vector<std::byte>& values) const;
+  void ListRows(const Box& part, const Dims& origin, uint64_t salt);
+  template <typename T>
+  uint64_t SelectAs(const Box& part, const Dims& origin, uint64_t salt, Changes& changes);
+
+  View block_;
   int64_t count_ = 0;
-  std::vector<uint32_t> positions_;  // One more than `count_`, which is past every element.
+  std::vector<uint32_t> positions_;
   std::vector<std::byte> before_;
   std::vector<std::byte> after_;
+  // Of one Select.
+  std::vector<Row> rows_;
+  std::vector<uint32_t> keys_;
+  std::vector<uint32_t> selected_;
 };
 
 // Copies `count` positions and values that another process may be writing. False unless the positions rise,

@@ -23,7 +23,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 struct Tile {
   static constexpr int64_t kMaxLanes = 4096;
 
-  HWY_ALIGN_MAX uint32_t keys[kMaxLanes];
+  HWY_ALIGN_MAX uint32_t keys[kMaxLanes + 1];  // A load of the odd ones reads one more, and does not use it.
   int64_t lanes;
   // The share of the "+ 1" in (lane + 1) x key, which is the same for every row.
   uint64_t key_sum;
@@ -63,9 +63,9 @@ HWY_INLINE hn::Vec<Tag32> OddLanes(hn::Vec<Tag32> lanes) {
   return hn::BitCast(Tag32(), hn::ShiftRight<32>(hn::BitCast(Tag64(), lanes)));
 }
 
-// Adds the products of `keys` with the lanes of `row` from `index` on.
+// Adds the products of a vector of the lanes of `row`, from `index` on, with their keys.
 template <typename Lane>
-HWY_INLINE void MultiplyAdd(const std::byte* row, int64_t index, hn::Vec<Tag32> keys, hn::Vec<Tag64>& sum) {
+HWY_INLINE void MultiplyAdd(const std::byte* row, int64_t index, const Tile& tile, hn::Vec<Tag64>& sum) {
   const hn::Rebind<Lane, Tag32> narrow;
   // Loaded as bytes, because a misaligned pointer to Lane would be undefined behaviour.
   const hn::Repartition<uint8_t, decltype(narrow)> bytes;
@@ -76,7 +76,8 @@ HWY_INLINE void MultiplyAdd(const std::byte* row, int64_t index, hn::Vec<Tag32> 
   } else {
     lanes = hn::PromoteTo(Tag32(), hn::BitCast(narrow, hn::LoadU(bytes, from)));
   }
-  sum = hn::Add(sum, hn::Add(hn::MulEven(lanes, keys), hn::MulEven(OddLanes(lanes), OddLanes(keys))));
+  const auto even = hn::MulEven(lanes, hn::Load(Tag32(), tile.keys + index));
+  sum = hn::Add(sum, hn::Add(even, hn::MulEven(OddLanes(lanes), hn::LoadU(Tag32(), tile.keys + index + 1))));
 }
 
 HWY_INLINE uint64_t Total(hn::Vec<Tag64> sum) {
@@ -101,12 +102,11 @@ HWY_INLINE std::array<uint64_t, kRows> SumRows(const Tile& tile, const std::byte
     // Not an array, because SVE's vectors have no size at compile time.
     auto sum0 = hn::Zero(Tag64()), sum1 = sum0, sum2 = sum0, sum3 = sum0;
     for (; i + step <= tile.lanes; i += step) {
-      const auto keys = hn::Load(Tag32(), tile.keys + i);
-      MultiplyAdd<Lane>(row, i, keys, sum0);
+      MultiplyAdd<Lane>(row, i, tile, sum0);
       if constexpr (kRows == 4) {
-        MultiplyAdd<Lane>(row + apart, i, keys, sum1);
-        MultiplyAdd<Lane>(row + 2 * apart, i, keys, sum2);
-        MultiplyAdd<Lane>(row + 3 * apart, i, keys, sum3);
+        MultiplyAdd<Lane>(row + apart, i, tile, sum1);
+        MultiplyAdd<Lane>(row + 2 * apart, i, tile, sum2);
+        MultiplyAdd<Lane>(row + 3 * apart, i, tile, sum3);
       }
     }
     if constexpr (kRows == 4) {
@@ -139,10 +139,9 @@ HWY_INLINE uint64_t SumRow(const Tile& tile, const std::byte* row,
   for (; kGroup % step == 0 && i + kGroup <= tile.lanes; i += kGroup) {
     for (size_t byte = 0; byte < kGroup * sizeof(Lane) * kAhead; byte += kLine)
       __builtin_prefetch(upcoming + i * sizeof(Lane) * kAhead + byte);
-    for (int64_t j = 0; j < kGroup; j += step)
-      MultiplyAdd<Lane>(row, i + j, hn::Load(Tag32(), tile.keys + i + j), sums);
+    for (int64_t j = 0; j < kGroup; j += step) MultiplyAdd<Lane>(row, i + j, tile, sums);
   }
-  for (; i + step <= tile.lanes; i += step) MultiplyAdd<Lane>(row, i, hn::Load(Tag32(), tile.keys + i), sums);
+  for (; i + step <= tile.lanes; i += step) MultiplyAdd<Lane>(row, i, tile, sums);
   sum += Total(sums);
 #endif
   for (; i < tile.lanes; ++i) sum += uint64_t{LoadElement<Lane>(row, i)} * tile.keys[i];

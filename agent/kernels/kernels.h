@@ -36,9 +36,9 @@ struct Move {
   ConstView from;
 };
 
-// The passes over weight bytes. Every method is thread-safe, and has finished when it returns. A view holds
-// at least one element and fewer than 2^32. A device's kernels take views on that device and on the host,
-// and the CPU's only the latter.
+// The agent's own passes over weight bytes. Every method is thread-safe, and has finished when it returns. A
+// view holds at least one element and fewer than 2^32. A device's kernels take views on that device and on
+// the host, and the CPU's only the latter.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -49,17 +49,6 @@ class Kernels {
 
   // The fingerprint of the box at `origin` in the canonical tensor whose name gave `salt`.
   virtual uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) const = 0;
-
-  // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
-  // and is unspecified otherwise. The views have the same extent and width.
-  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
-                       Changes& changes) const = 0;
-
-  // Whether Diff would find nothing.
-  virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
-
-  // Adds the differences to `view`, takes them away again, or stores them. The positions lie inside it.
-  virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
 
   // The views have the same extent and width, and do not overlap. If one is on this device, the other may be
   // on any.
@@ -77,11 +66,26 @@ class Kernels {
   }
 };
 
+// The CPU's, which also work on changes.
+class HostKernels : public Kernels {
+ public:
+  // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
+  // and is unspecified otherwise. The views have the same extent and width.
+  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
+                       Changes& changes) const = 0;
+
+  // Whether Diff would find nothing.
+  virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
+
+  // Adds the differences to `view`, takes them away again, or stores them. The positions lie inside it.
+  virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
+};
+
 // The fastest kernels that this CPU runs, unless others were chosen before any thread began.
-const Kernels& CpuKernels();
-void UseCpuKernels(const Kernels& kernels);
+const HostKernels& CpuKernels();
+void UseCpuKernels(const HostKernels& kernels);
 
 // The kernels of every SIMD target that was compiled and that this CPU runs, fastest first.
-std::vector<const Kernels*> SupportedCpuKernels();
+std::vector<const HostKernels*> SupportedCpuKernels();
 
 }  // namespace weightsync

@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <bitset>
+#include <fstream>
 #include <mutex>
 
 #include "agent/executor/list.h"
@@ -56,6 +57,43 @@ Descriptor CreateSealedFile(Tag tag, int64_t bytes) {
   return sealed ? std::move(file) : Descriptor(-1);
 }
 
+int64_t HugePageBytes() {
+  static const int64_t bytes = [] {
+    int64_t read = 0;
+    std::ifstream("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") >> read;
+    return std::max<int64_t>(read, sysconf(_SC_PAGESIZE));
+  }();
+  return bytes;
+}
+
+// At an address that huge pages can have. Fails as mmap does.
+void* MapFile(int file, int64_t bytes) {
+  const int64_t slack = bytes < HugePageBytes() ? 0 : HugePageBytes();
+  if (slack == 0) return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  void* const room =
+      mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return room;
+  const auto address = reinterpret_cast<intptr_t>(room);
+  const int64_t skipped = RoundUp(address, slack) - address;
+  std::byte* const start = static_cast<std::byte*>(room) + skipped;
+  munmap(room, skipped);
+  munmap(start + bytes, slack - skipped);
+  void* const data = mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+  if (data == MAP_FAILED) munmap(start, bytes);
+  return data;
+}
+
+// Most systems give shared memory no huge pages by themselves, and patching a store misses the TLB in every
+// small one. This is advice, which Linux takes from 6.1 on, for ranges that have a page already.
+void CollapseToHugePages(std::byte* data, int64_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE
+  const int64_t huge = HugePageBytes();
+  for (int64_t at = 0; at + huge <= bytes; at += huge) {
+    data[at] = std::byte{0};
+    if (madvise(data + at, huge, kCollapse) != 0) return;
+  }
+}
+
 // Advice only, which a container's system-call filter may refuse.
 void PreferNode(void* data, int64_t bytes, uint32_t numa_node) {
   std::bitset<1024> nodes;
@@ -77,8 +115,8 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
   const bool shared = sharing != Sharing::kPrivate;
   Descriptor file = shared ? CreateSealedFile(tag, bytes) : Descriptor(-1);
   if (shared && !file.valid()) return refused();
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS,
-                    file.get(), 0);
+  void* data = shared ? MapFile(file.get(), bytes)
+                      : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return refused();
   // Advice only. Huge pages make the first touch several times faster.
   madvise(data, bytes, MADV_HUGEPAGE);
@@ -90,6 +128,7 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
 
   // The agent takes the pages first, so that its cgroup pays for them and not a rank's.
   const bool writable = sharing == Sharing::kWritable;
+  CollapseToHugePages(start, bytes);
   if (fallocate(file.get(), 0, 0, bytes) != 0) return refused();
   Descriptor given =
       writable ? std::move(file)

@@ -20,7 +20,7 @@ inline constexpr int64_t kAlignment = 64;
 
 constexpr int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// What a rank may do with an arena. A private one is quicker to make, as it gets huge pages.
+// What a rank may do with an arena. A private one is quicker to make.
 enum class Sharing { kPrivate, kReadOnly, kWritable };
 
 // An arena that ranks can map: a sealed memfd.

@@ -45,16 +45,10 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
   const Dims extent = {67, 1031};
   const Kernels& cpu = CpuKernels();
   const Kernels& kernels = gpu.kernels();
-  std::vector<std::byte> base = Noise(Product(extent) * width);
-  std::vector<std::byte> now = base;
-  for (size_t i = 0; i < now.size(); i += 89) now[i] ^= std::byte{1};
-  const auto on_host = [&](std::vector<std::byte>& bytes) {
-    return View::Dense(bytes.data(), width, extent).Sub(part);
-  };
+  std::vector<std::byte> now = Noise(Product(extent) * width);
   const View on_gpu = View::Dense(memory.data(), width, extent, &gpu.device()).Sub(part);
   const View all = StartOf(memory, std::ssize(now));
-  const ConstView expected = on_host(now).AsConst();
-  const ConstView before = on_host(base).AsConst();
+  const ConstView expected = ConstView::Dense(now.data(), width, extent).Sub(part);
 
   kernels.Copy(all, Whole(now).AsConst());
   RETURN_IF_ERROR(Agree(kernels, Holds(kernels, all, now), "a copy to the GPU and back changed the bytes"));
@@ -62,22 +56,14 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
       kernels,
       kernels.Fingerprint(on_gpu.AsConst(), part.offset, 7) == cpu.Fingerprint(expected, part.offset, 7),
       "the fingerprint kernel disagrees with the CPU's"));
-  RETURN_IF_ERROR(Agree(kernels,
-                        kernels.Equal(on_gpu.AsConst(), expected) && !kernels.Equal(on_gpu.AsConst(), before),
-                        "the compare kernel disagrees with the CPU's"));
-  Changes found;
-  Changes changes;
-  const int64_t count = cpu.Diff(expected, before, part.elements(), changes);
-  RETURN_IF_ERROR(Agree(
-      kernels,
-      kernels.Diff(on_gpu.AsConst(), before, part.elements(), found) == count &&
-          std::equal(changes.positions.begin(), changes.positions.begin() + count, found.positions.begin()) &&
-          std::equal(changes.differences.begin(), changes.differences.begin() + count * width,
-                     found.differences.begin()),
-      "the diff kernels disagree with the CPU's"));
-  kernels.Patch(on_gpu, changes, Direction::kBackward);
-  cpu.Patch(on_host(now), changes, Direction::kBackward);
-  return Agree(kernels, Holds(kernels, all, now), "the patch kernel disagrees with the CPU's");
+  // From one part of the device's memory to another, which takes the copy kernel.
+  const View copied =
+      View::Dense(memory.data() + RoundUp(std::ssize(now), kAlignment), width, part.extent, &gpu.device());
+  std::vector<std::byte> dense(expected.bytes());
+  cpu.Copy(View::Dense(dense.data(), width, part.extent), expected);
+  kernels.Copy(copied, on_gpu.AsConst());
+  return Agree(kernels, Holds(kernels, View::Dense(copied.data, 1, {copied.bytes()}, copied.device), dense),
+               "the copy kernel disagrees with the CPU's");
 }
 
 absl::Status CheckKernels(Gpu& gpu) {

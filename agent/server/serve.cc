@@ -76,7 +76,7 @@ absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
 
 absl::Status ChooseKernels(const std::string& flag) {
   std::vector<std::string> names;
-  for (const Kernels* kernels : SupportedCpuKernels()) {
+  for (const HostKernels* kernels : SupportedCpuKernels()) {
     if (flag.empty() || absl::EqualsIgnoreCase(flag, kernels->name()))
       return UseCpuKernels(*kernels), absl::OkStatus();
     names.push_back(kernels->name());

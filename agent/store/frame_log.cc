@@ -4,7 +4,7 @@
 #include <cstring>
 #include <deque>
 
-#include "absl/container/inlined_vector.h"
+#include "agent/delta/header.h"
 
 namespace weightsync {
 namespace {
@@ -24,19 +24,23 @@ Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed ch
   return {{label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, *bytes, bytes};
 }
 
+Frame FrameLog::Held::ToFrame() const {
+  const std::string_view frame(reinterpret_cast<const char*>(bytes.get()), size);
+  return {ReadHeader(frame, Checksummed::kNo).value(), frame, bytes};
+}
+
 void FrameLog::SetCapacity(int64_t bytes) {
   absl::MutexLock lock(&mutex_);
   capacity_ = std::max(bytes, kLeastCapacity);
 }
 
 absl::Status FrameLog::Add(uint64_t version, const FrameHeader& header, std::string_view bytes) {
-  const absl::StatusOr<Bytes> room = Reserve(version, std::ssize(bytes));
+  absl::StatusOr<Bytes> room = Reserve(version, std::ssize(bytes));
   if (!room.ok()) return room.status();
   std::memcpy(room->get(), bytes.data(), bytes.size());
-  const std::string_view copy(reinterpret_cast<const char*>(room->get()), bytes.size());
   absl::MutexLock lock(&mutex_);
   if (const auto entry = versions_.find(version); entry != versions_.end()) {
-    entry->second.frames.insert_or_assign(header.label.piece, Frame{header, copy, *room});
+    entry->second.frames.insert_or_assign(header.label.piece, Held{*std::move(room), std::ssize(bytes)});
   }
   return absl::OkStatus();
 }
@@ -44,8 +48,10 @@ absl::Status FrameLog::Add(uint64_t version, const FrameHeader& header, std::str
 absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
   absl::MutexLock lock(&mutex_);
   auto found = versions_.find(version);
-  if (found == versions_.end())
+  if (found == versions_.end()) {
     found = versions_.emplace(version, Version{Carver(account_, Tag::kStaging, owner_)}).first;
+    found->second.frames.reserve(last_count_);
+  }
   Version& entry = found->second;
   const auto has_older = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return versions_.begin()->first < version;
@@ -70,15 +76,16 @@ absl::StatusOr<Bytes> FrameLog::Reserve(uint64_t version, int64_t bytes) {
 std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<uint64_t> from,
                                                   uint64_t to) const {
   if (from == to) return std::vector<Frame>();
-  absl::InlinedVector<const Frame*, 4> edges;
+  std::vector<Frame> edges;
   absl::ReaderMutexLock lock(&mutex_);
   for (const auto& [number, version] : versions_) {
     const auto found = version.frames.find(piece);
     if (found == version.frames.end()) continue;
-    const FrameHeader& header = found->second.header;
-    if (header.encoding != Encoding::kWhole && header.label.base == from && header.label.result == to)
-      return std::vector{found->second};
-    edges.push_back(&found->second);
+    const FrameHeader& header = edges.emplace_back(found->second.ToFrame()).header;
+    if (header.encoding != Encoding::kWhole && header.label.base == from && header.label.result == to) {
+      edges.erase(edges.begin(), edges.end() - 1);
+      return edges;
+    }
   }
   if (edges.empty()) return std::nullopt;
 
@@ -93,8 +100,11 @@ std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<
   for (; !tails.empty(); tails.pop_front()) {
     const Tail& tail = tails.front();
     if (tail.start == from) return tail.frames;
-    for (const Frame*& edge : edges) {
-      if (edge == nullptr || edge->header.label.result != tail.start) continue;
+    for (auto edge = edges.begin(); edge != edges.end();) {
+      if (edge->header.label.result != tail.start) {
+        ++edge;
+        continue;
+      }
       std::vector<Frame> frames = {*edge};
       frames.insert(frames.end(), tail.frames.begin(), tail.frames.end());
       if (edge->header.encoding != Encoding::kWhole) {
@@ -102,7 +112,7 @@ std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<
       } else if (!from_whole) {
         from_whole = std::move(frames);
       }
-      edge = nullptr;
+      edge = edges.erase(edge);
     }
   }
   return from_whole;
@@ -134,6 +144,7 @@ bool FrameLog::EvictOldest() {
 }
 
 void FrameLog::DropOldest() {
+  last_count_ = versions_.begin()->second.frames.size();
   bytes_ -= versions_.begin()->second.bytes;
   versions_.erase(versions_.begin());
 }

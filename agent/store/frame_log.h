@@ -59,10 +59,17 @@ class FrameLog final : public Evictable {
   bool EvictOldest() override;
 
  private:
+  // Small, as a model of many tensors has hundreds of thousands. The header is read from the bytes.
+  struct Held {
+    Frame ToFrame() const;
+
+    Bytes bytes;
+    int64_t size;
+  };
   struct Version {
     Carver carver;
     int64_t bytes = 0;
-    absl::flat_hash_map<uint64_t, Frame> frames;  // By piece.
+    absl::flat_hash_map<uint64_t, Held> frames;  // By piece.
   };
 
   absl::StatusOr<Bytes> Reserve(uint64_t version, int64_t bytes);
@@ -73,6 +80,7 @@ class FrameLog final : public Evictable {
   mutable absl::Mutex mutex_;
   std::map<uint64_t, Version> versions_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t last_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the frames of the last version that was dropped.
   int64_t capacity_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
   const std::shared_ptr<const void> offer_;  // Last, so that it is withdrawn first.
 };

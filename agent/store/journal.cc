@@ -31,7 +31,7 @@ void Journal::Record(uint64_t version, std::span<const Entry> entries) {
   if (found == versions_.end()) return;
   for (const Entry& entry : entries) {
     if (found->second.entries.try_emplace(entry.id, entry).second && entry.changed) {
-      found->second.changed.push_back(entry.id);
+      found->second.changed.push_back(entry);
     }
   }
 }
@@ -87,10 +87,8 @@ std::optional<Journal::News> Journal::Read(Cursor& cursor, Time deadline) const 
   if (!has(1)) return std::nullopt;
 
   const auto& [number, version] = *versions_.lower_bound(cursor.version);
-  News news{number, {}, version.closed};
-  for (size_t i = number == cursor.version ? cursor.read : 0; i < version.changed.size(); ++i) {
-    news.changes.push_back(version.entries.at(version.changed[i]));
-  }
+  const auto read = static_cast<int64_t>(number == cursor.version ? cursor.read : 0);
+  News news{number, {version.changed.begin() + read, version.changed.end()}, version.closed};
   cursor = version.closed ? Cursor{number + 1} : Cursor{number, version.changed.size()};
   return news;
 }

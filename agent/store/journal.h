@@ -61,7 +61,7 @@ class Journal {
   struct Version {
     uint64_t incarnation = 0;
     absl::flat_hash_map<uint64_t, Entry> entries;
-    std::vector<uint64_t> changed;
+    std::vector<Entry> changed;
     bool closed = false;
   };
 

@@ -17,7 +17,7 @@ void StoredPiece::Adopt(const ConstView& from, uint64_t fingerprint) {
   fingerprint_ = fingerprint;
 }
 
-void StoredPiece::Advance(const std::vector<Frame>& frames, const Kernels& kernels) {
+void StoredPiece::Advance(const std::vector<Frame>& frames, const HostKernels& kernels) {
   thread_local Changes changes;
   absl::MutexLock lock(&mutex_);
   if (frames.empty()) return;

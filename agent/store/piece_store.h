@@ -26,7 +26,7 @@ class StoredPiece {
   void Adopt(const ConstView& from, uint64_t fingerprint);
   // Applies a checked route, unless it no longer holds what that starts from. If the result has another
   // fingerprint than the last frame says, it holds nothing afterwards.
-  void Advance(const std::vector<Frame>& frames, const Kernels& kernels);
+  void Advance(const std::vector<Frame>& frames, const HostKernels& kernels);
   // A whole frame, if it holds `target`.
   std::optional<Frame> Read(uint64_t target, Checksummed checksummed = Checksummed::kNo) const;
   // They may change at any time.

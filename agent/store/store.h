@@ -37,6 +37,9 @@ struct BlockCopies {
       0;  // Of its elements, in the last version. The next is most often alike.
   absl::Mutex mutex;
   Copy current ABSL_GUARDED_BY(mutex);  // Overwritten in place. It has no bytes if none were granted.
+  // The fingerprints of the block's pieces and then its own, by id, as they were in `fingerprinted`.
+  absl::InlinedVector<std::pair<uint64_t, uint64_t>, 3> fingerprints ABSL_GUARDED_BY(mutex);
+  uint64_t fingerprinted ABSL_GUARDED_BY(mutex) = 0;
   // Overwritten states that a round still reads, and that no delta leads back to.
   std::vector<Copy> kept ABSL_GUARDED_BY(mutex);
 };

@@ -17,7 +17,7 @@ namespace weightsync {
 // and the first for buffers that no sync carries.
 class Auditor {
  public:
-  Auditor(const Account& account, const Port& port, Sink& sink, const Kernels& kernels, uint32_t rank)
+  Auditor(const Account& account, const Port& port, Sink& sink, const HostKernels& kernels, uint32_t rank)
       : account_(account), port_(port), sink_(sink), kernels_(kernels), rank_(rank) {}
 
   // One of the checker's calls. `withdraw` is called before the first write. Whatever the result, `report`
@@ -77,7 +77,7 @@ class Auditor {
   const Account account_;
   const Port& port_;
   Sink& sink_;
-  const Kernels& kernels_;
+  const HostKernels& kernels_;
   const uint32_t rank_;
 
   Held kept_;                     // For compare, restore and save.

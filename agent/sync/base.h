@@ -19,7 +19,7 @@ class Base {
   // Is told whether all of a member's pieces have reached a version.
   using Progress = std::function<void(uint64_t member, uint64_t version, bool reached)>;
 
-  Base(const Account& account, const Kernels& kernels, Inbox& inbox, Source& source, Progress progress)
+  Base(const Account& account, const HostKernels& kernels, Inbox& inbox, Source& source, Progress progress)
       : account_(account),
         kernels_(kernels),
         inbox_(inbox),
@@ -77,7 +77,7 @@ class Base {
                        bool& sparse);
 
   const Account account_;
-  const Kernels& kernels_;
+  const HostKernels& kernels_;
   Inbox& inbox_;
   Source& source_;
   const Progress progress_;

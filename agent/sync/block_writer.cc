@@ -9,6 +9,20 @@ uint64_t SumOfPieces(std::span<const uint64_t> fingerprints) {
   return std::accumulate(fingerprints.begin(), fingerprints.end() - 1, uint64_t{0});
 }
 
+uint64_t IdOf(const StoredBlock& block, size_t part) {
+  return part < block.pieces.size() ? block.pieces[part].id : block.key;
+}
+
+// The store now holds `version`, whose parts have these fingerprints.
+template <typename FingerprintOf>
+void NoteStored(const StoredBlock& block, BlockCopies& copies, uint64_t version, FingerprintOf fingerprint_of)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex) {
+  copies.current.version = copies.fingerprinted = version;
+  copies.fingerprints.resize(block.pieces.size() + 1);
+  for (size_t i = 0; i <= block.pieces.size(); ++i)
+    copies.fingerprints[i] = {IdOf(block, i), fingerprint_of(i)};
+}
+
 }  // namespace
 
 absl::Status BlockWriter::Add(const StoredBlock& block) {
@@ -77,6 +91,7 @@ absl::Status BlockWriter::AddFingerprints(const StoredBlock& block) {
 
 absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& contents) {
   thread_local Edits edits;
+  thread_local std::vector<Journal::Entry> entries;
   RETURN_IF_ERROR(publication_.CheckFinite(block, block.box, contents));
   BlockCopies& copies = *block.copies;
   absl::MutexLock lock(&copies.mutex);
@@ -84,14 +99,16 @@ absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& con
   BlockCopies::Copy& copy = copies.current;
   const bool sparse = contents.count <= MostChanges(block.box.elements(), block.dtype.width);
   if (contents.positions != nullptr && sparse && Diffs(block, copy)) {
-    const auto stored = ConstView::Dense(copy.bytes.get(), block.dtype.width, block.box.extent);
-    if (edits.Take(stored, contents.positions, contents.values, contents.count) &&
-        TakeEdits(block, copies, edits, contents.fingerprint)) {
+    const auto stored = View::Dense(copy.bytes.get(), block.dtype.width, block.box.extent);
+    ListStored(block, copies, entries);
+    const uint64_t base = entries.back().fingerprint;
+    if (edits.Apply(stored, contents.positions, contents.values, contents.count) &&
+        TakeEdits(block, copies, edits, contents.fingerprint, entries)) {
       return absl::OkStatus();
     }
     // Unless the store is damaged, or an engine has been filling it, the fault is the rank's.
-    if (publication_.holdings.journal.Fingerprint(copy.version, block.key) ==
-        kernels_.Fingerprint(stored, block.box.offset, block.salt)) {
+    if (copy.version != BlockCopies::kAdopted &&
+        base == kernels_.Fingerprint(stored.AsConst(), block.box.offset, block.salt)) {
       return publication_.Rubbish(block, "changes that do not lead to their fingerprint");
     }
   }
@@ -100,13 +117,17 @@ absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& con
   return absl::OkStatus();
 }
 
-void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies::Copy& copy,
+void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies& copies,
                              std::vector<Journal::Entry>& entries) const {
+  const BlockCopies::Copy& copy = copies.current;
+  const auto known = std::span(copies.fingerprints)
+                         .first(copies.fingerprinted == copy.version ? copies.fingerprints.size() : 0);
   const auto add = [&](uint64_t id, const Box& box, uint64_t salt) {
-    const std::optional<uint64_t> known = publication_.holdings.journal.Fingerprint(copy.version, id);
+    const auto found = std::ranges::find(known, id, &std::pair<uint64_t, uint64_t>::first);
     entries.push_back(
-        {id, known ? *known
-                   : kernels_.Fingerprint(block.ViewOf(copy.bytes.get(), box).AsConst(), box.offset, salt)});
+        {id, found != known.end()
+                 ? found->second
+                 : kernels_.Fingerprint(block.ViewOf(copy.bytes.get(), box).AsConst(), box.offset, salt)});
   };
   entries.clear();
   uint64_t sum = 0;
@@ -117,12 +138,10 @@ void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies::Copy& 
   block.tiled ? entries.push_back({block.key, sum}) : add(block.key, block.box, block.salt);
 }
 
-bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, const Edits& edits,
-                            uint64_t fingerprint) {
-  thread_local std::vector<Journal::Entry> entries;
+bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits& edits, uint64_t fingerprint,
+                            std::vector<Journal::Entry>& entries) {
   thread_local Changes changes;
   thread_local std::vector<std::pair<FrameHeader, std::optional<std::string>>> frames;
-  ListStored(block, copies.current, entries);
   frames.clear();
   const int width = block.dtype.width;
   bool hastened = false;
@@ -145,7 +164,7 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, const
   if (!block.tiled)
     entries.back().fingerprint +=
         edits.Select(Box::Whole(block.box.extent), block.box.offset, block.salt, changes);
-  if (entries.back().fingerprint != fingerprint) return false;
+  if (entries.back().fingerprint != fingerprint) return edits.Undo(), false;
 
   bool reversible = !block.pieces.empty();
   for (const auto& [header, frame] : frames) {
@@ -153,9 +172,12 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, const
     publication_.wire_bytes += WholeFrameBytes(header.elements * width);
     reversible = false;
   }
-  if (!reversible) publication_.holdings.store.KeepIfPinned(block, copies);
-  edits.Apply(copies.current.bytes.get());
-  copies.current.version = attempt_.version;
+  if (!reversible) {
+    edits.Undo();
+    publication_.holdings.store.KeepIfPinned(block, copies);
+    edits.Redo();
+  }
+  NoteStored(block, copies, attempt_.version, [&](size_t part) { return entries[part].fingerprint; });
   copies.NoteChanges(edits.count(), block.box.elements());
   publication_.changed += edits.count();
   if (hastened) publication_.hastened = true;
@@ -189,12 +211,12 @@ absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& co
     const int64_t elements = block.box.elements();
     const int64_t limit = MostChanges(elements, block.dtype.width);
     const int64_t count = kernels_.Diff(contents.view, stored.AsConst(), limit, changes);
-    if (count <= limit && edits.Take(stored.AsConst(), changes) &&
-        TakeEdits(block, copies, edits, contents.fingerprint))
-      return absl::OkStatus();
-    // Few changes that lead elsewhere show that the store is damaged, so it is no snapshot.
-    if (count > limit) {
-      ListStored(block, copy, diffed);
+    ListStored(block, copies, diffed);
+    if (count <= limit) {
+      if (edits.Apply(stored, changes) && TakeEdits(block, copies, edits, contents.fingerprint, diffed))
+        return absl::OkStatus();
+      diffed.clear();  // The changes lead elsewhere, so the store is damaged and is no snapshot.
+    } else {
       copies.NoteChanges(count, elements);
       publication_.changed += count;
       if (count <= MostChangesEver(elements)) publication_.hastened = true;
@@ -202,7 +224,7 @@ absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& co
   }
   publication_.holdings.store.KeepIfPinned(block, copies);
   kernels_.Copy(stored, contents.view);
-  copy.version = attempt_.version;
+  NoteStored(block, copies, attempt_.version, [&](size_t part) { return fingerprints[part]; });
   RecordWhole(block, fingerprints, diffed);
   return absl::OkStatus();
 }

@@ -10,11 +10,11 @@
 namespace weightsync {
 
 // Takes a rank's blocks into the store and the journal, with their deltas if the store has their last
-// version. The rank only ever reads the store. It lists what differs, and the agent patches the store once
-// those changes have been seen to lead to the rank's own fingerprint. Used from one thread.
+// version. The rank only ever reads the store. It lists what differs, and the agent patches the store,
+// keeping those changes only if they lead to the rank's own fingerprint. Used from one thread.
 class BlockWriter {
  public:
-  BlockWriter(Publication& publication, const Kernels& kernels, const Wait& wait)
+  BlockWriter(Publication& publication, const HostKernels& kernels, const Wait& wait)
       : publication_(publication),
         attempt_(publication.attempt),
         kernels_(kernels),
@@ -38,12 +38,13 @@ class BlockWriter {
 
   absl::Status TakeDiff(const StoredBlock& block, const Contents& contents);
   absl::Status TakeWhole(const StoredBlock& block, const Contents& contents);
-  // Encodes the edits and applies them, unless they do not lead to `fingerprint`.
-  bool TakeEdits(const StoredBlock& block, BlockCopies& copies, const Edits& edits, uint64_t fingerprint)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
+  // Encodes the edits that the store has just been given, or undoes them unless they lead to `fingerprint`.
+  // `entries` are ListStored's from before.
+  bool TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits& edits, uint64_t fingerprint,
+                 std::vector<Journal::Entry>& entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
   // The entries of the block's pieces and then of the block, with the fingerprints that the store's copy has.
-  void ListStored(const StoredBlock& block, const BlockCopies::Copy& copy,
-                  std::vector<Journal::Entry>& entries) const;
+  void ListStored(const StoredBlock& block, const BlockCopies& copies,
+                  std::vector<Journal::Entry>& entries) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
   // The same entries, for a block that has no deltas. `fingerprints` are in the same order.
   void RecordWhole(const StoredBlock& block, std::span<const uint64_t> fingerprints,
                    std::span<const Journal::Entry> diffed);
@@ -58,7 +59,7 @@ class BlockWriter {
 
   Publication& publication_;
   const Attempt& attempt_;
-  const Kernels& kernels_;
+  const HostKernels& kernels_;
   std::deque<Fingerprints> unstored_;
   absl::Mutex mutex_;
   std::vector<const StoredBlock*> again_ ABSL_GUARDED_BY(mutex_);  // To be read whole after all.

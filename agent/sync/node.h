@@ -37,7 +37,7 @@ class VersionRecord {
 struct Services {
   Ledger& ledger;
   ThreadPool& pool;
-  const Kernels& kernels;
+  const HostKernels& kernels;
   Transport& transport;
   VersionRecord& versions;
   Gpus& gpus;

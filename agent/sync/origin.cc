@@ -322,7 +322,8 @@ absl::Status Origin::Fetch(const pb::FetchRequest& request, Gpu* berth, const Wa
 
 absl::Status Origin::Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) {
   const auto resolve = [this](const Piece& piece, const Journal::Entry& change, pb::Delivery& out) {
-    Resolve(*holdings_.store.blocks(), {piece, change.base, change.fingerprint}, out);
+    const Order order{piece, change.base, change.fingerprint};
+    if (!Replay(order, out)) ReadStore(*holdings_.store.blocks(), order, out);
   };
   return ServeFeed({holdings_.journal, resolve, [](uint64_t) { return absl::OkStatus(); }}, request, wait,
                    Gauged(handler, holdings_.link));

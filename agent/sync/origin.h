@@ -15,7 +15,7 @@ namespace weightsync {
 // the one asked for is never sent.
 class Origin final : public Supplier {
  public:
-  Origin(Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
+  Origin(Holdings& holdings, const HostKernels& kernels) : holdings_(holdings), kernels_(kernels) {}
 
   void AddRank(uint64_t member, const Port& port);
   void RemoveRank(uint64_t member);
@@ -54,12 +54,9 @@ class Origin final : public Supplier {
   };
   struct Packing;
 
-  // Fill `out` if the node's deltas can, or its store, or either.
+  // Fill `out` if the node's deltas can, or its store.
   bool Replay(const Order& order, pb::Delivery& out) const;
   void ReadStore(const BlockSet& blocks, const Order& order, pb::Delivery& out) const;
-  void Resolve(const BlockSet& blocks, const Order& order, pb::Delivery& out) const {
-    if (!Replay(order, out)) ReadStore(blocks, order, out);
-  }
   // The label of the whole piece that answers `order`. It notes in `out` whether that counts as a delta.
   FrameLabel LabelWhole(const Order& order, pb::Delivery& out) const;
   // Fills `out` if `view` is the order's target.
@@ -75,7 +72,7 @@ class Origin final : public Supplier {
   std::optional<Port> PortOf(uint64_t member) const;
 
   Holdings& holdings_;
-  const Kernels& kernels_;
+  const HostKernels& kernels_;
   mutable absl::Mutex mutex_;
   std::map<uint64_t, uint64_t> standing_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Port> ports_ ABSL_GUARDED_BY(mutex_);

@@ -1,8 +1,20 @@
 #include "agent/sync/parcels.h"
 
+#include "absl/container/node_hash_map.h"
 #include "common/status.h"
 
 namespace weightsync {
+namespace {
+
+// A feed's frames name their own pieces, so those that count alike share a delivery.
+void Append(pb::Delivery& delivery, pb::Parcel& parcel) {
+  if (parcel.deliveries().empty() || parcel.deliveries().rbegin()->delta() != delivery.delta())
+    parcel.add_deliveries()->set_delta(delivery.delta());
+  for (std::string& frame : *delivery.mutable_frames())
+    parcel.mutable_deliveries()->rbegin()->add_frames(std::move(frame));
+}
+
+}  // namespace
 
 int64_t SizeOf(const pb::Delivery& delivery) {
   int64_t bytes = 0;
@@ -17,12 +29,13 @@ void Deliver(const std::vector<Frame>& route, pb::Delivery& out) {
 
 absl::Status ServeFeed(const FeedSource& source, const pb::FeedRequest& request, const Wait& wait,
                        const ParcelHandler& handler) {
-  absl::flat_hash_map<uint64_t, Piece> wanted;
+  absl::node_hash_map<uint64_t, Piece> wanted;  // Its nodes lie in the order in which they change.
   for (const pb::Piece& message : request.pieces()) {
     const Piece piece(message);
     wanted.emplace(piece.id, piece);
   }
   Journal::Cursor cursor{request.after_version() + 1};
+  pb::Delivery delivery;
   int64_t room = request.max_bytes();
   Time beat = Clock::now() + kHeartbeat;
   const auto hand_over = [&](pb::Parcel&& parcel) {
@@ -46,12 +59,12 @@ absl::Status ServeFeed(const FeedSource& source, const pb::FeedRequest& request,
     for (const Journal::Entry& change : news->changes) {
       const auto piece = wanted.find(change.id);
       if (piece == wanted.end() || room <= 0) continue;
-      pb::Delivery delivery;
+      delivery.Clear();
       source.resolve(piece->second, change, delivery);
       room -= SizeOf(delivery);
       if (delivery.frames_size() == 0 || room < 0) continue;
       bytes += SizeOf(delivery);
-      *parcel.add_deliveries() = std::move(delivery);
+      Append(delivery, parcel);
       if (bytes >= kParcelBytes) RETURN_IF_ERROR(send(false));
     }
     if (bytes > 0 || news->closed) RETURN_IF_ERROR(send(news->closed));

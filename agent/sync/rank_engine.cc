@@ -58,7 +58,9 @@ absl::StatusOr<pb::Report> Rank::Update(const pb::Call& call) {
 absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait& wait) {
   Tally& tally = update.tally;
   update.verified = round.verify();
-  if (round.write() && !update.paused && !round.has_plan() && !round.wake() && !round.whole()) {
+  // With no hook the engine stands still already, so it is sooner done if decoding and writing overlap.
+  if (round.write() && !update.paused && update.call.has_hook() && !round.has_plan() && !round.wake() &&
+      !round.whole()) {
     sink_.Prepare(round.version(),
                   {std::min(wait.deadline, Clock::now() + spec_->timeout / kPreparingShare), wait.interrupt});
     tally.stopwatch.Lap("prepare");

@@ -50,7 +50,7 @@ inline int64_t SizeOf(const std::vector<Frame>& frames) {
 struct SinkContext {
   std::string sync;
   std::string node;
-  const Kernels& kernels;
+  const HostKernels& kernels;
   const Account& account;
   const FrameLog& own_deltas;  // Of this node's trainer ranks.
   Origin& origin;

@@ -24,7 +24,7 @@ struct Published {
 // keeps their bytes. Thread-safe.
 class Source {
  public:
-  Source(Holdings& holdings, const Kernels& kernels) : holdings_(holdings), kernels_(kernels) {}
+  Source(Holdings& holdings, const HostKernels& kernels) : holdings_(holdings), kernels_(kernels) {}
 
   void Open(const pb::OpenVersion& open);
   void Retain(const pb::Retain& retain);
@@ -65,7 +65,7 @@ class Source {
   void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(keeping_);
 
   Holdings& holdings_;
-  const Kernels& kernels_;
+  const HostKernels& kernels_;
   absl::Mutex keeping_ ABSL_ACQUIRED_BEFORE(mutex_);  // Also guards the store's plan and memory.
   pb::Retain retain_ ABSL_GUARDED_BY(keeping_);
   uint64_t opened_ ABSL_GUARDED_BY(keeping_) = 0;

@@ -109,6 +109,7 @@ class EngineDuties:
         if call.kind == pb.Call.OFFLOAD:
             self._overwritten |= self._torn
         call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
+        call.has_hook = self._before is not None
         call.doubt, call.spare = self._doubt, self._spare.held
         # "Nothing has been published" is no answer for a torn or scrambled engine, unless it wakes anew.
         if call.kind == pb.Call.UPDATE and ((self._torn and not self.offloaded) or self.scrambled):

@@ -85,7 +85,9 @@ class GpuDoubles(Rig):
         for tensor in state.values():
             if self._placed.get(tensor.untyped_storage().data_ptr(), [gpu])[0] != gpu:
                 tensor.data = tensor.clone()
-        self._placed.update({t.untyped_storage().data_ptr(): (gpu, t.untyped_storage()) for t in state.values()})
+        self._placed.update(
+            {t.untyped_storage().data_ptr(): (gpu, t.untyped_storage()) for t in state.values()}
+        )
         return state
 
     def settings(self, node):

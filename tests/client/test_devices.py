@@ -1,17 +1,14 @@
 """The client on tensors that are not on the CPU."""
 
-import os
-import tempfile
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import bits, cluster, nudge, part, same, weights
-from weightsync import Publisher, Subscriber
-from weightsync._proto import window_pb2 as pb
-from weightsync.window import Window
+from weightsync import Publisher, Subscriber, devices, native
+from weightsync.executors.lists import TYPES, Op
+from weightsync.executors.portable import TorchCopier
 
 
 @pytest.mark.gpu
@@ -39,7 +36,7 @@ def test_full_delta_and_repair(source, target):
             assert same({name: tensor.cpu() for name, tensor in engine.items()}, master)
 
 
-def test_on_a_cuda_double_every_op_has_a_cuda_kernel_and_the_device_is_synchronised_last(monkeypatch):
+def test_on_a_cuda_double_every_portable_op_has_a_cuda_kernel_and_the_last_write_is_awaited(monkeypatch):
     """torch's fake tensors check devices and shapes, and hold no data. They prove nothing about a GPU."""
     events = []
 
@@ -49,39 +46,20 @@ def test_on_a_cuda_double_every_op_has_a_cuda_kernel_and_the_device_is_synchroni
                 events.append(op)
             return op(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(torch.cuda, "synchronize", events.append)
-    with tempfile.TemporaryFile() as file:
-        os.ftruncate(file.fileno(), 4096)
-        window = Window(file.fileno(), 1, 4096)
-    batch = pb.Batch(
-        regions=[pb.Region(offset=[0, 0], extent=[4, 4], dtype=dtype) for dtype in ("float32", "bfloat16")],
-        steps=[
-            pb.Batch.DRAIN,
-            0,
-            0,
-            0,
-            pb.Batch.PATCH,
-            0,
-            64,
-            3,
-            pb.Batch.FILL,
-            0,
-            128,
-            0,
-            pb.Batch.FILL,
-            1,
-            192,
-            0,
-        ],
-    )
-    window.learn_regions(batch)
+    monkeypatch.setattr(devices, "await_stream", events.append)
+    copier = TorchCopier()
+    box = {"axes": 2, "offset": (1, 1), "extent": (4, 4)}
     with FakeTensorMode(allow_non_fake_inputs=True):
         tensors = [torch.empty(8, 8, device="cuda:0")]
         with Record():
-            window.bind(tensors)
-            window.run(batch, writable=True)
+            for copy in (
+                native.Copy(op=Op.READ, type=TYPES[torch.bfloat16], read=True, **box),
+                native.Copy(op=Op.WRITE, type=TYPES[torch.float32], read=True, **box),
+                native.Copy(op=Op.ADD, type=TYPES[torch.float32], count=3, **box),
+            ):
+                copier.copy(copy, tensors, {}, None)
 
-    first, *ops, last = events
-    assert first == last == torch.device("cuda:0")
+    *ops, last = events
+    assert last == torch.device("cuda:0")
     assert torch.ops.aten.scatter_add_.default in ops
     assert all(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CUDA") for op in ops)

@@ -7,8 +7,7 @@ from jobs import Job, as_pod
 import weightsync
 from harness import bits, part, together, weights
 from testbed.waiting import until
-from weightsync import cli, devices
-from weightsync._proto import window_pb2 as pb
+from weightsync import cli
 from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
@@ -126,7 +125,9 @@ def test_memory_pressure_comes_and_goes(cluster):
 def test_a_rank_on_a_gpu_that_it_cannot_run_kernels_on_is_named(job, monkeypatch):
     job.start()
     with monkeypatch.context() as patch:
-        patch.setattr(Window, "announce", lambda _, table, call: setattr(call, "executor_failure", "no driver here."))
+        patch.setattr(
+            Window, "announce", lambda _, table, call: setattr(call, "executor_failure", "no driver here.")
+        )
         assert "no driver here." in job.step().reason
         job.expect("GpuFallback", "True", "ThroughHost", "no driver here.")
         assert "torch copies" in job.expect_event("GpuFallback")["note"]

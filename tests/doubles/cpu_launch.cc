@@ -11,22 +11,20 @@ namespace {
 namespace cuda = weightsync::cuda;
 namespace rank = weightsync::executor::kernel;
 
-// A collective decides the order in which a block's threads run.
-enum class Order { kRising, kFalling };
-
-template <typename Argument, void (*kKernel)(Argument), Order kOrder>
+// The threads run from the last to the first, which alone is given a collective's sum.
+template <typename Argument, void (*kKernel)(Argument)>
 __attribute__((flatten)) void RunBlock(const void* bytes) {
   Argument argument;
   std::memcpy(&argument, bytes, sizeof(argument));
   for (uint32_t turn = 0; turn < cuda::kThreads; ++turn) {
-    threadIdx.x = kOrder == Order::kRising ? turn : cuda::kThreads - 1 - turn;
+    threadIdx.x = cuda::kThreads - 1 - turn;
     kKernel(argument);
   }
 }
 
-template <typename Argument, void (*kKernel)(Argument), Order kOrder>
+template <typename Argument, void (*kKernel)(Argument)>
 constexpr CpuKernel Entry(const char* name, bool writes_weights = false) {
-  return {name, sizeof(Argument), RunBlock<Argument, kKernel, kOrder>, writes_weights};
+  return {name, sizeof(Argument), RunBlock<Argument, kKernel>, writes_weights};
 }
 
 // Its phases loop over the threads.
@@ -38,12 +36,8 @@ void RunRankBlock(const void* bytes) {
 static_assert(rank::kThreads == cuda::kThreads);
 
 constexpr CpuKernel kCpuKernels[] = {
-    Entry<cuda::FingerprintArguments, cuda::Fingerprint, Order::kFalling>("Fingerprint"),
-    Entry<cuda::DiffArguments, cuda::Compare, Order::kFalling>("Compare"),
-    Entry<cuda::DiffArguments, cuda::Offsets, Order::kRising>("Offsets"),
-    Entry<cuda::DiffArguments, cuda::Compact, Order::kRising>("Compact"),
-    Entry<cuda::PatchArguments, cuda::Patch, Order::kFalling>("Patch", true),
-    Entry<cuda::Walk, cuda::Copy, Order::kFalling>("Copy", true),
+    Entry<cuda::FingerprintArguments, cuda::Fingerprint>("Fingerprint"),
+    Entry<cuda::Walk, cuda::Copy>("Copy", true),
     {rank::kName, sizeof(rank::Arguments), RunRankBlock, true},
 };
 static_assert(std::size(kCpuKernels) == std::size(cuda::kKernelNames) + 1);

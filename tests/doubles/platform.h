@@ -94,19 +94,6 @@ struct BlockReduce {
   }
 };
 
-// The threads run from the first to the last.
-template <typename T, int kBlockThreads>
-struct BlockScan {
-  struct TempStorage {};
-  explicit BlockScan(TempStorage& /*storage*/) {}
-
-  void ExclusiveSum(T own, T& before) {
-    cuda_double::Arrive(threadIdx.x);
-    before = static_cast<T>(cuda_double::running.sum);
-    cuda_double::running.sum += own;
-  }
-};
-
 }  // namespace cub
 
 namespace weightsync::cuda {

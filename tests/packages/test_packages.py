@@ -38,10 +38,13 @@ class Environment:
         (agent,) = self.folder.glob("venv/lib/*/site-packages/weightsync/bin/weightsync-agent")
         assert outside_libraries(agent) == []
         assert (
-            len(re.findall(r"\bdelta\b.*\bmemory\b", self.run("weightsync", "demo", "--model", "tiny"))) >= 4
+            len(
+                re.findall(
+                    r"\bdelta\b.*\bmemory\b.*\bcpu\b", self.run("weightsync", "demo", "--model", "tiny")
+                )
+            )
+            >= 4
         )
-        executors = self.run("python", "-c", f"{readme_example()}print(report.executor)")
-        assert executors.split()[-1] == "cpu"
 
 
 def readme_example():

@@ -94,6 +94,7 @@ ClientDouble::Result ClientDouble::Call(pb::Call call, Time stop) {
     *call.mutable_receipt() = receipt_;
   call.set_fresh(!trainer() && fresh_);
   call.set_own_load(call.fresh() && !overwritten_);
+  call.set_has_hook(!trainer() && sharding_.cut != Sharding::Cut::kColumns);
   call.set_doubt(doubt_);
   call.set_offloaded(offloaded_);
 

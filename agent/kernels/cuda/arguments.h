@@ -5,9 +5,8 @@
 // What the host passes to kernels.cu. Addresses are on the device, and strides are in bytes.
 namespace weightsync::cuda {
 
-enum Kernel { kFingerprint, kCompare, kOffsets, kCompact, kPatch, kCopy };
-inline constexpr const char* kKernelNames[] = {"Fingerprint", "Compare", "Offsets",
-                                               "Compact",     "Patch",   "Copy"};
+enum Kernel { kFingerprint, kCopy };
+inline constexpr const char* kKernelNames[] = {"Fingerprint", "Copy"};
 
 inline constexpr int kThreads = 256;
 // What a thread loads at once.
@@ -51,8 +50,8 @@ struct FingerprintArguments {
   uint64_t sums;
 };
 
-// The others walk two views of one extent, by the runs that are contiguous in both. Each run is cut into
-// vectors, of which the last may be short, and a block takes a tile of consecutive vectors.
+// Copy writes the first of two views of one extent, by the runs that are contiguous in both. Each run is cut
+// into vectors, of which the last may be short, and a block takes a tile of consecutive vectors.
 
 inline constexpr int kVectorsPerThread = 4;
 inline constexpr int kTileVectors = kThreads * kVectorsPerThread;
@@ -63,7 +62,6 @@ struct Walk {
   int64_t run_bytes;
   int64_t run_vectors;
   int64_t vectors;
-  int32_t width;
   int32_t axes;
   struct Axis {
     int64_t extent;
@@ -71,31 +69,5 @@ struct Walk {
     int64_t second_stride;
   } axis[kOuterAxes];  // Innermost first.
 };
-
-// For Compare, Offsets and Compact, which run in that order. The first view is the newer.
-struct DiffArguments {
-  Walk walk;
-  int64_t tiles;
-  uint64_t masks;   // A uint16_t for each vector of each tile, with a bit for each element that differs.
-  uint64_t counts;  // A uint32_t for each tile. Offsets turns them into the sums of those before.
-  uint64_t total;   // An int64_t.
-  // Compact lists the changes, unless there are more than `limit`.
-  int64_t limit;
-  int64_t first_position;
-  uint64_t positions;
-  uint64_t differences;
-};
-
-// The element at each position of the first view becomes (element & kept) + difference * factor.
-struct PatchArguments {
-  Walk walk;
-  int64_t count;
-  uint64_t positions;
-  uint64_t differences;
-  uint64_t kept;
-  uint64_t factor;
-};
-
-// Copy takes a Walk, and writes its first view.
 
 }  // namespace weightsync::cuda

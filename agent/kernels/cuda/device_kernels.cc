@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "agent/kernels/cuda/lanes.h"
-#include "agent/kernels/elements.h"
 #include "common/status.h"
 
 namespace weightsync::cuda {
@@ -50,65 +49,6 @@ class DeviceKernels final : public Kernels {
     return fingerprints;
   }
 
-  // A view on the host streams through the device: the next chunk arrives while the kernels work on the last.
-  int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const override {
-    if (now.device == nullptr && base.device == nullptr) return cpu_.Diff(now, base, limit, changes);
-    const std::shared_ptr<Lane> lane = lanes_.Take();
-    const std::vector<Box> chunks =
-        Cut(Box::Whole(now.extent), std::min(kChunkElements, kChunkBytes / now.width));
-    const auto stage = [&](size_t chunk) {
-      std::byte* const room = lane->staged[chunk % 2];
-      return WalkOf(Resident(now.Sub(chunks[chunk]), room, *lane),
-                    Resident(base.Sub(chunks[chunk]), room, *lane));
-    };
-    changes.width = now.width;
-    int64_t count = 0;
-    Walk walk = stage(0);
-    for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
-      lane->compute->After(*lane->upload);
-      QueueDiff(*lane->compute,
-                {walk, TilesOf(walk), Address(lane->masks), Address(lane->counts), Address(lane->total),
-                 limit - count, FlatIndex(chunks[chunk].offset, now.extent), Address(lane->positions),
-                 Address(lane->differences)});
-      lane->compute->Copy({BytesOf(&lane->board->total)}, {lane->total, &device_}, sizeof(int64_t));
-      if (chunk + 1 < chunks.size()) walk = stage(chunk + 1);
-      if (!lane->compute->Finish().ok()) break;
-      const int64_t found = lane->board->total;
-      if (found > 0 && count + found <= limit) Download(*lane, count, found, changes);
-      count += found;
-    }
-    changes.count = lane->upload->Finish().ok() ? count : 0;
-    return changes.count;
-  }
-
-  bool Equal(const ConstView& first, const ConstView& second) const override {
-    if (first.device == nullptr && second.device == nullptr) return cpu_.Equal(first, second);
-    Changes unlisted;
-    return Diff(first, second, 0, unlisted) == 0;
-  }
-
-  void Patch(const View& view, const Changes& changes, Direction direction) const override {
-    if (view.device == nullptr) return cpu_.Patch(view, changes, direction);
-    const std::shared_ptr<Lane> lane = lanes_.Take();
-    Stream& stream = *lane->compute;
-    const int64_t most = std::min(kChunkElements, kChunkBytes / view.width);
-    for (int64_t first = 0; first < changes.count; first += most) {
-      const PatchArguments arguments{WalkOf(view.AsConst(), view.AsConst()),
-                                     std::min(most, changes.count - first),
-                                     Address(lane->positions),
-                                     Address(lane->differences),
-                                     direction == Direction::kSet ? 0 : ~uint64_t{0},
-                                     direction == Direction::kBackward ? ~uint64_t{0} : 1};
-      stream.Copy({lane->positions, &device_},
-                  {reinterpret_cast<const std::byte*>(&changes.positions[first])},
-                  arguments.count * sizeof(uint32_t));
-      stream.Copy({lane->differences, &device_}, {&changes.differences[first * view.width]},
-                  arguments.count * view.width);
-      stream.Launch(kPatch, {(arguments.count + kThreads - 1) / kThreads}, kThreads, &arguments);
-    }
-    stream.Finish().IgnoreError();
-  }
-
   void Copy(const View& to, const ConstView& from) const override {
     const Move move[] = {{to, from}};
     CopyAll(move);
@@ -128,22 +68,6 @@ class DeviceKernels final : public Kernels {
   }
 
  private:
-  ConstView Resident(const ConstView& view, std::byte* room, Lane& lane) const {
-    if (view.device != nullptr) return view;
-    const auto staged = View::Dense(room, view.width, view.extent, &device_);
-    QueueCopy(*lane.upload, staged, view);
-    return staged.AsConst();
-  }
-
-  void Download(Lane& lane, int64_t before, int64_t found, Changes& changes) const {
-    uint32_t* const positions = GrowTo(changes.positions, before + found) + before;
-    std::byte* const differences =
-        GrowTo(changes.differences, (before + found) * changes.width) + before * changes.width;
-    lane.compute->Copy({BytesOf(positions)}, {lane.positions, &device_}, found * sizeof(uint32_t));
-    lane.compute->Copy({differences}, {lane.differences, &device_}, found * changes.width);
-    lane.compute->Finish().IgnoreError();
-  }
-
   const Kernels& cpu_ = CpuKernels();
   Device& device_;
   mutable Lanes lanes_;

@@ -36,20 +36,6 @@ __device__ __forceinline__ void StoreVector(uint64_t address, int bytes, const V
   }
 }
 
-__device__ uint64_t LoadBits(uint64_t address, int width) {
-  if (width == 2 && address % 2 == 0) return Load<uint16_t>(address);
-  if (width == 4 && address % 4 == 0) return Load<uint32_t>(address);
-  uint64_t bits = 0;
-  for (int i = 0; i < width; ++i) bits |= uint64_t{Load<uint8_t>(address + i)} << (8 * i);
-  return bits;
-}
-
-__device__ void StoreBits(uint64_t address, int width, uint64_t bits) {
-  if (width == 2 && address % 2 == 0) return Store(address, static_cast<uint16_t>(bits));
-  if (width == 4 && address % 4 == 0) return Store(address, static_cast<uint32_t>(bits));
-  for (int i = 0; i < width; ++i) Store(address + i, static_cast<uint8_t>(bits >> (8 * i)));
-}
-
 template <int kLaneBytes>
 __device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
   constexpr int kPerWord = 4 / kLaneBytes;
@@ -109,13 +95,14 @@ __device__ uint64_t SumColumns(const Tiling& tiling, const KeyedAxis& rows, uint
 struct Spot {
   uint64_t first;
   uint64_t second;
-  int bytes;     // Of the vector that begins here.
-  int64_t flat;  // How many bytes of the views come before it.
+  int bytes;  // Of the vector that begins here.
 };
 
-__device__ __forceinline__ Spot SpotIn(const Walk& walk, int64_t run, int64_t offset) {
+__device__ __forceinline__ Spot SpotOfVector(const Walk& walk, int64_t vector) {
+  int64_t run = walk.axes == 0 ? 0 : vector / walk.run_vectors;
+  const int64_t offset = (vector - run * walk.run_vectors) * kVectorBytes;
   Spot spot = {walk.first + offset, walk.second + offset,
-               static_cast<int>(Least(kVectorBytes, walk.run_bytes - offset)), run * walk.run_bytes + offset};
+               static_cast<int>(Least(kVectorBytes, walk.run_bytes - offset))};
   for (int i = 0; i < walk.axes; ++i) {
     const Walk::Axis axis = walk.axis[i];
     const int64_t index = i + 1 == walk.axes ? run : run % axis.extent;
@@ -126,33 +113,9 @@ __device__ __forceinline__ Spot SpotIn(const Walk& walk, int64_t run, int64_t of
   return spot;
 }
 
-__device__ __forceinline__ Spot SpotOfVector(const Walk& walk, int64_t vector) {
-  const int64_t run = walk.axes == 0 ? 0 : vector / walk.run_vectors;
-  return SpotIn(walk, run, (vector - run * walk.run_vectors) * kVectorBytes);
-}
-
 // Neighbouring threads take neighbouring vectors, so that a warp's loads coalesce.
 __device__ int64_t StripedVector(int turn) {
   return int64_t{blockIdx.x} * kTileVectors + turn * kThreads + threadIdx.x;
-}
-
-// A bit for each element in which the vectors differ.
-__device__ __forceinline__ uint32_t MaskOf(const Vector& a, const Vector& b, int width) {
-  Vector differ;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) differ.words[i] = a.words[i] ^ b.words[i];
-  uint32_t mask = 0;
-  if (width == 1) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) mask |= uint32_t{LaneOf<1>(differ, i) != 0} << i;
-  } else if (width == 2) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) mask |= uint32_t{LaneOf<2>(differ, i) != 0} << i;
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) mask |= uint32_t{differ.words[i] != 0} << (width == 4 ? i : i / 2);
-  }
-  return mask;
 }
 
 }  // namespace
@@ -190,105 +153,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) Fingerprint(const Fingerp
   __shared__ Reduce::TempStorage storage;
   const uint64_t sum = Reduce(storage).Sum(own);
   if (threadIdx.x == 0) AtomicAdd(arguments.sums + uint64_t{blockIdx.y} * sizeof(uint64_t), sum * key);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
-    Compare(const __grid_constant__ DiffArguments arguments) {
-  const Walk& walk = arguments.walk;
-  Vector now[kVectorsPerThread] = {};
-  Vector base[kVectorsPerThread] = {};
-  const bool plain = walk.axes == 0 && (walk.first | walk.second) % kVectorBytes == 0 &&
-                     (int64_t{blockIdx.x} + 1) * kTileVectors * kVectorBytes <= walk.run_bytes;
-  if (plain) {  // With no branch between them, all the loads are in flight at once.
-#pragma unroll
-    for (int turn = 0; turn < kVectorsPerThread; ++turn) {
-      now[turn] = Load<Vector>(walk.first + StripedVector(turn) * kVectorBytes);
-      base[turn] = Load<Vector>(walk.second + StripedVector(turn) * kVectorBytes);
-    }
-  } else {
-#pragma unroll
-    for (int turn = 0; turn < kVectorsPerThread; ++turn) {
-      if (StripedVector(turn) >= walk.vectors) continue;
-      const Spot spot = SpotOfVector(walk, StripedVector(turn));
-      now[turn] = LoadVector(spot.first, spot.bytes);
-      base[turn] = LoadVector(spot.second, spot.bytes);
-    }
-  }
-  uint32_t own = 0;
-#pragma unroll
-  for (int turn = 0; turn < kVectorsPerThread; ++turn) {
-    const uint32_t mask = MaskOf(now[turn], base[turn], walk.width);
-    Store(arguments.masks + StripedVector(turn) * sizeof(uint16_t), static_cast<uint16_t>(mask));
-    own += __popc(mask);
-  }
-
-  using Reduce = cub::BlockReduce<uint32_t, kThreads>;
-  __shared__ Reduce::TempStorage storage;
-  const uint32_t count = Reduce(storage).Sum(own);
-  if (threadIdx.x == 0) Store(arguments.counts + uint64_t{blockIdx.x} * sizeof(uint32_t), count);
-}
-
-// One block. A view has fewer than 2^32 elements, so the sums fit.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    Offsets(const __grid_constant__ DiffArguments arguments) {
-  const int64_t share = (arguments.tiles + kThreads - 1) / kThreads;
-  const int64_t begin = threadIdx.x * share;
-  const int64_t end = Least(begin + share, arguments.tiles);
-  uint32_t own = 0;
-  for (int64_t tile = begin; tile < end; ++tile)
-    own += Load<uint32_t>(arguments.counts + tile * sizeof(uint32_t));
-
-  using Scan = cub::BlockScan<uint32_t, kThreads>;
-  __shared__ Scan::TempStorage storage;
-  uint32_t before = 0;
-  Scan(storage).ExclusiveSum(own, before);
-  for (int64_t tile = begin; tile < end; ++tile) {
-    const uint64_t address = arguments.counts + tile * sizeof(uint32_t);
-    const uint32_t count = Load<uint32_t>(address);
-    Store(address, before);
-    before += count;
-  }
-  if (threadIdx.x == kThreads - 1) Store(arguments.total, int64_t{before});
-}
-
-// Here a thread takes consecutive vectors, so that the positions rise. It reads only what has changed.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    Compact(const __grid_constant__ DiffArguments arguments) {
-  static_assert(kVectorsPerThread * sizeof(uint16_t) == sizeof(uint64_t));
-  if (Load<int64_t>(arguments.total) > arguments.limit) return;
-  const Walk& walk = arguments.walk;
-  const int64_t vector = int64_t{blockIdx.x} * kTileVectors + threadIdx.x * kVectorsPerThread;
-  uint64_t masks = Load<uint64_t>(arguments.masks + vector * sizeof(uint16_t));
-
-  using Scan = cub::BlockScan<uint32_t, kThreads>;
-  __shared__ Scan::TempStorage storage;
-  uint32_t before = 0;
-  Scan(storage).ExclusiveSum(static_cast<uint32_t>(__popcll(masks)), before);
-  int64_t out = int64_t{Load<uint32_t>(arguments.counts + uint64_t{blockIdx.x} * sizeof(uint32_t))} + before;
-
-  const int shift = __popc(walk.width - 1);
-  for (; masks != 0; masks &= masks - 1, ++out) {
-    const int bit = __ffsll(static_cast<long long>(masks)) - 1;
-    const Spot spot = SpotOfVector(walk, vector + bit / 16);
-    const int offset = (bit % 16) << shift;
-    Store(arguments.positions + out * sizeof(uint32_t),
-          static_cast<uint32_t>(arguments.first_position + ((spot.flat + offset) >> shift)));
-    StoreBits(arguments.differences + (out << shift), walk.width,
-              LoadBits(spot.first + offset, walk.width) - LoadBits(spot.second + offset, walk.width));
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
-    Patch(const __grid_constant__ PatchArguments arguments) {
-  const Walk& walk = arguments.walk;
-  const int64_t change = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (change >= arguments.count) return;
-  const int64_t flat = int64_t{Load<uint32_t>(arguments.positions + change * sizeof(uint32_t))} * walk.width;
-  const int64_t run = walk.axes == 0 ? 0 : flat / walk.run_bytes;
-  const uint64_t address = SpotIn(walk, run, flat - run * walk.run_bytes).first;
-  const uint64_t difference = LoadBits(arguments.differences + change * walk.width, walk.width);
-  StoreBits(address, walk.width,
-            (LoadBits(address, walk.width) & arguments.kept) + difference * arguments.factor);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) Copy(const __grid_constant__ Walk walk) {

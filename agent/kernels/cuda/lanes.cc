@@ -13,30 +13,15 @@ constexpr int64_t kLimitPerLane = 32 << 20;
 
 absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Device& device) {
   auto lane = std::make_unique<Lane>();
-  // In a view of very short rows, each element is a vector.
-  const std::pair<std::byte**, int64_t> parts[] = {
-      {&lane->staged[0], kChunkBytes},
-      {&lane->staged[1], kChunkBytes},
-      {&lane->differences, kChunkBytes},
-      {&lane->positions, kChunkElements * sizeof(uint32_t)},
-      {&lane->masks, kChunkElements * sizeof(uint16_t)},
-      {&lane->counts, kChunkElements / kTileVectors * sizeof(uint32_t)},
-      {&lane->jobs, sizeof(Board::jobs)},
-      {&lane->sums, sizeof(Board::sums)},
-      {&lane->total, sizeof(Board::total)}};
-  int64_t bytes = 0;
-  for (const auto& [start, size] : parts) bytes += size;
-  absl::StatusOr<std::shared_ptr<DeviceMemory>> memory = device.Allocate(DeviceTag::kScratch, bytes);
+  absl::StatusOr<std::shared_ptr<DeviceMemory>> memory =
+      device.Allocate(DeviceTag::kScratch, sizeof(Board::jobs) + sizeof(Board::sums));
   if (!memory.ok()) return memory.status();
   lane->memory = *std::move(memory);
-  std::byte* next = lane->memory->data();
-  for (const auto& [start, size] : parts) *start = std::exchange(next, next + size);
-
-  for (std::unique_ptr<Stream>* stream : {&lane->compute, &lane->upload}) {
-    absl::StatusOr<std::unique_ptr<Stream>> made = device.NewStream();
-    if (!made.ok()) return made.status();
-    *stream = *std::move(made);
-  }
+  lane->jobs = lane->memory->data();
+  lane->sums = lane->jobs + sizeof(Board::jobs);
+  absl::StatusOr<std::unique_ptr<Stream>> stream = device.NewStream();
+  if (!stream.ok()) return stream.status();
+  lane->compute = *std::move(stream);
   lane->pin = device.Pin(reinterpret_cast<std::byte*>(lane->board.get()), sizeof(Board)).value_or(nullptr);
   return lane;
 }

@@ -8,9 +8,7 @@
 
 namespace weightsync::cuda {
 
-// The most that one diff or patch takes on at a time, and the most fingerprints in one launch.
-inline constexpr int64_t kChunkBytes = 1 << 20;
-inline constexpr int64_t kChunkElements = 1 << 19;
+// The most fingerprints in one launch.
 inline constexpr int64_t kMostJobs = 256;
 
 // What one thread needs to run kernels.
@@ -19,7 +17,6 @@ struct Lane {
   struct alignas(64 << 10) Board {
     FingerprintJob jobs[kMostJobs];
     uint64_t sums[kMostJobs];
-    int64_t total;
   };
 
   static absl::StatusOr<std::unique_ptr<Lane>> Create(Device& device);
@@ -28,10 +25,9 @@ struct Lane {
   std::shared_ptr<const void> pin;
   std::shared_ptr<DeviceMemory> memory;
   std::unique_ptr<Stream> compute;
-  std::unique_ptr<Stream> upload;
   // In `memory`.
-  std::byte* staged[2];
-  std::byte *masks, *counts, *total, *positions, *differences, *jobs, *sums;
+  std::byte* jobs;
+  std::byte* sums;
 };
 
 // A device's lanes. There are more as threads need them, while they stay a small part of its limit.

@@ -71,7 +71,6 @@ Walk WalkOf(const ConstView& first, const ConstView& second) {
   Walk walk{Address(first.data), Address(second.data), runs.length() * first.width};
   walk.run_vectors = Parts(walk.run_bytes, kVectorBytes);
   walk.vectors = walk.run_vectors * (first.elements() / runs.length());
-  walk.width = first.width;
   for (const RunCursor::Axis& axis : runs.axes())
     walk.axis[walk.axes++] = {axis.extent, axis.first_stride, axis.second_stride};
   return walk;
@@ -86,12 +85,6 @@ void QueueFingerprints(Stream& stream, std::span<const FingerprintJob> jobs, std
   stream.Zero(sums, std::ssize(jobs) * int64_t{sizeof(uint64_t)});
   const FingerprintArguments arguments{Address(table), Address(sums)};
   stream.Launch(kFingerprint, {tiles, std::ssize(jobs)}, kThreads, &arguments);
-}
-
-void QueueDiff(Stream& stream, const DiffArguments& arguments) {
-  stream.Launch(kCompare, {arguments.tiles}, kThreads, &arguments);
-  stream.Launch(kOffsets, {1}, kThreads, &arguments);
-  if (arguments.limit > 0) stream.Launch(kCompact, {arguments.tiles}, kThreads, &arguments);
 }
 
 void QueueCopy(Stream& stream, const View& to, const ConstView& from) {

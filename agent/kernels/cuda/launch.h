@@ -19,8 +19,6 @@ inline int64_t TilesOf(const Walk& walk) { return (walk.vectors + kTileVectors -
 // `jobs` is on the host, and stays there until the stream is idle. `table` and `sums` are room on the device.
 void QueueFingerprints(Stream& stream, std::span<const FingerprintJob> jobs, std::byte* table,
                        std::byte* sums);
-// Under a limit of zero it only counts.
-void QueueDiff(Stream& stream, const DiffArguments& arguments);
 // One of the views is on the stream's device.
 void QueueCopy(Stream& stream, const View& to, const ConstView& from);
 

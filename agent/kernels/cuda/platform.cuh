@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <cub/block/block_reduce.cuh>
-#include <cub/block/block_scan.cuh>
 
 namespace weightsync::cuda {
 

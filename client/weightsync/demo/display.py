@@ -10,9 +10,9 @@ from weightsync.report import CheckReport
 
 Timed = tuple[weightsync.Report, float]
 
-_ROW = "{:>7}  {:<5}  {:>7}  {:>10}  {:>13}  {:>12}  {:<8}  {:>6}"
+_ROW = "{:>7}  {:<5}  {:>7}  {:>10}  {:>13}  {:>12}  {:<8}  {:>6}  {:<8}"
 HEADER = _ROW.format(
-    "version", "mode", "changed", "bytes", "trainer stall", "engine pause", "verified", "reward"
+    "version", "mode", "changed", "bytes", "trainer stall", "engine pause", "verified", "reward", "executor"
 )
 
 
@@ -51,11 +51,12 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
         f"{max(seconds for _, seconds in updated) * 1e3:.0f} ms",
         "/".join(sorted({report.verified for report in engines})),
         f"{reward:.3f}",
+        "/".join(sorted({report.executor for report in ranks + engines})),
     )
     notes = sorted({report.reason for report in engines if report.reason})
     if not notes and all(report.mode == "none" for report in engines):
         notes = [f"already held; {sum(report.wire_bytes for report in ranks):,} bytes if sent whole"]
-    return "  ".join([line, *notes])
+    return "  ".join([line, *notes]).rstrip()
 
 
 def host_memory(held: Mapping[str, int], models: Sequence[int]) -> str:

@@ -105,27 +105,6 @@ TEST(Stream, TheFirstFailureSticksToTheDeviceAndNothingMoreIsQueued) {
   EXPECT_EQ(DoubleCount("host_to_device_bytes"), copied);
 }
 
-class StreamOrderTest : public testing::TestWithParam<int> {};
-
-TEST_P(StreamOrderTest, AfterWaitsForTheOtherStream) {
-  SKIP_WITHOUT_GPUS(GetParam() + 1);
-  const std::shared_ptr<Device> source = OpenTestDevice();
-  const std::shared_ptr<Device> target = GetParam() == 0 ? source : OpenTestDevice(GetParam());
-  const std::shared_ptr<DeviceMemory> from = source->Allocate(DeviceTag::kCargo, kMiB).value();
-  const std::shared_ptr<DeviceMemory> to = target->Allocate(DeviceTag::kCargo, kMiB).value();
-  const std::unique_ptr<Stream> upload = source->NewStream().value();
-  const std::unique_ptr<Stream> forward = target->NewStream().value();
-  const std::vector<std::byte> bytes = RandomBytes(kMiB, 1);
-
-  upload->Copy({from->data(), source.get()}, {bytes.data()}, kMiB);
-  forward->After(*upload);
-  forward->Copy({to->data(), target.get()}, {from->data(), source.get()}, kMiB);
-  ASSERT_EQ(forward->Finish(), absl::OkStatus());
-  EXPECT_TRUE(ReadBytes(target.get(), to->data(), kMiB) == bytes);
-}
-
-INSTANTIATE_TEST_SUITE_P(OnOneDeviceAndOnTwo, StreamOrderTest, testing::Values(0, 1));
-
 TEST(Gpu, LeavesCargoesForTheUsesThatFreeThemAndReusesThem) {
   SKIP_WITHOUT_GPUS(1);
   const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 32 * kMiB});

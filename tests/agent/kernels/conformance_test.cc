@@ -38,7 +38,7 @@ std::vector<Dims> Extents() {
 
 // A CPU's kernels, or else a device's.
 struct Subject {
-  const Kernels* cpu = nullptr;
+  const HostKernels* cpu = nullptr;
   Placement placement;
 };
 
@@ -48,7 +48,7 @@ void PrintTo(const Subject& subject, std::ostream* out) {
 
 std::vector<Subject> CpuSubjects() {
   std::vector<Subject> subjects;
-  for (const Kernels* kernels : SupportedCpuKernels()) subjects.push_back({kernels});
+  for (const HostKernels* kernels : SupportedCpuKernels()) subjects.push_back({kernels});
   return subjects;
 }
 
@@ -87,6 +87,8 @@ class KernelsTest : public testing::TestWithParam<Subject> {
   Random random_{1};
 };
 
+class HostKernelsTest : public KernelsTest {};
+
 TEST_P(KernelsTest, FingerprintMatchesTheReference) {
   ForEachLayout([&](const TestTensor& tensor, const TestTensor&) {
     const ConstView view = tensor.const_view();
@@ -105,37 +107,38 @@ TEST_P(KernelsTest, FingerprintDoesNotOverflowOnTheLargestLanes) {
   }
 }
 
-TEST_P(KernelsTest, DiffMatchesTheReference) {
+TEST_P(HostKernelsTest, DiffMatchesTheReference) {
   Changes changes;  // Reused across widths and sizes, as a worker thread does.
   ForEachLayout([&](TestTensor now, const TestTensor& base) {
     for (const double density : {1.0, 0.0, 0.02, 0.4}) {
       Perturb(now.view(), base.const_view(), density, random_);
       const Changes expected = reference::Diff(now.const_view(), base.const_view());
-      ASSERT_EQ(kernels_->Diff(now.const_view(), base.const_view(), expected.count, changes), expected.count);
+      ASSERT_EQ(GetParam().cpu->Diff(now.const_view(), base.const_view(), expected.count, changes),
+                expected.count);
       EXPECT_TRUE(reference::SameChanges(changes, expected)) << "density " << density;
     }
   });
 }
 
-TEST_P(KernelsTest, DiffStillCountsPastTheLimit) {
+TEST_P(HostKernelsTest, DiffStillCountsPastTheLimit) {
   ForEachLayout([&](TestTensor now, const TestTensor& base) {
     Perturb(now.view(), base.const_view(), 0.3, random_);
     const int64_t count = reference::Diff(now.const_view(), base.const_view()).count;
     for (const int64_t limit : {int64_t{0}, count / 2}) {
       Changes changes;
-      EXPECT_EQ(kernels_->Diff(now.const_view(), base.const_view(), limit, changes), count);
+      EXPECT_EQ(GetParam().cpu->Diff(now.const_view(), base.const_view(), limit, changes), count);
     }
   });
 }
 
-TEST_P(KernelsTest, DiffStopsListingPastTheLimit) {
+TEST_P(HostKernelsTest, DiffStopsListingPastTheLimit) {
   const TestTensor now(2, {100'000}, random_), base(2, {100'000}, random_);
   Changes changes;
-  EXPECT_GT(kernels_->Diff(now.const_view(), base.const_view(), 100, changes), 99'000);
+  EXPECT_GT(GetParam().cpu->Diff(now.const_view(), base.const_view(), 100, changes), 99'000);
   EXPECT_LT(changes.positions.size(), 10'000);
 }
 
-TEST_P(KernelsTest, DiffComparesFloatsByTheirBits) {
+TEST_P(HostKernelsTest, DiffComparesFloatsByTheirBits) {
   std::vector<float> base(100, std::numeric_limits<float>::quiet_NaN());
   base[3] = 0.0F;
   std::vector<float> now = base;
@@ -145,12 +148,12 @@ TEST_P(KernelsTest, DiffComparesFloatsByTheirBits) {
     return ConstView::Dense(reinterpret_cast<const std::byte*>(values.data()), 4, {100});
   };
   Changes changes;
-  ASSERT_EQ(kernels_->Diff(view(now), view(base), 100, changes), 2);
+  ASSERT_EQ(GetParam().cpu->Diff(view(now), view(base), 100, changes), 2);
   EXPECT_EQ(changes.positions[0], 3);
   EXPECT_EQ(changes.positions[1], 40);
 }
 
-TEST_P(KernelsTest, PatchGoesForwardAndBackAndSparesThePadding) {
+TEST_P(HostKernelsTest, PatchGoesForwardAndBackAndSparesThePadding) {
   ForEachLayout([&](TestTensor now, TestTensor base) {
     Perturb(now.view(), base.const_view(), 0.3, random_);
     const Changes changes = reference::Diff(now.const_view(), base.const_view());
@@ -158,14 +161,14 @@ TEST_P(KernelsTest, PatchGoesForwardAndBackAndSparesThePadding) {
     TestTensor expected = base;
     Perturb(expected.view(), now.const_view(), 0, random_);
 
-    kernels_->Patch(base.view(), changes, Direction::kForward);
+    GetParam().cpu->Patch(base.view(), changes, Direction::kForward);
     EXPECT_TRUE(base.memory() == expected.memory());
-    kernels_->Patch(base.view(), changes, Direction::kBackward);
+    GetParam().cpu->Patch(base.view(), changes, Direction::kBackward);
     EXPECT_TRUE(base.memory() == original.memory());
   });
 }
 
-TEST_P(KernelsTest, PatchSetsValues) {
+TEST_P(HostKernelsTest, PatchSetsValues) {
   ForEachLayout([&](TestTensor now, TestTensor base) {
     Perturb(now.view(), base.const_view(), 0.3, random_);
     Changes changes = reference::Diff(now.const_view(), base.const_view());
@@ -173,19 +176,19 @@ TEST_P(KernelsTest, PatchSetsValues) {
     for (int64_t i = 0; i < changes.count; ++i)
       reference::Set(values, i, reference::Get(now.const_view(), changes.positions[i]));
 
-    kernels_->Patch(base.view(), changes, Direction::kSet);
+    GetParam().cpu->Patch(base.view(), changes, Direction::kSet);
     EXPECT_TRUE(reference::Elements(base.const_view()) == reference::Elements(now.const_view()));
   });
 }
 
-TEST_P(KernelsTest, EqualIgnoresThePaddingAndSeesTheLastBit) {
+TEST_P(HostKernelsTest, EqualIgnoresThePaddingAndSeesTheLastBit) {
   ForEachLayout([&](TestTensor now, const TestTensor& base) {
     Perturb(now.view(), base.const_view(), 0, random_);
-    EXPECT_TRUE(kernels_->Equal(now.const_view(), base.const_view()));
+    EXPECT_TRUE(GetParam().cpu->Equal(now.const_view(), base.const_view()));
     const int64_t last = now.view().elements() - 1;
     const uint64_t top_bit = uint64_t{1} << (8 * now.view().width - 1);
     reference::Set(now.view(), last, reference::Get(now.const_view(), last) ^ top_bit);
-    EXPECT_FALSE(kernels_->Equal(now.const_view(), base.const_view()));
+    EXPECT_FALSE(GetParam().cpu->Equal(now.const_view(), base.const_view()));
   });
 }
 
@@ -224,6 +227,8 @@ TEST_P(KernelsTest, FingerprintMatchesTheTestVectors) {
   }
 }
 
+INSTANTIATE_TEST_SUITE_P(Cpu, HostKernelsTest, testing::ValuesIn(CpuSubjects()),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Cpu, KernelsTest, testing::ValuesIn(CpuSubjects()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Device, KernelsTest, testing::ValuesIn(DeviceSubjects()),

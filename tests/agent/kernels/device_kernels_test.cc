@@ -19,10 +19,10 @@ struct LargeShape {
 };
 
 std::vector<LargeShape> LargeShapes() {
-  return {{"three chunks in one row", 4, {600'001}, {600'001}},
-          {"chunks of rows, and many tiles each way", 2, {131, 4200}, {131, 4208}},
-          {"rows that are longer than a chunk", 8, {2, 140'001}, {2, 140'003}},
-          {"a vector for each element, and so the most tiles", 1, {cuda::kChunkElements + 5, 1}, {0, 2}},
+  return {{"one long row", 4, {600'001}, {600'001}},
+          {"many tiles each way", 2, {131, 4200}, {131, 4208}},
+          {"long rows of wide elements", 8, {2, 140'001}, {2, 140'003}},
+          {"a vector for each element, and so the most tiles", 1, {(1 << 19) + 5, 1}, {0, 2}},
           {"the longest axis in the middle", 2, {3, 700, 2, 24}, {3, 701, 3, 24}}};
 }
 
@@ -38,29 +38,18 @@ TEST_P(LargeViewTest, EachKernelAgreesWithTheCpus) {
     const auto view = [&](std::vector<std::byte>& bytes) {
       return View{bytes.data(), shape.width, shape.extent, strides};
     };
-    // Nearly all the elements differ, so that a patch also takes several turns.
     std::vector<std::byte> now = RandomBytes(shape.extent[0] * strides[0] * shape.width, 1);
     std::vector<std::byte> base = RandomBytes(std::ssize(now), 2);
     const ConstView newer = view(now).AsConst();
-    const ConstView older = view(base).AsConst();
 
     const Dims origin(shape.extent.size(), 77);
     EXPECT_EQ(device->Fingerprint(newer, origin, 5), cpu.Fingerprint(newer, origin, 5));
-
-    Changes expected;
-    Changes found;
-    const int64_t count = cpu.Diff(newer, older, newer.elements(), expected);
-    EXPECT_EQ(device->Diff(newer, older, count - 1, found), count);
-    ASSERT_EQ(device->Diff(newer, older, count, found), count);
-    EXPECT_TRUE(reference::SameChanges(found, expected));
 
     std::vector<std::byte> wanted = base;
     cpu.Copy(view(wanted), newer);
     std::vector<std::byte> copied = base;
     device->Copy(view(copied), newer);
     EXPECT_EQ(std::memcmp(copied.data(), wanted.data(), wanted.size()), 0);
-    device->Patch(view(base), expected, Direction::kForward);
-    EXPECT_EQ(std::memcmp(base.data(), wanted.data(), wanted.size()), 0);
   }
   EXPECT_EQ(device->status(), absl::OkStatus());
 }
@@ -112,10 +101,8 @@ TEST_F(DeviceKernelsTest, MoreThreadsThanLanesEachGetTheirOwnResults) {
     workers.emplace_back([this, worker] {
       const Dims extent = {1000 + worker};
       for (int64_t offset = 2; offset < 40; offset += 2) {
-        Changes found;
-        gpu_->kernels().Diff(OnDevice(offset, extent), OnHost(0, extent), extent[0], found);
-        EXPECT_TRUE(
-            reference::SameChanges(found, reference::Diff(OnHost(offset, extent), OnHost(0, extent))));
+        EXPECT_EQ(gpu_->kernels().Fingerprint(OnDevice(offset, extent), {0}, worker),
+                  reference::Fingerprint(OnHost(offset, extent), {0}, worker));
       }
     });
   }
@@ -131,26 +118,17 @@ TEST_F(DeviceKernelsTest, CopiesToAndFromAnotherDeviceWhetherOrNotTheyAreLinked)
     if (shared) there->ShareWith(gpu_->device());
     const auto to = View::Dense(there->data(), 2, columns.extent, &other->device());
     (shared ? gpu_ : other)->kernels().Copy(to, OnDevice(0, {20, 50}).Sub(columns));
-    EXPECT_TRUE(other->kernels().Equal(to.AsConst(), OnHost(0, {20, 50}).Sub(columns)));
+    EXPECT_EQ(other->kernels().Fingerprint(to.AsConst(), {0, 0}, 1),
+              reference::Fingerprint(OnHost(0, {20, 50}).Sub(columns), {0, 0}, 1));
   }
   EXPECT_EQ(gpu_->kernels().status(), absl::OkStatus());
   EXPECT_EQ(other->kernels().status(), absl::OkStatus());
 }
 
-TEST_F(DeviceKernelsTest, ComparingViewsOnTheDeviceBringsOnlyTheCountToTheHost) {
-  SKIP_WITHOUT_DOUBLES();
-  const int64_t down = DoubleCount("device_to_host_bytes");
-  const int64_t up = DoubleCount("host_to_device_bytes");
-  EXPECT_FALSE(gpu_->kernels().Equal(OnDevice(0, {200'000}), OnDevice(400'000, {200'000})));
-  EXPECT_EQ(DoubleCount("device_to_host_bytes") - down, 8);
-  EXPECT_EQ(DoubleCount("host_to_device_bytes") - up, 0);
-}
-
 TEST_F(DeviceKernelsTest, AFailedLaunchBecomesTheKernelsStatus) {
   SKIP_WITHOUT_DOUBLES();
   SetFaults("cuLaunchKernel fail:719");
-  Changes changes;
-  EXPECT_EQ(gpu_->kernels().Diff(OnDevice(2, {1000}), OnHost(0, {1000}), 1000, changes), 0);
+  EXPECT_EQ(gpu_->kernels().Fingerprint(OnDevice(2, {1000}), {0}, 1), 0);
   EXPECT_NE(gpu_->kernels().status().message().find("CUDA_ERROR_LAUNCH_FAILED"), std::string::npos);
 }
 

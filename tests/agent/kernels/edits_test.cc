@@ -22,27 +22,36 @@ TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
       part.extent.push_back(1 + static_cast<int64_t>(random() % (extent.back() - part.offset.back())));
       origin.push_back(static_cast<int64_t>(random() % 100'000));
     }
+    if (trial % 7 == 0) part = Box::Whole(extent);
     TestTensor base(kWidths[trial % 4], extent, random);
     TestTensor now = base;
     Perturb(now.view(), base.const_view(), trial % 5 == 0 ? 0.01 : 0.3, random);
-    const ConstView was = base.const_view().Sub(part);
+    const TestTensor original = base;
+    const ConstView was = original.const_view().Sub(part);
     const ConstView is = now.const_view().Sub(part);
 
-    ASSERT_TRUE(edits.Take(base.const_view(), reference::Diff(now.const_view(), base.const_view())));
+    ASSERT_TRUE(edits.Apply(base.view(), reference::Diff(now.const_view(), base.const_view())));
+    ASSERT_EQ(base.memory(), now.memory());
     const uint64_t rise = edits.Select(part, origin, trial, selected);
     ASSERT_TRUE(reference::SameChanges(selected, reference::Diff(is, was)));
     ASSERT_EQ(reference::Fingerprint(was, origin, trial) + rise, reference::Fingerprint(is, origin, trial));
-    edits.Apply(base.view().data);
+    edits.Undo();
+    ASSERT_EQ(base.memory(), original.memory());
+    edits.Redo();
     ASSERT_EQ(base.memory(), now.memory());
   }
 }
 
 TEST(Edits, RefuseAListThatIsNotOfChangesToTheBlock) {
-  const uint16_t block[] = {1, 2, 3, 4};
-  const auto takes = [&](std::vector<uint32_t> positions, std::vector<uint16_t> values) {
-    return Edits().Take(ConstView::Dense(reinterpret_cast<const std::byte*>(block), 2, {4}),
-                        reinterpret_cast<const std::byte*>(positions.data()),
-                        reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
+  const auto takes = [](std::vector<uint32_t> positions, std::vector<uint16_t> values) {
+    const std::vector<uint16_t> original = {1, 2, 3, 4};
+    std::vector<uint16_t> block = original;
+    const bool applied =
+        Edits().Apply(View::Dense(reinterpret_cast<std::byte*>(block.data()), 2, {4}),
+                      reinterpret_cast<const std::byte*>(positions.data()),
+                      reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
+    EXPECT_EQ(block != original, applied);
+    return applied;
   };
   EXPECT_TRUE(takes({0, 3}, {9, 9}));
   EXPECT_FALSE(takes({0, 4}, {9, 9}));

@@ -24,20 +24,6 @@ class PlacedKernels final : public Kernels {
     return kernels_.Fingerprint(Put(0, view).AsConst(), origin, salt);
   }
 
-  int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const override {
-    return kernels_.Diff(Put(0, now).AsConst(), Put(1, base).AsConst(), limit, changes);
-  }
-
-  bool Equal(const ConstView& first, const ConstView& second) const override {
-    return kernels_.Equal(Put(0, first).AsConst(), Put(1, second).AsConst());
-  }
-
-  void Patch(const View& view, const Changes& changes, Direction direction) const override {
-    const View placed = Put(0, view.AsConst());
-    kernels_.Patch(placed, changes, direction);
-    BringBack(view, placed);
-  }
-
   void Copy(const View& to, const ConstView& from) const override {
     const View placed = Put(0, to.AsConst());
     kernels_.Copy(placed, Put(1, from).AsConst());
