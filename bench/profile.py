@@ -58,7 +58,7 @@ _GRPC_SYMBOL = re.compile(r"grpc|protobuf|weightsync::pb::")
 _KERNEL_FILE = re.compile(r"lib(hwy|zstd|xxhash)")
 # The kernels are in Highway's namespaces. The codec has none of its own, so its functions are named.
 _KERNEL_SYMBOL = re.compile(
-    r"::N_[A-Z0-9_]+::|::(executor|cast)::|^_*(hwy|ZSTD|HUF|FSE|HIST|XXH)"
+    r"::N_[A-Z0-9_]+::|::(executor|cast|Edits)::|^_*(hwy|ZSTD|HUF|FSE|HIST|XXH)"
     r"|::((En|De)code(Sparse|Whole)|(Put|Take|Append)(List|Gaps|Differences|Prefixes|Plane|Values)"
     r"|(Seal|Check)Frame|Patch)\b"
 )

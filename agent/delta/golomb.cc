@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kOrderBits = 6;
 constexpr int kNumberBits = 63;
-constexpr size_t kSamples = 64;
+constexpr size_t kLeastSamples = 16;
+constexpr size_t kMostSamples = 64;
 
 struct Code {
   bool exponential;
@@ -22,7 +23,8 @@ int SuffixBits(uint64_t number, int order) { return Width(number + (uint64_t{1} 
 // Rice's code suits changes that fall at random, and the other those that cluster or have a long tail.
 Code Choose(std::span<const uint64_t> numbers) {
   const size_t count = numbers.size();
-  const size_t stride = (count + kSamples - 1) / kSamples;
+  const size_t wanted = std::clamp(count / 8, kLeastSamples, kMostSamples);
+  const size_t stride = (count + wanted - 1) / wanted;
   const size_t samples = (count + stride - 1) / stride;
   size_t widths = 0;
   for (size_t i = 0; i < count; i += stride) widths += Width(numbers[i]);
@@ -58,22 +60,67 @@ bool TakePrefixes(BitReader& reader, Numbers numbers) {
   }
 }
 
+// Bits, the lowest first. Only a field of more than kWordBits may lack its value.
+struct Field {
+  uint64_t value;
+  uint64_t bits;
+};
+
+// Each Put waits for the last, so the fields of four numbers are joined first, if a word holds them.
+template <typename FieldOf, typename PutOne>
+void PutFields(std::span<const uint64_t> numbers, BitWriter& out, FieldOf field_of, PutOne put_one) {
+  constexpr size_t kGroup = 4;
+  size_t i = 0;
+  for (; i + kGroup <= numbers.size(); i += kGroup) {
+    Field joined{};
+#pragma GCC unroll 4
+    for (size_t j = 0; j < kGroup; ++j) {
+      const Field field = field_of(numbers[i + j]);
+      joined = {joined.value | field.value << joined.bits % 64, joined.bits + field.bits};
+    }
+    if (joined.bits <= kWordBits) {
+      out.Put(joined.value, static_cast<int>(joined.bits));
+    } else {
+      for (size_t j = 0; j < kGroup; ++j) put_one(field_of(numbers[i + j]));
+    }
+  }
+  for (; i < numbers.size(); ++i) put_one(field_of(numbers[i]));
+}
+
+template <typename ZerosOf>
+void PutPrefixes(std::span<const uint64_t> numbers, BitWriter& out, ZerosOf zeros_of) {
+  const auto field_of = [&](uint64_t number) {
+    const uint64_t zeros = zeros_of(number);
+    return Field{uint64_t{1} << zeros % 64, zeros + 1};
+  };
+  PutFields(numbers, out, field_of, [&](Field field) { out.PutUnary(field.bits - 1); });
+}
+
+template <typename FieldOf>
+void PutSuffixes(std::span<const uint64_t> numbers, BitWriter& out, FieldOf field_of) {
+  PutFields(numbers, out, field_of,
+            [&](Field field) { out.PutWide(field.value, static_cast<int>(field.bits)); });
+}
+
 }  // namespace
 
-void PutList(std::span<const uint64_t> numbers, BitWriter& writer) {
+[[gnu::flatten]] void PutList(std::span<const uint64_t> numbers, BitWriter& writer) {
   if (numbers.empty()) return;
-  const auto [exponential, order] = Choose(numbers);
+  const Code code = Choose(numbers);
+  const int order = code.order;
   BitWriter out = writer;
-  out.Put(2 * order + (exponential ? 1 : 0), 1 + kOrderBits);
-  if (exponential) {
-    for (const uint64_t number : numbers) out.PutUnary(SuffixBits(number, order) - order);
-    for (const uint64_t number : numbers) {
+  out.Put(2 * order + (code.exponential ? 1 : 0), 1 + kOrderBits);
+  if (code.exponential) {
+    PutPrefixes(numbers, out, [=](uint64_t number) { return SuffixBits(number, order) - order; });
+    PutSuffixes(numbers, out, [=](uint64_t number) {
       const int bits = SuffixBits(number, order);
-      out.PutWide(LowBits(number + (uint64_t{1} << order), bits), bits);
-    }
+      return Field{LowBits(number + (uint64_t{1} << order), bits), static_cast<uint64_t>(bits)};
+    });
   } else {
-    for (const uint64_t number : numbers) out.PutUnary(number >> order);
-    for (const uint64_t number : numbers) out.Put(LowBits(number, order), order);
+    PutPrefixes(numbers, out, [=](uint64_t number) { return number >> order; });
+    PutSuffixes(numbers, out, [=](uint64_t number) {
+      return Field{LowBits(number, order), static_cast<uint64_t>(order)};
+    });
   }
   writer = out;
 }

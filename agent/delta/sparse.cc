@@ -1,5 +1,6 @@
 // The encodings that carry only the changes: their positions, and then their differences or their values.
 
+#include "absl/container/fixed_array.h"
 #include "absl/strings/str_cat.h"
 #include "agent/delta/frame.h"
 #include "agent/delta/golomb.h"
@@ -9,6 +10,9 @@
 
 namespace weightsync {
 namespace {
+
+// For a small piece, the heap would take longer than the code.
+constexpr size_t kStackBytes = 16 << 10;
 
 struct Scratch {
   std::vector<uint64_t> numbers;
@@ -117,13 +121,12 @@ std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t element
   Scratch& scratch = ThreadScratch();
   const size_t count = changes.count;
   // Three lists, the signs and a count. Pages of it that are never written cost nothing.
-  const auto bits =
-      std::make_unique_for_overwrite<uint8_t[]>(kHeaderBytes + 3 * MaxListBytes(count) + count + 16);
-  BitWriter writer(bits.get() + kHeaderBytes);
+  absl::FixedArray<uint8_t, kStackBytes> bits(kHeaderBytes + 3 * MaxListBytes(count) + count + 16);
+  BitWriter writer(bits.data() + kHeaderBytes);
   PutGaps({changes.positions.data(), count}, writer, scratch);
   if (encoding == Encoding::kSparse)
     WithElementType(changes.width, [&]<typename T>(T) { PutDifferences<T>(changes, writer, scratch); });
-  std::string frame(reinterpret_cast<const char*>(bits.get()), writer.end() - bits.get());
+  std::string frame(reinterpret_cast<const char*>(bits.data()), writer.end() - bits.data());
   if (encoding == Encoding::kValues) AppendValues(changes, scratch.plane, frame);
   if (std::ssize(frame) >= WholeFrameBytes(elements * changes.width)) return std::nullopt;
   SealFrame({label, encoding, changes.width, elements, changes.count}, frame);

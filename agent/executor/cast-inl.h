@@ -42,13 +42,26 @@ HWY_INLINE void RoundToBfloat16(std::byte* to, const std::byte* from, hn::Vec<Ta
   const auto* floats = reinterpret_cast<const uint8_t*>(from);
   const auto first = hn::BitCast(halves, hn::LoadU(bytes, floats));
   const auto second = hn::BitCast(halves, hn::LoadU(bytes, floats + hn::Lanes(bytes)));
+#if HWY_TARGET == HWY_AVX2
+  // A move from one half of a register to the other is dear, so that is done once, to the result.
+  const __m256i apart = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100));
+  const __m256i firsts = _mm256_shuffle_epi8(first.raw, apart),
+                seconds = _mm256_shuffle_epi8(second.raw, apart);
+  const hn::Vec<Tag16> low{_mm256_unpacklo_epi64(firsts, seconds)},
+      high{_mm256_unpackhi_epi64(firsts, seconds)};
+#else
   const auto low = hn::ConcatEven(halves, second, first);
   const auto high = hn::ConcatOdd(halves, second, first);
+#endif
   const auto one = hn::Set(halves, 1);
   largest = hn::Max(largest, hn::Add(high, high));  // Without the sign.
   // It rounds up past the middle, and an odd high half moves a tie past it. AverageRound overflows on SVE.
   const auto past = hn::SaturatedSub(hn::Or(low, hn::And(high, one)), hn::Set(halves, 0x8000));
-  hn::StoreU(hn::BitCast(bytes, hn::Add(high, hn::Min(past, one))), bytes, reinterpret_cast<uint8_t*>(to));
+  auto rounded = hn::Add(high, hn::Min(past, one));
+#if HWY_TARGET == HWY_AVX2
+  rounded.raw = _mm256_permute4x64_epi64(rounded.raw, 0b11'01'10'00);
+#endif
+  hn::StoreU(hn::BitCast(bytes, rounded), bytes, reinterpret_cast<uint8_t*>(to));
 }
 
 HWY_INLINE bool MayHaveHadNaN(hn::Vec<Tag16> largest) {

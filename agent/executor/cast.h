@@ -1,4 +1,4 @@
-// Casts between floats, on their bits. They round as torch's do: to nearest even, and by way of float32.
+// Casts between floats, on their bits. They round as torch's do: once, and to nearest even.
 // Every NaN becomes the type's one canonical NaN. nvcc compiles these too.
 #pragma once
 
@@ -43,9 +43,17 @@ constexpr uint16_t ToBfloat16(uint32_t float32) {
                         : static_cast<uint16_t>((float32 + 0x7fff + (float32 >> 16 & 1)) >> 16);
 }
 
+// Cuts a float64 to 16 digits, the last of which is set if any below it was. float32 holds that, so the way
+// to a 16-bit float leads through it without a second rounding.
+constexpr uint64_t RoundToOdd(uint64_t float64) {
+  constexpr uint64_t kCut = (uint64_t{1} << 37) - 1;
+  return (float64 | ((float64 & kCut) + kCut)) & ~kCut;
+}
+
 // The types differ, and neither is kBits.
 constexpr uint64_t Cast(uint64_t bits, list::Type from, list::Type to) {
   using list::Type;
+  if (from == Type::kFloat64 && to != Type::kFloat32) bits = RoundToOdd(bits);
   const auto low = static_cast<uint32_t>(bits);
   const uint32_t float32 = from == Type::kFloat16    ? FromFloat16(low)
                            : from == Type::kBfloat16 ? low << 16

@@ -24,8 +24,6 @@ class TargetExecutor final : public executor::Executor {
  public:
   void Run(std::span<Task> tasks, const executor::Memory& /*list*/) override {
     for (Task& task : tasks) {
-      if (task.memory != nullptr && task.memory->on_device)
-        throw executor::Failure("the agent used its device window for a tensor that is not on that GPU.");
       if (task.box_strides[task.axes - 1] == 1) {
         RunPass(task, task.box_strides, workspace_);
       } else {

@@ -6,6 +6,9 @@
 #define WEIGHTSYNC_FUSED_INL_H_
 #endif
 
+#include <algorithm>
+#include <utility>
+
 #include "agent/executor/cast-inl.h"
 #include "agent/kernels/diff-inl.h"
 #include "agent/kernels/fingerprint-inl.h"
@@ -13,6 +16,29 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace weightsync::HWY_NAMESPACE {
+
+// A pass takes a box in slabs of at most this many elements, which stay in L1 from one stage to the next.
+inline constexpr int64_t kSlabElements = 2048;
+
+// A slab's column keys, and the same in three digits each. CPUs multiply and add 16-bit numbers in one step,
+// so three such products cost half of a wide one.
+struct SlabKeys {
+  static constexpr int kDigitBits = 11;
+  // So many vectors of products can be summed in 32-bit lanes.
+  static constexpr int64_t kMostTerms = 16;
+
+  void Split() {
+    if (std::exchange(split, true)) return;
+    for (int place = 0; place < 3; ++place) {
+      for (int64_t i = 0, lanes = tile.lanes; i < lanes; ++i)
+        digits[place][i] = static_cast<int16_t>((tile.keys[i] >> place * kDigitBits) % (1U << kDigitBits));
+    }
+  }
+
+  Tile tile;
+  HWY_ALIGN_MAX int16_t digits[3][kSlabElements];
+  bool split;  // The digits are the tile's.
+};
 
 #if HWY_TARGET != HWY_SCALAR
 inline constexpr int64_t kFusedGroup = 64;
@@ -32,29 +58,36 @@ class FusedRows {
 
   // Casts the row at `from` into `row`, or else takes `row` as it is. Its first element has that `position`.
   // Prefetches from `upcoming` as much as it reads of the tensor. Returns the sum that SumRow would.
-  HWY_INLINE uint64_t Run(const Tile& tile, std::byte* row, const std::byte* from, const std::byte* upcoming,
-                          const std::byte* base, uint32_t position) {
+  HWY_INLINE uint64_t Run(const SlabKeys& keys, std::byte* row, const std::byte* from,
+                          const std::byte* upcoming, const std::byte* base, uint32_t position) {
     constexpr int64_t kFromWidth = kCasts ? 4 : 2;
-    const int64_t length = tile.lanes;
+    const int64_t length = keys.tile.lanes;
     const Segment segment{row, base, kDiffs ? base + Segment::kMaxBytes : nullptr, length, position};
-    const int64_t step = hn::Lanes(Tag32());
+    const int64_t step = hn::Lanes(Tag16());
     auto sums = hn::Zero(Tag64());
     auto largest = hn::Zero(Tag16());
     uint32_t* end = end_;
-    for (int64_t i = 0; i < length; i += kFusedGroup) {
-      for (int64_t byte = 0; byte < kFusedGroup * kFromWidth; byte += 64)
-        __builtin_prefetch(upcoming + i * kFromWidth + byte);
-      for (int64_t j = 0; j < kFusedGroup; j += 2 * step) {
-        if constexpr (kCasts) RoundToBfloat16(row + 2 * (i + j), from + 4 * (i + j), largest);
-        MultiplyAdd<uint16_t>(row, i + j, tile, sums);
-        MultiplyAdd<uint16_t>(row, i + j + step, tile, sums);
+    for (int64_t i = 0; i < length;) {
+      auto low = hn::Zero(Sums()), middle = low, high = low;
+      for (const int64_t stop = std::min(length, i + SlabKeys::kMostTerms * step); i < stop;
+           i += kFusedGroup) {
+        for (int64_t byte = 0; byte < kFusedGroup * kFromWidth; byte += 64)
+          __builtin_prefetch(upcoming + i * kFromWidth + byte, 0, 0);
+        for (int64_t j = 0; j < kFusedGroup; j += step) {
+          if constexpr (kCasts) RoundToBfloat16(row + 2 * (i + j), from + 4 * (i + j), largest);
+          const auto lanes = LoadSigned(row + 2 * (i + j));
+          AddProducts(lanes, keys.digits[0] + i + j, low);
+          AddProducts(lanes, keys.digits[1] + i + j, middle);
+          AddProducts(lanes, keys.digits[2] + i + j, high);
+        }
+        if constexpr (kDiffs)
+          end = AppendPositions(ChangedBits<uint16_t>(segment, i, kFusedGroup), position + i, end);
       }
-      if constexpr (kDiffs)
-        end = AppendPositions(ChangedBits<uint16_t>(segment, i, kFusedGroup), position + i, end);
+      sums = hn::Add(hn::Add(sums, Widen(low, 0)), hn::Add(Widen(middle, 1), Widen(high, 2)));
     }
     end_ = end;
     exact_ &= !MayHaveHadNaN(largest);
-    return Total(sums) + tile.key_sum;
+    return Total(sums) + (1 + kBias) * keys.tile.key_sum;
   }
 
   // False if a row may have held a NaN, in which case nothing that it has given counts.
@@ -62,6 +95,28 @@ class FusedRows {
   const uint32_t* end() const { return end_; }
 
  private:
+  using Signed = hn::ScalableTag<int16_t>;
+  using Sums = hn::ScalableTag<int32_t>;
+  // The products are of signed numbers, so each element counts for this much less.
+  static constexpr uint16_t kBias = 0x8000;
+
+  static HWY_INLINE hn::Vec<Signed> LoadSigned(const std::byte* from) {
+    const auto bytes = hn::LoadU(hn::ScalableTag<uint8_t>(), reinterpret_cast<const uint8_t*>(from));
+    return hn::BitCast(Signed(), hn::Xor(hn::BitCast(Tag16(), bytes), hn::Set(Tag16(), kBias)));
+  }
+
+  static HWY_INLINE void AddProducts(hn::Vec<Signed> lanes, const int16_t* digits, hn::Vec<Sums>& sums) {
+    auto others = hn::Zero(Sums());
+    sums = hn::ReorderWidenMulAccumulate(Sums(), lanes, hn::Load(Signed(), digits), sums, others);
+    sums = hn::Add(sums, others);
+  }
+
+  static HWY_INLINE hn::Vec<Tag64> Widen(hn::Vec<Sums> sums, int place) {
+    const auto weight = hn::Set(Sums(), 1 << place * SlabKeys::kDigitBits);
+    const auto odd = hn::BitCast(Sums(), OddLanes(hn::BitCast(Tag32(), sums)));
+    return hn::BitCast(Tag64(), hn::Add(hn::MulEven(sums, weight), hn::MulEven(odd, weight)));
+  }
+
   uint32_t* end_;
   bool exact_ = true;
 };

@@ -22,9 +22,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace weightsync::HWY_NAMESPACE {
 
-// A pass takes a box in slabs of at most this many elements, which stay in L1 from one stage to the next.
-inline constexpr int64_t kSlabElements = 2048;
-
 // What an executor keeps from one pass to the next.
 struct Workspace {
   // The column keys of a row, a slab's width to a tile. A tensor's next box most often has the same.
@@ -37,7 +34,7 @@ struct Workspace {
     int axes;
     int width;
   } keys = {};
-  std::vector<Tile> tiles = std::vector<Tile>(1);
+  std::vector<SlabKeys> tiles = std::vector<SlabKeys>(1);
 
   HWY_ALIGN_MAX std::byte cast[kSlabElements * sizeof(uint64_t)];
   uint32_t positions[kSlabElements + kPositionBatch];
@@ -78,15 +75,16 @@ class Pass {
   // What a slab's fingerprint takes. That keeps the CPU busy and the memory idle, so it also fetches the
   // box's next slab.
   struct Keying {
-    const Tile* tile;
+    SlabKeys* keys;
     uint64_t seed;
     int64_t first_row;
     Slab<const std::byte> upcoming;
   };
 
-  void FillTileAt(int64_t column, Tile& tile) const {
+  void FillTileAt(int64_t column, SlabKeys& keys) const {
+    keys.split = false;
     FillTile<kLanesPerElement>(task_.salt, last_, task_.origin[last_] + column,
-                               std::min(kSlabElements, task_.extent[last_] - column), tile);
+                               std::min(kSlabElements, task_.extent[last_] - column), keys.tile);
   }
 
   // The keys of a single row are used once, so they are made as they are needed.
@@ -96,12 +94,12 @@ class Pass {
     const Workspace::Keys keys{task_.salt, task_.origin[last_], single_row() ? 0 : task_.extent[last_],
                                task_.axes, task_.width};
     if (std::exchange(workspace_.keys, keys) == keys) return;
-    Tile* const tiles = GrowTo(workspace_.tiles, (keys.columns + kSlabElements - 1) / kSlabElements);
+    SlabKeys* const tiles = GrowTo(workspace_.tiles, (keys.columns + kSlabElements - 1) / kSlabElements);
     for (int64_t column = 0; column < keys.columns; column += kSlabElements)
       FillTileAt(column, tiles[column / kSlabElements]);
   }
 
-  const Tile& TileAt(int64_t column) {
+  SlabKeys& TileAt(int64_t column) {
     if (!single_row()) return workspace_.tiles[column / kSlabElements];
     FillTileAt(column, workspace_.tiles.front());
     return workspace_.tiles.front();
@@ -291,8 +289,8 @@ class Pass {
     for (int64_t row = 0; row < rows_; ++row) {
       const std::byte* const upcoming = keying.upcoming.Row(row);
       sum += KeyOfRow(keying, row) * (task_.box_width > int{sizeof(T)}
-                                          ? SumRow<Lane, 2>(*keying.tile, now.Row(row), upcoming)
-                                          : SumRow<Lane, 1>(*keying.tile, now.Row(row), upcoming));
+                                          ? SumRow<Lane, 2>(keying.keys->tile, now.Row(row), upcoming)
+                                          : SumRow<Lane, 1>(keying.keys->tile, now.Row(row), upcoming));
     }
     return sum;
   }
@@ -321,10 +319,11 @@ class Pass {
   template <bool kCasts, bool kDiffs>
   HWY_NOINLINE std::optional<uint64_t> RunFused(const Slab<std::byte>& own, const Slab<std::byte>& now,
                                                 const Slab<std::byte>& base, const Keying& keying) {
+    keying.keys->Split();
     FusedRows<kCasts, kDiffs> fused(workspace_.positions);
     uint64_t sum = 0;
     for (int64_t row = 0; row < rows_; ++row) {
-      sum += KeyOfRow(keying, row) * fused.Run(*keying.tile, now.Row(row), own.Row(row),
+      sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, now.Row(row), own.Row(row),
                                                keying.upcoming.Row(row), kDiffs ? base.Row(row) : nullptr,
                                                row * columns_);
     }

@@ -112,7 +112,13 @@ bool Runner::Run(uint32_t memory, int64_t offset, int64_t bytes, ws_copy& copy) 
 bool Runner::Resume(ws_copy& copy) {
   if (!std::exchange(awaits_copy_, false)) throw Failure("no list is waiting for a copy.");
   FinishCopy(list_.tasks[next_++]);
+  if (on_detour_) detour_.End(Gpu(importer_), *list_.memory);
   return Advance(copy);
+}
+
+bool Runner::NeedsDetour(size_t task) const {
+  const Memory* const memory = list_.tasks[task].memory;
+  return memory != nullptr && memory->on_device && list_.sites[task].device != importer_;
 }
 
 bool Runner::Advance(ws_copy& copy) {
@@ -120,14 +126,18 @@ bool Runner::Advance(ws_copy& copy) {
   while (next_ < tasks.size()) {
     const int device = list_.sites[next_].device;
     Executor* const executor = ExecutorOf(device);
+    on_detour_ = NeedsDetour(next_);
+    if (on_detour_) detour_.Begin(tasks[next_], Gpu(importer_), *list_.memory);
     if (executor == nullptr) {
       RequestCopy(tasks[next_], list_.sites[next_], copy);
       awaits_copy_ = true;
       return false;
     }
-    const size_t first = next_;
-    while (next_ < tasks.size() && list_.sites[next_].device == device) ++next_;
+    const size_t first = next_++;
+    while (!on_detour_ && next_ < tasks.size() && list_.sites[next_].device == device && !NeedsDetour(next_))
+      ++next_;
     executor->Run(std::span(tasks).subspan(first, next_ - first), *list_.memory);
+    if (on_detour_) detour_.End(Gpu(importer_), *list_.memory);
   }
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].result.done = 1;
@@ -137,8 +147,6 @@ bool Runner::Advance(ws_copy& copy) {
 }
 
 void Runner::RequestCopy(const Task& task, const Site& site, ws_copy& copy) const {
-  if (task.memory != nullptr && task.memory->on_device)
-    throw Failure("the agent used its device window for a tensor that torch copies.");
   copy = {site.shard,
           static_cast<uint8_t>(task.op),
           static_cast<uint8_t>(task.axes),

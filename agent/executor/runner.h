@@ -5,6 +5,7 @@
 #include <string>
 
 #include "agent/executor/cuda/gpu_executor.h"
+#include "agent/executor/detour.h"
 #include "agent/executor/parser.h"
 
 namespace weightsync::executor {
@@ -34,6 +35,7 @@ class Runner {
 
  private:
   bool Advance(ws_copy& copy);
+  bool NeedsDetour(size_t task) const;
   Executor* ExecutorOf(int device) const;
   void RequestCopy(const Task& task, const Site& site, ws_copy& copy) const;
   void FinishCopy(Task& task) const;
@@ -41,6 +43,8 @@ class Runner {
   // It also does the arithmetic for tensors that the caller copies.
   const std::unique_ptr<Executor> cpu_;
   bool cpu_has_tensors_ = false;
+  Detour detour_;
+  bool on_detour_ = false;  // The next task is.
   std::map<int, std::unique_ptr<GpuExecutor>> gpus_;
   int importer_ = -1;  // The GPU that has the device window.
   std::byte* const inbound_;

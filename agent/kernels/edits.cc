@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "agent/kernels/elements.h"
 #include "agent/kernels/keys.h"
@@ -9,8 +10,8 @@
 namespace weightsync {
 namespace {
 
-// The store is in another core's cache, at best.
-constexpr int64_t kPrefetchAhead = 24;
+// The store is in another core's cache, at best, so it is read while there is arithmetic to do.
+constexpr int64_t kPrefetchAhead = 32;
 
 // Divides positions in a block by the length of its rows, with a multiplication. Both are below 2^21.
 class RowFinder {
@@ -39,47 +40,31 @@ bool CopyValues(const std::byte* positions, const std::byte* values, int64_t cou
   return CopyPositions(positions, count, elements, changes.positions);
 }
 
-bool Edits::Apply(const View& block, const std::byte* positions, const std::byte* values, int64_t count) {
-  return Apply(block, positions, values, count, Direction::kSet);
-}
-
-bool Edits::Apply(const View& block, const Changes& changes) {
-  return Apply(block, changes.positions.data(), changes.differences.data(), changes.count,
-               Direction::kForward);
-}
-
-bool Edits::Apply(const View& block, const void* positions, const std::byte* numbers, int64_t count,
-                  Direction direction) {
-  if (!CopyPositions(positions, count, block.elements(), positions_)) return false;
+bool Edits::Take(const View& block, const std::byte* positions, const std::byte* values, int64_t count) {
   block_ = block;
-  count_ = count;
-  // Locals, because the compiler must assume that a write to the block changes this object.
-  std::byte* const data = block.data;
-  const uint32_t* const at = positions_.data();
-  std::byte* const before = GrowTo(before_, count * block.width);
-  std::byte* const after = GrowTo(after_, count * block.width);
-  const bool all_change = WithElementType(block.width, [=]<typename T>(T) {
-    const T kept = direction == Direction::kSet ? 0 : ~T{0};
-    bool same = false;
-    for (int64_t i = 0; i < count; ++i) {
-      __builtin_prefetch(data + at[std::min(i + kPrefetchAhead, count - 1)] * sizeof(T), 1);
-      const T was = LoadElement<T>(data, at[i]);
-      const T is = (was & kept) + LoadElement<T>(numbers, i);
-      same |= is == was;
-      StoreElement(is, data, at[i]);
-      StoreElement(was, before, i);
-      StoreElement(is, after, i);
-    }
-    return !same;
-  });
-  if (!all_change) Undo();
-  return all_change;
+  all_change_ = true;
+  std::copy_n(values, count * block.width, GrowTo(values_, count * block.width));
+  const bool rise = CopyPositions(positions, count, block.elements(), positions_);
+  count_ = rise ? count : 0;
+  return rise;
 }
 
-void Edits::Write(const std::vector<std::byte>& values) const {
-  WithElementType(block_.width, [&]<typename T>(T) {
+bool Edits::Take(const View& block, const Changes& changes) {
+  const bool taken = Take(block, reinterpret_cast<const std::byte*>(changes.positions.data()),
+                          changes.differences.data(), changes.count);
+  WithElementType(block.width, [&]<typename T>(T) {
+    std::byte* const values = values_.data();
     for (int64_t i = 0; i < count_; ++i)
-      StoreElement(LoadElement<T>(values.data(), i), block_.data, positions_[i]);
+      StoreElement<T>(LoadElement<T>(values, i) + LoadElement<T>(block.data, positions_[i]), values, i);
+  });
+  return taken;
+}
+
+void Edits::Apply() const {
+  // Copies, because the compiler must assume that a write to the block changes this object.
+  WithElementType(block_.width, [data = block_.data, at = positions_.data(), values = values_.data(),
+                                 count = count_]<typename T>(T) {
+    for (int64_t i = 0; i < count; ++i) StoreElement(LoadElement<T>(values, i), data, at[i]);
   });
 }
 
@@ -120,18 +105,21 @@ uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Cha
   const RowFinder row_of(block_columns);
   const Row* const rows = rows_.data();
   const uint32_t* const from = positions_.data();
-  const std::byte* const before = before_.data();
-  const std::byte* const after = after_.data();
+  const std::byte* const block = block_.data;
+  const std::byte* const values = values_.data();
 
   const int64_t all = count_;
   const bool whole = part.extent == block_.extent;
-  uint32_t* const selected = GrowTo(selected_, all);
+  uint32_t* const selected = GrowTo(selected_, all + kPrefetchAhead);
   int64_t count = whole ? all : 0;
+  std::iota(selected, selected + count, 0);
   for (int64_t i = 0; i < all && !whole; ++i) {
     const uint32_t row = row_of(from[i]);
     selected[count] = i;
     count += from[i] - row * block_columns - first_column < rows[row].columns ? 1 : 0;
   }
+  std::fill_n(selected + count, kPrefetchAhead, 0);
+  for (int64_t k = 0; k < kPrefetchAhead; ++k) __builtin_prefetch(block + from[selected[k]] * sizeof(T));
   const bool tabled = part.extent[last] < count;
   uint32_t* const keys = GrowTo(keys_, tabled ? part.extent[last] : 0);
   for (uint32_t column = 0; tabled && column < part.extent[last]; ++column)
@@ -140,12 +128,15 @@ uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Cha
   uint32_t* const positions = GrowTo(changes.positions, count);
   std::byte* const differences = GrowTo(changes.differences, count * sizeof(T));
   uint64_t sum = 0;
+  bool same = false;
   for (int64_t k = 0; k < count; ++k) {
-    const int64_t i = whole ? k : selected[k];
+    __builtin_prefetch(block + from[selected[k + kPrefetchAhead]] * sizeof(T));
+    const int64_t i = selected[k];
     const uint32_t row = row_of(from[i]);
     const uint32_t column = from[i] - row * block_columns - first_column;
-    const T was = LoadElement<T>(before, i);
-    const T is = LoadElement<T>(after, i);
+    const T was = LoadElement<T>(block, from[i]);
+    const T is = LoadElement<T>(values, i);
+    same |= is == was;
     uint64_t rise = (uint64_t{static_cast<uint32_t>(is)} - static_cast<uint32_t>(was)) *
                     (tabled ? keys[column] : ColumnKey(low_seed, first_key + column));
     if constexpr (sizeof(T) == 8)
@@ -154,6 +145,7 @@ uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Cha
     positions[k] = rows[row].position + column;
     StoreElement<T>(is - was, differences, k);
   }
+  all_change_ &= !same;
   changes.width = sizeof(T);
   changes.count = count;
   return sum;

@@ -12,19 +12,21 @@ namespace weightsync {
 // new fingerprint of any part of the block. A thread reuses one object without allocating.
 class Edits {
  public:
-  // Writes new bits at a list of positions in the dense `block`, of at most 2^20 elements, and keeps what was
-  // there. Another process may be writing the list, and it may hold anything. It does nothing, and returns
-  // false, unless the positions rise inside the block and each element changes.
-  bool Apply(const View& block, const std::byte* positions, const std::byte* values, int64_t count);
+  // Takes new bits for a list of positions in the dense `block`, of at most 2^20 elements. Another process
+  // may be writing the list, and it may hold anything. False unless the positions rise inside the block.
+  bool Take(const View& block, const std::byte* positions, const std::byte* values, int64_t count);
   // The same for the differences that a Diff against the block has listed.
-  bool Apply(const View& block, const Changes& changes);
-  void Undo() const { Write(before_); }
-  void Redo() const { Write(after_); }
+  bool Take(const View& block, const Changes& changes);
 
   int64_t count() const { return count_; }
   // Lists those that lie in `part`, a box of the block whose first element is at `origin` in the tensor.
   // Returns what they add to that part's fingerprint.
   uint64_t Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes);
+  // Whether each one that has been selected differs from the block's element.
+  bool all_change() const { return all_change_; }
+
+  // Only this writes the block.
+  void Apply() const;
 
  private:
   // A row of the block, as a part has it.
@@ -34,9 +36,6 @@ class Edits {
     uint32_t columns;   // Zero if the part does not have the row.
   };
 
-  bool Apply(const View& block, const void* positions, const std::byte* numbers, int64_t count,
-             Direction direction);
-  void Write(const std::vector<std::byte>& values) const;
   void ListRows(const Box& part, const Dims& origin, uint64_t salt);
   template <typename T>
   uint64_t SelectAs(const Box& part, const Dims& origin, uint64_t salt, Changes& changes);
@@ -44,8 +43,8 @@ class Edits {
   View block_;
   int64_t count_ = 0;
   std::vector<uint32_t> positions_;
-  std::vector<std::byte> before_;
-  std::vector<std::byte> after_;
+  std::vector<std::byte> values_;
+  bool all_change_ = true;
   // Of one Select.
   std::vector<Row> rows_;
   std::vector<uint32_t> keys_;

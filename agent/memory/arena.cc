@@ -12,7 +12,6 @@
 #include <fstream>
 #include <mutex>
 
-#include "agent/executor/list.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -45,7 +44,7 @@ struct Mapping {
 
 uint32_t NextArenaNumber() {
   static std::atomic<uint64_t> made = 0;
-  return list::kFirstArena + made++ % (UINT32_MAX - list::kFirstArena);
+  return kFirstArenaNumber + made++ % (UINT32_MAX - kFirstArenaNumber);
 }
 
 // The seals stop a rank from shrinking the file, which would kill the agent with SIGBUS.

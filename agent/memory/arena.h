@@ -13,6 +13,9 @@
 
 namespace weightsync {
 
+// Lower numbers name the windows in a rank's lists.
+inline constexpr uint32_t kFirstArenaNumber = 2;
+
 // Bytes in an arena. The arena is unmapped, and its grant returned, when the last of them is dropped.
 using Bytes = std::shared_ptr<std::byte>;
 

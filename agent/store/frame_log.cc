@@ -78,7 +78,9 @@ std::optional<std::vector<Frame>> FrameLog::Route(uint64_t piece, std::optional<
   if (from == to) return std::vector<Frame>();
   std::vector<Frame> edges;
   absl::ReaderMutexLock lock(&mutex_);
-  for (const auto& [number, version] : versions_) {
+  // The newest is nearly always the one that is wanted.
+  for (auto held = versions_.rbegin(); held != versions_.rend(); ++held) {
+    const Version& version = held->second;
     const auto found = version.frames.find(piece);
     if (found == version.frames.end()) continue;
     const FrameHeader& header = edges.emplace_back(found->second.ToFrame()).header;

@@ -8,8 +8,8 @@ namespace weightsync {
 namespace {
 
 // A message for each delta would cost more CPU than encoding it, so a reader waits briefly for a few.
-constexpr size_t kNewsBatch = 32;
-constexpr std::chrono::milliseconds kLinger(10);
+constexpr size_t kNewsBatch = 512;
+constexpr std::chrono::milliseconds kLinger(4);
 
 }  // namespace
 
@@ -17,7 +17,10 @@ void Journal::Open(uint64_t version, uint64_t incarnation) {
   CloseThrough(version - 1);
   absl::MutexLock lock(&mutex_);
   const size_t entries = versions_.empty() ? 0 : versions_.rbegin()->second.entries.size();
-  (versions_[version] = {incarnation}).entries.reserve(entries);
+  const size_t changes = versions_.empty() ? 0 : versions_.rbegin()->second.changed.size();
+  Version& opened = versions_[version] = {incarnation};
+  opened.entries.reserve(entries);
+  opened.changed.reserve(changes);
 }
 
 void Journal::Add(uint64_t version) {

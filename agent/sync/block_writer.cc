@@ -102,7 +102,7 @@ absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& con
     const auto stored = View::Dense(copy.bytes.get(), block.dtype.width, block.box.extent);
     ListStored(block, copies, entries);
     const uint64_t base = entries.back().fingerprint;
-    if (edits.Apply(stored, contents.positions, contents.values, contents.count) &&
+    if (edits.Take(stored, contents.positions, contents.values, contents.count) &&
         TakeEdits(block, copies, edits, contents.fingerprint, entries)) {
       return absl::OkStatus();
     }
@@ -164,7 +164,7 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits
   if (!block.tiled)
     entries.back().fingerprint +=
         edits.Select(Box::Whole(block.box.extent), block.box.offset, block.salt, changes);
-  if (entries.back().fingerprint != fingerprint) return edits.Undo(), false;
+  if (entries.back().fingerprint != fingerprint || !edits.all_change()) return false;
 
   bool reversible = !block.pieces.empty();
   for (const auto& [header, frame] : frames) {
@@ -172,11 +172,8 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits
     publication_.wire_bytes += WholeFrameBytes(header.elements * width);
     reversible = false;
   }
-  if (!reversible) {
-    edits.Undo();
-    publication_.holdings.store.KeepIfPinned(block, copies);
-    edits.Redo();
-  }
+  if (!reversible) publication_.holdings.store.KeepIfPinned(block, copies);
+  edits.Apply();
   NoteStored(block, copies, attempt_.version, [&](size_t part) { return entries[part].fingerprint; });
   copies.NoteChanges(edits.count(), block.box.elements());
   publication_.changed += edits.count();
@@ -213,7 +210,7 @@ absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& co
     const int64_t count = kernels_.Diff(contents.view, stored.AsConst(), limit, changes);
     ListStored(block, copies, diffed);
     if (count <= limit) {
-      if (edits.Apply(stored, changes) && TakeEdits(block, copies, edits, contents.fingerprint, diffed))
+      if (edits.Take(stored, changes) && TakeEdits(block, copies, edits, contents.fingerprint, diffed))
         return absl::OkStatus();
       diffed.clear();  // The changes lead elsewhere, so the store is damaged and is no snapshot.
     } else {

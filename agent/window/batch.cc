@@ -15,7 +15,7 @@ namespace {
 using list::Op;
 
 static_assert(kBlockBytes <= list::kMaxStepBytes && kMaxAxes == list::kMaxAxes &&
-              kAlignment == list::kAlignment);
+              kAlignment == list::kAlignment && kFirstArenaNumber == list::kFirstArena);
 
 // How many bytes of regions a batch covers. Each costs a CPU some Python and two context switches, and a GPU
 // a launch and a wait. But on a CPU the lines that a diff has read must still be cached when the agent

@@ -15,7 +15,7 @@ from weightsync.executors.table import table_of
 
 CHANGES, DATA, SIZE = 1 << 12, 1 << 20, 2 << 20
 NANS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0, torch.float32: 0x7FC00000, torch.float64: 0x7FF8 << 48}
-OTHERS = torch.uint8, torch.bool, torch.int32, torch.int64, torch.float8_e4m3fn, torch.complex64
+OTHERS = torch.uint8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn, torch.complex64
 
 
 def noise(shape, dtype, chance):

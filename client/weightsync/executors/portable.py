@@ -23,6 +23,8 @@ _NANS = {
     torch.float32: 0x7FC << 20,
     torch.float64: 0x7FF8 << 48,
 }
+# See RoundToOdd there. Older versions of torch round a float64 twice on its way to 16 bits.
+_CUT = (1 << 37) - 1
 
 
 class ShardMarks(Protocol):
@@ -70,6 +72,8 @@ class TorchCopier:
 
     def _read(self, box: torch.Tensor, held: torch.dtype, wanted: torch.dtype) -> None:
         if wanted != held:  # On the device, so that only the narrower bytes cross the bus.
+            if held == torch.float64 and wanted.itemsize == 2:
+                box = (box | (box & _CUT) + _CUT) & ~_CUT
             cast = box.view(held).to(wanted)
             box = cast.view(INTEGERS[wanted.itemsize]).masked_fill_(cast.isnan(), _NANS[wanted])
         _dense(self.outbound, box.dtype, box.shape).copy_(box)

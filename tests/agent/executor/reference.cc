@@ -54,8 +54,7 @@ struct Format {
 
 uint64_t Cast(uint64_t bits, Type from, Type to) {
   if (from == to) return bits;
-  const Format float32(Type::kFloat32);
-  return Format(to).Encode(float32.Decode(float32.Encode(Format(from).Decode(bits))));
+  return Format(to).Encode(Format(from).Decode(bits));
 }
 
 uint64_t Weight(const Task& task, int64_t position, uint64_t bits) {

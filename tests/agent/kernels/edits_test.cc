@@ -30,28 +30,27 @@ TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
     const ConstView was = original.const_view().Sub(part);
     const ConstView is = now.const_view().Sub(part);
 
-    ASSERT_TRUE(edits.Apply(base.view(), reference::Diff(now.const_view(), base.const_view())));
-    ASSERT_EQ(base.memory(), now.memory());
+    ASSERT_TRUE(edits.Take(base.view(), reference::Diff(now.const_view(), base.const_view())));
     const uint64_t rise = edits.Select(part, origin, trial, selected);
     ASSERT_TRUE(reference::SameChanges(selected, reference::Diff(is, was)));
     ASSERT_EQ(reference::Fingerprint(was, origin, trial) + rise, reference::Fingerprint(is, origin, trial));
-    edits.Undo();
+    ASSERT_TRUE(edits.all_change());
     ASSERT_EQ(base.memory(), original.memory());
-    edits.Redo();
+    edits.Apply();
     ASSERT_EQ(base.memory(), now.memory());
   }
 }
 
 TEST(Edits, RefuseAListThatIsNotOfChangesToTheBlock) {
   const auto takes = [](std::vector<uint32_t> positions, std::vector<uint16_t> values) {
-    const std::vector<uint16_t> original = {1, 2, 3, 4};
-    std::vector<uint16_t> block = original;
-    const bool applied =
-        Edits().Apply(View::Dense(reinterpret_cast<std::byte*>(block.data()), 2, {4}),
-                      reinterpret_cast<const std::byte*>(positions.data()),
-                      reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
-    EXPECT_EQ(block != original, applied);
-    return applied;
+    std::vector<uint16_t> block = {1, 2, 3, 4};
+    Edits edits;
+    Changes changes;
+    const bool taken = edits.Take(View::Dense(reinterpret_cast<std::byte*>(block.data()), 2, {4}),
+                                  reinterpret_cast<const std::byte*>(positions.data()),
+                                  reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
+    edits.Select(Box::Whole({4}), {0}, 0, changes);
+    return taken && edits.all_change();
   };
   EXPECT_TRUE(takes({0, 3}, {9, 9}));
   EXPECT_FALSE(takes({0, 4}, {9, 9}));
