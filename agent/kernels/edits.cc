@@ -146,12 +146,12 @@ uint64_t Edits::SelectAs(const Box& part, const Dims& origin, uint64_t salt, Cha
     StoreElement<T>(is - was, differences, k);
   }
   all_change_ &= !same;
-  changes.width = sizeof(T);
   changes.count = count;
   return sum;
 }
 
 uint64_t Edits::Select(const Box& part, const Dims& origin, uint64_t salt, Changes& changes) {
+  changes.width = block_.width;
   changes.count = 0;
   if (count_ == 0) return 0;
   return WithElementType(block_.width,

@@ -13,6 +13,11 @@
 namespace weightsync {
 namespace {
 
+// The arenas of kept copies grow with them: little is granted and not used, and large ones get huge pages.
+constexpr int64_t kShareOfKept = 8;
+constexpr int64_t kLargestKeptArena = 16 << 20;
+
+
 bool IsBlock(const Box& box, uint32_t width) {
   if (box.extent.empty() || box.extent.size() > kMaxAxes || width > 8 || !std::has_single_bit(width) ||
       !Box::Whole(Dims(box.extent.size(), kMaxAxisLength)).Contains(box)) {
@@ -143,6 +148,9 @@ absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) con
 }
 
 void Store::Free(bool frozen) const {
+  mutex_.Lock();
+  keeper_.reset();
+  mutex_.Unlock();
   const std::shared_ptr<const BlockSet> set = blocks();
   for (const StoredBlock& block : set->blocks) {
     if (block.frozen != frozen) continue;
@@ -156,6 +164,7 @@ void Store::Pin(const std::vector<uint64_t>& versions) {
   {
     absl::MutexLock lock(&mutex_);
     pinned_ = versions;
+    keeper_.reset();
     if (!std::exchange(any_kept_, false)) return;
   }
   const uint64_t oldest = versions.empty() ? UINT64_MAX : std::ranges::min(versions);
@@ -175,14 +184,14 @@ bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sy
 void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().version;
   const uint64_t version = copies.current.version;
-  {
-    absl::MutexLock lock(&mutex_);
-    if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
-      return;
-    any_kept_ = true;
-  }
-  absl::StatusOr<Bytes> bytes = MapArena(account_.WithoutEviction(), Tag::kStaging,
-                                         "a version that a replica is reading", block.bytes());
+  absl::ReleasableMutexLock lock(&mutex_);
+  if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; })) return;
+  any_kept_ = true;
+  if (!keeper_) keeper_.emplace(account_.WithoutEviction(), Tag::kStaging, "a version that replicas may still read");
+  absl::StatusOr<Bytes> bytes =
+      keeper_->Allocate(block.bytes(), std::min(keeper_->mapped() / kShareOfKept, kLargestKeptArena));
+  if (!bytes.ok()) bytes = keeper_->Allocate(block.bytes(), 0);
+  lock.Release();
   if (!bytes.ok()) return;
   std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());
   copies.kept.push_back({*std::move(bytes), version});

@@ -100,7 +100,7 @@ class Store {
   absl::Status StageBase(Tag tag);
   void ReleaseBase();
 
-  // Notes the versions that rounds are reading, and frees what was kept for any others.
+  // Notes the versions that must stay readable, and frees what was kept for any others.
   void Pin(const std::vector<uint64_t>& versions);
 
   // Whether KeepIfPinned could now keep every block.
@@ -122,6 +122,7 @@ class Store {
   std::map<uint64_t, std::optional<uint32_t>> numa_nodes_ ABSL_GUARDED_BY(mutex_);  // By member.
   std::vector<uint64_t> pinned_ ABSL_GUARDED_BY(mutex_);
   mutable bool any_kept_ ABSL_GUARDED_BY(mutex_) = false;
+  mutable std::optional<Carver> keeper_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace weightsync

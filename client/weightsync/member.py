@@ -172,6 +172,8 @@ class Member:
                         answer(request)
             if message.HasField("failure"):
                 raise self._noted(error_for(message.failure))
+            if raised and until_stopped:
+                raise raised.pop()
             self._executor = window.executor
             self._join.seen = max(self._join.seen, message.report.version)
             self._join.holds = message.report.version or self._join.holds

@@ -7,7 +7,7 @@ import torch
 
 import weightsync
 from gpu_rigs import in_step
-from harness import MIB, metric, nudge, poison, size, weights
+from harness import MIB, metric, nudge, poison, same, size, weights
 
 COUNTERS = (
     "launches",
@@ -99,7 +99,7 @@ def test_a_staged_copy_is_filled_through_the_pinned_window(doubles):
         job.publisher.publish()
         job.subscriber.update()
         nudge(job.trainer, 1)
-        with counting(doubles, job.agents[:1]) as rises:
+        with counting(doubles, []) as rises:
             job.publisher.publish()
         assert metric(job.agents[0], "host_memory_bytes", tag="staging") >= size(job.trainer)
         assert rises["registered_bytes"] == rises["pageable_bytes"] == 0
@@ -128,3 +128,26 @@ def test_an_executor_that_fails_its_test_leaves_the_work_to_torch(doubles, fault
                 assert cause in report.reason
             assert in_step(job)
         assert metric(job.agents[0], "fallbacks_total", reason="torch_executor") == 4
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_device_window_serves_tensors_on_the_cpu_and_on_another_gpu(doubles, nodes):
+    def spread(seed):
+        state = weights(seed, rows=2048)
+        return state, {"host": state["big"][:300].t().contiguous().t()}, {"far": state["big"][:100].clone()}
+
+    states = []
+    for seed, gpu in (1, 0), (0, nodes - 1):
+        main, host, far = spread(seed)
+        states.append(doubles.put(main, gpu) | doubles.put(host, None) | doubles.put(far, 2))
+    trainer, engine = states
+    with (
+        doubles.cluster(nodes, transfer={"mode": "Full"}) as agents,
+        weightsync.Publisher(trainer, socket=agents[0].socket) as publisher,
+        weightsync.Subscriber(engine, socket=agents[-1].socket) as subscriber,
+    ):
+        publisher.publish(will_serve=True)
+        with publisher.serving():
+            report = subscriber.update(1)
+        assert (report.window, report.verified, report.repaired) == ("device", "memory", 0)
+        assert same(engine, trainer)

@@ -262,7 +262,7 @@ def test_memory_that_is_freed_while_it_is_served_is_not_read():
         def serve_what_is_gone():
             with publisher.serving():
                 trainer["big"].untyped_storage().resize_(0)
-                with pytest.raises(weightsync.Error):
+                with pytest.raises(weightsync.Timeout):
                     Subscriber(weights(0), replica="late").update(1)
 
         with pytest.raises(weightsync.LayoutError, match="freed inside serving"):

@@ -16,7 +16,7 @@ int64_t BytesOnFile(int descriptor) {
 }
 
 TEST(SharedArena, ARankCanReadItAndNeitherWriteNorShrinkIt) {
-  Ledger ledger(kArenaBytes);
+  Ledger ledger(2 * kArenaBytes);
   const Bytes arena =
       MapArena({ledger, "sync"}, Tag::kStore, "store", kArenaBytes, Sharing::kReadOnly).value();
   arena.get()[5] = std::byte{7};
@@ -31,7 +31,7 @@ TEST(SharedArena, ARankCanReadItAndNeitherWriteNorShrinkIt) {
 }
 
 TEST(SharedArena, ItsPagesGoWithItsGrantThoughARankKeepsTheFile) {
-  Ledger ledger(kArenaBytes);
+  Ledger ledger(2 * kArenaBytes);
   Bytes arena = MapArena({ledger, "sync"}, Tag::kStore, "store", kArenaBytes, Sharing::kReadOnly).value();
   const Descriptor kept(dup(SharedArenaOf(arena)->file.get()));
   EXPECT_EQ(BytesOnFile(kept.get()), kArenaBytes);
@@ -42,7 +42,7 @@ TEST(SharedArena, ItsPagesGoWithItsGrantThoughARankKeepsTheFile) {
 }
 
 TEST(SharedArena, APrivateArenaIsNone) {
-  Ledger ledger(kArenaBytes);
+  Ledger ledger(2 * kArenaBytes);
   EXPECT_EQ(SharedArenaOf(MapArena({ledger, "sync"}, Tag::kStaging, "frames", kArenaBytes).value()), nullptr);
 }
 

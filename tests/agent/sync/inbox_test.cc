@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "agent/delta/header.h"
 #include "agent/sync/apply.h"
 
 namespace weightsync {
@@ -125,12 +126,14 @@ TEST_F(InboxTest, D2ARouteThatRepeatsSkipsOrReordersIsRefused) {
 }
 
 TEST(FrameLog, EvictsOlderVersionsBeforeItRefusesANewOne) {
-  const std::string bytes(64 << 10, 'x');
+  std::string bytes(64 << 10, 'x');
   Ledger ledger(1 << 30);
   ledger.SetLimit("sync", 2 * std::ssize(bytes));
   FrameLog log({ledger, "sync"}, "test");
   const auto add = [&](uint64_t version, uint64_t piece) {
-    return log.Add(version, {{piece, version - 1, version}, Encoding::kSparse}, bytes);
+    const FrameHeader header{{piece, version - 1, version}, Encoding::kSparse, 2, 1 << 19, 1};
+    SealFrame(header, bytes);
+    return log.Add(version, header, bytes);
   };
   for (uint64_t version : {1, 2, 3}) EXPECT_TRUE(add(version, 0).ok());
   EXPECT_FALSE(log.Route(0, 0, 3));
