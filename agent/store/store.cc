@@ -17,7 +17,6 @@ namespace {
 constexpr int64_t kShareOfKept = 8;
 constexpr int64_t kLargestKeptArena = 16 << 20;
 
-
 bool IsBlock(const Box& box, uint32_t width) {
   if (box.extent.empty() || box.extent.size() > kMaxAxes || width > 8 || !std::has_single_bit(width) ||
       !Box::Whole(Dims(box.extent.size(), kMaxAxisLength)).Contains(box)) {
@@ -160,23 +159,42 @@ void Store::Free(bool frozen) const {
   }
 }
 
-void Store::Pin(const std::vector<uint64_t>& versions) {
+void Store::Pin(const std::vector<uint64_t>& versions, uint64_t spare) {
+  mutex_.Lock();
+  pinned_ = versions;
+  read_ = !versions.empty();
+  if (spare != 0) pinned_.push_back(spare);
+  const uint64_t oldest = pinned_.empty() ? UINT64_MAX : std::ranges::min(pinned_);
+  mutex_.Unlock();
+  DropKeptBefore(oldest);
+}
+
+int64_t Store::evictable_bytes() const {
+  absl::MutexLock lock(&mutex_);
+  return read_ ? 0 : kept_bytes_;
+}
+
+bool Store::EvictOldest() {
+  if (evictable_bytes() == 0) return false;
+  DropKeptBefore(UINT64_MAX);
+  return true;
+}
+
+void Store::DropKeptBefore(uint64_t version) {
   {
     absl::MutexLock lock(&mutex_);
-    pinned_ = versions;
     keeper_.reset();
-    if (!std::exchange(any_kept_, false)) return;
+    if (std::exchange(kept_bytes_, 0) == 0) return;
   }
-  const uint64_t oldest = versions.empty() ? UINT64_MAX : std::ranges::min(versions);
   const std::shared_ptr<const BlockSet> set = blocks();
-  bool any_kept = false;
+  int64_t left = 0;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
-    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.version < oldest; });
-    any_kept |= !block.copies->kept.empty();
+    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.version < version; });
+    left += std::ssize(block.copies->kept) * block.bytes();
   }
   absl::MutexLock lock(&mutex_);
-  any_kept_ |= any_kept;
+  kept_bytes_ += left;
 }
 
 bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sync) >= blocks()->bytes; }
@@ -185,12 +203,14 @@ void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().version;
   const uint64_t version = copies.current.version;
   absl::ReleasableMutexLock lock(&mutex_);
-  if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; })) return;
-  any_kept_ = true;
-  if (!keeper_) keeper_.emplace(account_.WithoutEviction(), Tag::kStaging, "a version that replicas may still read");
+  if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
+    return;
+  if (!keeper_)
+    keeper_.emplace(account_.WithoutEviction(), Tag::kStaging, "a version that replicas may still read");
   absl::StatusOr<Bytes> bytes =
       keeper_->Allocate(block.bytes(), std::min(keeper_->mapped() / kShareOfKept, kLargestKeptArena));
   if (!bytes.ok()) bytes = keeper_->Allocate(block.bytes(), 0);
+  if (bytes.ok()) kept_bytes_ += block.bytes();
   lock.Release();
   if (!bytes.ok()) return;
   std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());

@@ -79,9 +79,10 @@ struct BlockSet {
 
 // The host copy of the blocks that this node's trainer ranks publish. The methods from Replan to Pin are
 // called one at a time; the rest from any thread.
-class Store {
+class Store final : public Evictable {
  public:
-  explicit Store(Account account) : account_(std::move(account)) {}
+  explicit Store(Account account)
+      : account_(std::move(account)), offer_(account_.ledger.Offer(account_.sync, *this)) {}
 
   std::shared_ptr<const BlockSet> blocks() const;
 
@@ -100,8 +101,11 @@ class Store {
   absl::Status StageBase(Tag tag);
   void ReleaseBase();
 
-  // Notes the versions that must stay readable, and frees what was kept for any others.
-  void Pin(const std::vector<uint64_t>& versions);
+  // Notes the versions that rounds are reading, and frees what was kept for any others. `spare`, unless it is
+  // 0, is kept as they are, but the ledger may evict its copies.
+  void Pin(const std::vector<uint64_t>& versions, uint64_t spare);
+  int64_t evictable_bytes() const override;
+  bool EvictOldest() override;
 
   // Whether KeepIfPinned could now keep every block.
   bool HasRoomForCopy() const;
@@ -113,6 +117,7 @@ class Store {
  private:
   absl::Status Allocate(bool frozen, Tag tag, const std::string& owner) const;
   void Free(bool frozen) const;
+  void DropKeptBefore(uint64_t version);
 
   const Account account_;
   std::optional<Tag> tag_;
@@ -121,8 +126,10 @@ class Store {
   std::shared_ptr<const BlockSet> blocks_ ABSL_GUARDED_BY(mutex_) = std::make_shared<BlockSet>();
   std::map<uint64_t, std::optional<uint32_t>> numa_nodes_ ABSL_GUARDED_BY(mutex_);  // By member.
   std::vector<uint64_t> pinned_ ABSL_GUARDED_BY(mutex_);
-  mutable bool any_kept_ ABSL_GUARDED_BY(mutex_) = false;
+  bool read_ ABSL_GUARDED_BY(mutex_) = false;  // A round has pinned one of them.
+  mutable int64_t kept_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   mutable std::optional<Carver> keeper_ ABSL_GUARDED_BY(mutex_);
+  const std::shared_ptr<const void> offer_;  // Last, so that it is withdrawn first.
 };
 
 }  // namespace weightsync

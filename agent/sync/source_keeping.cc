@@ -55,8 +55,7 @@ void Source::Retain(const pb::Retain& retain) {
   if (writable_ <= retain.closed()) writable_ = 0;
   std::vector<uint64_t> versions(retain.pinned().begin(), retain.pinned().end());
   // A snapshot's last commit outlives a publish that fails half-way, even where that has left no deltas.
-  if (snapshot_ && retain.committed() != 0) versions.push_back(retain.committed());
-  holdings_.store.Pin(versions);
+  holdings_.store.Pin(versions, snapshot_ ? retain.committed() : 0);
   versions.push_back(retain.committed());
   holdings_.journal.CloseThrough(retain.closed());
   holdings_.journal.Trim(retain.floor(), versions);

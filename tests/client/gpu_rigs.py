@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import tempfile
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,6 +59,11 @@ def _folder():
     return tempfile.TemporaryDirectory()
 
 
+def _disown(double, placed):
+    for address in placed:
+        double.cuda_double_disown(address)
+
+
 class GpuDoubles(Rig):
     """CPU tensors stand in for CUDA tensors: the double lets the CUDA executor's kernel reach their memory."""
 
@@ -78,6 +84,9 @@ class GpuDoubles(Rig):
         monkeypatch.setattr(devices, "await_stream", lambda device: None)
         self._double = ctypes.CDLL(os.environ["WEIGHTSYNC_CUDA_LIBRARY"])
         self._double.cuda_double_adopt.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
+        self._double.cuda_double_disown.argtypes = (ctypes.c_void_p,)
+        # Before their memory is freed, or the double would mistake what is mapped there next for a tensor.
+        weakref.finalize(self, _disown, self._double, self._placed).atexit = False
         self._double.cuda_double_count.restype = ctypes.c_int64
 
     def put(self, state, gpu=0):

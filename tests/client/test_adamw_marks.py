@@ -48,8 +48,8 @@ class AgentDouble:
     def publish(self, *, fails=False, merges=()):
         """Returns the reason of each unmarked tensor."""
         views, out, reasons, copies = self.resolver.resolve(), pb.Marks(), {}, {}
-        casts = [pb.Region(shard=n, dtype=dtype) for n in range(len(views.infos)) for dtype in self.dtypes]
-        write = self.detector.prepare(views, casts, merges, out)
+        casts = [pb.Cast(shard=n, dtype=dtype) for n in range(len(views.infos)) for dtype in self.dtypes]
+        write = self.detector.prepare(views, casts, merges, out).write
         assert out.since == self.version
         for number, (info, view, code) in enumerate(
             zip(views.infos, views.tensors, out.unmarked, strict=True)

@@ -153,9 +153,9 @@ def scripted_agent_double(folder, reply):
 def test_m7_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
     with cluster() as c:
         with monkeypatch.context() as patch:
-            patch.setattr(connection, "PROTOCOL", 2)
+            patch.setattr(connection, "PROTOCOL", 1)
             with pytest.raises(
-                weightsync.Unavailable, match=r"client .* speaks protocol 2, .* agent .* speaks protocol 1"
+                weightsync.Unavailable, match=r"client .* speaks protocol 1, .* agent .* speaks protocol 2"
             ):
                 Publisher(weights(1))
         assert_still_serves(c.agents[0])
@@ -166,7 +166,7 @@ def test_m7_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
     [
         (
             framed(pb.ToRank(welcome=pb.Welcome(protocol=7, release="9.0"))),
-            r"protocol 1, .*'9.0'\) speaks protocol 7",
+            r"protocol 2, .*'9.0'\) speaks protocol 7",
         ),
         (struct.pack("<I", 50) + b"abc", "truncated"),
         (b"HTTP/1.1 400 Bad Request", "oversized"),

@@ -6,7 +6,6 @@ import time
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import weightsync
 from chaos.processes import RankProcess
@@ -27,6 +26,7 @@ from harness import (
     weights,
 )
 from weightsync import Publisher, Subscriber
+from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
 
@@ -181,30 +181,34 @@ def test_m3_a_joiner_with_the_starting_checkpoint_is_not_ready_until_verified_at
     assert same(late, trainer)
 
 
-class StopAtFirstWrite(TorchFunctionMode):
-    """Keeps its thread from making another torch call once `row` has changed, until `go` is set."""
+class StopAtFirstWrite:
+    """Keeps its thread from taking another batch once `row` has changed, until `go` is set."""
 
-    def __init__(self, row):
-        super().__init__()
+    def __init__(self, row, monkeypatch):
         self._row, self._before = bits(row), bits(row).clone()
         self.stopped, self.go = threading.Event(), threading.Event()
+        self._thread = None
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if not self.stopped.is_set() and not torch.equal(self._row, self._before):
-            self.stopped.set()
-            assert self.go.wait(60)
-        return func(*args, **(kwargs or {}))
+        def run(window, batch, real=Window.run):
+            real(window, batch)
+            if threading.current_thread() is self._thread and not torch.equal(self._row, self._before):
+                self.stopped.set()
+                assert self.go.wait(60)
+
+        monkeypatch.setattr(Window, "run", run)
 
     def run(self, function):
-        with self:
-            return function()
+        self._thread = threading.current_thread()
+        return function()
 
 
 @pytest.mark.parametrize(
     ("mode", "node", "joiner"),
     [("Delta", 0, True), ("Delta", 1, True), ("Delta", 1, False), ("Full", 0, False), ("Full", 1, False)],
 )
-def test_m5_a_slow_reader_and_the_others_get_whole_versions_while_more_are_published(mode, node, joiner):
+def test_m5_a_slow_reader_and_the_others_get_whole_versions_while_more_are_published(
+    mode, node, joiner, monkeypatch
+):
     # More than a window and a stream hold together, so the slow one has most of it still to fetch.
     trainer = {"w": torch.arange(8192 * 1024, dtype=torch.int32).view(8192, 1024)}
     slow, *fast = ({"w": torch.zeros_like(trainer["w"])} for _ in range(3))
@@ -228,7 +232,7 @@ def test_m5_a_slow_reader_and_the_others_get_whole_versions_while_more_are_publi
         if not joiner:
             reader.update()
         publish(50)
-        second, stop = snapshot(trainer), StopAtFirstWrite(slow["w"][0])
+        second, stop = snapshot(trainer), StopAtFirstWrite(slow["w"][0], monkeypatch)
         reading = background(stop.run, reader.update)
         try:
             assert stop.stopped.wait(20)

@@ -9,7 +9,7 @@ import pytest
 
 import weightsync
 from gpu_rigs import carried, in_step
-from harness import eventually, metric, nudge, weights
+from harness import eventually, metric, nudge, same, weights
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, agent_binary
 
@@ -34,7 +34,7 @@ def test_h4_a_denied_import_leaves_the_host_window_and_names_the_cause(doubles, 
     doubles.fail("client", f"{call} fail:800")
     mapped = doubles.count("mapped_bytes")
     with doubles.job(weights(1), weights(0)) as job:
-        falls_back(job, f"{call} gave CUDA_ERROR_NOT_PERMITTED")
+        falls_back(job, f"{call} failed with CUDA_ERROR_NOT_PERMITTED")
         assert metric(job.agents[0], "device_memory_bytes", tag="window") == 0
         assert doubles.count("mapped_bytes") <= mapped
 
@@ -80,36 +80,48 @@ def test_a_gpu_that_the_agent_does_not_see_is_named(doubles):
 @pytest.mark.parametrize("where", ["client", 0])
 def test_memory_that_cannot_be_pinned_still_serves(doubles, where):
     doubles.fail("client", *(["cuMemHostRegister fail:2"] if where == "client" else []))
-    with doubles.job(weights(1), weights(0)) as job:
+    with doubles.job(weights(1), weights(0), nodes=2) as job:
         doubles.fail(where, "cuMemHostRegister fail:2")
         job.publisher.publish()
-        report = job.subscriber.update()
-        assert report.window == "device"
-        assert "not pinned: cuMemHostRegister" in report.reason
+        assert job.subscriber.update().window == "device"
+        assert in_step(job)
+        assert "not pinned: cuMemHostRegister" in job.publisher.publish().reason
+
+
+def test_a_ranks_gpu_that_fails_in_a_publish_commits_nothing(doubles):
+    with doubles.job(weights(1), weights(0), nodes=2) as job:
+        job.publisher.publish()
+        nudge(job.trainer, 2)
+        doubles.fail("client", "cuLaunchKernel fail:701")
+        with pytest.raises(weightsync.Unavailable, match="cuLaunchKernel"):
+            job.publisher.publish()
+        doubles.fail("client")
+        assert job.subscriber.update().version == 1
+        assert same(job.engine, weights(1))
+        job.publisher.publish()
+        assert job.subscriber.update().verified == "memory"
         assert in_step(job)
 
 
-def test_a_gpu_that_fails_in_a_publish_commits_nothing_and_the_next_goes_through_the_host(doubles):
-    with doubles.job(weights(1), weights(0)) as job:
-        job.publisher.publish()
-        job.subscriber.update()
-        nudge(job.trainer, 2)
+def test_after_an_agents_gpu_has_failed_pieces_go_through_the_host(doubles):
+    with doubles.job(weights(1), weights(0), transfer={"mode": "Full"}) as job:
         doubles.fail(0, "kernel fail")
-        with pytest.raises(weightsync.Unavailable, match="ILLEGAL_ADDRESS"):
-            job.publisher.publish()
-        assert job.subscriber.update().version == 1
-        job.publisher.publish()
-        report = job.subscriber.update()
+        job.publisher.publish(will_serve=True)
+        with job.publisher.serving():
+            with pytest.raises(weightsync.Unavailable, match="ILLEGAL_ADDRESS"):
+                job.subscriber.update()
+            report = job.subscriber.update()
         assert (report.window, report.verified) == ("host", "memory")
         assert "ILLEGAL_ADDRESS" in report.reason
         assert in_step(job)
 
 
 def test_the_watchdog_ends_an_agent_that_is_stuck_in_the_driver(doubles, capfd):
-    with doubles.job(weights(1), weights(0), flags=["--gpu-watchdog", "3"]) as job:
+    with doubles.job(weights(1), weights(0), transfer={"mode": "Full"}, flags=["--gpu-watchdog", "3"]) as job:
         doubles.fail(0, "cuLaunchKernel hang")
-        with pytest.raises(weightsync.Unavailable, match="closed the connection"):
-            job.publisher.publish()
+        job.publisher.publish(will_serve=True)
+        with pytest.raises(weightsync.Unavailable, match="closed the connection"), job.publisher.serving():
+            job.subscriber.update()
     assert "cuLaunchKernel" in capfd.readouterr().err
 
 

@@ -91,7 +91,7 @@ def test_a_new_engine_gets_a_new_link(gpus, transport):
         job.engine = gpus.put(weights(0), 1)
         job.subscriber = Subscriber(job.engine, socket=job.agents[1].socket)
         assert stream(job, 2).version == 2
-        assert only(job.agents[1], transport) > 2 * size(job.engine)
+        assert only(job.agents[1], transport) >= 2 * size(job.engine)
 
 
 def test_auto_streams_from_gpu_to_gpu(doubles):

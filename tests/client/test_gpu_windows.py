@@ -133,20 +133,20 @@ def test_a_context_is_made_only_where_a_rank_is_and_ends_with_the_last(doubles):
         assert "device_memory_bytes{" not in scrape(agent)
 
 
-def test_h3_what_was_pinned_is_pinned_again_and_nothing_stays_registered(doubles):
+def test_h3_memory_is_pinned_once_and_nothing_stays_registered(doubles):
     gc.collect()
     before = doubles.count("registered_bytes"), doubles.count("mapped_bytes")
     with doubles.job(weights(1), weights(0)) as job:
         [agent] = job.agents
-        assert doubles.count("registered_bytes") - before[0] == held(agent, "window")
         step(job, 1)
-        with_store = doubles.count("registered_bytes", agent)
-        assert with_store >= size(job.trainer)
-        for _ in range(3):  # Each snapshot is most likely mapped where the last one was.
+        step(job, 2)
+        pinned = doubles.count("registered_bytes")
+        assert pinned - before[0] >= held(agent, "window") + size(job.trainer)
+        for version in 3, 4:
             job.subscriber.checker.snapshot()
-            assert doubles.count("registered_bytes", agent) >= with_store + size(job.engine)
             job.subscriber.checker.compare()
-            assert doubles.count("registered_bytes", agent) == with_store
+            step(job, version)
+            assert doubles.count("registered_bytes") == pinned
         assert metric(agent, "fallbacks_total", reason="unpinned") == 0
         job.publisher.close()
         job.subscriber.close()

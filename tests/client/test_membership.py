@@ -135,18 +135,19 @@ def test_m4_a_resumed_trainer_reaches_the_engines_before_its_first_step(nodes, m
 
 
 CRASHING_TRAINER = """
-import os, signal, torch, weightsync
+import os, signal, time, torch, weightsync
 state = {"w": torch.full((2048, 1024), 1.0)}
 publisher = weightsync.Publisher(state, "a")
 publisher.publish()
 state["w"][:, 0] = 2.0
-real, left = torch._foreach_copy_, [4]
-def copy(targets, sources):
+real, left = weightsync.window.Window.run, [2]
+def run(window, batch):
     left[0] -= 1
     if not left[0]:
+        time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
-    return real(targets, sources)
-torch._foreach_copy_ = copy
+    return real(window, batch)
+weightsync.window.Window.run = run
 publisher.publish()
 """
 

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import weightsync
-from harness import cluster, held, metric, nudge, same, snapshot, weights
+from harness import MIB, cluster, held, metric, nudge, same, size, snapshot, weights
 from weightsync import Publisher, Subscriber
 from weightsync.executors.lists import RESULT, Op, aligned
 from weightsync.window import Window
@@ -34,9 +34,9 @@ def meddle(monkeypatch):
     """Has the ranks' batches go through a function, which is given the window, the batch and its own run."""
     windows = {}
 
-    def construct(self, descriptor, size, *, writable, real=Window.__init__):
-        real(self, descriptor, size, writable=writable)
-        windows[id(self)] = mmap.mmap(descriptor, size)
+    def construct(self, descriptor, length, *, writable, real=Window.__init__):
+        real(self, descriptor, length, writable=writable)
+        windows[id(self)] = mmap.mmap(descriptor, length)
 
     def meddle(patch, function, real=Window.run):
         patch.setattr(
@@ -267,3 +267,19 @@ def test_memory_that_is_freed_while_it_is_served_is_not_read():
 
         with pytest.raises(weightsync.LayoutError, match="freed inside serving"):
             serve_what_is_gone()
+
+
+def test_the_last_commits_copies_make_way_for_a_snapshot(meddle, monkeypatch):
+    trainer, engine = weights(1, rows=8000), weights(0, rows=8000)
+    with cluster(hostMemory={"limit": str(2 * size(trainer) + 16 * MIB)}) as c:
+        publisher, subscriber = Publisher(trainer), Subscriber(engine)
+        publisher.publish()
+        nudge(trainer, 1, 1)
+        batches = iter(range(19))
+        with monkeypatch.context() as patch:
+            meddle(patch, lambda window, batch, run: run() if next(batches, None) is not None else None)
+            with pytest.raises(weightsync.CheckError):
+                publisher.publish()
+        assert held(c.agents[0], "staging") > size(trainer) / 2
+        subscriber.checker.snapshot()
+        assert held(c.agents[0], "checker") >= size(trainer)

@@ -77,8 +77,7 @@ void ClientDouble::RunList(const pb::Batch& batch) {
   try {
     executor::ParseList(scope, list::kHostWindow, batch.list_offset(), batch.list_bytes(), list);
   } catch (const executor::Failure& failure) {
-    // An agent empties the window of a rank that has gone.
-    return Require(socket_->hung_up(), failure.what());
+    Require(false, failure.what());
   }
   for (size_t i = 0; i < list.tasks.size() && !raised_; ++i) {
     executor::Task& task = list.tasks[i];

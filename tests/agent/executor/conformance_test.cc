@@ -118,7 +118,8 @@ TEST_P(ExecutorTest, TakesLongRowsManyRowsAndTheLargestStep) {
       scenario.Add({.op = op, .extent = extent, .layout = Layout::kPadded, .data_layout = Layout::kPadded});
     }
     if (!list::Writes(op)) scenario.Add({.op = op, .extent = {70, 2048}, .elements = kNarrowed});
-    if (!list::Writes(op)) scenario.Add({.op = op, .extent = {75, 320}, .elements = kNarrowed, .layout = Layout::kPadded});
+    if (!list::Writes(op))
+      scenario.Add({.op = op, .extent = {75, 320}, .elements = kNarrowed, .layout = Layout::kPadded});
     scenario.Add({.op = op, .extent = {131, 1030}, .elements = kBits[0], .layout = Layout::kTransposed});
     scenario.Add({.op = op, .extent = {list::kMaxStepBytes / 8}, .elements = kBits[3]});
     scenario.Check(*rig_);

@@ -11,6 +11,8 @@ _BYTES_PER_CHANGE = {"Snapshot": 1.2, "AdamW": 2.6}
 _FRAME_BYTES = 48
 # Frames are kept in arenas, whose ends are granted and not used.
 _FRAME_ROOM = 1.05
+_DECODED_ROOM = 1.15
+_POSITION_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -144,4 +146,7 @@ class Forecast:
         if not first and not (job.mode == "Full" and self._streams and job.replicas == 1):
             tags["staging"] = max(tags["staging"], sum(map(self._later, remote(moving))))
         tags["staging"] = round(tags["staging"] * _FRAME_ROOM)
+        if not first and job.mode == "Delta" and job.changed <= 0.5:
+            decoded = sum(_POSITION_BYTES * flow.elements + flow.bytes for flow in moving.flows[lane])
+            tags["staging"] += round(ranks * job.changed * decoded * _DECODED_ROOM)
         return tags
