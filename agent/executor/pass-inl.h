@@ -286,6 +286,17 @@ class Pass {
 
   uint64_t Weigh(const Slab<const std::byte>& now, const Keying& keying) const {
     uint64_t sum = 0;
+#if HWY_TARGET != HWY_SCALAR
+    if (sizeof(T) == 2 && task_.box_width == 2 && CanFuse(columns_)) {
+      keying.keys->Split();
+      FusedRows<false, false> fused(nullptr);
+      for (int64_t row = 0; row < rows_; ++row) {
+        sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, const_cast<std::byte*>(now.Row(row)), nullptr,
+                                                 keying.upcoming.Row(row), nullptr, 0);
+      }
+      return sum;
+    }
+#endif
     for (int64_t row = 0; row < rows_; ++row) {
       const std::byte* const upcoming = keying.upcoming.Row(row);
       sum += KeyOfRow(keying, row) * (task_.box_width > int{sizeof(T)}

@@ -131,6 +131,14 @@ class Binding:
         loaded = self._loaded
         return Bound(self._table_of(views), lambda: views.tensors + loaded, self.merges, self.marks)
 
+    def hold(self) -> None:
+        """Keeps what is bound alive, whatever is assigned to the tensors' `data`."""
+        if self._bound is None and self._views is not None:
+            self._views.hold()
+
+    def stands(self) -> bool:
+        return self._bound is not None or self._views is None or self._views.stands()
+
     def drop(self) -> None:
         self._views = self._bound = self.marks = None
 

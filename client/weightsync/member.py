@@ -22,6 +22,8 @@ from weightsync.window import Window
 _LEAST_PATIENCE = 0.5
 # In times its own length, so that checking many tensors takes little of the time.
 _CHECK_SPACING = 20
+# A call checks its memory again after it has stood idle for this long.
+_QUIET_SECONDS = 0.02
 
 
 class Duties(Protocol):
@@ -77,7 +79,7 @@ class Member:
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
-        self._next_check = 0.0
+        self._next_check = self._check_gap = 0.0
         self._receipt = pb.Receipt()
         self._executor = ""  # of the last call
         self._join.strategy = binding.strategy
@@ -155,9 +157,10 @@ class Member:
 
         def answer(request: pb.ToRank) -> bool:
             if request.HasField("batch"):
-                if until_stopped:
-                    self._check_standing(raised)
+                self._check_standing(raised)
                 connection.send_framed(self._copy(request.batch, window, raised))
+                if not until_stopped:
+                    self._next_check = time.monotonic() + max(_QUIET_SECONDS, self._check_gap)
             else:
                 connection.send(pb.ToAgent(ack=self._obey(request, window, raised)))
             return not raised
@@ -265,6 +268,8 @@ class Member:
         if not message.call.offloaded:
             window.announce(binding.bound().table, message.call)
             if call.kind == pb.Call.SERVE:
+                _ = binding.views.tensors  # Another thread serves, and must not look at the source.
+            elif call.kind in (pb.Call.PUBLISH, pb.Call.WAIT):
                 binding.views.hold()
         # The coordinator does not hear of an ATTACH, so any news waits for the next call.
         news = call.kind != pb.Call.ATTACH
@@ -289,24 +294,28 @@ class Member:
         if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
             self._join.holds = 0
         self._timeout = answer.progress.timeout_seconds
+        self._next_check = 0.0 if call.kind == pb.Call.SERVE else time.monotonic() + _QUIET_SECONDS
         self._join.publishes = max(self._join.publishes, call.publishes)
 
     def _check_standing(self, raised: list[Exception]) -> None:
-        """The trainer's own thread runs on while it serves, and the executors read by address."""
+        """The rank's other threads run on while it serves or waits, and the executors go by address."""
         if not raised and time.monotonic() >= self._next_check:
             start = time.monotonic()
-            if self._binding.looked and not self._binding.views.stands():
+            if not self._binding.stands():
                 raised.append(
                     errors.LayoutError(
-                        "the trainer's memory was freed inside serving(). Leave the block first."
+                        "the rank's memory was freed or moved inside serving() or during a call. "
+                        "Change tensors between calls."
                     )
                 )
-            self._next_check = (now := time.monotonic()) + _CHECK_SPACING * (now - start)
+            self._check_gap = _CHECK_SPACING * (time.monotonic() - start)
+            self._next_check = time.monotonic() + self._check_gap
 
     def _copy(self, batch: pb.Batch, window: Window, raised: list[Exception]) -> bytes:
         """Returns the answer, framed."""
         try:
             if not raised:
+                self._binding.hold()
                 window.run(batch)
                 return _copied(batch.slot)
         except Exception as error:

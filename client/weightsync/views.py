@@ -92,27 +92,33 @@ class Views:
 
         Ask for them before anything may change the source.
         """
-        local = self._contents.local
+        self._require_unmoved()
+        self.hold()
         with without_collections(), torch._C.DisableTorchFunctionSubclass():
-            if not self.stands():
-                raise LayoutError(
-                    "A tensor was moved or freed during the call. Change tensors between calls."
-                )
-            storages = list(map(torch.Tensor.untyped_storage, local))
-            self._storages = storages, _allocations(storages)
-            return plain_tensors(self.shards, local, self._whole)
+            return plain_tensors(self.shards, self._contents.local, self._whole)
 
     def hold(self) -> None:
-        """Keeps the storages from now on."""
-        _ = self.tensors
+        """Keeps the storages from now on, as the executors go by address."""
+        if self._storages is None:
+            self._require_unmoved()
+            with without_collections(), torch._C.DisableTorchFunctionSubclass():
+                storages = list(map(torch.Tensor.untyped_storage, self._contents.local))
+            self._storages = storages, _allocations(storages)
 
     def stands(self) -> bool:
-        """Whether the memory of `tensors` is still allocated where it was. Any thread may ask."""
-        if self._storages is not None:
-            storages, allocations = self._storages
-            return _allocations(storages) == allocations
+        """Whether the memory is still allocated where it was. Any thread may ask."""
+        if self._storages is None:
+            return self._unmoved()
+        storages, allocations = self._storages
+        return _allocations(storages) == allocations
+
+    def _unmoved(self) -> bool:
         with torch._C.DisableTorchFunctionSubclass():
             return bool(list(map(torch.Tensor.data_ptr, self._contents.local)) == self.addresses[0])
+
+    def _require_unmoved(self) -> None:
+        if not self._unmoved():
+            raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
 
     def _follow(self, contents: Callable[[], Contents]) -> None:
         """The source may hold the same memory in new objects."""

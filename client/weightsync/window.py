@@ -1,4 +1,4 @@
-"""A rank's end of its windows: chooses an executor for each device, and has it carry out the agent's lists."""
+"""A rank's end of its windows: chooses an executor for each device, which carries out the agent's lists."""
 
 import os
 

@@ -65,7 +65,7 @@ def _disown(double, placed):
 
 
 class GpuDoubles(Rig):
-    """CPU tensors stand in for CUDA tensors: the double lets the CUDA executor's kernel reach their memory."""
+    """CPU tensors stand in for CUDA tensors: the double lets the CUDA executor reach their memory."""
 
     def __init__(self, monkeypatch, everything=False):
         self._folder = Path(_folder().name)

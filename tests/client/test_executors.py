@@ -19,7 +19,7 @@ OTHERS = torch.uint8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn
 
 
 def noise(shape, dtype, chance):
-    """Any bit patterns. In floats, many lie on or beside a tie, a limit or the subnormals of a narrower one."""
+    """Any bit patterns. In floats, many lie at or by a tie, a limit or the subnormals of a narrower one."""
     generator = torch.Generator().manual_seed(chance.getrandbits(32))
     raw = torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8, generator=generator)
     tensor = raw.view(dtype).view(shape)

@@ -108,8 +108,7 @@ def test_after_an_agents_gpu_has_failed_pieces_go_through_the_host(doubles):
         doubles.fail(0, "kernel fail")
         job.publisher.publish(will_serve=True)
         with job.publisher.serving():
-            with pytest.raises(weightsync.Unavailable, match="ILLEGAL_ADDRESS"):
-                job.subscriber.update()
+            assert job.subscriber.update().verified == "memory"
             report = job.subscriber.update()
         assert (report.window, report.verified) == ("host", "memory")
         assert "ILLEGAL_ADDRESS" in report.reason

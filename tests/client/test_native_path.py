@@ -5,15 +5,17 @@ import multiprocessing
 import os
 import signal
 import struct
+import time
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import weightsync
-from harness import MIB, cluster, held, metric, nudge, same, size, snapshot, weights
+from harness import MIB, background, cluster, held, metric, nudge, same, size, snapshot, weights
 from weightsync import Publisher, Subscriber
 from weightsync.executors.lists import RESULT, Op, aligned
+from weightsync.executors.runner import Runner
 from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
@@ -265,7 +267,7 @@ def test_memory_that_is_freed_while_it_is_served_is_not_read():
                 with pytest.raises(weightsync.Timeout):
                     Subscriber(weights(0), replica="late").update(1)
 
-        with pytest.raises(weightsync.LayoutError, match="freed inside serving"):
+        with pytest.raises(weightsync.LayoutError, match="freed or moved inside serving"):
             serve_what_is_gone()
 
 
@@ -283,3 +285,30 @@ def test_the_last_commits_copies_make_way_for_a_snapshot(meddle, monkeypatch):
         assert held(c.agents[0], "staging") > size(trainer) / 2
         subscriber.checker.snapshot()
         assert held(c.agents[0], "checker") >= size(trainer)
+
+
+@pytest.mark.parametrize("frees", [False, True])
+def test_a_call_that_waits_never_reads_memory_that_has_gone_meanwhile(frees):
+    trainer, engine = weights(1, rows=16), weights(0, rows=16)
+    with cluster():
+        publishing = background(Publisher(trainer).publish)
+        time.sleep(0.5)
+        if frees:
+            trainer["big"].untyped_storage().resize_(0)
+        else:
+            trainer["big"].data = trainer["big"].clone()
+        litter = [torch.full_like(engine["big"], 7) for _ in range(50)]
+        subscriber = Subscriber(engine)
+        if frees:
+            with pytest.raises(weightsync.LayoutError, match="freed or moved"):
+                publishing.result()
+        else:
+            assert subscriber.update(publishing.result().version).verified == "memory"
+            assert same(engine, trainer)
+        del litter
+
+
+def test_an_unknown_instruction_set_is_a_bad_setting(monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_SIMD", "MMX")
+    with pytest.raises(weightsync.SpecError, match="WEIGHTSYNC_SIMD is MMX, and this CPU runs"):
+        Runner(writable=False)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from weightsync import devices, native
+from weightsync import devices, errors, native
 from weightsync.executors.portable import Merge, ShardMarks, TorchCopier
 from weightsync.executors.table import EMPTY, Table, Tensors
 
 
 class Bound(NamedTuple):
-    """What shard numbers stand for. It keeps their memory alive."""
+    """What shard numbers stand for. Whoever binds it must keep their memory alive."""
 
     table: Table
     tensors: Callable[[], Tensors]
@@ -43,7 +43,7 @@ class Runner:
             writable, simd, copier.inbound.data_ptr(), copier.outbound.data_ptr()
         )
         if not self._handle:
-            raise native.failure()
+            raise errors.SpecError(str(native.failure())) if simd else native.failure()
         weakref.finalize(self, _close, self._handle, os.getpid(), copier).atexit = False
         self._copy = native.Copy()
         self._bound = NOTHING
