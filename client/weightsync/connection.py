@@ -103,7 +103,7 @@ class Connection:
 
     @contextlib.contextmanager
     def later_descriptor(self) -> Iterator[int]:
-        """One that came with a hook or a share. It is closed afterwards, as it would keep memory allocated."""
+        """One that came with a hook or a share. It is closed afterwards, as it keeps memory allocated."""
         if len(self._descriptors) < 2:
             raise errors.Unavailable(
                 "a descriptor from the agent did not arrive. Is this process out of descriptors?"

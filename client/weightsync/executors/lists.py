@@ -3,7 +3,7 @@
 import enum
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -32,8 +32,9 @@ def aligned(size: int) -> int:
     return -(-size // 64) * 64
 
 
-class Step(NamedTuple):
-    """One that asks for its fingerprint, and whose data is dense. Only tests of an executor make their own."""
+@dataclass(frozen=True)
+class Step:
+    """One that asks for its fingerprint, and whose data is dense. Only an executor's tests make them."""
 
     op: Op
     shard: int

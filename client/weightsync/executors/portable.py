@@ -53,7 +53,7 @@ class TorchCopier:
         tensor = tensors[copy.shard]
         offset, extent = tuple(copy.offset[: copy.axes]), tuple(copy.extent[: copy.axes])
         start = int(tensor.storage_offset()) + sum(map(operator.mul, offset, tensor.stride()))
-        # Bytes that need no cast move as integers: every bit survives, and so does a dtype that torch can hold
+        # Bytes that need no cast move as integers: every bit survives, as does a dtype that torch can hold
         # but not compute with.
         box = tensor.view(INTEGERS[tensor.itemsize]).as_strided(extent, tensor.stride(), start)
         with OneThread():

@@ -1,4 +1,4 @@
-"""One instance of the rank library: the memory that it maps, its executors, and the tensors that are bound."""
+"""One instance of the rank library: the memory that it maps, its executors, and the bound tensors."""
 
 import os
 import weakref

@@ -76,15 +76,15 @@ def _trial(runner: Runner, memory: mmap.mmap, device: int) -> dict[str, object]:
 
     for position in _CHANGES:
         memory[2 * _PART + 2 * position] ^= 1
-    changes = {"changes": _PART, "count": len(_CHANGES)}
-    counted = run_steps(runner, memory, [Step(Op.DIFF, 0, *whole, torch.bfloat16, 2 * _PART, **changes)])
+    count = len(_CHANGES)
+    counted = run_steps(runner, memory, [Step(Op.DIFF, 0, *whole, torch.bfloat16, 2 * _PART, _PART, count)])
     found["diffs"] = counted, memory[_PART : 2 * _PART]
 
     if runner.writable:
         struct.pack_into(f"<{len(_CHANGES)}I", memory, _PART, *_CHANGES)
         writes = [
             Step(Op.WRITE, 0, *inner, torch.float32, data=2 * _PART),
-            Step(Op.ADD, 1, *whole, torch.int16, **changes),
+            Step(Op.ADD, 1, *whole, torch.int16, changes=_PART, count=count),
         ]
         results = run_steps(runner, memory, writes)
         found["writes"] = results, tensors[0].view(torch.int32).tolist(), tensors[1].tolist()
