@@ -70,7 +70,7 @@ class Pass {
  private:
   using Op = list::Op;
   using Lane = std::conditional_t<sizeof(T) == 8, uint32_t, T>;
-  static constexpr int kLanesPerElement = sizeof(T) / sizeof(Lane);
+  static constexpr int kLanesPerElement = sizeof(T) == 8 ? 2 : 1;
 
   // What a slab's fingerprint takes. That keeps the CPU busy and the memory idle, so it also fetches the
   // box's next slab.
