@@ -28,9 +28,8 @@ struct Mapping {
   // A range that stayed registered would be refused when the same address is mapped and pinned again.
   void operator()(std::byte*) {
     pinning.reset();
-    // A rank that still maps it must not keep pages that the ledger no longer counts. But its window goes
-    // with its connection, and until then it may be reading a list there.
-    if (shared != nullptr && tag != Tag::kWindow) madvise(data, bytes, MADV_REMOVE);
+    // A rank that still maps it must not keep pages that the ledger no longer counts.
+    if (shared != nullptr) madvise(data, bytes, MADV_REMOVE);
     munmap(data, bytes);
     shared.reset();
     grant.reset();
@@ -38,7 +37,6 @@ struct Mapping {
 
   std::byte* data;
   int64_t bytes;
-  Tag tag;
   Grant grant;
   std::shared_ptr<const SharedArena> shared;
   std::shared_ptr<Pinning> pinning = std::make_shared<Pinning>();
@@ -124,7 +122,7 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
   madvise(data, bytes, MADV_DONTDUMP);
   if (account.numa_node) PreferNode(data, bytes, *account.numa_node);
   auto* const start = static_cast<std::byte*>(data);
-  Bytes arena(start, Mapping{start, bytes, tag, *grant});
+  Bytes arena(start, Mapping{start, bytes, *grant});
   if (!shared) return arena;
 
   // The agent takes the pages first, so that its cgroup pays for them and not a rank's.

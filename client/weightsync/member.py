@@ -183,8 +183,10 @@ class Member:
             if message.report.HasField("receipt"):
                 self._receipt = message.report.receipt
             return message.report
-        except errors.Error:
-            if not raised:
+        except errors.Error as error:
+            # An agent empties the window of a rank that it drops, so the library may refuse a list there.
+            dropped = isinstance(error, Superseded | Disconnected)
+            if not raised or (dropped and isinstance(raised[0], errors.Unavailable)):
                 raise
         finally:
             self._release()

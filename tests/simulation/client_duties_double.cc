@@ -77,7 +77,10 @@ void ClientDouble::RunList(const pb::Batch& batch) {
   try {
     executor::ParseList(scope, list::kHostWindow, batch.list_offset(), batch.list_bytes(), list);
   } catch (const executor::Failure& failure) {
-    Require(false, failure.what());
+    // An agent empties the window of a rank that it has dropped, which then hears why.
+    const executor::Memory& window = scope.memories.at(list::kHostWindow);
+    const auto empty = [](std::byte byte) { return byte == std::byte{0}; };
+    return Require(std::all_of(window.data, window.data + window.bytes, empty), failure.what());
   }
   for (size_t i = 0; i < list.tasks.size() && !raised_; ++i) {
     executor::Task& task = list.tasks[i];
