@@ -190,7 +190,7 @@ void Store::DropKeptBefore(uint64_t version) {
   int64_t left = 0;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
-    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.version < version; });
+    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.kept_for < version; });
     left += std::ssize(block.copies->kept) * block.bytes();
   }
   absl::MutexLock lock(&mutex_);
@@ -200,7 +200,7 @@ void Store::DropKeptBefore(uint64_t version) {
 bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sync) >= blocks()->bytes; }
 
 void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
-  const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().version;
+  const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().kept_for;
   const uint64_t version = copies.current.version;
   absl::ReleasableMutexLock lock(&mutex_);
   if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
@@ -211,10 +211,11 @@ void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
       keeper_->Allocate(block.bytes(), std::min(keeper_->mapped() / kShareOfKept, kLargestKeptArena));
   if (!bytes.ok()) bytes = keeper_->Allocate(block.bytes(), 0);
   if (bytes.ok()) kept_bytes_ += block.bytes();
+  const uint64_t kept_for = version == BlockCopies::kAdopted ? std::ranges::max(pinned_) : version;
   lock.Release();
   if (!bytes.ok()) return;
   std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());
-  copies.kept.push_back({*std::move(bytes), version});
+  copies.kept.push_back({*std::move(bytes), version, kept_for});
 }
 
 }  // namespace weightsync

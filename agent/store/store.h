@@ -25,7 +25,8 @@ struct BlockCopies {
 
   struct Copy {
     Bytes bytes;
-    uint64_t version = 0;  // Zero until it is written. It may be a version that was never committed.
+    uint64_t version = 0;   // Zero until it is written. It may be a version that was never committed.
+    uint64_t kept_for = 0;  // Of a kept one: the newest pinned version that it may serve.
   };
 
   void NoteChanges(int64_t count, int64_t elements) {

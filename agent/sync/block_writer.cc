@@ -1,5 +1,6 @@
 #include "agent/sync/block_writer.h"
 
+#include <cstring>
 #include <numeric>
 
 namespace weightsync {
@@ -219,8 +220,11 @@ absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& co
       if (count <= MostChangesEver(elements)) publication_.hastened = true;
     }
   }
-  publication_.holdings.store.KeepIfPinned(block, copies);
-  kernels_.Copy(stored, contents.view);
+  // A frozen base may come whole in every version, and needs no second copy for that.
+  if (std::memcmp(stored.data, contents.view.data, block.bytes()) != 0) {
+    publication_.holdings.store.KeepIfPinned(block, copies);
+    kernels_.Copy(stored, contents.view);
+  }
   NoteStored(block, copies, attempt_.version, [&](size_t part) { return fingerprints[part]; });
   RecordWhole(block, fingerprints, diffed);
   return absl::OkStatus();

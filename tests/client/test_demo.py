@@ -93,13 +93,15 @@ def test_tiny_model_trains_syncs_and_matches_a_fresh_load(demo):
     assert run.leftovers() == []
 
 
-def test_colocated_engines_free_their_weights_and_wake_to_the_next_version(demo, folder):
-    run = demo("--model", str(folder), "--steps", "2", "--colocated", "--audit")
+@pytest.mark.parametrize("flags", [[], ["--lora"]])
+def test_colocated_engines_free_their_weights_and_wake_to_the_next_version(demo, folder, flags):
+    run = demo("--model", str(folder), "--steps", "2", "--colocated", "--audit", *flags)
     output, errors = run.process.communicate()
 
     assert (run.process.returncode, errors) == (0, "")
     rows = [line.split() for line in output.splitlines() if " ms " in line]
     assert [(row[0], row[8]) for row in rows] == [("1", "memory"), ("2", "memory"), ("3", "memory")]
+    assert {row[10] for row in rows} == {"cpu"}
     shares = [float(share) for share in re.findall(r"([\d.]+) times the model", output)]
     assert len(shares) == 2
     assert all(1 <= share <= 1.1 for share in shares)
