@@ -84,9 +84,8 @@ class Member:
         self._executor = ""  # of the last call
         self._join.strategy = binding.strategy
         self._connect(math.inf)
-        if (
-            binding.device >= 0
-        ):  # The executor and the agent take their memory before an engine sizes its cache.
+        # The executor and the agent take their memory before an engine sizes its cache.
+        if binding.device >= 0:
             try:
                 self.call(pb.Call(kind=pb.Call.ATTACH))
             except BaseException:

@@ -56,7 +56,7 @@ class _Layout:
 class Views:
     """A source's shards at one moment.
 
-    Holding this keeps the source's tensors alive. Once `tensors` is made, it also keeps their storages,
+    Holding this keeps the source's tensors alive. After `hold` or `tensors`, it also keeps their storages,
     whatever is assigned to their `data`.
     """
 
