@@ -27,11 +27,17 @@ bool IsReachedByOthers(const Scene& scene, const Coordination& coordinator) {
   });
 }
 
-bool HasNothingToLose(const pb::SyncState* state) {
-  if (state == nullptr) return false;
-  const pb::Roster& roster = state->roster();
-  return !state->needed() && roster.trainer().ranks() == 0 && roster.replicas().empty() &&
-         !roster.has_last_update();
+// A roster is as old as its agent's last answer, and ranks may have joined since. So an empty one counts only
+// once no agent admits a pod, which each says for itself.
+bool IsUnused(const Scene& scene, const Coordination& coordinator) {
+  const pb::SyncState* own = scene.SyncOn(coordinator.node);
+  if (own == nullptr || !scene.nodes.empty()) return false;
+  const pb::Roster& roster = own->roster();
+  if (roster.trainer().ranks() != 0 || !roster.replicas().empty() || roster.has_last_update()) return false;
+  return std::ranges::none_of(scene.observed.agents, [&](const auto& agent) {
+    const pb::SyncState* state = scene.SyncOn(agent.first);
+    return state != nullptr && state->needed();
+  });
 }
 
 }  // namespace
@@ -48,7 +54,7 @@ Coordination ChooseCoordinator(const Scene& scene) {
   if (present.node.empty()) return best;
   const bool lost = scene.observed.coordinator_lost && !IsReachedByOthers(scene, present);
   if (lost && (!best.node.empty() || scene.nodes.empty())) return best;
-  if (!scene.nodes.contains(present.node) && HasNothingToLose(scene.SyncOn(present.node))) return best;
+  if (IsUnused(scene, present)) return {};
   if (const AgentSight* agent = scene.AgentOn(present.node); agent != nullptr && !agent->address.empty())
     present.address = agent->address;
   return present;

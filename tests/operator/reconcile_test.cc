@@ -171,6 +171,17 @@ TEST_F(ReconcileTest, ACoordinatorWithNothingLeftIsLetGo) {
   EXPECT_THAT(Decide().assignment.nodes, IsEmpty());
 }
 
+TEST_F(ReconcileTest, AnEmptyRosterMayBeStaleWhileAnyAgentAdmitsAPod) {
+  roster().Clear();
+  pods_.erase(pods_.begin());
+  EXPECT_EQ(Coordinator(), "t");
+  pods_.clear();
+  state("r").set_needed(true);
+  EXPECT_EQ(Coordinator(), "t");
+  state("r").set_needed(false);
+  EXPECT_EQ(Coordinator(), "");
+}
+
 TEST_F(ReconcileTest, AGenerationIsObservedOnceEveryLiveAgentHasIt) {
   object_["metadata"]["generation"] = 2;
   state("t").set_revision(2);
