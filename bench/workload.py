@@ -69,24 +69,28 @@ class Llama(Model):
     @cached_property
     def tensors(self) -> list["Canonical"]:
         """The parameters of what `build` gives, in their order."""
-        hidden, wide = self.hidden, _intermediate(self.hidden)
-        layer = {
-            **{f"self_attn.{letter}_proj": (hidden, hidden) for letter in "qkvo"},
-            "mlp.gate_proj": (wide, hidden),
-            "mlp.up_proj": (wide, hidden),
-            "mlp.down_proj": (hidden, wide),
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
-        }
-        shapes = {
-            "model.embed_tokens": (self.vocabulary, hidden),
-            **{
-                f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()
-            },
-            "model.norm": (hidden,),
-            "lm_head": (self.vocabulary, hidden),
-        }
-        return _end_to_end(shapes)
+        hidden = self.hidden
+        attention: dict[str, tuple[int, ...]] = {f"{letter}_proj": (hidden, hidden) for letter in "qkvo"}
+        return _end_to_end(_decoder(attention, hidden, _intermediate(hidden), self.layers, self.vocabulary))
+
+
+def _decoder(
+    attention: dict[str, tuple[int, ...]], hidden: int, wide: int, layers: int, vocabulary: int
+) -> dict[str, tuple[int, ...]]:
+    layer = {
+        **{f"self_attn.{name}": shape for name, shape in attention.items()},
+        "mlp.gate_proj": (wide, hidden),
+        "mlp.up_proj": (wide, hidden),
+        "mlp.down_proj": (hidden, wide),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    return {
+        "model.embed_tokens": (vocabulary, hidden),
+        **{f"model.layers.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()},
+        "model.norm": (hidden,),
+        "lm_head": (vocabulary, hidden),
+    }
 
 
 def _end_to_end(shapes: dict[str, tuple[int, ...]]) -> list["Canonical"]:
@@ -109,23 +113,13 @@ class Qwen3(Model):
 
     @cached_property
     def tensors(self) -> list["Canonical"]:
-        hidden, wide, keys, head, vocabulary = 4096, 12288, 1024, 128, 151936
-        layer = {
-            **{f"self_attn.{letter}_proj": (hidden, hidden) for letter in "qo"},
-            **{f"self_attn.{letter}_proj": (keys, hidden) for letter in "kv"},
-            **{f"self_attn.{letter}_norm": (head,) for letter in "qk"},
-            "mlp.gate_proj": (wide, hidden),
-            "mlp.up_proj": (wide, hidden),
-            "mlp.down_proj": (hidden, wide),
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
+        hidden, keys, head = 4096, 1024, 128
+        attention = {
+            **{f"{letter}_proj": (hidden, hidden) for letter in "qo"},
+            **{f"{letter}_proj": (keys, hidden) for letter in "kv"},
+            **{f"{letter}_norm": (head,) for letter in "qk"},
         }
-        shapes = {
-            "model.embed_tokens": (vocabulary, hidden),
-            **{f"model.layers.{n}.{name}": shape for n in range(36) for name, shape in layer.items()},
-            "model.norm": (hidden,),
-            "lm_head": (vocabulary, hidden),
-        }
+        shapes = _decoder(attention, hidden, wide=12288, layers=36, vocabulary=151936)
         return _end_to_end(
             {name: (math.ceil(rows / self.ranks), *rest) for name, (rows, *rest) in shapes.items()}
         )

@@ -19,7 +19,7 @@ if(WEIGHTSYNC_CUDA)
     COMMAND ${NVCC} -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -lineinfo -I ${PROJECT_SOURCE_DIR}
             -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
             -gencode arch=compute_100,code=sm_100 -fatbin -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu
-    DEPENDS cuda/kernels.cu cuda/arguments.h cuda/platform.cuh keys.h
+    DEPENDS cuda/kernels.cu cuda/arguments.h cuda/lane_of.cuh cuda/platform.cuh keys.h
     VERBATIM)
   target_compile_definitions(agent_fatbin PRIVATE WEIGHTSYNC_FATBIN="${fatbin}")
   set_source_files_properties(cuda/fatbin.cc PROPERTIES OBJECT_DEPENDS ${fatbin})

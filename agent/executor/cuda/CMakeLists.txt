@@ -10,7 +10,8 @@ add_custom_command(
   COMMAND ${NVCC} -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -I ${PROJECT_SOURCE_DIR}
           -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
           -gencode arch=compute_100,code=sm_100 -fatbin -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
-  DEPENDS kernel.cu platform.cuh table.h ../cast.h ../list.h ../../kernels/cuda/platform.cuh ../../kernels/keys.h
+  DEPENDS kernel.cu platform.cuh table.h ../cast.h ../list.h
+          ../../kernels/cuda/lane_of.cuh ../../kernels/cuda/platform.cuh ../../kernels/keys.h
   VERBATIM)
 
 # Only headers come from CUDA. The caller has loaded the driver.

@@ -6,6 +6,7 @@
 
 #include "agent/executor/cast.h"
 #include "agent/executor/cuda/table.h"
+#include "agent/kernels/cuda/lane_of.cuh"
 #include "agent/kernels/keys.h"
 
 #ifdef __CUDACC__
@@ -20,6 +21,7 @@ using cuda::Phase;
 using cuda::Store;
 using list::Op;
 using list::Type;
+using weightsync::cuda::LaneOf;
 
 // Past the end of a row it holds zeros.
 struct Vector {
@@ -144,13 +146,6 @@ __device__ __forceinline__ Vector LoadBox(const Job& job, int64_t element, int c
 }
 
 // What is asked of a vector. Each mask has a bit for each element.
-
-template <int kLaneBytes>
-__device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
-  constexpr int kPerWord = 4 / kLaneBytes;
-  constexpr uint32_t kMask = ~uint32_t{0} >> (32 - 8 * kLaneBytes);
-  return (vector.words[lane / kPerWord] >> (8 * kLaneBytes * (lane % kPerWord))) & kMask;
-}
 
 template <int kWidth>
 constexpr int kLaneBytesOf = kWidth == 8 ? 4 : kWidth;

@@ -2,6 +2,7 @@
 // another. So threads meet only in a CUB collective, once in a kernel.
 
 #include "agent/kernels/cuda/arguments.h"
+#include "agent/kernels/cuda/lane_of.cuh"
 #include "agent/kernels/keys.h"
 
 #ifdef __CUDACC__
@@ -34,13 +35,6 @@ __device__ __forceinline__ void StoreVector(uint64_t address, int bytes, const V
   for (int i = 0; i < kVectorBytes; ++i) {
     if (i < bytes) Store(address + i, static_cast<uint8_t>(vector.words[i / 4] >> (8 * (i % 4))));
   }
-}
-
-template <int kLaneBytes>
-__device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
-  constexpr int kPerWord = 4 / kLaneBytes;
-  constexpr uint32_t kMask = ~uint32_t{0} >> (32 - 8 * kLaneBytes);
-  return (vector.words[lane / kPerWord] >> (8 * kLaneBytes * (lane % kPerWord))) & kMask;
 }
 
 // A thread keeps the keys of one vector of columns in registers, and goes down the rows.
