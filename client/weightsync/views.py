@@ -4,7 +4,7 @@ import inspect
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -60,7 +60,7 @@ class Views:
     whatever is assigned to their `data`.
     """
 
-    def __init__(self, layout: _Layout, contents: Callable[[], Contents]) -> None:
+    def __init__(self, layout: _Layout, contents: Contents) -> None:
         # Each of these three stays the same object from one Views to the next while it is equal.
         self.infos = layout.infos
         self.traits = layout.traits
@@ -75,16 +75,16 @@ class Views:
         self.shards = layout.shards
         """Where in `found` each shard is from."""
         self._whole = layout.whole
-        self._list_contents = contents
+        self._contents = contents
         self._storages: tuple[list[torch.UntypedStorage], object] | None = None
 
     @cached_property
-    def _contents(self) -> Contents:
-        return self._list_contents()
-
-    @property
     def found(self) -> Found:
-        return self._contents.found
+        return self._contents.found()
+
+    @cached_property
+    def _local(self) -> list[torch.Tensor]:
+        return self._contents.local()
 
     @cached_property
     def tensors(self) -> list[torch.Tensor]:
@@ -92,17 +92,19 @@ class Views:
 
         Ask for them before anything may change the source.
         """
-        self._require_unmoved()
-        self.hold()
+        if self._storages is None:
+            self.hold()
+        else:
+            self._require_unmoved()
         with without_collections(), torch._C.DisableTorchFunctionSubclass():
-            return plain_tensors(self.shards, self._contents.local, self._whole)
+            return plain_tensors(self.shards, self._local, self._whole)
 
     def hold(self) -> None:
         """Keeps the storages from now on, as the executors go by address."""
         if self._storages is None:
             self._require_unmoved()
             with without_collections(), torch._C.DisableTorchFunctionSubclass():
-                storages = list(map(torch.Tensor.untyped_storage, self._contents.local))
+                storages = list(map(torch.Tensor.untyped_storage, self._local))
             self._storages = storages, _allocations(storages)
 
     def stands(self) -> bool:
@@ -114,16 +116,17 @@ class Views:
 
     def _unmoved(self) -> bool:
         with torch._C.DisableTorchFunctionSubclass():
-            return bool(list(map(torch.Tensor.data_ptr, self._contents.local)) == self.addresses[0])
+            return bool(list(map(torch.Tensor.data_ptr, self._local)) == self.addresses[0])
 
     def _require_unmoved(self) -> None:
         if not self._unmoved():
             raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
 
-    def _follow(self, contents: Callable[[], Contents]) -> None:
+    def _follow(self, contents: Contents) -> None:
         """The source may hold the same memory in new objects."""
-        self._list_contents = contents
-        vars(self).pop("_contents", None)
+        self._contents = contents
+        for listed in "found", "_local":
+            vars(self).pop(listed, None)
 
 
 def _allocations(storages: Sequence[torch.UntypedStorage]) -> object:
@@ -167,7 +170,7 @@ class Resolver:
             views._follow(contents)
         return views
 
-    def _look_in_full(self, given: Given) -> Callable[[], Contents]:
+    def _look_in_full(self, given: Given) -> Contents:
         self._snapshot = None
         found = find(given, writable=self._writable)
         # Only a list of shards says that its tensors are plain copies. A loader may have permuted any other.
@@ -192,7 +195,7 @@ class Resolver:
             self._misses += 1
             if self._misses <= _EAGER_SNAPSHOTS or self._misses % _SNAPSHOT_PERIOD == 0:
                 self._snapshot = Snapshot.take(given, found)
-        return lambda: Contents(found, local)
+        return Contents(lambda: found, lambda: local)
 
     def _describe(self, found: Found, local: Sequence[torch.Tensor], seen: Survey) -> _Layout:
         old = self._layout

@@ -5,6 +5,7 @@ A snapshot tests all that `find` and `survey` read. It never says what has chang
 
 import dataclasses
 import weakref
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ from weightsync.shard import Loaded
 
 
 class Contents(NamedTuple):
-    found: Found
-    local: list[torch.Tensor]  # its tensors, with each DTensor's local tensor in its place
+    """Each is listed on demand. With many tensors that takes long, and most calls need only `local`."""
+
+    found: Callable[[], Found]
+    local: Callable[[], list[torch.Tensor]]  # its tensors, with each DTensor's local tensor in its place
 
 
 class _Unsupported(Exception):
@@ -38,9 +41,9 @@ class Snapshot:
         self._bare = dataclasses.replace(
             found, tensors=[], modules=[], adapted=[], sharded=[], asked_for_adapters=[]
         )
-        # Places in what a match keeps.
-        self._tensors, self._local = writer.leaves, writer.local
-        self._modules = [writer.places[id(module)] for module in found.modules]
+        # Places in what a match keeps. A list's numbers would lie all over the heap.
+        self._tensors, self._local = array("q", writer.leaves), array("q", writer.local)
+        self._modules = array("q", (writer.places[id(module)] for module in found.modules))
         self._adapted = [(prefix, writer.places[id(module)], base) for prefix, module, base in found.adapted]
         self._sharded = list(map(weakref.ref, found.sharded))
 
@@ -57,8 +60,8 @@ class Snapshot:
         recorded = Pattern.record(writer.draft, given)
         return None if recorded is None else Snapshot(recorded, writer, found)
 
-    def match(self, given: Given, *, writable: bool) -> Callable[[], Contents] | None:
-        """If nothing has changed, a function that holds the source's tensors and lists them.
+    def match(self, given: Given, *, writable: bool) -> Contents | None:
+        """If nothing has changed, the source's contents, which hold its tensors.
 
         Like `find`, this puts FSDP2 modules back in their sharded state.
         """
@@ -69,16 +72,15 @@ class Snapshot:
             return None
         if isinstance(given, nn.Module):
             fsdp.check_not_a_fragment(given)
-        return lambda: self._contents(kept)
+        return Contents(lambda: self._found(kept), lambda: list(map(kept.__getitem__, self._local)))
 
-    def _contents(self, kept: list[Any]) -> Contents:
-        found = dataclasses.replace(
+    def _found(self, kept: list[Any]) -> Found:
+        return dataclasses.replace(
             self._bare,
             tensors=list(map(kept.__getitem__, self._tensors)),
             modules=list(map(kept.__getitem__, self._modules)),
             adapted=[AdaptedLayer(prefix, kept[place], base) for prefix, place, base in self._adapted],
         )
-        return Contents(found, list(map(kept.__getitem__, self._local)))
 
 
 class _Writer:
