@@ -26,7 +26,7 @@ endif()
 weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window executor cuda_headers test_gpu)
 weightsync_test(sync_test
   SOURCES agent/sync/coordinator_test.cc agent/sync/inbox_test.cc agent/sync/recovery_test.cc agent/sync/relays_test.cc
-    agent/sync/link_gauge_test.cc agent/sync/lookahead_test.cc agent/memory/arena_test.cc
+    agent/sync/link_gauge_test.cc agent/sync/lookahead_test.cc agent/sync/parcels_test.cc agent/memory/arena_test.cc
     agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
   LIBRARIES agent_sync)
 weightsync_test(server_test SOURCES agent/server/configuration_test.cc agent/server/parcel_slices_test.cc

@@ -32,6 +32,7 @@ void Journal::Record(uint64_t version, std::span<const Entry> entries) {
   absl::MutexLock lock(&mutex_);
   const auto found = versions_.find(version);
   if (found == versions_.end()) return;
+  for (const Entry& entry : entries) found->second.entries.prefetch(entry.id);
   for (const Entry& entry : entries) {
     if (found->second.entries.try_emplace(entry.id, entry).second && entry.changed) {
       found->second.changed.push_back(entry);

@@ -124,7 +124,7 @@ void Feed::Pass(Strand& strand, uint64_t version) {
 void Feed::Stage(Strand& strand, const pb::Parcel& parcel) {
   std::vector<Journal::Entry> changes;
   for (const pb::Delivery& delivery : parcel.deliveries()) {
-    for (const std::string& frame : delivery.frames()) {
+    for (const std::string_view frame : SplitFrames(delivery)) {
       // A frame that is damaged, or that there is no room for, is fetched again by the round.
       const absl::StatusOr<FrameHeader> header = CheckFrame(frame);
       if (!header.ok()) context_.count("damaged_frame");

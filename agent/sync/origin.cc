@@ -21,7 +21,7 @@ ParcelHandler Gauged(const ParcelHandler& handler, LinkGauge& gauge) {
   return [&](pb::Parcel&& parcel, const Cargo& cargo) {
     int64_t whole = 0;
     for (const pb::Delivery& delivery : parcel.deliveries()) {
-      for (const std::string& frame : delivery.frames()) {
+      for (const std::string_view frame : SplitFrames(delivery)) {
         const absl::StatusOr<FrameHeader> header = CheckFrame(frame, Checksummed::kNo);
         if (header.ok() && header->encoding == Encoding::kWhole) whole += std::ssize(frame);
       }

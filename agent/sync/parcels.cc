@@ -6,12 +6,24 @@
 namespace weightsync {
 namespace {
 
+// A string for each would cost more than copying one that is no larger.
+constexpr size_t kSmallFrameBytes = 4 << 10;
+
 // A feed's frames name their own pieces, so those that count alike share a delivery.
 void Append(pb::Delivery& delivery, pb::Parcel& parcel) {
   if (parcel.deliveries().empty() || parcel.deliveries().rbegin()->delta() != delivery.delta())
     parcel.add_deliveries()->set_delta(delivery.delta());
-  for (std::string& frame : *delivery.mutable_frames())
-    parcel.mutable_deliveries()->rbegin()->add_frames(std::move(frame));
+  pb::Delivery& shared = *parcel.mutable_deliveries()->rbegin();
+  for (std::string& frame : *delivery.mutable_frames()) {
+    const bool joins = frame.size() <= kSmallFrameBytes && !shared.sizes().empty() &&
+                       *shared.sizes().rbegin() <= kSmallFrameBytes;
+    shared.add_sizes(frame.size());
+    if (joins) {
+      shared.mutable_frames()->rbegin()->append(frame);
+    } else {
+      shared.add_frames(std::move(frame));
+    }
+  }
 }
 
 }  // namespace
@@ -20,6 +32,18 @@ int64_t SizeOf(const pb::Delivery& delivery) {
   int64_t bytes = 0;
   for (const std::string& frame : delivery.frames()) bytes += std::ssize(frame);
   return bytes;
+}
+
+std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
+  std::vector<std::string_view> frames;
+  auto size = delivery.sizes().begin();
+  for (std::string_view run : delivery.frames()) {
+    do {
+      frames.push_back(run.substr(0, size != delivery.sizes().end() ? *size++ : run.size()));
+      run.remove_prefix(frames.back().size());
+    } while (!run.empty());
+  }
+  return frames;
 }
 
 void Deliver(const std::vector<Frame>& route, pb::Delivery& out) {
