@@ -104,7 +104,12 @@ void PutSuffixes(std::span<const uint64_t> numbers, BitWriter& out, FieldOf fiel
 
 }  // namespace
 
-[[gnu::flatten]] void PutList(std::span<const uint64_t> numbers, BitWriter& writer) {
+// Baseline x86-64 is slow to shift and to count bits. ThreadSanitizer would crash in the loader's choice.
+#if defined(__x86_64__) && __GNUC__ >= 12 && !defined(__SANITIZE_THREAD__)
+[[gnu::target_clones("arch=x86-64-v3", "default")]]
+#endif
+[[gnu::flatten]] void
+PutList(std::span<const uint64_t> numbers, BitWriter& writer) {
   if (numbers.empty()) return;
   const Code code = Choose(numbers);
   const int order = code.order;

@@ -1,5 +1,7 @@
 // The encodings that carry only the changes: their positions, and then their differences or their values.
 
+#include <bit>
+
 #include "absl/container/fixed_array.h"
 #include "absl/strings/str_cat.h"
 #include "agent/delta/frame.h"
@@ -61,22 +63,35 @@ T Negated(T value, T sign) {
   return static_cast<T>((value ^ static_cast<T>(-sign)) + sign);
 }
 
+// That bit of each of kWordBits bytes. One multiplication brings eight of them together.
+uint64_t GatherBits(const uint8_t* bytes, int bit) {
+  uint64_t bits = 0;
+  for (int i = 0; i < kWordBits / 8; ++i)
+    bits |= ((LoadElement<uint64_t>(bytes, i) >> bit & 0x0101010101010101) * 0x0102040810204080 >> 56)
+            << 8 * i;
+  return bits;
+}
+
 template <typename T>
 void PutDifferences(const Changes& changes, BitWriter& writer, Scratch& scratch) {
   const size_t count = changes.count;
   const std::byte* const differences = changes.differences.data();
   uint32_t* const large = GrowTo(scratch.large, count);
   size_t larges = 0;
+  BitWriter out = writer;
   for (size_t start = 0; start < count; start += kWordBits) {
-    const size_t end = std::min(count, start + kWordBits);
-    uint64_t signs = 0;
-    for (size_t i = end; i-- > start;) signs = 2 * signs + SignOf(LoadElement<T>(differences, i));
-    writer.Put(signs, static_cast<int>(end - start));
+    const auto length = static_cast<int>(std::min<size_t>(count - start, kWordBits));
+    // A byte for each change, so that the compiler vectorises this loop.
+    uint8_t kinds[kWordBits] = {};
+    for (int i = 0; i < length; ++i) {
+      const T difference = LoadElement<T>(differences, start + i);
+      kinds[i] = SignOf(difference) + (static_cast<T>(difference + 1) > 2 ? 2 : 0);
+    }
+    out.Put(GatherBits(kinds, 0), length);
+    for (uint64_t bits = GatherBits(kinds, 1); bits != 0; bits &= bits - 1)
+      large[larges++] = start + std::countr_zero(bits);
   }
-  for (size_t i = 0; i < count; ++i) {
-    large[larges] = i;
-    larges += static_cast<T>(LoadElement<T>(differences, i) + 1) > 2 ? 1 : 0;
-  }
+  writer = out;
   writer.Put(larges, static_cast<int>(std::bit_width(count)));
   PutGaps({large, larges}, writer, scratch);
 

@@ -123,6 +123,8 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
   if (account.numa_node) PreferNode(data, bytes, *account.numa_node);
   auto* const start = static_cast<std::byte*>(data);
   Bytes arena(start, Mapping{start, bytes, *grant});
+  // One call takes small pages much faster than a fault for each.
+  if (!shared && bytes < HugePageBytes()) madvise(data, bytes, MADV_POPULATE_WRITE);
   if (!shared) return arena;
 
   // The agent takes the pages first, so that its cgroup pays for them and not a rank's.

@@ -199,12 +199,12 @@ void Store::DropKeptBefore(uint64_t version) {
 
 bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sync) >= blocks()->bytes; }
 
-void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
+std::byte* Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().kept_for;
   const uint64_t version = copies.current.version;
   absl::ReleasableMutexLock lock(&mutex_);
   if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
-    return;
+    return nullptr;
   if (!keeper_)
     keeper_.emplace(account_.WithoutEviction(), Tag::kStaging, "a version that replicas may still read");
   absl::StatusOr<Bytes> bytes =
@@ -213,9 +213,9 @@ void Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   if (bytes.ok()) kept_bytes_ += block.bytes();
   const uint64_t kept_for = version == BlockCopies::kAdopted ? std::ranges::max(pinned_) : version;
   lock.Release();
-  if (!bytes.ok()) return;
+  if (!bytes.ok()) return nullptr;
   std::memcpy(bytes->get(), copies.current.bytes.get(), block.bytes());
-  copies.kept.push_back({*std::move(bytes), version, kept_for});
+  return copies.kept.emplace_back(BlockCopies::Copy{*std::move(bytes), version, kept_for}).bytes.get();
 }
 
 }  // namespace weightsync

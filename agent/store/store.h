@@ -110,9 +110,9 @@ class Store final : public Evictable {
 
   // Whether KeepIfPinned could now keep every block.
   bool HasRoomForCopy() const;
-  // To be called before a write that no delta undoes. Without room for a copy, the reader moves on to
-  // the newer version.
-  void KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const
+  // To be called for a write that no delta undoes. Without room for a copy, the reader moves on to
+  // the newer version. Returns the copy, if it made one.
+  std::byte* KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);
 
  private:

@@ -141,44 +141,39 @@ void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies& copies
 
 bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits& edits, uint64_t fingerprint,
                             std::vector<Journal::Entry>& entries) {
-  thread_local Changes changes;
-  thread_local std::vector<std::pair<FrameHeader, std::optional<std::string>>> frames;
-  frames.clear();
   const int width = block.dtype.width;
-  bool hastened = false;
-  for (size_t i = 0; i < block.pieces.size(); ++i) {
-    const Piece& piece = block.pieces[i];
-    Journal::Entry& entry = entries[i];
-    const uint64_t base = entry.fingerprint;
-    const uint64_t rise = edits.Select(piece.box.Within(block.box), piece.box.offset, piece.salt, changes);
-    entry = {piece.id, base + rise, base, rise != 0};
-    if (block.tiled) entries.back().fingerprint += rise;
-    if (changes.count == 0) continue;
-    const FrameLabel label{piece.id, base, entry.fingerprint};
-    const int64_t elements = piece.box.elements();
-    const bool sparse = changes.count <= MostChanges(elements, width);
-    hastened |= !sparse && changes.count <= MostChangesEver(elements);
-    frames.emplace_back(FrameHeader{label, Encoding::kSparse, width, elements, changes.count},
-                        sparse ? EncodeSparse(label, elements, changes) : std::nullopt);
-    entry.dense = !frames.back().second;
+  const auto stored = View::Dense(copies.current.bytes.get(), width, block.box.extent);
+  const Edits::Selection all = edits.Apply(block.box.offset, block.salt);
+  entries.back().fingerprint += all.rise;
+  if (entries.back().fingerprint != fingerprint || !edits.all_change()) {
+    kernels_.Patch(stored, all.changes, Direction::kBackward);
+    return false;
   }
-  if (!block.tiled)
-    entries.back().fingerprint +=
-        edits.Select(Box::Whole(block.box.extent), block.box.offset, block.salt, changes);
-  if (entries.back().fingerprint != fingerprint || !edits.all_change()) return false;
 
   bool reversible = !block.pieces.empty();
-  for (const auto& [header, frame] : frames) {
-    if (frame && publication_.AddDelta(header, *frame)) continue;
-    publication_.wire_bytes += WholeFrameBytes(header.elements * width);
+  for (size_t i = 0; i < block.pieces.size(); ++i) {
+    const Piece& piece = block.pieces[i];
+    const auto [changes, rise] = edits.Select(piece.box.Within(block.box), piece.salt);
+    const FrameLabel label{piece.id, entries[i].fingerprint, entries[i].fingerprint + rise};
+    entries[i] = {piece.id, label.result, label.base, rise != 0};
+    if (changes.count == 0) continue;
+    const int64_t elements = piece.box.elements();
+    const bool sparse = changes.count <= MostChanges(elements, width);
+    if (!sparse && changes.count <= MostChangesEver(elements)) publication_.hastened = true;
+    const std::optional<std::string> frame = sparse ? EncodeSparse(label, elements, changes) : std::nullopt;
+    entries[i].dense = !frame;
+    if (frame && publication_.AddDelta({label, Encoding::kSparse, width, elements, changes.count}, *frame))
+      continue;
+    publication_.wire_bytes += WholeFrameBytes(elements * width);
     reversible = false;
   }
-  if (!reversible) publication_.holdings.store.KeepIfPinned(block, copies);
-  edits.Apply();
+  if (!reversible) {
+    if (std::byte* const kept = publication_.holdings.store.KeepIfPinned(block, copies))
+      kernels_.Patch(block.ViewOf(kept, block.box), all.changes, Direction::kBackward);
+  }
   NoteStored(block, copies, attempt_.version, [&](size_t part) { return entries[part].fingerprint; });
-  copies.NoteChanges(edits.count(), block.box.elements());
-  publication_.changed += edits.count();
-  if (hastened) publication_.hastened = true;
+  copies.NoteChanges(all.changes.count, block.box.elements());
+  publication_.changed += all.changes.count;
   publication_.holdings.journal.Record(attempt_.version, entries);
   return true;
 }

@@ -38,7 +38,7 @@ class BlockWriter {
 
   absl::Status TakeDiff(const StoredBlock& block, const Contents& contents);
   absl::Status TakeWhole(const StoredBlock& block, const Contents& contents);
-  // Encodes the edits and gives them to the store, if they lead to `fingerprint`.
+  // Gives the edits to the store and encodes them, or undoes them unless they lead to `fingerprint`.
   // `entries` are ListStored's from before.
   bool TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits& edits, uint64_t fingerprint,
                  std::vector<Journal::Entry>& entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(copies.mutex);

@@ -18,9 +18,7 @@ static_assert(kBlockBytes <= list::kMaxStepBytes && kMaxAxes == list::kMaxAxes &
               kAlignment == list::kAlignment && kFirstArenaNumber == list::kFirstArena);
 
 // How many bytes of regions a batch covers. Each costs a CPU some Python and two context switches, and a GPU
-// a launch and a wait. But on a CPU the lines that a diff has read must still be cached when the agent
-// patches them.
-constexpr int64_t kCpuDiffBytes = 4 << 20;
+// a launch and a wait.
 constexpr int64_t kCpuBytes = 16 << 20;
 constexpr int64_t kGpuBytes = 256 << 20;
 
@@ -118,7 +116,7 @@ bool Batch::TryAdd(Step& step, const Room& room) {
   const int64_t device_end = device_end_ + (OnDevice(step) ? taken : 0);
   const int64_t list_bytes = list_bytes_ + list::StepBytes(std::ssize(step.region.box.extent));
   const int64_t steps = std::ssize(steps_) + 1;
-  const int64_t most_covered = room.on_gpu ? kGpuBytes : step.op == Op::kDiff ? kCpuDiffBytes : kCpuBytes;
+  const int64_t most_covered = room.on_gpu ? kGpuBytes : kCpuBytes;
   if (host_end + list::Aligned(list_bytes) + steps * int64_t{sizeof(list::Result)} > room.host_bytes ||
       device_end > room.device_bytes || steps > list::kMaxSteps || covered_bytes_ + bytes > most_covered) {
     return false;

@@ -11,7 +11,6 @@ namespace {
 TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
   Random random(1);
   Edits edits;
-  Changes selected;
   for (int trial = 0; trial < 400; ++trial) {
     Dims extent;
     Dims origin;
@@ -31,13 +30,20 @@ TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
     const ConstView is = now.const_view().Sub(part);
 
     ASSERT_TRUE(edits.Take(base.view(), reference::Diff(now.const_view(), base.const_view())));
-    const uint64_t rise = edits.Select(part, origin, trial, selected);
-    ASSERT_TRUE(reference::SameChanges(selected, reference::Diff(is, was)));
-    ASSERT_EQ(reference::Fingerprint(was, origin, trial) + rise, reference::Fingerprint(is, origin, trial));
-    ASSERT_TRUE(edits.all_change());
     ASSERT_EQ(base.memory(), original.memory());
-    edits.Apply();
+    const Edits::Selection all = edits.Apply(origin, trial);
     ASSERT_EQ(base.memory(), now.memory());
+    ASSERT_EQ(reference::Fingerprint(original.const_view(), origin, trial) + all.rise,
+              reference::Fingerprint(now.const_view(), origin, trial));
+    for (size_t axis = 0; axis < origin.size(); ++axis) origin[axis] += part.offset[axis];
+    for (const int salt : {trial, trial + 1, trial}) {
+      const auto [changes, rise] = edits.Select(part, salt);
+      ASSERT_TRUE(reference::SameChanges(changes, reference::Diff(is, was)));
+      ASSERT_EQ(reference::Fingerprint(was, origin, salt) + rise, reference::Fingerprint(is, origin, salt));
+    }
+    ASSERT_TRUE(edits.all_change());
+    CpuKernels().Patch(base.view(), all.changes, Direction::kBackward);
+    ASSERT_EQ(base.memory(), original.memory());
   }
 }
 
@@ -45,11 +51,10 @@ TEST(Edits, RefuseAListThatIsNotOfChangesToTheBlock) {
   const auto takes = [](std::vector<uint32_t> positions, std::vector<uint16_t> values) {
     std::vector<uint16_t> block = {1, 2, 3, 4};
     Edits edits;
-    Changes changes;
     const bool taken = edits.Take(View::Dense(reinterpret_cast<std::byte*>(block.data()), 2, {4}),
                                   reinterpret_cast<const std::byte*>(positions.data()),
                                   reinterpret_cast<const std::byte*>(values.data()), std::ssize(positions));
-    edits.Select(Box::Whole({4}), {0}, 0, changes);
+    edits.Apply({0}, 0);
     return taken && edits.all_change();
   };
   EXPECT_TRUE(takes({0, 3}, {9, 9}));
