@@ -4,11 +4,14 @@
 
 #include <dlfcn.h>
 #include <sanitizer/tsan_interface.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 
 namespace {
@@ -144,6 +147,18 @@ bool CondVar::WaitWithTimeout(Mutex* mu, Duration timeout) {
 bool CondVar::WaitWithDeadline(Mutex* mu, Time deadline) {
   static const auto original = Original<bool, CondVar*, Mutex*, Time>();
   return Reacquire(mu, [&] { return original(this, mu, deadline); });
+}
+
+// The copies of a status share its message, and the last frees it. A lock that TSan saw would order unrelated
+// threads, and so hide races.
+void Status::UnrefNonInlined(uintptr_t rep) {
+  static const auto original = Original<void, uintptr_t>();
+  static std::atomic_flag busy;
+  while (busy.test_and_set()) sched_yield();
+  __tsan_release(RepToPointer(rep));
+  __tsan_acquire(RepToPointer(rep));
+  original(rep);
+  busy.clear();
 }
 
 ABSL_NAMESPACE_END
