@@ -16,16 +16,19 @@ constexpr std::chrono::milliseconds kLinger(4);
 void Journal::Open(uint64_t version, uint64_t incarnation) {
   CloseThrough(version - 1);
   absl::MutexLock lock(&mutex_);
-  const size_t entries = versions_.empty() ? 0 : versions_.rbegin()->second.entries.size();
-  const size_t changes = versions_.empty() ? 0 : versions_.rbegin()->second.changed.size();
-  Version& opened = versions_[version] = {incarnation};
-  opened.entries.reserve(entries);
-  opened.changed.reserve(changes);
+  versions_[version] = Blank(incarnation);
 }
 
 void Journal::Add(uint64_t version) {
   absl::MutexLock lock(&mutex_);
-  versions_.try_emplace(version);
+  if (!versions_.contains(version)) versions_[version] = Blank(0);
+}
+
+Journal::Version Journal::Blank(uint64_t incarnation) const {
+  Version blank{incarnation};
+  blank.entries.reserve(last_entries_);
+  blank.changed.reserve(last_changes_);
+  return blank;
 }
 
 void Journal::Record(uint64_t version, std::span<const Entry> entries) {
@@ -38,6 +41,8 @@ void Journal::Record(uint64_t version, std::span<const Entry> entries) {
       found->second.changed.push_back(entry);
     }
   }
+  last_entries_ = found->second.entries.size();
+  last_changes_ = found->second.changed.size();
 }
 
 void Journal::CloseThrough(uint64_t version) {

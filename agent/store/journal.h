@@ -65,7 +65,12 @@ class Journal {
     bool closed = false;
   };
 
+  // With as much room as the version that was last written took.
+  Version Blank(uint64_t incarnation) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
   mutable absl::Mutex mutex_;
+  size_t last_entries_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t last_changes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint64_t, Version> versions_ ABSL_GUARDED_BY(mutex_);
 };
 

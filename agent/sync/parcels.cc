@@ -1,6 +1,6 @@
 #include "agent/sync/parcels.h"
 
-#include "absl/container/node_hash_map.h"
+#include "absl/container/flat_hash_map.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -53,11 +53,10 @@ void Deliver(const std::vector<Frame>& route, pb::Delivery& out) {
 
 absl::Status ServeFeed(const FeedSource& source, const pb::FeedRequest& request, const Wait& wait,
                        const ParcelHandler& handler) {
-  absl::node_hash_map<uint64_t, Piece> wanted;  // Its nodes lie in the order in which they change.
-  for (const pb::Piece& message : request.pieces()) {
-    const Piece piece(message);
-    wanted.emplace(piece.id, piece);
-  }
+  // Small entries, as a model of many tensors has a cache miss for each.
+  const std::vector<Piece> pieces(request.pieces().begin(), request.pieces().end());
+  absl::flat_hash_map<uint64_t, const Piece*> wanted(pieces.size());
+  for (const Piece& piece : pieces) wanted.emplace(piece.id, &piece);
   Journal::Cursor cursor{request.after_version() + 1};
   pb::Delivery delivery;
   int64_t room = request.max_bytes();
@@ -80,11 +79,12 @@ absl::Status ServeFeed(const FeedSource& source, const pb::FeedRequest& request,
       bytes = 0;
       return hand_over(std::exchange(parcel, {}));
     };
+    for (const Journal::Entry& change : news->changes) wanted.prefetch(change.id);
     for (const Journal::Entry& change : news->changes) {
       const auto piece = wanted.find(change.id);
       if (piece == wanted.end() || room <= 0) continue;
       delivery.Clear();
-      source.resolve(piece->second, change, delivery);
+      source.resolve(*piece->second, change, delivery);
       room -= SizeOf(delivery);
       if (delivery.frames_size() == 0 || room < 0) continue;
       bytes += SizeOf(delivery);

@@ -12,7 +12,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import weightsync
-from harness import MIB, background, cluster, held, metric, nudge, same, size, snapshot, weights
+from harness import (
+    MIB,
+    background,
+    cluster,
+    held,
+    metric,
+    nudge,
+    part,
+    same,
+    size,
+    snapshot,
+    together,
+    weights,
+)
 from weightsync import Publisher, Subscriber
 from weightsync.executors.lists import RESULT, Op, aligned
 from weightsync.executors.runner import Runner
@@ -170,7 +183,7 @@ def spoil(where):
     ids=["list", "position", "value", "fingerprint", "count", "whole block"],
 )
 def test_rubbish_in_a_publish_costs_that_call_alone(share, meddling, message, meddle, monkeypatch):
-    trainer, engine = weights(1, rows=4000), weights(0, rows=4000)
+    trainer, engine = weights(1, rows=8000), weights(0, rows=8000)
     with cluster():
         publisher, subscriber = Publisher(trainer), Subscriber(engine)
         publisher.publish()
@@ -194,8 +207,26 @@ def test_rubbish_in_a_publish_costs_that_call_alone(share, meddling, message, me
         assert same(engine, trainer)
 
 
+def test_a_failed_publish_leaves_a_block_of_which_one_piece_went_whole(meddle, monkeypatch):
+    trainer, engine = weights(1, rows=4000), weights(0, rows=4000)
+    with cluster():
+        publisher = Publisher(trainer)
+        ranks = [Subscriber(part(engine, n, 2, axis=1), replica="a", rank=n, world_size=2) for n in range(2)]
+        for seed in range(3):
+            nudge({"left": trainer["big"][:, :1024]}, seed, 0.7)
+            if seed < 2:
+                committed, version = snapshot(trainer), publisher.publish().version
+        batches = iter(range(4))
+        with monkeypatch.context() as patch:
+            meddle(patch, lambda window, batch, run: run() if next(batches, None) is not None else None)
+            with pytest.raises(weightsync.CheckError):
+                publisher.publish()
+        assert [report.version for report in together(*(rank.update for rank in ranks))] == [version] * 2
+        assert same(engine, committed)
+
+
 def publish_and_die_half_way(socket):
-    trainer = weights(1, rows=8000)
+    trainer = weights(1, rows=16000)
     publisher = Publisher(trainer, socket=socket)
     publisher.publish()
     nudge(trainer, 1)
@@ -206,7 +237,7 @@ def publish_and_die_half_way(socket):
 
 
 def test_a_rank_that_dies_in_a_publish_leaves_the_last_version_whole():
-    engine = weights(0, rows=8000)
+    engine = weights(0, rows=16000)
     with cluster() as c:
         subscriber = Subscriber(engine)
         rank = multiprocessing.get_context("spawn").Process(
@@ -216,7 +247,7 @@ def test_a_rank_that_dies_in_a_publish_leaves_the_last_version_whole():
         rank.join()
         assert rank.exitcode == 7
         assert subscriber.update().version == 1
-        assert same(engine, weights(1, rows=8000))
+        assert same(engine, weights(1, rows=16000))
 
 
 def test_a_store_that_is_damaged_is_noticed_and_replaced():
@@ -277,7 +308,7 @@ def test_the_last_commits_copies_make_way_for_a_snapshot(meddle, monkeypatch):
         publisher, subscriber = Publisher(trainer), Subscriber(engine)
         publisher.publish()
         nudge(trainer, 1, 1)
-        batches = iter(range(19))
+        batches = iter(range(13))
         with monkeypatch.context() as patch:
             meddle(patch, lambda window, batch, run: run() if next(batches, None) is not None else None)
             with pytest.raises(weightsync.CheckError):
