@@ -134,9 +134,10 @@ def test_m4_a_resumed_trainer_reaches_the_engines_before_its_first_step(nodes, m
     assert same(engine.state_dict(), model.state_dict())
 
 
+# Its 32 MiB take two batches, and it dies at the second.
 CRASHING_TRAINER = """
 import os, signal, time, torch, weightsync
-state = {"w": torch.full((2048, 1024), 1.0)}
+state = {"w": torch.full((8192, 1024), 1.0)}
 publisher = weightsync.Publisher(state, "a")
 publisher.publish()
 state["w"][:, 0] = 2.0
@@ -154,7 +155,7 @@ publisher.publish()
 
 def test_m6_two_jobs_share_a_node_and_one_crashes_inside_publish():
     def state(value):
-        return {"w": torch.full((2048, 1024), float(value))}
+        return {"w": torch.full((8192, 1024), float(value))}
 
     engines, other = {"a": state(0), "b": state(0)}, state(50)
     with cluster() as c:
