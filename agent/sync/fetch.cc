@@ -25,7 +25,7 @@ absl::StatusOr<std::vector<Frame>> CheckDelivery(const pb::Delivery& delivery, P
                              view->elements()};
     frames.push_back({header, {}, cargo, {view->data, view->device}});
   }
-  for (const std::string& bytes : delivery.frames()) {
+  for (const std::string_view bytes : SplitFrames(delivery)) {
     const absl::StatusOr<FrameHeader> header =
         CheckFrame(bytes, local ? Checksummed::kNo : Checksummed::kYes);
     if (!header.ok()) return header.status();

@@ -34,18 +34,6 @@ int64_t SizeOf(const pb::Delivery& delivery) {
   return bytes;
 }
 
-std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
-  std::vector<std::string_view> frames;
-  auto size = delivery.sizes().begin();
-  for (std::string_view run : delivery.frames()) {
-    do {
-      frames.push_back(run.substr(0, size != delivery.sizes().end() ? *size++ : run.size()));
-      run.remove_prefix(frames.back().size());
-    } while (!run.empty());
-  }
-  return frames;
-}
-
 void Deliver(const std::vector<Frame>& route, pb::Delivery& out) {
   for (const Frame& frame : route) out.add_frames(frame.bytes.data(), frame.bytes.size());
   out.set_delta(!route.empty() && route.front().header.label.base != 0);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <string_view>
 #include <vector>
 
 #include "agent/plan/piece.h"
@@ -17,8 +16,6 @@ inline constexpr int64_t kParcelBytes = 2 << 20;
 inline constexpr int kParcelPieces = 256;
 
 int64_t SizeOf(const pb::Delivery& delivery);
-// They lie inside its bytes whatever its `sizes` say. One that a wrong size has cut fails CheckFrame.
-std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery);
 void Deliver(const std::vector<Frame>& route, pb::Delivery& out);
 
 struct FeedSource {

@@ -38,7 +38,10 @@ class Unloader {
     }
 
     RETURN_IF_ERROR(Judge(CheckStowed(parcel, *stowed)));
-    for (const std::string* frame : frames) RETURN_IF_ERROR(Judge(CheckFrame(*frame).status()));
+    for (const pb::Delivery& delivery : parcel.deliveries()) {
+      for (const std::string_view frame : SplitFrames(delivery))
+        RETURN_IF_ERROR(Judge(CheckFrame(frame).status()));
+    }
     answered_ += parcel.deliveries_size();
     return stowed;
   }

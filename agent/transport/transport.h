@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "agent/kernels/gpu.h"
@@ -21,6 +23,19 @@ inline constexpr std::chrono::milliseconds kHeartbeat(250);
 
 // Such a parcel only shows each end that the other is still there.
 inline bool IsIdle(const pb::Parcel& parcel) { return parcel.deliveries().empty() && parcel.version() == 0; }
+
+// They lie inside its bytes whatever its `sizes` say. One that a wrong size has cut fails CheckFrame.
+inline std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
+  std::vector<std::string_view> frames;
+  auto size = delivery.sizes().begin();
+  for (std::string_view run : delivery.frames()) {
+    do {
+      frames.push_back(run.substr(0, size != delivery.sizes().end() ? *size++ : run.size()));
+      run.remove_prefix(frames.back().size());
+    } while (!run.empty());
+  }
+  return frames;
+}
 inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }
 
 // Where a rollout node gets pieces: a trainer's node or a relay, whether it is this one or another.

@@ -42,7 +42,10 @@ TEST_F(BatchTest, TakesWhatFitsItsSlotAndItsExecutor) {
   EXPECT_EQ(Capacity(StepOf(Op::kRead, kBlockBytes), room_), 2);
   EXPECT_EQ(Capacity(StepOf(Op::kFingerprint, kBlockBytes), room_), 16);
   // The client's tests that fail a publish half-way are sized for this.
-  EXPECT_EQ(Capacity(StepOf(Op::kDiff, kBlockBytes), room_), 16);
+  const SharedArena store{.file = Descriptor(-1)};
+  Step diff = StepOf(Op::kDiff, kBlockBytes);
+  diff.arena = &store;
+  EXPECT_EQ(Capacity(diff, room_), 16);
   EXPECT_EQ(Capacity(StepOf(Op::kFingerprint, kBlockBytes), {room_.host_bytes, 0, true}), 256);
   EXPECT_EQ(Capacity(StepOf(Op::kFingerprint, 1), room_), list::kMaxSteps);
   EXPECT_EQ(Capacity(StepOf(Op::kAdd, kBlockBytes, Batch::MostChanges(room_.host_bytes, 1)), room_), 1);
