@@ -38,6 +38,10 @@ class Duties(Protocol):
         """Runs the engine's loader on what is staged at each turn."""
 
 
+def out_of_turn() -> errors.Error:
+    return errors.Unavailable("the agent sent a hook that is not for this rank.")
+
+
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode()
 

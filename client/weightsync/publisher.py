@@ -8,10 +8,10 @@ from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.adamw.detector import Optimizers
 from weightsync.binding import Binding
-from weightsync.duties import TrainerDuties
 from weightsync.member import Member
 from weightsync.report import Report
 from weightsync.timeline import TimelinePath, recording
+from weightsync.trainer_duties import TrainerDuties
 from weightsync.views import Source
 
 

@@ -13,7 +13,7 @@ from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
 from weightsync.checker.calls import Checker
-from weightsync.duties import EngineDuties
+from weightsync.engine_duties import EngineDuties
 from weightsync.layouts.parts import PLAIN_FLOATS
 from weightsync.loader import Load
 from weightsync.member import Member
@@ -113,6 +113,14 @@ class Subscriber:
     def adapter_config(self) -> dict[str, Any] | None:
         """Under `lora.mode: Adapter`, the trainer's PEFT configuration. It is set before `load` is called."""
         return self._duties.adapter_config
+
+    @property
+    def intact(self) -> bool:
+        """Whether this rank still holds what it did when an `update` last returned, or before the first.
+
+        After an `update` that raised, the replica may go on generating only if all its ranks are intact.
+        """
+        return self._duties.intact
 
     def close(self) -> None:
         """Leaves the sync, so that the trainer no longer waits for this replica."""

@@ -1,19 +1,15 @@
 """What travels beside an adapter's tensors, and the watch on the frozen base. No agent takes part."""
 
-import gc
 import json
 import random
-import weakref
 
 import peft
 import pytest
 import torch
-from torch import nn
 
 import weightsync
-from lora_models import OPTIONS, adapt, base, logits, train
+from lora_models import OPTIONS, adapt, base, logits
 from weightsync.lora import adapter, merged, scales
-from weightsync.lora.base import BaseWatch
 from weightsync.views import Resolver
 
 
@@ -149,43 +145,3 @@ def test_a_malformed_description_changes_nothing():
 
 def head(model):
     return model.base_model.model.lm_head
-
-
-def edit(model):
-    head(model).weight[7, 3] += 1
-
-
-def replace(model):
-    head(model).weight = nn.Parameter(head(model).weight.clone(), requires_grad=False)
-
-
-def move(model):
-    head(model).weight.data = head(model).weight.data.clone()
-
-
-def merge_and_unmerge(model):
-    model.merge_adapter()
-    model.unmerge_adapter()
-
-
-@pytest.mark.parametrize(
-    "change", [edit, replace, move, merge_and_unmerge, lambda model: head(model).requires_grad_()]
-)
-def test_the_watch_ignores_training_and_notices_a_change(change):
-    model, watch = adapt(base(dtype=torch.bfloat16)), BaseWatch()
-    assert watch.touched(look(model))
-    train(model, 3)
-    assert not watch.touched(look(model))
-    change(model)
-    assert watch.touched(look(model))
-    assert not watch.touched(look(model))
-
-
-def test_the_watch_distrusts_inference_tensors_and_keeps_nothing_alive():
-    with torch.inference_mode():
-        state = {"weight": torch.ones(4, 4)}
-    watch, storage = BaseWatch(), weakref.ref(state["weight"].untyped_storage())
-    assert [watch.touched(look(state)) for _ in range(2)] == [True, True]
-    del state
-    gc.collect()
-    assert storage() is None

@@ -7,7 +7,7 @@ from pathlib import Path
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.checker.file import SnapshotFile
-from weightsync.duties import EngineDuties
+from weightsync.engine_duties import EngineDuties
 from weightsync.member import Member
 from weightsync.report import CheckReport
 

@@ -14,13 +14,13 @@ from weightsync.commands.checkpoint import Tensors
 from weightsync.commands.output import counted, duration, plain, print_json, progress, size
 from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
 from weightsync.commands.status.overview import Status, ask_node, find_misfit
-from weightsync.duties import TrainerDuties
 from weightsync.frameworks.receiver import Settings
 from weightsync.publisher import Publisher
 from weightsync.report import Report
 from weightsync.rollouts import Driver, Engine, SGLangServer, VLLMServer
 from weightsync.shard import Shard
 from weightsync.timeline import TimelinePath
+from weightsync.trainer_duties import TrainerDuties
 
 
 class _Pusher(Publisher):

@@ -1,4 +1,4 @@
-"""What a rank does when its agent sends a hook."""
+"""What an engine's rank does when its agent sends a hook."""
 
 import contextlib
 import inspect
@@ -9,65 +9,22 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.adamw.detector import Detector, Optimizers
 from weightsync.binding import Binding
 from weightsync.checker.file import SnapshotFile
 from weightsync.checker.inventory import take_inventory
-from weightsync.executors.portable import Merge
 from weightsync.loader import Load, Loader
-from weightsync.lora import adapter, merged
-from weightsync.lora.base import BaseWatch
+from weightsync.lora import adapter
+from weightsync.member import out_of_turn
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
-from weightsync.views import Views
 
 UserHook = Callable[[], object] | None
-
-
-def _out_of_turn() -> errors.Error:
-    return errors.Unavailable("the agent sent a hook that is not for this rank.")
 
 
 def _run(hook: Callable[[], object]) -> None:
     if inspect.iscoroutine(result := hook()):
         result.close()
         raise errors.SpecError("a hook returned a coroutine, which update cannot await.")
-
-
-class TrainerDuties:
-    def __init__(
-        self,
-        binding: Binding,
-        optimizer: Optimizers | None,
-        describe: Callable[[Views], bytes] = adapter.describe,
-        merge: Callable[[Views], dict[int, Merge]] = merged.prepare,
-    ) -> None:
-        """The last two give the adapter, which by default is that of the source's PEFT layers."""
-        self._binding = binding
-        self._describe, self._merge = describe, merge
-        self.detector = Detector(optimizer)
-        self._base = BaseWatch()
-
-    def annotate(self, call: pb.Call) -> None:
-        pass
-
-    def load(self, turns: Iterator[None]) -> None:
-        raise _out_of_turn()
-
-    def obey(self, hook: pb.Hook, ack: pb.Ack) -> None:
-        if hook.kind != pb.Hook.PREPARE:
-            raise _out_of_turn()
-        binding = self._binding
-        binding.merges = {}
-        if hook.lora == pb.Hook.MERGED:
-            binding.merges = self._merge(binding.views)
-        elif hook.lora == pb.Hook.ADAPTER:
-            ack.adapter = self._describe(binding.views)
-            ack.base_touched = self._base.touched(binding.views)
-        if hook.adamw:
-            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
-        else:
-            self.detector.close()
 
 
 class EngineDuties:
@@ -88,6 +45,10 @@ class EngineDuties:
     @property
     def offloaded(self) -> bool:
         return self._binding.offloaded
+
+    @property
+    def intact(self) -> bool:
+        return not (self._torn or self.scrambled or self.offloaded)
 
     @contextlib.contextmanager
     def offloading(self) -> Iterator[None]:
@@ -154,7 +115,7 @@ class EngineDuties:
         elif hook.kind == pb.Hook.NOTE:
             self._doubt, self._overwritten = self._doubt or hook.doubt, hook.overwritten
         else:
-            raise _out_of_turn()
+            raise out_of_turn()
 
     def load(self, turns: Iterator[None]) -> None:
         self._loader.load_staged(turns)
