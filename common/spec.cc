@@ -73,7 +73,8 @@ void ReadChecker(const SpecField& checker, Spec& spec) {
   ReadGlobs(checker["skip"], spec.skip);
   checker["onFailure"].ReadEnum(spec.on_failure, {"Repair", "Halt"});
   checker["keepFailedSnapshot"].Read(spec.keep_failed_snapshot, absl::ZeroDuration());
-  checker["rejectNonFinite"].Read(spec.reject_non_finite);
+  if (const SpecField reject = checker["rejectNonFinite"]; reject.present())
+    reject.Read(spec.reject_non_finite.emplace());
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ struct Spec {
   std::vector<std::string> skip;
   OnFailure on_failure = OnFailure::kRepair;
   Duration keep_failed_snapshot = std::chrono::hours(1);
-  bool reject_non_finite = false;
+  std::optional<bool> reject_non_finite;  // Unset spares the tensors that begin with infinities.
 
   std::optional<int64_t> memory_limit;
 

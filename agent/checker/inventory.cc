@@ -5,7 +5,9 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "agent/checker/loader_reach.h"
 #include "agent/plan/piece.h"
+#include "common/status.h"
 
 namespace weightsync {
 namespace {
@@ -33,20 +35,27 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
   const Spec& spec = coverage.spec;
   const bool adapter_only = coverage.purpose == Purpose::kCheckAdapter;
   const bool offload = coverage.purpose == Purpose::kOffload;
+  const size_t listed = coverage.own_shards + message.loaded();
+  if (listed > layout->shards.size()) return LayoutError("the rank's inventory lacks some of its shards.");
+  const std::span shards(layout->shards);
+  const LoaderReach reach(shards.first(coverage.own_shards),
+                          shards.subspan(coverage.own_shards, message.loaded()), spec.exclude);
 
   std::map<uint32_t, Subject> views;
   for (uint32_t i = 0; i < layout->shards.size(); ++i) {
     const Shard& shard = layout->shards[i];
     const bool own = i < coverage.own_shards;
     // The loader's input is not the engine's memory, and tells nothing about it.
-    if (shard.box.elements() == 0 || (!own && i < coverage.own_shards + coverage.loaded_shards)) continue;
+    if (shard.box.elements() == 0 || (!own && i < listed)) continue;
     const auto [entry, first] = views.try_emplace(shard.view, Subject{i});
     Subject& subject = entry->second;
-    const bool excluded =
-        MatchesAny(spec.exclude, shard.name) || std::ranges::binary_search(coverage.unwritten, shard.view);
-    // Which tensors a loader leaves alone is not known. Those are most often buffers and scales.
-    const bool doubtful = offload && shard.Is(pb::Shard::LOADED) && spec.lora != Spec::Lora::kAdapter &&
-                          (shard.Is(pb::Shard::BUFFER) || shard.shape.size() < 2);
+    const bool loaders = shard.Is(pb::Shard::LOADED) && spec.lora != Spec::Lora::kAdapter;
+    const bool unreached = loaders && !reach.Rewrites(shard);
+    const bool excluded = MatchesAny(spec.exclude, shard.name) || (unreached && reach.denied()) ||
+                          std::ranges::binary_search(coverage.unwritten, shard.view);
+    // Whatever their names, loaders often leave buffers and scales alone.
+    const bool doubtful =
+        offload && loaders && (unreached || shard.Is(pb::Shard::BUFFER) || shard.shape.size() < 2);
     subject.names.push_back(shard);
     subject.synced |= own && !excluded && !doubtful;
     subject.trained |=

@@ -40,7 +40,6 @@ struct Coverage {
   const Spec& spec;
   Purpose purpose;
   size_t own_shards;
-  size_t loaded_shards;
   // The shards that a plan under lora.mode Adapter does not hold frozen.
   absl::flat_hash_set<uint32_t> trained;
   // The shards that the present plan writes neither themselves nor through a tie. It may be older than

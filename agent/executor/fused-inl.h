@@ -53,8 +53,9 @@ inline bool CanFuse(int64_t columns) {
 template <bool kCasts, bool kDiffs>
 class FusedRows {
  public:
-  // The positions of changes go to `positions`, as in ListPositions.
-  explicit FusedRows(uint32_t* positions) : end_(positions) {}
+  // The positions of changes go to `positions`, as in ListPositions. `infinity` has the bits of one.
+  explicit FusedRows(uint32_t* positions, uint32_t infinity = 0)
+      : end_(positions), safe_(static_cast<uint16_t>(2 * (infinity - 2))) {}
 
   // Casts the row at `from` into `row`, or else takes `row` as it is. Its first element has that `position`.
   // Prefetches from `upcoming` as much as it reads of the tensor. Returns the sum that SumRow would.
@@ -76,6 +77,8 @@ class FusedRows {
         for (int64_t j = 0; j < kFusedGroup; j += step) {
           if constexpr (kCasts) RoundToBfloat16(row + 2 * (i + j), from + 4 * (i + j), largest);
           const auto lanes = LoadSigned(row + 2 * (i + j));
+          if constexpr (kDiffs && !kCasts)
+            largest = hn::Max(largest, hn::BitCast(Tag16(), hn::Add(lanes, lanes)));
           AddProducts(lanes, keys.digits[0] + i + j, low);
           AddProducts(lanes, keys.digits[1] + i + j, middle);
           AddProducts(lanes, keys.digits[2] + i + j, high);
@@ -86,12 +89,18 @@ class FusedRows {
       sums = hn::Add(hn::Add(sums, Widen(low, 0)), hn::Add(Widen(middle, 1), Widen(high, 2)));
     }
     end_ = end;
-    exact_ &= !MayHaveHadNaN(largest);
+    if constexpr (kCasts) exact_ &= !MayHaveHadNaN(largest);
+    if constexpr (kCasts || kDiffs) {
+      const auto beyond = hn::SaturatedSub(largest, hn::Set(Tag16(), safe_));
+      finite_ &= hn::AllTrue(Tag16(), hn::Eq(beyond, hn::Zero(Tag16())));
+    }
     return Total(sums) + (1 + kBias) * keys.tile.key_sum;
   }
 
   // False if a row may have held a NaN, in which case nothing that it has given counts.
   bool exact() const { return exact_; }
+  // If it casts or diffs: true only if every element is finite, which saves a pass that looks.
+  bool finite() const { return finite_; }
   const uint32_t* end() const { return end_; }
 
  private:
@@ -118,7 +127,9 @@ class FusedRows {
   }
 
   uint32_t* end_;
+  uint16_t safe_;  // Twice the largest bits, without the sign, that cannot round up to an infinity.
   bool exact_ = true;
+  bool finite_ = true;
 };
 #endif
 

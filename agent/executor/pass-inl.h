@@ -331,7 +331,7 @@ class Pass {
   HWY_NOINLINE std::optional<uint64_t> RunFused(const Slab<std::byte>& own, const Slab<std::byte>& now,
                                                 const Slab<std::byte>& base, const Keying& keying) {
     keying.keys->Split();
-    FusedRows<kCasts, kDiffs> fused(workspace_.positions);
+    FusedRows<kCasts, kDiffs> fused(workspace_.positions, task_.special);
     uint64_t sum = 0;
     for (int64_t row = 0; row < rows_; ++row) {
       sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, now.Row(row), own.Row(row),
@@ -340,7 +340,9 @@ class Pass {
     }
     if (!fused.exact()) return std::nullopt;
     if constexpr (kDiffs) List(now.data, 0, fused.end() - workspace_.positions);
-    Screen({now.data, now.stride});
+    // `finite` holds for formats in which the largest numbers are the special ones.
+    const bool ordered = task_.special == task_.special_mask && task_.special > 1 && task_.special < 0x8000;
+    if (!ordered || !fused.finite()) Screen({now.data, now.stride});
     return sum;
   }
 #endif

@@ -31,6 +31,13 @@ NumberFormat NumberFormat::Of(std::string_view dtype, int width) {
   return {width, dtype.starts_with("int")};
 }
 
+bool NumberFormat::IsInfinity(uint64_t bits) const {
+  const uint64_t mantissa = (uint64_t{1} << mantissa_bits) - 1;
+  return is_float() && !IsFinite(bits) && special == special_mask && (bits & mantissa) == 0;
+}
+
+double NumberFormat::LeastOverflow() const { return std::ldexp(2 - std::ldexp(1, -mantissa_bits - 1), bias); }
+
 double NumberFormat::Value(uint64_t bits) const {
   if (!IsFinite(bits)) return INFINITY;
   const int unused = 64 - 8 * width;

@@ -9,9 +9,16 @@ namespace weightsync {
 struct NumberFormat {
   // `dtype` is as torch calls it. One that is not known counts as unsigned integers.
   static NumberFormat Of(std::string_view dtype, int width);
+  // The same, but that of the two parts of a complex number.
+  static NumberFormat OfParts(std::string_view dtype, int width) {
+    return dtype == "complex64" && width == 8 ? Of("float32", 4) : Of(dtype, width);
+  }
 
   bool is_float() const { return mantissa_bits > 0; }
   bool IsFinite(uint64_t bits) const { return special_mask == 0 || (bits & special_mask) != special; }
+  bool IsInfinity(uint64_t bits) const;
+  // The least number that a cast to this format, which has infinities, rounds to one.
+  double LeastOverflow() const;
   // Infinity for any element that is not finite.
   double Value(uint64_t bits) const;
 

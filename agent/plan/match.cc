@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "agent/plan/cover.h"
 #include "agent/plan/loader_plan.h"
@@ -50,6 +51,7 @@ class Census {
       const auto found = trainer_.index.find(shard.name);
       if (IsLoaders(trainer_, shard)) {
         if (shard.Is(pb::Shard::WANTED) && found == trainer_.index.end()) others_[shard.name].untied = true;
+        if (shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::DUMMY)) dummies_.insert(shard.name);
         continue;
       }
       if (found == trainer_.index.end()) {
@@ -70,6 +72,7 @@ class Census {
       }
     }
     for (const Shard* shard : others) {
+      if (shard->Is(pb::Shard::DUMMY) && shard->box.elements() > 0) dummies_.insert(shard->name);
       Ties& ties = others_[shard->name];
       if (shard->box.elements() > 0) (written[shard->view] != nullptr ? ties.tied : ties.untied) = true;
     }
@@ -77,6 +80,7 @@ class Census {
   }
 
   bool reached(size_t tensor) const { return reached_[tensor]; }
+  bool is_dummy(absl::string_view name) const { return dummies_.contains(name); }
   const std::vector<Held>& held() const { return held_; }
 
   // The replica's names that nothing would be written to, sorted. A name that is tied to one of the trainer's
@@ -85,7 +89,8 @@ class Census {
     std::vector<std::string> unknown;
     for (const auto& [view, ties] : others_) {
       if (ties.tied && !ties.untied) continue;
-      if (std::string name(view); !trainer_.Excludes(name)) unknown.push_back(std::move(name));
+      if (std::string name(view); is_dummy(view) || !trainer_.Excludes(name))
+        unknown.push_back(std::move(name));
     }
     std::ranges::sort(unknown);
     return unknown;
@@ -103,6 +108,7 @@ class Census {
   std::vector<Held> held_;
   absl::flat_hash_map<const std::string*, size_t> places_;  // In `held_`, by key of the trainer's index.
   absl::flat_hash_map<absl::string_view, Ties> others_;
+  absl::flat_hash_set<absl::string_view> dummies_;  // Among `others_`.
 };
 
 absl::Status CheckWhole(const Census& census) {
@@ -133,6 +139,13 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
     lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
+    if (census.is_dummy(unknown.front())) {
+      return LayoutError("started on dummy weights, and ", Listed(unknown), " would stay random: ",
+                         trainer.Excludes(unknown.front())
+                             ? "take it out of spec.transfer.exclude"
+                             : "no trainer rank holds it. Register it on the trainer",
+                         ", or start the engine from its checkpoint.", Suggestion(unknown.front(), lacking));
+    }
     return LayoutError("needs ", Listed(unknown), ", which no trainer rank holds.",
                        Suggestion(unknown.front(), lacking),
                        trainer.lora == Spec::Lora::kMerged && absl::StrContains(unknown.front(), "lora_")

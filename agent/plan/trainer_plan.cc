@@ -9,6 +9,15 @@
 namespace weightsync {
 namespace {
 
+constexpr int64_t kSmallVectorBytes = 64 << 10;
+
+// Buffers often differ from rank to rank, and a state dict does not show which its buffers are. If they
+// always come from the lowest rank, a difference costs no second try and the other tensors stay shared.
+bool MayWellDiffer(const CanonicalTensor& tensor) {
+  return (tensor.traits & pb::Shard::BUFFER) != 0 ||
+         (tensor.shape.size() == 1 && tensor.shape[0] * tensor.dtype.width <= kSmallVectorBytes);
+}
+
 // All the shards of one name.
 struct Named {
   const Shard* first;
@@ -79,11 +88,13 @@ absl::StatusOr<CanonicalTensor> Assemble(Named& named, const Layouts& layouts, S
   const auto before = [&](const Holder& a, const Holder& b) { return box_of(a) < box_of(b); };
   if (!std::ranges::is_sorted(tensor.holders, before)) std::ranges::stable_sort(tensor.holders, before);
   std::vector<const Box*> boxes;
+  int64_t uncovered = Product(tensor.shape);
   for (uint32_t i = 0; i < tensor.holders.size(); ++i) {
     const Box& box = box_of(tensor.holders[i]);
     if (!boxes.empty() && *boxes.back() == box) continue;
     boxes.push_back(&box);
     tensor.starts.push_back(i);
+    if (!tensor.overlapping) tensor.overlapping = (uncovered -= box.elements()) < 0;
   }
   tensor.starts.push_back(tensor.holders.size());
 
@@ -103,13 +114,13 @@ absl::StatusOr<CanonicalTensor> Assemble(Named& named, const Layouts& layouts, S
 void CanonicalTensor::ForEachHolding(const Box& box, const Dtype& as,
                                      absl::FunctionRef<void(const Holding&)> visit) const {
   cover.ForEachPart(shape, box, [&](const Cover::Part& part) {
-    const std::span of_part(holders.data() + starts[part.of], holders.data() + starts[part.of + 1]);
-    visit({part.number, Grid(part.box, kBlockBytes / as.width), of_part, salt});
+    visit({part.number, Grid(part.box, kBlockBytes / as.width),
+           shared ? HoldersOf(part.of) : HoldersOf(part.of).first(1), salt});
   });
 }
 
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
-                                        Spec::Lora lora) {
+                                        Spec::Lora lora, bool may_share) {
   TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
   absl::StatusOr<std::vector<Named>> names = GroupByName(layouts, plan);
   if (!names.ok()) return names.status();
@@ -121,6 +132,7 @@ absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vecto
     if (!tensor.ok()) return tensor.status();
     tensor->traits = named.first->traits;
     tensor->frozen = lora == Spec::Lora::kAdapter && named.frozen;
+    tensor->shared = may_share && !MayWellDiffer(*tensor);
     const auto tie = named.tied_to == nullptr ? plan.index.end() : plan.index.find(*named.tied_to);
     const size_t place = tie == plan.index.end() ? plan.tensors.size() : tie->second;
     plan.index[tensor->name] = place;

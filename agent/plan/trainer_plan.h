@@ -22,7 +22,7 @@ struct Holder {
   uint32_t shard;
 };
 
-// A part of a tensor that some ranks each hold the whole of, cut into blocks. They share the blocks out.
+// A part of a tensor that some ranks each hold the whole of, cut into blocks. The `holders` share them out.
 struct Holding {
   // A rank fills its blocks by tensor, and within a tensor by their number here: their turn.
   const Holder& HolderOf(int64_t turn) const { return holders[(salt + turn) % holders.size()]; }
@@ -36,6 +36,10 @@ struct Holding {
 struct CanonicalTensor {
   // Visits the holdings that `box` touches, in order, with blocks of `as`.
   void ForEachHolding(const Box& box, const Dtype& as, absl::FunctionRef<void(const Holding&)> visit) const;
+  // Of one of the trainer's distinct boxes, the lowest rank first.
+  std::span<const Holder> HoldersOf(uint32_t box) const {
+    return {holders.data() + starts[box], holders.data() + starts[box + 1]};
+  }
 
   std::string name;
   uint64_t salt = 0;
@@ -48,6 +52,8 @@ struct CanonicalTensor {
   uint32_t traits = 0;
   // Under lora.mode Adapter, it is part of the base.
   bool frozen = false;
+  bool shared = true;        // The holders of a box each send a part. Otherwise the lowest rank sends it all.
+  bool overlapping = false;  // Some of the distinct boxes share elements.
 };
 
 // Where every element of the model is to be had. It grows with the shards, and lists no block.
@@ -62,8 +68,9 @@ struct TrainerPlan {
   bool Excludes(const std::string& name) const { return MatchesAny(exclude, name); }
 };
 
-// Fails with a LayoutError if the ranks disagree about a tensor or leave part of it out.
+// Fails with a LayoutError if the ranks disagree about a tensor or leave part of it out. Ranks that hold the
+// same box share its sending only if `may_share`.
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
-                                        Spec::Lora lora = Spec::Lora::kNone);
+                                        Spec::Lora lora = Spec::Lora::kNone, bool may_share = true);
 
 }  // namespace weightsync

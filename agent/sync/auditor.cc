@@ -280,7 +280,7 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
     // Each side initialises an adapter for itself, so at step 0 only the base must be equal.
     misplaced |= own_load && subject->synced &&
                  (mismatch.cause() == pb::Mismatch::SWAPPED || mismatch.cause() == pb::Mismatch::TRANSPOSED ||
-                  (audit.untrained() && !subject->trained));
+                  (audit.untrained() && !subject->trained) || !audit.misplaced().empty());
   }
   if (!differences->empty()) {
     finding.set_kind(scrambled || misplaced || audit.last() ? pb::Finding::FAILED : pb::Finding::DIFFERED);
@@ -288,7 +288,10 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
         "in ", port_.name, ", ",
         DescribeDifferences(*differences, own_load ? "the engine's own load" : "the audit's snapshot")));
   }
-  if (misplaced && differences->front().mismatch.cause() == pb::Mismatch::UNKNOWN) {
+  const bool unexplained = misplaced && differences->front().mismatch.cause() == pb::Mismatch::UNKNOWN;
+  if (unexplained && !audit.misplaced().empty()) {
+    absl::StrAppend(finding.mutable_message(), "\nIt seems that ", audit.misplaced());
+  } else if (unexplained) {
     absl::StrAppend(finding.mutable_message(),
                     "\nThe trainer published step 0, which says that it has not trained ",
                     "yet, so both sides should have loaded the same checkpoint.");

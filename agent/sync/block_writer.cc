@@ -36,15 +36,17 @@ absl::Status BlockWriter::Add(const StoredBlock& block) {
   const int64_t elements = block.box.elements();
   const bool was_dense = copies.changed_share * static_cast<double>(elements) >
                          static_cast<double>(MostChanges(elements, block.dtype.width));
-  return diffs && !was_dense && SharedArenaOf(stored) != nullptr ? AddDiff(block, stored) : AddWhole(block);
+  return diffs && !was_dense && SharedArenaOf(stored) != nullptr ? AddDiff(block, stored)
+                                                                 : AddWhole(block, /*screened=*/true);
 }
 
 absl::Status BlockWriter::Finish() {
   RETURN_IF_ERROR(pass_.Drain(0));
+  RETURN_IF_ERROR(publication_.screen.Judge(pass_));
   mutex_.Lock();
   const std::vector<const StoredBlock*> again = std::move(again_);
   mutex_.Unlock();
-  for (const StoredBlock* block : again) RETURN_IF_ERROR(AddWhole(*block));
+  for (const StoredBlock* block : again) RETURN_IF_ERROR(AddWhole(*block, /*screened=*/false));
   RETURN_IF_ERROR(pass_.Finish());
   for (auto& [block, fingerprints] : unstored_) {
     if (block->tiled) fingerprints.back() = SumOfPieces(fingerprints);
@@ -64,9 +66,10 @@ absl::Status BlockWriter::AddDiff(const StoredBlock& block, const Bytes& stored)
   return pass_.Add(*std::move(step));
 }
 
-absl::Status BlockWriter::AddWhole(const StoredBlock& block) {
+absl::Status BlockWriter::AddWhole(const StoredBlock& block, bool screened) {
   absl::StatusOr<Step> step = publication_.StepFor(list::Op::kRead, block, block.box, block.salt);
   if (!step.ok()) return step.status();
+  step->screened &= screened;
   step->use = [this, &block](const Contents& contents) { return TakeWhole(block, contents); };
   return pass_.Add(*std::move(step));
 }
@@ -79,9 +82,10 @@ absl::Status BlockWriter::AddFingerprints(const StoredBlock& block) {
     absl::StatusOr<Step> step = publication_.StepFor(list::Op::kFingerprint, block, box, salt);
     if (!step.ok()) return step.status();
     step->brief = true;
-    step->use = [this, &block, &box, &fingerprint](const Contents& contents) {
+    step->use = [this, &block, &fingerprint](const Contents& contents) {
       fingerprint = contents.fingerprint;
-      return publication_.CheckFinite(block, box, contents);
+      publication_.screen.Suspects(block, contents);
+      return absl::OkStatus();
     };
     return pass_.Add(*std::move(step));
   };
@@ -93,7 +97,7 @@ absl::Status BlockWriter::AddFingerprints(const StoredBlock& block) {
 absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& contents) {
   thread_local Edits edits;
   thread_local std::vector<Journal::Entry> entries;
-  RETURN_IF_ERROR(publication_.CheckFinite(block, block.box, contents));
+  if (publication_.screen.Suspects(block, contents)) return ReadAgain(block), absl::OkStatus();
   BlockCopies& copies = *block.copies;
   absl::MutexLock lock(&copies.mutex);
   RETURN_IF_ERROR(publication_.CheckOpen());
@@ -113,9 +117,13 @@ absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& con
       return publication_.Rubbish(block, "changes that do not lead to their fingerprint");
     }
   }
-  absl::MutexLock listing(&mutex_);
-  again_.push_back(&block);
+  ReadAgain(block);
   return absl::OkStatus();
+}
+
+void BlockWriter::ReadAgain(const StoredBlock& block) {
+  absl::MutexLock lock(&mutex_);
+  again_.push_back(&block);
 }
 
 void BlockWriter::ListStored(const StoredBlock& block, const BlockCopies& copies,
@@ -181,7 +189,7 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits
 absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& contents) {
   thread_local Changes changes;
   thread_local Edits edits;
-  RETURN_IF_ERROR(publication_.CheckFinite(block, block.box, contents));
+  if (publication_.screen.Suspects(block, contents)) return ReadAgain(block), absl::OkStatus();
   const auto fingerprint_of = [&](const Box& box, uint64_t salt) {
     return kernels_.Fingerprint(contents.view.Sub(box.Within(block.box)), box.offset, salt);
   };

@@ -33,11 +33,12 @@ class BlockWriter {
   };
 
   absl::Status AddDiff(const StoredBlock& block, const Bytes& stored);
-  absl::Status AddWhole(const StoredBlock& block);
+  absl::Status AddWhole(const StoredBlock& block, bool screened);
   absl::Status AddFingerprints(const StoredBlock& block);
 
   absl::Status TakeDiff(const StoredBlock& block, const Contents& contents);
   absl::Status TakeWhole(const StoredBlock& block, const Contents& contents);
+  void ReadAgain(const StoredBlock& block);
   // Gives the edits to the store and encodes them, or undoes them unless they lead to `fingerprint`.
   // `entries` are ListStored's from before.
   bool TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits& edits, uint64_t fingerprint,

@@ -20,6 +20,7 @@ absl::Status MarkedWriter::Add(const StoredBlock& block, bool marked) {
 
 absl::Status MarkedWriter::Finish() {
   RETURN_IF_ERROR(pass_.Drain(0));
+  RETURN_IF_ERROR(publication_.screen.Judge(pass_));
   const int64_t slot_bytes = publication_.port.pump->window().slot_bytes();
   for (Item& item : items_) {
     const int64_t most = std::min(MostChangesEver(item.piece.box.elements()),
@@ -55,7 +56,7 @@ absl::Status MarkedWriter::AddListing(Item& item, int64_t room) {
 absl::Status MarkedWriter::TakeListing(Item& item, const Contents& contents) {
   thread_local Changes changes;
   const StoredBlock& block = item.block;
-  RETURN_IF_ERROR(publication_.CheckFinite(block, item.piece.box, contents));
+  publication_.screen.Suspects(block, contents);
   RETURN_IF_ERROR(publication_.CheckOpen());
   Journal::Entry& entry = item.entry;
   entry.fingerprint = contents.fingerprint;

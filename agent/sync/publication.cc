@@ -17,16 +17,8 @@ absl::StatusOr<Step> Publication::StepFor(list::Op op, const StoredBlock& block,
   step->op = op;
   step->region = *std::move(region);
   step->keys = {box.offset, salt};
-  step->screened = attempt.reject_non_finite && block.parameter;
+  step->screened = screen.Covers(block);
   return step;
-}
-
-absl::Status Publication::CheckFinite(const StoredBlock& block, const Box& box,
-                                      const Contents& contents) const {
-  if (!contents.non_finite) return absl::OkStatus();
-  return CheckError(port.name, " holds a NaN or an infinity in ", port.layout->shards[block.shard].name,
-                    ToString(box.IndexOf(*contents.non_finite)), ", as ", block.dtype.name,
-                    ", and spec.checker.rejectNonFinite is set. The version was not committed.");
 }
 
 // Too little room costs a second pass over the block, and too much makes batches small.

@@ -8,6 +8,7 @@
 
 #include "agent/sync/holdings.h"
 #include "agent/sync/port.h"
+#include "agent/sync/screen.h"
 
 namespace weightsync {
 
@@ -19,8 +20,8 @@ struct Attempt {
   bool bare = false;     // No block has memory.
   bool lasting = false;  // The store will outlast the version's delivery.
   bool marked = false;
-  bool reject_non_finite = false;
-  bool base_checked = false;  // What `reject_non_finite` asks for was done for the previous version too.
+  pb::Screening screening = pb::SCREEN_NOTHING;
+  bool previous_screened = false;
   int64_t link_rate = 0;
   std::shared_ptr<const BlockSet> blocks;
   std::string unkept;
@@ -34,8 +35,6 @@ struct Publication {
 
   // A step that fingerprints a box of the block, and screens it if the spec asks for that.
   absl::StatusOr<Step> StepFor(list::Op op, const StoredBlock& block, const Box& box, uint64_t salt) const;
-  // Of the contents of such a step.
-  absl::Status CheckFinite(const StoredBlock& block, const Box& box, const Contents& contents) const;
   // How many changes to leave room for in that many of the block's elements.
   int64_t RoomFor(const StoredBlock& block, int64_t elements) const;
   // For what a rank has sent of the block, and cannot be so.
@@ -47,6 +46,7 @@ struct Publication {
   const Attempt& attempt;
   const std::atomic<uint64_t>& writable;  // The version that may write to the store.
   const Port& port;
+  Screen& screen;
 
   std::atomic<int64_t> changed = 0;
   std::atomic<int64_t> wire_bytes = 0;

@@ -187,6 +187,12 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call call) {
   return kind == pb::Call::WAIT ? pb::Report() : RunAlone(call, answer->outcome());
 }
 
+absl::Status Rank::Sample(pb::Hook hook, const Wait& wait, pb::Done& done) {
+  absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(pb::Hook::SAMPLE, wait, std::move(hook));
+  if (ack.ok()) done.mutable_samples()->Swap(ack->mutable_samples());
+  return ack.status();
+}
+
 void Rank::SendProgress() {
   pb::ToRank message;
   message.mutable_progress()->set_timeout_seconds(Seconds(spec_->timeout));

@@ -10,6 +10,10 @@
 
 namespace weightsync {
 
+inline void AddReason(pb::Report& report, const std::string& reason) {
+  absl::StrAppend(report.mutable_reason(), report.reason().empty() || reason.empty() ? "" : " ", reason);
+}
+
 // A trainer or engine rank that has joined a sync on this node. It carries the rank's calls out as the
 // coordinator directs. One thread makes the calls; Abandon and StopServing come from another.
 class Rank {
@@ -78,6 +82,7 @@ class Rank {
   // The engine's memory is no longer a version.
   void Doubt();
 
+  absl::Status Sample(pb::Hook hook, const Wait& wait, pb::Done& done);
   absl::StatusOr<pb::Directive> NextDirective();
   void SendProgress();
   void SendDone(const pb::Done& done);
@@ -96,7 +101,6 @@ class Rank {
   Queue<bool> stops_;
   uint64_t held_ = 0;
   bool has_adapter_ = false;  // The last round came with an adapter's configuration.
-  uint64_t base_as_of_ = 0;   // The last version that it filled under lora.mode Adapter.
 
   // Of the present call.
   std::shared_ptr<const Spec> spec_;

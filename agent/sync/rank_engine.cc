@@ -69,9 +69,11 @@ absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait
   if (round.write() && !update.paused) RETURN_IF_ERROR(Pause(update, wait));
   if (round.has_plan()) RETURN_IF_ERROR(Replan(round, wait));
   if (update.call.offloaded() && (round.wake() || round.has_plan()))
-    RETURN_IF_ERROR(offloader_.Confirm(wait));
-  if (round.wake()) {
-    SendDone({});
+    RETURN_IF_ERROR(offloader_.Confirm({*spec_, wait}));
+  if (round.wake() || round.sample()) {
+    pb::Done done;
+    if (round.sample() && update.call.fresh()) RETURN_IF_ERROR(Sample({}, wait, done));
+    SendDone(done);
     return absl::OkStatus();
   }
   if (std::exchange(has_adapter_, !round.adapter().empty()) || has_adapter_) {
@@ -185,7 +187,7 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
   if (outcome.wake()) {  // There is no version, so it wakes to its own load.
     const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
     RETURN_IF_ERROR(Pause(update, wait));
-    if (update.call.offloaded()) RETURN_IF_ERROR(offloader_.Confirm(wait));
+    if (update.call.offloaded()) RETURN_IF_ERROR(offloader_.Confirm({*spec_, wait}));
     RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait));
   }
   offloader_.Woken();
@@ -197,6 +199,10 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
   const char* proof = !update.verified ? "no" : port_.loaded > 0 ? "loader-input" : "memory";
   if (outcome.kept()) proof = update.call.receipt().loaded() ? "no" : "memory";
   pb::Report report = UpdateReport(outcome, update.tally, *spec_, proof, node_->stats());
+  AddReason(report, outcome.note());
+  if (reached && spec_->lora == Spec::Lora::kAdapter && port_.loaded > 0 && port_.own_shards() == 0)
+    AddReason(report,
+              "The engine's frozen base was not checked against the trainer's, as the target is empty.");
   if (outcome.version() != 0)
     *report.mutable_receipt() = reached ? sink_.Receipt(outcome) : update.call.receipt();
   report.set_elements(sink_.elements());

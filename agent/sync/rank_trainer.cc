@@ -20,7 +20,9 @@ absl::StatusOr<pb::Report> Rank::Publish() {
       const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
       if (published.deferred)
         node_->source().Complete(id_, port_, directive->outcome().version(), wait).IgnoreError();
-      return PublishReport(directive->outcome(), published, stopwatch, node_->stats());
+      pb::Report report = PublishReport(directive->outcome(), published, stopwatch, node_->stats());
+      AddReason(report, directive->outcome().note());
+      return report;
     }
     stage = directive->has_fill() ? "commit" : "deliver";
     if (!directive->has_fill()) continue;
@@ -35,7 +37,6 @@ absl::StatusOr<pb::Report> Rank::Publish() {
 
 absl::StatusOr<Published> Rank::Fill(const pb::Fill& fill) {
   const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
-  const uint64_t base_as_of = std::exchange(base_as_of_, 0);
   pb::Hook hook;
   hook.set_lora(fill.lora());
   hook.set_adamw(fill.adamw());
@@ -48,16 +49,20 @@ absl::StatusOr<Published> Rank::Fill(const pb::Fill& fill) {
   }
   const absl::StatusOr<pb::Ack> ack = port_.pump->RunHook(pb::Hook::PREPARE, wait, hook);
   if (!ack.ok()) return ack.status();
-  if (std::optional<Published> deferred =
-          fill.defer() ? node_->source().Defer(id_, fill.version()) : std::nullopt) {
-    node_->origin().SetStanding(id_, fill.version());
-    return *std::move(deferred);
-  }
-  absl::StatusOr<Published> published = node_->source().Publish(
-      id_, port_, fill.version(), ack->base_touched() ? 0 : base_as_of, ack->marks(), wait);
+  Source& source = node_->source();
+  std::optional<Published> deferred = fill.defer() ? source.Defer(id_, fill.version()) : std::nullopt;
+  absl::StatusOr<Published> published =
+      deferred ? *std::move(deferred) : source.Publish(id_, port_, fill.version(), ack->marks(), wait);
   if (!published.ok()) return published;
-  published->done.set_adapter(ack->adapter());
-  if (fill.lora() == pb::Hook::ADAPTER) base_as_of_ = fill.version();
+  pb::Done& done = published->done;
+  done.set_adapter(ack->adapter());
+  RETURN_IF_ERROR(source.SumCopies(id_, port_, wait, done));
+  if (!fill.sampled().empty()) {
+    pb::Hook sample;
+    *sample.mutable_shards() = fill.sampled();
+    RETURN_IF_ERROR(Sample(std::move(sample), wait, done));
+  }
+  if (published->deferred) node_->origin().SetStanding(id_, fill.version());
   return published;
 }
 

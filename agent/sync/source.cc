@@ -5,6 +5,7 @@
 #include "agent/delta/frame.h"
 #include "agent/sync/block_writer.h"
 #include "agent/sync/marked_writer.h"
+#include "agent/tensor/wire.h"
 #include "common/protocol.h"
 #include "common/text.h"
 
@@ -36,7 +37,7 @@ std::vector<std::pair<uint32_t, std::string>> Source::Casts(uint64_t member) con
 }
 
 absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uint64_t version,
-                                          uint64_t base_as_of, const pb::Marks& marks, const Wait& wait) {
+                                          const pb::Marks& marks, const Wait& wait) {
   const absl::StatusOr<Attempt> attempt = [this] {
     absl::MutexLock lock(&mutex_);
     return attempt_;
@@ -45,14 +46,18 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
   if (attempt->version != version) return Unavailable("version ", version, " was aborted.");
 
   Published published;
-  Publication publication{holdings_, *attempt, writable_, port};
-  const bool base_stands = base_as_of != 0 && base_as_of == attempt->previous && attempt->base_checked;
+  Screen screen(attempt->screening, attempt->previous_screened ? attempt->previous : 0, holdings_.journal,
+                tables_, port);
+  Publication publication{holdings_, *attempt, writable_, port, screen};
+  const auto unchanged = FindUnchanged(member, publication, wait);
+  if (!unchanged.ok()) return unchanged.status();
   const bool has_marks = attempt->marked && marks.since() != 0 && marks.since() <= attempt->previous &&
                          marks.unmarked_size() == std::ssize(port.layout->shards);
   int64_t frozen = 0;
   BlockWriter blocks(publication, kernels_, wait);
   for (const StoredBlock& block : attempt->blocks->blocks) {
-    if (block.member != member || (block.frozen && base_stands && CarryOver(*attempt, block))) continue;
+    if (block.member != member || (block.frozen && unchanged->contains(&block) && CarryOver(*attempt, block)))
+      continue;
     RETURN_IF_ERROR(blocks.Add(block));
     frozen += block.frozen ? block.box.elements() : 0;
     published.elements += block.box.elements();
@@ -82,6 +87,66 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
                                                     : attempt->unkept);
   published.done.set_unmarked(UnmarkedReason(publication.unmarked, marks, port));
   return published;
+}
+
+absl::StatusOr<absl::flat_hash_set<const StoredBlock*>> Source::FindUnchanged(uint64_t member,
+                                                                              Publication& publication,
+                                                                              const Wait& wait) const {
+  const Attempt& attempt = publication.attempt;
+  absl::Mutex mutex;
+  absl::flat_hash_set<const StoredBlock*> unchanged;
+  Pass pass(publication.port.pump, wait);
+  for (const StoredBlock& block : attempt.blocks->blocks) {
+    if (!block.frozen || block.member != member) continue;
+    const std::optional<uint64_t> known = holdings_.journal.Fingerprint(attempt.previous, block.key);
+    if (!known) continue;
+    absl::StatusOr<Step> step = publication.StepFor(list::Op::kFingerprint, block, block.box, block.salt);
+    if (!step.ok()) return step.status();
+    step->brief = true;
+    step->use = [&, known](const Contents& contents) {
+      publication.screen.Suspects(block, contents);
+      absl::MutexLock lock(&mutex);
+      if (contents.fingerprint == known) unchanged.insert(&block);
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(pass.Add(*std::move(step)));
+  }
+  RETURN_IF_ERROR(pass.Finish());
+  return unchanged;
+}
+
+absl::Status Source::SumCopies(uint64_t member, const Port& port, const Wait& wait, pb::Done& done) const {
+  mutex_.Lock();
+  const auto found = copies_.find(member);
+  std::vector<pb::Copy> copies = found != copies_.end() ? found->second : std::vector<pb::Copy>();
+  mutex_.Unlock();
+  std::vector<std::atomic<uint64_t>> sums(copies.size());
+  Pass pass(port.pump, wait);
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto add = [&sum = sums[i]](const Contents& contents) {
+      sum += contents.fingerprint;
+      return absl::OkStatus();
+    };
+    for (const uint32_t number : copies[i].shards()) {
+      if (number >= port.layout->shards.size())
+        return Unavailable("the plan for ", port.name, " lacks a shard.");
+      const Shard& shard = port.layout->shards[number];
+      const Box whole = copies[i].has_box() ? FromProto(copies[i].box()) : shard.box;
+      if (!shard.box.Contains(whole))
+        return Unavailable("the plan for ", port.name, " does not fit its shards.");
+      const uint64_t salt = SaltOf(shard.name);
+      for (const Box& box : Cut(whole, kBlockBytes / shard.dtype.width))
+        RETURN_IF_ERROR(pass.Add(
+            Step::Fingerprint({number, box.Within(shard.box), shard.dtype}, {box.offset, salt}, add)));
+    }
+  }
+  RETURN_IF_ERROR(pass.Finish());
+  for (size_t i = 0; i < copies.size(); ++i) {
+    pb::Copy& copy = *done.add_copies() = std::move(copies[i]);
+    copy.mutable_shards()->Truncate(std::min(1, copy.shards_size()));
+    copy.set_sum(sums[i]);
+  }
+  return absl::OkStatus();
 }
 
 std::optional<Published> Source::Defer(uint64_t member, uint64_t version) const {

@@ -39,9 +39,10 @@ class Source {
 
   // Each shard that the member is to fill, with each dtype that it fills it in.
   std::vector<std::pair<uint32_t, std::string>> Casts(uint64_t member) const;
-  // The rank's frozen tensors have not been touched since it published `base_as_of`, unless that is zero.
-  absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version, uint64_t base_as_of,
+  absl::StatusOr<Published> Publish(uint64_t member, const Port& port, uint64_t version,
                                     const pb::Marks& marks, const Wait& wait);
+  // Fingerprints what other ranks hold too, into `done`.
+  absl::Status SumCopies(uint64_t member, const Port& port, const Wait& wait, pb::Done& done) const;
 
   // What Publish would come to, if this node keeps nothing of `version` and so need not read it yet.
   std::optional<Published> Defer(uint64_t member, uint64_t version) const;
@@ -59,6 +60,10 @@ class Source {
   void Adopt(const Piece& piece, const ConstView& contents, uint64_t version);
 
  private:
+  // The member's frozen blocks in which every element is as in the previous version.
+  absl::StatusOr<absl::flat_hash_set<const StoredBlock*>> FindUnchanged(uint64_t member,
+                                                                        Publication& publication,
+                                                                        const Wait& wait) const;
   // Gives a frozen block its fingerprints of the previous version. False if it must be read after all.
   bool CarryOver(const Attempt& attempt, const StoredBlock& block);
   // Frees what neither the last Retain nor the engines need.
@@ -66,11 +71,12 @@ class Source {
 
   Holdings& holdings_;
   const HostKernels& kernels_;
+  InfinityTables tables_;
   absl::Mutex keeping_ ABSL_ACQUIRED_BEFORE(mutex_);  // Also guards the store's plan and memory.
   pb::Retain retain_ ABSL_GUARDED_BY(keeping_);
   uint64_t opened_ ABSL_GUARDED_BY(keeping_) = 0;
-  bool snapshot_ ABSL_GUARDED_BY(keeping_) = false;  // The last version opened asked for a store.
-  bool rejecting_ ABSL_GUARDED_BY(keeping_) = false;
+  bool snapshot_ ABSL_GUARDED_BY(keeping_) = false;    // The last version opened asked for a store.
+  uint64_t unscreened_ ABSL_GUARDED_BY(keeping_) = 0;  // The last version opened with no screening.
   bool kept_ ABSL_GUARDED_BY(keeping_) = false;
   absl::Status plan_status_ ABSL_GUARDED_BY(keeping_);
   std::atomic<bool> needed_ = false;
@@ -78,6 +84,7 @@ class Source {
   std::atomic<uint64_t> writable_ = 0;
   mutable absl::Mutex mutex_;
   absl::StatusOr<Attempt> attempt_ ABSL_GUARDED_BY(mutex_) = Attempt();
+  absl::flat_hash_map<uint64_t, std::vector<pb::Copy>> copies_ ABSL_GUARDED_BY(mutex_);  // By member.
 };
 
 }  // namespace weightsync

@@ -20,13 +20,13 @@ void Source::Open(const pb::OpenVersion& open) {
   }
   Store& store = holdings_.store;
   if (open.replanned()) plan_status_ = store.Replan(open.plans());
-  const bool was_rejecting = std::exchange(rejecting_, open.reject_non_finite());
+  if (open.screening() == pb::SCREEN_NOTHING) unscreened_ = open.version();
   Attempt attempt{.version = open.version(),
                   .previous = retain_.committed(),
                   .diff = open.diff(),
                   .marked = open.marked(),
-                  .reject_non_finite = rejecting_,
-                  .base_checked = was_rejecting || !rejecting_,
+                  .screening = open.screening(),
+                  .previous_screened = retain_.committed() > unscreened_,
                   .blocks = store.blocks()};
   holdings_.deltas.SetCapacity(attempt.blocks->bytes / kDeltaShare);
   holdings_.journal.Open(open.version(), open.incarnation());
@@ -46,6 +46,9 @@ void Source::Open(const pb::OpenVersion& open) {
   // A whole piece has no delta to undo, so a failed publish could lose the last commit if no copy of it fits.
   if (store.HasRoomForCopy()) attempt.link_rate = holdings_.link.rate();
   absl::MutexLock lock(&mutex_);
+  if (open.replanned()) copies_.clear();
+  for (const auto& [member, plan] : open.plans())
+    copies_[member].assign(plan.copies().begin(), plan.copies().end());
   attempt_ = plan_status_.ok() ? absl::StatusOr<Attempt>(std::move(attempt)) : plan_status_;
 }
 
@@ -55,7 +58,7 @@ void Source::Retain(const pb::Retain& retain) {
   if (writable_ <= retain.closed()) writable_ = 0;
   std::vector<uint64_t> versions(retain.pinned().begin(), retain.pinned().end());
   // A snapshot's last commit outlives a publish that fails half-way, even where that has left no deltas.
-  holdings_.store.Pin(versions, snapshot_ ? retain.committed() : 0);
+  holdings_.store.Pin(versions, snapshot_ || retain.spare() ? retain.committed() : 0);
   versions.push_back(retain.committed());
   holdings_.journal.CloseThrough(retain.closed());
   holdings_.journal.Trim(retain.floor(), versions);

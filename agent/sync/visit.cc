@@ -8,8 +8,8 @@ absl::StatusOr<Inventory> ListInventory(const Port& port, Sink& sink, const Visi
   const absl::StatusOr<pb::Ack> ack = port.pump->RunHook(pb::Hook::LIST, visit.wait, hook);
   if (!ack.ok()) return ack.status();
   if (ack->moved()) sink.Forget();
-  return SelectSubjects(ack->inventory(), {visit.spec, purpose, port.own_shards(), port.loaded,
-                                           sink.TrainedShards(), sink.UnwrittenViews()});
+  return SelectSubjects(ack->inventory(), {visit.spec, purpose, port.own_shards(), sink.TrainedShards(),
+                                           sink.UnwrittenViews()});
 }
 
 absl::Status KeepSpare(const Port& port, const Inventory& inventory, const Wait& wait) {

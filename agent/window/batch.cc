@@ -44,9 +44,7 @@ list::Type TypeOf(const Dtype& dtype) {
 }
 
 void AskToScreen(const Dtype& dtype, list::Step& out) {
-  const NumberFormat format = dtype.name == "complex64" && dtype.width == 8
-                                  ? NumberFormat::Of("float32", 4)
-                                  : NumberFormat::Of(dtype.name, dtype.width);
+  const NumberFormat format = NumberFormat::OfParts(dtype.name, dtype.width);
   if (format.special_mask == 0) return;
   const int shift = format.width == 8 ? 32 : 0;
   out.screen_width = format.width;

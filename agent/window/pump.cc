@@ -145,6 +145,7 @@ void Pump::Complete(int index) {
     message.mutable_batch()->set_list_offset(unsent_.front() * window_->slot_bytes() +
                                              next.batch.list_offset());
     message.mutable_batch()->set_list_bytes(next.batch.list_bytes());
+    message.mutable_batch()->set_writes(std::ranges::any_of(next.batch.steps(), list::Writes, &Step::op));
     next.state = Slot::kSent;
     next.sent = Clock::now();
     channel_->Send(message);

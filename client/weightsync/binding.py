@@ -37,6 +37,9 @@ class Binding:
         self.marks: ShardMarks | None = None
         self.offloaded = False
         """Whether the engine's memory may be gone."""
+        self.written = False
+        """Whether the engine has been changed since this was last cleared."""
+        self._uncounted = False  # whether the tensors' version counters have yet to show a write
 
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
@@ -139,7 +142,16 @@ class Binding:
     def stands(self) -> bool:
         return self._bound is not None or self._views is None or self._views.stands()
 
+    def note_write(self) -> None:
+        """Comes before a write to what is bound."""
+        if self._views is not None:
+            self.written = self._uncounted = True
+
     def drop(self) -> None:
+        # Writes go by address, and the engine's caches may go by these counters.
+        if self._uncounted and self._views is not None:
+            torch._C._increment_version([*self._views.found.tensors, *self._views._local])
+        self._uncounted = False
         self._views = self._bound = self.marks = None
 
     def _table_of(self, views: Views) -> Table:

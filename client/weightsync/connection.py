@@ -60,6 +60,12 @@ def framed(message: pb.ToAgent) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def _close(channel: socket.socket, descriptors: list[int]) -> None:
+    channel.close()
+    while descriptors:
+        os.close(descriptors.pop())
+
+
 class Connection:
     """Length-prefixed messages. One thread receives; any may send."""
 
@@ -69,7 +75,12 @@ class Connection:
         self._received = bytearray()
         self._descriptors: list[int] = []
         self._sending = threading.Lock()
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        except OSError as error:
+            raise errors.Unavailable(f"cannot open a socket to the agent: {error.strerror}.") from None
+        # Unlike `__del__`, this does not run while the interpreter takes its modules apart.
+        weakref.finalize(self, _close, self._socket, self._descriptors).atexit = False
         self._socket.settimeout(min(HANDSHAKE_SECONDS, patience))
         try:
             self._socket.connect(path)
@@ -163,12 +174,7 @@ class Connection:
             self._socket.recv(1)
 
     def close(self) -> None:
-        self._socket.close()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-
-    def __del__(self) -> None:
-        self.close()
+        _close(self._socket, self._descriptors)
 
     def expect(self, kind: str) -> pb.ToRank:
         message = self.receive()

@@ -12,6 +12,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
 from weightsync.checker.file import SnapshotFile
 from weightsync.checker.inventory import take_inventory
+from weightsync.checker.samples import take_samples
 from weightsync.loader import Load, Loader
 from weightsync.lora import adapter
 from weightsync.member import out_of_turn
@@ -36,6 +37,9 @@ class EngineDuties:
         self._torn = False  # whether writing began, and no update has succeeded since
         self._overwritten = False  # whether an audit has left other weights than the engine's own load
         self._doubt = ""
+        self._adopted = b""
+        # Of the engine's own load, and of which shards, from before it was offloaded or scrambled.
+        self._samples: tuple[object, pb.Samples] = None, pb.Samples()
         self._spare = Spare()
         self.scrambled = False
         """Whether the user has reset the engine, and nothing has shown it whole since."""
@@ -48,7 +52,7 @@ class EngineDuties:
 
     @property
     def intact(self) -> bool:
-        return not (self._torn or self.scrambled or self.offloaded)
+        return not (self._binding.written or self.scrambled or self.offloaded)
 
     @contextlib.contextmanager
     def offloading(self) -> Iterator[None]:
@@ -64,7 +68,13 @@ class EngineDuties:
         self._fresh &= version == 0
         if self._binding.offloaded:
             self._spare = Spare()
-        self._torn = self.scrambled = self._binding.offloaded = False
+        self._torn = self.scrambled = self._binding.offloaded = self._binding.written = False
+        if not self._fresh:
+            self._samples = None, pb.Samples()
+
+    def note_failed_check(self) -> None:
+        """Something else may have written. An engine with no version yet has none to lose."""
+        self._binding.written |= not self._fresh
 
     def annotate(self, call: pb.Call) -> None:
         if call.kind == pb.Call.OFFLOAD:
@@ -89,8 +99,17 @@ class EngineDuties:
             self._finish()
         elif hook.kind == pb.Hook.ADOPT:
             self.adapter_config = adapter.apply(hook.adapter, binding.views)
+            binding.written |= hook.adapter != self._adopted
+            self._adopted = hook.adapter
+        elif hook.kind == pb.Hook.SAMPLE:
+            if not (self.offloaded or self.scrambled):
+                self._sample()
+            if self._samples[0] == binding.views.infos:
+                ack.samples.CopyFrom(self._samples[1])
         elif hook.kind == pb.Hook.LIST:
             ack.moved = binding.look_again("after_update")
+            if self._fresh and not (self.offloaded or binding.written):
+                self._sample()
             binding.renumber(self._list(ack.inventory, padding=hook.padding))
         elif hook.kind == pb.Hook.SPARE:
             inventory = pb.Inventory()
@@ -98,6 +117,7 @@ class EngineDuties:
             self._spare = Spare([(inventory.layout.shards[n], tensors[n]) for n in hook.shards])
         elif hook.kind == pb.Hook.RECOVER:
             tensors = self._list(inventory := pb.Inventory(), padding=True)
+            binding.note_write()
             self._spare.write_back(zip(inventory.layout.shards, tensors, strict=True))
         elif hook.kind == pb.Hook.CONFIRM:
             self._list(inventory := pb.Inventory(), padding=True)
@@ -111,6 +131,7 @@ class EngineDuties:
         elif hook.kind == pb.Hook.HAND:
             pass
         elif hook.kind == pb.Hook.OPEN_FILE and self.file is not None:
+            binding.drop()
             binding.renumber(self.file.open(hook.layout))
         elif hook.kind == pb.Hook.NOTE:
             self._doubt, self._overwritten = self._doubt or hook.doubt, hook.overwritten
@@ -118,15 +139,23 @@ class EngineDuties:
             raise out_of_turn()
 
     def load(self, turns: Iterator[None]) -> None:
+        self._binding.written = True
         self._loader.load_staged(turns)
+
+    def _sample(self) -> None:
+        views, samples = self._binding.views, pb.Samples()
+        take_samples(views, range(len(views.infos)), samples, transposed=True)
+        self._samples = views.infos, samples
 
     def _list(self, out: pb.Inventory, *, padding: bool) -> list[torch.Tensor]:
         views = self._binding.views
-        tensors = take_inventory(views, self._loader.layout, out, to_save=padding)
+        tensors = take_inventory(views, self._loader, out, to_save=padding)
         return tensors + add_padding(views, out.layout) if padding else tensors
 
     def _finish(self) -> None:
         self._binding.drop()
-        self._loader.load_kept()
+        if self._loader.keeps:
+            self._binding.written = True
+            self._loader.load_kept()
         if self._after is not None:
             _run(self._after)

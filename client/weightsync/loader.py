@@ -27,17 +27,24 @@ class Loader:
 
     def allocate(self, layout: pb.Layout, *, streamed: bool) -> list[torch.Tensor]:
         """Returns the tensors that are kept."""
-        if streamed:
+        if streamed or layout != self.layout:
             self._kept = []
-        elif layout != self.layout or not self._kept:
-            self._kept = [_allocate(shard).zero_() for shard in layout.shards]
         self.layout.CopyFrom(layout)
+        if not streamed and not self._kept:
+            self._kept = [_allocate(shard).zero_() for shard in layout.shards]
         return self._kept
 
+    @property
+    def keeps(self) -> bool:
+        return bool(self._kept)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """One for each shard of the layout. Those that are streamed have no memory."""
+        return self._kept or [torch.empty(0, device="cpu")] * len(self.layout.shards)
+
     def load_kept(self) -> None:
-        if self._kept:
-            # Loaders keep what they are given, and some scale it in place.
-            self._run(self._named(number, tensor.clone()) for number, tensor in enumerate(self._kept))
+        # Loaders keep what they are given, and some scale it in place.
+        self._run(self._named(number, tensor.clone()) for number, tensor in enumerate(self._kept))
 
     def stage(self, numbers: Iterable[int]) -> dict[int, torch.Tensor]:
         """Returns new memory for these tensors of the layout."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import secrets
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Protocol
 from weightsync import devices, errors, rejoin
 from weightsync._proto import window_pb2 as pb
 from weightsync.binding import Binding
+from weightsync.cleanup import with_cleanup
 from weightsync.connection import GRACE_SECONDS, Connection, Disconnected, Superseded, error_for, framed
 from weightsync.handover import Handover
 from weightsync.pod_token import PodToken
@@ -65,7 +67,7 @@ def _receive(connection: Connection, window: Window) -> pb.ToRank:
 
 
 class Member:
-    """A call is `begin` and then `finish`. After a lost connection, it joins again."""
+    """A call is `begin`, `finish` and `release`. After a lost connection, it joins again."""
 
     def __init__(self, binding: Binding, join: pb.Join, path: str, duties: Duties) -> None:
         self._writable = join.role == pb.Join.ENGINE
@@ -78,7 +80,10 @@ class Member:
         self._link: tuple[Connection, Window] | None = None
         # Giving a window back to the driver would break a CUDA graph that the rank's own thread is capturing.
         self._stale: Window | None = None
-        self._busy = threading.Lock()
+        self._pid = os.getpid()
+        # Who is inside a call. Unlike with a lock, a caller that was interrupted can tell whether it is.
+        self._caller: dict[None, object] = {}
+        self._unfinished = False  # whether the agent may have more to say of the last call
         self._rejoining = threading.Lock()  # callers wait for a rejoin, and do not take it for a call
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
@@ -105,41 +110,62 @@ class Member:
     def patience(self) -> float:
         return self._timeout + GRACE_SECONDS
 
+    @property
+    def connected(self) -> bool:
+        return self._link is not None and not self._unfinished and not self._ended
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._pid
+
     def call(self, call: pb.Call, messages: list[pb.Report] | None = None) -> Report:
         """The agent's own report is added to `messages`."""
         start = time.perf_counter()
-        self.begin(call)
-        message = self.finish()
+        message = self.exchange(call)
         if messages is not None:
             messages.append(message)
         return self.report(message, start)
+
+    def exchange(self, call: pb.Call) -> pb.Report:
+        def carry_out() -> pb.Report:
+            self.begin(call, caller)
+            return self.finish()
+
+        caller = object()
+        return with_cleanup(carry_out, lambda: self.release(caller))
 
     def report(self, message: pb.Report, start: float) -> Report:
         """Of a call that began at that `time.perf_counter`."""
         return from_message(message, time.perf_counter() - start, self._executor)
 
-    def begin(self, call: pb.Call) -> None:
-        """Returns once the agent has taken the call."""
+    def begin(self, call: pb.Call, caller: object) -> pb.Call:
+        """Returns the call as it was sent, once the agent has taken it. Even if it raises, `release`."""
+        if self.inherited:
+            raise errors.Unavailable(
+                f"this rank belongs to process {self._pid}, and cannot be used in a child that was forked "
+                "from it. Make the Publisher or Subscriber in the process that calls it."
+            )
         deadline = time.monotonic() + self.patience  # It covers a rejoin that is under way.
         with self._rejoining:
-            if not self._busy.acquire(blocking=False):
+            if not self._enter(caller):
                 raise errors.Unavailable(
                     "this rank is already inside a call. Give each thread an object of its own."
                 )
+        self._stale = None
+        if self._ended:
+            raise errors.Unavailable(self._ended)
         try:
-            self._stale = None
+            return self._offer(call, deadline)
+        except Disconnected:
+            # The connection ended while the rank was idle: its agent may have restarted.
             if self._ended:
-                raise errors.Unavailable(self._ended)
-            try:
-                self._offer(call, deadline)
-            except Disconnected:
-                # The connection ended while the rank was idle: its agent may have restarted.
-                if self._ended:
-                    raise
-                self._offer(call, deadline)
-        except BaseException:
-            self._release()
-            raise
+                raise
+            return self._offer(call, deadline)
+
+    def repeat(self, call: pb.Call) -> None:
+        """Begins a call that has just finished once more, with no new look at the tensors."""
+        call.ClearField("layout")
+        self._send(call)
 
     def finish(self, *, until_stopped: bool = False) -> pb.Report:
         """Does what the agent asks until it reports."""
@@ -172,10 +198,12 @@ class Member:
             with self._dropping_on_error():
                 connection.set_timeout(None if until_stopped else self.patience)
                 for request in (requests := receive()):
-                    if request.HasField("hook") and request.hook.kind == pb.Hook.HAND and not raised:
+                    sound = not raised
+                    if request.HasField("hook") and request.hook.kind == pb.Hook.HAND and sound:
                         Handover(request, requests, answer).run(self._duties.load, raised)
-                    else:
-                        answer(request)
+                    elif not answer(request) and sound and until_stopped:
+                        self.stop_serving()  # Only a new call can read again.
+                self._unfinished = False
             if message.HasField("failure"):
                 raise self._noted(error_for(message.failure))
             if raised and until_stopped:
@@ -191,9 +219,19 @@ class Member:
             dropped = isinstance(error, Superseded | Disconnected)
             if not raised or (dropped and isinstance(raised[0], errors.Unavailable)):
                 raise
-        finally:
-            self._release()
         raise raised.pop()
+
+    def release(self, caller: object) -> None:
+        """Does nothing unless that caller is inside a call."""
+        if self._caller.get(None) is not caller:
+            return
+        if self._link is not None:
+            self._link[1].unbind()
+        self._binding.drop()
+        if self._ended or self._unfinished:
+            self._orphaned = True  # The trainer may be about to wait for this rank.
+            self._disconnect()
+        del self._caller[None]
 
     def stop_serving(self) -> None:
         if link := self._link:
@@ -204,21 +242,28 @@ class Member:
             link[0].hang_up()
 
     def close(self) -> None:
+        def leave() -> None:
+            if not self._enter(caller):
+                return self.hang_up()  # The thread that is inside the call tidies up.
+            if self._link is not None:
+                self._link[0].leave()
+            self._stale = None
+
         self._ended = self._ended or "this rank has been closed."
+        if self.inherited:
+            return
         if self._rejoining.acquire(timeout=1):  # A rejoin that takes longer counts as a call.
             self._rejoining.release()
-        if not self._busy.acquire(blocking=False):
-            self.hang_up()  # The thread that is inside the call tidies up.
-            return
-        if self._link is not None:
-            self._link[0].leave()
-        self._stale = None
-        self._release()
+        caller = object()
+        with_cleanup(leave, lambda: self.release(caller))
+
+    def _enter(self, caller: object) -> bool:
+        return self._caller.setdefault(None, caller) is caller
 
     def _rejoin(self) -> bool:
         """Returns whether there may be need again."""
         with self._rejoining:
-            if self._ended or not self._busy.acquire(blocking=False):
+            if self._ended or not self._enter(self):
                 return not self._ended
             try:
                 if self._link is not None and self._link[0].hung_up():
@@ -230,7 +275,7 @@ class Member:
                 if self._orphaned and not self._ended:
                     self._connect(self.patience)
             finally:
-                self._release()
+                self.release(self)
         return not self._ended
 
     def _connect(self, patience: float) -> tuple[Connection, Window]:
@@ -243,18 +288,19 @@ class Member:
                     join.device.CopyFrom(devices.identify(self._binding.device))
             joined, descriptor = connection.join(join, __version__, self._pod_token.read())
             window = Window(descriptor, joined.window_bytes, writable=self._writable)
+            if joined.resource != self._join.resource:
+                self._join.holds, self._join.resource = 0, joined.resource
+            self._join.MergeFrom(pb.Join(resumed=True, group=joined.group, replica=joined.replica))
+            self._timeout = joined.timeout_seconds
+            self._link, self._orphaned = (connection, window), False
         except BaseException as error:
             self._noted(error)
             connection.close()
+            self._link = None
             raise
-        if joined.resource != self._join.resource:
-            self._join.resource, self._join.holds = joined.resource, 0
-        self._join.MergeFrom(pb.Join(resumed=True, group=joined.group, replica=joined.replica))
-        self._timeout = joined.timeout_seconds
-        self._link, self._orphaned = (connection, window), False
-        return self._link
+        return connection, window
 
-    def _offer(self, call: pb.Call, deadline: float) -> None:
+    def _offer(self, call: pb.Call, deadline: float) -> pb.Call:
         binding = self._binding
         try:
             binding.look()
@@ -265,7 +311,7 @@ class Member:
         if self._link is None:
             binding.accept_layout()
         left = max(round(deadline - time.monotonic(), 1), _LEAST_PATIENCE)
-        connection, window = self._link or self._connect(left)
+        _, window = self._link or self._connect(left)
         message = pb.ToAgent(call=call)
         if call.kind == pb.Call.UPDATE and self._join.holds == self._receipt.version != 0:
             message.call.receipt.CopyFrom(self._receipt)
@@ -284,23 +330,32 @@ class Member:
         if changed:
             message.call.layout.CopyFrom(binding.present_layout())
 
+        self._send(message.call)
+        if news:
+            binding.accept()
+        window.bind(binding.bound())
+        if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
+            self._join.holds = 0
+        self._next_check = 0.0 if call.kind == pb.Call.SERVE else time.monotonic() + _QUIET_SECONDS
+        self._join.publishes = max(self._join.publishes, call.publishes)
+        return message.call
+
+    def _send(self, call: pb.Call) -> None:
+        """Returns once the agent has taken the call."""
+        assert self._link is not None
+        connection, window = self._link
+        data = framed(pb.ToAgent(call=call))
         with self._dropping_on_error():
+            self._unfinished = True
             connection.set_timeout(self.patience)
-            connection.send(message)
+            connection.send_framed(data)
             answer = _receive(connection, window)
             if answer.WhichOneof("body") not in ("progress", "failure"):
                 raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
         if answer.HasField("failure"):
+            self._unfinished = False
             raise self._noted(error_for(answer.failure))
-        if news:
-            binding.accept()
-        with self._dropping_on_error():
-            window.bind(binding.bound())
-        if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
-            self._join.holds = 0
         self._timeout = answer.progress.timeout_seconds
-        self._next_check = 0.0 if call.kind == pb.Call.SERVE else time.monotonic() + _QUIET_SECONDS
-        self._join.publishes = max(self._join.publishes, call.publishes)
 
     def _check_standing(self, raised: list[Exception]) -> None:
         """The rank's other threads run on while it serves or waits, and the executors go by address."""
@@ -321,6 +376,8 @@ class Member:
         try:
             if not raised:
                 self._binding.hold()
+                if batch.writes:
+                    self._binding.note_write()
                 window.run(batch)
                 return _copied(batch.slot)
         except Exception as error:
@@ -372,10 +429,10 @@ class Member:
 
     @contextlib.contextmanager
     def _dropping_on_error(self) -> Iterator[None]:
-        """A call that is left half-way, by Ctrl-C for one, leaves the connection in no known state."""
+        """A call that is left half-way leaves the connection in no known state."""
         try:
             yield
-        except BaseException as error:
+        except Exception as error:
             self._orphaned = isinstance(error, Disconnected)
             self._disconnect()
             raise
@@ -384,11 +441,4 @@ class Member:
         if self._link is not None:
             self._link[0].close()
             self._link = None
-
-    def _release(self) -> None:
-        if self._link is not None:
-            self._link[1].unbind()
-        self._binding.drop()
-        if self._ended:
-            self._disconnect()
-        self._busy.release()
+        self._unfinished = False

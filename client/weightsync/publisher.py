@@ -1,45 +1,19 @@
 """The trainer's side."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from weightsync import arguments, errors
 from weightsync._proto import window_pb2 as pb
 from weightsync.adamw.detector import Optimizers
 from weightsync.binding import Binding
+from weightsync.cleanup import with_cleanup
 from weightsync.member import Member
 from weightsync.report import Report
+from weightsync.serving import Serving
 from weightsync.timeline import TimelinePath, recording
 from weightsync.trainer_duties import TrainerDuties
 from weightsync.views import Source
-
-
-class _Serving:
-    """Reads the weights for the agent, on a thread of its own."""
-
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._error: BaseException | None = None
-        member.begin(pb.Call(kind=pb.Call.SERVE))
-        self._thread = threading.Thread(target=self._run, name="weightsync-serving", daemon=True)
-        self._thread.start()
-
-    def _run(self) -> None:
-        try:
-            self._member.finish(until_stopped=True)
-        except BaseException as error:
-            self._error = error
-
-    def stop(self) -> None:
-        self._member.stop_serving()
-        self._thread.join(self._member.patience)
-        if self._thread.is_alive():
-            self._member.hang_up()
-            self._thread.join()
-            raise errors.Timeout(f"the agent did not end serving within {self._member.patience:g} s.")
-        if self._error is not None:
-            raise self._error
 
 
 class Publisher:
@@ -69,7 +43,8 @@ class Publisher:
         self._duties = self._make_duties(binding)
         self._member = Member(binding, join, path, self._duties)
         self._publishes = 0
-        self._serving: _Serving | None = None
+        self._serving: Serving | None = None
+        self._blocks: set[object] = set()  # of `serving`, that are open
 
     def publish(
         self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None
@@ -100,20 +75,20 @@ class Publisher:
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
         """Promises that the weights stand still in the block, so that joiners and repairs may read them."""
-        if self._serving is not None:
-            yield
-            return
-        self._serving = _Serving(self._member)
+        block = object()
         try:
+            self._blocks.add(block)
+            self._serve()
             yield
+            self._leave(block)
         except BaseException:
             with contextlib.suppress(errors.Error):
-                self._stop_serving()
+                self._leave(block)
             raise
-        self._stop_serving()
 
     def close(self) -> None:
         """Leaves the sync. What the node holds of the last version stays available."""
+        self._blocks.clear()
         with contextlib.suppress(errors.Error):
             self._stop_serving()
         self._duties.detector.close()
@@ -128,16 +103,38 @@ class Publisher:
     def _make_duties(self, binding: Binding) -> TrainerDuties:
         return TrainerDuties(binding, self.optimizer)
 
+    def _serve(self) -> None:
+        if self._serving is None or not self._serving.running:
+            self._stop_serving()
+            self._serving = Serving(self._member)
+            self._serving.start()
+
+    def _leave(self, block: object) -> None:
+        self._blocks.discard(block)
+        if not self._blocks:
+            self._stop_serving()
+
     def _stop_serving(self) -> None:
-        serving, self._serving = self._serving, None
-        if serving is not None:
+        if serving := self._serving:
             serving.stop()
+            self._serving = None
+            if serving.error is not None:
+                raise serving.error
 
     def _call(self, call: pb.Call, messages: list[pb.Report] | None = None) -> Report:
-        resume = self._serving is not None
-        self._stop_serving()
-        try:
+        unreachable = False
+
+        def carry_out() -> Report:
+            self._stop_serving()
             return self._member.call(call, messages)
-        finally:
-            if resume:
-                self._serving = _Serving(self._member)
+
+        def resume() -> None:
+            nonlocal unreachable
+            try:
+                if self._blocks and not unreachable:
+                    self._serve()
+            except (errors.Unavailable, errors.Timeout):  # The next call finds that too, and tries again.
+                unreachable = True
+                self._stop_serving()
+
+        return with_cleanup(carry_out, resume)

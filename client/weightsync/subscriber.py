@@ -90,7 +90,11 @@ class Subscriber:
         update has returned.
         """
         least = 0 if min_version is None else arguments.version("min_version", min_version)
-        report = self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+        try:
+            report = self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+        except errors.CheckError:
+            self._duties.note_failed_check()
+            raise
         self._duties.note_updated(report.version)
         return report
 
@@ -104,8 +108,7 @@ class Subscriber:
         start = time.perf_counter()
         if WEIGHTS in names and not self._duties.offloaded:
             with self._duties.offloading():
-                self._member.begin(pb.Call(kind=pb.Call.OFFLOAD))
-                report = self._member.finish()
+                report = self._member.exchange(pb.Call(kind=pb.Call.OFFLOAD))
         copied = {name: (report.wire_bytes + report.saved_bytes) * (name == WEIGHTS) for name in names}
         return dataclasses.replace(self._member.report(report, start), tags=copied)
 

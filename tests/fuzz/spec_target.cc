@@ -61,8 +61,8 @@ Json Print(const Spec& spec) {
                     {"scope", NameOf(spec.scope, {"Auto", "All", "Adapter"})},
                     {"skip", spec.skip},
                     {"onFailure", NameOf(spec.on_failure, {"Repair", "Halt"})},
-                    {"keepFailedSnapshot", Print(spec.keep_failed_snapshot)},
-                    {"rejectNonFinite", spec.reject_non_finite}};
+                    {"keepFailedSnapshot", Print(spec.keep_failed_snapshot)}};
+  if (spec.reject_non_finite) out["checker"]["rejectNonFinite"] = *spec.reject_non_finite;
   if (spec.memory_limit) out["hostMemory"]["limit"] = *spec.memory_limit;
   return out;
 }

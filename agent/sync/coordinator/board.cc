@@ -39,6 +39,11 @@ absl::StatusOr<const ReplicaPlan*> Plans::For(const Team& replica) {
   return &*entry.plan;
 }
 
+void Plans::TakeSamples(const Team& trainer) {
+  samples_ = std::make_unique<TrainerSamples>(*trainer_, trainer.layouts(), trainer.samples());
+  wants_samples_ = false;
+}
+
 void Plans::KeepOnly(std::map<std::string, std::set<uint64_t>> layouts, const std::set<uint64_t>& refused) {
   layouts.merge(kept_);
   kept_ = std::move(layouts);
@@ -74,6 +79,7 @@ pb::Outcome Commit::ToOutcome() const {
   outcome.set_delta(delta);
   outcome.set_reason(reason);
   outcome.set_fast_link(fast_link);
+  outcome.set_note(copies_differ);
   return outcome;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "agent/plan/replica_plan.h"
+#include "agent/plan/samples.h"
 #include "agent/sync/coordinator/team.h"
 #include "common/spec.h"
 
@@ -20,14 +21,21 @@ inline constexpr std::chrono::milliseconds kGrace(500);
 // The plans for one trainer layout. Replicas of the same layout share theirs, or their refusal.
 class Plans {
  public:
-  Plans(const Team& trainer, const Spec& spec, uint64_t key)
-      : key_(key), trainer_(PlanTrainer(trainer.layouts(), spec.exclude, spec.lora)) {}
+  Plans(const Team& trainer, const Spec& spec, uint64_t key, bool may_share)
+      : key_(key), trainer_(PlanTrainer(trainer.layouts(), spec.exclude, spec.lora, may_share)) {}
   // The replicas' plans point to the trainer's.
   Plans(const Plans&) = delete;
   Plans& operator=(const Plans&) = delete;
 
   uint64_t key() const { return key_; }
   const absl::StatusOr<TrainerPlan>& trainer() const { return trainer_; }
+
+  // Of the first version under these plans, or a later one. Null if this coordinator has committed none.
+  const TrainerSamples* samples() const { return samples_.get(); }
+  bool wants_samples() const { return wants_samples_; }
+  void WantSamples() { wants_samples_ = true; }
+  // From the ranks' Done.
+  void TakeSamples(const Team& trainer);
 
   // The team is complete.
   absl::StatusOr<const ReplicaPlan*> For(const Team& replica);
@@ -49,6 +57,8 @@ class Plans {
 
   uint64_t key_;
   absl::StatusOr<TrainerPlan> trainer_;
+  std::unique_ptr<TrainerSamples> samples_;
+  bool wants_samples_ = true;
   std::optional<Load> own_load_;
   std::map<uint64_t, Entry> replicas_;
   uint64_t arrivals_ = 0;
@@ -75,6 +85,8 @@ struct Commit {
   bool stored = false;     // The trainer's nodes keep all of it until the next.
   bool fast_link = false;  // See pb::Done::fast_link.
   std::string adapter;     // See pb::Ack::adapter.
+  uint64_t unshared_key = 0;
+  std::string copies_differ;
 
   pb::Outcome ToOutcome() const;
 };
@@ -91,6 +103,11 @@ struct Board {
   uint64_t supply = 0;
   // An earlier coordinator's commit may be taken up in a moment.
   bool recovering = false;
+  // Identifies a trainer's layout whose copies have differed. Its ranks no longer share their sending.
+  uint64_t unshared_key = 0;
+  // See pb::Roster.
+  std::string copies_differ;
+  std::string detector_fallback;
 
   uint64_t committed() const { return commit ? commit->version : 0; }
 };

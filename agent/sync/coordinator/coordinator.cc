@@ -36,6 +36,7 @@ std::optional<LinkId> Coordinator::Attach(LinkId link, const pb::NodeHello& hell
   last_attended_ = last_attended_.value_or(now);
   trainer_.NoteVersion(std::min(std::max(hello.highest_version(), hello.commit().version()), kMaxVersion));
   recovery_.Attach(link, hello, board_.spec, now);
+  if (board_.unshared_key == 0) board_.unshared_key = hello.commit().unshared_key();
   succession_.Learn(hello.commit());
   EvictRetired();
   retain_sent_.clear();
@@ -307,9 +308,7 @@ void Coordinator::SendRetain() {
     const uint64_t pin = replica.pinned();
     if (pin != 0 && std::ranges::find(retain.pinned(), pin) == retain.pinned().end()) retain.add_pinned(pin);
   }
-  // A version that is refused half-way has overwritten part of the last, which some replica has yet to take.
-  if (board_.spec.reject_non_finite && board_.commit && !retain.delivered() && !replicas_.empty())
-    retain.add_pinned(board_.committed());
+  retain.set_spare(board_.spec.reject_non_finite != false && !retain.delivered() && !replicas_.empty());
   if (relays_.Review(board_.spec)) retain_sent_.clear();
   const std::string common = directive.SerializeAsString();
   if (std::exchange(retain_sent_, common) == common) return;
@@ -327,6 +326,8 @@ void Coordinator::ReleaseIfDeserted(Time now) {
   if (!last_attended_ || now < *last_attended_ + board_.spec.timeout) return;
   last_attended_.reset();
   board_.commit.reset();
+  board_.copies_differ.clear();
+  board_.detector_fallback.clear();
   recovery_.NoteRelease();
   pb::Directive release;
   release.mutable_release();

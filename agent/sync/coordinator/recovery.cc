@@ -31,7 +31,9 @@ Commit CommitOf(const pb::CommitRecord& record, std::shared_ptr<Plans> plans, Ti
                 .frozen = record.frozen(),
                 .marked = record.marked(),
                 .stored = record.stored(),
-                .adapter = record.adapter()};
+                .adapter = record.adapter(),
+                .unshared_key = record.unshared_key(),
+                .copies_differ = record.copies_differ()};
   for (uint32_t node : record.node_of_rank()) commit.nodes.push_back(record.nodes(static_cast<int>(node)));
   return commit;
 }
@@ -60,6 +62,8 @@ pb::CommitRecord RecordOf(const Commit& commit) {
   record.set_marked(commit.marked);
   record.set_stored(commit.stored);
   record.set_adapter(commit.adapter);
+  record.set_unshared_key(commit.unshared_key);
+  record.set_copies_differ(commit.copies_differ);
   return record;
 }
 
@@ -108,6 +112,7 @@ void Recovery::Advance(Board& board, Time now) {
       board.recovering = now < until_;
     } else if (plans->trainer().ok() && std::cmp_equal(plans->trainer()->ranks, record.node_of_rank_size())) {
       board.commit = CommitOf(record, board.upcoming, now);
+      board.copies_differ = record.copies_differ();
       board.recovering = false;
       ++board.supply;
     }

@@ -220,7 +220,9 @@ void Replica::Gather(const Board& board, const Team& trainer, Time now) {
     audit_next_ = !audit_ && schedule_.DueAt(board.spec, commit->version);
     // An audit is of a verified version, whatever verifyEvery says.
     verify_ = (every != 0 && (++updates_ % every == 0 || failed_)) || audit_ || audit_next_ || wake_;
-    write_ = wake_ || spare;
+    sample_ = fresh && commit->plans->samples() != nullptr;
+    unsampled_ = fresh && !sample_;
+    write_ = wake_ || spare || sample_;
     halt_ = board.spec.on_failure == Spec::OnFailure::kHalt;
     repaired_.clear();
     deadline_ = now + board.spec.timeout;
@@ -300,17 +302,38 @@ void Replica::Begin(const Board& board, const Commit& commit) {
     round.set_verify(verify_);
     round.set_halt(halt_);
     round.set_wake(wake_);
+    round.set_sample(sample_);
     round.set_adapter(commit_.adapter);
-    if (audit_ && !wake_) *round.mutable_audit() = *audit_;
+    if (audit_ && !wake_ && !sample_) *round.mutable_audit() = *audit_;
     round.set_whole(commit_.whole && held_ != 0 && held_ != commit_.version);
-    if (!wake_) relays_.Route(*this, member, commit_.version, round);
+    if (!wake_ && !sample_) relays_.Route(*this, member, commit_.version, round);
     team_.Tell(member, std::move(directive));
   }
+}
+
+absl::Status Replica::JudgeSamples(const Board& board) {
+  Plans& plans = *commit_.plans;
+  const std::string misplaced =
+      plans.samples()->FindMisplaced(team_.layouts(), team_.samples(), board.spec.skip);
+  if (misplaced.empty()) return absl::OkStatus();
+  plans.WantSamples();  // The trainer may have moved its own tensors about since the last.
+  const std::string message = absl::StrCat(
+      team_.name(), " holds the trainer's ", misplaced,
+      ". Check which memory each name is registered with, and in which order of axes. If the layout is right "
+      "and the memory holds these values by chance, clear it first, or list the names in spec.checker.skip.");
+  // A start-up audit names every tensor that differs, and then puts the engine's own load back.
+  if (!audit_) return CheckError(message, " Nothing was written.");
+  audit_->set_misplaced(message);
+  return absl::OkStatus();
 }
 
 void Replica::Conclude(const Board& board, Time now) {
   if (state_ == State::kFinishing) return Proceed(board, now);
   bool dirty = std::exchange(wake_, false);
+  if (std::exchange(sample_, false)) {
+    if (const absl::Status placed = JudgeSamples(board); !placed.ok()) return Abort(placed);
+    dirty = true;
+  }
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;
     dirty |= member.done->dirty();
@@ -381,6 +404,12 @@ void Replica::Succeed(pb::LastCheck::Result audit, const std::string& message) {
   }
   schedule_.NoteTaken(commit_.version);
   pb::Outcome outcome = commit_.ToOutcome();
+  if (unsampled_) {
+    absl::StrAppend(
+        outcome.mutable_note(), outcome.note().empty() ? "" : " ",
+        "The engine's layout was not checked for swapped shards, as the coordinator has restarted "
+        "since the last publish.");
+  }
   if (audit_) {
     RecordAudit(audit, message);
     outcome.set_audit(last_audit_.result());

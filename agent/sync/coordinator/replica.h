@@ -17,7 +17,7 @@ namespace weightsync {
 //   receipts Proving    every rank's Done                  Idle: with the receipts' version, or to wait for
 //   another Applying   every rank's Done                  Stalled if a piece had no source; Applying again if
 //   a
-//                                                 read-only round found damage, or it only woke;
+//                                                 read-only round found damage, or it only woke or sampled;
 //                                                 Finishing if it wrote;
 //                                                 otherwise as after Finishing
 //   Stalled    a new version or a serving trainer Applying, on the newest version
@@ -97,6 +97,8 @@ class Replica {
   uint64_t Receipted() const;
   void ConcludeProof();
   void Begin(const Board& board, const Commit& commit);
+  // Whether the round may go on, given the ranks' samples.
+  absl::Status JudgeSamples(const Board& board);
   void Conclude(const Board& board, Time now);
   // Every rank holds the version, and has run its hooks.
   void Proceed(const Board& board, Time now);
@@ -129,6 +131,8 @@ class Replica {
   Time deadline_;
   uint64_t supply_ = 0;
   bool wake_ = false;
+  bool sample_ = false;
+  bool unsampled_ = false;  // Its own load could not be judged.
   bool write_ = false;
   bool verify_ = false;
   bool halt_ = false;

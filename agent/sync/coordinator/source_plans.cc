@@ -1,5 +1,6 @@
 // Opens a version on the trainer's nodes, with their plans if those have changed.
 
+#include "agent/plan/copies.h"
 #include "agent/plan/messages.h"
 #include "agent/sync/coordinator/trainer.h"
 
@@ -28,7 +29,11 @@ absl::Status Trainer::SendPlans(const pb::OpenVersion& open) {
   bool replanned = false;
   for (auto& [rank, member] : team_.members()) replanned |= std::exchange(member.plan_sent, key) != key;
   std::vector<std::string> sources;
-  if (replanned) sources = PlanSources(*plans.trainer(), served);
+  if (replanned) {
+    sources = PlanSources(*plans.trainer(), served);
+    const std::vector<pb::SourcePlan> copies = PlanCopies(*plans.trainer(), team_.layouts());
+    for (size_t rank = 0; rank < sources.size(); ++rank) copies[rank].AppendToString(&sources[rank]);
+  }
 
   std::map<LinkId, pb::Directive> directives;
   for (const auto& [rank, member] : team_.members()) {

@@ -56,6 +56,21 @@ Layouts Team::layouts() const {
   return layouts;
 }
 
+std::vector<const pb::Done*> Team::answers() const {
+  std::vector<const pb::Done*> answers;
+  answers.reserve(members_.size());
+  for (const auto& [rank, member] : members_)
+    answers.push_back(member.done ? &*member.done : &pb::Done::default_instance());
+  return answers;
+}
+
+std::vector<const pb::Samples*> Team::samples() const {
+  std::vector<const pb::Samples*> samples;
+  samples.reserve(members_.size());
+  for (const pb::Done* done : answers()) samples.push_back(&done->samples());
+  return samples;
+}
+
 uint64_t Team::layout_hash() const {
   uint64_t hash = 0;
   for (const auto& [rank, member] : members_) hash = Fold(hash, member.layout->hash);

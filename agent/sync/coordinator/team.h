@@ -78,6 +78,9 @@ class Team {
 
   Layouts layouts() const;
   uint64_t layout_hash() const;
+  // By rank, each member's Done, or an empty one; and the samples in those.
+  std::vector<const pb::Done*> answers() const;
+  std::vector<const pb::Samples*> samples() const;
 
   bool InJointCall(const Member& member) const { return member.call && member.call->kind() == joint_; }
   // When the first of the present joint calls was made.

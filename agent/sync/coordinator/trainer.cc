@@ -2,11 +2,33 @@
 
 #include <set>
 
+#include "agent/plan/copies.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace weightsync {
 namespace {
+
+// A restart or a new layout leaves one or two versions without marks, and that is no lasting fallback.
+constexpr int64_t kLastingVersions = 3;
+
+uint64_t LayoutKey(const Team& trainer, const Spec& spec) {
+  uint64_t key = Fold(trainer.layout_hash(), static_cast<uint64_t>(spec.lora));
+  for (const std::string& glob : spec.exclude) key = Fold(key, HashText(glob));
+  return key;
+}
+
+// For each rank, the shards that it is the first to hold.
+std::vector<std::vector<uint32_t>> FirstHeld(const TrainerPlan& trainer) {
+  std::vector<std::vector<uint32_t>> shards(trainer.ranks);
+  for (const CanonicalTensor& tensor : trainer.tensors) {
+    for (uint32_t box = 0; box + 1 < tensor.starts.size(); ++box) {
+      const Holder& first = tensor.HoldersOf(box).front();
+      shards[first.rank].push_back(first.shard);
+    }
+  }
+  return shards;
+}
 
 std::optional<int64_t> StepOf(const Member& member) {
   return member.call && member.call->has_step() ? std::optional(member.call->step()) : std::nullopt;
@@ -75,12 +97,13 @@ void Trainer::Advance(Time now) {
 
 void Trainer::Replan() {
   if (!team_.complete()) return board_.upcoming.reset();
-  uint64_t key = Fold(team_.layout_hash(), static_cast<uint64_t>(board_.spec.lora));
-  for (const std::string& glob : board_.spec.exclude) key = Fold(key, HashText(glob));
+  const uint64_t layout = LayoutKey(team_, board_.spec);
+  const bool may_share = layout != board_.unshared_key;
+  const uint64_t key = may_share ? layout : Fold(layout, 1);
   if (board_.upcoming != nullptr && board_.upcoming->key() == key) return;
   board_.upcoming = board_.commit && board_.commit->plans->key() == key
                         ? board_.commit->plans
-                        : std::make_shared<Plans>(team_, board_.spec, key);
+                        : std::make_shared<Plans>(team_, board_.spec, key, may_share);
 }
 
 std::vector<Replica*> Trainer::Live(Plans& plans) const {
@@ -204,7 +227,8 @@ void Trainer::Begin(Time now, bool base_changed) {
               .incarnation = board_.incarnation,
               .step = StepOf(team_.members().begin()->second),
               .whole = deltas && spec.full_every > 0 && deltas_in_a_row_ >= spec.full_every,
-              .plans = board_.upcoming};
+              .plans = board_.upcoming,
+              .unshared_key = board_.unshared_key};
   const bool adamw = spec.detector == Spec::Detector::kAdamW;
   const bool snapshot = deltas && !adamw;
   attempt_.previous = board_.committed();
@@ -240,19 +264,25 @@ void Trainer::Begin(Time now, bool base_changed) {
   open.set_stage_base(!want_base.empty() && !base_streamed);
   open.set_diff(attempt_.delta && snapshot);
   open.set_marked(attempt_.marked);
-  open.set_reject_non_finite(spec.reject_non_finite);
+  open.set_screening(!spec.reject_non_finite   ? pb::SCREEN_NEW
+                     : *spec.reject_non_finite ? pb::SCREEN_ALL
+                                               : pb::SCREEN_NOTHING);
   if (const absl::Status sent = SendPlans(open); !sent.ok()) return Abort(sent);
   pb::Directive fill;
   fill.mutable_fill()->set_version(attempt_.version);
   fill.mutable_fill()->set_adamw(adamw);
   // What comes from a relay is judged by fingerprints that came from the source.
-  fill.mutable_fill()->set_defer(streamed_ && !attempt_.frozen && !spec.reject_non_finite &&
+  fill.mutable_fill()->set_defer(streamed_ && !attempt_.frozen && open.screening() == pb::SCREEN_NOTHING &&
                                  !relays_.shared());
   fill.mutable_fill()->set_lora(spec.lora == Spec::Lora::kAdapter  ? pb::Hook::ADAPTER
                                 : spec.lora == Spec::Lora::kMerged ? pb::Hook::MERGED
                                                                    : pb::Hook::NONE);
+  sampling_ = attempt_.plans->wants_samples();
+  std::vector<std::vector<uint32_t>> sampled;
+  if (sampling_) sampled = FirstHeld(*attempt_.plans->trainer());
   for (auto& [rank, member] : team_.members()) {
     attempt_.nodes.push_back(member.node);
+    if (sampling_) fill.mutable_fill()->mutable_sampled()->Assign(sampled[rank].begin(), sampled[rank].end());
     team_.Tell(member, fill);
   }
 }
@@ -282,6 +312,14 @@ void Trainer::Collect(Time now) {
     undiffed += member.done->undiffed();
     wire_bytes += member.done->wire_bytes();
     fast_link = std::max(fast_link, member.done->fast_link());
+  }
+  const CopyDifference copies = CompareCopies(team_.layouts(), team_.answers());
+  if (copies.mixed) {
+    board_.unshared_key = LayoutKey(team_, board_.spec);
+    Replan();
+    if (const absl::Status planned = board_.upcoming->trainer().status(); !planned.ok())
+      return Abort(planned);
+    return Begin(now, /*base_changed=*/false);
   }
   if (base_changed && attempt_.base_version != attempt_.version) {
     if (!base_for_all_) return Begin(now, /*base_changed=*/true);
@@ -315,6 +353,9 @@ void Trainer::Collect(Time now) {
   attempt_.wire_bytes = wire_bytes;
   attempt_.at = now;
   deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
+  board_.copies_differ = attempt_.copies_differ = copies.description;
+  NoteUnmarked(unmarked);
+  if (sampling_) attempt_.plans->TakeSamples(team_);
   board_.commit = attempt_;
   ++board_.supply;
   announce_();
@@ -326,6 +367,12 @@ void Trainer::Collect(Time now) {
   pb::Directive deliver;
   deliver.mutable_deliver();
   for (auto& [rank, member] : team_.members()) team_.Tell(member, deliver);
+}
+
+void Trainer::NoteUnmarked(const std::string& unmarked) {
+  if (board_.spec.detector == Spec::Detector::kAdamW && !attempt_.marked) return;
+  unmarked_in_a_row_ = unmarked.empty() ? 0 : unmarked_in_a_row_ + 1;
+  board_.detector_fallback = unmarked_in_a_row_ >= kLastingVersions ? unmarked : "";
 }
 
 void Trainer::Deliver(Time now) {

@@ -19,7 +19,8 @@ namespace weightsync {
 //               spec.rollouts[].minReplicas too
 //   Filling     every rank's Done                       commits; Delivering if some node kept no bytes,
 //                                                       Filling again if the frozen base has changed
-//                                                       and was not staged; otherwise Idle
+//                                                       and was not staged, or if shared copies
+//                                                       differ; otherwise Idle
 //   Delivering  every live replica to hold the version  Idle
 //
 // A failure, a lost rank or a deadline while Filling aborts the version, and its number is skipped.
@@ -78,6 +79,8 @@ class Trainer {
   // source_plans.cc
   absl::Status SendPlans(const pb::OpenVersion& open);
   void Collect(Time now);
+  // Takes why the AdamW detector has sent tensors of the attempt whole, if it has.
+  void NoteUnmarked(const std::string& unmarked);
   void Deliver(Time now);
   void Return(const pb::Outcome& outcome);
   void AnswerWaits(Time now);
@@ -94,11 +97,13 @@ class Trainer {
   Staging staging_{post_};
   uint64_t highest_ = 0;
   int64_t deltas_in_a_row_ = 0;
+  int64_t unmarked_in_a_row_ = 0;
   std::optional<Time> publishing_since_;
 
   // Of the attempt.
   State state_ = State::kIdle;
   Commit attempt_;
+  bool sampling_ = false;
   bool streamed_ = false;
   bool base_for_all_ = false;  // The base was staged, or will be served, for every live replica.
   // What only some replicas want, a frozen base or whole pieces beside marks, is not staged for them.

@@ -15,23 +15,23 @@ from weightsync.layouts.describe import describe
 from weightsync.layouts.found import Found
 from weightsync.layouts.lineage import is_dtensor
 from weightsync.layouts.overlap import Region, overlaps_itself
+from weightsync.loader import Loader
 from weightsync.views import ShardInfo, Views, memory_key, plain_tensors
 
 
-def take_inventory(
-    views: Views, loader: pb.Layout, out: pb.Inventory, *, to_save: bool
-) -> list[torch.Tensor]:
+def take_inventory(views: Views, loader: Loader, out: pb.Inventory, *, to_save: bool) -> list[torch.Tensor]:
     """Fills `out`, and returns the tensor of each of its shards."""
     buffers = dict(_unsynced_buffers(views.found))
     marked = _Spans(filter(_readable, map(_local, marked_tensors([*views.found.tensors, *buffers.values()]))))
     out.layout.MergeFrom(to_layout(views.infos, views.traits))
     for shard, tensor in zip(out.layout.shards, views.tensors, strict=True):
         shard.traits |= pb.Shard.MARKED * marked.contains(tensor)
-    for shard in loader.shards:
+    out.loaded = len(loader.layout.shards)
+    for shard in loader.layout.shards:
         out.layout.shards.append(shard)
         out.layout.shards[-1].view = len(out.layout.shards) - 1
 
-    tensors = [*views.tensors, *[torch.empty(0)] * len(loader.shards)]  # The loader's are never checked.
+    tensors = [*views.tensors, *loader.tensors()]  # The loader's are not checked, and may be written next.
     synced = _Spans(views.tensors)
     first: dict[object, int] = {}
     for index, tensor in enumerate(views.tensors):

@@ -1,4 +1,4 @@
-"""Reads a few values of each tensor. From them the coordinator tells whose tensor an engine's memory holds."""
+"""Reads a few values of each tensor. They show the coordinator what an engine's memory holds."""
 
 import functools
 import math

@@ -1,0 +1,113 @@
+#include "agent/plan/copies.h"
+
+#include <set>
+#include <span>
+
+#include "absl/strings/str_cat.h"
+#include "agent/plan/piece.h"
+#include "agent/tensor/wire.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+uint64_t KeyOf(uint64_t seed, uint64_t first, uint64_t second) {
+  return HashText(absl::StrCat(first, " ", second), seed);
+}
+
+class CopyPlanner {
+ public:
+  explicit CopyPlanner(const Layouts& layouts) : layouts_(layouts), plans_(layouts.size()) {}
+
+  void Add(const CanonicalTensor& tensor) {
+    for (uint32_t i = 0; i + 1 < tensor.starts.size(); ++i) {
+      const std::span<const Holder> holders = tensor.HoldersOf(i);
+      if (holders.size() > 1 && tensor.shared) AddShared(holders);
+      for (size_t place = 0; holders.size() > 1 && !tensor.shared && place < holders.size(); ++place)
+        AddCopy(holders[place], KeyOf(tensor.salt, i, 0), place == 0);
+      if (tensor.overlapping) AddOverlaps(tensor, i);
+    }
+  }
+
+  std::vector<pb::SourcePlan> Take() { return std::move(plans_); }
+
+ private:
+  pb::Copy& AddCopy(const Holder& holder, uint64_t key, bool sent) {
+    pb::Copy& copy = *plans_[holder.rank].add_copies();
+    copy.set_key(key);
+    copy.set_sent(sent);
+    copy.add_shards(holder.shard);
+    return copy;
+  }
+
+  // All that the same ranks share has one sum, so that a rank's answer does not grow with the model.
+  void AddShared(std::span<const Holder> holders) {
+    uint64_t key = 0;
+    for (const Holder& holder : holders) key = KeyOf(key, holder.rank, 0);
+    std::vector<pb::Copy*>& copies = shared_[key];
+    for (size_t place = 0; place < holders.size(); ++place) {
+      if (place < copies.size()) {
+        copies[place]->add_shards(holders[place].shard);
+      } else {
+        copies.emplace_back(&AddCopy(holders[place], key, place == 0))->set_shared(true);
+      }
+    }
+  }
+
+  // The parts of a box that are sent from another.
+  void AddOverlaps(const CanonicalTensor& tensor, uint32_t number) {
+    const Holder& holder = tensor.HoldersOf(number).front();
+    const Box& box = layouts_[holder.rank]->shards[holder.shard].box;
+    tensor.cover.ForEachPart(tensor.shape, box, [&](const Cover::Part& part) {
+      const std::optional<Box> common = Intersect(box, part.box);
+      if (part.of == number || !common) return;
+      const uint64_t key = KeyOf(tensor.salt, number, part.number + 1);
+      ToProto(*common, *AddCopy(tensor.HoldersOf(part.of).front(), key, true).mutable_box());
+      ToProto(*common, *AddCopy(holder, key, false).mutable_box());
+    });
+  }
+
+  const Layouts& layouts_;
+  std::vector<pb::SourcePlan> plans_;
+  absl::flat_hash_map<uint64_t, std::vector<pb::Copy*>> shared_;  // By key, one for each holder.
+};
+
+}  // namespace
+
+std::vector<pb::SourcePlan> PlanCopies(const TrainerPlan& trainer, const Layouts& layouts) {
+  CopyPlanner planner(layouts);
+  for (const CanonicalTensor& tensor : trainer.tensors) planner.Add(tensor);
+  return planner.Take();
+}
+
+CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Done*>& done) {
+  absl::flat_hash_map<uint64_t, std::pair<size_t, uint64_t>> sent;  // By key: the rank, and its sum.
+  for (size_t rank = 0; rank < done.size(); ++rank) {
+    for (const pb::Copy& copy : done[rank]->copies()) {
+      if (copy.sent()) sent[copy.key()] = {rank, copy.sum()};
+    }
+  }
+  CopyDifference difference;
+  std::set<std::string> names;
+  std::string first;
+  for (size_t rank = 0; rank < done.size(); ++rank) {
+    for (const pb::Copy& copy : done[rank]->copies()) {
+      const auto& [sender, sum] = sent[copy.key()];
+      if (copy.sum() == sum) continue;
+      difference.mixed |= copy.shared();
+      if (copy.shards().empty() || copy.shards(0) >= layouts[rank]->shards.size()) continue;
+      const std::string& name = layouts[rank]->shards[copy.shards(0)].name;
+      if (names.empty())
+        first = absl::StrCat("Trainer rank ", rank, "'s copy of ", name, " differs from rank ", sender, "'s");
+      names.insert(name);
+    }
+  }
+  if (names.empty()) return difference;
+  difference.description = names.size() == 1 ? absl::StrCat(first, ", which is the one that was published.")
+                                             : absl::StrCat(first, ", and so do copies of ",
+                                                            Counted(std::ssize(names) - 1, "more tensor"),
+                                                            ". The lowest rank's were published.");
+  return difference;
+}
+
+}  // namespace weightsync

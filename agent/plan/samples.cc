@@ -1,0 +1,189 @@
+#include "agent/plan/samples.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "agent/plan/loader_plan.h"
+#include "common/text.h"
+
+namespace weightsync {
+namespace {
+
+// With fewer points than this, unrelated tensors could match by chance.
+constexpr int kLeastPoints = 8;
+// A match is evidence only if it is this many times closer than the one that the layout claims.
+constexpr double kCloser = 6;
+// A tensor that is within this share of the tolerance of its own name's is in place. That allows for a cast.
+constexpr double kInPlace = 1.0 / 16;
+// A random start leaves every tensor in doubt. The most doubtful are tried until so many pairs have been.
+constexpr int64_t kMostPairs = 1 << 22;
+
+using Values = absl::InlinedVector<float, Sample::kPoints>;
+
+template <typename Visit>
+void ForEachBit(uint64_t bits, Visit visit) {
+  for (; bits != 0; bits &= bits - 1) visit(std::countr_zero(bits));
+}
+
+float Ranked(Values& values, size_t rank) {
+  std::ranges::nth_element(values, values.begin() + static_cast<int64_t>(rank));
+  return values[rank];
+}
+
+// How far two samples are apart, if the worst sixteenth of their points is left out.
+double Gap(const Sample& a, const Sample& b) {
+  Values gaps;
+  ForEachBit(a.points & b.points, [&](int i) { gaps.push_back(std::abs(a.values[i] - b.values[i])); });
+  return gaps.size() < kLeastPoints ? INFINITY : Ranked(gaps, gaps.size() - 1 - gaps.size() / 16);
+}
+
+// The same as comparing Gap, and quick for samples that are unrelated.
+bool Within(const Sample& a, const Sample& b, double tolerance) {
+  const int count = std::popcount(a.points & b.points);
+  int misses = count / 16;
+  for (uint64_t bits = a.points & b.points; bits != 0 && misses >= 0; bits &= bits - 1) {
+    const int i = std::countr_zero(bits);
+    if (std::abs(a.values[i] - b.values[i]) > tolerance) --misses;
+  }
+  return count >= kLeastPoints && misses >= 0;
+}
+
+// The gap within which another sample is a match: half a standard deviation, and less for few points. Zero
+// for one that says too little, as a constant tensor or a mask does.
+double Tolerance(const Sample& sample) {
+  Values values;
+  ForEachBit(sample.points, [&](int i) { values.push_back(sample.values[i]); });
+  std::ranges::sort(values);
+  size_t distinct = 0;
+  for (size_t i = 0; i < values.size(); ++i) distinct += i == 0 || values[i] != values[i - 1] ? 1 : 0;
+  if (values.size() < kLeastPoints || 2 * distinct <= values.size()) return 0;
+  const float median = values[values.size() / 2];
+  for (float& value : values) value = std::abs(value - median);
+  return 0.75 * Ranked(values, values.size() / 2) * static_cast<double>(values.size()) / Sample::kPoints;
+}
+
+Sample Mirrored(const Sample& sample) {
+  Sample mirrored;
+  ForEachBit(sample.points, [&](int i) {
+    mirrored.points |= uint64_t{1} << (i ^ 1);
+    mirrored.values[i ^ 1] = sample.values[i];
+  });
+  return mirrored;
+}
+
+// Visits each finite value with its shard, tensor and point, and its place in the message, which may hold
+// anything.
+template <typename Visit>
+void ForEachValue(const TrainerPlan& trainer, const Layout& layout, const pb::Samples& message, Visit visit) {
+  int next = 0;
+  for (int i = 0; i < std::min(message.shards_size(), message.points_size()); ++i) {
+    int at = std::exchange(next, next + std::popcount(message.points(i)));
+    if (next > message.values_size() || message.shards(i) >= layout.shards.size()) return;
+    const Shard& shard = layout.shards[message.shards(i)];
+    const auto tensor = trainer.index.find(shard.name);
+    if (tensor == trainer.index.end()) continue;
+    ForEachBit(message.points(i), [&](int point) {
+      if (std::isfinite(message.values(at))) visit(shard, tensor->second, point, at);
+      ++at;
+    });
+  }
+}
+
+// What a replica holds under one of the trainer's names.
+struct EngineTensor {
+  size_t tensor;
+  const std::string* name;
+  Sample sample;
+  Sample transposed;
+  double tolerance = 0;
+  double gap = 0;  // From the trainer's.
+};
+
+// Those that are not clearly in place, the least like the trainer's first.
+std::vector<EngineTensor> Doubtful(std::map<size_t, EngineTensor> held, const std::vector<Sample>& trainer) {
+  std::vector<EngineTensor> doubtful;
+  for (auto& [tensor, own] : held) {
+    own.tolerance = Tolerance(own.sample);
+    own.gap = Gap(own.sample, trainer[tensor]);
+    if (std::isfinite(own.gap) && own.gap > kInPlace * own.tolerance) doubtful.push_back(own);
+  }
+  std::ranges::stable_sort(doubtful, {}, [](const EngineTensor& own) { return own.tolerance / own.gap; });
+  return doubtful;
+}
+
+// Whether `sample`, of the engine's `own`, is the trainer's `other`, for which `place` is meant.
+bool Shows(const Sample& sample, const EngineTensor& own, const Sample& other, const EngineTensor& place) {
+  // A tensor that is also where it belongs was only copied, as an embedding is to a head that is then
+  // replaced.
+  return Within(sample, other, own.tolerance) && std::min(own.gap, place.gap) > kCloser * Gap(sample, other);
+}
+
+}  // namespace
+
+TrainerSamples::TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
+                               const std::vector<const pb::Samples*>& messages)
+    : trainer_(trainer), samples_(trainer.tensors.size()) {
+  for (size_t rank = 0; rank < messages.size(); ++rank) {
+    const pb::Samples& message = *messages[rank];
+    ForEachValue(trainer, *layouts[rank], message, [&](const Shard&, size_t tensor, int point, int at) {
+      samples_[tensor].points |= uint64_t{1} << point;
+      samples_[tensor].values[point] = message.values(at);
+    });
+  }
+}
+
+std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
+                                          const std::vector<const pb::Samples*>& messages,
+                                          const std::vector<std::string>& skip) const {
+  std::map<size_t, EngineTensor> held;
+  for (size_t rank = 0; rank < messages.size(); ++rank) {
+    const pb::Samples& message = *messages[rank];
+    if (message.transposed_size() != message.values_size()) continue;
+    const auto add = [&](const Shard& shard, size_t tensor, int point, int at) {
+      if (IsLoaders(trainer_, shard)) return;
+      EngineTensor& own = held.try_emplace(tensor, EngineTensor{tensor, &shard.name}).first->second;
+      const uint64_t bit = uint64_t{1} << point;
+      const float right = samples_[tensor].values[point];
+      // Of several ranks' copies, the worst counts.
+      if ((own.sample.points & bit) != 0 &&
+          std::abs(own.sample.values[point] - right) >= std::abs(message.values(at) - right))
+        return;
+      own.sample.points |= bit;
+      own.sample.values[point] = message.values(at);
+      if (std::isfinite(message.transposed(at))) own.transposed.points |= bit;
+      own.transposed.values[point] = message.transposed(at);
+    };
+    ForEachValue(trainer_, *layouts[rank], message, add);
+  }
+  std::erase_if(held, [&](const auto& entry) { return MatchesAny(skip, *entry.second.name); });
+
+  const std::vector<EngineTensor> doubtful = Doubtful(std::move(held), samples_);
+  std::map<Dims, std::vector<const EngineTensor*>> by_shape;
+  for (const EngineTensor& own : doubtful) by_shape[trainer_.tensors[own.tensor].shape].push_back(&own);
+  std::map<size_t, std::string> findings;
+  int64_t pairs = 0;
+  for (const EngineTensor& own : doubtful) {
+    if (own.tolerance == 0) continue;
+    const Dims& shape = trainer_.tensors[own.tensor].shape;
+    const bool square = shape.size() > 1 && shape.back() == shape[shape.size() - 2];
+    if (Shows(own.transposed, own, samples_[own.tensor], own) ||
+        (square && Shows(Mirrored(own.sample), own, samples_[own.tensor], own))) {
+      findings[own.tensor] = *own.name + " transposed";
+    } else if (const auto& places = by_shape[shape]; (pairs += std::ssize(places)) <= kMostPairs) {
+      const auto place = std::ranges::find_if(places, [&](const EngineTensor* place) {
+        return Shows(own.sample, own, samples_[place->tensor], *place);
+      });
+      if (place != places.end())
+        findings[own.tensor] = absl::StrCat(*(*place)->name, " in the memory of ", *own.name);
+    }
+  }
+  std::vector<std::string> clauses;
+  clauses.reserve(findings.size());
+  for (auto& [tensor, finding] : findings) clauses.push_back(std::move(finding));
+  return clauses.empty() ? "" : Listed(clauses);
+}
+
+}  // namespace weightsync

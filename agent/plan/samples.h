@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "agent/plan/trainer_plan.h"
+
+namespace weightsync {
+
+// A tensor's values at some of the points of pb::Samples.
+struct Sample {
+  static constexpr int kPoints = 64;
+
+  uint64_t points = 0;
+  std::array<float, kPoints> values{};
+};
+
+// A few values of each of the trainer's tensors. An engine that has loaded the same checkpoint, or one that
+// training has not led far from, holds nearly the same, so they show which tensor its memory really is.
+class TrainerSamples {
+ public:
+  // `messages` are by rank. `trainer` was made from `layouts`, and must outlive this.
+  TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
+                 const std::vector<const pb::Samples*>& messages);
+
+  // Says which of a replica's tensors hold another name's values, or their own transposed. It says nothing
+  // without such evidence, as for an engine that starts from random weights.
+  std::string FindMisplaced(const Layouts& layouts, const std::vector<const pb::Samples*>& messages,
+                            const std::vector<std::string>& skip) const;
+
+ private:
+  const TrainerPlan& trainer_;
+  std::vector<Sample> samples_;  // By tensor.
+};
+
+}  // namespace weightsync
