@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "agent/plan/loader_plan.h"
@@ -118,7 +119,37 @@ std::vector<EngineTensor> Doubtful(std::map<size_t, EngineTensor> held, const st
 bool Shows(const Sample& sample, const EngineTensor& own, const Sample& other, const EngineTensor& place) {
   // A tensor that is also where it belongs was only copied, as an embedding is to a head that is then
   // replaced.
-  return Within(sample, other, own.tolerance) && std::min(own.gap, place.gap) > kCloser * Gap(sample, other);
+  return own.tolerance > 0 && Within(sample, other, own.tolerance) &&
+         std::min(own.gap, place.gap) > kCloser * Gap(sample, other);
+}
+
+// Tensors that hold one another's values, each with whose it holds. A wrong layout only exchanges names, so
+// it makes rings. Two models that were drawn from one random sequence, at different offsets, make open
+// chains.
+std::map<const EngineTensor*, const EngineTensor*> FindExchanged(const std::vector<EngineTensor>& doubtful,
+                                                                 const TrainerPlan& trainer,
+                                                                 const std::vector<Sample>& samples) {
+  std::map<Dims, std::vector<const EngineTensor*>> by_shape;
+  for (const EngineTensor& own : doubtful) by_shape[trainer.tensors[own.tensor].shape].push_back(&own);
+  std::map<const EngineTensor*, const EngineTensor*> exchanged;
+  std::set<const EngineTensor*> tried;
+  int64_t pairs = 0;
+  for (const EngineTensor& first : doubtful) {
+    const std::vector<const EngineTensor*>& places = by_shape[trainer.tensors[first.tensor].shape];
+    std::map<const EngineTensor*, const EngineTensor*> chain;
+    const EngineTensor* own = &first;
+    while (own != nullptr && pairs < kMostPairs && tried.insert(own).second) {
+      pairs += std::ssize(places);
+      const auto place = std::ranges::find_if(places, [&](const EngineTensor* place) {
+        return Shows(own->sample, *own, samples[place->tensor], *place);
+      });
+      const EngineTensor* next = place == places.end() ? nullptr : *place;
+      chain[own] = next;
+      own = next;
+    }
+    while (chain.contains(own) && exchanged.try_emplace(own, chain[own]).second) own = chain[own];
+  }
+  return exchanged;
 }
 
 }  // namespace
@@ -161,23 +192,15 @@ std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
   std::erase_if(held, [&](const auto& entry) { return MatchesAny(skip, *entry.second.name); });
 
   const std::vector<EngineTensor> doubtful = Doubtful(std::move(held), samples_);
-  std::map<Dims, std::vector<const EngineTensor*>> by_shape;
-  for (const EngineTensor& own : doubtful) by_shape[trainer_.tensors[own.tensor].shape].push_back(&own);
   std::map<size_t, std::string> findings;
-  int64_t pairs = 0;
+  for (const auto& [own, other] : FindExchanged(doubtful, trainer_, samples_))
+    findings[own->tensor] = absl::StrCat(*other->name, " in the memory of ", *own->name);
   for (const EngineTensor& own : doubtful) {
-    if (own.tolerance == 0) continue;
     const Dims& shape = trainer_.tensors[own.tensor].shape;
     const bool square = shape.size() > 1 && shape.back() == shape[shape.size() - 2];
     if (Shows(own.transposed, own, samples_[own.tensor], own) ||
         (square && Shows(Mirrored(own.sample), own, samples_[own.tensor], own))) {
       findings[own.tensor] = *own.name + " transposed";
-    } else if (const auto& places = by_shape[shape]; (pairs += std::ssize(places)) <= kMostPairs) {
-      const auto place = std::ranges::find_if(places, [&](const EngineTensor* place) {
-        return Shows(own.sample, own, samples_[place->tensor], *place);
-      });
-      if (place != places.end())
-        findings[own.tensor] = absl::StrCat(*(*place)->name, " in the memory of ", *own.name);
     }
   }
   std::vector<std::string> clauses;

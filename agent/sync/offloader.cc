@@ -193,10 +193,6 @@ absl::StatusOr<Offloader::Secured> Offloader::Offload(uint64_t held, const pb::O
   own_load_ = *std::move(load);
   has_slept_ = true;
 
-  if (!inventory->skipped.empty()) {
-    absl::StrAppend(report.mutable_reason(), report.reason().empty() ? "" : " ",
-                    "These are not plain memory, and ", "were not saved: ", Listed(inventory->skipped), ".");
-  }
   report.set_version(held);
   report.set_saved_bytes(saved);
   report.set_mode(report.wire_bytes() > 0 ? "full" : "none");

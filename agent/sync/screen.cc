@@ -63,12 +63,12 @@ absl::Status Screen::Examine(const StoredBlock& block, const Box& box, const Con
     if (may_be_meant && !admitted)
       admitted = tables_.Admit(block.salt, !journal_.Fingerprint(screened_, block.key));
     if (may_be_meant && admitted) continue;
-    const std::string what =
-        finite  ? absl::StrCat(format.Value(bits), ", which overflows ", block.dtype.name, ",")
-        : masks ? "an infinity"
-                : "a NaN";
-    return CheckError(port_.name, " holds ", what, " in ", shard.name, ToString(box.IndexOf(i / parts)),
-                      may_be_meant ? ", which had no infinity before" : "",
+    const std::string cause = may_be_meant ? "that tensor had no infinity before"
+                              : finite     ? absl::StrCat(format.Value(bits), " overflows")
+                              : masks      ? "it is an infinity, and spec.checker.rejectNonFinite is true"
+                                           : "it is a NaN";
+    return CheckError(port_.name, " holds a NaN or an infinity in ", shard.name,
+                      ToString(box.IndexOf(i / parts)), ", as ", block.dtype.name, ": ", cause,
                       ". The version was not committed, and engines keep theirs. If the value is meant, make "
                       "the tensor a buffer, or set spec.checker.rejectNonFinite to false.");
   }

@@ -16,6 +16,7 @@ from weightsync.checker.samples import take_samples
 from weightsync.loader import Load, Loader
 from weightsync.lora import adapter
 from weightsync.member import out_of_turn
+from weightsync.offload.odd_buffers import OddBuffers
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
 
@@ -41,6 +42,7 @@ class EngineDuties:
         # Of the engine's own load, and of which shards, from before it was offloaded or scrambled.
         self._samples: tuple[object, pb.Samples] = None, pb.Samples()
         self._spare = Spare()
+        self._odd_buffers: OddBuffers | None = None
         self.scrambled = False
         """Whether the user has reset the engine, and nothing has shown it whole since."""
         self.file: SnapshotFile | None = None
@@ -67,7 +69,7 @@ class EngineDuties:
     def note_updated(self, version: int) -> None:
         self._fresh &= version == 0
         if self._binding.offloaded:
-            self._spare = Spare()
+            self._spare, self._odd_buffers = Spare(), None
         self._torn = self.scrambled = self._binding.offloaded = self._binding.written = False
         if not self._fresh:
             self._samples = None, pb.Samples()
@@ -111,6 +113,8 @@ class EngineDuties:
             if self._fresh and not (self.offloaded or binding.written):
                 self._sample()
             binding.renumber(self._list(ack.inventory, padding=hook.padding))
+            if hook.padding and not self.offloaded:
+                self._odd_buffers = OddBuffers(binding.views.found, ack.inventory.unreadable)
         elif hook.kind == pb.Hook.SPARE:
             inventory = pb.Inventory()
             tensors = self._list(inventory, padding=True) if hook.shards else []
@@ -122,6 +126,8 @@ class EngineDuties:
         elif hook.kind == pb.Hook.CONFIRM:
             self._list(inventory := pb.Inventory(), padding=True)
             self._spare.confirm(inventory, hook.shards)
+            if self._odd_buffers is not None:
+                self._odd_buffers.write_back(binding.views.found)
         elif hook.kind == pb.Hook.ALLOCATE:
             binding.keep(self._loader.allocate(hook.layout, streamed=hook.streamed))
         elif hook.kind == pb.Hook.STAGE and hook.shards:

@@ -84,7 +84,7 @@ class Member:
         # Who is inside a call. Unlike with a lock, a caller that was interrupted can tell whether it is.
         self._caller: dict[None, object] = {}
         self._unfinished = False  # whether the agent may have more to say of the last call
-        self._rejoining = threading.Lock()  # callers wait for a rejoin, and do not take it for a call
+        self._rejoining = threading.RLock()  # callers wait for a rejoin, and do not take it for a call
         self._orphaned = False  # whether the agent ended the last connection
         self._ended = ""  # why no more calls can be made
         self._timeout = 0.0
@@ -318,8 +318,10 @@ class Member:
         message.call.offloaded = binding.offloaded or not binding.looked
         if not message.call.offloaded:
             window.announce(binding.bound().table, message.call)
-            if call.kind == pb.Call.SERVE:
-                _ = binding.views.tensors  # Another thread serves, and must not look at the source.
+            # Another thread serves, and must not look at the source. A first publish may wait long before it
+            # is asked for samples.
+            if call.kind == pb.Call.SERVE or call.publishes == 1:
+                _ = binding.views.tensors
             elif call.kind in (pb.Call.PUBLISH, pb.Call.WAIT):
                 binding.views.hold()
         # The coordinator does not hear of an ATTACH, so any news waits for the next call.

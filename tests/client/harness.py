@@ -13,6 +13,7 @@ import weightsync
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 MIB = 1 << 20
+ANY_BITS = {"rejectNonFinite": False}
 
 
 def cluster(nodes=1, timeout="20s", transfer=None, **spec):

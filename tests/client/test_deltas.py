@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import (
+    ANY_BITS,
     background,
     bits,
     cluster,
@@ -94,7 +95,7 @@ def test_d2_deltas_are_applied_once_and_in_order(nodes):
 def test_d3_bits_are_compared_and_not_values(nodes, dtype, length):
     trainer, engine = torch.zeros(length, dtype=dtype), torch.ones(length, dtype=dtype)
     trainer[1:4] = torch.tensor([math.inf, -math.inf, math.nan])
-    with cluster(nodes) as c:
+    with cluster(nodes, checker=ANY_BITS) as c:
         publisher, subscriber = (
             Publisher({"w": trainer}),
             Subscriber({"w": engine}, socket=c.agents[-1].socket),
@@ -123,7 +124,7 @@ def test_every_kind_of_nan_and_denormal_keeps_its_bits_under_any_strides(dtype, 
     tops = torch.arange(-(2**15), 2**15).view(256, 256) << (8 * dtype.itemsize - 16)
     expected = (tops | (dtype.itemsize > 2)).to(integers)
     trainer, engine = (arrange(each).view(dtype) for each in (expected, torch.zeros_like(expected)))
-    with cluster():
+    with cluster(checker=ANY_BITS):
         subscriber = Subscriber({"w": engine})
         Publisher({"w": trainer}).publish()
         assert subscriber.update().repaired == 0
@@ -135,7 +136,7 @@ def test_nans_survive_a_cast_however_the_rows_are_cut(dtype):
     """A vectorised cast and its scalar tail may give different NaNs, so each cut could give other bits."""
     trainer = torch.full((4, 75), -math.nan)
     halves = torch.zeros(4, 37, dtype=dtype), torch.zeros(4, 38, dtype=dtype)
-    with cluster(timeout="3s", transfer={"mode": "Full"}) as c:
+    with cluster(timeout="3s", transfer={"mode": "Full"}, checker=ANY_BITS) as c:
         shards = [Shard("w", halves[0], (0, 0), (4, 75)), Shard("w", halves[1], (0, 37), (4, 75))]
         publisher, subscriber = Publisher({"w": trainer}), Subscriber(shards)
         publisher.publish()

@@ -212,7 +212,6 @@ def test_a_round_passes_over_a_relay_that_has_failed(blow):
         fleet = Fleet(c.agents, [1, 2])
         fleet.publisher.publish()
         fleet.subscribers[0].update()
-        # The round has been told its relay by then.
         last = Subscriber(
             fleet.engines[1],
             replica="r1",
@@ -230,14 +229,19 @@ def test_a_round_passes_over_a_relay_that_has_failed(blow):
 
 def test_a_round_passes_over_a_relay_whose_own_engine_hangs():
     with cluster(nodes=3, timeout="8s") as c:
-        fleet, others = Fleet(c.agents, [2]), []
+        fleet, others, hang = Fleet(c.agents, [2]), [], []
         slow = Subscriber(
             weights(0),
             socket=c.agents[1].socket,
-            before_update=lambda: others.append(fleet.subscribers[0].update()),
+            before_update=lambda: others.extend(other.update() for other in hang),
         )
         fleet.publisher.publish()
-        assert slow.update().version == others[0].version == 1
+        # A first update is given its relays only after its hook.
+        for subscriber in slow, *fleet.subscribers:
+            subscriber.update(), subscriber.checker.reset()
+        hang += fleet.subscribers
+        fleet.step(2)
+        assert slow.update().version == others[0].version == 2
         assert "its own ranks have not begun to fetch" in others[0].reason
         assert same(fleet.engines[0], fleet.trainer)
 

@@ -332,7 +332,7 @@ void Replica::Conclude(const Board& board, Time now) {
   bool dirty = std::exchange(wake_, false);
   if (std::exchange(sample_, false)) {
     if (const absl::Status placed = JudgeSamples(board); !placed.ok()) return Abort(placed);
-    dirty = true;
+    if (!dirty) return Begin(board, Commit(commit_));
   }
   for (const auto& [rank, member] : team_.members()) {
     if (!member.done) continue;

@@ -21,7 +21,7 @@ from weightsync.views import ShardInfo, Views, memory_key, plain_tensors
 
 def take_inventory(views: Views, loader: Loader, out: pb.Inventory, *, to_save: bool) -> list[torch.Tensor]:
     """Fills `out`, and returns the tensor of each of its shards."""
-    buffers = dict(_unsynced_buffers(views.found))
+    buffers = dict(unsynced_buffers(views.found))
     marked = _Spans(filter(_readable, map(_local, marked_tensors([*views.found.tensors, *buffers.values()]))))
     out.layout.MergeFrom(to_layout(views.infos, views.traits))
     for shard, tensor in zip(out.layout.shards, views.tensors, strict=True):
@@ -63,7 +63,7 @@ def take_inventory(views: Views, loader: Loader, out: pb.Inventory, *, to_save: 
     return tensors
 
 
-def _unsynced_buffers(found: Found) -> Iterator[tuple[str, torch.Tensor]]:
+def unsynced_buffers(found: Found) -> Iterator[tuple[str, torch.Tensor]]:
     for prefix, module in zip(found.prefixes, found.modules, strict=True):
         for key, buffer in module._buffers.items():
             if buffer is not None and key in module._non_persistent_buffers_set:
