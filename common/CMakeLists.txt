@@ -20,12 +20,12 @@ target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
 # protoc gives the private names in each file the same spelling.
 set_target_properties(common_proto PROPERTIES UNITY_BUILD OFF)
 
-add_library(common_grpc certificate.cc credentials.cc rpc.cc ${generated}/agent.grpc.pb.cc)
+add_library(common_grpc certificate.cc credentials.cc endpoint.cc loopback.cc rpc.cc ${generated}/agent.grpc.pb.cc)
 target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc PRIVATE OpenSSL::Crypto)
 target_compile_options(common_grpc PRIVATE ${cold_code})
 
 # What both servers need as processes and as pods.
-add_library(common_server endpoint.cc http_server.cc kube/api_client.cc log.cc process.cc)
+add_library(common_server http_server.cc kube/api_client.cc log.cc process.cc)
 target_link_libraries(common_server
   PUBLIC common_grpc nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::httplib OpenSSL::SSL spdlog::spdlog)

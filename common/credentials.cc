@@ -2,6 +2,8 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include "absl/strings/str_replace.h"
+#include "common/loopback.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -11,6 +13,12 @@ namespace {
 constexpr unsigned kReloadSeconds = 1;
 constexpr Metric kCertificateExpiry{"weightsync_certificate_expiry_timestamp_seconds", kGauge,
                                     "When this process's certificate expires."};
+
+// gRPC gives it as "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
+HostPort CallerOf(const grpc::ServerContext& call) {
+  const std::string uri = absl::StrReplaceAll(call.peer(), {{"%5B", "["}, {"%5D", "]"}});
+  return HostPort::Parse(uri.substr(uri.find(':') + 1)).value_or(HostPort());
+}
 
 }  // namespace
 
@@ -33,6 +41,13 @@ absl::StatusOr<Credentials> Credentials::Load(const std::filesystem::path& folde
   return credentials;
 }
 
+Credentials Credentials::OwnerOnly() {
+  Credentials credentials;
+  credentials.client_ = grpc::InsecureChannelCredentials();
+  credentials.owner_only_ = true;
+  return credentials;
+}
+
 std::shared_ptr<grpc::ServerCredentials> Credentials::Server() const {
   if (!secure()) return grpc::InsecureServerCredentials();
   grpc::experimental::TlsServerCredentialsOptions options(provider_);
@@ -42,8 +57,9 @@ std::shared_ptr<grpc::ServerCredentials> Credentials::Server() const {
   return grpc::experimental::TlsServerCredentials(options);
 }
 
-absl::Status Credentials::Require(const grpc::ServerContext& call, const char* identity,
+absl::Status Credentials::Require(const grpc::ServerContext& call, const HostPort& own, const char* identity,
                                   const char* deed) const {
+  if (owner_only_) return RequireOwner(CallerOf(call), own, deed);
   if (!secure()) return absl::OkStatus();
   std::vector<std::string> names;
   for (const grpc::string_ref& name : call.auth_context()->FindPropertyValues(GRPC_PEER_DNS_PROPERTY_NAME)) {

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "common/loopback.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -11,7 +12,7 @@ namespace {
 
 class HttpServer final : public Endpoint {
  public:
-  HttpServer(std::function<std::string()> metrics, std::function<bool()> ready) {
+  HttpServer(std::function<std::string()> metrics, std::function<bool()> ready, bool owner_only) {
     server_.new_task_queue = [] { return new httplib::ThreadPool(4); };
     // One request to a connection, so that an idle scraper holds no thread and delays no shutdown.
     server_.set_keep_alive_max_count(1);
@@ -22,10 +23,17 @@ class HttpServer final : public Endpoint {
       const int yes = 1;
       setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
     });
-    server_.Get("/metrics",
-                [metrics = std::move(metrics)](const httplib::Request&, httplib::Response& response) {
-                  response.set_content(metrics(), "text/plain; version=0.0.4; charset=utf-8");
-                });
+    server_.Get("/metrics", [this, owner_only, metrics = std::move(metrics)](const httplib::Request& request,
+                                                                             httplib::Response& response) {
+      const absl::Status allowed = owner_only ? RequireOwner({request.remote_addr, request.remote_port},
+                                                             bound_, "read an agent's metrics")
+                                              : absl::OkStatus();
+      if (!allowed.ok()) {
+        response.status = 403;
+        return response.set_content(absl::StrCat(allowed.message(), "\n"), "text/plain");
+      }
+      response.set_content(metrics(), "text/plain; version=0.0.4; charset=utf-8");
+    });
     server_.Get("/healthz", [](const httplib::Request&, httplib::Response& response) {
       response.set_content("ok\n", "text/plain");
     });
@@ -59,8 +67,8 @@ class HttpServer final : public Endpoint {
 
 absl::StatusOr<std::unique_ptr<Endpoint>> ServeHttp(const HostPort& listen,
                                                     std::function<std::string()> metrics,
-                                                    std::function<bool()> ready) {
-  auto server = std::make_unique<HttpServer>(std::move(metrics), std::move(ready));
+                                                    std::function<bool()> ready, bool owner_only) {
+  auto server = std::make_unique<HttpServer>(std::move(metrics), std::move(ready), owner_only);
   if (!server->Start(listen)) return CannotListen(listen, "--metrics-listen");
   return server;
 }

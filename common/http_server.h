@@ -9,9 +9,9 @@
 
 namespace weightsync {
 
-// /metrics, /healthz and /readyz.
+// /metrics, /healthz and /readyz. With `owner_only`, the first is for this process's user alone.
 absl::StatusOr<std::unique_ptr<Endpoint>> ServeHttp(const HostPort& listen,
                                                     std::function<std::string()> metrics,
-                                                    std::function<bool()> ready);
+                                                    std::function<bool()> ready, bool owner_only = false);
 
 }  // namespace weightsync

@@ -1,5 +1,8 @@
 #include "common/rpc.h"
 
+#include <grpcpp/create_channel_posix.h>
+
+#include "common/loopback.h"
 #include "common/protocol.h"
 #include "common/status.h"
 
@@ -40,11 +43,16 @@ std::string Explained(const std::string& message) {
   return message;
 }
 
+grpc::ChannelArguments SharedArguments() {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : kArguments) arguments.SetInt(name, value);
+  return arguments;
+}
+
 }  // namespace
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Credentials& credentials) {
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : kArguments) arguments.SetInt(name, value);
+  grpc::ChannelArguments arguments = SharedArguments();
   // Weights must not follow an http_proxy that was set for downloads.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
@@ -54,6 +62,26 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Cre
   if (credentials.secure()) arguments.SetSslTargetNameOverride(kAgentIdentity);
   // The scheme keeps an address from being read as another kind of target, such as "unix:".
   return grpc::CreateCustomChannel("dns:///" + address, credentials.client(), arguments);
+}
+
+Dialer::Dialer(std::string address, const Credentials& credentials)
+    : address_(std::move(address)),
+      owner_only_(credentials.owner_only()),
+      channel_(owner_only_ ? nullptr : OpenChannel(address_, credentials)) {}
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> Dialer::Channel() {
+  absl::MutexLock lock(&mutex_);
+  if (!owner_only_ || (channel_ != nullptr && FindSocket(local_, remote_))) return channel_;
+  channel_.reset();
+  const absl::StatusOr<HostPort> address = HostPort::Parse(address_);
+  absl::StatusOr<TcpConnection> connection = address.ok() ? ConnectToOwner(*address) : address.status();
+  if (!connection.ok())
+    return Unavailable("the agent at ", address_, " is unavailable: ", connection.status().message());
+  local_ = connection->local;
+  remote_ = connection->remote;
+  channel_ =
+      grpc::CreateCustomInsecureChannelFromFd(address_, connection->socket.release(), SharedArguments());
+  return channel_;
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {

@@ -14,9 +14,28 @@
 
 namespace weightsync {
 
-// Both ends of a connection get the same message limit, flow-control window and keepalive.
+// Both ends of a connection get the same message limit, flow-control window and keepalive. With
+// Credentials::OwnerOnly, use a Dialer.
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Credentials& credentials);
 void ConfigureServer(grpc::ServerBuilder& builder);
+
+// The channel to one agent, for credentials of any kind. Thread-safe.
+class Dialer {
+ public:
+  Dialer(std::string address, const Credentials& credentials);
+
+  // Ask at each call. gRPC would reconnect to whoever has taken the port, so the owner's channel has one
+  // connection, and is replaced when that ends.
+  absl::StatusOr<std::shared_ptr<grpc::Channel>> Channel();
+
+ private:
+  const std::string address_;
+  const bool owner_only_;
+  absl::Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  HostPort local_ ABSL_GUARDED_BY(mutex_);
+  HostPort remote_ ABSL_GUARDED_BY(mutex_);
+};
 
 void SetDeadline(grpc::ClientContext& context, Time deadline);
 Time DeadlineOf(const grpc::ServerContext& context);

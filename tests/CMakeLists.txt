@@ -16,7 +16,8 @@ add_subdirectory(agent/kernels)
 add_subdirectory(fuzz)
 add_subdirectory(simulation)
 
-weightsync_test(common_test SOURCES common/cpus_test.cc common/spec_test.cc LIBRARIES common)
+weightsync_test(common_test SOURCES common/cpus_test.cc common/loopback_test.cc common/spec_test.cc
+  LIBRARIES common_grpc)
 weightsync_test(plan_test SOURCES agent/plan/plan_test.cc LIBRARIES agent_plan)
 set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
   agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/batch_test.cc)

@@ -13,9 +13,10 @@ struct ServeOptions {
   std::string socket = "/run/weightsync/agent.sock";
   std::string listen = "127.0.0.1:7410";
   std::string metrics_listen = "127.0.0.1:7411";
-  std::string socket_mode;
+  std::string socket_mode = "0600";
   std::string tls_dir;
   bool plaintext = false;
+  bool trusted_fabric = false;
   std::string node_name;
   std::string service_account_dir = kube::kServiceAccountDir;
   std::string state_dir;

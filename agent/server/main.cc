@@ -21,13 +21,15 @@ int Main(int argc, char** argv) {
   ServeOptions serve;
   LogOptions log;
   app.add_option("--socket", serve.socket, "The Unix socket for this node's ranks");
-  app.add_option("--socket-mode", serve.socket_mode, "Its permissions, such as 0660. Default: by the umask");
+  app.add_option("--socket-mode", serve.socket_mode, "Its permissions. 0660 lets the agent's group in");
   app.add_option("--listen", serve.listen, "host:port for other agents and the operator");
   CLI::Option* tls =
       app.add_option("--tls-dir", serve.tls_dir, "A folder with tls.crt, tls.key and ca.crt, for mutual TLS");
   app.add_flag("--plaintext", serve.plaintext,
-               "Listen beyond loopback without TLS, trusting the whole network")
+               "Without TLS, trust every user and the whole network. Default: only this user, on loopback")
       ->excludes(tls);
+  app.add_flag("--trusted-fabric", serve.trusted_fabric,
+               "With TLS, let transport Auto use NCCL, which does not encrypt");
   app.add_option("--node-name", serve.node_name, "This Kubernetes node. Ranks must then prove their pod");
   app.add_option("--service-account-dir", serve.service_account_dir,
                  "A folder with token and ca.crt, for the API server");

@@ -51,7 +51,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
 
   grpc::Status Configure(grpc::ServerContext* context, const pb::Configuration* request,
                          pb::Observation* response) override {
-    absl::Status status = credentials_.Require(*context, kOperatorIdentity, "configure an agent");
+    absl::Status status = credentials_.Require(*context, bound_, kOperatorIdentity, "configure an agent");
     if (status.ok()) status = syncs_.Configure(*request);
     if (status.ok()) *response = syncs_.Observe();
     return ToGrpc(status);
@@ -59,14 +59,14 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
 
   grpc::Status Observe(grpc::ServerContext* context, const pb::ObserveRequest*,
                        pb::Observation* response) override {
-    const absl::Status status = credentials_.Require(*context, kOperatorIdentity, "observe an agent");
+    const absl::Status status = credentials_.Require(*context, bound_, kOperatorIdentity, "observe an agent");
     if (status.ok()) *response = syncs_.Observe();
     return ToGrpc(status);
   }
 
   grpc::Status Attend(grpc::ServerContext* context,
                       grpc::ServerReaderWriter<pb::Directive, pb::Event>* stream) override {
-    if (const absl::Status status = credentials_.Require(*context, kAgentIdentity, "join a sync");
+    if (const absl::Status status = credentials_.Require(*context, bound_, kAgentIdentity, "join a sync");
         !status.ok())
       return ToGrpc(status);
     pb::Event first;
@@ -113,7 +113,7 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
  private:
   grpc::Status WithNode(const grpc::ServerContext& context, const std::string& sync,
                         const std::function<absl::Status(Node&, const Wait&)>& serve) {
-    if (const absl::Status status = credentials_.Require(context, kAgentIdentity, "read weights");
+    if (const absl::Status status = credentials_.Require(context, bound_, kAgentIdentity, "read weights");
         !status.ok())
       return ToGrpc(status);
     const absl::StatusOr<std::shared_ptr<Node>> node = syncs_.FindNode(sync);

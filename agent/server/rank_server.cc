@@ -85,7 +85,7 @@ class RankServer final : public Endpoint {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, std::optional<mode_t> mode,
+absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, mode_t mode,
                                                      const Reception& reception) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.empty() || path.native().size() >= sizeof(address.sun_path)) {
@@ -106,7 +106,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, std::
   }
   Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!listener.valid() || bind(listener.get(), generic, sizeof(address)) != 0 ||
-      (mode && chmod(path.c_str(), *mode) != 0) || listen(listener.get(), SOMAXCONN) != 0) {
+      chmod(path.c_str(), mode) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
     return Unavailable("cannot listen on ", path.string(), ": ", ErrnoText(errno), ".");
   }
   return std::make_unique<RankServer>(path, std::move(listener), reception);

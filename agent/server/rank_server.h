@@ -10,8 +10,7 @@
 namespace weightsync {
 
 // The Unix socket that ranks connect to. It replaces a dead agent's socket, and removes its own at the end.
-// Without a `mode`, the umask decides who may connect.
-absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const std::filesystem::path& path,
-                                                     std::optional<mode_t> mode, const Reception& reception);
+absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const std::filesystem::path& path, mode_t mode,
+                                                     const Reception& reception);
 
 }  // namespace weightsync

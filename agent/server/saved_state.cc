@@ -1,6 +1,8 @@
 #include "agent/server/saved_state.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -20,7 +22,8 @@ constexpr uint64_t kVersionsAhead = 100;
 
 absl::Status ReplaceFile(const fs::path& path, const std::string& text) {
   const fs::path draft = path.string() + ".new";
-  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  unlink(draft.c_str());  // It may be a link, or another user's.
+  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   const Descriptor folder(file.valid() ? open(path.parent_path().c_str(), O_RDONLY | O_CLOEXEC) : -1);
   if (!folder.valid() || write(file.get(), text.data(), text.size()) != std::ssize(text) ||
       fsync(file.get()) != 0 || rename(draft.c_str(), path.c_str()) != 0 || fsync(folder.get()) != 0) {
@@ -35,11 +38,22 @@ absl::StatusOr<std::unique_ptr<SavedState>> SavedState::Open(const fs::path& fol
   auto state = std::make_unique<SavedState>();
   if (folder.empty()) return state;
   std::error_code error;
-  fs::create_directories(folder, error);
+  if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
   if (error) return Unavailable("cannot create ", folder.string(), ": ", error.message(), ".");
+  state->lock_ = Descriptor(open(folder.c_str(), O_RDONLY | O_CLOEXEC));
+  // Some network file systems lock no folder, which is no reason not to serve.
+  if (flock(state->lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return Unavailable("another agent is using ", folder.string(), ". Give each its own --state-dir.");
   state->file_ = folder / "state.json";
+  struct stat file {};
+  if (lstat(state->file_.c_str(), &file) != 0) return state;
+  if (file.st_uid != geteuid() && file.st_uid != 0) {
+    return Unavailable(state->file_.string(), " belongs to user ", file.st_uid,
+                       ", who could configure the agent through it. ", "Give it to user ", geteuid(),
+                       " with chown, or remove it.");
+  }
   absl::MutexLock lock(&state->mutex_);
-  if (fs::exists(state->file_, error)) RETURN_IF_ERROR(state->Read());
+  RETURN_IF_ERROR(state->Read());
   return state;
 }
 
@@ -73,7 +87,7 @@ absl::Status SavedState::Read() {
   return absl::OkStatus();
 }
 
-absl::Status SavedState::Write() const {
+absl::Status SavedState::Write() {
   if (file_.empty()) return absl::OkStatus();
   Json json = {{"format", kFormat},
                {"generation", configuration_.generation()},
@@ -88,7 +102,8 @@ absl::Status SavedState::Write() const {
     for (const auto& [uid, roles] : sync.pods())
       saved["pods"][uid] = {{"trainer", roles.trainer()}, {"groups", roles.groups()}};
   }
-  return ReplaceFile(file_, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  written_ = ReplaceFile(file_, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  return written_;
 }
 
 pb::Configuration SavedState::configuration() const {
@@ -121,12 +136,18 @@ void SavedState::Note(const std::string& sync, uint64_t version) {
   absl::MutexLock lock(&mutex_);
   if (!configuration_.syncs().contains(sync)) return;
   Versions& versions = versions_[sync];
+  const bool retry = !written_.ok() && version > versions.seen;
   versions.seen = std::max(versions.seen, version);
-  if (version <= versions.saved) return;
+  if (version <= versions.saved && !retry) return;
   versions.saved = version + kVersionsAhead;
   // A full disk must not stop training. The sync's other agents know the version too.
   if (const absl::Status written = Write(); !written.ok())
-    Log(Level::kError, "cannot save the version", {{"cause", std::string(written.message())}});
+    LogSparingly(Level::kError, "cannot save the version", {{"cause", std::string(written.message())}});
+}
+
+std::string SavedState::Unsaved() const {
+  absl::MutexLock lock(&mutex_);
+  return std::string(written_.message());
 }
 
 }  // namespace weightsync

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "agent/sync/node.h"
+#include "common/descriptor.h"
 #include "control.pb.h"
 
 namespace weightsync {
@@ -15,7 +16,7 @@ namespace weightsync {
 // have gone. docs/formats.md gives the file. Thread-safe.
 class SavedState final : public VersionRecord {
  public:
-  // With an empty `folder`, nothing is read or written.
+  // With an empty `folder`, nothing is read or written. Any other is this object's alone while it lasts.
   static absl::StatusOr<std::unique_ptr<SavedState>> Open(const std::filesystem::path& folder);
 
   pb::Configuration configuration() const;
@@ -24,6 +25,7 @@ class SavedState final : public VersionRecord {
 
   uint64_t Highest(const std::string& sync) const override;
   void Note(const std::string& sync, uint64_t version) override;
+  std::string Unsaved() const override;
 
  private:
   struct Versions {
@@ -33,12 +35,14 @@ class SavedState final : public VersionRecord {
   using VersionsBySync = std::map<std::string, Versions>;
 
   absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Write() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status Write() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::filesystem::path file_;
+  Descriptor lock_;
   mutable absl::Mutex mutex_;
   pb::Configuration configuration_ ABSL_GUARDED_BY(mutex_);
   VersionsBySync versions_ ABSL_GUARDED_BY(mutex_);
+  absl::Status written_ ABSL_GUARDED_BY(mutex_);  // The last Write's result.
 };
 
 }  // namespace weightsync

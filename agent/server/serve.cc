@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -40,8 +41,7 @@ absl::StatusOr<HostPort> PeerAddress(const ServeOptions& options) {
                    "Pass --tls-dir or, on a network that you trust, --plaintext.");
 }
 
-absl::StatusOr<std::optional<mode_t>> SocketMode(const std::string& flag) {
-  if (flag.empty()) return std::nullopt;
+absl::StatusOr<mode_t> SocketMode(const std::string& flag) {
   mode_t mode = 0;
   const auto [end, error] = std::from_chars(flag.data(), flag.data() + flag.size(), mode, 8);
   if (error == std::errc() && end == flag.data() + flag.size() && mode <= 0777) return mode;
@@ -96,6 +96,8 @@ absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
 absl::Status Serve(const ServeOptions& options) {
   PrepareServer();
   TuneHeap();
+  // Whoever could write in the folders that it makes could replace its socket.
+  umask(umask(0) | S_IWGRP | S_IWOTH);
   // A parent that was killed cannot remove the folder that it made for the socket.
   const absl::Cleanup tidy = [&] {
     if (options.parent != 0 && getppid() != options.parent)
@@ -111,12 +113,14 @@ absl::Status Serve(const ServeOptions& options) {
   if (!gpu_options.ok()) return Prefixed("--device-memory-limit", gpu_options.status());
   const absl::StatusOr<Cgroup> cgroup = FindCgroup(options.cgroup_dir);
   if (!cgroup.ok()) return Prefixed("--cgroup-dir", cgroup.status());
-  const absl::StatusOr<std::optional<mode_t>> socket_mode = SocketMode(options.socket_mode);
+  const absl::StatusOr<mode_t> socket_mode = SocketMode(options.socket_mode);
   if (!socket_mode.ok()) return Prefixed("--socket-mode", socket_mode.status());
   const absl::StatusOr<int64_t> link_rate = options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate);
   if (!link_rate.ok()) return Prefixed("--link-rate", link_rate.status());
   RETURN_IF_ERROR(ChooseKernels(options.simd));
-  const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kAgentIdentity);
+  const absl::StatusOr<Credentials> credentials = options.tls_dir.empty() && !options.plaintext
+                                                      ? Credentials::OwnerOnly()
+                                                      : Credentials::Load(options.tls_dir, kAgentIdentity);
   if (!credentials.ok()) return credentials.status();
   const absl::StatusOr<std::unique_ptr<TokenReviewer>> reviewer = Reviewer(options);
   if (!reviewer.ok()) return Prefixed("--node-name", reviewer.status());
@@ -129,7 +133,8 @@ absl::Status Serve(const ServeOptions& options) {
   GpuRegistry gpus(*gpu_options);
   ThreadPool pool(threads);
   const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);
-  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus, *link_rate}, state);
+  const bool trusted_fabric = options.trusted_fabric || !credentials->secure();
+  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus, *link_rate, trusted_fabric}, state);
   Counters counters;
   for (const char* reason : {"token", "role"}) counters.Count(kRefusedRanks, {{"reason", reason}}, 0);
 
@@ -155,7 +160,8 @@ absl::Status Serve(const ServeOptions& options) {
         CollectCgroup(*cgroup, scrape);
         return scrape.Text();
       },
-      [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; });
+      [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; },
+      credentials->owner_only() && metrics_listen->loopback());
   RETURN_IF_ERROR(http.status());
   ranks = ServeRanks(options.socket, *socket_mode, {syncs, reviewer->get(), counters});
   RETURN_IF_ERROR(ranks.status());

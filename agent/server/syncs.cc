@@ -1,5 +1,6 @@
 #include "agent/server/syncs.h"
 
+#include "agent/plan/piece.h"
 #include "agent/server/configuration.h"
 #include "common/log.h"
 #include "common/protocol.h"
@@ -20,8 +21,8 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   if (!resolved.ok()) return resolved.status();
   const pb::Configuration& next = resolved->configuration;
   // A full disk must not leave this node on another configuration than its peers.
-  unsaved_ = std::string(state_.Save(next).message());
-  if (!unsaved_.empty()) Log(Level::kError, "cannot save the configuration", {{"cause", unsaved_}});
+  if (const absl::Status saved = state_.Save(next); !saved.ok())
+    Log(Level::kError, "cannot save the configuration", {{"cause", std::string(saved.message())}});
 
   std::erase_if(syncs_, [&](const auto& entry) {
     const auto& [name, sync] = entry;
@@ -41,6 +42,7 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
     state.set_uid(given.uid());
     state.set_revision(given.revision());
     state.set_coordinator(given.coordinator());
+    state.set_spec_hash(HashText(given.spec()));
     state.set_refusal(resolved->refusals[name]);
     state.set_needed(!given.pods().empty());
     if (const auto spec = resolved->specs.find(name); spec != resolved->specs.end())
@@ -125,7 +127,7 @@ pb::Observation Syncs::Observe() const {
   mutex_.Lock();
   observation.set_generation(generation_);
   observation.set_node(address_);
-  observation.set_unsaved(unsaved_);
+  observation.set_unsaved(state_.Unsaved());
   const std::map<std::string, Sync> syncs = syncs_;
   mutex_.Unlock();
   for (const auto& [name, sync] : syncs) {

@@ -55,7 +55,6 @@ class Syncs {
   std::map<std::string, Sync> syncs_ ABSL_GUARDED_BY(mutex_);
   uint64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string address_ ABSL_GUARDED_BY(mutex_);  // Empty until it is configured.
-  std::string unsaved_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -1,6 +1,6 @@
 add_library(agent_coordinator
   coordinator/admission.cc coordinator/board.cc coordinator/checks.cc coordinator/coordinator.cc
-  coordinator/departures.cc
+  coordinator/departures.cc coordinator/exclusions.cc
   coordinator/inquiries.cc coordinator/polls.cc coordinator/recovery.cc coordinator/relays.cc coordinator/replica.cc
   coordinator/roster.cc coordinator/source_plans.cc coordinator/staging.cc coordinator/succession.cc
   coordinator/team.cc coordinator/trainer.cc)

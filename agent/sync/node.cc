@@ -36,7 +36,10 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
            const std::string& coordinator, const Spec& spec)
     : services_(services),
       account_{services.ledger, sync},
-      chooser_context_{sync, seats_, [this] { return this->spec(); },
+      chooser_context_{sync,
+                       seats_,
+                       [this] { return this->spec(); },
+                       [this] { return AllowsNccl(); },
                        [this] {
                          absl::MutexLock lock(&mutex_);
                          return rerouting_;

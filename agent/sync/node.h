@@ -31,6 +31,8 @@ class VersionRecord {
   // At least the highest version that was noted.
   virtual uint64_t Highest(const std::string& sync) const = 0;
   virtual void Note(const std::string& sync, uint64_t version) = 0;
+  // Why what was noted may not outlast a restart, or empty.
+  virtual std::string Unsaved() const { return ""; }
 };
 
 // What all the syncs of an agent share. It outlives them.
@@ -42,6 +44,8 @@ struct Services {
   VersionRecord& versions;
   Gpus& gpus;
   int64_t link_rate = 0;  // See LinkGauge.
+  // False if the agent has TLS, and nobody has said that weights may cross the network without it.
+  bool trusted_fabric = true;
 };
 
 // One sync on one node: everything that its ranks there share. Thread-safe.
@@ -70,6 +74,7 @@ class Node {
   // Adds what the node knows.
   void Observe(pb::SyncState& state) const;
 
+  const VersionRecord& versions() const { return services_.versions; }
   const Account& account() const { return account_; }
   ThreadPool& pool() { return services_.pool; }
   Gpus& gpus() { return services_.gpus; }
@@ -92,6 +97,7 @@ class Node {
   std::shared_ptr<Supplier> Dial(const std::string& address);
   std::shared_ptr<Supplier> DialRelay(const std::string& address);
   Duration relay_patience() const { return RelayPatience(spec()->timeout); }
+  bool AllowsNccl() const { return services_.trusted_fabric || spec()->transport == Spec::Transport::kNccl; }
   void OnDirective(const pb::Directive& directive);
 
   const Services services_;
@@ -107,7 +113,7 @@ class Node {
   Detours detours_;
   Seats seats_;
   std::set<std::shared_ptr<Seat>> inherited_ ABSL_GUARDED_BY(mutex_);
-  NcclSender nccl_{seats_};
+  NcclSender nccl_{seats_, [this] { return AllowsNccl(); }};
   const ChooserContext chooser_context_;
   Holdings holdings_;
   Source source_;

@@ -106,6 +106,7 @@ bool Rank::Answer(const pb::Call& call, Observer observer) {
   if (check && absl::IsDataLoss(report.status())) check->set_result("failed");
   if (report.ok() && (call.kind() == pb::Call::PUBLISH || call.kind() == pb::Call::UPDATE))
     ReportAttachment(attachment_, *report, node_->stats());
+  if (report.ok() && call.kind() == pb::Call::PUBLISH) ReportUnsaved(node_->versions().Unsaved(), *report);
   CountCall(call, report, node_->stats());
   CountChecks(call, report, check, node_->stats());
 

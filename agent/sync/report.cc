@@ -104,7 +104,7 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   }
   if (!tally.detour.empty()) {
     Explain(report, Clipped(tally.detour, kMaxCause));
-    CountFallback(stats, "host_transport");
+    if (!IsUntrustedFabric(tally.detour)) CountFallback(stats, "host_transport");
   }
   if (tally.mishaps.bypassed.empty()) Explain(report, tally.silent_feeder);
   ReportMishaps(tally.mishaps, report, stats);
@@ -121,6 +121,13 @@ void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& s
     Explain(report, note);
     if (!note.empty()) CountFallback(stats, reason);
   }
+}
+
+void ReportUnsaved(const std::string& cause, pb::Report& report) {
+  if (!cause.empty())
+    Explain(report,
+            "Version numbers may be used again after a restart, until the agent's --state-dir is mended: " +
+                cause);
 }
 
 void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,

@@ -21,6 +21,9 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
 
 void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& stats);
 
+// `cause` is VersionRecord::Unsaved.
+void ReportUnsaved(const std::string& cause, pb::Report& report);
+
 void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
                  const std::optional<pb::CheckReport>& check, Stats& stats);
 

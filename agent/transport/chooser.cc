@@ -30,7 +30,8 @@ class Chooser final : public Supplier {
     pb::FetchRequest& rest = *ask.mutable_fetch() = request;
     rest.set_cargo_bytes(berth != nullptr && !request.via_host() ? berth->unit_bytes() : 0);
     absl::Status handled;
-    absl::Status cause = absl::CancelledError();
+    absl::Status cause =
+        strict || context_.allows_nccl() ? absl::CancelledError() : Unavailable(kUntrustedFabric);
     for (int links = 0; links < kMostLinksPerFetch && absl::IsCancelled(cause); ++links) {
       cause =
           OverNccl(ask, berth, *spec, /*insist=*/strict, wait, [&](pb::Parcel&& parcel, const Cargo& cargo) {
@@ -47,7 +48,7 @@ class Chooser final : public Supplier {
     }
     rest.clear_cargo_bytes();
     return remote_->Fetch(rest, nullptr, wait, [&](pb::Parcel&& parcel, const Cargo& cargo) {
-      context_.note(address_, cause);
+      Note(cause);
       parcel.set_detour(absl::StrCat("The host transport was used in place of NCCL: ", cause.message()));
       return handler(std::move(parcel), cargo);
     });
@@ -74,11 +75,15 @@ class Chooser final : public Supplier {
     pb::Ask ask;
     *ask.mutable_feed() = request;
     absl::Status cause = OverNccl(ask, nullptr, *context_.spec(), /*insist=*/false, wait, watched);
-    if (!absl::IsCancelled(cause) && wait.interrupt.status().ok()) context_.note(address_, cause);
+    if (!absl::IsCancelled(cause) && wait.interrupt.status().ok()) Note(cause);
     return cause;
   }
 
  private:
+  void Note(const absl::Status& cause) const {
+    context_.note(address_, IsUntrustedFabric(std::string(cause.message())) ? absl::OkStatus() : cause);
+  }
+
   // Without a berth any will do, and a node's sources are spread over them.
   std::shared_ptr<Seat> SeatFor(Gpu* berth) const {
     std::vector<std::shared_ptr<Seat>> seats = context_.seats.All();
@@ -89,6 +94,7 @@ class Chooser final : public Supplier {
   bool FeedsOverNccl() const {
     const std::shared_ptr<const Spec> spec = context_.spec();
     if (spec->transport != Spec::Transport::kAuto) return spec->transport == Spec::Transport::kNccl;
+    if (!context_.allows_nccl()) return false;
     const std::shared_ptr<Seat> seat = spec->mode == Spec::Mode::kFull ? SeatFor(nullptr) : nullptr;
     return seat != nullptr && seat->Shunned(address_).ok();
   }

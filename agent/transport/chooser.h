@@ -14,6 +14,8 @@ struct ChooserContext {
   std::string sync;
   Seats& seats;
   std::function<std::shared_ptr<const Spec>()> spec;
+  // Whether weights may leave TLS, or there is none to leave.
+  std::function<bool()> allows_nccl;
   // Is raised when spec.transfer.transport next changes.
   std::function<std::shared_ptr<Interrupt>()> rerouting;
   // Is told why an agent's bytes take the host transport in place of NCCL, and OK once they no longer do.

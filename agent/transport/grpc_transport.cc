@@ -52,57 +52,74 @@ class Rpc {
 class GrpcPeer final : public Remote {
  public:
   GrpcPeer(const std::string& address, const Credentials& credentials)
-      : address_(address), stub_(OpenChannel(address, credentials)) {}
+      : address_(address), dialer_(address, credentials) {}
 
   absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
-    Rpc rpc(address_, wait);
     pb::Description description;
-    RETURN_IF_ERROR(rpc.Result(stub_.Describe(rpc.context(), request, &description)));
+    RETURN_IF_ERROR(Call(wait, [&](Stub& stub, Rpc& rpc) {
+      return rpc.Result(stub.Describe(rpc.context(), request, &description));
+    }));
     return description;
   }
 
   absl::Status Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
                      const ParcelHandler& handler) override {
-    Rpc rpc(address_, wait);
-    return rpc.Drain(*stub_.Fetch(rpc.context(), request), handler);
+    return Call(
+        wait, [&](Stub& stub, Rpc& rpc) { return rpc.Drain(*stub.Fetch(rpc.context(), request), handler); });
   }
 
   absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
-    Rpc rpc(address_, wait);
-    return rpc.Drain(*stub_.Feed(rpc.context(), request), handler);
+    return Call(wait,
+                [&](Stub& stub, Rpc& rpc) { return rpc.Drain(*stub.Feed(rpc.context(), request), handler); });
   }
 
   absl::Status Pair(const pb::PairRequest& request, const Wait& wait,
                     const std::function<void(const pb::Pairing&)>& handler) override {
-    Rpc rpc(address_, wait);
-    return rpc.Drain<pb::Pairing>(*stub_.Pair(rpc.context(), request), [&](pb::Pairing&& pairing) {
-      handler(pairing);
-      return absl::OkStatus();
+    return Call(wait, [&](Stub& stub, Rpc& rpc) {
+      return rpc.Drain<pb::Pairing>(*stub.Pair(rpc.context(), request), [&](pb::Pairing&& pairing) {
+        handler(pairing);
+        return absl::OkStatus();
+      });
     });
   }
 
   absl::Status Carry(const pb::Ask& ask, const Wait& wait, const AnnouncementHandler& handler) override {
-    Rpc rpc(address_, wait);
-    const auto stream = stub_.Carry(rpc.context());
-    stream->Write(ask);  // If it fails, so does the first read.
-    const Ready ready = [&] { return stream->Write(pb::Ask()); };
-    return rpc.Drain<pb::Announcement>(
-        *stream, [&](pb::Announcement&& announcement) { return handler(std::move(announcement), ready); });
+    return Call(wait, [&](Stub& stub, Rpc& rpc) {
+      const auto stream = stub.Carry(rpc.context());
+      stream->Write(ask);  // If it fails, so does the first read.
+      const Ready ready = [&] { return stream->Write(pb::Ask()); };
+      return rpc.Drain<pb::Announcement>(
+          *stream, [&](pb::Announcement&& announcement) { return handler(std::move(announcement), ready); });
+    });
   }
 
   absl::Status Attend(Queue<pb::Event>& events, const std::function<void(pb::Directive&&)>& handler,
                       Interrupt& interrupt) {
-    Rpc rpc(address_, {Time::max(), interrupt});
-    const auto stream = stub_.Attend(rpc.context());
-    // A write fails only once the stream has ended, and cancelling then would hide the reason.
-    Converse<pb::Directive>(*stream, events, handler, [] {});
-    RETURN_IF_ERROR(rpc.Result(stream->Finish()));
+    absl::Status ended = Call({Time::max(), interrupt}, [&](Stub& stub, Rpc& rpc) {
+      const auto stream = stub.Attend(rpc.context());
+      // A write fails only once the stream has ended, and cancelling then would hide the reason.
+      Converse<pb::Directive>(*stream, events, handler, [] {});
+      return rpc.Result(stream->Finish());
+    });
+    events.Close();
+    RETURN_IF_ERROR(ended);
     return Unavailable("the agent at ", address_, " closed the link.");
   }
 
  private:
+  using Stub = pb::Agent::Stub;
+
+  absl::Status Call(const Wait& wait, const std::function<absl::Status(Stub&, Rpc&)>& call) {
+    RETURN_IF_ERROR(wait.interrupt.status());
+    const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = dialer_.Channel();
+    if (!channel.ok()) return channel.status();
+    Stub stub(*channel);
+    Rpc rpc(address_, wait);
+    return call(stub, rpc);
+  }
+
   const std::string address_;
-  pb::Agent::Stub stub_;
+  Dialer dialer_;
 };
 
 class GrpcTransport final : public Transport {

@@ -88,6 +88,7 @@ class Loader {
 
 absl::StatusOr<std::shared_ptr<NcclLink>> NcclSender::Open(const pb::PairRequest& request) {
   if (request.cargo_bytes() < kBlockBytes) return Unavailable("the request is malformed.");
+  if (!allowed_()) return Unavailable(kUntrustedFabric);
   absl::MutexLock lock(&mutex_);  // So that each sees the last one counted.
   std::vector<std::shared_ptr<Seat>> seats = seats_.All();
   std::stable_sort(seats.begin(), seats.end(),
@@ -153,6 +154,7 @@ absl::Status NcclSender::Carry(pb::Ask ask, const Caller& caller, Supplier& orig
   if (link == nullptr || !link->AwaitJoined(2 * patience, wait).ok()) return unlinked();
   Loader loader(*link, caller, patience, wait);
   const ParcelHandler handler = [&](pb::Parcel&& parcel, const Cargo& cargo) {
+    if (!allowed_()) link->Break(absl::CancelledError("the spec no longer names NCCL."));
     if (!link->broken().status().ok()) return unlinked();
     if (IsIdle(parcel)) return caller.announce({}) ? absl::OkStatus() : ReceiverGone();
     parcel.set_nccl(true);

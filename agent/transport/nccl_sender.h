@@ -19,7 +19,8 @@ struct Caller {
 // A trainer's node's end of one sync's NCCL links. Thread-safe.
 class NcclSender {
  public:
-  explicit NcclSender(Seats& seats) : seats_(seats) {}
+  // See ChooserContext::allows_nccl.
+  NcclSender(Seats& seats, std::function<bool()> allowed) : seats_(seats), allowed_(std::move(allowed)) {}
 
   // Returns when the link ends, with an error if that was NCCL's fault.
   absl::Status Pair(const pb::PairRequest& request, const Caller& caller, Duration patience,
@@ -35,6 +36,7 @@ class NcclSender {
   std::shared_ptr<NcclLink> Find(uint64_t number);
 
   Seats& seats_;
+  const std::function<bool()> allowed_;
   absl::Mutex mutex_;
   std::map<uint64_t, std::shared_ptr<NcclLink>> links_ ABSL_GUARDED_BY(mutex_);
 };

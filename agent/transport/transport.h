@@ -38,6 +38,12 @@ inline std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
 }
 inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }
 
+// Why an agent with TLS passes NCCL over. It is a choice and no fault, so it is only reported.
+inline constexpr char kUntrustedFabric[] =
+    "NCCL does not encrypt, so with TLS it takes --trusted-fabric on both agents (the chart's "
+    "agent.trustedFabric), or spec.transfer.transport: NCCL.";
+inline bool IsUntrustedFabric(std::string_view cause) { return cause.ends_with(kUntrustedFabric); }
+
 // Where a rollout node gets pieces: a trainer's node or a relay, whether it is this one or another.
 // Thread-safe.
 class Supplier {

@@ -45,6 +45,10 @@ std::vector<Event> EventsBetween(const kube::Json& before, const kube::Json& aft
     add(false, "Recovered", "nothing holds versions up any more.");
   if (changed("MemoryPressure", "True")) add(true, "MemoryPressure", field("MemoryPressure", "message"));
   if (changed("GpuFallback", "True")) add(true, "GpuFallback", field("GpuFallback", "message"));
+  // Buffers under DDP differ as a matter of course.
+  if (changed("CopiesDiffer", "True")) add(false, "CopiesDiffer", field("CopiesDiffer", "message"));
+  if (changed("DetectorFallback", "True"))
+    add(true, "DetectorFallback", field("DetectorFallback", "message"));
   if (changed("Verified", "False")) add(true, "VerificationFailed", field("Verified", "message"));
   if (kube::NumberAt(after, "repairs") > kube::NumberAt(before, "repairs")) {
     const bool last = TextAt(after, "lastCheck", "result") == "Repaired";

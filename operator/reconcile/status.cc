@@ -70,6 +70,12 @@ Verdict JudgeFallback(const Scene& scene) {
   return {"False", "NoFallback", ""};
 }
 
+// Something that the coordinator says of the last versions, and that holds none up.
+Verdict JudgeRemark(const Scene& scene, const std::string& remark, const char* present, const char* absent) {
+  if (scene.roster == nullptr) return {"Unknown", "NoCoordinator", ""};
+  return remark.empty() ? Verdict{"False", absent, ""} : Verdict{"True", present, remark};
+}
+
 void AddCounts(const Scene& scene, Json& status) {
   // With a coordinator that is silent, the counts are unknown and not zero.
   const bool known = scene.roster != nullptr || scene.coordinator.node.empty();
@@ -147,11 +153,15 @@ Json MakeStatus(const Scene& scene, absl::Time now) {
   AddHistory(scene, status);
 
   const std::vector<Obstacle> obstacles = FindObstacles(scene);
-  std::pair<const char*, Verdict> verdicts[] = {{"Ready", JudgeReady(scene, obstacles)},
-                                                {"Verified", JudgeVerified(scene, At(status, "lastCheck"))},
-                                                {"MemoryPressure", JudgeMemory(scene)},
-                                                {"GpuFallback", JudgeFallback(scene)},
-                                                {"Degraded", JudgeDegraded(scene, obstacles)}};
+  const pb::Roster& roster = scene.roster != nullptr ? *scene.roster : pb::Roster::default_instance();
+  std::pair<const char*, Verdict> verdicts[] = {
+      {"Ready", JudgeReady(scene, obstacles)},
+      {"Verified", JudgeVerified(scene, At(status, "lastCheck"))},
+      {"MemoryPressure", JudgeMemory(scene)},
+      {"GpuFallback", JudgeFallback(scene)},
+      {"CopiesDiffer", JudgeRemark(scene, roster.copies_differ(), "LowestRankSent", "CopiesAgree")},
+      {"DetectorFallback", JudgeRemark(scene, roster.detector_fallback(), "SentWhole", "NoFallback")},
+      {"Degraded", JudgeDegraded(scene, obstacles)}};
   for (auto& [type, verdict] : verdicts) {
     verdict.message = Clipped(verdict.message, kMaxMessage);
     Json condition = MakeCondition(type, verdict, FindCondition(scene.resource.status, type), now);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "agent/sync/coordinator/departures.h"
+#include "agent/sync/coordinator/exclusions.h"
 #include "agent/sync/coordinator/inquiries.h"
 #include "agent/sync/coordinator/recovery.h"
 #include "agent/sync/coordinator/succession.h"
@@ -78,6 +79,8 @@ class Coordinator {
   Trainer trainer_;
   Inquiries inquiries_;
   Departures departures_;
+  Exclusions trainer_exclusions_;
+  Exclusions replica_exclusions_;
   std::map<LinkId, Node> nodes_;
   std::map<uint64_t, Seat> seats_;  // By member.
   uint64_t admissions_ = 0;

@@ -55,6 +55,11 @@ void Replica::Describe(const Board& board, pb::ReplicaState& state) const {
   if (state_ == State::kStalled) return set(pb::ReplicaState::STARVED, "no node holds " + missing_);
   if (state_ != State::kIdle) return set(pb::ReplicaState::UPDATING, team_.all_done() ? "" : AtWork(team_));
   if (asleep()) return set(pb::ReplicaState::OFFLOADED, "");
+  // A rank that has joined again, after its update or its agent was cut off, shows only that it had a
+  // version.
+  const bool lost = std::ranges::any_of(
+      team_.members(), [](const auto& entry) { return entry.second.seen != 0 && entry.second.holds == 0; });
+  state.set_in_doubt((failing() || lost) && !team_.first_call());
   if (failing()) return set(pb::ReplicaState::FAILED, team_.failure());
   const bool current = state.version() != 0 && state.version() >= board.committed();
   if (current) return set(pb::ReplicaState::CURRENT, "");
@@ -145,6 +150,20 @@ pb::Roster Coordinator::Observe(Time now, Time unix_epoch) {
   if (const std::optional<Time> since = trainer_.publishing_since()) {
     roster.set_publishing_since_micros(micros(*since));
     roster.set_publish_awaits(trainer_.Awaits());
+  }
+  roster.set_copies_differ(board_.copies_differ);
+  roster.set_detector_fallback(board_.detector_fallback);
+
+  const std::vector<std::string>& globs = board_.spec.exclude;
+  std::vector<const Team*> teams;
+  for (const auto& [key, replica] : replicas_) teams.push_back(&replica.team());
+  const std::vector<pb::Matches>& on_trainer = trainer_exclusions_.Match(globs, {&trainer_.team()});
+  const std::vector<pb::Matches>& on_replicas = replica_exclusions_.Match(globs, teams);
+  for (size_t i = 0; i < globs.size(); ++i) {
+    pb::Exclusion& exclusion = *roster.add_exclusions();
+    exclusion.set_glob(globs[i]);
+    *exclusion.mutable_trainer() = on_trainer[i];
+    *exclusion.mutable_replicas() = on_replicas[i];
   }
   const Spec::Lora lora = board_.spec.lora;
   roster.set_lora(lora == Spec::Lora::kAdapter ? "Adapter" : lora == Spec::Lora::kMerged ? "Merged" : "None");
