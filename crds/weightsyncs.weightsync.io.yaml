@@ -221,7 +221,8 @@ spec:
                       description: >-
                         How pieces travel between nodes. Host goes through host memory and gRPC. NCCL goes between the
                         agents' GPUs, and fails if it cannot. Auto takes NCCL for whole pieces that are bound for a GPU,
-                        and otherwise Host, which it also falls back to. The default is Auto.
+                        and otherwise Host, which it also falls back to. NCCL does not encrypt, so Auto takes it only if the
+                        chart's agent.trustedFabric is set. The default is Auto.
                       enum: [Auto, NCCL, Host]
                       default: Auto
                     timeout:
@@ -311,8 +312,10 @@ spec:
                       x-kubernetes-validations: *durationFromZero
                     rejectNonFinite:
                       type: boolean
-                      description: Refuse to commit a version whose parameters hold a NaN or an infinity. The default is false.
-                      default: false
+                      description: >-
+                        Which numbers keep a version from being committed. Unset, NaNs, overflows and new infinities in
+                        parameters are refused, and tables that hold infinities from the start pass. With true, any NaN
+                        or infinity in a parameter is refused. With false, nothing is.
                 hostMemory:
                   type: object
                   description: The host memory that this sync may use.
@@ -407,7 +410,8 @@ spec:
                 conditions:
                   type: array
                   description: >-
-                    Ready, Verified, MemoryPressure, GpuFallback and Degraded. When nothing progresses, Ready says why.
+                    Ready, Verified, MemoryPressure, GpuFallback, CopiesDiffer, DetectorFallback and Degraded. When nothing
+                    progresses, Ready says why.
                   maxItems: 32
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

@@ -24,6 +24,8 @@ agent:
     requests: {cpu: 500m, memory: 512Mi}
   memoryHeadroom: 1Gi
   hostNetwork: false
+  # NCCL does not encrypt. With true, transport Auto may use it between nodes.
+  trustedFabric: false
   port: 7410
   metricsPort: 7411
   # Folders on each node. socketDir cannot change while the chart is installed.

@@ -188,3 +188,9 @@ def test_restricted_admits_the_operator_and_not_the_agent(plane):
     assert "created" in create("Deployment")
     with pytest.raises(CommandError, match=r"violates PodSecurity.*hostPath"):
         create("DaemonSet")
+
+
+@pytest.mark.parametrize("values", [{}, {"trustedFabric": True}])
+def test_the_fabric_is_trusted_only_if_the_values_say_so(plane, values):
+    (container,) = agent_pod(render(plane, {"agent": values}))["spec"]["containers"]
+    assert ("--trusted-fabric" in container["args"]) == bool(values)

@@ -136,6 +136,36 @@ def test_a_rank_on_a_gpu_that_it_cannot_run_kernels_on_is_named(job, monkeypatch
     job.expect("GpuFallback", "False")
 
 
+def test_copies_that_differ_are_a_condition_and_no_obstacle(job):
+    job.apply()
+    pod, copies = job.pod("trainer", "node-0"), [weights(1, rows=4), weights(1, rows=4)]
+    copies[1]["small"] += 1
+    ranks = [job.publisher(pod, copy, rank=rank, world_size=2) for rank, copy in enumerate(copies)]
+    engine = job.subscriber(job.pod("rollout", "node-0"), weights(0, rows=4))
+    together(*(rank.publish for rank in ranks))
+    engine.update()
+    job.expect("CopiesDiffer", "True", "LowestRankSent", "copy of small")
+    job.expect("Ready", "True")
+    job.expect("Degraded", "False")
+    assert job.expect_event("CopiesDiffer")["type"] == "Normal"
+    copies[1]["small"].copy_(copies[0]["small"])
+    together(*(rank.publish for rank in ranks))
+    job.expect("CopiesDiffer", "False")
+
+
+def test_a_detector_that_keeps_falling_back_is_a_condition_and_no_obstacle(job):
+    job.start(transfer={"detector": "AdamW"})
+    job.expect("DetectorFallback", "False")
+    for _ in range(3):
+        job.step()
+    job.expect("DetectorFallback", "True", "SentWhole", "optimizer")
+    job.expect("Ready", "True")
+    assert job.expect_event("DetectorFallback")["type"] == "Warning"
+    job.change(transfer={"detector": "Snapshot"})
+    job.step()
+    job.expect("DetectorFallback", "False")
+
+
 def test_names_stay_text_in_the_status(job):
     group, replica = 'a "group"\n/é', "é" * 126
     job.apply(groups=[{"name": group, "selector": {"matchLabels": {"job": job.name}}, "staleAfter": "0s"}])

@@ -53,6 +53,8 @@ def test_versions_advance_in_kubectl(cluster, job):
         "Verified": "True",
         "MemoryPressure": "False",
         "GpuFallback": "False",
+        "CopiesDiffer": "False",
+        "DetectorFallback": "False",
         "Degraded": "False",
     }
     (owner,) = [each for each in job.body["metadata"]["managedFields"] if each.get("subresource")]

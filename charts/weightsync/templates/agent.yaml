@@ -51,6 +51,9 @@ spec:
             - --socket-mode=0666
             - --state-dir=/var/lib/weightsync
             - --tls-dir=/etc/weightsync/tls
+            {{- if $agent.trustedFabric }}
+            - --trusted-fabric
+            {{- end }}
             - --service-account-dir=/var/run/secrets/kubernetes.io/serviceaccount
             - --node-name=$(NODE_NAME)
             - --listen=[$(POD_IP)]:{{ int $agent.port }}

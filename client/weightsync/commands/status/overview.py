@@ -16,6 +16,10 @@ from weightsync.version import __version__
 
 Status = dict[str, Any]
 _TROUBLED = {"failed": "has failed", "refused": "is refused", "starved": "is starved"}
+_MEND = (
+    "If an update had begun to write, its weights are half-written and its server stays paused. "
+    "Call update again; behind a plug-in, run the driver's sync again, or `weightsync push`."
+)
 
 
 def ask_node(socket: str, sync: str) -> Status:
@@ -56,11 +60,9 @@ def _status(overview: control.Overview, only: str | None) -> Status:
     problems += [
         f"the agent at {node.node}: {_text(node.unsaved)}" for node in overview.nodes if node.unsaved
     ]
-    return {
-        "syncs": syncs,
-        "problems": problems,
-        "healthy": not problems and not any(s["problems"] for s in syncs),
-    }
+    # Buffers under DDP differ as a matter of course, so that problem alone leaves a sync healthy.
+    troubled = any(problem != sync["copies_differ"] for sync in syncs for problem in sync["problems"])
+    return {"syncs": syncs, "problems": problems, "healthy": not problems and not troubled}
 
 
 def _sync(name: str, overview: control.Overview) -> Status:
@@ -93,6 +95,11 @@ def _sync(name: str, overview: control.Overview) -> Status:
         "last_update": update if last.version else None,
         "last_check": check(roster.last_check),
         "last_audit": check(roster.last_audit),
+        "copies_differ": _text(roster.copies_differ),
+        "exclude": [
+            {"glob": _text(each.glob), "trainer": _matches(each.trainer), "replicas": _matches(each.replicas)}
+            for each in roster.exclusions
+        ],
         "trainer": _team(roster.trainer)
         | {"publishing_seconds": age(roster.publishing_since_micros), "detail": _trainer_detail(roster)},
         "replicas": [
@@ -125,6 +132,16 @@ def _team(team: control.TeamState) -> Status:
     return {"ranks": team.ranks, "world_size": team.world_size, "nodes": list(team.nodes)}
 
 
+def _matches(matches: control.Matches) -> Status | None:
+    if not matches.known:
+        return None
+    return {
+        "tensors": matches.tensors,
+        "trained": matches.trained,
+        "examples": [*map(_text, matches.examples)],
+    }
+
+
 def _trainer_detail(roster: control.Roster) -> str:
     trainer = roster.trainer
     return _text(trainer.refusal or roster.publish_awaits or trainer.failure or trainer.absent)
@@ -140,6 +157,7 @@ def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -
         "lag_versions": 0 if state == "offloaded" else max(0, newest - replica.version),
         "lag_seconds": behind or 0,
         "stale": replica.stale,
+        "in_doubt": replica.in_doubt,
         "state": state,
         "detail": _text(replica.detail),
     }
@@ -160,15 +178,14 @@ def _node(address: str, state: control.SyncState) -> Status:
 
 
 def _problems(sync: Status, roster: control.Roster, states: dict[str, control.SyncState]) -> list[str]:
-    problems = []
+    problems = _disagreements(states)
     if sync["version"] is None:
         problems.append(f"the coordinator at {sync['coordinator']} did not answer, or is not among --agents.")
     if cause := roster.trainer.refusal or roster.trainer.failure:
         problems.append(f"the trainer cannot publish: {_text(cause)}")
-    for replica in sync["replicas"]:
-        if replica["stale"] or replica["state"] in _TROUBLED:
-            verdict = _TROUBLED.get(replica["state"], "is stale")
-            problems.append(f"replica {replica['group']}/{replica['name']} {verdict}: {replica['detail']}")
+    if roster.detector_fallback:
+        problems.append(f"detector AdamW keeps sending tensors whole: {_text(roster.detector_fallback)}")
+    problems += filter(None, map(_replica_problem, sync["replicas"]))
     for gone in sync["gone"]:
         if gone["lost"]:
             who = f"replica {gone['group']}/{gone['name']}" if gone["name"] else "the trainer"
@@ -181,7 +198,39 @@ def _problems(sync: Status, roster: control.Roster, states: dict[str, control.Sy
     for address, state in sorted(states.items()):
         causes = (state.refusal, state.link_failure, state.pressure)
         problems += [f"on {address}, {_text(cause)}" for cause in causes if cause]
+    if sync["copies_differ"]:
+        problems.append(sync["copies_differ"])
     return problems
+
+
+def _replica_problem(replica: Status) -> str:
+    if replica["state"] in _TROUBLED:
+        verdict = _TROUBLED[replica["state"]]
+    elif replica["in_doubt"]:
+        verdict = "has lost its version"
+    elif replica["stale"]:
+        verdict = "is stale"
+    else:
+        return ""
+    # A first update that was cut short leaves no trace, so such a replica looks like one that has had none.
+    unproven = replica["in_doubt"] or (replica["state"] == "idle" and not replica["version"])
+    problem = f"replica {replica['group']}/{replica['name']} {verdict}: {replica['detail']}"
+    return f"{problem}\n{_MEND}" if unproven else problem
+
+
+def _disagreements(states: dict[str, control.SyncState]) -> list[str]:
+    """What comes of an `apply` that named only some of the agents."""
+    advice = "Run `weightsync apply` with all of them in --agents."
+    coordinators = sorted({state.coordinator for state in states.values()})
+    if len(coordinators) > 1:
+        return [
+            f"the agents follow {len(coordinators)} coordinators, {' and '.join(coordinators)}, and no version "
+            f"passes from one's ranks to another's. {advice}"
+        ]
+    by_spec = {state.spec_hash: address for address, state in states.items() if state.spec_hash}
+    if len(by_spec) > 1:
+        return [f"the agents at {' and '.join(sorted(by_spec.values()))} have different specs. {advice}"]
+    return []
 
 
 def _text(data: bytes) -> str:

@@ -24,6 +24,8 @@ def _sync(sync: Status, everything: bool) -> str:
     if sync["replicas"]:
         parts.append(_shortened(_replicas(sync["replicas"]), "replica", everything))
     parts.append(_shortened(_nodes(sync["nodes"]), "node", everything))
+    if sync["exclude"]:
+        parts.append(_shortened(_exclusions(sync["exclude"]), "glob", everything))
     if sync["problems"]:
         parts.append(_problems(sync["problems"], everything))
     return "\n\n".join(parts)
@@ -83,6 +85,27 @@ def _nodes(nodes: list[Status]) -> list[list[object]]:
         by_tag = [size(node["tags"][tag]) if node["tags"].get(tag) else "-" for tag in tags]
         largest = next((f"{held['owner']} ({size(held['bytes'])})" for held in node["holders"]), "-")
         rows.append([node["address"], size(node["bytes"]), size(node["limit_bytes"]), *by_tag, largest])
+    return rows
+
+
+def _exclusions(exclusions: list[Status]) -> list[list[object]]:
+    def tensors(side: Status | None) -> str:
+        return "?" if side is None else counted(side["tensors"], "tensor") if side["tensors"] else "nothing"
+
+    def examples(each: Status) -> list[str]:
+        return next(
+            (side["examples"] for side in (each["trainer"], each["replicas"]) if side and side["tensors"]), []
+        )
+
+    def trained(each: Status) -> int:
+        return each["trainer"]["trained"] if each["trainer"] else 0
+
+    rows: list[list[object]] = [["EXCLUDED", "ON THE TRAINER", "TRAINED", "ON REPLICAS", "SUCH AS"]]
+    for each in sorted(exclusions, key=lambda each: (-trained(each), bool(examples(each)))):
+        first = next(iter(examples(each)), "-")
+        rows.append(
+            [each["glob"], tensors(each["trainer"]), trained(each) or "-", tensors(each["replicas"]), first]
+        )
     return rows
 
 

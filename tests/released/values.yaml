@@ -1,0 +1,88 @@
+# docs/kubernetes.md describes each value.
+
+image:
+  repository: weightsync
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where trainers and engines run. Each must exist, and gets the claim `weightsync-socket`.
+clientNamespaces: [default]
+
+logLevel: info
+
+# Your own two Secrets, each with tls.crt, tls.key and ca.crt. With neither, the chart generates them.
+tls:
+  agentSecret: ""
+  operatorSecret: ""
+
+agent:
+  # With limits.memory, the agent keeps weights within that less memoryHeadroom.
+  # Without it, within half the node's memory.
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  memoryHeadroom: 1Gi
+  hostNetwork: false
+  port: 7410
+  metricsPort: 7411
+  # Folders on each node. socketDir cannot change while the chart is installed.
+  socketDir: /run/weightsync
+  stateDir: /var/lib/weightsync
+  updateStrategy:
+    type: RollingUpdate
+    maxUnavailable: 1
+  priorityClassName: ""
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+  podLabels: {}
+  podAnnotations: {}
+  env: []
+  runtimeClassName: ""
+  privileged: false
+  gpu:
+    # `all` shows the agent every NVIDIA GPU without claiming one.
+    visibleDevices: ""
+    driverCapabilities: compute,utility
+    # What the agent may allocate on each GPU that has a rank. Its context and NCCL take more.
+    memoryLimit: 1Gi
+  rdma:
+    resources: {}
+    networks: []
+    lockMemory: false
+
+operator:
+  replicas: 2
+  leaseSeconds: 15
+  metricsPort: 7411
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  priorityClassName: ""
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+
+monitoring:
+  # For the PodMonitor and the PrometheusRule, if your Prometheus selects them by label.
+  labels: {}
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor:
+    enabled: false
+    interval: 15s
+  alerts:
+    enabled: false
+    # Where your people read docs/alerts.md.
+    runbookUrl: docs/alerts.md
+    disabled: []
+    # By alert, such as {WeightSyncReplicaLagging: {for: 1h}}.
+    overrides: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: true
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
