@@ -72,7 +72,7 @@ def test_a_detector_with_no_optimizer_is_a_problem_once_it_lasts(look):
     trained = weights(1, rows=4)
     with (
         cluster(transfer={"detector": "AdamW"}),
-        Publisher(trained) as publisher,
+        Publisher(trained, optimizer=[]) as publisher,
         Subscriber(weights(0, rows=4)) as engine,
     ):
         codes = []

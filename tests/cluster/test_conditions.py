@@ -154,7 +154,10 @@ def test_copies_that_differ_are_a_condition_and_no_obstacle(job):
 
 
 def test_a_detector_that_keeps_falling_back_is_a_condition_and_no_obstacle(job):
-    job.start(transfer={"detector": "AdamW"})
+    job.apply(transfer={"detector": "AdamW"})
+    job.trainer = job.publisher(job.pod("trainer", "node-0"), optimizer=[])
+    job.engine = job.subscriber(job.pod("rollout", "node-0"))
+    job.step()
     job.expect("DetectorFallback", "False")
     for _ in range(3):
         job.step()

@@ -224,8 +224,8 @@ def _disagreements(states: dict[str, control.SyncState]) -> list[str]:
     coordinators = sorted({state.coordinator for state in states.values()})
     if len(coordinators) > 1:
         return [
-            f"the agents follow {len(coordinators)} coordinators, {' and '.join(coordinators)}, and no version "
-            f"passes from one's ranks to another's. {advice}"
+            f"the agents follow {len(coordinators)} coordinators, {' and '.join(coordinators)}, and no "
+            f"version passes from one's ranks to another's. {advice}"
         ]
     by_spec = {state.spec_hash: address for address, state in states.items() if state.spec_hash}
     if len(by_spec) > 1:
