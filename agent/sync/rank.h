@@ -10,10 +10,6 @@
 
 namespace weightsync {
 
-inline void AddReason(pb::Report& report, const std::string& reason) {
-  absl::StrAppend(report.mutable_reason(), report.reason().empty() || reason.empty() ? "" : " ", reason);
-}
-
 // A trainer or engine rank that has joined a sync on this node. It carries the rank's calls out as the
 // coordinator directs. One thread makes the calls; Abandon and StopServing come from another.
 class Rank {

@@ -198,11 +198,9 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
   if (auto& check = auditor_.report()) check->set_result(outcome.audit());
   const char* proof = !update.verified ? "no" : port_.loaded > 0 ? "loader-input" : "memory";
   if (outcome.kept()) proof = update.call.receipt().loaded() ? "no" : "memory";
+  update.tally.base_unchecked =
+      reached && spec_->lora == Spec::Lora::kAdapter && port_.loaded > 0 && port_.own_shards() == 0;
   pb::Report report = UpdateReport(outcome, update.tally, *spec_, proof, node_->stats());
-  AddReason(report, outcome.note());
-  if (reached && spec_->lora == Spec::Lora::kAdapter && port_.loaded > 0 && port_.own_shards() == 0)
-    AddReason(report,
-              "The engine's frozen base was not checked against the trainer's, as the target is empty.");
   if (outcome.version() != 0)
     *report.mutable_receipt() = reached ? sink_.Receipt(outcome) : update.call.receipt();
   report.set_elements(sink_.elements());

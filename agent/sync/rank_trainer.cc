@@ -20,9 +20,7 @@ absl::StatusOr<pb::Report> Rank::Publish() {
       const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
       if (published.deferred)
         node_->source().Complete(id_, port_, directive->outcome().version(), wait).IgnoreError();
-      pb::Report report = PublishReport(directive->outcome(), published, stopwatch, node_->stats());
-      AddReason(report, directive->outcome().note());
-      return report;
+      return PublishReport(directive->outcome(), published, stopwatch, node_->stats());
     }
     stage = directive->has_fill() ? "commit" : "deliver";
     if (!directive->has_fill()) continue;

@@ -61,6 +61,7 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
     stats.Count(metric::kChanged, {}, static_cast<double>(published.changed));
   }
   Explain(report, outcome.reason());
+  Explain(report, outcome.note());
   if (published.done.fast_link() > 0) CountFallback(stats, "fast_link");
   if (!published.done.unmarked().empty()) CountFallback(stats, "unmarked");
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
@@ -110,6 +111,10 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   ReportMishaps(tally.mishaps, report, stats);
   if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
   Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());
+  Explain(report, outcome.note());
+  if (tally.base_unchecked)
+    Explain(report,
+            "The engine's frozen base was not checked against the trainer's, as the target is empty.");
   return report;
 }
 

@@ -33,10 +33,11 @@ struct Tally {
   std::string first_repaired;
   int64_t woken_pieces = 0;  // Written after an offload.
   bool waking = false;
-  std::string base_refusal;   // Why the node keeps no base, although it should.
-  std::string detour;         // See pb::Parcel.
-  std::string silent_feeder;  // See Inbox::Bypassed.
-  bool resent = false;        // spec.transfer.fullEvery has been carried out.
+  bool base_unchecked = false;  // The engine has a frozen base, and none of it is in its target.
+  std::string base_refusal;     // Why the node keeps no base, although it should.
+  std::string detour;           // See pb::Parcel.
+  std::string silent_feeder;    // See Inbox::Bypassed.
+  bool resent = false;          // spec.transfer.fullEvery has been carried out.
   Mishaps mishaps;
   Stopwatch stopwatch;
 };

@@ -55,9 +55,9 @@ def together(calls):
 class Job:
     """One trainer and one replica on embedded agents. Each source and each target is a rank."""
 
-    def __init__(self, sources, targets, *, nodes=1, trainer_nodes=None, engine_nodes=None):
+    def __init__(self, sources, targets, *, nodes=1, trainer_nodes=None, engine_nodes=None, **spec):
         with contextlib.ExitStack() as stack:
-            agents = stack.enter_context(weightsync.local(SPEC, nodes=nodes)).agents
+            agents = stack.enter_context(weightsync.local(SPEC | spec, nodes=nodes)).agents
 
             def join(side, given, places):
                 return [

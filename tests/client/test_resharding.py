@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from harness import INTEGERS, bits
+from harness import ANY_BITS, INTEGERS, bits
 from ranks import Job, assert_same, slices
 from weightsync import Shard
 
@@ -93,7 +93,7 @@ def run_versions(rng, layout, nodes):
     shards = [[[local.shard for local in rank] for rank in side] for side in (trainer, engine)]
     tensors = {name: random_bits(*layout[name]) for name in layout}
     reports = []
-    with Job(*shards, nodes=nodes, **places) as job:
+    with Job(*shards, nodes=nodes, checker=ANY_BITS, **places) as job:
         for share in 1, 0.01, 0, 1:
             for name, tensor in tensors.items():
                 tensors[name] = torch.where(
@@ -153,7 +153,7 @@ def test_float_casts_round_as_torch_does(nodes):
         [Shard(name, tensor[at : at + 4], (at, 0), tensor.shape) for name, tensor in trainer.items()]
         for at in (0, 4)
     ]
-    with Job(halves, [engine], nodes=nodes) as job:
+    with Job(halves, [engine], nodes=nodes, checker=ANY_BITS) as job:
         for _ in range(3):
             job.sync()
             assert_same(engine, {name: trainer[name].to(wanted) for name, (_, wanted) in pairs.items()})
