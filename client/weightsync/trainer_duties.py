@@ -6,6 +6,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync.adamw.detector import Detector, Optimizers
 from weightsync.binding import Binding
 from weightsync.checker.samples import take_samples
+from weightsync.errors import LayoutError
 from weightsync.executors.portable import Merge
 from weightsync.lora import adapter, merged
 from weightsync.member import out_of_turn
@@ -23,10 +24,23 @@ class TrainerDuties:
         """The last two give the adapter, which by default is that of the source's PEFT layers."""
         self._binding = binding
         self._describe, self._merge = describe, merge
+        self._readied = 0  # the last publish that the source was made ready for
         self.detector = Detector(optimizer)
 
     def annotate(self, call: pb.Call) -> None:
-        pass
+        # A call is offered again after a lost connection, on some ranks only.
+        if call.kind != pb.Call.PUBLISH or call.publishes == self._readied:
+            return
+        views = self._binding.views
+        # Not sooner: a trainer may join first, and gather its parameters only to publish.
+        if name := views.placeholder:
+            raise LayoutError(
+                f"{name} is empty, as DeepSpeed's ZeRO-3 leaves a partitioned parameter. Publish inside "
+                "deepspeed.zero.GatheredParameters, or shard the model with FSDP2."
+            )
+        self._readied = call.publishes
+        for work in views.pending:
+            work()
 
     def load(self, turns: Iterator[None]) -> None:
         raise out_of_turn()
@@ -44,8 +58,8 @@ class TrainerDuties:
         binding.merges = {}
         if hook.lora == pb.Hook.MERGED:
             binding.merges = self._merge(binding.views)
-        elif hook.lora == pb.Hook.ADAPTER:
-            ack.adapter = self._describe(binding.views)
+        described = self._describe(binding.views) if hook.lora == pb.Hook.ADAPTER else b""
+        ack.adapter = adapter.with_state(described, binding.views, merged=hook.lora == pb.Hook.MERGED)
         if hook.adamw:
             binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
         else:

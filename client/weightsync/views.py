@@ -15,8 +15,10 @@ from weightsync.errors import LayoutError
 from weightsync.layouts import checks
 from weightsync.layouts.describe import describe
 from weightsync.layouts.found import Found
+from weightsync.layouts.module_state import ModuleState, Value
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
 from weightsync.layouts.parts import Held, Part
+from weightsync.layouts.pending import Work, collecting
 from weightsync.layouts.snapshot import Contents, Snapshot
 from weightsync.layouts.sources import Given, Source, evaluate, find
 from weightsync.layouts.survey import Survey, local_tensors, survey, without_collections
@@ -51,6 +53,7 @@ class _Layout:
     infos: tuple[ShardInfo, ...] = ()
     traits: tuple[int, ...] = ()
     strategy: str = ""
+    placeholder: str = ""
 
 
 class Views:
@@ -60,7 +63,9 @@ class Views:
     whatever is assigned to their `data`.
     """
 
-    def __init__(self, layout: _Layout, contents: Contents) -> None:
+    def __init__(
+        self, layout: _Layout, contents: Contents, state: ModuleState, given: Given, notes: dict[str, Any]
+    ) -> None:
         # Each of these three stays the same object from one Views to the next while it is equal.
         self.infos = layout.infos
         self.traits = layout.traits
@@ -74,13 +79,25 @@ class Views:
         """It is "fsdp2", "ddp", or "" if the source does not show it."""
         self.shards = layout.shards
         """Where in `found` each shard is from."""
+        self.placeholder = layout.placeholder
+        """The name of a tensor that only stands for one of ZeRO-3's, if there is one."""
+        self.state = state
+        """It stays the same object while nothing in the source changes."""
+        self.notes = notes
+        """For what others work out from the source. It lasts from one Views to the next."""
+        self.pending: list[Work] = []
+        """What the source needs done before a publish."""
         self._whole = layout.whole
-        self._contents = contents
+        self._contents, self._given = contents, given
         self._storages: tuple[list[torch.UntypedStorage], object] | None = None
 
     @cached_property
     def found(self) -> Found:
         return self._contents.found()
+
+    def values(self) -> dict[str, Value]:
+        """The state that is no tensor of `found`, as it is now."""
+        return self.state.values(self._given)
 
     @cached_property
     def _local(self) -> list[torch.Tensor]:
@@ -122,9 +139,9 @@ class Views:
         if not self._unmoved():
             raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
 
-    def _follow(self, contents: Contents) -> None:
+    def _follow(self, contents: Contents, state: ModuleState, given: Given) -> None:
         """The source may hold the same memory in new objects."""
-        self._contents = contents
+        self._contents, self.state, self._given = contents, state, given
         for listed in "found", "_local":
             vars(self).pop(listed, None)
 
@@ -147,6 +164,8 @@ class Resolver:
         self._loader = loader
         self._layout = _Layout()
         self._snapshot: Snapshot | None = None
+        self._state: ModuleState | None = None
+        self._notes: dict[str, Any] = {}
         self._misses = 0  # calls since a snapshot last matched
         self._views: weakref.ref[Views] | None = None
 
@@ -156,18 +175,23 @@ class Resolver:
 
         FSDP2 modules are resharded, so no forward pass may run between this call and a write.
         """
-        given = evaluate(self._source)
+        with collecting() as pending:
+            given = evaluate(self._source)
         contents = self._snapshot.match(given, writable=self._writable) if self._snapshot else None
+        if contents is not None and self._state is not None:
+            contents = self._state.match(contents)
         if contents is None:
             contents = self._look_in_full(given)
         else:
             self._misses = 0
+        assert self._state is not None
         views = self._views() if self._views else None
         if views is None:
-            views = Views(self._layout, contents)
+            views = Views(self._layout, contents, self._state, given, self._notes)
             self._views = weakref.ref(views)
         else:
-            views._follow(contents)
+            views._follow(contents, self._state, given)
+        views.pending = pending
         return views
 
     def _look_in_full(self, given: Given) -> Contents:
@@ -180,6 +204,9 @@ class Resolver:
             raise LayoutError(
                 "The source has no tensors. Pass the model, or a mapping or list that has some."
             )
+        registered = found
+        self._state = ModuleState(given, found, writable=self._writable)
+        found = self._state.add_to(found)
         # Parameter subclasses would otherwise see, and could answer, every question asked below.
         with torch._C.DisableTorchFunctionSubclass():
             local, placements = local_tensors(found)
@@ -194,7 +221,7 @@ class Resolver:
                 self._layout, self._views = self._describe(found, local, seen), None
             self._misses += 1
             if self._misses <= _EAGER_SNAPSHOTS or self._misses % _SNAPSHOT_PERIOD == 0:
-                self._snapshot = Snapshot.take(given, found)
+                self._snapshot = Snapshot.take(given, registered)
         return Contents(lambda: found, lambda: local)
 
     def _describe(self, found: Found, local: Sequence[torch.Tensor], seen: Survey) -> _Layout:
@@ -208,6 +235,7 @@ class Resolver:
             _kept_if_equal(old.infos, _infos(shards, local, self._writable)),
             _kept_if_equal(old.traits, traits_of(found, shards, trainer=not self._writable)),
             found.strategy,
+            checks.find_placeholder(found, shards),
         )
 
 

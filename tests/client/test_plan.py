@@ -265,6 +265,32 @@ def test_stages_experts_and_repeated_heads_decide_the_links(moe, command, tmp_pa
     assert re.search(r"sender +rollout-0 +35.1 MiB", text), text
 
 
+@pytest.mark.parametrize("heads", [2.0, "2", 2.5, "two", 0, True, [2]])
+def test_a_count_in_the_configuration_is_read_or_refused(heads, moe, command, tmp_path):
+    expected = command("plan", tmp_path, "--json", "--engine-tp", 4)[1]
+    (tmp_path / "config.json").write_text(json.dumps({"num_key_value_heads": heads}))
+    code, plan, errors = command("plan", tmp_path, "--json", "--engine-tp", 4)
+    if heads in (2, "2"):
+        assert plan == expected
+    else:
+        assert (code, "for num_key_value_heads" in errors) == (2, True)
+
+
+def test_a_quantised_checkpoint_is_planned_in_the_engines_dtype(command, tmp_path):
+    state = {
+        "proj.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn),
+        "proj.weight_scale_inv": torch.ones(2, 2),
+        "norm.weight": torch.ones(256, dtype=torch.bfloat16),
+    }
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    assert command("plan", tmp_path, "--json")[1]["bytes"] == size(state)
+    assert command("plan", tmp_path, "--json", "--dtype", "bfloat16")[1]["bytes"] == 2 * 257 * 256
+    state["proj.weight"] = state["proj.weight"].view(torch.int32)
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    code, _, errors = command("plan", tmp_path, "--dtype", "bfloat16")
+    assert (code, "proj.weight is quantised to integers" in errors) == (2, True)
+
+
 def test_a_file_may_be_larger_than_memory(command, tmp_path):
     total = write_sparse(tmp_path, {f"layers.{layer}.w": [1 << 16, 1 << 15] for layer in range(128)})
     assert command("plan", tmp_path, "--json")[1]["bytes"] == total == 512 << 30

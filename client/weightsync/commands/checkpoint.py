@@ -35,12 +35,32 @@ def read_model(path: Path, prefix: str = "") -> Tensors:
 
 
 def _check_layers(path: Path, tensors: Tensors) -> None:
-    config = path.with_name("config.json")
-    count = read_json(config).get("num_hidden_layers") if config.exists() else None
     layers = {int(found[1]) for name in tensors if (found := re.match(r"(?:model\.)?layers\.(\d+)\.", name))}
+    count = read_count(path, "num_hidden_layers") if layers else None
     missing = min(set(range(len(layers) + 1)) - layers)
-    if layers and isinstance(count, int) and missing < count:
+    if count and missing < count:
+        config = _config_of(path)
         raise SpecError(f"{config} gives the model {count} layers, and {path.name} has no layer {missing}.")
+
+
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    """Its config.json, if it has one, with the language model's settings in place of the outer ones."""
+    config = read_json(path) if (path := _config_of(checkpoint)).exists() else {}
+    inner = config.get("text_config")
+    return config | inner if isinstance(inner, dict) else config
+
+
+def read_count(checkpoint: Path, key: str) -> int | None:
+    value = read_config(checkpoint).get(key)
+    if value is None:
+        return None
+    if found := re.fullmatch(r"\s*([1-9][0-9]{0,8})(?:\.0*)?\s*", str(value)):
+        return int(found[1])
+    raise SpecError(f"{_config_of(checkpoint)} has {value!r:.40} for {key}. Write a whole number above 0.")
+
+
+def _config_of(checkpoint: Path) -> Path:
+    return (checkpoint if checkpoint.is_dir() else checkpoint.parent) / "config.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:

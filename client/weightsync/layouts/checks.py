@@ -1,13 +1,15 @@
 """The checks that a rank can make alone, before it tells the agent anything."""
 
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from weightsync.errors import LayoutError
-from weightsync.layouts.parts import Held, Ints
+from weightsync.layouts.found import Found
+from weightsync.layouts.parts import Held, Ints, Part
 
 MAX_AXES = 8
 MAX_NAME_BYTES = 1024
@@ -76,6 +78,17 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
             f"{name} needs {needed} bytes of storage and has {present}: its memory was freed or offloaded. "
             "Bring it back first."
         )
+
+
+def find_placeholder(found: Found, shards: Sequence[tuple[Held, Part]]) -> str:
+    """ZeRO-3 leaves each parameter with the shape (0,). In a state dict, nothing else shows it."""
+    empty = [held for held, _ in shards if held.shape == (0,)]
+    for held in empty:
+        if math.prod(getattr(found.tensors[held.leaf], "ds_shape", (0,))) or (
+            held.dtype.is_floating_point and held.name.rpartition(".")[2] == "weight"
+        ):
+            return held.name
+    return empty[0].name if empty and len(empty) == len(shards) > 1 else ""
 
 
 def checked_box(

@@ -10,6 +10,9 @@ import torch
 from weightsync.errors import LayoutError
 from weightsync.frameworks import releases
 from weightsync.layouts.cuts import Cut, Cuts, Spot
+from weightsync.layouts.mcore_gather import Gather
+from weightsync.layouts.mcore_options import check_options
+from weightsync.layouts.pending import before_publish
 
 _OUTER = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
@@ -33,7 +36,6 @@ _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 _MLP = re.compile(
     r"mlp\.(?:(shared_experts\.)|experts\.(?:local_experts\.(\d+)\.)?)?linear_fc([12])\.weight(\d*)"
 )
-_UNSUPPORTED = ("multi_latent_attention", "attention_output_gate", "layernorm_zero_centered_gamma")
 
 
 class _Box(NamedTuple):
@@ -56,7 +58,9 @@ def megatron(
 
     `config` is the checkpoint's. `read` may give other tensors to publish, by the `id` of the model's.
     """
-    chunks = [_unwrap(chunk) for chunk in (model if isinstance(model, Sequence) else [model])]
+    given = list(model) if isinstance(model, Sequence) else [model]
+    chunks = list(map(_unwrap, given))
+    gather = Gather(given, chunks)
     releases.check("megatron-core")
     state = importlib.import_module("megatron.core.parallel_state")
     dense = _Place(state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size())
@@ -68,6 +72,7 @@ def megatron(
 
     def tensors() -> dict[str, torch.Tensor]:
         others = read() if read else {}
+        before_publish(lambda: gather.force(copies=bool(others)))
         return {
             f"{number}.{key}": others.get(id(tensor), tensor)
             for number, chunk in enumerate(chunks)
@@ -76,7 +81,7 @@ def megatron(
 
     cuts = []
     for number, chunk in enumerate(chunks):
-        _check(chunk.config)
+        check_options(chunk.config, config)
         for key, tensor in _trained(chunk):
             for name, view, axis, at, size in _Mapper(chunk, config, dense, expert).boxes(key, tensor.data):
                 offset, shape = [0] * view.ndim, list(view.shape)
@@ -98,16 +103,6 @@ def _unwrap(chunk: Any) -> Any:
 def _trained(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield from chunk.named_parameters()
     yield from ((key, buffer) for key, buffer in chunk.named_buffers() if key.endswith(".expert_bias"))
-
-
-def _check(config: Any) -> None:
-    for option in _UNSUPPORTED:
-        if getattr(config, option, False):
-            raise LayoutError(
-                f"Megatron's {option} is not mapped. Publish a list of weightsync.Shard instead."
-            )
-    if not config.gated_linear_unit:
-        raise LayoutError("Only Megatron models with gated_linear_unit are mapped. Publish a list of shards.")
 
 
 def _overlap(name: str, tensor: torch.Tensor, first: int, rows: range, at: int, size: int) -> Iterator[_Box]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 from weightsync.errors import LayoutError
 from weightsync.layouts.found import Found
 from weightsync.layouts.lineage import lineage
+from weightsync.lora.layers import layer_name
 
 # Every other option is refused when it is set, so one that a later PEFT adds cannot pass unnoticed.
 KNOWN_OPTIONS = frozenset(
@@ -53,13 +54,12 @@ def find_active(found: Found, side: str) -> Active | None:
             "with set_adapter()."
         )
     (name,) = names
-    root, configs = _configs(found, name)
+    root, configs = configs_of(found, name)
     if name in configs:
         _check_options(configs[name], side)
     layers = []
-    for prefix, module, base in found.adapted:
-        # target_parameters wraps one module once for each of its parameters.
-        layer = Layer((prefix + vars(module).get("parameter_name", "")).removesuffix("."), module, base)
+    for adapted in found.adapted:
+        layer = Layer(layer_name(adapted), adapted.module, adapted.base)
         _check_layer(layer, name, side)
         if name in layer.module.scaling:
             layers.append(layer)
@@ -70,7 +70,8 @@ def find_active(found: Found, side: str) -> Active | None:
     return Active(name, layers, configs, root)
 
 
-def _configs(found: Found, name: str) -> tuple[str, dict[str, Any]]:
+def configs_of(found: Found, name: str) -> tuple[str, dict[str, Any]]:
+    """The prefix of the model that has the adapter `name`, and its configurations by adapter."""
     for prefix, module in zip(found.prefixes, found.modules, strict=True):
         if name in (configs := vars(module).get("peft_config", {})):
             return prefix, configs

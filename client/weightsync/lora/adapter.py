@@ -1,17 +1,27 @@
-"""Carries what an adapter is beside its tensors: its configuration, and each layer's scaling."""
+"""Carries what a version is beside its tensors, above all an adapter's configuration and scaling.
+
+A description has up to three lines of JSON: the adapter under lora.mode Adapter, and after a tag each, the
+settings of PEFT's layers otherwise, and the modules' other state.
+"""
 
 import copy
+import dataclasses
 import json
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from weightsync.errors import LayoutError
-from weightsync.lora import scales
+from weightsync.lora import scales, settings, state
 from weightsync.lora.active import Active, find_active
 from weightsync.lora.config import alpha_of, rewrites_base, saved_config
+from weightsync.lora.layers import adapted_layers, forget_dora, remember
 from weightsync.views import Views
 
+_T = TypeVar("_T")
 _FORMAT = 1
+_SETTINGS, _STATE = b"peft ", b"state "
 # What an engine may have been built with other values of. The rest shows in the tensors' names and shapes.
 _ADOPTED = ("lora_alpha", "alpha_pattern", "use_rslora")
 
@@ -22,6 +32,7 @@ class _Description(NamedTuple):
     scales: dict[str, float]
     layers: int
     own_base: bool  # whether the adapter fits only the trainer's base, and not the checkpoint's
+    blocks: list[str] | None = None  # that the describing rank adapts
 
 
 def describe(views: Views) -> bytes:
@@ -43,31 +54,70 @@ def describe(views: Views) -> bytes:
 
 def encode(config: dict[str, Any], scaling: dict[str, float], *, own_base: bool) -> bytes:
     """`scaling` is by layer."""
-    description = _Description(_FORMAT, config, scales.tabulate(scaling), len(scaling), own_base)
-    return json.dumps(description._asdict(), sort_keys=True, separators=(",", ":")).encode()
+    table, blocks = scales.tabulate(scaling), scales.blocks_of(scaling)
+    return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks))
+
+
+def with_state(adapter: bytes, views: Views, *, merged: bool) -> bytes:
+    """The whole description. `adapter` is from `describe`, under lora.mode Adapter."""
+    lines = [adapter]
+    if not adapter and not merged:
+        lines.append(remember(views, "settings", None, lambda: _line(_SETTINGS, settings.describe(views))))
+    lines.append(_unless_known(views, None, lambda: _line(_STATE, state.describe(views))))
+    return b"\n".join(filter(None, lines))
 
 
 def apply(description: bytes, views: Views) -> dict[str, Any] | None:
-    """Makes the engine's PEFT layers, if it has any, scale as the trainer's do. Returns the configuration."""
-    if not description:
-        return None
-    trainer = _parse(description)
+    """Gives the engine the trainer's settings, or refuses. Returns the adapter's configuration."""
+    config = None
+    for line in description.splitlines():
+        if line.startswith(_SETTINGS):
+            remember(views, "settings", line, partial(_apply_settings, line, views))
+        elif line.startswith(_STATE):
+            _unless_known(views, line, partial(_apply_state, line, views))
+        else:
+            trainer = _parse(line)
+            remember(views, "adapter", line, partial(_apply_adapter, trainer, views))
+            config = trainer.config
+    return config
+
+
+def _unless_known(views: Views, key: object, compute: Callable[[], _T]) -> _T:
+    return compute() if views.state.volatile else remember(views, "state", key, compute, watched=False)
+
+
+def _line(tag: bytes, part: _Description | settings.Settings | state.State | None) -> bytes:
+    if part is None:
+        return b""
+    return tag + json.dumps(part._asdict(), sort_keys=True, separators=(",", ":")).encode()
+
+
+def _apply_settings(line: bytes, views: Views) -> None:
+    settings.apply(_read(settings.Settings, line.removeprefix(_SETTINGS)), views)
+
+
+def _apply_state(line: bytes, views: Views) -> None:
+    state.apply(_read(state.State, line.removeprefix(_STATE)), views)
+
+
+def _apply_adapter(trainer: _Description, views: Views) -> None:
     if trainer.own_base and not views.found.tensors:
         raise LayoutError(
             "the trainer's init_lora_weights changed its base, so the adapter does not fit the checkpoint. "
             "Pass the engine's base model as the target, so that the base is synced too."
         )
-    if active := find_active(views.found, "engine"):
+    if active := find_active(dataclasses.replace(views.found, adapted=adapted_layers(views)), "engine"):
         _adopt(trainer, active)
-    return trainer.config
 
 
 def _adopt(trainer: _Description, active: Active) -> None:
     config, name = trainer.config, active.name
-    if len(active.layers) > trainer.layers and (config["alpha_pattern"] or config["rank_pattern"]):
+    blocks = scales.blocks_of(layer.name for layer in active.layers)
+    unseen = len(active.layers) > trainer.layers or not set(blocks) <= set(trainer.blocks or blocks)
+    if unseen and (config["alpha_pattern"] or config["rank_pattern"]):
         raise LayoutError(
-            f"the engine adapts {len(active.layers)} layers and a trainer rank only {trainer.layers}, so the "
-            "scaling that alpha_pattern and rank_pattern give the others is unknown. Use lora.mode Merged."
+            f"the engine adapts {len(active.layers)} layers, not all of which the trainer's first rank has, "
+            "so the scaling that alpha_pattern and rank_pattern give them is unknown. Use lora.mode Merged."
         )
     scalings = []
     for layer in active.layers:
@@ -88,9 +138,7 @@ def _adopt(trainer: _Description, active: Active) -> None:
         # PEFT's set_scale computes the scaling anew from these.
         module.lora_alpha[name] = alpha_of(scaling, module.r[name], config["use_rslora"])
         getattr(module, "use_rslora", {})[name] = config["use_rslora"]
-        if config["use_dora"]:
-            # Under DoraCaching it holds the norms and the product of the previous version.
-            vars(module.lora_magnitude_vector[name]).get("_dora_cache", {}).clear()
+        forget_dora(module)
     if active.config is not None and any(getattr(active.config, key) != config[key] for key in _ADOPTED):
         # Other models may have been built from the same object.
         active.configs[name] = copy.copy(active.config)
@@ -98,10 +146,13 @@ def _adopt(trainer: _Description, active: Active) -> None:
 
 
 def _parse(data: bytes) -> _Description:
+    return _read(_Description, data, _is_sound)
+
+
+def _read(kind: Callable[..., _T], data: bytes, sound: Callable[[_T], bool] = bool) -> _T:
     try:
-        description = _Description(**json.loads(data))
-        if _is_sound(description):
-            return description
+        if sound(part := kind(**json.loads(data))):
+            return part
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
     raise LayoutError(
@@ -121,6 +172,7 @@ def _is_sound(description: _Description) -> bool:
     flags = description.own_base, config["use_rslora"], config["use_dora"]
     return (
         description.format == _FORMAT
+        and all(type(block) is str for block in description.blocks or ())
         and all(type(number) in (int, float) and abs(number) < 1e100 for number in numbers)
         and all(type(flag) is bool for flag in flags)
     )

@@ -21,7 +21,7 @@ def rewrites_base(config: Any) -> bool:
 
 
 def saved_config(active: Active) -> dict[str, Any]:
-    config: dict[str, Any] = _plain(active.config.to_dict())
+    config: dict[str, Any] = plain(active.config.to_dict())
     config |= {key: bool(config[key]) for key in ("use_rslora", "use_dora")} | {"inference_mode": True}
     if rewrites_base(active.config):
         config["init_lora_weights"] = True
@@ -43,10 +43,10 @@ def saved_config(active: Active) -> dict[str, Any]:
 
 
 def alpha_of(scaling: float, rank: int, rslora: bool) -> float:
-    return _tidy(float(scaling) * (math.sqrt(rank) if rslora else rank))
+    return tidy(float(scaling) * (math.sqrt(rank) if rslora else rank))
 
 
-def _tidy(value: float) -> float:
+def tidy(value: float) -> float:
     """Engines expect an integer where the user gave one."""
     return round(value) if math.isclose(value, round(value), rel_tol=1e-12) else value
 
@@ -65,19 +65,19 @@ def _fit(
     given = look_up(usual, patterns, names)
     for factor in 1, values[0] / (given[0] or 1):
         if all(math.isclose(a * factor, b, rel_tol=1e-12) for a, b in zip(given, values, strict=True)):
-            return _tidy(usual * factor), tuple((key, _tidy(value * factor)) for key, value in patterns)
+            return tidy(usual * factor), tuple((key, tidy(value * factor)) for key, value in patterns)
     usual = Counter(values).most_common(1)[0][0]
     pairs = zip(names, values, strict=True)
     return usual, tuple(("^" + re.escape(name), value) for name, value in pairs if value != usual)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
-        return _plain(value.value)
+        return plain(value.value)
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value))
+        return sorted(map(plain, value))
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     return value if value is None or isinstance(value, str | int | float) else str(value)

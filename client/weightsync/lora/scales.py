@@ -1,4 +1,4 @@
-"""A short table of every layer's scaling.
+"""A short table of every layer's scaling, or of another setting.
 
 A key is a layer's name with its last few numbers replaced by "#", and the key with the most numbers wins.
 So one entry serves a projection in every block, or in every expert of one block.
@@ -7,7 +7,10 @@ So one entry serves a projection in every block, or in every expert of one block
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+_T = TypeVar("_T", bound=Hashable)
 
 
 @functools.lru_cache(maxsize=1 << 17)
@@ -22,10 +25,10 @@ def _keys(name: str) -> tuple[str, ...]:
     return tuple(reversed(keys))
 
 
-def tabulate(scales: Mapping[str, float]) -> dict[str, float]:
-    table: dict[str, float] = {}
+def tabulate(scales: Mapping[str, _T]) -> dict[str, _T]:
+    table: dict[str, _T] = {}
 
-    def add(names: list[str], depth: int, inherited: float | None) -> None:
+    def add(names: list[str], depth: int, inherited: _T | None) -> None:
         groups = defaultdict(list)
         for name in names:
             groups[_keys(name)[depth]].append(name)
@@ -41,5 +44,15 @@ def tabulate(scales: Mapping[str, float]) -> dict[str, float]:
     return table
 
 
-def look_up(table: Mapping[str, float], name: str) -> float | None:
+def look_up(table: Mapping[str, _T], name: str) -> _T | None:
     return next((table[key] for key in reversed(_keys(name)) if key in table), None)
+
+
+def block_of(name: str) -> str:
+    """The name up to its first number, such as `model.layers.3`. A pipeline stage holds whole blocks."""
+    found = re.match(r"(?:[^.]*\.)*?[0-9]+(?![^.])", name)
+    return found[0] if found else name
+
+
+def blocks_of(names: Iterable[str]) -> list[str]:
+    return sorted(set(map(block_of, names)))

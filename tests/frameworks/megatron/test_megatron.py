@@ -1,6 +1,7 @@
 """megatron-core's own models, on gloo. Their forward pass is the judge of where each box belongs."""
 
 import contextlib
+import dataclasses
 import sys
 import types
 
@@ -157,6 +158,120 @@ def test_a_transformers_engine_gives_megatrons_logits(size, kind, changes, paral
             assert subscriber.update().mode == mode
             torch.testing.assert_close(engine(TOKENS).logits, expected, atol=1e-3, rtol=1e-3)
         ranks.run(stop)
+
+
+class CudaOnTheCpu(torch.overrides.TorchFunctionMode):
+    """Megatron's optimizer names the device, and asks for the types of its tensors."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = {key: "cpu" if key == "device" else value for key, value in (keywords or {}).items()}
+        result = function(*arguments, **keywords)
+        return result.replace("torch.", "torch.cuda.") if function is torch.Tensor.type else result
+
+
+def overlap_the_gather(state):
+    from megatron.core import distributed, optimizer
+
+    (chunk,) = state["chunks"]
+    options = {"use_distributed_optimizer": True, "overlap_param_gather": True}
+    overlapped = distributed.DistributedDataParallelConfig(overlap_grad_reduce=True, **options)
+    with CudaOnTheCpu():
+        state["wrapper"] = distributed.DistributedDataParallel(chunk.config, overlapped, chunk)
+        adam = optimizer.OptimizerConfig(lr=0.01, clip_grad=0, **options)
+        state["optimizer"] = optimizer.get_megatron_optimizer(adam, [state["wrapper"]])
+
+
+def join_overlapped(state, config, socket, wrapped, read=None):
+    source = layouts.megatron([state["wrapper"]] if wrapped else state["chunks"], config, read=read)
+    state["publisher"] = Publisher(lambda: source(), socket=socket)
+
+
+def backward(state):
+    wrapper = state["wrapper"]
+    wrapper.zero_grad_buffer()
+    state["optimizer"].zero_grad()
+    mask = torch.ones(1, 1, 16, 16, dtype=torch.bool).triu(1)
+    wrapper(TOKENS, torch.arange(16)[None], mask).square().mean().backward()
+    wrapper.finish_grad_sync()
+
+
+def step(state):
+    with CudaOnTheCpu():
+        state["optimizer"].prepare_grads()
+        state["optimizer"].step_with_ready_grads()
+
+
+def publish(state):
+    return state["publisher"].publish().version
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_gather_that_is_left_to_the_next_forward_pass_is_forced(wrapped, groups):
+    ranks, engine = groups[2], build("llama", 0, torch.float32).eval()
+    with weightsync.local(SPEC) as cluster, Subscriber(engine) as subscriber:
+        ranks.run(start, config := CONFIGS["llama"](), {})
+        ranks.run(overlap_the_gather)
+        ranks.run(join_overlapped, config, cluster.agents[0].socket, wrapped)
+        # A publish before the step must not make Megatron skip the gather after it.
+        for work in backward, publish, step, backward, step, publish:
+            ranks.run(work)
+        subscriber.update()
+        for logits in ranks.run(forward):
+            torch.testing.assert_close(engine(TOKENS).logits, logits[..., :1000], atol=1e-3, rtol=1e-3)
+        for work in backward, publish, step:
+            ranks.run(work)
+        assert torch.equal(*ranks.run(forward))
+        ranks.run(stop)
+
+
+def publish_copies(state, config, socket):
+    (chunk,) = state["chunks"]
+    join_overlapped(
+        state, config, socket, True, lambda: {id(p): p.detach().clone() for p in chunk.parameters()}
+    )
+    publish(state)
+    backward(state)
+    step(state)
+    with pytest.raises(weightsync.LayoutError, match="copies are stale"):
+        publish(state)
+    with torch.no_grad():
+        state["wrapper"].start_param_sync(force_sync=True)
+    return publish(state)
+
+
+def test_copies_of_weights_that_were_not_gathered_are_refused(groups):
+    with weightsync.local(SPEC) as cluster:
+        groups[2].run(start, config := CONFIGS["llama"](), {})
+        groups[2].run(overlap_the_gather)
+        assert groups[2].run(publish_copies, config, cluster.agents[0].socket) == [2, 2]
+        groups[2].run(stop)
+
+
+def map_with(state, config, option, value, package):
+    """An option that this release lacks is added, as a later one or a subclass of another package would."""
+    (chunk,) = state["chunks"]
+    own = chunk.config
+    fields = [] if hasattr(own, option) else [(option, object, None)]
+    later = dataclasses.make_dataclass("Config", fields, bases=(type(own),))
+    later.__module__ = package
+    chunk.config = object.__new__(later)
+    vars(chunk.config).update(vars(own), **{option: value})
+    try:
+        layouts.megatron(chunk, config)
+    except weightsync.LayoutError as error:
+        return str(error)
+    finally:
+        chunk.config = own
+    return ""
+
+
+def test_an_option_is_refused_unless_it_is_known_to_be_harmless(groups):
+    ranks, core = groups[2], "megatron.core.transformer"
+    ranks.run(start, config := CONFIGS["qwen3_moe"](), {})
+    for option in "moe_mlp_glu_interleave_size", "rotary_interleaved", "attention_output_gate", "a_later_one":
+        assert f"Megatron's {option} is not mapped" in ranks.run(map_with, config, option, 32, core)[0]
+    assert ranks.run(map_with, config, "recompute_granularity", "full", core) == ["", ""]
+    assert ranks.run(map_with, config, "seq_length", 32, "megatron.bridge") == ["", ""]
 
 
 def update_as_miles(state, config, socket):

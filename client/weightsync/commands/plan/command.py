@@ -2,13 +2,13 @@
 
 import argparse
 import json
-from pathlib import Path
+import re
 from typing import Any
 
 import torch
 
 from weightsync.apply.resources import read_resources, spec_json
-from weightsync.commands.checkpoint import read_json
+from weightsync.commands.checkpoint import Tensors, read_count
 from weightsync.commands.output import counted, print_json, progress, size
 from weightsync.commands.plan.forecast import Forecast, Job
 from weightsync.commands.plan.screen import render
@@ -18,6 +18,7 @@ from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
 
 _MOST_ROUTES = 4_000_000
+_WEIGHT = re.compile(r"(?:weight|weight_packed|_blocks)$")
 _MODES = {"delta": ("Delta", "Snapshot"), "adamw": ("Delta", "AdamW"), "full": ("Full", "Snapshot")}
 
 
@@ -26,6 +27,7 @@ def plan(given: argparse.Namespace) -> None:
     sides = _sides(given)
     with progress(lambda: f"reading the headers of {given.folder}"):
         saved, model = read_folder(given.folder, given.base, given.prefix)
+    model = _without_aliases(_dequantized(model, given.dtype) if given.dtype else model)
     lora = _field(spec, "lora", "mode", default="None" if saved is None else "Adapter")
     if saved is None and lora == "Adapter":
         raise SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
@@ -40,7 +42,8 @@ def plan(given: argparse.Namespace) -> None:
 
     tensors = model | moving
     splitter = Splitter(
-        {name: tensor.shape for name, tensor in tensors.items()}, _kv_heads(given.base or given.folder)
+        {name: tensor.shape for name, tensor in tensors.items()},
+        read_count(saved.base_path if saved else given.folder, "num_key_value_heads"),
     )
     for side in sides:
         splitter.check(side)
@@ -117,13 +120,29 @@ def _sides(given: argparse.Namespace) -> tuple[Side, Side]:
     return trainer, engine
 
 
-def _kv_heads(folder: Path) -> int | None:
-    path = (folder if folder.is_dir() else folder.parent) / "config.json"
-    config = read_json(path) if path.exists() else {}
-    heads = _field(config, "text_config", "num_key_value_heads", default=0) or config.get(
-        "num_key_value_heads"
+def _without_aliases(model: Tensors) -> Tensors:
+    """A tied head is sent with its embedding."""
+    firsts = {id(tensor): name for name, tensor in reversed(model.items())}
+    return {name: tensor for name, tensor in model.items() if firsts[id(tensor)] == name}
+
+
+def _dequantized(model: Tensors, dtype: str) -> Tensors:
+    """Engines in a float dtype hold no scales, and a packed weight does not show how large it would be."""
+    for name, tensor in model.items():
+        if not tensor.is_floating_point() and tensor.ndim > 1 and _WEIGHT.search(name):
+            raise SpecError(
+                f"{name} is quantised to integers, so its size in {dtype} is unknown. Leave --dtype out, or "
+                "plan with the checkpoint that it was quantised from."
+            )
+    eight_bit = (
+        name for name, tensor in model.items() if tensor.is_floating_point() and tensor.itemsize == 1
     )
-    return heads if isinstance(heads, int) and heads > 0 else None
+    layers = {name.rpartition(".")[0] for name in eight_bit}
+    return {
+        name: tensor
+        for name, tensor in model.items()
+        if not (name.rpartition(".")[0] in layers and "scale" in name.rpartition(".")[2])
+    }
 
 
 def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:

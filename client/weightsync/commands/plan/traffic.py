@@ -45,7 +45,7 @@ def add_up(
     on_planned: Callable[[int], None],
 ) -> Traffic:
     def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        dtype = cast if cast and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
+        dtype = cast if cast and tensor.is_floating_point() else tensor.dtype
         return {
             "name": name,
             "shape": list(tensor.shape) or [1],
