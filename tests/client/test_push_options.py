@@ -56,9 +56,11 @@ REFUSED = {
     *(
         (case, "merged")
         for case in CASES
-        if case.startswith("tied") and case not in ("tied_head", "tied_copies")
+        if case.startswith("tied") and case not in ("tied_head", "tied_adapters", "tied_copies")
     ),
     ("tied_adapters", "peft"),
+    # This loader does not map a trained bias to PEFT's name for it.
+    *itertools.product(["all_biases", "own_biases", "biases_and_copies"], ["loader"]),
 }
 QUICK = {
     ("expert_patterns", "peft"),
@@ -152,7 +154,7 @@ def test_push_gives_what_a_live_publisher_gives(case, way, command, tmp_path):
 
 
 def test_patterns_whose_order_was_lost_in_saving_are_refused(command, tmp_path):
-    trainer = trained({}, {"alpha_pattern": {"q_proj": 2, ".*_proj": 32}})
+    trainer = trained({}, {"alpha_pattern": {"v_proj": 2, ".*_proj": 32}})
     base().save_pretrained(tmp_path / "base")
     trainer.save_pretrained(tmp_path / "adapter")
     reloaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")

@@ -33,9 +33,10 @@ class Quantized:
         self._watch, self._writable = Watch(), writable
         self._places: list[int] = []  # of the scales, among the tensors that the watch has read
         self._reads = 0
-        if "bitsandbytes" in sys.modules:
-            self._find(found)
-        self._watch.finish()
+        with torch._C.DisableTorchFunctionSubclass():
+            if "bitsandbytes" in sys.modules:
+                self._find(found)
+            self._watch.finish()
 
     def match(self) -> list[torch.Tensor] | None:
         """If nothing has changed, the scales."""

@@ -44,10 +44,10 @@ def adapted_layers(views: Views) -> list[AdaptedLayer]:
 
 
 def _all_layers() -> list[Any]:
-    objects = gc.get_objects()
-    lora_layer = sys.modules["peft.tuners.lora.layer"].LoraLayer
-    classes = {cls for cls in set(map(type, objects)) if issubclass(cls, lora_layer)}
-    return [each for each in objects if type(each) in classes]
+    classes = [sys.modules["peft.tuners.lora.layer"].LoraLayer]
+    for cls in classes:
+        classes += (derived for derived in cls.__subclasses__() if derived not in classes)
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 def _prefix(layer: Any, names: dict[int, str]) -> str | None:

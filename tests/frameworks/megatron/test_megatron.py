@@ -166,7 +166,8 @@ class CudaOnTheCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords = {key: "cpu" if key == "device" else value for key, value in (keywords or {}).items()}
         result = function(*arguments, **keywords)
-        return result.replace("torch.", "torch.cuda.") if function is torch.Tensor.type else result
+        asked = function is torch.Tensor.type and isinstance(result, str)
+        return result.replace("torch.", "torch.cuda.") if asked else result
 
 
 def overlap_the_gather(state):
@@ -240,7 +241,7 @@ def publish_copies(state, config, socket):
 
 
 def test_copies_of_weights_that_were_not_gathered_are_refused(groups):
-    with weightsync.local(SPEC) as cluster:
+    with weightsync.local(SPEC) as cluster, Subscriber(build("llama", 0, torch.float32)):
         groups[2].run(start, config := CONFIGS["llama"](), {})
         groups[2].run(overlap_the_gather)
         assert groups[2].run(publish_copies, config, cluster.agents[0].socket) == [2, 2]
