@@ -41,7 +41,7 @@ class Gather:
         for outer, chunk in zip(self._given, self._chunks, strict=True):
             # A chunk that was passed without its wrapper still has that one's hook.
             hooks = filter(inspect.isfunction, chunk._forward_pre_hooks.values())
-            around = [inspect.getclosurevars(hook).nonlocals.get("self") for hook in hooks]
+            around: list[Any] = [inspect.getclosurevars(hook).nonlocals.get("self") for hook in hooks]
             while outer is not chunk:
                 around.append(outer)
                 outer = outer.module

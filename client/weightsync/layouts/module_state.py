@@ -92,7 +92,7 @@ class ModuleState:
         values = {name: Value(given[key]) for name, key in self._keys.items()}
         for name, reference in self._extra.items():
             module: Any = reference()
-            settable = "set_extra_state" in _overrides(type(module))
+            settable = "set_extra_state" in _overrides(module.__class__)
             values[name] = Value(module.get_extra_state(), module.set_extra_state if settable else None)
         for saver in self._savers:
             saved = _saved(saver.module()) if saver.copied else {}
@@ -143,19 +143,19 @@ class ModuleState:
 
 @functools.lru_cache(maxsize=4096)
 def _overrides(cls: type) -> frozenset[str]:
-    methods = "get_extra_state", "set_extra_state", "_save_to_state_dict", "state_dict"
+    methods = ["get_extra_state", "set_extra_state", "_save_to_state_dict", "state_dict"]
     if any(name.startswith("bitsandbytes.") or name == "torch.ScriptModule" for name in lineage(cls)):
         methods = methods[:2]
     return frozenset(name for name in methods if getattr(cls, name) is not getattr(nn.Module, name))
 
 
 def _saves_more(module: Any) -> bool:
-    return "_save_to_state_dict" in _overrides(type(module)) or _has_hooks(module)
+    return "_save_to_state_dict" in _overrides(module.__class__) or _has_hooks(module)
 
 
 def _has_hooks(module: Any) -> bool:
     """Those of a sharded model may be collectives, and ranks look at their sources at different times."""
-    hooked = module._state_dict_hooks or "state_dict" in _overrides(type(module))
+    hooked = module._state_dict_hooks or "state_dict" in _overrides(module.__class__)
     return bool(hooked) and not any(map(is_dtensor, set(map(type, module.parameters()))))
 
 
