@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import warnings
 
 import peft
@@ -20,6 +21,7 @@ TYING = {"ensure_weight_tying": True}
 CASES = {
     # Files do not show a base that was rewritten, or which name of a renamed module is meant.
     **{name: case for name, case in OPTIONS.items() if name not in ("pissa", "renamed_in_checkpoint")},
+    "overlapping_patterns": ({}, {"alpha_pattern": {"q_proj|v_proj": 2, "v_proj": 32}}),
     "dora": ({}, {"use_dora": True}),
     "dora_embedding": ({}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]}),
     "all_linear": ({}, {"target_modules": "all-linear", "exclude_modules": ["o_proj"]}),
@@ -153,10 +155,12 @@ def test_push_gives_what_a_live_publisher_gives(case, way, command, tmp_path):
     assert same(results[0][1], results[1][1])
 
 
-def test_patterns_whose_order_was_lost_in_saving_are_refused(command, tmp_path):
+def test_patterns_that_an_older_peft_has_sorted_are_refused(command, tmp_path):
     trainer = trained({}, {"alpha_pattern": {"v_proj": 2, ".*_proj": 32}})
     base().save_pretrained(tmp_path / "base")
     trainer.save_pretrained(tmp_path / "adapter")
+    path = tmp_path / "adapter" / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"peft_version": "0.18.0"}, sort_keys=True))
     reloaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
     assert not torch.allclose(logits(reloaded), logits(trainer), atol=1e-2)
     code, _, errors = command("plan", tmp_path / "adapter", "--base", tmp_path / "base")

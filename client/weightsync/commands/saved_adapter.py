@@ -24,6 +24,7 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 # Adapters of layers that wrap one another differ only in this word, so those keep it.
 _WRAPPED = re.compile(r"\.base_layer(?=\.)(?!(?:\.base_layer)*\.lora_)")
+_KEEPS_ORDER = (0, 22)
 _DEFAULTS: dict[str, Any] = {"r": 8, "lora_alpha": 8, "rank_pattern": {}, "alpha_pattern": {}}
 _DEFAULTS |= {"use_rslora": False, "use_dora": False, "fan_in_fan_out": False}
 
@@ -183,8 +184,9 @@ class SavedAdapter:
     def _look_up(self, usual: str, special: str, names: list[str]) -> list[float]:
         default, patterns = self.config[usual], list(self.config[special].items())
         values = look_up(default, patterns, names)
-        # The first pattern that matches wins, and PEFT sorts them as it saves. Shapes bear out only a rank.
-        if special == "alpha_pattern" and patterns == sorted(patterns):
+        # The first pattern that matches wins, and older PEFT sorted them. Shapes bear out only a rank.
+        release = tuple(map(int, re.findall(r"[0-9]{1,6}", str(self.config.get("peft_version")))))
+        if special == "alpha_pattern" and release < _KEEPS_ORDER and patterns == sorted(patterns):
             for name, value in zip(names, values, strict=True):
                 if any(look_up(value, [pattern], [name]) != [value] for pattern in patterns):
                     raise SpecError(

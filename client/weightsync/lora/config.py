@@ -35,7 +35,7 @@ def saved_config(active: Active) -> dict[str, Any]:
         for layer, rank in zip(active.layers, ranks, strict=True)
     )
     for usual, special, values in ("r", "rank_pattern", ranks), ("lora_alpha", "alpha_pattern", alphas):
-        # PEFT takes the first pattern that matches, and its files have them sorted.
+        # PEFT takes the first pattern that matches, and a file may have them sorted.
         patterns = tuple(sorted((config[special] or {}).items()))
         config[usual], patterns = _fit(config[usual], patterns, names, values)
         config[special] = dict(patterns)
