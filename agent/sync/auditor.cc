@@ -261,11 +261,12 @@ absl::StatusOr<pb::Finding> Auditor::Conclude(const Visit& visit) {
   if (!inventory.ok()) return inventory.status();
   auto differences = Differences(*snapshot, *inventory, visit);
   if (!differences.ok()) return differences.status();
-  // What is written in place has just been verified. A counter that has gone from 0 to 1 only looks
-  // scrambled.
+  // A counter that has gone from 0 to 1 only looks scrambled. In place, it has just been verified. Behind a
+  // loader, the audit that follows one of the engine's own load will tell.
   for (auto& [subject, mismatch] : *differences) {
-    if (subject->synced && !port_.IsLoaders(subject->shard()) && mismatch.cause() == pb::Mismatch::SCRAMBLED)
-      mismatch.clear_cause();
+    const bool vouched =
+        !port_.IsLoaders(subject->shard()) || (own_load && !IsPlainFloat(subject->shard().dtype));
+    if (subject->synced && vouched && mismatch.cause() == pb::Mismatch::SCRAMBLED) mismatch.clear_cause();
   }
   // What a first audit of this update found stays in the report.
   pb::CheckReport earlier = report_.value_or(pb::CheckReport());

@@ -148,9 +148,8 @@ class Binding:
             self.written = self._uncounted = True
 
     def drop(self) -> None:
-        # Writes go by address, and the engine's caches may go by these counters.
         if self._uncounted and self._views is not None:
-            torch._C._increment_version([*self._views.found.tensors, *self._views._local])
+            self._views.count_write()
         self._uncounted = False
         self._views = self._bound = self.marks = None
 

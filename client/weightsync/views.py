@@ -124,6 +124,10 @@ class Views:
                 storages = list(map(torch.Tensor.untyped_storage, self._local))
             self._storages = storages, _allocations(storages)
 
+    def count_write(self) -> None:
+        """Writes go by address, and an engine's caches may go by the tensors' version counters."""
+        torch._C._increment_version([*self.found.tensors, *self._local])
+
     def stands(self) -> bool:
         """Whether the memory is still allocated where it was. Any thread may ask."""
         if self._storages is None:

@@ -114,8 +114,10 @@ def join_under_ddp(state, socket):
     state.update(inner=inner, optimizer=torch.optim.AdamW(inner.parameters()))
 
 
-def join_under_fsdp2(state, socket):
-    join(state, fully_shard(network(), mesh=init_device_mesh("cpu", (2,))), "engine", socket)
+def join_under_fsdp2(state, socket, form):
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+    join(state, model if form == "module" else model.state_dict(), "engine", socket)
+    state["source"] = model
 
 
 def regress(state):
@@ -131,9 +133,10 @@ def infer(state):
         return state["source"](torch.ones(1, 4))
 
 
-def test_ddp_feeds_an_fsdp2_engine_that_has_already_run(groups, sockets):
+@pytest.mark.parametrize("form", ["module", "state dict"])
+def test_ddp_feeds_an_fsdp2_engine_that_has_already_run(groups, sockets, form):
     trainers, engines = groups
-    engines.run(join_under_fsdp2, sockets[1])
+    engines.run(join_under_fsdp2, sockets[1], form)
     trainers.run(join_under_ddp, sockets[0])
     for _ in range(3):
         weights, output = trainers.run(regress)[0]

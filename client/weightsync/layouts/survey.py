@@ -34,8 +34,8 @@ def without_collections() -> Iterator[None]:
     if not gc.isenabled():  # Another thread may have paused it, and will start it again.
         yield
         return
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         gc.enable()
