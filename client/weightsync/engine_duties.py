@@ -122,7 +122,10 @@ class EngineDuties:
         elif hook.kind == pb.Hook.RECOVER:
             tensors = self._list(inventory := pb.Inventory(), padding=True)
             binding.note_write()
-            self._spare.write_back(zip(inventory.layout.shards, tensors, strict=True))
+            listed = list(zip(inventory.layout.shards, tensors, strict=True))
+            # The loader's input may have the very names and shapes of the engine's own tensors.
+            del listed[len(binding.views.infos) : len(binding.views.infos) + inventory.loaded]
+            self._spare.write_back(listed)
         elif hook.kind == pb.Hook.CONFIRM:
             self._list(inventory := pb.Inventory(), padding=True)
             self._spare.confirm(inventory, hook.shards)

@@ -18,7 +18,7 @@ from weightsync.layouts.found import Found
 from weightsync.layouts.module_state import ModuleState, Value
 from weightsync.layouts.overlap import Region, find_overlap, overlaps_itself
 from weightsync.layouts.parts import Held, Part
-from weightsync.layouts.pending import Work, collecting
+from weightsync.layouts.pending import Work, collect
 from weightsync.layouts.snapshot import Contents, Snapshot
 from weightsync.layouts.sources import Given, Source, evaluate, find
 from weightsync.layouts.survey import Survey, local_tensors, survey, without_collections
@@ -179,8 +179,7 @@ class Resolver:
 
         FSDP2 modules are resharded, so no forward pass may run between this call and a write.
         """
-        with collecting() as pending:
-            given = evaluate(self._source)
+        given, pending = collect(lambda: evaluate(self._source))
         contents = self._snapshot.match(given, writable=self._writable) if self._snapshot else None
         if contents is not None and self._state is not None:
             contents = self._state.match(contents)

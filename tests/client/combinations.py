@@ -134,6 +134,7 @@ class Job:
         self._interrupts = {}
         self._join_trainer()
         self._join_engines()
+        self._windows = max(held(agent, "window") for agent in self.agents)
 
     def run(self):
         draw = self.draw
@@ -171,8 +172,7 @@ class Job:
         self._configure()
 
     def set_limit(self):
-        windows = max(held(agent, "window") for agent in self.agents)
-        self.limit = int(windows + self.draw.choice([0.25, 1, 2, 4, 8]) * MIB)
+        self.limit = int(self._windows + self.draw.choice([0.25, 1, 2, 4, 8]) * MIB)
         self._configure()
 
     def restart(self):

@@ -1,9 +1,10 @@
 """Lets a callable source name work that must be done before a publish, and at no other look."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
+_T = TypeVar("_T")
 Work = Callable[[], None]
 _collected: ContextVar[list[Work]] = ContextVar("pending")
 
@@ -13,10 +14,8 @@ def before_publish(work: Work) -> None:
     _collected.get([]).append(work)
 
 
-@contextlib.contextmanager
-def collecting() -> Iterator[list[Work]]:
-    token = _collected.set(pending := list[Work]())
-    try:
-        yield pending
-    finally:
-        _collected.reset(token)
+def collect(look: Callable[[], _T]) -> tuple[_T, list[Work]]:
+    """What `look` returns, and the work that it names."""
+    context = copy_context()
+    context.run(_collected.set, pending := list[Work]())
+    return context.run(look), pending
