@@ -96,6 +96,16 @@ def together(*functions):
     return [future.exception() or future.result() for future in futures]
 
 
+def retry(call):
+    """As the docs tell users to."""
+    for _ in range(20):
+        try:
+            return call()
+        except (weightsync.Timeout, weightsync.Unavailable):
+            time.sleep(0.1)
+    return call()
+
+
 def scrape(agent):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(agent.metrics_url) as response:
         return response.read().decode()

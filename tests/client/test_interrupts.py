@@ -12,19 +12,10 @@ import pytest
 import torch
 
 import weightsync
-from harness import cluster, eventually, nudge, poison, same, weights
+from harness import cluster, eventually, nudge, poison, retry, same, weights
 from interrupts import Interrupt
-from weightsync import Publisher, Subscriber, Timeout, Unavailable
+from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
-
-
-def retry(call):
-    for _ in range(3):
-        try:
-            return call()
-        except (Timeout, Unavailable):
-            pass
-    return call()
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])

@@ -172,7 +172,7 @@ class Receivers {
     if (!pump_.Acknowledge(ack)) return false;
     if (!ack.has_inventory()) return true;
     const Purpose purpose = ack.moved() ? Purpose::kOffload : Purpose::kCheckAll;
-    const auto inventory = SelectSubjects(ack.inventory(), {spec_, purpose, layout_.shards.size(), 0});
+    const auto inventory = SelectSubjects(ack.inventory(), {spec_, purpose, layout_.shards.size()});
     if (!inventory.ok()) return false;
     for (const Subject& subject : inventory->subjects)
       REQUIRE(ack.inventory().layout().shards().at(subject.number).name() == subject.shard().name);

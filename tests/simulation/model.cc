@@ -4,6 +4,9 @@
 
 namespace weightsync::simulation {
 
+// Without the exponent's highest bit, a number is far from infinite.
+constexpr uint16_t kFiniteBits = 0xbfff;
+
 void Weights::Scramble(Random& random) {
   for (auto& tensor : tensors) {
     for (uint16_t& element : tensor) element = static_cast<uint16_t>(random.Next());
@@ -46,7 +49,7 @@ const Weights& Training::At(int64_t step) {
       // Mostly a few elements move, which makes deltas and leaves some pieces alone. A dense change has no
       // delta that undoes it.
       if (first || random_.OneIn(8)) {
-        for (uint16_t& element : tensor) element = static_cast<uint16_t>(random_.Next());
+        for (uint16_t& element : tensor) element = static_cast<uint16_t>(random_.Next() & kFiniteBits);
       }
       for (int changes = random_.Below(7); changes > 0; --changes) ++random_.Pick(tensor);
     }

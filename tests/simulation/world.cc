@@ -17,12 +17,13 @@ std::string RandomSpec(int64_t verify_every) {
   const int full_every = !full && dice.OneIn(8) ? 2 : 0;
 
   const char* audit = dice.OneIn(8) ? "Periodic" : "Never";
+  const char* reject = dice.OneIn(2) ? "null" : "false";  // Only an unscreened version streams unread.
   return absl::Substitute(
       R"("rollouts": [{"name": "default", "minReplicas": $0, "keepBase": "$1"}], )"
       R"("transfer": {"mode": "$2", "detector": "$3", "fullEvery": $4, "timeout": "$5"}, )"
-      R"("checker": {"verifyEvery": $6, "audit": "$7", "auditEvery": 2})",
+      R"("checker": {"verifyEvery": $6, "audit": "$7", "auditEvery": 2, "rejectNonFinite": $8})",
       min_replicas, keep_base, full ? "Full" : "Delta", adamw ? "AdamW" : "Snapshot", full_every,
-      ToString(kTimeout), verify_every, audit);
+      ToString(kTimeout), verify_every, audit, reject);
 }
 
 }  // namespace

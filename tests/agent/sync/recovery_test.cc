@@ -102,6 +102,8 @@ TEST_F(RecoveryTest, EveryFieldOfTheRecordIsHandedOn) {
   record_.set_marked(true);
   record_.set_adapter("an adapter");
   record_.add_retired(99);
+  record_.set_unshared_key(5);
+  record_.set_copies_differ("a difference");
   std::vector<const google::protobuf::FieldDescriptor*> set;
   pb::CommitRecord::GetReflection()->ListFields(record_, &set);
   ASSERT_EQ(set.size(), pb::CommitRecord::descriptor()->field_count());

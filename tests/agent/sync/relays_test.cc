@@ -135,7 +135,7 @@ TEST_F(RelaysTest, AnOffloadedNodeFeedsOthersOnlyIfItKeepsABase) {
 }
 
 TEST_F(RelaysTest, AVersionThatWillBeRelayedIsFingerprintedBeforeItStreams) {
-  coordinator_->SetSpec({.mode = Spec::Mode::kFull});
+  coordinator_->SetSpec({.mode = Spec::Mode::kFull, .reject_non_finite = false});
   const auto defers = [&](std::initializer_list<uint64_t> replicas) {
     for (uint64_t member : replicas) {
       pb::Event event;
