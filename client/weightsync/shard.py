@@ -1,7 +1,7 @@
 """The unit in which a rank describes its memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,6 +17,8 @@ class Shard:
     tensor: torch.Tensor
     offset: Sequence[int]
     shape: Sequence[int]
+    dummy: bool = field(default=False, kw_only=True)
+    """The engine started without this tensor's real values, so it may not be excluded."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,10 +61,12 @@ class ModelDouble(nn.Module):
                 self.get_parameter(kind).copy_(tensor)
 
 
-def receiver(model, *, reason=""):
+def receiver(model, *, reason="", dummy=False, **parts):
     """The real thing, around a `ModelDouble` of one rank."""
-    layout = discover(model, Manifest(checkpoint(0)), torch.bfloat16, model.load_weights, reason=reason)
-    return Receiver(Host(layout, torch.bfloat16, 0, alone, model.load_weights, model.load_weights))
+    layout = discover(
+        model, Manifest(checkpoint(0), dummy=dummy), torch.bfloat16, model.load_weights, reason=reason
+    )
+    return Receiver(Host(layout, torch.bfloat16, 0, alone, model.load_weights, model.load_weights, **parts))
 
 
 class EngineDouble(weightsync.rollouts.Engine):
@@ -97,6 +99,10 @@ class EngineDouble(weightsync.rollouts.Engine):
     def resume(self):
         self._step("resume")
 
+    def recover(self):
+        self._step("recover")
+        return self._subscriber.intact
+
 
 @contextlib.contextmanager
 def server_double(answer):
@@ -105,13 +111,15 @@ def server_double(answer):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
             requests.append((self.path, self.headers["Authorization"]))
             status, body = answer(self.path)
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+        do_GET = do_POST
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         background(server.serve_forever, 0.01)

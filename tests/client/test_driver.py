@@ -10,8 +10,9 @@ import torch
 
 import weightsync
 from engine_doubles import EngineDouble, server_double
-from harness import cluster, metric, nudge, part, same, weights
+from harness import background, cluster, eventually, metric, nudge, part, same, weights
 from ranks import Group
+from restartable import Nodes
 from weightsync import Driver, Publisher, SGLangServer, VLLMServer
 
 STEPS = ["join", "pause", "update", "flush", "resume"]
@@ -69,14 +70,15 @@ def test_what_cannot_be_staged_is_streamed_in_the_pause_with_no_wait(spec, nodes
 
 
 @pytest.mark.parametrize("step", ["join", "pause", "update", "flush"])
-def test_an_engine_that_fails_is_not_resumed_and_the_others_are(step):
+def test_an_engine_that_fails_is_left_to_recover_and_the_others_are_resumed(step):
     trainer = weights(1)
     with cluster():
         good, bad = EngineDouble("good", weights(0)), EngineDouble("bad", weights(0), **{step: fail})
         publisher = Publisher(trainer)
         delivery = Driver(publisher, [bad, good], tolerate=1).sync()
         assert (list(delivery.updated), list(delivery.failed)) == (["good"], ["bad"])
-        assert (good.steps, bad.steps) == (STEPS, STEPS[: STEPS.index(step) + 1])
+        assert good.steps == STEPS
+        assert bad.steps == STEPS[: STEPS.index(step) + 1] + ["recover"] * (step != "join")
 
         driver = Driver(publisher, [bad, good])
         with pytest.raises(weightsync.Unavailable, match=r"engine bad did not .*RuntimeError: out of luck"):
@@ -97,7 +99,75 @@ def test_an_engine_of_another_job_is_not_taken_for_updated():
         Driver(Publisher(weights(1), socket=theirs.agents[0].socket), [stray]).sync(step=70)
         with pytest.raises(weightsync.Unavailable, match=r"of step 70\. Is its agent one of this sync's"):
             Driver(Publisher(weights(2)), [stray]).sync(step=1)
-        assert stray.steps[-1] == "update"
+        assert stray.steps[-2:] == ["update", "recover"]
+
+
+def restart_once(nodes, node):
+    """A hook that kills that agent, which is back a moment later."""
+    pending = [node]
+
+    def hook():
+        if pending:
+            nodes.kill(pending.pop())
+            background(nodes.start, node, after=0.3)
+
+    return hook
+
+
+def test_a_sync_goes_on_through_the_restart_of_any_agent():
+    trainer = weights(1)
+    with Nodes({"transfer": {"timeout": "20s"}}, 3) as nodes:
+        engine = EngineDouble("one", weights(0), nodes.agents[2])
+        driver = Driver(Publisher(trainer, socket=nodes.agents[1].socket), [engine])
+        driver.sync(0)
+        start = time.monotonic()
+        for step, (node, when) in enumerate([(n, when) for n in range(3) for when in ("join", "pause")], 1):
+            nudge(trainer, step)
+            engine.hooks = {when: restart_once(nodes, node)}
+            delivery = driver.sync(step)
+            assert (delivery.updated["one"][0].step, engine.steps[-1]) == (step, "resume")
+            assert same(engine.state, trainer)
+            eventually(lambda: all(agent.close.alive for agent in nodes.agents))
+        assert time.monotonic() - start < 20, "no try waits out the timeout"
+
+
+def test_an_agent_that_stays_away_ends_the_sync_and_the_engine_generates():
+    with Nodes({"transfer": {"timeout": "1s"}}, 2) as nodes:
+        engine = EngineDouble("one", weights(0), nodes.agents[1])
+        driver = Driver(Publisher(weights(1)), [engine])
+        driver.sync()
+        nodes.kill(1)
+        with pytest.raises((weightsync.Unavailable, weightsync.Timeout)):
+            driver.sync()
+        assert engine.steps.count("pause") == engine.steps.count("recover") + 1
+        assert same(engine.state, weights(1))
+
+
+def start_driver(state, sockets):
+    rank = torch.distributed.get_rank()
+    state["trainer"], state["engine"] = weights(1), EngineDouble("one", weights(0))
+    os.environ["WEIGHTSYNC_SOCKET"] = sockets[rank]
+    state["driver"] = Driver(Publisher(part(state["trainer"], rank, 2)), [state["engine"]])
+    state["driver"].sync()
+
+
+def sync_again(state):
+    nudge(state["trainer"], 1)
+    delivery = state["driver"].sync()
+    return delivery.published.version, same(state["engine"].state, state["trainer"])
+
+
+def test_all_ranks_try_again_when_the_agent_of_one_restarts(ranks):
+    with Nodes({"transfer": {"timeout": "20s"}}, 2) as nodes:
+        ranks.run(start_driver, [agent.socket for agent in nodes.agents])
+        restart_once(nodes, 1)()
+        assert ranks.run(sync_again) == [(2, True), (2, False)]
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Group(2) as group:
+        yield group
 
 
 def drive(state, socket):
@@ -113,9 +183,9 @@ def drive(state, socket):
     return report.version, same(engine.state, trainer), len(engine.steps)
 
 
-def test_rank_0_drives_and_every_rank_learns_the_outcome():
-    with cluster() as c, Group(2) as ranks:
-        assert ranks.run(drive, c.agents[0].socket) == [(1, True, 8), (1, False, 0)]
+def test_rank_0_drives_and_every_rank_learns_the_outcome(ranks):
+    with cluster() as c:
+        assert ranks.run(drive, c.agents[0].socket) == [(1, True, 9), (1, False, 0)]
 
 
 @pytest.mark.parametrize(
@@ -181,4 +251,13 @@ def test_a_server_that_says_yes_and_reports_nothing_is_not_resumed(publisher):
         pytest.raises(weightsync.Unavailable, match="did not report version"),
     ):
         Driver(publisher, [VLLMServer(url)]).sync()
-    assert requests[-1][0] == "/collective_rpc"
+    assert not [path for path, _ in requests if "wake_up" in path]
+
+
+def test_no_order_goes_to_an_sglang_that_lacks_the_plug_in(publisher):
+    with (
+        server_double(lambda _: (200, {"internal_states": [{}]})) as (url, requests),
+        pytest.raises(weightsync.SpecError, match="plug-in is not attached"),
+    ):
+        Driver(publisher, [SGLangServer(url)]).sync()
+    assert requests == [("/server_info", None)]

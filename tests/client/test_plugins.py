@@ -1,15 +1,18 @@
 """What all plug-ins share: hooks, the check of releases, and an engine's rank."""
 
+import ctypes
 import importlib
 import sys
 import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import weightsync
 from engine_doubles import ModelDouble, checkpoint, receiver
-from harness import cluster, poison, same
+from harness import background, cluster, poison, same, snapshot
+from restartable import Nodes
 from weightsync import Publisher
 from weightsync.frameworks import hooks, releases
 from weightsync.frameworks.receiver import Settings
@@ -75,7 +78,7 @@ def test_discarded_weights_are_restored_before_the_engine_generates(reason):
             rank.update()
         rank.join(Settings())
         Publisher(trainer).publish()
-        assert rank.update()["report"]["verified"] == ("loader-input" if reason else "memory")
+        assert rank.update().verified == ("loader-input" if reason else "memory")
         rank.sleep(discard=True)
         poison(model)
         with pytest.raises(weightsync.SpecError, match="asleep"):
@@ -104,8 +107,96 @@ def test_an_engine_whose_update_was_cut_short_is_restored_before_it_generates():
         Publisher(checkpoint(1)).publish()
         with pytest.raises(RuntimeError, match="out of luck"):
             rank.update()
+        assert not rank.state()["intact"]
         for needed in True, False:
             rank.sleep(discard=False)
             assert rank.wake(weights=True, generating=True) == needed
             assert same(model.state_dict(), ModelDouble(checkpoint(1)).state_dict())
+        rank.close()
+
+
+def test_a_refusal_that_wrote_nothing_leaves_the_engine_intact():
+    rank = receiver(ModelDouble(checkpoint(0)))
+    with cluster(rollouts=[{"minReplicas": 0}]):
+        Publisher(checkpoint(1) | {"norm": torch.ones(3)}).publish()
+        with pytest.raises(weightsync.LayoutError, match="norm"):
+            rank.join(Settings()), rank.update()
+        assert rank.state()["intact"]
+        rank.close()
+
+
+def test_an_update_moves_the_version_counters_of_the_engines_parameters():
+    model = ModelDouble(checkpoint(0))
+    rank, before = receiver(model), model.qk0._version
+    with cluster():
+        rank.join(Settings())
+        Publisher(checkpoint(1)).publish()
+        rank.update()
+        assert model.qk0._version > before
+        rank.close()
+
+
+@pytest.mark.parametrize("unseen", [False, True], ids=["right", "wrong"])
+def test_on_dummy_weights_the_loader_proves_the_layout_at_the_first_update(unseen):
+    class Model(ModelDouble):
+        def load_weights(self, weights):
+            super().load_weights(weights)
+            if unseen:  # As a compiled kernel does, it bypasses torch.
+                rows = ctypes.string_at(self.norm.data_ptr(), self.norm.nbytes)
+                ctypes.memmove(self.norm.data_ptr(), rows[2:] + rows[:2], len(rows))
+
+    model = Model(checkpoint(5))
+    rank = receiver(model, dummy=True)
+    with cluster():
+        rank.join(Settings())
+        publisher = Publisher(checkpoint(1))
+        publisher.publish(will_serve=True)
+        with publisher.serving():
+            assert rank.update(1).verified == ("loader-input" if unseen else "memory")
+        assert same(model.state_dict(), Model(checkpoint(1)).state_dict())
+        rank.close()
+
+
+@pytest.mark.parametrize("how", ["dummy", "dummy_behind_a_loader", "discarded"])
+def test_a_tensor_without_real_values_cannot_be_excluded(how):
+    model = ModelDouble(checkpoint(0))
+    rank = receiver(model, dummy="dummy" in how, reason="it repacks" * ("loader" in how))
+    if how == "discarded":
+        rank.sleep(discard=True)
+    with cluster(transfer={"exclude": ["norm"]}), pytest.raises(weightsync.LayoutError, match=r"norm.*dummy"):
+        rank.join(Settings()), Publisher(checkpoint(1)).publish()
+    rank.close()
+
+
+def test_weights_that_were_discarded_before_any_sync_do_not_wake_until_one():
+    model = ModelDouble(checkpoint(0))
+    rank = receiver(model)
+    rank.sleep(discard=True)
+    poison(model)
+    with cluster():
+        for _ in "before joining", "with nothing published":
+            with pytest.raises(weightsync.SpecError, match="discarded before it joined"):
+                rank.wake(weights=True, generating=True)
+            rank.join(Settings())
+        Publisher(checkpoint(1)).publish()
+        assert rank.wake(weights=True, generating=True)
+        assert rank.state()["restored"] == 1
+        assert same(model.state_dict(), ModelDouble(checkpoint(1)).state_dict())
+        rank.close()
+
+
+def test_a_draft_model_survives_a_sleep_during_which_the_agent_restarts():
+    model, draft = ModelDouble(checkpoint(0)), ModelDouble(checkpoint(2))
+    draft.embed = model.embed
+    rank, before = receiver(model, drafts=lambda: [draft]), snapshot(draft.state_dict())
+    with Nodes({"transfer": {"timeout": "20s"}}) as nodes:
+        rank.join(Settings())
+        nodes.kill(0)
+        started = background(nodes.start, 0, after=0.3)
+        rank.sleep(discard=True)
+        started.result()
+        poison(model), poison(draft)
+        Publisher(checkpoint(1)).publish()
+        rank.wake(weights=True, generating=True)
+        assert same(draft.state_dict(), before | {"embed": ModelDouble(checkpoint(1)).embed})
         rank.close()

@@ -1,48 +1,58 @@
-"""SGLang's plug-in. It does nothing until a request names the load format `weightsync`."""
+"""SGLang's plug-in. It changes nothing until a request names the load format `weightsync`."""
 
 import importlib
 import json
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from weightsync import errors, layouts
-from weightsync.frameworks import releases
+from weightsync.frameworks import faults, releases, sglang_front
+from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
+from weightsync.frameworks.sglang_front import NAME, messages
 from weightsync.loader import Weights
 
-LOAD_FORMAT = "weightsync"
-_MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_MANAGERS = "sglang.srt.managers"
+_UPDATER = f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_TAGS = "kv_cache", "weights", "cuda_graph"
+_ADAPTABLE = re.compile(r"(?!.*(vision|visual|audio)).*(layers\.\d+\..*|embed_tokens|lm_head)")
 
 
 class _Rank:
     """A scheduler is a process of its own, so there is one of these."""
 
     receiver: Receiver | None = None
-    disturbed = False  # The weights have been released, and may no longer be the checkpoint's.
+    released = False  # whether the weights were released before there was a receiver
+    halted = False  # whether a failed wake has paused the scheduler
+    failure: str | None = None  # of the last release or resume
 
 
 def register() -> None:
     registry = importlib.import_module("sglang.srt.plugins.hook_registry")
-    for method, hook in _HOOKS.items():
-        registry.HookRegistry.register(f"{_MANAGER}.{method}", hook, registry.HookType.AROUND)
+    for target, hook in _HOOKS.items():
+        registry.HookRegistry.register(target, hook, registry.HookType.AROUND)
 
 
-def _check_hooks() -> None:
+def _context() -> Any:
+    return importlib.import_module("sglang.srt.runtime_context")
+
+
+def _unfit() -> str | None:
     """SGLang only logs a hook that it could not attach."""
     attached = importlib.import_module("sglang.srt.plugins.hook_registry").HookRegistry._patched
-    for method in _HOOKS:
-        if f"{_MANAGER}.{method}" not in attached:
-            raise releases.unfit("sglang", f"the hook on {method} is not attached")
+    missing = next((target for target in _HOOKS if target not in attached), None)
+    return missing and str(releases.unfit("sglang", f"the hook on {missing} is not attached"))
 
 
 def _make_receiver(manager: Any) -> Receiver:
     releases.check("sglang")
-    _check_hooks()
     runner = manager.tp_worker.model_runner
     model, updater = runner.model, runner.weight_updater
-    if importlib.import_module("sglang.srt.runtime_context").get_parallel().pp_size > 1:
+    if _context().get_parallel().pp_size > 1:
         raise errors.SpecError(
             "SGLang gives a request to its pipeline stages in turn. Start it with --pp-size 1."
         )
@@ -62,14 +72,54 @@ def _make_receiver(manager: Any) -> Receiver:
         finally:
             updater.end_weight_update(run_post_load=False)
 
+    def drafts() -> list[torch.nn.Module]:
+        kept = manager.draft_worker is None or features.enable_draft_weights_cpu_backup
+        return [] if kept else [draft.model for _, draft in manager.draft_worker.weight_update_runners()]
+
+    def save_adapter(adapter: Adapter, folder: Path) -> None:
+        if other := next((layer for layer in adapter.layers if not _ADAPTABLE.fullmatch(layer)), None):
+            raise errors.LayoutError(f"SGLang adapts only the language model, and not {other}. {MERGE}")
+        adapter = adapter.uniform(layout.checkpoint)
+        _check_room(runner, adapter)
+        adapter.save(folder, rank)
+
+    features = _context().get_exec().features
     rank, gather = gather_over(manager.tp_cpu_group)
-    loaded = not _Rank.disturbed and "dummy" not in str(runner.load_config.load_format).lower()
-    layout = layouts.sglang(model, runner.model_config, loaded=loaded, gather=gather)
+    asleep = "weights" in manager.offload_tags
+    discarded = _Rank.released and not features.enable_weights_cpu_backup
+    dummy = discarded or "dummy" in str(runner.load_config.load_format).lower()
+    layout = layouts.sglang(model, runner.model_config, loaded=not dummy, asleep=asleep, gather=gather)
     refresh = getattr(model, "post_load_weights", None)
-    receiver = Receiver(Host(layout, runner.model_config.dtype, rank, gather, load, reload, refresh))
-    if "weights" in manager.offload_tags:
-        receiver.sleep(discard=False)
-    return receiver
+    host = Host(layout, runner.model_config.dtype, rank, gather, load, reload, refresh, save_adapter, drafts)
+    return Receiver(host, asleep=asleep, lost=discarded and bool(manager.offload_tags))
+
+
+def _check_room(runner: Any, adapter: Adapter) -> None:
+    if getattr(runner, "lora_manager", None) is None:
+        raise errors.SpecError("SGLang cannot serve an adapter. Start it with --enable-lora.")
+    config = importlib.import_module("sglang.srt.lora.lora_config").LoRAConfig.from_dict(adapter.config)
+    if not runner.lora_manager.memory_pool.can_support(config):
+        raise errors.LayoutError(
+            f"SGLang has no room for an adapter of rank {config.r} on {', '.join(config.target_modules)}. "
+            "Start it with a --max-lora-rank and --lora-target-modules that cover it."
+        )
+
+
+def _together(manager: Any, work: Callable[[], Any]) -> tuple[list[Any], str | None]:
+    """Each rank's result, and the failure of any. An exception would end the scheduler."""
+    result = failure = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = faults.describe(error)
+    results, failures = zip(*gather_over(manager.tp_cpu_group)[1]((result, failure)), strict=True)
+    return list(results), faults.root_cause(failures)
+
+
+def _forget_embeddings() -> None:
+    """Those of images and sound. SGLang's own flush keeps them."""
+    if (cache := importlib.import_module(f"{_MANAGERS}.mm_schedule").embedding_cache) is not None:
+        cache.clear()
 
 
 def _serve(manager: Any, request: Any) -> dict[str, Any]:
@@ -78,44 +128,79 @@ def _serve(manager: Any, request: Any) -> dict[str, Any]:
     if "join" in order:
         receiver.join(Settings(**order["join"]))
         return {}
-    return receiver.update(order["min_version"])
+    _forget_embeddings()
+    receiver.update(order["min_version"])
+    _Rank.halted = False  # The driver resumes it, after its flush.
+    return receiver.state()
 
 
 def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    if request.load_format != LOAD_FORMAT:
+    if request.load_format != NAME:
         return original(manager, request)
-    try:
-        outcome = _serve(manager, request)
-    except Exception as error:  # It would end the scheduler.
-        outcome = {"error": f"{type(error).__name__}: {error}"}
-    outcomes = gather_over(manager.tp_cpu_group)[1](outcome)
-    failures = [outcome["error"] for outcome in outcomes if "error" in outcome]
-    reply = importlib.import_module("sglang.srt.managers.io_struct").UpdateWeightsFromTensorReqOutput
-    return reply(
-        success=not failures, message=failures[0] if failures else json.dumps({LOAD_FORMAT: outcomes})
+    states, failure = _together(manager, lambda: _serve(manager, request))
+    return messages().UpdateWeightsFromTensorReqOutput(
+        success=not failure, message=failure or json.dumps({NAME: states})
     )
 
 
 def _release(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    if not request.tags or "weights" in request.tags:
-        _Rank.disturbed = True
-        if _Rank.receiver is not None:
-            features = importlib.import_module("sglang.srt.runtime_context").get_exec().features
-            _Rank.receiver.sleep(discard=not features.enable_weights_cpu_backup)
-    return original(manager, request)
+    weights = not request.tags or "weights" in request.tags
+    if (receiver := _Rank.receiver) is None:
+        _Rank.released |= weights
+        return original(manager, request)
+
+    def prepare() -> None:
+        if not manager.is_fully_idle(ignore_waiting=manager.scheduler._engine_paused):
+            raise errors.SpecError("SGLang releases memory only when it is idle. End its requests first.")
+        if weights and "weights" not in manager.offload_tags:
+            receiver.sleep(discard=not _context().get_exec().features.enable_weights_cpu_backup)
+
+    receiver.restored = 0
+    _, _Rank.failure = _together(manager, prepare)
+    request.tags = [tag for tag in request.tags or _TAGS if tag not in manager.offload_tags]
+    if _Rank.failure:  # Every rank keeps its memory.
+        receiver.wake(weights="weights" not in manager.offload_tags, generating=False)
+    elif request.tags:
+        return original(manager, request)
+    return messages().ReleaseMemoryOccupationReqOutput()
 
 
 def _resume(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    result = original(manager, request)
-    if _Rank.receiver is not None:
-        _Rank.receiver.wake(
-            weights="weights" not in manager.offload_tags, generating=not manager.offload_tags
-        )
+    if (receiver := _Rank.receiver) is None:
+        return original(manager, request)
+    # After a failure the caller asks again for memory that is already mapped.
+    request.tags = [tag for tag in request.tags or _TAGS if tag in manager.offload_tags]
+    result = original(manager, request) if request.tags else messages().ResumeMemoryOccupationReqOutput()
+
+    def restore() -> None:
+        if receiver.wake(weights="weights" not in manager.offload_tags, generating=not manager.offload_tags):
+            _forget_embeddings()
+            manager.flush_cache()
+            if _Rank.halted:
+                manager.scheduler.continue_generation(messages().ContinueGenerationReqInput())
+            _Rank.halted = False
+
+    _, _Rank.failure = _together(manager, restore)
+    if _Rank.failure and not manager.scheduler._engine_paused:
+        manager.scheduler.pause_generation(messages().PauseGenerationReqInput(mode="retract"))
+        _Rank.halted = True
     return result
 
 
-_HOOKS = {
-    "update_weights_from_tensor": _update,
-    "release_memory_occupation": _release,
-    "resume_memory_occupation": _resume,
+def _add_state(original: Callable[..., Any], *args: Any) -> Any:
+    """Any release answers this request, so a driver can see whether it is safe to send an order."""
+    reply, state = original(*args), _Rank.receiver.state() if _Rank.receiver else {}
+    reply.internal_state[NAME] = state | {"unfit": _unfit(), "failure": _Rank.failure}
+    return reply
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    f"{_UPDATER}.update_weights_from_tensor": _update,
+    f"{_UPDATER}.release_memory_occupation": _release,
+    f"{_UPDATER}.resume_memory_occupation": _resume,
+    f"{_MANAGERS}.scheduler.Scheduler.get_internal_state": _add_state,
+    **{
+        f"{_MANAGERS}.tokenizer_manager.TokenizerManager.{name}": hook
+        for name, hook in sglang_front.HOOKS.items()
+    },
 }

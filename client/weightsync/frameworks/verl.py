@@ -9,13 +9,16 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+from collections.abc import Awaitable, Iterable
 from types import ModuleType
 from typing import Any
 
 from weightsync import arguments, errors
-from weightsync.frameworks import hooks, releases
+from weightsync.frameworks import faults, hooks, releases
 from weightsync.frameworks.receiver import Settings
+from weightsync.frameworks.sender import Sender
 from weightsync.frameworks.vllm import BACKEND
+from weightsync.frameworks.vllm_core import RECOVER
 from weightsync.publisher import Publisher
 from weightsync.rollouts import SGLangServer
 
@@ -35,27 +38,37 @@ class _Engine:
         if self.problem is not None:
             raise self.problem
         self._sync = sync
-        self._publisher: Publisher | None = None
-        self._serving = contextlib.ExitStack()
+        self._sender: Sender | None = None
 
-    def publish(self, worker: Any, step: int | None) -> dict[str, Any]:
-        engine = worker.actor.engine
-        if self._publisher is None:
+    def reach_agent(self, worker: Any) -> tuple[float, errors.Error | None]:
+        """Returns how long the manager may go on trying, and why the agent is out of reach if it is."""
+        if self._sender is None:
             if (strategy := worker.config.actor.strategy) != "fsdp2":
                 raise errors.SpecError(f"verl is supported with actor.strategy=fsdp2 only, not {strategy}.")
-            self._publisher = Publisher(lambda: engine.module, self._sync)
+            self._sender = Sender(Publisher(lambda: worker.actor.engine.module, self._sync))
         self.stop_serving()
-        report = self._publisher.publish(step, will_serve=True)
-        with contextlib.suppress(errors.Timeout):  # Its own update will say what is wrong with that replica.
-            self._publisher.wait(report.version, staged=True)
-        if engine.is_param_offload_enabled:
+        try:
+            self._sender.reach_agent()
+        except errors.Error as error:
+            return self._sender.timeout, error
+        return self._sender.timeout, None
+
+    def publish(self, step: int | None) -> dict[str, Any]:
+        assert self._sender is not None
+        self._report = self._sender.publish(step)
+        return dataclasses.asdict(self._report)
+
+    def serve(self, worker: Any) -> None:
+        assert self._sender is not None
+        self._sender.wait(self._report.version)
+        if (engine := worker.actor.engine).is_param_offload_enabled:
             engine.to("cpu", model=True, optimizer=False, grad=False)
         importlib.import_module("verl.utils.device").get_torch_device().empty_cache()
-        self._serving.enter_context(self._publisher.serving())
-        return dataclasses.asdict(report)
+        self._sender.serve()
 
     def stop_serving(self) -> None:
-        self._serving.close()
+        if self._sender is not None:
+            self._sender.close()
 
 
 def _or_remember(attach: Any) -> Any:
@@ -81,8 +94,12 @@ def _attach_to_worker(module: ModuleType) -> None:
         backend, _, action = mode.partition(":")
         if backend != BACKEND:
             return await original(self, global_steps=global_steps, mode=mode)
+        if action == "reach":
+            return self.checkpoint_engine.reach_agent(self)
         if action == "publish":
-            return self.checkpoint_engine.publish(self, global_steps)
+            return self.checkpoint_engine.publish(global_steps)
+        if action == "serve":
+            return self.checkpoint_engine.serve(self)
         if action == "stop":
             return self.checkpoint_engine.stop_serving()
         if action not in ("weights", "kv_cache"):
@@ -111,24 +128,40 @@ def _attach_to_manager(module: ModuleType) -> None:
     manager.update_weights = hooks.need("verl", module, "auto_await")(update_weights)
 
 
+async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Waits for every one before it raises."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    if failures := [result for result in results if isinstance(result, BaseException)]:
+        raise min(failures, key=faults.transient)
+    return results
+
+
 async def _sync(manager: Any, settings: Settings, step: int | None) -> dict[str, float]:
     async def on_actors(action: str) -> list[Any]:
-        return await asyncio.gather(
-            *manager.actor_wg.update_weights(global_steps=step, mode=f"{BACKEND}:{action}")
-        )
+        return await _all(manager.actor_wg.update_weights(global_steps=step, mode=f"{BACKEND}:{action}"))
 
-    colocated = manager.backend == "naive"
+    colocated = asleep = manager.backend == "naive"
     replicas = [_Replica(replica, pause=not colocated) for replica in manager.replicas]
-    await asyncio.gather(*(replica.join(settings) for replica in replicas))
-    reports = await on_actors("publish")
-    try:
-        if colocated:
-            await on_actors("weights")
-        updates = (replica.update(reports[0]["version"], step) for replica in replicas)
-        for failure in filter(None, await asyncio.gather(*updates, return_exceptions=True)):
-            raise failure
-    finally:
-        await on_actors("stop")
+    await _all(replica.join(settings) for replica in replicas)
+    retries = faults.Retries()
+    while True:
+        timeouts, failures = zip(*await on_actors("reach"), strict=True)
+        try:
+            if any(failures):
+                raise faults.worst(failures)
+            reports = await on_actors("publish")
+            await on_actors("serve")
+            if asleep:
+                await on_actors("weights")
+                asleep = False
+            await _all(replica.update(reports[0]["version"], step) for replica in replicas)
+            break
+        except errors.Error as error:
+            if (wait := retries.wait_after(error, timeouts[0])) is None:
+                raise
+        finally:
+            await on_actors("stop")
+        await asyncio.sleep(wait)
     if colocated:
         await on_actors("kv_cache")
     return {
@@ -138,21 +171,15 @@ async def _sync(manager: Any, settings: Settings, step: int | None) -> dict[str,
     }
 
 
-@functools.lru_cache(maxsize=4096)
-def _sglang_server(url: str) -> SGLangServer:
-    """It remembers that the server has joined."""
-    return SGLangServer(url)
-
-
 class _Replica:
-    """One of verl's rollout replicas. If its update fails, it is not resumed."""
+    """One of verl's rollout replicas. If its update fails, it is resumed only if it is intact."""
 
     def __init__(self, replica: Any, *, pause: bool) -> None:
         self._replica, self._pause = replica, pause
         name = replica.config.name
         if name not in ("vllm", "sglang"):
             raise errors.SpecError(f"verl is supported with rollout.name=vllm or sglang, not {name}.")
-        self._sglang = _sglang_server(f"http://{replica.server_address}") if name == "sglang" else None
+        self._sglang = SGLangServer(f"http://{replica.server_address}") if name == "sglang" else None
 
     async def join(self, settings: Settings) -> None:
         if self._sglang:
@@ -164,17 +191,32 @@ class _Replica:
         replica = self._replica
         if self._pause:
             await replica.abort_all_requests()
-        if self._sglang:
-            await asyncio.to_thread(self._sglang.update, version)
-        else:
-            await self._on_workers("start_weight_update")
-            await self._on_workers("update_weights", update_info={"min_version": version})
-            await self._on_workers("finish_weight_update")
+        try:
+            if self._sglang:
+                await asyncio.to_thread(self._sglang.update, version)
+            else:
+                await self._on_workers("start_weight_update")
+                await self._on_workers("update_weights", update_info={"min_version": version})
+                await self._on_workers("finish_weight_update")
+        except errors.Error:
+            with contextlib.suppress(errors.Error):
+                if self._pause and await self._recover():
+                    await replica.resume_generation()
+            raise
         await replica.servers[0].clear_kv_cache.remote()
         if step is not None:
             await replica.servers[0].set_global_steps.remote(step)
         if self._pause:
             await replica.resume_generation()
 
+    async def _recover(self) -> bool:
+        if self._sglang:
+            return await asyncio.to_thread(self._sglang.recover)
+        await self._on_workers(RECOVER)
+        return True
+
     async def _on_workers(self, method: str, **kwargs: Any) -> None:
-        await self._replica.servers[0].collective_rpc.remote(method, kwargs=kwargs)
+        try:
+            await self._replica.servers[0].collective_rpc.remote(method, kwargs=kwargs)
+        except Exception as error:
+            raise faults.from_engine(getattr(error, "cause", error)) from error  # Ray wraps it.

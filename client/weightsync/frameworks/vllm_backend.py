@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.v1.worker.worker_base import WorkerBase
 
 from weightsync import errors, layouts
-from weightsync.frameworks import hooks, releases
+from weightsync.frameworks import faults, hooks, releases, vllm_core
+from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 from weightsync.loader import Weights
 
@@ -42,14 +45,18 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         inner = parallel_state.get_ep_group() if config.model_config.is_moe else parallel_state.get_tp_group()
         rank, gather = gather_over(inner.cpu_group, parallel_state.get_pp_group().cpu_group)
         layout = layouts.vllm(self.model, config, gather=gather)
+        dtype = config.model_config.dtype
         self.receiver = Receiver(
-            Host(layout, config.model_config.dtype, rank, gather, self._load, self._reload)
+            Host(
+                layout, dtype, rank, gather, self._load, self._reload, None, self._save_adapter, self._drafts
+            )
         )
-        self.outcome: dict[str, Any] = {}
+        self.worker: Any = None
+        self._rank = rank
         self.sleeping: frozenset[str] = frozenset()
         self.restoring = False
         groups = parallel_state.get_tp_group(), parallel_state.get_pcp_group(), parallel_state.get_pp_group()
-        self._worker, self._gather_workers = gather_over(*(group.cpu_group for group in groups))
+        self._place, self._gather_workers = gather_over(*(group.cpu_group for group in groups))
         self._each_answers = config.parallel_config.distributed_executor_backend == "external_launcher"
 
     def together(self, work: Callable[[], object]) -> bool:
@@ -64,11 +71,11 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         except Exception as error:
             cause = error
         # vLLM passes on a worker's message, and not its type.
-        messages = self._gather_workers(cause and f"{type(cause).__name__}: {cause}")
-        failures = sorted(filter(None, messages), key=lambda message: message.startswith("Unavailable"))
-        if failures and (self._each_answers or self._worker == len(messages) - 1):
-            raise RuntimeError(failures[0]) from cause
-        return not failures
+        messages = self._gather_workers(cause and faults.describe(cause))
+        failure = faults.root_cause(messages)
+        if failure and (self._each_answers or self._place == len(messages) - 1):
+            raise RuntimeError(failure) from cause
+        return not failure
 
     def init_transfer_engine(self, init_info: Settings) -> None:
         self.together(lambda: self.receiver.join(init_info))
@@ -80,8 +87,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        self.outcome = {}
-        self.together(lambda: self.outcome.update(self.receiver.update(update_info.min_version)))
+        self.together(lambda: self.receiver.update(update_info.min_version))
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
@@ -90,6 +96,35 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.receiver.close()
+
+    def _drafts(self) -> list[torch.nn.Module]:
+        draft = self.worker.get_draft_model() if self.vllm_config.speculative_config else None
+        return [] if draft is None else [draft]
+
+    def _save_adapter(self, adapter: Adapter, folder: Path) -> None:
+        """It is tried here, because an adapter that fails to load for a request would end the engine."""
+        if not self.vllm_config.lora_config:
+            raise errors.SpecError("vLLM cannot serve an adapter. Start it with --enable-lora.")
+        adapter.save(folder, self._rank)
+        try:
+            self.worker.add_lora(LoRARequest("weightsync", _TRIAL_ADAPTER, str(folder)))
+            self._check_applied(self.worker.model_runner.lora_manager._adapter_manager)
+        except ValueError as error:
+            raise errors.LayoutError(f"vLLM refuses the adapter: {error}") from error
+        finally:
+            _forget_adapters(self.worker)
+
+    def _check_applied(self, manager: Any) -> None:
+        """vLLM passes over the factors of a layer that it has not wrapped."""
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        for name in manager.get_adapter(_TRIAL_ADAPTER).loras:
+            here = modules.get(name, modules.get(name.rpartition(".")[0]))
+            wrapped = name in manager.modules or name.removesuffix(".base_layer") in manager.modules
+            if here is not None and not isinstance(here, PPMissingLayer) and not wrapped:
+                raise errors.LayoutError(
+                    f"vLLM would not apply the adapter to {name}. Leave out --lora-target-modules, or add "
+                    f"--enable-tower-connector-lora for a tower. Otherwise: {MERGE}"
+                )
 
     def _load(self, weights: Weights) -> None:
         with torch.inference_mode():
@@ -128,19 +163,22 @@ def _workers(cls: type[object]) -> Iterator[type]:
 
 def _attach_to_workers() -> None:
     """A backend is not told of its worker, nor of its sleep."""
-    for name, hook in ("sleep", _sleep), ("wake_up", _wake_up), ("start_weight_update", _start):
+    for name, hook in _HOOKS.items():
         owners = [cls for cls in _workers(WorkerBase) if name in vars(cls)]
         if not owners:
             raise releases.unfit("vllm", f"no worker has {name}")
         for owner in owners:
             hooks.wrap("vllm", owner, name, hook)
-    WorkerBase.weightsync_outcome = _outcome
-    WorkerBase.weightsync_try_adapter = _try_adapter
+    setattr(WorkerBase, vllm_core.STATE, _state)
+    setattr(WorkerBase, vllm_core.HOLD, _unheld)
+    setattr(WorkerBase, vllm_core.RECOVER, _unheld)
 
 
 def _backend(worker: Any) -> Backend | None:
-    engine = getattr(worker, "weight_transfer_engine", None)
-    return engine if isinstance(engine, Backend) else None
+    if not isinstance(engine := getattr(worker, "weight_transfer_engine", None), Backend):
+        return None
+    engine.worker = worker
+    return engine
 
 
 def _start(start: Callable[..., Any], worker: Any) -> Any:
@@ -182,9 +220,25 @@ def _wake_up(wake_up: Callable[..., Any], worker: Any, tags: list[str] | None = 
     return result
 
 
-def _outcome(worker: Any) -> dict[str, Any]:
+def _reload_weights(reload_weights: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM's own way back from a sleep that discarded the weights."""
+    result = reload_weights(worker, *args, **kwargs)
+    if backend := _backend(worker):
+        backend.receiver.lost = False
+    return result
+
+
+def _state(worker: Any) -> dict[str, Any]:
     """vLLM's own calls return nothing."""
-    return backend.outcome if (backend := _backend(worker)) else {}
+    return backend.receiver.state() if (backend := _backend(worker)) else {}
+
+
+def _unheld(worker: Any) -> None:
+    def refuse() -> None:
+        raise releases.unfit("vllm", "the hooks on its engine core are not attached")
+
+    if backend := _backend(worker):
+        backend.together(refuse)
 
 
 def _forget_adapters(worker: Any) -> None:
@@ -193,18 +247,9 @@ def _forget_adapters(worker: Any) -> None:
         worker.remove_lora(number)
 
 
-def _try_adapter(worker: Any) -> None:
-    """An adapter that fails to load for a request would end the engine."""
-
-    def attempt() -> None:
-        if not worker.vllm_config.lora_config:
-            raise errors.SpecError("vLLM cannot serve an adapter. Start it with --enable-lora.")
-        try:
-            worker.add_lora(LoRARequest("weightsync", _TRIAL_ADAPTER, _outcome(worker)["adapter"]))
-        except ValueError as error:
-            raise errors.LayoutError(f"vLLM refuses the adapter: {error}") from error
-        finally:
-            _forget_adapters(worker)
-
-    if backend := _backend(worker):
-        backend.together(attempt)
+_HOOKS: dict[str, Callable[..., Any]] = {
+    "sleep": _sleep,
+    "wake_up": _wake_up,
+    "start_weight_update": _start,
+    "reload_weights": _reload_weights,
+}

@@ -10,6 +10,12 @@ from weightsync.layouts.parts import Ints
 from weightsync.shard import Shard
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `tensor.data`, it shares the version counter, which an update moves."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
 class Spot(NamedTuple):
     """A strided view of the model's tensor `key`."""
 
@@ -24,7 +30,7 @@ class Spot(NamedTuple):
         return Spot(key, tuple(view.shape), view.stride(), start)
 
     def view(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        tensor = tensors[self.key].data
+        tensor = plain(tensors[self.key])
         return tensor.as_strided(self.extent, self.strides, tensor.storage_offset() + self.start)
 
 
@@ -50,11 +56,11 @@ class Cuts:
         now = tensors()
         self._forms = {cut.spot.key: _form(now[cut.spot.key]) for cut in cuts}
 
-    def __call__(self) -> list[Shard]:
+    def __call__(self, *, dummy: bool = False) -> list[Shard]:
         now = self._tensors()
         for key, form in self._forms.items():
             if key not in now or _form(now[key]) != form:
                 raise LayoutError(
                     f"{key} is gone, or has changed its shape, strides or dtype, since its layout was found."
                 )
-        return [Shard(cut.name, cut.spot.view(now), cut.offset, cut.shape) for cut in self.cuts]
+        return [Shard(cut.name, cut.spot.view(now), cut.offset, cut.shape, dummy=dummy) for cut in self.cuts]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from weightsync.layouts.cuts import Cut, Cuts
+from weightsync.layouts import proof
+from weightsync.layouts.cuts import Cuts, plain
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.probe import Notes, tensors_of, undisturbed
 from weightsync.loader import Load, Weights
@@ -24,42 +25,74 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
-def _wanted(name: str, tensor: torch.Tensor) -> Loaded:
-    shape = tuple(tensor.shape) or (1,)
-    corner = (0,) * len(shape)
-    return Loaded(name, torch.empty(corner, dtype=tensor.dtype, device="cpu"), corner, shape, wanted=True)
-
-
 class EngineLayout:
     """A `Subscriber`'s target. Pass `load=` as well, if `loaded` is not empty."""
 
     def __init__(
-        self, model: nn.Module, notes: Notes, loaded: Mapping[str, torch.Tensor], reason: str = ""
+        self,
+        model: nn.Module,
+        manifest: Manifest,
+        checkpoint: Mapping[str, torch.Tensor],
+        notes: Notes | None = None,
+        reason: str = "",
     ) -> None:
-        self.loaded = loaded
+        self.model, self.checkpoint = model, checkpoint
+        self.loaded = (
+            checkpoint if notes is None else {name: checkpoint[name] for name in sorted(notes.computed)}
+        )
         """The canonical tensors that only the engine's loader can place."""
         self.reason = reason
         """Why the whole model must be loaded and finalised again at each update, if it must."""
-        self._model, self._notes = model, notes
-        self._cuts = Cuts(lambda: tensors_of(model), notes.cuts)
+        self.dummy = manifest.dummy
+        """Whether the engine started without its checkpoint's values."""
+        self.proven = notes is None
+        """If not, call `prove` before the first update."""
+        self._manifest, self._notes = manifest, notes or Notes()
+        self._cuts = Cuts(lambda: tensors_of(model), self._notes.cuts)
         # They are made once, because new storage would look like an engine that has moved.
-        self._wanted = [_wanted(name, tensor) for name, tensor in loaded.items()]
-        self._placed = {cut.spot.key for cut in notes.cuts} | {spot.key for spot, _ in notes.fills}
+        self._stand_ins = {
+            name: torch.empty((0,) * max(tensor.ndim, 1), dtype=tensor.dtype, device="cpu")
+            for name, tensor in self.loaded.items()
+        }
+        self._placed = {cut.spot.key for cut in self._notes.cuts} | {
+            spot.key for spot, _ in self._notes.fills
+        }
 
     def __call__(self) -> list[Shard]:
-        shards = [*self._cuts(), *self._wanted]
-        for key, parameter in self._model.named_parameters():
+        shards = self._cuts(dummy=self.dummy)
+        for name, empty in self._stand_ins.items():
+            shape = tuple(self.loaded[name].shape) or (1,)
+            shards.append(Loaded(name, empty, tuple(empty.shape), shape, wanted=True, dummy=self.dummy))
+        for key, parameter in self.model.named_parameters():
             if key in self._placed or parameter.numel() == 0:
                 continue
             # The agent refuses by name what no loader fills and no trainer has, unless it is excluded.
             filled = bool(self.reason) or key in self._notes.written
             kind, name = (Loaded, f"engine.{key}") if filled else (Shard, key)
-            shards.append(kind(name, parameter.data, (0,) * parameter.ndim, parameter.shape))
+            shards.append(
+                kind(name, plain(parameter), (0,) * parameter.ndim, parameter.shape, dummy=self.dummy)
+            )
         return shards
+
+    def prove(self, reload: Load, gather: Gather = alone) -> "EngineLayout":
+        """Returns this layout if the engine's memory bears it out, or else one that loads it whole.
+
+        Every rank calls it. `reload` loads and finalises, and is run on generated values if `dummy` is set.
+        """
+        if self.dummy:
+            reason = proof.against_generated(self.model, self._notes.cuts, self.checkpoint, reload)
+        else:
+            reason = proof.against_checkpoint(self.model, self._notes.cuts, self._manifest)
+        if reason := next(filter(None, gather(reason)), ""):
+            whole = EngineLayout(self.model, self._manifest, self.checkpoint, reason=reason)
+            whole.dummy = self.dummy
+            return whole
+        self.proven = True
+        return self
 
     def fill_padding(self) -> None:
         """Writes the constants that the loader would. Memory that was discarded has lost them."""
-        tensors = tensors_of(self._model)
+        tensors = tensors_of(self.model)
         with torch.inference_mode():
             for spot, value in self._notes.fills:
                 spot.view(tensors).fill_(value)
@@ -73,11 +106,13 @@ def discover(
     *,
     finalise: Callable[[], object] | None = None,
     reason: str = "",
+    asleep: bool = False,
     gather: Gather = alone,
 ) -> EngineLayout:
     """Every rank of a replica calls it. `finalise` is what the engine runs once after it has loaded.
 
-    Neither that nor `load` changes the model here. `reason` says why there is no need to try them.
+    Neither that nor `load` changes the model here. `reason` says why there is no need to try them. An
+    engine that is `asleep`, or on dummy weights, cannot be compared with its checkpoint yet: see `prove`.
     """
     tensors = {name: meta for name, meta in manifest.in_dtype(dtype).items() if not _RECOMPUTED.search(name)}
     notes = Notes()
@@ -85,9 +120,8 @@ def discover(
         reason = _rework(model, finalise)
     if not reason:
         notes, reason = _trace(model, tensors, load)
-    reason = reason or _contradiction(model, notes.cuts, manifest)
     if reason := next(filter(None, gather(reason)), ""):
-        return EngineLayout(model, Notes(), tensors, reason)
+        return EngineLayout(model, manifest, tensors, reason=reason)
 
     # A tensor of the engine is either written in place or left to the loader, and on all ranks alike.
     loaded: set[str] = set()
@@ -99,7 +133,9 @@ def discover(
         loaded = agreed
     notes.cuts = [cut for cut in dict.fromkeys(notes.cuts) if cut.name not in loaded]
     notes.fills = [(spot, value) for spot, value in notes.fills if spot.key not in notes.written]
-    return EngineLayout(model, notes, {name: tensors[name] for name in sorted(loaded)})
+    notes.computed = loaded
+    layout = EngineLayout(model, manifest, tensors, notes)
+    return layout if asleep or manifest.dummy else layout.prove(load, gather)
 
 
 def _rework(model: nn.Module, finalise: Callable[[], object]) -> str:
@@ -154,19 +190,3 @@ def _trace(model: nn.Module, tensors: Mapping[str, torch.Tensor], load: Load) ->
 def _alike(name: str, names: Mapping[str, object]) -> Iterator[str]:
     pattern = re.compile(re.sub(r"\d+", r"\\d+", re.escape(name)))
     return (other for other in names if pattern.fullmatch(other))
-
-
-def _contradiction(model: nn.Module, cuts: list[Cut], manifest: Manifest) -> str:
-    """Compares a row from the middle of one box in each of the engine's tensors with the checkpoint."""
-    tensors = tensors_of(model)
-    for cut in {cut.spot.key: cut for cut in cuts}.values():
-        view = cut.spot.view(tensors)
-        row = [size // 2 for size in view.shape[:-1]]
-        offset = tuple(at + step for at, step in zip(cut.offset, [*row, 0], strict=False))
-        saved = manifest.values(cut.name, offset, (*[1] * len(row), *view.shape[-1:]))
-        if saved is None:
-            continue
-        held, saved = view[tuple(row)].cpu(), saved.flatten().to(view.dtype)
-        if not torch.equal(held.contiguous().view(torch.uint8), saved.contiguous().view(torch.uint8)):
-            return f"{cut.spot.key} does not hold {cut.name} where the loader put it"
-    return ""

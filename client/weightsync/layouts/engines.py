@@ -35,12 +35,15 @@ def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone) -> EngineLayou
         )
 
 
-def sglang(model: Any, model_config: Any, *, loaded: bool = True, gather: Gather = alone) -> EngineLayout:
+def sglang(
+    model: Any, model_config: Any, *, loaded: bool = True, asleep: bool = False, gather: Gather = alone
+) -> EngineLayout:
     """The layout of an SGLang rank's model. `loaded` says whether it still holds its checkpoint.
 
     After an update in place, call the model's `post_load_weights` if it has one.
     """
     _check_not_quantised(model_config.hf_config, "--quantization fp8 --load-format flash_rl")
+    _check_weights_stay(importlib.import_module("sglang.srt.runtime_context"))
     requantises = getattr(model, "flash_rl_initial_load_complete", False)
     if model_config.quantization and not requantises:
         raise LayoutError(
@@ -64,8 +67,34 @@ def sglang(model: Any, model_config: Any, *, loaded: bool = True, gather: Gather
     )
     reason = "the engine quantises to fp8" if requantises else ""
     return discover(
-        model, manifest, model_config.dtype, load, finalise=finalise, reason=reason, gather=gather
+        model,
+        manifest,
+        model_config.dtype,
+        load,
+        finalise=finalise,
+        reason=reason,
+        asleep=asleep,
+        gather=gather,
     )
+
+
+def _check_weights_stay(context: Any) -> None:
+    """Experts that are placed or duplicated once, at the start, are followed like any other tensor."""
+    moe = context.get_exec().moe
+    moving = {
+        "--enable-eplb": moe.enable_eplb,
+        "--elastic-ep-backend": moe.elastic_ep_backend,
+        "--enable-elastic-expert-backup": moe.enable_elastic_expert_backup,
+        "--enable-paged-experts": moe.enable_paged_experts,
+        "--kt-weight-path": moe.kt_weight_path,
+        "--dwdp-size": context.get_parallel().dwdp_size > 1,
+        "--offload-group-size": context.get_exec().offload.offload_group_size > 0,
+    }
+    if flag := next((flag for flag, value in moving.items() if value), None):
+        raise LayoutError(
+            f"With {flag}, SGLang moves weights while it runs, or keeps copies that an update would not "
+            "reach. Start it without that."
+        )
 
 
 def _check_not_quantised(config: Any, flags: str) -> None:

@@ -28,6 +28,7 @@ class Found:
     buffers: set[int] = field(default_factory=set)
     # The indices of what the engine's loader fills, each with whether it only stands for a canonical name.
     loaded: dict[int, bool] = field(default_factory=dict)
+    dummies: set[int] = field(default_factory=set)
     # The layers that PEFT has wrapped.
     adapted: list[AdaptedLayer] = field(default_factory=list)
     # The modules that are not wrappers, parents first, and the prefix of each one's names.

@@ -16,10 +16,19 @@ from weightsync.layouts.parts import PLAIN_FLOATS, Held, Ints, whole
 
 
 class Manifest:
-    """`tensors` may be on the meta device. `files` says which safetensors file has each one's values."""
+    """`tensors` may be on the meta device. `files` says which safetensors file has each one's values.
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], files: Mapping[str, Path] | None = None) -> None:
-        self.tensors = tensors
+    `dummy` says that the engine does not hold those values.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        files: Mapping[str, Path] | None = None,
+        *,
+        dummy: bool = False,
+    ) -> None:
+        self.tensors, self.dummy = tensors, dummy
         self._files = files or {}
 
     @staticmethod
@@ -33,7 +42,7 @@ class Manifest:
                     dtype = (part[:0] if part.get_shape() else file.get_tensor(name)).dtype
                     tensors[name] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
                     files[name] = path
-        return Manifest(tensors or _from_config(config), files if loaded else None)
+        return Manifest(tensors or _from_config(config), files, dummy=not loaded)
 
     def in_dtype(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """With `dtype` in place of the usual one. The few floats that are kept wider stay so."""
@@ -47,7 +56,7 @@ class Manifest:
         }
 
     def values(self, name: str, offset: Ints, extent: Ints) -> torch.Tensor | None:
-        """A box of the checkpoint, if the engine loaded it."""
+        """A box of the checkpoint, if a file has it."""
         if name not in self._files or not offset:
             return None
         with _open(self._files[name]) as file:

@@ -137,13 +137,15 @@ class _Writer:
         draft.words += ITEMS, len(shards)
         for shard in shards:
             loaded = isinstance(shard, Loaded)
-            draft.instance(shard, 4 + loaded)
+            draft.instance(shard, 5 + loaded)
             draft.field("name")
             draft.equal(shard.name)
             draft.field("offset")
             draft.collection(shard.offset)
             draft.field("shape")
             draft.collection(shard.shape)
+            draft.field("dummy")
+            draft.equal(shard.dummy)
             if loaded:
                 draft.field("wanted")
                 draft.equal(shard.wanted)

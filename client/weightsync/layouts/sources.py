@@ -69,6 +69,8 @@ def _find_in_shards(shards: Sequence[Any]) -> Found:
             ) from None
         if isinstance(shard, Loaded):
             found.loaded[index] = shard.wanted
+        if shard.dummy:
+            found.dummies.add(index)
         found.names.append(shard.name)
         found.tensors.append(shard.tensor)
     return found

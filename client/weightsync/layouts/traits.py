@@ -24,6 +24,7 @@ def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: boo
             + pb.Shard.SCALAR * held.scalar
             + pb.Shard.LOADED * (leaf in found.loaded)
             + pb.Shard.WANTED * found.loaded.get(leaf, False)
+            + pb.Shard.DUMMY * (leaf in found.dummies)
         )
     return tuple(traits)
 

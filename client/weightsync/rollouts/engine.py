@@ -4,7 +4,7 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightsync import errors
+from weightsync.frameworks.faults import EngineFault
 from weightsync.frameworks.receiver import Settings
 from weightsync.report import Report, from_dict
 
@@ -34,12 +34,16 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def resume(self) -> None: ...
 
+    def recover(self) -> bool:
+        """After a failure in the pause: resumes if every rank holds one whole version, and says if it did."""
+        return False
 
-def read_outcomes(outcomes: Sequence[Mapping[str, Any]], version: int) -> tuple[list[Report], str]:
+
+def read_states(states: Sequence[Mapping[str, Any]], version: int) -> tuple[list[Report], str]:
     """Each rank's report, and the folder that the adapter is in."""
-    reports = [from_dict(outcome["report"]) for outcome in outcomes if outcome]
-    if not reports or len(reports) < len(outcomes):
-        raise errors.Unavailable(f"it did not report version {version} on every rank.")
+    reports = [from_dict(state["report"]) for state in states if state.get("report")]
+    if not reports or len(reports) < len(states):
+        raise EngineFault(f"it did not report version {version} on every rank.")
     if others := [report.version for report in reports if report.version != version]:
-        raise errors.Unavailable(f"it is at version {others[0]}. {ELSEWHERE}")
-    return reports, outcomes[0]["adapter"]
+        raise EngineFault(f"it is at version {others[0]}. {ELSEWHERE}")
+    return reports, states[0]["adapter"]

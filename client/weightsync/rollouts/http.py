@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from weightsync import errors
+from weightsync.frameworks.faults import EngineFault, EngineSilent, named_in
 
 _MOST_REPLY_BYTES = 64 << 20
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w.~%/-]*)?", re.ASCII)
-_NAMED = re.compile(r"\b(SpecError|LayoutError|CheckError|BudgetError|Timeout|Unavailable): (.*)", re.DOTALL)
 
 
 class Routes:
@@ -55,17 +55,17 @@ class Routes:
                 status, reply = response.status, response.read(_MOST_REPLY_BYTES).decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
             if isinstance(cause := getattr(error, "reason", error), TimeoutError):
-                raise errors.Timeout(f"{route} did not answer within {self._timeout:g} s.") from None
-            raise errors.Unavailable(f"cannot call {route}: {cause}.") from None
+                raise EngineSilent(f"{route} did not answer within {self._timeout:g} s.") from None
+            raise EngineFault(f"cannot call {route}: {cause}.") from None
         with contextlib.suppress(ValueError, RecursionError):
             reply = json.loads(reply)
         if status == 200:
             return reply
         message = _message(reply).partition("', please check the stack trace")[0]
-        if named := _NAMED.search(message):
-            raise getattr(errors, named[1])(named[2])
+        if named := named_in(message):
+            raise named
         advice = f". {self._missing(route)}" if status == 404 else ""
-        raise errors.Unavailable(f"{route} answered {status}: {message[:2000]}{advice}")
+        raise EngineFault(f"{route} answered {status}: {message[:2000]}{advice}")
 
 
 def _message(reply: Any) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 
 from weightsync import errors
 from weightsync.frameworks.receiver import Settings
-from weightsync.frameworks.sglang import LOAD_FORMAT
+from weightsync.frameworks.sglang_front import NAME
 from weightsync.report import Report
-from weightsync.rollouts.engine import Engine, read_outcomes
+from weightsync.rollouts.engine import Engine, read_states
 from weightsync.rollouts.http import Routes
 
 _PAUSES = ("retract", "abort")
@@ -30,8 +30,6 @@ class SGLangServer(Engine):
         self._routes = Routes(
             url, timeout, api_key, lambda _: "Give the URL of an SGLang server, not of its router."
         )
-        self._joined: Settings | None = None
-        self._stamp: str | None = None
         self._pause = pause
         self.name = self._routes.url
 
@@ -40,22 +38,15 @@ class SGLangServer(Engine):
             raise errors.SpecError(
                 'SGLang unloads an adapter only once no request uses it. Pass pause="abort".'
             )
-        # Unless paused, SGLang finishes every request before it takes an order. A restart loses the stamp.
-        if (
-            settings == self._joined
-            and self._stamp
-            and self._routes.get("/model_info")["weight_version"] == self._stamp
-        ):
-            return
-        self._order({"join": dataclasses.asdict(settings)})
-        self._joined = settings
+        # Unless paused, SGLang finishes every request before it takes an order.
+        if self._state().get("joined") != dataclasses.asdict(settings):
+            self._order({"join": dataclasses.asdict(settings)})
 
     def pause(self) -> None:
-        self._routes.post("/pause_generation", {"mode": self._pause})
+        self._routes.post("/pause_generation", {"mode": self._pause, "rid": NAME})
 
     def update(self, version: int, adapter: str | None = None) -> list[Report]:
-        self._stamp = None
-        reports, folder = read_outcomes(self._order({"min_version": version}), version)
+        reports, folder = read_states(self._order({"min_version": version}, rid=NAME), version)
         if adapter is not None:
             with contextlib.suppress(errors.Unavailable):  # If it is still there, loading fails.
                 self._routes.post("/unload_lora_adapter", {"lora_name": adapter})
@@ -63,7 +54,6 @@ class SGLangServer(Engine):
         self._routes.post(
             "/update_weight_version", {"new_version": str(version), "abort_all_requests": False}
         )
-        self._stamp = str(version)
         return reports
 
     def flush(self) -> None:
@@ -72,14 +62,29 @@ class SGLangServer(Engine):
     def resume(self) -> None:
         self._routes.post("/continue_generation")
 
-    def _order(self, order: dict[str, Any]) -> Any:
+    def recover(self) -> bool:
+        state = self._state()
+        version = state.get("report") and state["report"]["version"]
+        # A version that is written and not stamped may lack its adapter. The server itself finishes that.
+        stamped = not version or self._routes.get("/model_info")["weight_version"] == str(version)
+        if not (state.get("intact") and stamped):
+            return False
+        self.flush()
+        self.resume()
+        return True
+
+    def _state(self) -> dict[str, Any]:
+        """Without the plug-in, an order could end SGLang's scheduler."""
+        state: dict[str, Any] | None = self._routes.get("/server_info")["internal_states"][0].get(NAME)
+        if state is None:
+            raise errors.SpecError(f"its plug-in is not attached. {_INSTALL}")
+        if state["unfit"]:
+            raise errors.SpecError(state["unfit"])
+        return state
+
+    def _order(self, order: dict[str, Any], **fields: str) -> Any:
         payload = base64.b64encode(json.dumps(order).encode()).decode()
-        body = {"serialized_named_tensors": [payload], "load_format": LOAD_FORMAT, "flush_cache": False}
-        try:
-            message = self._routes.post("/update_weights_from_tensor", body)["message"]
-        except errors.Unavailable as error:
-            if "begin_weight_update" not in str(error):
-                raise
-            raise errors.SpecError(f"its plug-in is not attached. {_INSTALL}") from None
+        body = {"serialized_named_tensors": [payload], "load_format": NAME, "flush_cache": False, **fields}
+        message = self._routes.post("/update_weights_from_tensor", body)["message"]
         # SGLang joins the messages of its schedulers.
-        return json.JSONDecoder().raw_decode(message)[0][LOAD_FORMAT]
+        return json.JSONDecoder().raw_decode(message)[0][NAME]

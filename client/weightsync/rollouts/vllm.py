@@ -6,16 +6,17 @@ import socket
 from typing import Any
 
 from weightsync import errors
+from weightsync.frameworks.faults import EngineFault
 from weightsync.frameworks.receiver import Settings
+from weightsync.frameworks.vllm_core import HOLD, RECOVER, STATE
 from weightsync.report import Report
-from weightsync.rollouts.engine import Engine, read_outcomes
+from weightsync.rollouts.engine import Engine, read_states
 from weightsync.rollouts.http import Routes
 
 _PAUSES = ("abort", "wait", "keep")
 _FLAGS = (
     """Start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend": "weightsync"}'."""
 )
-_OUTCOME = "weightsync_outcome"
 
 
 def _advice(route: str) -> str:
@@ -42,13 +43,14 @@ class VLLMServer(Engine):
             raise errors.SpecError(f"it has no weight-transfer backend. {_FLAGS}") from None
 
     def pause(self) -> None:
+        self._routes.post("/collective_rpc", {"method": HOLD})
         self._routes.post("/pause", mode=self._pause)
 
     def update(self, version: int, adapter: str | None = None) -> list[Report]:
         post = self._routes.post
         post("/start_weight_update")
         post("/update_weights", {"update_info": {"min_version": version}})
-        reports, folder = read_outcomes(post("/collective_rpc", {"method": _OUTCOME})["results"], version)
+        reports, folder = read_states(post("/collective_rpc", {"method": STATE})["results"], version)
         if adapter is not None:
             self._name_adapter(adapter, folder)
         post("/finish_weight_update", {"weight_version": str(version)})
@@ -56,15 +58,18 @@ class VLLMServer(Engine):
 
     def flush(self) -> None:
         if not self._routes.post("/reset_prefix_cache", reset_running_requests="true")["success"]:
-            raise errors.Unavailable("it could not empty its prefix cache.")
+            raise EngineFault("it could not empty its prefix cache.")
 
     def resume(self) -> None:
         # Unlike /resume, this leaves an engine paused while any of its memory is asleep.
         self._routes.post("/wake_up", tags="scheduling")
 
+    def recover(self) -> bool:
+        self._routes.post("/collective_rpc", {"method": RECOVER})
+        return True
+
     def _name_adapter(self, name: str, folder: str) -> None:
         """The next request reads the folder again. With `load_inplace`, vLLM 0.32 would at every step."""
-        self._routes.post("/collective_rpc", {"method": "weightsync_try_adapter"})
         folders = {model["id"]: model["root"] for model in self._routes.get("/v1/models")["data"]}
         if folders.get(name) == folder:
             return
@@ -93,13 +98,14 @@ class VLLMInProcess(Engine):
     def update(self, version: int, adapter: str | None = None) -> list[Report]:
         self._llm.start_weight_update()
         self._llm.update_weights({"update_info": {"min_version": version}})
-        reports, _ = read_outcomes(self._llm.collective_rpc(_OUTCOME), version)
+        reports, _ = read_states(self._llm.collective_rpc(STATE), version)
         self._llm.finish_weight_update(str(reports[0].version))
         return reports
 
     def flush(self) -> None:
-        if not self._llm.reset_prefix_cache():
-            raise errors.Unavailable("it could not empty its prefix cache.")
+        self._llm.llm_engine.reset_encoder_cache()
+        if not self._llm.reset_prefix_cache(reset_connector=True):
+            raise EngineFault("it could not empty its prefix cache.")
 
     def resume(self) -> None:
         pass

@@ -81,7 +81,7 @@ def update(state):
     backend.start_weight_update()
     backend.update_weights({})
     backend.finish_weight_update()
-    return backend.outcome["report"]
+    return backend.receiver.state()["report"]
 
 
 def check(state, folder):
