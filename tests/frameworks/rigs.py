@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -46,11 +47,29 @@ def build(kind, seed, dtype=torch.bfloat16, **changes):
     return model
 
 
-def with_adapter(model, rank=8):
+def with_adapter(model, rank=8, **options):
     import peft
 
-    config = peft.LoraConfig(r=rank, lora_alpha=32, target_modules=["q_proj", "v_proj", "down_proj"])
-    return peft.get_peft_model(model, config).to(torch.bfloat16)
+    options = {"r": rank, "lora_alpha": 32, "target_modules": ["q_proj", "v_proj", "down_proj"]} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).to(torch.bfloat16)
+
+
+# PEFT's options that an engine must honour, and those that it must refuse, with what the error names.
+ADAPTERS = [
+    {"use_rslora": True, "lora_alpha": 8},
+    {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {"down_proj": 8}, "lora_alpha": 16},
+    {"target_modules": r".*\.1\..*(v_proj|up_proj)"},
+    {"modules_to_save": ["norm"], "lora_alpha": 16},
+]
+UNSERVED_ADAPTERS = [({"use_dora": True}, "use_dora"), ({"lora_bias": True}, "lora_bias")]
+
+
+def distance(model, logprobs):
+    """Between the model's log-probabilities of the prompt and an engine's."""
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT])).logits[0, :-1]
+    ours = logits.float().log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
+    return (ours - torch.tensor(logprobs)).abs().mean().item()
 
 
 def save(model, folder):
@@ -90,6 +109,12 @@ def call(url, body=None, timeout=120):
     return json.loads(text) if text[:1] in (b"{", b"[") else text
 
 
+def refusal(url, body):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        call(url, body)
+    return caught.value.read().decode()
+
+
 @contextlib.contextmanager
 def answering(ask):
     """Keeps a request in flight throughout the block, and gives the answers."""
@@ -113,12 +138,13 @@ def server(command, log, ready="/health", **environment):
     """Gives its URL once it answers. It is ended with all that it started."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
+    paths = environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")
     with open(log, "w") as output:
         process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=os.environ | environment,
+            env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
             start_new_session=True,
         )
     try:

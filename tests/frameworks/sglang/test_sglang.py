@@ -7,8 +7,25 @@ from pathlib import Path
 import pytest
 
 import weightsync
-from rigs import PROMPT, SPEC, build, call, save, server, step, stream, with_adapter
+from harness import background
+from restartable import Nodes
+from rigs import (
+    ADAPTERS,
+    PROMPT,
+    SPEC,
+    UNSERVED_ADAPTERS,
+    build,
+    call,
+    distance,
+    refusal,
+    save,
+    server,
+    step,
+    stream,
+    with_adapter,
+)
 from weightsync import Driver, Publisher, SGLangServer
+from weightsync.frameworks.receiver import Settings
 
 OPTIONS = (
     "--device cpu --attention-backend torch_native --skip-tokenizer-init --skip-server-warmup "
@@ -33,7 +50,7 @@ def assert_holds(url, folder):
     """SGLang's own checker compares what it holds with what its loader gives."""
     for action in "snapshot", "reset_tensors":
         call(f"{url}/weights_checker", {"action": action})
-    call(f"{url}/update_weights_from_disk", {"model_path": folder})
+    call(f"{url}/update_weights_from_disk", {"model_path": folder, "load_format": "auto"})
     assert call(f"{url}/weights_checker", {"action": "compare"})["success"]
 
 
@@ -62,13 +79,10 @@ def test_two_ranks_hold_what_their_own_loader_gives(kind, tmp_path):
             assert answer(url) == answers[-1]
         assert len(set(map(tuple, answers))) == 3
 
-        # On the CPU a release frees nothing, so SGLang's checker overwrites the weights.
-        call(f"{url}/flush_cache?timeout=30", {})  # It waits until the server is idle, as a release needs.
-        call(f"{url}/release_memory_occupation", {"tags": ["weights", "kv_cache"]})
-        call(f"{url}/weights_checker", {"action": "reset_tensors"})
+        release(url)
         with pytest.raises(weightsync.SpecError, match="asleep"):
             SGLangServer(url).update(2)
-        for tag in "weights", "kv_cache":
+        for tag in "weights", "kv_cache", "cuda_graph":
             call(f"{url}/resume_memory_occupation", {"tags": [tag]})
         assert_holds(url, saved)
         with pytest.raises(urllib.error.HTTPError, match="400"):
@@ -92,20 +106,125 @@ def test_a_running_request_holds_no_sync_up_and_the_loader_path_is_right_too(tmp
         assert_holds(url, save(trainer, tmp_path / "2"))
 
 
-def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(tmp_path):
-    base = build("llama", 0)
-    folder, trainer = save(base, tmp_path / "base"), with_adapter(base)
+def logprobs(url, **options):
+    request = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+    reply = call(f"{url}/generate", request | {"logprob_start_len": 0} | options)
+    return [place[0] for place in reply["meta_info"]["input_token_logprobs"][1:]]
+
+
+def stamp(url):
+    return int(call(f"{url}/model_info")["weight_version"])
+
+
+def release(url):
+    """On the CPU a release frees nothing, so SGLang's checker overwrites the weights."""
+    call(f"{url}/flush_cache?timeout=30", {})  # It waits until the server is idle, as a release needs.
+    call(f"{url}/release_memory_occupation", {})
+    call(f"{url}/weights_checker", {"action": "reset_tensors"})
+
+
+@pytest.fixture(scope="module")
+def with_lora(tmp_path_factory):
+    folder = save(build("llama", 0), tmp_path_factory.mktemp("lora") / "base")
     flags = "--enable-lora --lora-backend torch_native --max-lora-rank 8 --lora-target-modules all"
-    with weightsync.local(SPEC | {"lora": {"mode": "Adapter"}}), serve(folder, *flags.split()) as url:
-        driver = Driver(Publisher(trainer), [SGLangServer(url, pause="abort")], adapter="policy")
-        answers = [answer(url)]
-        for name in "first", "second":
-            step(trainer, 0.2)
-            driver.sync()
-            answers.append(answer(url, lora_path="policy"))
-            call(f"{url}/load_lora_adapter", {"lora_name": name, "lora_path": save(trainer, tmp_path / name)})
-            assert answer(url, lora_path=name) == answers[-1]
-        assert len(set(map(tuple, answers))) == 3
+    with (
+        Nodes({"transfer": {"timeout": "3s"}, "lora": {"mode": "Adapter"}}, 2) as nodes,
+        serve(folder, *flags.split(), WEIGHTSYNC_SOCKET=nodes.agents[1].socket) as url,
+    ):
+        yield nodes, url
+
+
+def drive_adapter(url, trainer):
+    return Driver(Publisher(trainer), [SGLangServer(url, pause="abort")], adapter="policy")
+
+
+def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(with_lora, tmp_path):
+    url, trainer = with_lora[1], with_adapter(build("llama", 0))
+    driver, answers = drive_adapter(url, trainer), [answer(url)]
+    for name in "first", "second":
+        step(trainer, 0.2)
+        driver.sync()
+        answers.append(answer(url, lora_path="policy"))
+        call(f"{url}/load_lora_adapter", {"lora_name": name, "lora_path": save(trainer, tmp_path / name)})
+        assert answer(url, lora_path=name) == answers[-1]
+    assert len(set(map(tuple, answers))) == 3
+
+
+@pytest.mark.parametrize("options", ADAPTERS, ids=lambda options: next(iter(options)))
+def test_an_adapters_options_are_honoured(options, with_lora):
+    url, trainer = with_lora[1], with_adapter(build("llama", 0), **options)
+    step(trainer, 0.2)
+    drive_adapter(url, trainer).sync()
+    assert distance(trainer, logprobs(url, lora_path="policy")) < 0.1 < distance(trainer, logprobs(url)) / 3
+
+
+def test_an_adapter_that_could_not_be_served_is_refused(with_lora):
+    for options, cause in [*UNSERVED_ADAPTERS, ({"rank_pattern": {"v_proj": 16}}, "max-lora-rank")]:
+        with pytest.raises(weightsync.LayoutError, match=cause):
+            drive_adapter(with_lora[1], with_adapter(build("llama", 0), **options)).sync()
+
+
+def test_a_server_finishes_for_a_trainer_that_falls_silent_in_the_pause(with_lora):
+    url, trainer = with_lora[1], with_adapter(build("llama", 0), lora_alpha=8)
+    (driver := drive_adapter(url, trainer)).sync()
+    step(trainer, 0.2)
+    version, (engine,) = driver.publisher.publish().version, driver.engines
+    engine.pause()
+    engine._order({"min_version": version})
+    assert distance(trainer, logprobs(url, lora_path="policy")) < 0.1  # It waits for the end of the pause.
+    assert stamp(url) == version
+    with pytest.raises(weightsync.Unavailable, match="ended its pause"):
+        engine.update(version)
+
+
+def test_a_failed_update_release_or_resume_is_the_callers_error_and_the_server_lives(with_lora):
+    (nodes, url), trainer = with_lora, with_adapter(build("llama", 0), lora_alpha=8)
+    (driver := drive_adapter(url, trainer)).sync()
+    before = answer(url, lora_path="policy")
+    nodes.kill(1)
+    with pytest.raises((weightsync.Unavailable, weightsync.Timeout)):
+        driver.sync()
+    assert answer(url, lora_path="policy") == before
+    call(f"{url}/flush_cache?timeout=30", {})
+    assert "no agent answers" in refusal(f"{url}/release_memory_occupation", {})
+    assert answer(url, lora_path="policy") == before
+
+    nodes.start(1)
+    driver.sync()
+    release(url)
+    nodes.kill(1)
+    assert "no agent answers" in refusal(f"{url}/resume_memory_occupation", {})
+    waiting = background(answer, url)
+    nodes.start(1)
+    step(trainer, 0.2)
+    version = driver.publisher.publish(will_serve=True).version
+    assert not waiting.done()
+    with driver.publisher.serving():
+        call(f"{url}/resume_memory_occupation", {})
+    assert waiting.result() == answer(url)
+    assert stamp(url) == version
+    assert distance(trainer, logprobs(url, lora_path="policy")) < 0.1
+
+
+def test_a_server_on_dummy_weights_that_was_released_before_it_joined_is_synced(tmp_path):
+    trainer, first = build("qwen3_moe", 1), save(build("qwen3_moe", 0), tmp_path / "0")
+    flags = "--load-format dummy --tp-size 2 --ep-size 2 --ep-num-redundant-experts 2"
+    with weightsync.local(SPEC), serve(first, *flags.split()) as url:
+        release(url)
+        SGLangServer(url).join(Settings())
+        assert "discarded before it joined" in refusal(f"{url}/resume_memory_occupation", {})
+        assert Driver(Publisher(trainer), [SGLangServer(url)]).sync().updated[url][0].verified == "memory"
+        assert_holds(url, save(trainer, tmp_path / "1"))
+
+
+def test_experts_that_move_are_refused(tmp_path):
+    model = build("qwen3_moe", 0)
+    with (
+        weightsync.local(SPEC),
+        serve(save(model, tmp_path / "0"), "--tp-size", "2", "--ep-size", "2", "--enable-eplb") as url,
+        pytest.raises(weightsync.LayoutError, match="--enable-eplb"),
+    ):
+        Driver(Publisher(model), [SGLangServer(url)]).sync()
 
 
 def test_a_server_without_the_plug_in_is_an_error(tmp_path):

@@ -8,7 +8,8 @@ import hydra
 import pytest
 import ray
 
-import weightsync
+from harness import background
+from restartable import Nodes
 from rigs import SPEC, build, call, save, save_tokenizer
 from vllm_servers import answer, serve
 
@@ -41,14 +42,20 @@ def configure(folder):
 
 @pytest.fixture
 def cluster():
-    with weightsync.local(SPEC) as cluster:
+    with Nodes(SPEC) as cluster:
         ray.init(num_cpus=8, include_dashboard=False, object_store_memory=100 << 20)
         yield cluster
         ray.shutdown()
 
 
+def restart_when_dead(nodes):
+    os.waitid(os.P_PID, nodes.agents[0].pid, os.WEXITED | os.WNOWAIT)
+    nodes.agents[0].close()
+    nodes.start(0, after=1)
+
+
 @pytest.mark.parametrize("colocated", [False, True], ids=["disaggregated", "colocated"])
-def test_the_manager_updates_the_server_from_two_fsdp2_ranks(colocated, cluster, tmp_path):
+def test_the_manager_updates_the_server_from_two_fsdp2_ranks_through_a_restart(colocated, cluster, tmp_path):
     from verl.checkpoint_engine import CheckpointEngineManager
     from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
     from verl.utils.config import omega_conf_to_dataclass
@@ -74,8 +81,14 @@ def test_the_manager_updates_the_server_from_two_fsdp2_ranks(colocated, cluster,
             if colocated:
                 manager.sleep_replicas()
             model.load_state_dict(actors.step()[0])
+            if version == 2 and not colocated:
+                ray.get(replica.servers[0].kill_in_next_pause.remote(cluster.agents[0].pid))
+                background(restart_when_dead, cluster)
+            elif version == 2:
+                cluster.kill(0)
+                background(cluster.start, 0, after=2)
             metrics = manager.update_weights(10 * version)
-            assert metrics["weightsync/version"] == version
+            assert metrics["weightsync/version"] >= version
             assert ray.get(replica.servers[0].get_global_steps.remote()) == 10 * version
             assert call(f"{url}/is_paused") == {"is_paused": False}
             answers.append(answer(url))

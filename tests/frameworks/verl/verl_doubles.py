@@ -1,6 +1,10 @@
 """What verl needs a GPU for. Each of its processes imports this, through VERL_USE_EXTERNAL_MODULES."""
 
+import json
+import os
+import signal
 import types
+import urllib.error
 
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry, set_platform
@@ -49,13 +53,21 @@ class ServerDouble:
     """Has the methods of verl's vLLM server, and passes each to a real vLLM server."""
 
     def __init__(self, url):
-        self.url, self.global_steps = url, None
+        self.url, self.global_steps, self.doomed = url, None, []
+
+    def kill_in_next_pause(self, pid):
+        self.doomed.append(pid)
 
     def collective_rpc(self, method, kwargs):
-        call(f"{self.url}/collective_rpc", {"method": method, "kwargs": kwargs})
+        try:
+            call(f"{self.url}/collective_rpc", {"method": method, "kwargs": kwargs})
+        except urllib.error.HTTPError as error:
+            raise RuntimeError(json.load(error)["error"]["message"]) from None
 
     def abort_all_requests(self, reject_request):
         call(f"{self.url}/pause?mode=abort", {})
+        if self.doomed:
+            os.kill(self.doomed.pop(), signal.SIGKILL)
 
     def resume_generation(self):
         call(f"{self.url}/resume", {})

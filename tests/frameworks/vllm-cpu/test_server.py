@@ -1,11 +1,14 @@
 """A real vLLM server, driven over HTTP."""
 
+import time
+
 import pytest
 
 import weightsync
-from rigs import SPEC, answering, build, call, save, step, with_adapter
-from vllm_servers import answer, serve
+from rigs import ADAPTERS, SPEC, UNSERVED_ADAPTERS, answering, build, call, distance, save, step, with_adapter
+from vllm_servers import answer, is_paused, logprobs, probe, serve, serve_with_probes, stamp
 from weightsync import Driver, Publisher, VLLMServer, cli
+from weightsync.frameworks.faults import PAUSE_SECONDS
 
 
 # Whether vLLM repacks a dense model's matrices depends on the CPU. It always repacks experts.
@@ -60,36 +63,82 @@ def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, r
             assert answer(fresh) == answers[-1]
 
 
-def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(tmp_path):
-    base = build("llama", 0)
-    folder, trainer = save(base, tmp_path / "base"), with_adapter(base)
-    with (
-        weightsync.local(SPEC | {"lora": {"mode": "Adapter"}}) as cluster,
-        serve(
-            folder,
-            "--enable-lora",
-            WEIGHTSYNC_SOCKET=cluster.agents[0].socket,
-            VLLM_ALLOW_RUNTIME_LORA_UPDATING="1",
-        ) as url,
-    ):
-        driver, answers = Driver(Publisher(trainer), [VLLMServer(url)], adapter="policy"), [answer(url)]
-        for version in 1, 2:
-            step(trainer, 0.2)
-            driver.sync()
-            answers.append(answer(url, "policy"))
-            saved = {"lora_name": f"saved{version}", "lora_path": save(trainer, tmp_path / f"saved{version}")}
-            call(f"{url}/v1/load_lora_adapter", saved)
-            assert answer(url, saved["lora_name"]) == answers[-1]
-        assert len(set(map(tuple, answers))) == 3
-        assert answer(url) == answers[0]
+ADAPTER_SPEC = SPEC | {"lora": {"mode": "Adapter"}}
 
-        too_wide = with_adapter(build("llama", 0), rank=32)
-        with Publisher(too_wide) as publisher, pytest.raises(weightsync.LayoutError, match="max_lora_rank"):
-            Driver(publisher, [VLLMServer(url)], adapter="policy").sync()
-        assert (call(f"{url}/is_paused"), call(f"{url}/weight_info")) == (
-            {"is_paused": True},
-            {"weight_version": "2"},
-        )
-        push = ["push", str(tmp_path / "saved1"), "--base", folder, "--vllm", url, "--adapter-name", "policy"]
-        assert cli.main(push) == 0
-        assert answer(url, "policy") == answers[1]
+
+@pytest.fixture(scope="module")
+def with_lora(tmp_path_factory):
+    folder = save(build("llama", 0), tmp_path_factory.mktemp("lora") / "base")
+    with (
+        weightsync.local(ADAPTER_SPEC) as cluster,
+        serve_with_probes(folder, "--enable-lora", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as url,
+    ):
+        yield cluster, folder, url
+
+
+def sync_adapter(url, trainer):
+    with Publisher(trainer) as publisher:
+        return Driver(publisher, [VLLMServer(url)], adapter="policy").sync()
+
+
+def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(with_lora, tmp_path):
+    (_, folder, url), trainer = with_lora, with_adapter(build("llama", 0))
+    driver, answers = Driver(Publisher(trainer), [VLLMServer(url)], adapter="policy"), [answer(url)]
+    for version in 1, 2:
+        step(trainer, 0.2)
+        driver.sync()
+        answers.append(answer(url, "policy"))
+        saved = {"lora_name": f"saved{version}", "lora_path": save(trainer, tmp_path / f"saved{version}")}
+        call(f"{url}/v1/load_lora_adapter", saved)
+        assert answer(url, saved["lora_name"]) == answers[-1]
+    assert len(set(map(tuple, answers))) == 3
+    assert answer(url) == answers[0]
+
+    with pytest.raises(weightsync.LayoutError, match="max_lora_rank.*Sync again"):
+        sync_adapter(url, with_adapter(build("llama", 0), rank=32))
+    VLLMServer(url).pause()
+    time.sleep(PAUSE_SECONDS + 1)
+    assert (is_paused(url), stamp(url)) == (True, 2), "a half-written engine does not resume by itself"
+    push = ["push", str(tmp_path / "saved1"), "--base", folder, "--vllm", url, "--adapter-name", "policy"]
+    assert cli.main(push) == 0
+    assert answer(url, "policy") == answers[1]
+
+
+@pytest.mark.parametrize("scope", ["Adapter", "All"])
+def test_with_an_adapter_a_server_sleeps_wakes_and_is_audited(scope, with_lora):
+    (cluster, _, url), trainer = with_lora, with_adapter(build("llama", 0), lora_alpha=8)
+    checker = {"audit": "Periodic", "auditEvery": 1, "scope": scope}
+    cluster.configure({"default": ADAPTER_SPEC | {"checker": checker}})
+    with Publisher(trainer) as publisher:
+        driver = Driver(publisher, [VLLMServer(url)], adapter="policy")
+        for driven in None, True, False:
+            step(trainer, 0.2)
+            if driven is not None:
+                call(f"{url}/sleep?level=2", {})
+                probe(url, "discard_weights")
+                call(f"{url}/wake_up?tags=weights", {})
+            if driven is False:
+                version = publisher.publish().version
+            else:
+                (report,) = driver.sync().updated[url]
+                version = report.version
+                print(report)
+                assert report.audit.result == ("passed" if scope == "All" else "skipped")
+            with publisher.serving():
+                call(f"{url}/wake_up", {})
+            assert stamp(url) == version
+            assert distance(trainer, logprobs(url, "policy")) < 0.1
+    cluster.configure({"default": ADAPTER_SPEC})
+
+
+def test_an_adapters_options_are_honoured_or_refused(with_lora):
+    url = with_lora[2]
+    for options, cause in UNSERVED_ADAPTERS:
+        with pytest.raises(weightsync.LayoutError, match=cause):
+            sync_adapter(url, with_adapter(build("llama", 0), **options))
+    for options in ADAPTERS:
+        step(trainer := with_adapter(build("llama", 0), **options), 0.2)
+        sync_adapter(url, trainer)
+        assert (
+            distance(trainer, logprobs(url, "policy")) < 0.1 < distance(trainer, logprobs(url, "base")) / 3
+        ), options

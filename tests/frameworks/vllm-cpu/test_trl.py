@@ -1,6 +1,7 @@
 """TRL's GRPO trains, and real vLLM generates from each version."""
 
 import contextlib
+import itertools
 
 import datasets
 import peft
@@ -10,6 +11,8 @@ import trl
 
 import weightsync
 import weightsync.frameworks.trl
+from harness import background
+from restartable import Nodes
 from rigs import PROMPT, SPEC, build, save, save_tokenizer
 from vllm_servers import serve
 
@@ -31,12 +34,22 @@ def distance(model, generation):
 
 
 @pytest.mark.parametrize(("mode", "lora"), [("server", False), ("server", True), ("colocate", False)])
-def test_grpo_trains(mode, lora, tmp_path, monkeypatch):
+def test_grpo_trains_through_an_agent_that_is_killed_in_a_pause(mode, lora, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     folder = save(build("llama", 0), save_tokenizer(tmp_path / "model"))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(weightsync.local(SPEC | {"lora": {"mode": "Merged" if lora else "None"}}))
+        nodes = stack.enter_context(Nodes(SPEC | {"lora": {"mode": "Merged" if lora else "None"}}))
+        engine = weightsync.VLLMServer if mode == "server" else weightsync.VLLMInProcess
+        update, updates = engine.update, itertools.count(1)
+
+        def update_after_a_kill(*arguments):
+            if next(updates) == 2:
+                nodes.kill(0)
+                background(nodes.start, 0, after=1)
+            return update(*arguments)
+
+        monkeypatch.setattr(engine, "update", update_after_a_kill)
         url = stack.enter_context(serve(folder)) if mode == "server" else None
         weightsync.frameworks.trl.enable()
         trainer = trl.GRPOTrainer(
@@ -62,10 +75,11 @@ def test_grpo_trains(mode, lora, tmp_path, monkeypatch):
         )
         trainer.train()
         generation = trainer.vllm_generation
-        assert generation.delivery.published.version == STEPS
+        assert (trainer.state.global_step, next(updates)) == (STEPS, STEPS + 2)
+        version = generation.delivery.published.version
         stale = distance(trainer.model, generation)
         generation.sync_weights()
         ((report,),) = generation.delivery.updated.values()
-        assert report.version == STEPS + 1
+        assert report.version == version + 1
         assert distance(trainer.model, generation) < min(0.05, stale / 3)
         assert distance(build("llama", 0), generation) > 0.3
