@@ -163,7 +163,7 @@ def test_a_tensor_without_real_values_cannot_be_excluded(how):
     rank = receiver(model, dummy="dummy" in how, reason="it repacks" * ("loader" in how))
     if how == "discarded":
         rank.sleep(discard=True)
-    with cluster(transfer={"exclude": ["norm"]}), pytest.raises(weightsync.LayoutError, match=r"norm.*dummy"):
+    with cluster(transfer={"exclude": ["norm"]}), pytest.raises(weightsync.LayoutError, match=r"dummy.*norm"):
         rank.join(Settings()), Publisher(checkpoint(1)).publish()
     rank.close()
 

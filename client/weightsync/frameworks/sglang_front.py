@@ -23,6 +23,7 @@ class _Pause:
     heard = 0.0
     orders = 0  # under way
     lapsed = False
+    driven = False  # whether any order has come
     ending = asyncio.Lock()
 
 
@@ -74,11 +75,11 @@ async def _watch(manager: Any) -> None:
             _Pause.watcher = None
 
 
-async def _pause(pause: _Method, manager: Any, request: Any) -> Any:
+async def _pause(pause: _Method, manager: Any, obj: Any) -> Any:
     async with _Pause.ending:
         _Pause.watcher, _Pause.lapsed = None, False
-    result = await pause(manager, request)
-    if getattr(request, "rid", None) == NAME:
+    result = await pause(manager, obj)
+    if getattr(obj, "rid", None) == NAME:
         _Pause.heard, _Pause.watcher = time.monotonic(), asyncio.create_task(_watch(manager))
     return result
 
@@ -88,14 +89,15 @@ async def _continue(resume: _Method, manager: Any, *args: Any, **kwargs: Any) ->
     return await resume(manager, *args, **kwargs)
 
 
-async def _update(update: _Method, manager: Any, order: Any, *args: Any, **kwargs: Any) -> Any:
-    if order.load_format == NAME and _Pause.lapsed:
+async def _update(update: _Method, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    _Pause.driven |= obj.load_format == NAME
+    if obj.load_format == NAME and _Pause.lapsed:
         _Pause.lapsed = False
-        if getattr(order, "rid", None) == NAME:  # It counts on the pause.
+        if getattr(obj, "rid", None) == NAME:  # It counts on the pause.
             return False, faults.describe(faults.LAPSED)
     _Pause.orders += 1
     try:
-        return await update(manager, order, *args, **kwargs)
+        return await update(manager, obj, *args, **kwargs)
     finally:
         _Pause.orders, _Pause.heard = _Pause.orders - 1, time.monotonic()
 
@@ -103,7 +105,7 @@ async def _update(update: _Method, manager: Any, order: Any, *args: Any, **kwarg
 async def _move_memory(move: _Method, manager: Any, *args: Any, **kwargs: Any) -> Any:
     """The scheduler's own reply has no room for an error."""
     result = await move(manager, *args, **kwargs)
-    state = await _state(manager)
+    state = await _state(manager) if _Pause.driven else {}
     if state.get("failure"):
         raise RuntimeError(state["failure"])
     if state.get("restored"):

@@ -39,7 +39,10 @@ def against_generated(
         part = sequence[starts[name] :][: meta.numel()].view(meta.shape)[box]
         return (part if meta.is_floating_point() else part > 0).to(meta.dtype, copy=True)
 
-    reload((name, values(name)) for name in checkpoint)
+    try:
+        reload((name, values(name)) for name in checkpoint)
+    except Exception as error:  # The other ranks are waiting for this one's answer.
+        return f"the engine's loader does not take generated values ({type(error).__name__}: {error})"
     tensors = tensors_of(model)
     for cut in cuts:
         box = tuple(slice(at, at + size) for at, size in zip(cut.offset, cut.spot.extent, strict=True))

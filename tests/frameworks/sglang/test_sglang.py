@@ -43,7 +43,7 @@ ON_CPU = {
 
 def serve(folder, *flags, **environment):
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *OPTIONS.split(), *flags]
-    return server(command, Path(f"{folder}.log"), "/model_info", **ON_CPU, **environment)
+    return server(command, Path(f"{folder}.log"), "/model_info", **ON_CPU | environment)
 
 
 def assert_holds(url, folder):
@@ -126,10 +126,14 @@ def release(url):
 @pytest.fixture(scope="module")
 def with_lora(tmp_path_factory):
     folder = save(build("llama", 0), tmp_path_factory.mktemp("lora") / "base")
+    (metadata := Path(folder, "probe-1.dist-info")).mkdir()
+    (metadata / "METADATA").write_text("Name: probe\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = embedding_probe:register\n")
+    paths = f"{ON_CPU['PYTHONPATH']}:{folder}"
     flags = "--enable-lora --lora-backend torch_native --max-lora-rank 8 --lora-target-modules all"
     with (
         Nodes({"transfer": {"timeout": "3s"}, "lora": {"mode": "Adapter"}}, 2) as nodes,
-        serve(folder, *flags.split(), WEIGHTSYNC_SOCKET=nodes.agents[1].socket) as url,
+        serve(folder, *flags.split(), WEIGHTSYNC_SOCKET=nodes.agents[1].socket, PYTHONPATH=paths) as url,
     ):
         yield nodes, url
 
@@ -148,6 +152,16 @@ def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(with_l
         call(f"{url}/load_lora_adapter", {"lora_name": name, "lora_path": save(trainer, tmp_path / name)})
         assert answer(url, lora_path=name) == answers[-1]
     assert len(set(map(tuple, answers))) == 3
+
+
+def test_an_update_empties_the_cache_of_embeddings(with_lora):
+    def cached():
+        return call(f"{url}/server_info")["internal_states"][0]["embeddings"]
+
+    answer(url := with_lora[1])
+    assert cached() == 1
+    drive_adapter(url, with_adapter(build("llama", 0))).sync()
+    assert cached() == 0
 
 
 @pytest.mark.parametrize("options", ADAPTERS, ids=lambda options: next(iter(options)))

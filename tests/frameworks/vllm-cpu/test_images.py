@@ -3,10 +3,11 @@
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import vllm
 import weightsync
-from rigs import CONFIGS, SPEC, save, save_tokenizer, step
+from rigs import CONFIGS, SPEC, save, save_tokenizer
 from weightsync import Driver, Publisher, VLLMInProcess
 
 IMAGE = 999
@@ -32,6 +33,13 @@ def test_an_image_is_encoded_again_after_an_update(tmp_path, monkeypatch):
     )
     model = transformers.LlavaForConditionalGeneration(config).bfloat16()
     folder = save(model, save_tokenizer(tmp_path))
+    # vLLM knows the tower by the names of the published checkpoints.
+    file = tmp_path / "model.safetensors"
+    state = {
+        name.replace("tower.", "tower.vision_model."): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(state, file)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         transformers.AutoTokenizer.from_pretrained(folder),
@@ -41,7 +49,8 @@ def test_an_image_is_encoded_again_after_an_update(tmp_path, monkeypatch):
         num_additional_image_tokens=1,
     ).save_pretrained(folder)
 
-    with weightsync.local(SPEC):
+    # vLLM builds the tower without its last norm, which Llava does not use.
+    with weightsync.local({"transfer": SPEC["transfer"] | {"exclude": ["*.post_layernorm.*"]}}):
         llm = vllm.LLM(
             folder,
             enforce_eager=True,
@@ -62,8 +71,8 @@ def test_an_image_is_encoded_again_after_an_update(tmp_path, monkeypatch):
 
         try:
             before = answer("seen")
-            step(model.model.multi_modal_projector, 0.5)
-            Driver(Publisher(model), [VLLMInProcess(llm)]).sync()
+            state["multi_modal_projector.linear_2.weight"].normal_()
+            Driver(Publisher(state), [VLLMInProcess(llm)]).sync()
             assert before != answer("new") == answer("seen")
         finally:
             llm.llm_engine.engine_core.shutdown()

@@ -94,7 +94,7 @@ def test_an_adapter_is_served_under_its_name_as_if_loaded_from_its_folder(with_l
     assert len(set(map(tuple, answers))) == 3
     assert answer(url) == answers[0]
 
-    with pytest.raises(weightsync.LayoutError, match="max_lora_rank.*Sync again"):
+    with pytest.raises(weightsync.LayoutError, match=r"max_lora_rank.*Sync again"):
         sync_adapter(url, with_adapter(build("llama", 0), rank=32))
     VLLMServer(url).pause()
     time.sleep(PAUSE_SECONDS + 1)
@@ -122,7 +122,6 @@ def test_with_an_adapter_a_server_sleeps_wakes_and_is_audited(scope, with_lora):
             else:
                 (report,) = driver.sync().updated[url]
                 version = report.version
-                print(report)
                 assert report.audit.result == ("passed" if scope == "All" else "skipped")
             with publisher.serving():
                 call(f"{url}/wake_up", {})

@@ -105,6 +105,19 @@ def stop(state):
     state.pop("backend").shutdown()
 
 
+def hooked_in_the_core(_):
+    from vllm.v1.engine.core import EngineCore
+
+    from vllm import plugins
+
+    plugins.load_general_plugins()
+    return hasattr(EngineCore.collective_rpc, "_weightsync_hook")
+
+
+def test_the_hooks_attach_to_the_engine_core(ranks):
+    assert ranks.run(hooked_in_the_core) == [True, True]
+
+
 @pytest.fixture(scope="module")
 def ranks():
     with Group(2) as group:
