@@ -113,7 +113,7 @@ async def _move_memory(move: _Method, manager: Any, *args: Any, **kwargs: Any) -
     return result
 
 
-HOOKS = {
+HOOKS: dict[str, _Method] = {
     "pause_generation": _pause,
     "continue_generation": _continue,
     "update_weights_from_tensor": _update,
