@@ -61,6 +61,7 @@ pb::Report PublishReport(const pb::Outcome& outcome, const Published& published,
     stats.Count(metric::kChanged, {}, static_cast<double>(published.changed));
   }
   Explain(report, outcome.reason());
+  Explain(report, outcome.note());
   if (published.done.fast_link() > 0) CountFallback(stats, "fast_link");
   if (!published.done.unmarked().empty()) CountFallback(stats, "unmarked");
   if (!published.refusal.empty()) Explain(report, "Some pieces go whole: " + published.refusal);
@@ -104,12 +105,16 @@ pb::Report UpdateReport(const pb::Outcome& outcome, const Tally& tally, const Sp
   }
   if (!tally.detour.empty()) {
     Explain(report, Clipped(tally.detour, kMaxCause));
-    CountFallback(stats, "host_transport");
+    if (!IsUntrustedFabric(tally.detour)) CountFallback(stats, "host_transport");
   }
   if (tally.mishaps.bypassed.empty()) Explain(report, tally.silent_feeder);
   ReportMishaps(tally.mishaps, report, stats);
   if (tally.rescued_pieces > 0) CountFallback(stats, "no_source");
   Explain(report, outcome.audit_message().empty() ? RescueNote(tally) : outcome.audit_message());
+  Explain(report, outcome.note());
+  if (tally.base_unchecked)
+    Explain(report,
+            "The engine's frozen base was not checked against the trainer's, as the target is empty.");
   return report;
 }
 
@@ -121,6 +126,13 @@ void ReportAttachment(const Attachment& attachment, pb::Report& report, Stats& s
     Explain(report, note);
     if (!note.empty()) CountFallback(stats, reason);
   }
+}
+
+void ReportUnsaved(const std::string& cause, pb::Report& report) {
+  if (!cause.empty())
+    Explain(report,
+            "Version numbers may be used again after a restart, until the agent's --state-dir is mended: " +
+                cause);
 }
 
 void CountChecks(const pb::Call& call, const absl::StatusOr<pb::Report>& report,
