@@ -81,7 +81,7 @@ def update(state):
     backend.start_weight_update()
     backend.update_weights({})
     backend.finish_weight_update()
-    return backend.outcome["report"]
+    return backend.receiver.state()["report"]
 
 
 def check(state, folder):
@@ -103,6 +103,19 @@ def sleep_and_wake(state):
 
 def stop(state):
     state.pop("backend").shutdown()
+
+
+def hooked_in_the_core(_):
+    from vllm.v1.engine.core import EngineCore
+
+    from vllm import plugins
+
+    plugins.load_general_plugins()
+    return hasattr(EngineCore.collective_rpc, "_weightsync_hook")
+
+
+def test_the_hooks_attach_to_the_engine_core(ranks):
+    assert ranks.run(hooked_in_the_core) == [True, True]
 
 
 @pytest.fixture(scope="module")
