@@ -104,9 +104,11 @@ struct EngineTensor {
 };
 
 // Those that are not clearly in place, the least like the trainer's first.
-std::vector<EngineTensor> Doubtful(std::map<size_t, EngineTensor> held, const std::vector<Sample>& trainer) {
+std::vector<EngineTensor> Doubtful(const std::map<size_t, EngineTensor>& held,
+                                   const std::vector<Sample>& trainer) {
   std::vector<EngineTensor> doubtful;
-  for (auto& [tensor, own] : held) {
+  for (const auto& [tensor, found] : held) {
+    EngineTensor own = found;
     own.tolerance = Tolerance(own.sample);
     own.gap = Gap(own.sample, trainer[tensor]);
     if (std::isfinite(own.gap) && own.gap > kInPlace * own.tolerance) doubtful.push_back(own);
@@ -191,7 +193,7 @@ std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
   }
   std::erase_if(held, [&](const auto& entry) { return MatchesAny(skip, *entry.second.name); });
 
-  const std::vector<EngineTensor> doubtful = Doubtful(std::move(held), samples_);
+  const std::vector<EngineTensor> doubtful = Doubtful(held, samples_);
   std::map<size_t, std::string> findings;
   for (const auto& [own, other] : FindExchanged(doubtful, trainer_, samples_))
     findings[own->tensor] = absl::StrCat(*other->name, " in the memory of ", *own->name);

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from weightsync.errors import LayoutError
+from weightsync.layouts import fsdp
 from weightsync.layouts.found import Found
 from weightsync.layouts.modules import find_in_module
 from weightsync.layouts.state_dict import canonical_names
@@ -35,7 +36,14 @@ def evaluate(source: Source) -> Given:
 def find(given: Given, *, writable: bool) -> Found:
     if isinstance(given, nn.Module):
         return find_in_module(given, writable=writable)
-    return _find_in_mapping(given) if isinstance(given, dict) else _find_in_shards(given)
+    if not isinstance(given, dict):
+        return _find_in_shards(given)
+    found = _find_in_mapping(given)
+    if writable:  # The engine would go on computing with a gathered copy.
+        found.sharded = fsdp.owners(found.tensors)
+        for module in found.sharded:
+            fsdp.reshard(module, writable=True)
+    return found
 
 
 def _find_in_mapping(mapping: Mapping[Any, Any]) -> Found:

@@ -61,7 +61,7 @@ def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
 def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]) -> Survey:
     """Raises RuntimeError for a tensor that has no strided memory."""
     modules = list(map(type, found.modules))
-    roles = found.loaded, found.buffers, found.adapters, found.trained_copies
+    roles = found.loaded, found.buffers, found.adapters, found.trained_copies, found.dummies
     adapted = [layer.base for layer in found.adapted]
     result = Survey([found.names, found.boxes, roles, adapted, found.strategy, modules, placements])
     for start in range(0, len(local), _RUN):
