@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "agent/checker/loader_reach.h"
 #include "agent/plan/piece.h"
 #include "common/status.h"
 
@@ -37,9 +36,8 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
   const bool offload = coverage.purpose == Purpose::kOffload;
   const size_t listed = coverage.own_shards + message.loaded();
   if (listed > layout->shards.size()) return LayoutError("the rank's inventory lacks some of its shards.");
-  const std::span shards(layout->shards);
-  const LoaderReach reach(shards.first(coverage.own_shards),
-                          shards.subspan(coverage.own_shards, message.loaded()), spec.exclude);
+  std::set<std::string_view> given;  // To the loader.
+  for (size_t i = coverage.own_shards; i < listed; ++i) given.insert(layout->shards[i].name);
 
   std::map<uint32_t, Subject> views;
   for (uint32_t i = 0; i < layout->shards.size(); ++i) {
@@ -49,15 +47,14 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
     if (shard.box.elements() == 0 || (!own && i < listed)) continue;
     const auto [entry, first] = views.try_emplace(shard.view, Subject{i});
     Subject& subject = entry->second;
-    const bool loaders = shard.Is(pb::Shard::LOADED) && spec.lora != Spec::Lora::kAdapter;
-    const bool unreached = loaders && !reach.Rewrites(shard);
-    const bool excluded = MatchesAny(spec.exclude, shard.name) || (unreached && reach.denied()) ||
+    const bool unproven =
+        shard.Is(pb::Shard::LOADED) && !shard.Is(pb::Shard::REWRITTEN) && spec.lora != Spec::Lora::kAdapter;
+    // Under a name of the engine's own, it may well be what an exclusion keeps from the loader.
+    const bool excluded = MatchesAny(spec.exclude, shard.name) ||
+                          (unproven && !spec.exclude.empty() && !given.contains(shard.name)) ||
                           std::ranges::binary_search(coverage.unwritten, shard.view);
-    // Whatever their names, loaders often leave buffers and scales alone.
-    const bool doubtful =
-        offload && loaders && (unreached || shard.Is(pb::Shard::BUFFER) || shard.shape.size() < 2);
     subject.names.push_back(shard);
-    subject.synced |= own && !excluded && !doubtful;
+    subject.synced |= own && !excluded && !(offload && unproven);
     subject.trained |=
         spec.lora == Spec::Lora::kAdapter && (shard.Is(pb::Shard::ADAPTER) || coverage.trained.contains(i));
     // Nothing would bring an excluded tensor back.

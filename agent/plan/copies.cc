@@ -80,6 +80,28 @@ std::vector<pb::SourcePlan> PlanCopies(const TrainerPlan& trainer, const Layouts
   return planner.Take();
 }
 
+JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Done*>& done) {
+  if (std::ranges::all_of(done,
+                          [&](const pb::Done* own) { return own->adapter() == done.front()->adapter(); }))
+    return {done.front()->adapter()};
+  JoinedDescription joined;
+  absl::flat_hash_map<uint64_t, size_t> first;  // By the names that it holds.
+  std::set<std::string_view> taken = {""};
+  for (size_t rank = 0; rank < done.size(); ++rank) {
+    uint64_t names = 0;
+    for (const Shard& shard : layouts[rank]->shards) names = HashText(shard.name, names);
+    const std::string& own = done[rank]->adapter();
+    const size_t lowest = first.try_emplace(names, rank).first->second;
+    if (lowest == rank && taken.insert(own).second) absl::StrAppend(&joined.text, own, "\n");
+    if (own != done[lowest]->adapter() && joined.difference.empty()) {
+      joined.difference =
+          absl::StrCat("Trainer rank ", rank, "'s adapter settings or extra state differ from rank ", lowest,
+                       "'s, which are the ones that were published.");
+    }
+  }
+  return joined;
+}
+
 CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Done*>& done) {
   absl::flat_hash_map<uint64_t, std::pair<size_t, uint64_t>> sent;  // By key: the rank, and its sum.
   for (size_t rank = 0; rank < done.size(); ++rank) {

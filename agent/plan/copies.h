@@ -21,6 +21,14 @@ struct CopyDifference {
   std::string description;
 };
 
+struct JoinedDescription {
+  std::string text;
+  std::string difference;  // Which rank's was passed over, as a sentence, or nothing.
+};
+
+// The ranks' pb::Done::adapter. Of ranks that hold the same tensors, the lowest one's counts.
+JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Done*>& done);
+
 // `done` is by rank.
 CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Done*>& done);
 

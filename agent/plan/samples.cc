@@ -13,6 +13,7 @@
 namespace weightsync {
 namespace {
 
+constexpr int kSide = 8;  // Of the grid of points.
 // With fewer points than this, unrelated tensors could match by chance.
 constexpr int kLeastPoints = 8;
 // A match is evidence only if it is this many times closer than the one that the layout claims.
@@ -66,13 +67,34 @@ double Tolerance(const Sample& sample) {
   return 0.75 * Ranked(values, values.size() / 2) * static_cast<double>(values.size()) / Sample::kPoints;
 }
 
-Sample Mirrored(const Sample& sample) {
-  Sample mirrored;
+// `to` gives each point's new place.
+template <typename To>
+Sample Rearranged(const Sample& sample, To to) {
+  Sample moved;
   ForEachBit(sample.points, [&](int i) {
-    mirrored.points |= uint64_t{1} << (i ^ 1);
-    mirrored.values[i ^ 1] = sample.values[i];
+    moved.points |= uint64_t{1} << to(i);
+    moved.values[to(i)] = sample.values[i];
   });
-  return mirrored;
+  return moved;
+}
+
+Sample Mirrored(const Sample& sample) {
+  return Rearranged(sample, [](int i) { return i % kSide * kSide + i / kSide; });
+}
+
+// Moves each row of the grid to where it is most like `right`. It has no points unless that only reorders
+// them.
+Sample Reordered(const Sample& sample, const Sample& right) {
+  if ((sample.points & right.points) != UINT64_MAX) return {};
+  std::array<int, kSide> places{};
+  for (int row = 0; row < kSide; ++row) {
+    std::array<double, kSide> gaps{};
+    for (int i = 0; i < Sample::kPoints; ++i)
+      gaps[i / kSide] += std::abs(sample.values[row * kSide + i % kSide] - right.values[i]);
+    places[row] = static_cast<int>(std::ranges::min_element(gaps) - gaps.begin());
+  }
+  const Sample moved = Rearranged(sample, [&](int i) { return places[i / kSide] * kSide + i % kSide; });
+  return moved.points == UINT64_MAX ? moved : Sample();
 }
 
 // Visits each finite value with its shard, tensor and point, and its place in the message, which may hold
@@ -198,11 +220,12 @@ std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
   for (const auto& [own, other] : FindExchanged(doubtful, trainer_, samples_))
     findings[own->tensor] = absl::StrCat(*other->name, " in the memory of ", *own->name);
   for (const EngineTensor& own : doubtful) {
-    const Dims& shape = trainer_.tensors[own.tensor].shape;
-    const bool square = shape.size() > 1 && shape.back() == shape[shape.size() - 2];
-    if (Shows(own.transposed, own, samples_[own.tensor], own) ||
-        (square && Shows(Mirrored(own.sample), own, samples_[own.tensor], own))) {
+    const Sample& right = samples_[own.tensor];
+    if (Shows(own.transposed, own, right, own) || Shows(Mirrored(own.sample), own, right, own)) {
       findings[own.tensor] = *own.name + " transposed";
+    } else if (Shows(Reordered(own.sample, right), own, right, own) ||
+               Shows(Mirrored(Reordered(Mirrored(own.sample), Mirrored(right))), own, right, own)) {
+      findings[own.tensor] = *own.name + " with its parts in another order";
     }
   }
   std::vector<std::string> clauses;

@@ -25,8 +25,8 @@ class TrainerSamples {
   TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
                  const std::vector<const pb::Samples*>& messages);
 
-  // Says which of a replica's tensors hold one another's values, or their own transposed. It says nothing
-  // without such evidence, as for an engine that starts from random weights.
+  // Says which of a replica's tensors hold one another's values, or their own transposed or reordered. It
+  // says nothing without such evidence, as for an engine that starts from random weights.
   std::string FindMisplaced(const Layouts& layouts, const std::vector<const pb::Samples*>& messages,
                             const std::vector<std::string>& skip) const;
 

@@ -78,26 +78,26 @@ absl::Status BlockWriter::AddFingerprints(const StoredBlock& block) {
   if (LeavesPieces(block) && block.tiled) return absl::OkStatus();
   std::vector<uint64_t>& fingerprints =
       unstored_.emplace_back(Fingerprints{&block, std::vector<uint64_t>(block.pieces.size() + 1)}).of_parts;
-  const auto add = [&](const Box& box, uint64_t salt, uint64_t& fingerprint) {
+  const auto add = [&](uint64_t id, const Box& box, uint64_t salt, uint64_t& fingerprint) {
     absl::StatusOr<Step> step = publication_.StepFor(list::Op::kFingerprint, block, box, salt);
     if (!step.ok()) return step.status();
     step->brief = true;
-    step->use = [this, &block, &fingerprint](const Contents& contents) {
+    step->use = [this, &block, id, &fingerprint](const Contents& contents) {
       fingerprint = contents.fingerprint;
-      publication_.screen.Suspects(block, contents);
+      publication_.screen.Suspects(block, id, contents);
       return absl::OkStatus();
     };
     return pass_.Add(*std::move(step));
   };
   for (size_t i = 0; i < block.pieces.size() && !LeavesPieces(block); ++i)
-    RETURN_IF_ERROR(add(block.pieces[i].box, block.pieces[i].salt, fingerprints[i]));
-  return block.tiled ? absl::OkStatus() : add(block.box, block.salt, fingerprints.back());
+    RETURN_IF_ERROR(add(block.pieces[i].id, block.pieces[i].box, block.pieces[i].salt, fingerprints[i]));
+  return block.tiled ? absl::OkStatus() : add(block.key, block.box, block.salt, fingerprints.back());
 }
 
 absl::Status BlockWriter::TakeDiff(const StoredBlock& block, const Contents& contents) {
   thread_local Edits edits;
   thread_local std::vector<Journal::Entry> entries;
-  if (publication_.screen.Suspects(block, contents)) return ReadAgain(block), absl::OkStatus();
+  if (publication_.screen.Suspects(block, block.key, contents)) return ReadAgain(block), absl::OkStatus();
   BlockCopies& copies = *block.copies;
   absl::MutexLock lock(&copies.mutex);
   RETURN_IF_ERROR(publication_.CheckOpen());
@@ -189,7 +189,7 @@ bool BlockWriter::TakeEdits(const StoredBlock& block, BlockCopies& copies, Edits
 absl::Status BlockWriter::TakeWhole(const StoredBlock& block, const Contents& contents) {
   thread_local Changes changes;
   thread_local Edits edits;
-  if (publication_.screen.Suspects(block, contents)) return ReadAgain(block), absl::OkStatus();
+  if (publication_.screen.Suspects(block, block.key, contents)) return ReadAgain(block), absl::OkStatus();
   const auto fingerprint_of = [&](const Box& box, uint64_t salt) {
     return kernels_.Fingerprint(contents.view.Sub(box.Within(block.box)), box.offset, salt);
   };

@@ -56,7 +56,7 @@ absl::Status MarkedWriter::AddListing(Item& item, int64_t room) {
 absl::Status MarkedWriter::TakeListing(Item& item, const Contents& contents) {
   thread_local Changes changes;
   const StoredBlock& block = item.block;
-  publication_.screen.Suspects(block, contents);
+  publication_.screen.Suspects(block, item.piece.id, contents);
   RETURN_IF_ERROR(publication_.CheckOpen());
   Journal::Entry& entry = item.entry;
   entry.fingerprint = contents.fingerprint;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "agent/checker/loader_reach.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -230,21 +229,10 @@ absl::StatusOr<bool> Offloader::Wake(const Visit& visit) {
   return load != nullptr;
 }
 
-absl::Status Offloader::Confirm(const Visit& visit) {
+absl::Status Offloader::Confirm(const Wait& wait) {
   pb::Hook hook;
   for (uint32_t view : sink_.UnwrittenViews()) hook.add_shards(view);
-  if (port_.loaded > 0) {
-    const auto own = std::span(port_.layout->shards).first(port_.own_shards());
-    const LoaderReach reach(own, std::span(port_.layout->shards).last(port_.loaded), visit.spec.exclude);
-    std::map<uint32_t, bool> rewritten;  // By view.
-    for (const Shard& shard : own) {
-      if (port_.IsLoaders(shard) && shard.box.elements() > 0) rewritten[shard.view] |= reach.Rewrites(shard);
-    }
-    for (const auto& [view, yes] : rewritten) {
-      if (!yes) hook.add_shards(view);
-    }
-  }
-  return port_.pump->RunHook(pb::Hook::CONFIRM, visit.wait, std::move(hook)).status();
+  return port_.pump->RunHook(pb::Hook::CONFIRM, wait, std::move(hook)).status();
 }
 
 void Offloader::Woken() {

@@ -31,7 +31,7 @@ class Offloader {
   // After before_update. Returns whether the engine has its own load back.
   absl::StatusOr<bool> Wake(const Visit& visit);
   // Fails unless the wake and the present plan together write all of the engine.
-  absl::Status Confirm(const Visit& visit);
+  absl::Status Confirm(const Wait& wait);
   // The update has succeeded.
   void Woken();
 

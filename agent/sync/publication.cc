@@ -17,7 +17,7 @@ absl::StatusOr<Step> Publication::StepFor(list::Op op, const StoredBlock& block,
   step->op = op;
   step->region = *std::move(region);
   step->keys = {box.offset, salt};
-  step->screened = screen.Covers(block);
+  step->screened = screen.on();
   return step;
 }
 

@@ -69,7 +69,7 @@ absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait
   if (round.write() && !update.paused) RETURN_IF_ERROR(Pause(update, wait));
   if (round.has_plan()) RETURN_IF_ERROR(Replan(round, wait));
   if (update.call.offloaded() && (round.wake() || round.has_plan()))
-    RETURN_IF_ERROR(offloader_.Confirm({*spec_, wait}));
+    RETURN_IF_ERROR(offloader_.Confirm(wait));
   if (round.wake() || round.sample()) {
     pb::Done done;
     if (round.sample() && update.call.fresh()) RETURN_IF_ERROR(Sample({}, wait, done));
@@ -79,6 +79,7 @@ absl::Status Rank::RunRound(const pb::Round& round, Updating& update, const Wait
   if (std::exchange(has_adapter_, !round.adapter().empty()) || has_adapter_) {
     pb::Hook hook;
     hook.set_adapter(round.adapter());
+    hook.mutable_exclude()->Add(spec_->exclude.begin(), spec_->exclude.end());
     RETURN_IF_ERROR(port_.pump->RunHook(pb::Hook::ADOPT, wait, std::move(hook)).status());
   }
   offloader_.Claim(*spec_, round.version(), tally);
@@ -187,7 +188,7 @@ absl::StatusOr<pb::Report> Rank::Conclude(const pb::Outcome& outcome, Updating& 
   if (outcome.wake()) {  // There is no version, so it wakes to its own load.
     const Wait wait{Clock::now() + spec_->timeout, exchange_->interrupt};
     RETURN_IF_ERROR(Pause(update, wait));
-    if (update.call.offloaded()) RETURN_IF_ERROR(offloader_.Confirm({*spec_, wait}));
+    if (update.call.offloaded()) RETURN_IF_ERROR(offloader_.Confirm(wait));
     RETURN_IF_ERROR(RunHook(pb::Hook::AFTER_UPDATE, wait));
   }
   offloader_.Woken();

@@ -38,6 +38,7 @@ absl::StatusOr<Published> Rank::Fill(const pb::Fill& fill) {
   pb::Hook hook;
   hook.set_lora(fill.lora());
   hook.set_adamw(fill.adamw());
+  hook.mutable_exclude()->Add(spec_->exclude.begin(), spec_->exclude.end());
   if (fill.adamw()) {
     for (const auto& [shard, dtype] : node_->source().Casts(id_)) {
       pb::Cast& cast = *hook.add_casts();

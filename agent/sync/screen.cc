@@ -8,19 +8,35 @@
 namespace weightsync {
 namespace {
 
-// Masks are often filled with a number like this one, or the dtype's lowest, in place of minus infinity.
-constexpr double kMaskValue = -1e9;
+// Masks are often filled with minus this, or the dtype's lowest number, in place of minus infinity.
+constexpr double kMaskSize = 1e9;
+
+uint64_t TensorKey(const StoredBlock& block) { return HashText(block.dtype.name, block.salt); }
 
 }  // namespace
 
-bool InfinityTables::Admit(uint64_t salt, bool first_sight) {
+bool ScreenHistory::Admit(const StoredBlock& block, Kind kind) {
+  const uint64_t key = TensorKey(block);
   absl::MutexLock lock(&mutex_);
-  if (first_sight) salts_.insert(salt);
-  return salts_.contains(salt);
+  if (!committed_.contains(key)) admitted_.emplace(key, kind);
+  return admitted_.contains({key, kind});
 }
 
-bool Screen::Suspects(const StoredBlock& block, const Contents& contents) {
-  if (!contents.non_finite) return false;
+void ScreenHistory::NoteCommitted(const std::shared_ptr<const BlockSet>& blocks) {
+  absl::MutexLock lock(&mutex_);
+  if (std::exchange(noted_, blocks).lock() == blocks) return;
+  for (const StoredBlock& block : blocks->blocks) committed_.insert(TensorKey(block));
+}
+
+void ScreenHistory::Clear() {
+  absl::MutexLock lock(&mutex_);
+  noted_.reset();
+  committed_.clear();
+  admitted_.clear();
+}
+
+bool Screen::Suspects(const StoredBlock& block, uint64_t id, const Contents& contents) {
+  if (!contents.non_finite || journal_.Fingerprint(screened_, id) == contents.fingerprint) return false;
   absl::MutexLock lock(&mutex_);
   suspects_.insert(&block);
   return true;
@@ -52,25 +68,35 @@ absl::Status Screen::Examine(const StoredBlock& block, const Box& box, const Con
                            ? INFINITY
                            : NumberFormat::Of(block.dtype.name, block.dtype.width).LeastOverflow();
   const int parts = shard.dtype.width / format.width;
-  bool admitted = false;
+  bool admitted[2] = {};  // By ScreenHistory::Kind.
   for (int64_t i = 0, count = box.elements() * parts; i < count; ++i) {
     uint64_t bits = 0;
     std::memcpy(&bits, contents.data + i * format.width, format.width);
     const bool finite = format.IsFinite(bits);
     if (finite && (limit == INFINITY || std::abs(format.Value(bits)) < limit)) continue;
-    const bool masks = finite ? format.Value(bits) <= kMaskValue : format.IsInfinity(bits);
-    const bool may_be_meant = masks && screening_ == pb::SCREEN_NEW;
-    if (may_be_meant && !admitted)
-      admitted = tables_.Admit(block.salt, !journal_.Fingerprint(screened_, block.key));
-    if (may_be_meant && admitted) continue;
-    const std::string cause = may_be_meant ? "that tensor had no infinity before"
-                              : finite     ? absl::StrCat(format.Value(bits), " overflows")
-                              : masks      ? "it is an infinity, and spec.checker.rejectNonFinite is true"
-                                           : "it is a NaN";
+    const double value = finite ? format.Value(bits) : 0;
+    const bool infinite =
+        format.IsInfinity(bits) || value <= -kMaskSize || (!block.parameter && value >= kMaskSize);
+    if (infinite && !block.parameter) continue;
+    // A buffer may be a placeholder, and a parameter a mask.
+    const bool may_be_meant = block.parameter ? infinite && screening_ == pb::SCREEN_NEW : !finite;
+    const auto kind = infinite ? ScreenHistory::Kind::kInfinity : ScreenHistory::Kind::kNan;
+    if (bool& known = admitted[static_cast<int>(kind)];
+        may_be_meant && (known || history_.Admit(block, kind))) {
+      known = true;
+      continue;
+    }
+    const std::string cause =
+        may_be_meant ? absl::StrCat("that tensor had no ", infinite ? "infinity" : "NaN", " before")
+        : finite     ? absl::StrCat(value, " overflows")
+        : infinite   ? "it is an infinity, and spec.checker.rejectNonFinite is true"
+                     : "it is a NaN";
     return CheckError(port_.name, " holds a NaN or an infinity in ", shard.name,
                       ToString(box.IndexOf(i / parts)), ", as ", block.dtype.name, ": ", cause,
-                      ". The version was not committed, and engines keep theirs. If the value is meant, make "
-                      "the tensor a buffer, or set spec.checker.rejectNonFinite to false.");
+                      ". The version was not committed, and engines keep theirs. ",
+                      infinite ? "If it is a mask, publish a module in which it is a buffer, or set"
+                               : "If the value is meant, set",
+                      " spec.checker.rejectNonFinite to false.");
   }
   return absl::OkStatus();
 }

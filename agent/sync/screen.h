@@ -10,29 +10,36 @@
 
 namespace weightsync {
 
-// The tensors that hold infinities on purpose, such as masks, by their salts. Thread-safe.
-class InfinityTables {
+// What a node has seen of each tensor, in each dtype, under the present screening. Thread-safe.
+class ScreenHistory {
  public:
-  // Whether the tensor is one. It becomes one if this is the first that is seen of the block.
-  bool Admit(uint64_t salt, bool first_sight);
+  enum class Kind { kInfinity, kNan };
+
+  // Whether the block's tensor holds such values on purpose: it did when it was first published.
+  bool Admit(const StoredBlock& block, Kind kind);
+  void NoteCommitted(const std::shared_ptr<const BlockSet>& blocks);
+  void Clear();
 
  private:
   absl::Mutex mutex_;
-  absl::flat_hash_set<uint64_t> salts_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<const BlockSet> noted_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> committed_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<std::pair<uint64_t, Kind>> admitted_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Keeps NaNs and infinities out of one rank's part of a version. The passes that read a block anyway say
 // whether it holds any, and only such a block is read again, to see what they are.
 class Screen {
  public:
-  // `screened` is the last committed version if that was screened too, and otherwise zero.
-  Screen(pb::Screening screening, uint64_t screened, const Journal& journal, InfinityTables& tables,
+  // `screened` is the last committed version if that was screened alike, and otherwise zero.
+  Screen(pb::Screening screening, uint64_t screened, const Journal& journal, ScreenHistory& history,
          const Port& port)
-      : screening_(screening), screened_(screened), journal_(journal), tables_(tables), port_(port) {}
+      : screening_(screening), screened_(screened), journal_(journal), history_(history), port_(port) {}
 
-  bool Covers(const StoredBlock& block) const { return screening_ != pb::SCREEN_NOTHING && block.parameter; }
-  // Whether a step on the block has found any, in which case the block awaits Judge. From any thread.
-  bool Suspects(const StoredBlock& block, const Contents& contents);
+  bool on() const { return screening_ != pb::SCREEN_NOTHING; }
+  // Whether a step has found any that the last version may not have had, in which case the block awaits
+  // Judge. `id` is the block's key, or the id of the piece that the step was on. From any thread.
+  bool Suspects(const StoredBlock& block, uint64_t id, const Contents& contents);
   // Fails with a CheckError unless all that has been found is meant to be there. The pass has been drained.
   absl::Status Judge(Pass& pass);
 
@@ -43,7 +50,7 @@ class Screen {
   const pb::Screening screening_;
   const uint64_t screened_;
   const Journal& journal_;
-  InfinityTables& tables_;
+  ScreenHistory& history_;
   const Port& port_;
   absl::Mutex mutex_;
   std::set<const StoredBlock*> suspects_ ABSL_GUARDED_BY(mutex_);

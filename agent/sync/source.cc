@@ -47,7 +47,7 @@ absl::StatusOr<Published> Source::Publish(uint64_t member, const Port& port, uin
 
   Published published;
   Screen screen(attempt->screening, attempt->previous_screened ? attempt->previous : 0, holdings_.journal,
-                tables_, port);
+                history_, port);
   Publication publication{holdings_, *attempt, writable_, port, screen};
   const auto unchanged = FindUnchanged(member, publication, wait);
   if (!unchanged.ok()) return unchanged.status();
@@ -104,7 +104,7 @@ absl::StatusOr<absl::flat_hash_set<const StoredBlock*>> Source::FindUnchanged(ui
     if (!step.ok()) return step.status();
     step->brief = true;
     step->use = [&, known](const Contents& contents) {
-      publication.screen.Suspects(block, contents);
+      publication.screen.Suspects(block, block.key, contents);
       absl::MutexLock lock(&mutex);
       if (contents.fingerprint == known) unchanged.insert(&block);
       return absl::OkStatus();

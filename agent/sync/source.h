@@ -71,12 +71,13 @@ class Source {
 
   Holdings& holdings_;
   const HostKernels& kernels_;
-  InfinityTables tables_;
+  ScreenHistory history_;
   absl::Mutex keeping_ ABSL_ACQUIRED_BEFORE(mutex_);  // Also guards the store's plan and memory.
   pb::Retain retain_ ABSL_GUARDED_BY(keeping_);
   uint64_t opened_ ABSL_GUARDED_BY(keeping_) = 0;
-  bool snapshot_ ABSL_GUARDED_BY(keeping_) = false;    // The last version opened asked for a store.
-  uint64_t unscreened_ ABSL_GUARDED_BY(keeping_) = 0;  // The last version opened with no screening.
+  bool snapshot_ ABSL_GUARDED_BY(keeping_) = false;  // The last version opened asked for a store.
+  pb::Screening screening_ ABSL_GUARDED_BY(keeping_) = pb::SCREEN_NOTHING;  // Of the last version opened.
+  uint64_t screened_since_ ABSL_GUARDED_BY(keeping_) = 0;  // The first version that was opened with that.
   bool kept_ ABSL_GUARDED_BY(keeping_) = false;
   absl::Status plan_status_ ABSL_GUARDED_BY(keeping_);
   std::atomic<bool> needed_ = false;

@@ -12,6 +12,11 @@ constexpr int64_t kDeltaShare = 4;
 
 void Source::Open(const pb::OpenVersion& open) {
   absl::MutexLock keeping(&keeping_);
+  if (opened_ != 0 && retain_.committed() == opened_) history_.NoteCommitted(holdings_.store.blocks());
+  if (std::exchange(screening_, open.screening()) != open.screening()) {
+    history_.Clear();
+    screened_since_ = open.version();
+  }
   writable_ = opened_ = open.version();
   needed_ = true;
   {
@@ -20,13 +25,12 @@ void Source::Open(const pb::OpenVersion& open) {
   }
   Store& store = holdings_.store;
   if (open.replanned()) plan_status_ = store.Replan(open.plans());
-  if (open.screening() == pb::SCREEN_NOTHING) unscreened_ = open.version();
   Attempt attempt{.version = open.version(),
                   .previous = retain_.committed(),
                   .diff = open.diff(),
                   .marked = open.marked(),
                   .screening = open.screening(),
-                  .previous_screened = retain_.committed() > unscreened_,
+                  .previous_screened = retain_.committed() >= screened_since_,
                   .blocks = store.blocks()};
   holdings_.deltas.SetCapacity(attempt.blocks->bytes / kDeltaShare);
   holdings_.journal.Open(open.version(), open.incarnation());
@@ -78,6 +82,7 @@ void Source::Trim() {
 void Source::Release() {
   absl::MutexLock keeping(&keeping_);
   needed_ = false;
+  screening_ = pb::SCREEN_NOTHING;  // The next trainer may have another model.
   holdings_.store.Release();
   holdings_.store.ReleaseBase();
   holdings_.deltas.DropThrough(UINT64_MAX);

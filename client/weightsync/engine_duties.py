@@ -16,6 +16,7 @@ from weightsync.checker.samples import take_samples
 from weightsync.loader import Load, Loader
 from weightsync.lora import adapter
 from weightsync.member import out_of_turn
+from weightsync.offload.loader_reach import LoaderReach
 from weightsync.offload.odd_buffers import OddBuffers
 from weightsync.offload.padding import add_padding
 from weightsync.offload.spare import Spare
@@ -33,12 +34,12 @@ class EngineDuties:
     def __init__(self, binding: Binding, load: Load | None, before: UserHook, after: UserHook) -> None:
         self._binding = binding
         self._loader = Loader(load)
+        self._reach = LoaderReach(binding)
         self._before, self._after = before, after
         self._fresh = True
         self._torn = False  # whether writing began, and no update has succeeded since
         self._overwritten = False  # whether an audit has left other weights than the engine's own load
         self._doubt = ""
-        self._adopted = b""
         # Of the engine's own load, and of which shards, from before it was offloaded or scrambled.
         self._samples: tuple[object, pb.Samples] = None, pb.Samples()
         self._spare = Spare()
@@ -63,6 +64,7 @@ class EngineDuties:
             yield
         except BaseException:
             self._spare = spare
+            self._reach.owe_nothing()
             raise
         self._binding.offloaded = True
 
@@ -100,9 +102,9 @@ class EngineDuties:
         elif hook.kind == pb.Hook.AFTER_UPDATE:
             self._finish()
         elif hook.kind == pb.Hook.ADOPT:
-            self.adapter_config = adapter.apply(hook.adapter, binding.views)
-            binding.written |= hook.adapter != self._adopted
-            self._adopted = hook.adapter
+            self.adapter_config = adapter.apply(
+                hook.adapter, binding.views, tuple(hook.exclude), self._note_change
+            )
         elif hook.kind == pb.Hook.SAMPLE:
             if not (self.offloaded or self.scrambled):
                 self._sample()
@@ -113,7 +115,9 @@ class EngineDuties:
             if self._fresh and not (self.offloaded or binding.written):
                 self._sample()
             binding.renumber(self._list(ack.inventory, padding=hook.padding))
-            if hook.padding and not self.offloaded:
+            offloading = hook.padding and not self.offloaded
+            self._reach.mark(ack.inventory.layout.shards, offloading=offloading)
+            if offloading:
                 self._odd_buffers = OddBuffers(binding.views.found, ack.inventory.unreadable)
         elif hook.kind == pb.Hook.SPARE:
             inventory = pb.Inventory()
@@ -125,7 +129,7 @@ class EngineDuties:
             listed = list(zip(inventory.layout.shards, tensors, strict=True))
             # The loader's input may have the very names and shapes of the engine's own tensors.
             del listed[len(binding.views.infos) : len(binding.views.infos) + inventory.loaded]
-            self._spare.write_back(listed)
+            self._reach.owe(self._spare.write_back(listed))
         elif hook.kind == pb.Hook.CONFIRM:
             self._list(inventory := pb.Inventory(), padding=True)
             self._spare.confirm(inventory, hook.shards)
@@ -134,6 +138,8 @@ class EngineDuties:
         elif hook.kind == pb.Hook.ALLOCATE:
             binding.keep(self._loader.allocate(hook.layout, streamed=hook.streamed))
         elif hook.kind == pb.Hook.STAGE and hook.shards:
+            if hook.shards[0] == 0:
+                self._reach.prepare(self._loader.layout)
             binding.stage(self._loader.stage(hook.shards))
         elif hook.kind == pb.Hook.STAGE or (hook.kind == pb.Hook.HAND and hook.last):
             binding.look_after_load()
@@ -148,8 +154,11 @@ class EngineDuties:
             raise out_of_turn()
 
     def load(self, turns: Iterator[None]) -> None:
+        self._note_change()
+        self._reach.run(lambda: self._loader.load_staged(turns), self._loader.layout)
+
+    def _note_change(self) -> None:
         self._binding.written = True
-        self._loader.load_staged(turns)
 
     def _sample(self) -> None:
         views, samples = self._binding.views, pb.Samples()
@@ -162,9 +171,12 @@ class EngineDuties:
         return tensors + add_padding(views, out.layout) if padding else tensors
 
     def _finish(self) -> None:
+        if self._loader.keeps:
+            self._note_change()
+            self._reach.prepare(self._loader.layout)
         self._binding.drop()
         if self._loader.keeps:
-            self._binding.written = True
-            self._loader.load_kept()
+            self._reach.run(self._loader.load_kept, self._loader.layout)
+        self._reach.confirm()
         if self._after is not None:
             _run(self._after)

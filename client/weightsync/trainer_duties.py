@@ -59,7 +59,9 @@ class TrainerDuties:
         if hook.lora == pb.Hook.MERGED:
             binding.merges = self._merge(binding.views)
         described = self._describe(binding.views) if hook.lora == pb.Hook.ADAPTER else b""
-        ack.adapter = adapter.with_state(described, binding.views, merged=hook.lora == pb.Hook.MERGED)
+        ack.adapter = adapter.with_state(
+            described, binding.views, tuple(hook.exclude), merged=hook.lora == pb.Hook.MERGED
+        )
         if hook.adamw:
             binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
         else:

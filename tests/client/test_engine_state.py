@@ -2,6 +2,7 @@
 that its own loader does not bring back.
 """
 
+import contextlib
 import os
 import signal
 
@@ -10,9 +11,10 @@ import torch
 from torch import nn
 
 import weightsync
-from harness import cluster, nudge, part, poison, same, snapshot, weights
+from harness import background, cluster, nudge, part, poison, same, snapshot, weights
 from weightsync import CheckError, Publisher, Shard, Subscriber
 from weightsync.cluster import Agent, configure
+from weightsync.offload import spare
 
 ADAPTER = {"lora": {"mode": "Adapter"}}
 
@@ -172,3 +174,65 @@ def test_buffers_that_are_not_plain_memory_come_back_at_a_wake():
         subscriber.update()
     assert torch.equal(engine.sparse.to_dense(), torch.eye(3))
     assert engine.wide.tolist() == [1, 1, 1]
+
+
+def in_part(engine, name, tensor):
+    engine[name][: len(tensor) - 1].copy_(tensor[:-1])
+
+
+def by_columns(engine, name, tensor):
+    for place, half in zip(engine[name].chunk(2, 1), tensor.chunk(2, 1), strict=True):
+        place.copy_(half)
+
+
+def onto_itself(engine, name, tensor):
+    engine[name] = engine[name].clone()
+
+
+def on_a_thread(engine, name, tensor):
+    background(engine[name].copy_, tensor).result()
+
+
+def anew(engine, name, tensor):
+    engine[name] = tensor.clone()
+
+
+@pytest.mark.parametrize(
+    ("write", "saved"),
+    [(in_part, True), (by_columns, False), (onto_itself, True), (on_a_thread, True), (anew, False)],
+)
+def test_an_offload_saves_what_the_loader_was_not_seen_to_write_anew(write, saved):
+    trainer, engine = {"w": torch.randn(16, 8)}, {"own name": torch.randn(16, 8)}
+    with cluster(), Publisher(trainer) as publisher:
+        subscriber = Subscriber(engine, load=lambda pairs: [write(engine, "own name", t) for _, t in pairs])
+        subscriber.update(publisher.publish().version)
+        before = snapshot(engine)
+        assert subscriber.offload().tags["weights"] == 16 * 8 * 4 * saved
+        poison(engine)
+        subscriber.update()
+    assert same(engine, before)
+
+
+@pytest.mark.parametrize("write", [by_columns, in_part])
+def test_when_its_copy_is_lost_with_the_agent_the_loader_must_bring_a_tensor_back(
+    tmp_path, monkeypatch, write
+):
+    monkeypatch.setattr(spare, "MAX_BYTES", 100)
+    trainer, engine = {"w": torch.randn(16, 8)}, {"w": torch.randn(16, 8)}
+    with Agent(tmp_path) as agent:
+        configure([agent], {"default": {}})
+        subscriber = Subscriber(
+            engine, load=lambda pairs: [write(engine, *p) for p in pairs], socket=agent.socket
+        )
+        subscriber.offload()
+        poison(engine)
+    with Agent(tmp_path) as agent, subscriber:
+        configure([agent], {"default": {}})
+        Publisher(trainer, socket=agent.socket).publish()
+        with (
+            pytest.raises(CheckError, match="no source for w")
+            if write is in_part
+            else contextlib.nullcontext()
+        ):
+            subscriber.update()
+    assert same(engine, trainer) == (write is by_columns)

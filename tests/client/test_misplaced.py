@@ -60,6 +60,16 @@ def test_a_transposed_tensor_is_refused(shape, size):
         assert "the trainer's up transposed." in str(error)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"), [((96, 64), 0, 2), ((96, 64), 1, 4), ((3, 4, 64), 2, 2), ((128,), 0, 8)]
+)
+def test_parts_of_one_tensor_that_are_registered_in_another_order_are_refused(shape, axis, size):
+    state = checkpoint(shape=shape)
+    engine = loaded(state) | {"up": torch.cat(state["up"].chunk(size, axis)[::-1], axis).bfloat16()}
+    for error in first_update(trained(state, 0.01), [part(engine, n, size, axis) for n in range(size)]):
+        assert "the trainer's up with its parts in another order." in str(error)
+
+
 def test_a_start_up_audit_fails_on_a_swap_that_training_has_blurred():
     state = checkpoint()
     engine = loaded(state, gate="up", up="gate")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness import cluster, nudge, same, snapshot, weights
+from harness import cluster, nudge, part, same, snapshot, together, weights
 from weightsync import CheckError, Publisher, Subscriber
 
 pytestmark = pytest.mark.sanitized
@@ -90,3 +90,26 @@ def test_a_table_that_was_published_unscreened_is_still_one_when_the_default_com
         trainer["mask"][0] = 0
         subscriber.update(publisher.publish().version)
         assert same(engine, trainer)
+
+
+def test_a_new_sharding_does_not_make_an_infinity_look_old():
+    trainer = weights(1)
+    with cluster(), Subscriber(weights(0)):
+        with Publisher(trainer) as publisher:
+            publisher.publish()
+        trainer["big"][0, 0] = math.inf
+        ranks = [Publisher(part(trainer, rank, 2, axis=1), rank=rank, world_size=2) for rank in range(2)]
+        assert all("had no infinity" in str(error) for error in together(*(rank.publish for rank in ranks)))
+
+
+@pytest.mark.parametrize(("value", "cause"), [(math.nan, "had no NaN"), (1e6, "overflows")])
+def test_a_buffer_may_gain_infinities_and_keep_its_nans_and_no_more(value, cause):
+    trainer, engine = nn.BatchNorm1d(4), nn.BatchNorm1d(4).half()
+    trainer.running_var[0] = math.nan
+    with cluster(), Publisher(trainer) as publisher, Subscriber(engine):
+        for mask in 0, -math.inf, 1e30:
+            trainer.running_mean[1] = trainer.running_var[1] = mask
+            publisher.publish()
+        trainer.running_mean[2] = value
+        with pytest.raises(CheckError, match=rf"running_mean\[2\].*{cause}"):
+            publisher.publish()

@@ -211,13 +211,19 @@ def test_a_round_passes_over_a_relay_that_has_failed(blow):
     with cluster(nodes=3, timeout="8s") as c:
         fleet = Fleet(c.agents, [1, 2])
         fleet.publisher.publish()
-        fleet.subscribers[0].update()
+        blows = []
         last = Subscriber(
             fleet.engines[1],
             replica="r1",
             socket=c.agents[2].socket,
-            before_update=lambda: os.kill(c.agents[1].pid, blow),
+            before_update=lambda: blows and os.kill(c.agents[1].pid, blows.pop()),
         )
+        # A first update is given its relays only after its hook, and a later one before it.
+        for subscriber in fleet.subscribers[0], last:
+            subscriber.update(), subscriber.checker.reset()
+        fleet.step(2)
+        fleet.subscribers[0].update()
+        blows.append(blow)
         start = time.monotonic()
         report = last.update()
         os.kill(c.agents[1].pid, signal.SIGCONT)

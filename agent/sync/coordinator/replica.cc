@@ -319,7 +319,8 @@ absl::Status Replica::JudgeSamples(const Board& board) {
   plans.WantSamples();  // The trainer may have moved its own tensors about since the last.
   const std::string message = absl::StrCat(
       team_.name(), " holds the trainer's ", misplaced,
-      ". Check which memory each name is registered with, and in which order of axes. If the layout is right "
+      ". Check which memory each name is registered with, at which offset, and in which order of axes. If "
+      "the layout is right "
       "and the memory holds these values by chance, clear it first, or list the names in spec.checker.skip.");
   // A start-up audit names every tensor that differs, and then puts the engine's own load back.
   if (!audit_) return CheckError(message, " Nothing was written.");

@@ -11,6 +11,8 @@ namespace {
 
 // A restart or a new layout leaves one or two versions without marks, and that is no lasting fallback.
 constexpr int64_t kLastingVersions = 3;
+// It goes to every engine rank in every round.
+constexpr size_t kMostDescriptionBytes = 16 << 20;
 
 uint64_t LayoutKey(const Team& trainer, const Spec& spec) {
   uint64_t key = Fold(trainer.layout_hash(), static_cast<uint64_t>(spec.lora));
@@ -306,7 +308,6 @@ void Trainer::Collect(Time now) {
     if (unkept.empty()) unkept = member.done->unkept();
     if (base_unkept.empty()) base_unkept = member.done->base_unkept();
     if (unmarked.empty()) unmarked = member.done->unmarked();
-    if (attempt_.adapter.empty()) attempt_.adapter = member.done->adapter();
     base_changed |= member.done->base_changed();
     diffed += member.done->diffed();
     undiffed += member.done->undiffed();
@@ -320,6 +321,13 @@ void Trainer::Collect(Time now) {
     if (const absl::Status planned = board_.upcoming->trainer().status(); !planned.ok())
       return Abort(planned);
     return Begin(now, /*base_changed=*/false);
+  }
+  JoinedDescription described = JoinDescriptions(team_.layouts(), team_.answers());
+  attempt_.adapter = std::move(described.text);
+  if (attempt_.adapter.size() > kMostDescriptionBytes) {
+    return Abort(LayoutError("the trainer's adapter settings and extra state take more than ",
+                             HumanBytes(kMostDescriptionBytes),
+                             " over all its ranks, which is the limit. Exclude some extra state."));
   }
   if (base_changed && attempt_.base_version != attempt_.version) {
     if (!base_for_all_) return Begin(now, /*base_changed=*/true);
@@ -353,7 +361,8 @@ void Trainer::Collect(Time now) {
   attempt_.wire_bytes = wire_bytes;
   attempt_.at = now;
   deltas_in_a_row_ = attempt_.delta ? deltas_in_a_row_ + 1 : 0;
-  board_.copies_differ = attempt_.copies_differ = copies.description;
+  board_.copies_differ = attempt_.copies_differ =
+      copies.description.empty() ? described.difference : copies.description;
   NoteUnmarked(unmarked);
   if (sampling_) attempt_.plans->TakeSamples(team_);
   board_.commit = attempt_;

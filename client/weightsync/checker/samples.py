@@ -11,8 +11,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync.layouts.parts import PLAIN_FLOATS
 from weightsync.views import Views
 
-_POINTS = 64
-_SCATTER = 0x9E3779B97F4A7C15
+_SIDE = 8
 
 Dims = tuple[int, ...]
 
@@ -54,15 +53,23 @@ def _held(shape: Dims, offset: Dims, extent: Dims) -> tuple[int, list[Dims]]:
 
 @functools.lru_cache(maxsize=256)
 def _points(shape: Dims) -> list[Dims]:
-    """One from each 64th of the tensor, as pb.Samples describes them."""
+    """As pb.Samples describes them."""
     size = math.prod(shape)
-    if size <= _POINTS:
+    if size <= _SIDE**2:
         return [_unflat(index, shape) for index in range(size)]
-    step = size // _POINTS
-    points = [_unflat(n * size // _POINTS + (n * _SCATTER >> 24) % step, shape) for n in range(_POINTS)]
-    if len(shape) > 1 and shape[-1] == shape[-2]:
-        points[1::2] = map(_mirrored, points[::2])
-    return points
+    rows, columns = size // shape[-1], shape[-1]
+    if min(rows, columns) < _SIDE:
+        return [_unflat(index, shape) for index in _spaced(size, _SIDE**2)]
+    return [
+        _unflat(row * columns + column, shape)
+        for row in _spaced(rows, _SIDE)
+        for column in _spaced(columns, _SIDE)
+    ]
+
+
+def _spaced(length: int, count: int) -> list[int]:
+    """Away from the edges, where special tokens and padding lie."""
+    return [n * length // count + length // count * 3 // 7 for n in range(count)]
 
 
 def _mirrored(dims: Dims) -> Dims:

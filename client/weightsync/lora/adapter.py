@@ -1,7 +1,8 @@
 """Carries what a version is beside its tensors, above all an adapter's configuration and scaling.
 
 A description has up to three lines of JSON: the adapter under lora.mode Adapter, and after a tag each, the
-settings of PEFT's layers otherwise, and the modules' other state.
+settings of PEFT's layers otherwise, and the modules' other state. An engine gets those of all the trainer's
+ranks that hold different tensors, such as the stages of a pipeline.
 """
 
 import copy
@@ -58,28 +59,44 @@ def encode(config: dict[str, Any], scaling: dict[str, float], *, own_base: bool)
     return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks))
 
 
-def with_state(adapter: bytes, views: Views, *, merged: bool) -> bytes:
+def with_state(adapter: bytes, views: Views, exclude: tuple[str, ...], *, merged: bool) -> bytes:
     """The whole description. `adapter` is from `describe`, under lora.mode Adapter."""
     lines = [adapter]
     if not adapter and not merged:
         lines.append(remember(views, "settings", None, lambda: _line(_SETTINGS, settings.describe(views))))
-    lines.append(_unless_known(views, None, lambda: _line(_STATE, state.describe(views))))
+    lines.append(_unless_known(views, exclude, lambda: _line(_STATE, state.describe(views, exclude))))
     return b"\n".join(filter(None, lines))
 
 
-def apply(description: bytes, views: Views) -> dict[str, Any] | None:
-    """Gives the engine the trainer's settings, or refuses. Returns the adapter's configuration."""
-    config = None
-    for line in description.splitlines():
-        if line.startswith(_SETTINGS):
-            remember(views, "settings", line, partial(_apply_settings, line, views))
-        elif line.startswith(_STATE):
-            _unless_known(views, line, partial(_apply_state, line, views))
-        else:
-            trainer = _parse(line)
-            remember(views, "adapter", line, partial(_apply_adapter, trainer, views))
-            config = trainer.config
-    return config
+def apply(
+    description: bytes,
+    views: Views,
+    exclude: tuple[str, ...] = (),
+    changing: Callable[[], None] = lambda: None,
+) -> dict[str, Any] | None:
+    """Gives the engine the trainer's settings, or refuses. Returns the adapter's configuration.
+
+    `changing` is called before anything is changed that decides the engine's outputs.
+    """
+    lines = description.splitlines()
+    own, other = (
+        [line.removeprefix(tag) for line in lines if line.startswith(tag)] for tag in (_SETTINGS, _STATE)
+    )
+    adapters = [_parse(line) for line in lines if not line.startswith((_SETTINGS, _STATE))]
+
+    def apply_settings() -> None:
+        settings.apply([_read(settings.Settings, line) for line in own], views, changing)
+
+    def apply_state() -> None:
+        state.apply([_read(state.State, line) for line in other], views, exclude, changing)
+
+    if own:
+        remember(views, "settings", own, apply_settings)
+    if adapters:
+        remember(views, "adapter", description, partial(_apply_adapter, adapters, views, changing))
+    if other:
+        _unless_known(views, (other, exclude), apply_state)
+    return adapters[0].config if adapters else None
 
 
 def _unless_known(views: Views, key: object, compute: Callable[[], _T]) -> _T:
@@ -92,41 +109,41 @@ def _line(tag: bytes, part: _Description | settings.Settings | state.State | Non
     return tag + json.dumps(part._asdict(), sort_keys=True, separators=(",", ":")).encode()
 
 
-def _apply_settings(line: bytes, views: Views) -> None:
-    settings.apply(_read(settings.Settings, line.removeprefix(_SETTINGS)), views)
-
-
-def _apply_state(line: bytes, views: Views) -> None:
-    state.apply(_read(state.State, line.removeprefix(_STATE)), views)
-
-
-def _apply_adapter(trainer: _Description, views: Views) -> None:
-    if trainer.own_base and not views.found.tensors:
+def _apply_adapter(ranks: list[_Description], views: Views, changing: Callable[[], None]) -> None:
+    if ranks[0].own_base and not views.found.tensors:
         raise LayoutError(
             "the trainer's init_lora_weights changed its base, so the adapter does not fit the checkpoint. "
             "Pass the engine's base model as the target, so that the base is synced too."
         )
     if active := find_active(dataclasses.replace(views.found, adapted=adapted_layers(views)), "engine"):
-        _adopt(trainer, active)
+        _adopt(ranks, active, changing)
+    elif any(
+        rank.config[key] != ranks[0].config[key] for rank in ranks for key in (*_ADOPTED, "rank_pattern")
+    ):
+        raise LayoutError(
+            "the trainer's ranks scale their layers differently, and the engine's loader takes one "
+            "configuration. Call set_scale on every rank alike, or use lora.mode Merged."
+        )
 
 
-def _adopt(trainer: _Description, active: Active) -> None:
-    config, name = trainer.config, active.name
-    blocks = scales.blocks_of(layer.name for layer in active.layers)
-    unseen = len(active.layers) > trainer.layers or not set(blocks) <= set(trainer.blocks or blocks)
+def _adopt(ranks: list[_Description], active: Active, changing: Callable[[], None]) -> None:
+    config, name = ranks[0].config, active.name
+    blocks = set(scales.blocks_of(layer.name for layer in active.layers))
+    described = {block for rank in ranks for block in rank.blocks or blocks}
+    unseen = len(active.layers) > sum(rank.layers for rank in ranks) or not blocks <= described
     if unseen and (config["alpha_pattern"] or config["rank_pattern"]):
         raise LayoutError(
-            f"the engine adapts {len(active.layers)} layers, not all of which the trainer's first rank has, "
-            "so the scaling that alpha_pattern and rank_pattern give them is unknown. Use lora.mode Merged."
+            f"the engine adapts {len(active.layers)} layers, not all of which the trainer has, so the "
+            "scaling that alpha_pattern and rank_pattern give them is unknown. Build both from the same model."
         )
-    scalings = []
+    scalings, tables = [], [(rank.scales, set(rank.blocks or ())) for rank in ranks]
     for layer in active.layers:
         if bool(layer.module.use_dora.get(name)) != config["use_dora"]:
             raise LayoutError(
                 f"the trainer's adapter has use_dora={config['use_dora']}, and the engine's {layer.name} "
                 "does not. Build both from the same LoraConfig."
             )
-        if (scaling := scales.look_up(trainer.scales, layer.name)) is None:
+        if (scaling := scales.look_up_among(tables, layer.name)) is None:
             raise LayoutError(
                 f"the engine adapts {layer.name}, and the trainer does not. Build both from the same "
                 "LoraConfig."
@@ -134,6 +151,8 @@ def _adopt(trainer: _Description, active: Active) -> None:
         scalings.append(scaling)
 
     for (_, module, _), scaling in zip(active.layers, scalings, strict=True):
+        if module.scaling[name] != scaling:
+            changing()
         module.scaling[name] = scaling
         # PEFT's set_scale computes the scaling anew from these.
         module.lora_alpha[name] = alpha_of(scaling, module.r[name], config["use_rslora"])

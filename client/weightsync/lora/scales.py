@@ -7,7 +7,7 @@ So one entry serves a projection in every block, or in every expert of one block
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 _T = TypeVar("_T", bound=Hashable)
@@ -46,6 +46,13 @@ def tabulate(scales: Mapping[str, _T]) -> dict[str, _T]:
 
 def look_up(table: Mapping[str, _T], name: str) -> _T | None:
     return next((table[key] for key in reversed(_keys(name)) if key in table), None)
+
+
+def look_up_among(tables: Sequence[tuple[Mapping[str, _T], set[str]]], name: str) -> _T | None:
+    """Each table comes with the blocks that it was made from. One with the layer's block is asked first."""
+    block = block_of(name)
+    found = (look_up(table, name) for table, blocks in sorted(tables, key=lambda pair: block not in pair[1]))
+    return next((value for value in found if value is not None), None)
 
 
 def block_of(name: str) -> str:

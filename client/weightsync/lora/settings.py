@@ -1,6 +1,7 @@
 """Where no LoRA mode describes the adapter: carries the scaling of PEFT's layers, and compares the rest."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from weightsync.errors import LayoutError
@@ -23,7 +24,6 @@ _SWITCHES = {
 class Settings(NamedTuple):
     layers: dict[str, str]  # a table of JSON, as `scales` makes it
     blocks: list[str]
-    uniform: bool  # whether the layers of other blocks can be taken to be like these
     options: dict[str, dict[str, Any]]  # by active adapter
 
 
@@ -32,35 +32,26 @@ def describe(views: Views) -> Settings | None:
         return None
     by_layer = {layer_name(layer): json.dumps(_of_layer(layer.module), sort_keys=True) for layer in layers}
     table, configs = scales.tabulate(by_layer), _active_configs(views, layers)
-    patterns = [
-        getattr(each, key, None) for each in configs.values() for key in ("alpha_pattern", "rank_pattern")
-    ]
-    uniform = not any(patterns) and not any(word.isdigit() for key in table for word in key.split("."))
     options = {name: _options(config) for name, config in configs.items()}
-    return Settings(table, scales.blocks_of(by_layer), uniform, options)
+    return Settings(table, scales.blocks_of(by_layer), options)
 
 
-def apply(trainer: Settings, views: Views) -> None:
+def apply(ranks: list[Settings], views: Views, changing: Callable[[], None]) -> None:
     if not (layers := adapted_layers(views)):
         return
     for adapter, config in _active_configs(views, layers).items():
-        theirs = trainer.options.get(adapter, {})
+        theirs = ranks[0].options.get(adapter, {})
         for key, own in _options(config).items():
             if theirs.get(key, own) != own:
                 raise LayoutError(
                     f"the engine's adapter has {key}={own}, and the trainer's has {theirs[key]}. Build both "
                     "from the same configuration."
                 )
-    adopted, blocks = [], set(trainer.blocks)
+    adopted, tables = [], [(rank.layers, set(rank.blocks)) for rank in ranks]
     for layer in layers:
         name = layer_name(layer)
-        if (text := scales.look_up(trainer.layers, name)) is None:
+        if (text := scales.look_up_among(tables, name)) is None:
             continue  # Its tensors are excluded, or the agent would have refused.
-        if not trainer.uniform and scales.block_of(name) not in blocks:
-            raise LayoutError(
-                f"the scaling of the trainer's {name} is unknown: it differs among layers, and the trainer's "
-                "first rank does not have this one. Use lora.mode Merged."
-            )
         theirs, own = json.loads(text), _of_layer(layer.module)
         for switch, call in _SWITCHES.items():
             if theirs[switch] != own[switch]:
@@ -74,7 +65,9 @@ def apply(trainer: Settings, views: Views) -> None:
         for key in SCALING:
             for adapter in _numbers(module, key):
                 own = getattr(module, key)
-                own[adapter] = theirs[key].get(_alias(module, adapter), own[adapter])
+                if (value := theirs[key].get(_alias(module, adapter), own[adapter])) != own[adapter]:
+                    changing()
+                    own[adapter] = value
 
 
 def _alias(layer: Any, adapter: str) -> str:

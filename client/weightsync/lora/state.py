@@ -1,11 +1,12 @@
 """Carries or compares, in every mode, the values that decide a module's outputs and are no synced tensor."""
 
 import base64
+import fnmatch
 import hashlib
 import io
 import pickle
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -15,6 +16,7 @@ from weightsync.layouts.module_state import Value
 from weightsync.lora import scales
 from weightsync.views import Views
 
+_T = TypeVar("_T")
 # They go into every commit, and to every rank.
 _MOST_CARRIED_KIB = 256
 _UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError)
@@ -26,42 +28,46 @@ class State(NamedTuple):
     values: str  # by name, as torch saves them and in base64; empty if they are too large
 
 
-def describe(views: Views) -> State | None:
-    state = views.state
-    values = {name: each.value for name, each in views.values().items()}
-    if not state.formats and not state.packed and all(map(_is_empty, values.values())):
+def describe(views: Views, exclude: tuple[str, ...]) -> State | None:
+    formats, packed = _without(exclude, views.state.formats), _without(exclude, views.state.packed)
+    values = {name: each.value for name, each in _without(exclude, views.values()).items()}
+    if not (formats or packed or values):
         return None
-    digests = {name: _digest(value) for name, value in (state.packed | values).items()}
-    return State(scales.tabulate(state.formats), digests, _save(values))
+    digests = {name: _digest(value) for name, value in (packed | values).items()}
+    return State(scales.tabulate(formats), digests, _save(values))
 
 
-def apply(trainer: State, views: Views) -> None:
-    for name, own in views.state.formats.items():
-        if (theirs := scales.look_up(trainer.formats, name)) not in (None, own):
+def apply(ranks: list[State], views: Views, exclude: tuple[str, ...], changing: Callable[[], None]) -> None:
+    """Where several ranks have a name, the first one's counts."""
+    formats = {key: each for rank in reversed(ranks) for key, each in rank.formats.items()}
+    digests = {name: each for rank in reversed(ranks) for name, each in rank.digests.items()}
+    for name, own in _without(exclude, views.state.formats).items():
+        if (theirs := scales.look_up(formats, name)) not in (None, own):
             raise LayoutError(
                 f"the engine quantises {name} as {own}, and the trainer as {theirs}. Build both from the "
                 "same BitsAndBytesConfig."
             )
     for name, packed in views.state.packed.items():
-        if trainer.digests.get(name) not in (None, _digest(packed)):
+        if digests.get(name) not in (None, _digest(packed)):
             raise LayoutError(
                 f"the engine's {name} is not the trainer's, and a state dict has only a copy of it. Pass the "
                 "modules themselves on both sides."
             )
     differing = {
         name: each
-        for name, each in views.values().items()
-        if (
-            trainer.digests[name] != _digest(each.value)
-            if name in trainer.digests
-            else not _is_empty(each.value)
-        )
+        for name, each in _without(exclude, views.values()).items()
+        if (digests[name] != _digest(each.value) if name in digests else not _is_empty(each.value))
     }
-    carried = _load(trainer.values, differing) if differing else {}
+    carried: dict[str, Any] = {}
+    for rank in ranks if differing else ():
+        loaded = _load(rank.values, differing)
+        carried |= {
+            name: value for name, value in loaded.items() if rank.digests.get(name) == digests.get(name)
+        }
     assignments = []
     for name, each in differing.items():
-        if name not in trainer.digests:
-            fault = "the trainer's first rank has none"
+        if name not in digests:
+            fault = "the trainer has none"
         elif each.assign is None:
             fault = "it differs from the trainer's, and the target has no set_extra_state for it"
         elif name not in carried:
@@ -71,10 +77,19 @@ def apply(trainer: State, views: Views) -> None:
             continue
         raise LayoutError(
             f"the engine's state dict has {name}, which is no parameter or buffer: {fault}. Make it a buffer "
-            "or, if no output depends on it, pass the engine as a mapping without it."
+            "or, if no output depends on it, add it to spec.transfer.exclude."
         )
     for assign, value in assignments:
+        changing()
         assign(value)
+
+
+def _without(exclude: tuple[str, ...], named: Mapping[str, _T]) -> dict[str, _T]:
+    return {
+        name: each
+        for name, each in named.items()
+        if not any(fnmatch.fnmatchcase(name, glob) for glob in exclude)
+    }
 
 
 def _is_empty(value: Any) -> bool:
@@ -82,7 +97,9 @@ def _is_empty(value: Any) -> bool:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.blake2b(repr(_comparable(value)).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(
+        repr(None if _is_empty(value) else _comparable(value)).encode(), digest_size=8
+    ).hexdigest()
 
 
 def _comparable(value: Any) -> Any:

@@ -17,16 +17,25 @@ def _key(shard: pb.Shard) -> object:
     return shard.name, shard.dtype, tuple(shard.offset), tuple(shard.extent)
 
 
+def _is_loaders(shard: pb.Shard) -> bool:
+    return bool(shard.traits & pb.Shard.LOADED)
+
+
 class Spare:
     def __init__(self, tensors: Sequence[tuple[pb.Shard, torch.Tensor]] = ()) -> None:
         self.held = bool(tensors)
         self._saved = {_key(shard): shard.name for shard, _ in tensors}
         self._copies: dict[object, torch.Tensor] = {}
-        self._not_kept = ""  # one of the tensors, if they were too large
-        if sum(tensor.nbytes for _, tensor in tensors) > MAX_BYTES:
-            self._not_kept = max(tensors, key=lambda pair: pair[1].nbytes)[0].name
-        else:
-            self._copies = {_key(shard): tensor.to("cpu", copy=True) for shard, tensor in tensors}
+        self._not_kept: list[pb.Shard] = []
+        room = MAX_BYTES
+        # What is the loader's comes last, as it may come back without a copy.
+        for shard, tensor in sorted(tensors, key=lambda pair: (_is_loaders(pair[0]), pair[1].nbytes)):
+            if (room := room - tensor.nbytes) >= 0:
+                self._copies[_key(shard)] = tensor.to("cpu", copy=True)
+            else:
+                self._not_kept.append(shard)
+        if not all(map(_is_loaders, self._not_kept)):
+            self._copies = {}
 
     def confirm(self, now: pb.Inventory, unwritten: Iterable[int]) -> None:
         """Requires that what was saved has its place again, and that no shard is left with no source."""
@@ -46,12 +55,14 @@ class Spare:
                     "version excludes it. Take it out of spec.transfer.exclude and publish again."
                 )
 
-    def write_back(self, tensors: Iterable[tuple[pb.Shard, torch.Tensor]]) -> None:
-        if self._not_kept:
+    def write_back(self, tensors: Iterable[tuple[pb.Shard, torch.Tensor]]) -> list[pb.Shard]:
+        """Returns those that only the engine's loader can now bring back."""
+        if lost := [shard.name for shard in self._not_kept if not _is_loaders(shard)]:
             raise errors.CheckError(
-                f"the copy of {self._not_kept}, which no sync carries, was lost while the engine was "
+                f"the copy of {lost[-1]}, which no sync carries, was lost while the engine was "
                 "offloaded or scrambled. Restart the engine."
             )
         for shard, tensor in tensors:
             if (copy := self._copies.get(_key(shard))) is not None:
                 tensor.copy_(copy)
+        return self._not_kept
