@@ -134,7 +134,7 @@ def _adopt(ranks: list[_Description], active: Active, changing: Callable[[], Non
     if unseen and (config["alpha_pattern"] or config["rank_pattern"]):
         raise LayoutError(
             f"the engine adapts {len(active.layers)} layers, not all of which the trainer has, so the "
-            "scaling that alpha_pattern and rank_pattern give them is unknown. Build both from the same model."
+            "scaling that alpha_pattern and rank_pattern give them is unknown. Use one model for both."
         )
     scalings, tables = [], [(rank.scales, set(rank.blocks or ())) for rank in ranks]
     for layer in active.layers:
