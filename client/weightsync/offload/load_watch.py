@@ -1,6 +1,7 @@
 """Sees which of an engine's tensors its own loader writes anew. An offload must save all the others."""
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -68,6 +69,11 @@ class _Storage:
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first operation imports torch's compiler, which takes seconds of the pause."""
+        return False
+
     def __init__(self, storages: Mapping[torch.UntypedStorage, _Storage]) -> None:
         super().__init__()
         self._storages = storages
@@ -89,6 +95,16 @@ class _Recorder(TorchDispatchMode):
         return self._storages.get(value.untyped_storage())
 
 
+class _UncompiledRecorder(_Recorder):
+    """For a process that has torch's compiler loaded, which must not trace the recorder."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    __torch_dispatch__ = _Recorder.__torch_dispatch__  # torch guards only a class's own.
+
+
 class LoadWatch:
     """Of one load. It keeps no tensor alive, and sees no write on another thread or by a custom kernel."""
 
@@ -107,7 +123,7 @@ class LoadWatch:
         self._verdicts: dict[Key, bool] = {}
 
     def run(self, load: Callable[[], None]) -> None:
-        recorder = _Recorder(self._storages)
+        recorder = (_UncompiledRecorder if "torch._dynamo" in sys.modules else _Recorder)(self._storages)
 
         def enter_and_load() -> None:
             torch._C._push_on_torch_dispatch_stack(recorder)
