@@ -87,7 +87,7 @@ class Subscriber:
         """Brings the replica to the newest version, waiting if that is below `min_version`.
 
         Every rank of the replica calls it. If it raises, the engine must not generate until a later
-        update has returned.
+        update has returned, unless every rank is `intact`.
         """
         least = 0 if min_version is None else arguments.version("min_version", min_version)
         try:

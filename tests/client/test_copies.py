@@ -1,7 +1,5 @@
 """Trainer ranks that hold the same box, and should hold the same values there."""
 
-import os
-import signal
 from functools import partial
 
 import pytest
@@ -9,8 +7,8 @@ import torch
 from torch import nn
 
 from harness import cluster, nudge, retry, same, snapshot, together, weights
+from restartable import Nodes
 from weightsync import Publisher, Shard, Subscriber
-from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
 
@@ -78,19 +76,13 @@ def test_boxes_that_only_overlap_are_compared_where_they_do():
     assert torch.equal(engine["w"], whole)
 
 
-def test_a_new_coordinator_takes_up_a_version_whose_copies_differed(tmp_path):
-    (tmp_path / "2").mkdir()
+def test_a_new_coordinator_takes_up_a_version_whose_copies_differed():
     copies, engine = [weights(1), weights(2)], weights(0)
-    with Agent(tmp_path) as first, Agent(tmp_path / "2") as second:
-        configure([first, second], {"default": {}})
-        with Subscriber(engine, socket=second.socket) as subscriber:
-            ranks = join(copies, [second])
-            version = publish(ranks)[0].version
-            os.kill(first.pid, signal.SIGKILL)
-            first.close()
-            with Agent(tmp_path, listen=first.address) as again:
-                configure([again, second], {"default": {}})
-                report = retry(partial(subscriber.update, version))
+    with Nodes({}, 2) as nodes, Subscriber(engine, socket=nodes.agents[1].socket) as subscriber:
+        ranks = join(copies, nodes.agents[1:])
+        version = publish(ranks)[0].version
+        nodes.kill(0), nodes.start(0)
+        report = retry(partial(subscriber.update, version))
     assert same(engine, copies[0])
     assert "differs from rank 0's" in report.reason
     assert "not checked for swapped shards" in report.reason

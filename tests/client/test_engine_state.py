@@ -3,8 +3,8 @@ that its own loader does not bring back.
 """
 
 import contextlib
-import os
-import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ from torch import nn
 
 import weightsync
 from harness import background, cluster, nudge, part, poison, same, snapshot, weights
+from restartable import Nodes
 from weightsync import CheckError, Publisher, Shard, Subscriber
-from weightsync.cluster import Agent, configure
 from weightsync.offload import spare
 
 ADAPTER = {"lora": {"mode": "Adapter"}}
@@ -142,18 +142,16 @@ def test_a_tensor_that_is_excluded_while_its_loader_sleeps_is_not_left_as_garbag
 
 @pytest.mark.parametrize("call", ["offload", "snapshot", "reset", "update"])
 @pytest.mark.parametrize("lora", ["None", "Adapter"])
-def test_every_call_works_with_a_kept_loader_straight_after_its_agent_restarts(tmp_path, lora, call):
+def test_every_call_works_with_a_kept_loader_straight_after_its_agent_restarts(lora, call):
     trainer, base, got = adapted(), torch.zeros(700, 1024), {}
     checker = {"audit": "Periodic", "auditEvery": 1, "scope": "All"}
-    syncs = {"default": {"lora": {"mode": lora}, "checker": checker, "rollouts": [{"minReplicas": 0}]}}
-    with Agent(tmp_path) as agent:
-        configure([agent], syncs)
-        publisher = Publisher(trainer, socket=agent.socket)
-        subscriber = Subscriber([Shard("w", base, (0, 0), base.shape)], load=got.update, socket=agent.socket)
+    with (
+        Nodes({"lora": {"mode": lora}, "checker": checker, "rollouts": [{"minReplicas": 0}]}) as nodes,
+        Publisher(trainer) as publisher,
+        Subscriber([Shard("w", base, (0, 0), base.shape)], load=got.update) as subscriber,
+    ):
         subscriber.update(publisher.publish().version)
-        os.kill(agent.pid, signal.SIGKILL)
-    with Agent(tmp_path) as agent, publisher, subscriber:
-        configure([agent], syncs)
+        nodes.kill(0), nodes.start(0)
         getattr(subscriber if hasattr(subscriber, call) else subscriber.checker, call)()
         if call == "offload":
             base.zero_()
@@ -214,21 +212,17 @@ def test_an_offload_saves_what_the_loader_was_not_seen_to_write_anew(write, save
 
 
 @pytest.mark.parametrize("write", [by_columns, in_part])
-def test_when_its_copy_is_lost_with_the_agent_the_loader_must_bring_a_tensor_back(
-    tmp_path, monkeypatch, write
-):
+def test_when_its_copy_is_lost_with_the_agent_the_loader_must_bring_a_tensor_back(monkeypatch, write):
     monkeypatch.setattr(spare, "MAX_BYTES", 100)
     trainer, engine = {"w": torch.randn(16, 8)}, {"w": torch.randn(16, 8)}
-    with Agent(tmp_path) as agent:
-        configure([agent], {"default": {}})
-        subscriber = Subscriber(
-            engine, load=lambda pairs: [write(engine, *p) for p in pairs], socket=agent.socket
-        )
+    with (
+        Nodes({}) as nodes,
+        Subscriber(engine, load=lambda pairs: [write(engine, *p) for p in pairs]) as subscriber,
+    ):
         subscriber.offload()
         poison(engine)
-    with Agent(tmp_path) as agent, subscriber:
-        configure([agent], {"default": {}})
-        Publisher(trainer, socket=agent.socket).publish()
+        nodes.kill(0), nodes.start(0)
+        Publisher(trainer).publish()
         with (
             pytest.raises(CheckError, match="no source for w")
             if write is in_part
@@ -236,3 +230,15 @@ def test_when_its_copy_is_lost_with_the_agent_the_loader_must_bring_a_tensor_bac
         ):
             subscriber.update()
     assert same(engine, trainer) == (write is by_columns)
+
+
+def test_watching_a_load_does_not_import_torchs_compiler_inside_the_pause():
+    program = """
+import sys, torch, weightsync
+engine = {"w": torch.zeros(4, 4)}
+with weightsync.local(), weightsync.Publisher({"w": torch.ones(4, 4)}) as publisher:
+    subscriber = weightsync.Subscriber(engine, load=lambda pairs: [engine[n].copy_(t) for n, t in pairs])
+    subscriber.update(publisher.publish().version)
+    print("torch._dynamo" in sys.modules, subscriber.offload().tags["weights"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False 0\n"

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -14,8 +13,8 @@ import torch
 import weightsync
 from harness import cluster, eventually, nudge, poison, retry, same, weights
 from interrupts import Interrupt
+from restartable import Nodes
 from weightsync import Publisher, Subscriber
-from weightsync.cluster import Agent, configure
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
@@ -63,25 +62,20 @@ def test_an_interrupt_at_any_point_leaves_the_object_usable(name, stride):
     eventually(lambda: all(thread.name != "weightsync-serving" for thread in threading.enumerate()))
 
 
-def test_serving_goes_on_after_its_coordinator_restarts(tmp_path):
-    (tmp_path / "2").mkdir()
-    syncs = {"default": {"transfer": {"mode": "Full", "timeout": "3s"}, "rollouts": [{"minReplicas": 0}]}}
+def test_serving_goes_on_after_its_coordinator_restarts():
+    spec = {"transfer": {"mode": "Full", "timeout": "3s"}, "rollouts": [{"minReplicas": 0}]}
     trainer, engine = weights(1), weights(0)
-    with Agent(tmp_path) as first, Agent(tmp_path / "2") as second:
-        configure([first, second], syncs)
-        with (
-            Publisher(trainer, socket=second.socket) as publisher,
-            Subscriber(weights(2), socket=second.socket) as early,
-            publisher.serving(),
-        ):
-            os.kill(first.pid, signal.SIGKILL)
-            first.close()
-            with Agent(tmp_path, listen=first.address) as again:
-                configure([again, second], syncs)
-                version = retry(publisher.publish).version
-                retry(early.update)
-                with Subscriber(engine, socket=again.socket) as joiner:
-                    assert joiner.update(version).version == version
+    with (
+        Nodes(spec, 2) as nodes,
+        Publisher(trainer, socket=nodes.agents[1].socket) as publisher,
+        Subscriber(weights(2), socket=nodes.agents[1].socket) as early,
+        publisher.serving(),
+    ):
+        nodes.kill(0), nodes.start(0)
+        version = retry(publisher.publish).version
+        retry(early.update)
+        with Subscriber(engine) as joiner:
+            assert joiner.update(version).version == version
     assert same(engine, trainer)
 
 
