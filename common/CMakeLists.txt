@@ -48,7 +48,7 @@ add_custom_command(
 add_custom_target(python_proto ALL DEPENDS ${python_modules})
 
 add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_field.cc spec_rules.cc
-            spec_selector.cc spec_syntax.cc status.cc text.cc thread_pool.cc)
+            spec_selector.cc spec_syntax.cc status.cc text.cc thread_pool.cc timer.cc)
 target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
 target_compile_options(common PRIVATE ${cold_code})
 target_link_libraries(common

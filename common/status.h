@@ -12,6 +12,18 @@
     }                                                         \
   } while (false)
 
+// Declares or assigns `target` from a StatusOr. It is several statements, so it needs braces under an `if`.
+#define ASSIGN_OR_RETURN(target, ...) \
+  ASSIGN_OR_RETURN_VIA(WEIGHTSYNC_PASTE(result_, __LINE__), target, __VA_ARGS__)
+#define WEIGHTSYNC_PASTE(first, second) WEIGHTSYNC_PASTE_NOW(first, second)
+#define WEIGHTSYNC_PASTE_NOW(first, second) first##second
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define ASSIGN_OR_RETURN_VIA(result, target, ...) \
+  auto result = (__VA_ARGS__);                    \
+  if (!result.ok()) return result.status();       \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+
 namespace weightsync {
 
 // One status code for each of the client's error classes.
