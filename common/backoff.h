@@ -13,7 +13,10 @@ class Backoff {
   // Returns the wait. It doubles from `first` to `longest` with each failure in a row, and is up to half as
   // long again so that retries spread out.
   Duration Fail(Duration first, Duration longest) {
-    const Duration least = std::min(first * (int64_t{1} << std::min(failures_++, 20)), longest);
+    Duration least = first;
+    for (int i = 0; i < failures_ && least < longest; ++i) least *= 2;
+    if (least < longest) ++failures_;
+    least = std::min(least, longest);
     const Duration wait = least + Duration(RandomId() % (least.count() / 2 + 1));
     until_ = Clock::now() + wait;
     return wait;

@@ -13,7 +13,6 @@ namespace {
 class HttpServer final : public Endpoint {
  public:
   HttpServer(std::function<std::string()> metrics, std::function<bool()> ready, bool owner_only) {
-    server_.new_task_queue = [] { return new httplib::ThreadPool(4); };
     // One request to a connection, so that an idle scraper holds no thread and delays no shutdown.
     server_.set_keep_alive_max_count(1);
     server_.set_keep_alive_timeout(1);
@@ -49,6 +48,8 @@ class HttpServer final : public Endpoint {
     bound_ = listen;
     if (listen.port == 0) bound_.port = server_.bind_to_any_port(listen.host);
     if (listen.port == 0 ? bound_.port < 0 : !server_.bind_to_port(listen.host, listen.port)) return false;
+    // The server would start its workers after start-up, and abort if it could not. It takes these over.
+    server_.new_task_queue = [workers = new httplib::ThreadPool(4)] { return workers; };
     thread_ = std::jthread([this] { server_.listen_after_bind(); });
     // stop() does nothing until the loop is running.
     while (!server_.is_running()) std::this_thread::yield();

@@ -40,6 +40,9 @@ std::string Explained(const std::string& message) {
   for (const auto& [words, meaning] : kCauses) {
     if (message.starts_with("failed to connect") && message.find(words) != std::string::npos) return meaning;
   }
+  // gRPC's server refuses a call so when it cannot start a thread for the next one.
+  if (message == "Server Threadpool Exhausted")
+    return "it cannot start a thread. Raise its limit on processes or memory.";
   return message;
 }
 

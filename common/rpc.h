@@ -5,12 +5,12 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <thread>
 
 #include "absl/status/status.h"
 #include "common/clock.h"
 #include "common/credentials.h"
 #include "common/queue.h"
+#include "common/thread.h"
 
 namespace weightsync {
 
@@ -45,18 +45,19 @@ grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status, const std::string& address);
 
 // Carries a two-way stream until either direction ends, and closes `outbox`. `cancel` must end the
-// stream's pending read.
+// stream's pending read. It fails only if it cannot start a thread, and the stream is then still open.
 template <typename In, typename Out, typename Stream>
-void Converse(Stream& stream, Queue<Out>& outbox, const std::function<void(In&&)>& handler,
-              const std::function<void()>& cancel) {
-  const std::jthread writer([&] {
+absl::Status Converse(Stream& stream, Queue<Out>& outbox, const std::function<void(In&&)>& handler,
+                      const std::function<void()>& cancel) {
+  const absl::StatusOr<std::jthread> writer = StartThread("a stream to another agent", [&] {
     while (const std::optional<Out> message = outbox.Pop()) {
       if (!stream.Write(*message)) break;
     }
     cancel();
   });
-  for (In message; stream.Read(&message); message = In()) handler(std::move(message));
+  for (In message; writer.ok() && stream.Read(&message); message = In()) handler(std::move(message));
   outbox.Close();
+  return writer.status();
 }
 
 }  // namespace weightsync

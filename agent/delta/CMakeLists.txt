@@ -1,4 +1,4 @@
-add_library(agent_delta frame.cc golomb.cc header.cc plane.cc sparse.cc values.cc)
+add_library(agent_delta frame.cc golomb.cc header.cc sparse.cc values.cc)
 target_link_libraries(agent_delta PUBLIC agent_kernels absl::statusor
                       PRIVATE absl::strings PkgConfig::xxhash PkgConfig::zstd)
 

@@ -15,7 +15,7 @@ inline constexpr int kWordBits = 56;
 
 constexpr uint64_t LowBits(uint64_t value, int bits) { return value & ((uint64_t{1} << bits) - 1); }
 
-// It writes up to eight bytes past its end. A copy in a local variable stays in registers.
+// Writes up to eight bytes past the end of its output. Hot loops copy it to a local, to keep it in registers.
 class BitWriter {
  public:
   explicit BitWriter(uint8_t* out) : out_(out) {}
@@ -30,14 +30,14 @@ class BitWriter {
     filled_ %= 8;
   }
 
-  // The same for up to 63 bits.
+  // As Put, for up to 63 bits.
   void PutWide(uint64_t value, int bits) {
     if (bits <= kWordBits) return Put(value, bits);
     Put(LowBits(value, 32), 32);
     Put(value >> 32, bits - 32);
   }
 
-  // That many zeros, and a one.
+  // Writes `zeros` zero bits, and then a one.
   void PutUnary(uint64_t zeros) {
     for (; zeros >= kWordBits; zeros -= kWordBits) Put(0, kWordBits);
     Put(uint64_t{1} << zeros, static_cast<int>(zeros) + 1);
@@ -63,7 +63,7 @@ class BitReader {
   uint64_t left() const { return size_ - at_; }
   size_t bytes_taken() const { return (at_ + 7) / 8; }
 
-  // At most kWordBits.
+  // `bits` is at most kWordBits.
   uint64_t Peek(int bits) const { return LowBits(LoadElement<uint64_t>(data_ + at_ / 8) >> at_ % 8, bits); }
   void Skip(uint64_t bits) { at_ += bits; }
   uint64_t Take(int bits) {
@@ -71,7 +71,7 @@ class BitReader {
     Skip(bits);
     return value;
   }
-  // Up to 63.
+  // As Take, for up to 63 bits.
   uint64_t TakeWide(int bits) {
     if (bits <= kWordBits) return Take(bits);
     const uint64_t low = Take(32);

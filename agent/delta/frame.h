@@ -14,8 +14,8 @@ namespace weightsync {
 // A frame carries one piece from one fingerprint to another. docs/formats.md gives its bytes.
 
 enum class Encoding : uint8_t {
-  kWhole = 0,   // Every element. It needs no base.
-  kSparse = 1,  // Gap-coded positions, with differences from the base.
+  kWhole = 0,   // Every element. It needs no earlier version.
+  kSparse = 1,  // Gap-coded positions, with differences from the earlier version.
   kValues = 2,  // The same positions, with their new values.
 };
 
@@ -26,7 +26,7 @@ inline Direction DirectionOf(Encoding encoding) {
 
 struct FrameLabel {
   uint64_t piece = 0;
-  uint64_t base = 0;  // Unused in a whole frame.
+  uint64_t base = 0;  // The fingerprint that the changes apply to. Unused in a whole frame.
   uint64_t result = 0;
 };
 

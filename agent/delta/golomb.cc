@@ -20,7 +20,8 @@ int Width(uint64_t number) { return static_cast<int>(std::bit_width(number)); }
 // How many bits follow the leading one of number + 2^order.
 int SuffixBits(uint64_t number, int order) { return Width(number + (uint64_t{1} << order)) - 1; }
 
-// Rice's code suits changes that fall at random, and the other those that cluster or have a long tail.
+// Rice's code suits changes that fall at random, and the exponential code those that cluster or have a long
+// tail.
 Code Choose(std::span<const uint64_t> numbers) {
   const size_t count = numbers.size();
   const size_t wanted = std::clamp(count / 8, kLeastSamples, kMostSamples);

@@ -38,7 +38,7 @@ void PutGaps(std::span<const uint32_t> rising, BitWriter& writer, Scratch& scrat
   PutList(gaps, writer);
 }
 
-// Whether the gaps name that many indices below `end`.
+// Fills `rising`. False unless the gaps give that many indices, all below `end`.
 bool TakeGaps(BitReader& reader, uint64_t end, std::span<uint32_t> rising, Scratch& scratch) {
   const Numbers gaps = Room(rising.size(), scratch);
   if (!TakeList(reader, gaps)) return false;
@@ -57,13 +57,13 @@ T SignOf(T difference) {
   return difference >> (8 * sizeof(T) - 1);
 }
 
-// With a `sign` of 1.
+// Negates `value` if `sign` is 1, with no branch.
 template <typename T>
 T Negated(T value, T sign) {
   return static_cast<T>((value ^ static_cast<T>(-sign)) + sign);
 }
 
-// That bit of each of kWordBits bytes. One multiplication brings eight of them together.
+// Collects bit number `bit` of each of kWordBits bytes. One multiplication brings eight of them together.
 uint64_t GatherBits(const uint8_t* bytes, int bit) {
   uint64_t bits = 0;
   for (int i = 0; i < kWordBits / 8; ++i)

@@ -9,11 +9,11 @@
 
 namespace weightsync {
 
-// The part of a frame of values that follows its gaps.
+// Appends the new values of a kValues frame, which follow its positions.
 void AppendValues(const Changes& changes, std::vector<uint8_t>& scratch, std::string& frame);
 
-// Takes that part off the front of `in`, which may hold any bytes. `changes` has its width. An error's
-// message is a phrase that follows a plane's name.
+// Takes the values off the front of `in`, which may hold any bytes. `changes.width` must be set. An error's
+// message completes the phrase "a plane of its values".
 absl::Status TakeValues(std::string_view& in, int64_t count, std::vector<uint8_t>& scratch, Changes& changes);
 
 }  // namespace weightsync

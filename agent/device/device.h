@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "common/descriptor.h"
+#include "common/status.h"
 
 namespace weightsync {
 
@@ -25,7 +25,7 @@ inline const char* ToString(DeviceTag tag) {
   return tag == DeviceTag::kWindow ? "window" : tag == DeviceTag::kCargo ? "cargo" : "scratch";
 }
 
-// It keeps its device open. No stream may be using it when it is destroyed.
+// An allocation, which keeps its device open. No stream may be using it when it is destroyed.
 class DeviceMemory {
  public:
   virtual ~DeviceMemory() = default;
@@ -34,9 +34,9 @@ class DeviceMemory {
   virtual std::byte* data() const = 0;
   virtual int64_t bytes() const = 0;
   virtual const Device& device() const = 0;
-  // For a window's memory. It is not freed while any copy of the descriptor is open.
+  // Only for DeviceTag::kWindow. The memory is not freed while any copy of the descriptor is open.
   virtual absl::StatusOr<Descriptor> Export() const = 0;
-  // Lets copies from or to `peer` go directly, if the two are linked. Others pass through the host.
+  // Lets copies from or to `peer` bypass the host, if the two GPUs have peer access.
   virtual void ShareWith(const Device& peer) = 0;
 };
 
@@ -44,11 +44,6 @@ class DeviceMemory {
 // A failure becomes the device's status, and from then on nothing is queued.
 class Stream {
  public:
-  struct Grid {
-    int64_t x;
-    int64_t y = 1;
-  };
-
   virtual ~Stream() = default;
 
   virtual const Device& device() const = 0;
@@ -59,8 +54,8 @@ class Stream {
   virtual void CopyRows(Place to, int64_t to_pitch, Place from, int64_t from_pitch, int64_t row_bytes,
                         int64_t rows) = 0;
   virtual void Zero(std::byte* data, int64_t bytes) = 0;
-  // `kernel` is an index into the names that the device loaded. It takes one argument, which is copied.
-  virtual void Launch(int kernel, Grid grid, int threads, const void* argument) = 0;
+  // Launches the kernel that the device has loaded. It takes one argument, which is copied.
+  virtual void Launch(int64_t blocks, int threads, const void* argument) = 0;
 
   virtual absl::StatusOr<bool> Idle() = 0;
   // Waits until it is idle. If that takes unreasonably long, the device has failed.
@@ -86,7 +81,7 @@ class Device {
 
   // At least `bytes`, with unknown contents. A refusal, by the limit or the driver, does no harm.
   virtual absl::StatusOr<std::shared_ptr<DeviceMemory>> Allocate(DeviceTag tag, int64_t bytes) = 0;
-  // What another process has exported, as a rank maps it. `bytes` is its whole size.
+  // Maps an exported allocation of `bytes`, as a rank would. The self-test uses it.
   virtual absl::StatusOr<std::shared_ptr<DeviceMemory>> Import(int descriptor, int64_t bytes) = 0;
   virtual int64_t limit() const = 0;
   virtual int64_t Held(DeviceTag tag) const = 0;
@@ -95,19 +90,18 @@ class Device {
   virtual absl::StatusOr<std::shared_ptr<const void>> Pin(std::byte* data, int64_t bytes) = 0;
   virtual int64_t pinned() const = 0;
 
-  // Once, before any launch.
-  virtual absl::Status Load(const void* image, const std::vector<const char*>& kernels) = 0;
+  // Loads the named kernel from a fatbin. Call it once, before any launch.
+  virtual absl::Status Load(const void* image, const char* kernel) = 0;
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
 };
 
 inline absl::StatusOr<std::shared_ptr<DeviceMemory>> AllocateZeros(Device& device, DeviceTag tag,
                                                                    int64_t bytes) {
-  absl::StatusOr<std::shared_ptr<DeviceMemory>> memory = device.Allocate(tag, bytes);
-  const absl::StatusOr<std::unique_ptr<Stream>> stream = memory.ok() ? device.NewStream() : memory.status();
-  if (!stream.ok()) return stream.status();
-  (*stream)->Zero((*memory)->data(), (*memory)->bytes());
-  const absl::Status zeroed = (*stream)->Finish();
-  return zeroed.ok() ? memory : zeroed;
+  ASSIGN_OR_RETURN(std::shared_ptr<DeviceMemory> memory, device.Allocate(tag, bytes));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, device.NewStream());
+  stream->Zero(memory->data(), memory->bytes());
+  RETURN_IF_ERROR(stream->Finish());
+  return memory;
 }
 
 // The first of these calls loads the driver: WEIGHTSYNC_CUDA_LIBRARY, else libcuda.so.1. Only OpenDevice

@@ -12,7 +12,7 @@ namespace {
 
 // The oldest that a supported torch comes with.
 constexpr int kOldestNccl = NCCL_VERSION(2, 21, 0);
-// Each takes a multiprocessor from the engine, and buffers.
+// Each NCCL channel takes a multiprocessor from the engine, and memory for its buffers.
 constexpr int kMostChannels = 8;
 
 std::string NcclVersionText(int version) {
@@ -131,7 +131,8 @@ absl::StatusOr<std::string> NewNcclId(Stream& stream) {
 absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream& stream, const std::string& id, int rank,
                                                        int ranks) {
   RETURN_IF_ERROR(Nccl::Get().status);
-  // It would override the config, and a peer that never joins would then end the agent by its watchdog.
+  // This variable would override the config, and a peer that never joins would then end the agent by its
+  // watchdog.
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");  // NOLINT(concurrency-mt-unsafe)
   if (blocking != nullptr && std::strtol(blocking, nullptr, 0) == 1)
     return Unavailable("NCCL_COMM_BLOCKING is 1, which leaves NCCL no deadlines. Unset it for the agent.");

@@ -23,14 +23,14 @@ class Communicator {
 
   // Whether it has joined, and has put all that was posted on its stream.
   virtual absl::StatusOr<bool> Ready() = 0;
-  // As one group. It must be ready.
+  // Posts the transfers as one NCCL group. Requires Ready.
   virtual absl::Status Post(std::span<const Transfer> transfers) = 0;
 };
 
 // The first of these calls loads NCCL: WEIGHTSYNC_NCCL_LIBRARY, else libnccl.so.2.
 
 absl::StatusOr<std::string> NcclVersion();
-// For one attempt at one communicator. This process must be reachable until its ranks have joined.
+// An id serves one attempt to make one communicator. This process must stay reachable until all have joined.
 absl::StatusOr<std::string> NewNcclId(Stream& stream);
 // Begins to join. `id` may come from a peer. `stream` outlives the result.
 absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream& stream, const std::string& id, int rank,

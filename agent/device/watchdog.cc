@@ -4,7 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
-#include <thread>
+
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -32,15 +33,20 @@ struct Watchdog::State {
   std::mutex mutex;
   std::list<Entry> calls;  // Oldest first.
   int64_t ticks = 0;
+  std::jthread thread;
 };
 
 Watchdog::State& Watchdog::state() {
-  static State* const state = [] {
-    auto* made = new State;  // Never destroyed: its thread outlives main.
-    std::thread(&State::Watch, made).detach();
-    return made;
-  }();
+  static State* const state = new State;  // Never destroyed: its thread outlives main.
   return *state;
+}
+
+// It does not use the agent's Timer, whose tasks may wait for a lock that the hung call holds.
+absl::Status Watchdog::Start() {
+  const std::lock_guard lock(state().mutex);
+  if (state().thread.joinable()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(state().thread, StartThread("the GPU's watchdog", [] { state().Watch(); }));
+  return absl::OkStatus();
 }
 
 void Watchdog::SetLimit(int seconds) { watchdog_seconds = seconds; }

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <list>
 
+#include "absl/status/status.h"
+
 namespace weightsync {
 
 inline constexpr int kExitWatchdog = 70;
@@ -12,6 +14,8 @@ inline constexpr int kExitWatchdog = 70;
 class Watchdog {
  public:
   static void SetLimit(int seconds);
+  // Starts the thread that watches the calls, unless it is running.
+  static absl::Status Start();
 
   explicit Watchdog(const char* call);
   ~Watchdog();

@@ -49,8 +49,8 @@ struct Task {
   std::byte* data;
   int64_t data_strides[list::kMaxAxes];
 
-  // If it lists or patches: in the list's own memory, on the host. A patch's positions rise, and lie inside
-  // the box. Where an op lists, it gives each element's new bits.
+  // For an op that lists or patches. They are in the list's own memory, on the host. A patch's positions
+  // rise, and lie inside the box. An op that lists writes each element's new bits.
   uint32_t* positions;
   std::byte* values;
   int64_t count;

@@ -60,10 +60,10 @@ class FusedRows {
   // Casts the row at `from` into `row`, or else takes `row` as it is. Its first element has that `position`.
   // Prefetches from `upcoming` as much as it reads of the tensor. Returns the sum that SumRow would.
   HWY_INLINE uint64_t Run(const SlabKeys& keys, std::byte* row, const std::byte* from,
-                          const std::byte* upcoming, const std::byte* base, uint32_t position) {
+                          const std::byte* upcoming, const std::byte* previous, uint32_t position) {
     constexpr int64_t kFromWidth = kCasts ? 4 : 2;
     const int64_t length = keys.tile.lanes;
-    const Segment segment{row, base, kDiffs ? base + Segment::kMaxBytes : nullptr, length, position};
+    const Segment segment{row, previous, kDiffs ? previous + Segment::kMaxBytes : nullptr, length, position};
     const int64_t step = hn::Lanes(Tag16());
     auto sums = hn::Zero(Tag64());
     auto largest = hn::Zero(Tag16());
@@ -97,9 +97,9 @@ class FusedRows {
     return Total(sums) + (1 + kBias) * keys.tile.key_sum;
   }
 
-  // False if a row may have held a NaN, in which case nothing that it has given counts.
+  // False if a row may have held a NaN. All the results must then be thrown away.
   bool exact() const { return exact_; }
-  // If it casts or diffs: true only if every element is finite, which saves a pass that looks.
+  // With kCasts or kDiffs: true only if every element is finite, which saves a separate pass to check that.
   bool finite() const { return finite_; }
   const uint32_t* end() const { return end_; }
 

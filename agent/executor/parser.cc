@@ -23,20 +23,20 @@ class StepParser {
   StepParser(const Scope& scope, const Memory& list, size_t number, const list::Step& step)
       : scope_(scope), list_(list), number_(number), step_(step) {}
 
-  void Parse(const std::byte* axes, Task& task, Site& site) const {
+  void Parse(const std::byte* axes, Task& task, Location& location) const {
     Require(step_.op <= Op::kSet, "has an unknown op");
     Require(scope_.writable || !Writes(step_.op), "would write to the trainer's tensors");
     Require(step_.shard < scope_.shards.size() && scope_.shards[step_.shard].axes != 0,
             "names a shard that this rank does not have");
     const ws_shard& shard = scope_.shards[step_.shard];
-    site.shard = step_.shard;
-    site.device = shard.device;
+    location.shard = step_.shard;
+    location.device = shard.device;
     task.op = step_.op;
     task.keyed = step_.keyed != 0;
     task.salt = step_.salt;
     task.result = {0, 0, list::kAllFinite, 0};
     ParseTypes(shard, task);
-    const int64_t first = ParseBox(shard, axes, task, site);
+    const int64_t first = ParseBox(shard, axes, task, location);
     task.box = reinterpret_cast<std::byte*>(shard.address + first * shard.width);  // NOLINT(*-int-to-ptr)
     if (HasData(step_.op)) ParseData(task);
     if (Lists(step_.op) || Patches(step_.op)) ParseChanges(task);
@@ -72,7 +72,7 @@ class StepParser {
   }
 
   // Returns how many elements of the shard's memory lie before the box.
-  int64_t ParseBox(const ws_shard& shard, const std::byte* axes, Task& task, Site& site) const {
+  int64_t ParseBox(const ws_shard& shard, const std::byte* axes, Task& task, Location& location) const {
     Require(step_.axes == shard.axes, "has another number of axes than the shard");
     task.axes = step_.axes;
     task.elements = 1;
@@ -83,7 +83,7 @@ class StepParser {
               "points outside the shard");
       task.elements *= axis.extent;
       Require(task.elements * task.width <= list::kMaxStepBytes, "is larger than a step may be");
-      site.offset[i] = axis.offset;
+      location.offset[i] = axis.offset;
       task.extent[i] = axis.extent;
       task.origin[i] = axis.origin;
       task.data_strides[i] = axis.stride;
@@ -140,8 +140,9 @@ void RequireOfList(bool holds, const char* fault) {
   if (!holds) throw Failure(std::string("the agent's list ") + fault + ".");
 }
 
-// Otherwise one step could rewrite the positions of a later one, after they have been checked.
-void RequirePositionsStand(const std::vector<Task>& tasks) {
+// A list may not both patch and fill the window, or one step could rewrite the positions of a later one after
+// they have been checked.
+void RequireStablePositions(const std::vector<Task>& tasks) {
   const auto fills_window = [](const Task& task) { return task.op == Op::kRead || Lists(task.op); };
   const auto patches = [](const Task& task) { return Patches(task.op); };
   RequireOfList(std::ranges::none_of(tasks, fills_window) || std::ranges::none_of(tasks, patches),
@@ -152,7 +153,7 @@ void RequirePositionsStand(const std::vector<Task>& tasks) {
 
 void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t bytes, ParsedList& out) {
   out.tasks.clear();
-  out.sites.clear();
+  out.locations.clear();
   const auto found = scope.memories.find(memory);
   RequireOfList(found != scope.memories.end() && found->second.writable && !found->second.on_device,
                 "is not in a window");
@@ -166,11 +167,11 @@ void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t byte
     RequireOfList(std::ssize(out.tasks) < list::kMaxSteps, "has too many steps");
     const size_t number = out.tasks.size();
     Task& task = out.tasks.emplace_back();
-    StepParser(scope, list, number, step).Parse(next + sizeof(step), task, out.sites.emplace_back());
+    StepParser(scope, list, number, step).Parse(next + sizeof(step), task, out.locations.emplace_back());
     if (number > 0 && SameBox(out.tasks[number - 1], task)) task.wave = out.tasks[number - 1].wave + 1;
     next += list::StepBytes(step.axes);
   }
-  RequirePositionsStand(out.tasks);
+  RequireStablePositions(out.tasks);
   const int64_t results = offset + list::Aligned(bytes);
   RequireOfList(Holds(list, results, out.tasks.size() * sizeof(list::Result)), "has no room for its results");
   out.memory = &list;

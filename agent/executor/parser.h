@@ -18,7 +18,7 @@ struct Scope {
 };
 
 // Where a task's box is, for an executor that cannot go by its address.
-struct Site {
+struct Location {
   uint32_t shard;
   int32_t device;
   uint32_t offset[list::kMaxAxes];
@@ -28,7 +28,7 @@ struct ParsedList {
   const Memory* memory = nullptr;
   std::byte* results = nullptr;
   std::vector<Task> tasks;
-  std::vector<Site> sites;  // One for each task.
+  std::vector<Location> locations;  // One for each task.
 };
 
 // Any bytes are safe to pass. Throws Failure, which names the step and its fault. It reuses `out`'s memory.

@@ -53,7 +53,7 @@ struct Slab {
 template <typename T>
 class Pass {
  public:
-  // Marks lie under `mark_strides`.
+  // `mark_strides` index the task's marks.
   Pass(executor::Task& task, const int64_t* mark_strides, Workspace& workspace)
       : task_(task),
         mark_strides_(mark_strides),
@@ -72,8 +72,8 @@ class Pass {
   using Lane = std::conditional_t<sizeof(T) == 8, uint32_t, T>;
   static constexpr int kLanesPerElement = sizeof(T) == 8 ? 2 : 1;
 
-  // What a slab's fingerprint takes. That keeps the CPU busy and the memory idle, so it also fetches the
-  // box's next slab.
+  // The inputs of a slab's fingerprint. Fingerprinting keeps the CPU busy and the memory idle, so it also
+  // prefetches the box's next slab.
   struct Keying {
     SlabKeys* keys;
     uint64_t seed;
@@ -109,7 +109,7 @@ class Pass {
     return last_ == 0 ? 1 : RowKey(keying.seed, keying.first_row + row);
   }
 
-  // Each returns its part of the fingerprint.
+  // RunAxes and RunMatrix return their part of the fingerprint.
   uint64_t RunAxes(int axis, std::byte* box, std::byte* data, int64_t mark) {
     if (axis + 1 >= last_) return RunMatrix(box, data, mark);
     const uint64_t seed = AxisSeed(task_.salt, axis, 0);
@@ -153,7 +153,7 @@ class Pass {
           if (task_.op == Op::kMarked && task_.marks != nullptr)
             ListMarked(now, mark + row * mark_strides_[axis] + column * mark_strides_[last_], axis);
           Screen(now);
-          if (task_.keyed) sum += Weigh(now, keying);
+          if (task_.keyed) sum += FingerprintSlab(now, keying);
         }
         position_ += rows_ * columns_;
       }
@@ -211,8 +211,8 @@ class Pass {
     patched_ = i;
   }
 
-  void Diff(const std::byte* now, const std::byte* base, int64_t row, int64_t count) {
-    const Segment segment{now, base, base + kSlabElements * sizeof(T), count, 0};
+  void Diff(const std::byte* now, const std::byte* previous, int64_t row, int64_t count) {
+    const Segment segment{now, previous, previous + kSlabElements * sizeof(T), count, 0};
     if (found_ > task_.count) {
       found_ += CountChanges<T>(segment);
     } else {
@@ -220,7 +220,7 @@ class Pass {
     }
   }
 
-  // The workspace has that many positions, which count from the start of the slab's `row`.
+  // Lists the workspace's first `count` positions, which count from the start of the slab's `row`.
   void List(const std::byte* now, int64_t row, int64_t count) {
     const int64_t before = std::exchange(found_, found_ + count);
     if (found_ > task_.count) return;
@@ -284,7 +284,7 @@ class Pass {
     });
   }
 
-  uint64_t Weigh(const Slab<const std::byte>& now, const Keying& keying) const {
+  uint64_t FingerprintSlab(const Slab<const std::byte>& now, const Keying& keying) const {
     uint64_t sum = 0;
 #if HWY_TARGET != HWY_SCALAR
     if (sizeof(T) == 2 && task_.box_width == 2 && CanFuse(columns_)) {
@@ -326,16 +326,16 @@ class Pass {
   }
 
 #if HWY_TARGET != HWY_SCALAR
-  // `now` is dense if it diffs.
+  // With kDiffs, `now` must be dense.
   template <bool kCasts, bool kDiffs>
   HWY_NOINLINE std::optional<uint64_t> RunFused(const Slab<std::byte>& own, const Slab<std::byte>& now,
-                                                const Slab<std::byte>& base, const Keying& keying) {
+                                                const Slab<std::byte>& previous, const Keying& keying) {
     keying.keys->Split();
     FusedRows<kCasts, kDiffs> fused(workspace_.positions, task_.special);
     uint64_t sum = 0;
     for (int64_t row = 0; row < rows_; ++row) {
       sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, now.Row(row), own.Row(row),
-                                               keying.upcoming.Row(row), kDiffs ? base.Row(row) : nullptr,
+                                               keying.upcoming.Row(row), kDiffs ? previous.Row(row) : nullptr,
                                                row * columns_);
     }
     if (!fused.exact()) return std::nullopt;

@@ -48,12 +48,14 @@ class Matcher {
 
   void* TakeObject() { return Read<void*>(next_++, 0); }
 
+  // Records `value` in the pattern's next blank, or compares it with what was recorded.
   bool Blank(int64_t value) {
     if (record_) *next_ = value;
     return *next_++ == value;
   }
 
-  // Nearly all of a match's time would otherwise go on cache misses, one after another.
+  // Notes an address for the next match, and prefetches one that the last match noted. Nearly all of a
+  // match's time would otherwise go on cache misses, one after another.
   void Visit(const void* base, int64_t offset = 0) {
     if (trail_end_ - trail_ <= kPrefetchDistance) return;
     __builtin_prefetch(Read<void*>(trail_ + kPrefetchDistance, 0));

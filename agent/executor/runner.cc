@@ -16,7 +16,8 @@
 namespace weightsync::executor {
 namespace {
 
-// What a copy that does nothing leaves behind. No tensor is full of it, as many are of zeros.
+// Fills the buffer before the caller copies into it, so that a copy which does nothing fails verification.
+// Zeros would not do, as many tensors are all zeros.
 constexpr int kPoison = 0xa5;
 
 static_assert(WS_OUTBOUND_BYTES >= list::kMaxStepBytes);
@@ -112,32 +113,33 @@ bool Runner::Run(uint32_t memory, int64_t offset, int64_t bytes, ws_copy& copy) 
 bool Runner::Resume(ws_copy& copy) {
   if (!std::exchange(awaits_copy_, false)) throw Failure("no list is waiting for a copy.");
   FinishCopy(list_.tasks[next_++]);
-  if (on_detour_) detour_.End(Gpu(importer_), *list_.memory);
+  if (bouncing_) bounce_.End(Gpu(importer_), *list_.memory);
   return Advance(copy);
 }
 
-bool Runner::NeedsDetour(size_t task) const {
+bool Runner::NeedsBounce(size_t task) const {
   const Memory* const memory = list_.tasks[task].memory;
-  return memory != nullptr && memory->on_device && list_.sites[task].device != importer_;
+  return memory != nullptr && memory->on_device && list_.locations[task].device != importer_;
 }
 
 bool Runner::Advance(ws_copy& copy) {
   std::vector<Task>& tasks = list_.tasks;
   while (next_ < tasks.size()) {
-    const int device = list_.sites[next_].device;
+    const int device = list_.locations[next_].device;
     Executor* const executor = ExecutorOf(device);
-    on_detour_ = NeedsDetour(next_);
-    if (on_detour_) detour_.Begin(tasks[next_], Gpu(importer_), *list_.memory);
+    bouncing_ = NeedsBounce(next_);
+    if (bouncing_) bounce_.Begin(tasks[next_], Gpu(importer_), *list_.memory);
     if (executor == nullptr) {
-      RequestCopy(tasks[next_], list_.sites[next_], copy);
+      RequestCopy(tasks[next_], list_.locations[next_], copy);
       awaits_copy_ = true;
       return false;
     }
     const size_t first = next_++;
-    while (!on_detour_ && next_ < tasks.size() && list_.sites[next_].device == device && !NeedsDetour(next_))
+    while (!bouncing_ && next_ < tasks.size() && list_.locations[next_].device == device &&
+           !NeedsBounce(next_))
       ++next_;
     executor->Run(std::span(tasks).subspan(first, next_ - first), *list_.memory);
-    if (on_detour_) detour_.End(Gpu(importer_), *list_.memory);
+    if (bouncing_) bounce_.End(Gpu(importer_), *list_.memory);
   }
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].result.done = 1;
@@ -146,14 +148,14 @@ bool Runner::Advance(ws_copy& copy) {
   return true;
 }
 
-void Runner::RequestCopy(const Task& task, const Site& site, ws_copy& copy) const {
-  copy = {site.shard,
+void Runner::RequestCopy(const Task& task, const Location& location, ws_copy& copy) const {
+  copy = {location.shard,
           static_cast<uint8_t>(task.op),
           static_cast<uint8_t>(task.axes),
           static_cast<uint8_t>(task.type),
           !Writes(task.op) || task.keyed || task.screen_width != 0,
           task.count};
-  std::copy_n(site.offset, task.axes, copy.offset);
+  std::copy_n(location.offset, task.axes, copy.offset);
   std::copy_n(task.extent, task.axes, copy.extent);
   if (task.op == list::Op::kWrite) {
     int64_t dense[list::kMaxAxes];

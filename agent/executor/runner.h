@@ -5,12 +5,12 @@
 #include <string>
 
 #include "agent/executor/cuda/gpu_executor.h"
-#include "agent/executor/detour.h"
+#include "agent/executor/host_bounce.h"
 #include "agent/executor/parser.h"
 
 namespace weightsync::executor {
 
-// One rank's arm of the agent: the memory that it has been given, and an executor for each of its devices.
+// Runs an agent's lists in one rank. It holds the memory that the agent shares, and each device's executor.
 // weightsync_rank.h describes the methods. They throw Failure.
 class Runner {
  public:
@@ -35,16 +35,16 @@ class Runner {
 
  private:
   bool Advance(ws_copy& copy);
-  bool NeedsDetour(size_t task) const;
+  bool NeedsBounce(size_t task) const;
   Executor* ExecutorOf(int device) const;
-  void RequestCopy(const Task& task, const Site& site, ws_copy& copy) const;
+  void RequestCopy(const Task& task, const Location& location, ws_copy& copy) const;
   void FinishCopy(Task& task) const;
 
-  // It also does the arithmetic for tensors that the caller copies.
+  // It also fingerprints and diffs the boxes that the caller copies for devices with no executor.
   const std::unique_ptr<Executor> cpu_;
   bool cpu_has_tensors_ = false;
-  Detour detour_;
-  bool on_detour_ = false;  // The next task is.
+  HostBounce bounce_;
+  bool bouncing_ = false;  // The next task goes through `bounce_`.
   std::map<int, std::unique_ptr<GpuExecutor>> gpus_;
   int importer_ = -1;  // The GPU that has the device window.
   std::byte* const inbound_;

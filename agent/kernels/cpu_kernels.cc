@@ -7,7 +7,6 @@
 #include "agent/kernels/diff-inl.h"
 #include "agent/kernels/fingerprint-inl.h"
 #include "agent/kernels/kernels.h"
-#include "agent/kernels/patch.h"
 #include "agent/kernels/runs.h"
 #include "agent/kernels/targets.h"
 #include "hwy/highway.h"
@@ -25,9 +24,10 @@ class TargetKernels final : public HostKernels {
                            [&]<typename T>(T) { return Fingerprinter<T>(view, origin, salt).Sum(); });
   }
 
-  int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) const override {
+  int64_t Diff(const ConstView& now, const ConstView& previous, int64_t limit,
+               Changes& changes) const override {
     return WithElementType(now.width,
-                           [&]<typename T>(T) { return DiffElements<T>(now, base, limit, changes); });
+                           [&]<typename T>(T) { return DiffElements<T>(now, previous, limit, changes); });
   }
 
   bool Equal(const ConstView& first, const ConstView& second) const override {
@@ -35,7 +35,7 @@ class TargetKernels final : public HostKernels {
   }
 
   void Patch(const View& view, const Changes& changes, Direction direction) const override {
-    PatchElements(view, changes, direction);
+    PatchRuns(view, changes, direction);
   }
 
   void Copy(const View& to, const ConstView& from) const override { CopyRuns(to, from); }

@@ -24,18 +24,18 @@ struct Segment {
   static constexpr int64_t kMaxBytes = 4096;
 
   const std::byte* now;
-  const std::byte* base;
-  const std::byte* upcoming;  // As many elements of the base, which a later segment will read.
+  const std::byte* previous;
+  const std::byte* upcoming;  // What a later segment will read of `previous`, to prefetch.
   int64_t length;
   uint32_t position;  // Of its first element.
 };
 
 #if HWY_TARGET != HWY_SCALAR
 template <typename Tag>
-HWY_INLINE hn::Mask<Tag> EqualLanes(Tag tag, const uint8_t* now, const uint8_t* base) {
+HWY_INLINE hn::Mask<Tag> EqualLanes(Tag tag, const uint8_t* now, const uint8_t* previous) {
   // Loaded as bytes, because a misaligned pointer to a wider type would be undefined behaviour.
   const hn::Repartition<uint8_t, Tag> bytes;
-  return hn::Eq(hn::BitCast(tag, hn::LoadU(bytes, now)), hn::BitCast(tag, hn::LoadU(bytes, base)));
+  return hn::Eq(hn::BitCast(tag, hn::LoadU(bytes, now)), hn::BitCast(tag, hn::LoadU(bytes, previous)));
 }
 
 // Has a lane for each element that one call of EqualBits compares.
@@ -43,19 +43,19 @@ template <typename T>
 using StepTag = hn::CappedTag<std::conditional_t<sizeof(T) == 2, uint8_t, T>, 64>;
 
 template <typename T>
-HWY_INLINE uint64_t EqualBits(const uint8_t* now, const uint8_t* base) {
+HWY_INLINE uint64_t EqualBits(const uint8_t* now, const uint8_t* previous) {
   const StepTag<T> tag;
   uint64_t bits = 0;
   if constexpr (sizeof(T) == 2) {
     // Two vectors narrowed into one: on AVX2 a mask of 16-bit lanes takes PEXT, which is slow before Zen 3.
     const hn::Repartition<T, StepTag<T>> wide;
     const size_t next = hn::Lanes(tag);
-    const auto low = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now, base)));
-    const auto high = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now + next, base + next)));
+    const auto low = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now, previous)));
+    const auto high = hn::BitCast(tag, hn::VecFromMask(wide, EqualLanes(wide, now + next, previous + next)));
     hn::StoreMaskBits(tag, hn::MaskFromVec(hn::ConcatEven(tag, high, low)),
                       reinterpret_cast<uint8_t*>(&bits));
   } else {
-    hn::StoreMaskBits(tag, EqualLanes(tag, now, base), reinterpret_cast<uint8_t*>(&bits));
+    hn::StoreMaskBits(tag, EqualLanes(tag, now, previous), reinterpret_cast<uint8_t*>(&bits));
   }
   return bits;
 }
@@ -65,7 +65,7 @@ HWY_INLINE uint64_t EqualBits(const uint8_t* now, const uint8_t* base) {
 template <typename T>
 HWY_INLINE uint64_t ChangedBits(const Segment& segment, int64_t start, int64_t length) {
   const auto* now = reinterpret_cast<const uint8_t*>(segment.now) + start * sizeof(T);
-  const auto* base = reinterpret_cast<const uint8_t*>(segment.base) + start * sizeof(T);
+  const auto* previous = reinterpret_cast<const uint8_t*>(segment.previous) + start * sizeof(T);
   for (size_t byte = 0; byte < length * sizeof(T); byte += 64) {
     __builtin_prefetch(segment.upcoming + start * sizeof(T) + byte);
   }
@@ -74,10 +74,10 @@ HWY_INLINE uint64_t ChangedBits(const Segment& segment, int64_t start, int64_t l
 #if HWY_TARGET != HWY_SCALAR
   const int64_t step = hn::Lanes(StepTag<T>());
   for (; i + step <= length; i += step)
-    changed |= EqualBits<T>(now + i * sizeof(T), base + i * sizeof(T)) << i;
+    changed |= EqualBits<T>(now + i * sizeof(T), previous + i * sizeof(T)) << i;
   if (i > 0) changed ^= ~uint64_t{0} >> (64 - i);
 #endif
-  for (; i < length; ++i) changed |= uint64_t{LoadElement<T>(now, i) != LoadElement<T>(base, i)} << i;
+  for (; i < length; ++i) changed |= uint64_t{LoadElement<T>(now, i) != LoadElement<T>(previous, i)} << i;
   return changed;
 }
 
@@ -126,7 +126,7 @@ int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
   std::byte* const differences = GrowTo(changes.differences, (listed + count) * sizeof(T));
   for (int64_t k = 0; k < count; ++k) {
     const uint32_t at = positions[k] - segment.position;
-    StoreElement<T>(LoadElement<T>(segment.now, at) - LoadElement<T>(segment.base, at), differences,
+    StoreElement<T>(LoadElement<T>(segment.now, at) - LoadElement<T>(segment.previous, at), differences,
                     listed + k);
   }
   return count;
@@ -135,16 +135,17 @@ int64_t ListChanges(const Segment segment, int64_t listed, Changes& changes) {
 inline constexpr int64_t kCountOnly = -1;
 
 template <typename T>
-int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit, Changes& changes) {
+int64_t DiffElements(const ConstView& now, const ConstView& previous, int64_t limit, Changes& changes) {
   constexpr int64_t kMaxLength = Segment::kMaxBytes / sizeof(T);
-  RunCursor runs(now, base);
+  RunCursor runs(now, previous);
   const int64_t length = runs.length();
   // If its start suggests too many changes, counting first saves listing them.
-  const Segment sample{now.data, base.data, base.data, std::min<int64_t>(length, 256), 0};
+  const Segment sample{now.data, previous.data, previous.data, std::min<int64_t>(length, 256), 0};
   if (limit != kCountOnly && length > 0 && CountChanges<T>(sample) * now.elements() / sample.length > limit) {
-    if (const int64_t count = DiffElements<T>(now, base, kCountOnly, changes); count > limit) return count;
+    if (const int64_t count = DiffElements<T>(now, previous, kCountOnly, changes); count > limit)
+      return count;
   }
-  // The base comes from DRAM, and the hardware prefetcher stops at page ends and between strided rows.
+  // `previous` comes from DRAM, and the hardware prefetcher stops at page ends and between strided rows.
   RunCursor ahead = runs;
   for (int64_t skipped = 0; skipped < kMaxLength; skipped += length) {
     if (!ahead.Next()) break;
@@ -154,13 +155,14 @@ int64_t DiffElements(const ConstView& now, const ConstView& base, int64_t limit,
   uint32_t position = 0;
   do {
     const std::byte* now_run = now.data + runs.first_offset();
-    const std::byte* base_run = base.data + runs.second_offset();
+    const std::byte* previous_run = previous.data + runs.second_offset();
     for (int64_t start = 0; start < length; start += kMaxLength) {
       const int64_t end = std::min(start + kMaxLength, length);
-      const std::byte* upcoming = end == length ? base.data + ahead.second_offset()
-                                                : base_run + std::min(end, length - kMaxLength) * sizeof(T);
-      const Segment segment{now_run + start * sizeof(T), base_run + start * sizeof(T), upcoming, end - start,
-                            position};
+      const std::byte* upcoming = end == length
+                                      ? previous.data + ahead.second_offset()
+                                      : previous_run + std::min(end, length - kMaxLength) * sizeof(T);
+      const Segment segment{now_run + start * sizeof(T), previous_run + start * sizeof(T), upcoming,
+                            end - start, position};
       if (count > limit) {
         count += CountChanges<T>(segment);
       } else {

@@ -10,7 +10,7 @@
 namespace weightsync {
 namespace {
 
-// The store is in another core's cache, at best, so it is read while there is arithmetic to do.
+// The block is in another core's cache at best, so its elements are prefetched this many changes ahead.
 constexpr int64_t kPrefetchAhead = 32;
 
 // Divides positions in a block by the length of its rows, with a multiplication. Both are below 2^21.
@@ -30,8 +30,9 @@ bool CopyPositions(const void* from, int64_t count, int64_t elements, std::vecto
   return RiseBelow(positions, count, elements);
 }
 
-// An entry for each row of `block`. Axis by axis, each so far becomes as many as that axis is long, by
-// `extend(axis)(entry, index)`. That goes backwards, in place.
+// Builds a table with an entry for each row of `block`, one axis at a time. Each entry so far is replaced by
+// `extend(axis)(entry, index)` for every index of that axis. It works backwards, so that it can do so in
+// place.
 template <typename Entry, typename Extend>
 const Entry* ListRows(const View& block, Entry first, std::vector<Entry>& room, Extend extend) {
   Entry* const rows = GrowTo(room, block.elements() / block.extent.back());
@@ -79,7 +80,7 @@ bool Edits::Take(const View& block, const Changes& changes) {
 }
 
 template <typename T, bool kApplies>
-void Edits::Weigh() {
+void Edits::ComputeRises() {
   // Locals, because the compiler must assume that a write to the block changes this object.
   const int64_t count = all_.count;
   std::byte* const block = block_.data;
@@ -136,7 +137,7 @@ Edits::Selection Edits::Apply(const Dims& origin, uint64_t salt) {
   salt_ = salt;
   rise_ = 0;
   all_change_ = true;
-  if (all_.count > 0) WithElementType(block_.width, [&]<typename T>(T) { Weigh<T, true>(); });
+  if (all_.count > 0) WithElementType(block_.width, [&]<typename T>(T) { ComputeRises<T, true>(); });
   return {all_, rise_};
 }
 
@@ -180,7 +181,7 @@ uint64_t Edits::SelectAs(const Box& part) {
 Edits::Selection Edits::Select(const Box& part, uint64_t salt) {
   if (all_.count == 0) return {all_, 0};
   return WithElementType(block_.width, [&]<typename T>(T) -> Selection {
-    if (std::exchange(salt_, salt) != salt) Weigh<T, false>();
+    if (std::exchange(salt_, salt) != salt) ComputeRises<T, false>();
     if (part.extent == block_.extent) return {all_, rise_};
     return {selected_, SelectAs<T>(part)};
   });

@@ -14,7 +14,7 @@ class Edits {
  public:
   // Of a part of the block.
   struct Selection {
-    const Changes& changes;  // They hold until the next call.
+    const Changes& changes;  // Valid until the next call.
     uint64_t rise;           // What they add to its fingerprint.
   };
 
@@ -27,9 +27,9 @@ class Edits {
   // Writes the block, whose first element is at `origin` in the tensor. Fetching its lines takes most of the
   // time, so the old bits are read in the same pass. Patching the result backwards undoes it.
   Selection Apply(const Dims& origin, uint64_t salt);
-  // The rest is for after Apply. Whether each differed from the block's element.
+  // After Apply: whether every edit really changed its element.
   bool all_change() const { return all_change_; }
-  // Those that lie in a box of the block.
+  // After Apply: the edits that lie in a box of the block.
   Selection Select(const Box& part, uint64_t salt);
 
  private:
@@ -39,9 +39,10 @@ class Edits {
     uint32_t columns;   // Zero if the part does not have the row.
   };
 
-  // Works out each change's rise under `salt_`.
+  // Works out what each change adds to the fingerprint under `salt_`. With kApplies, it also writes the
+  // block.
   template <typename T, bool kApplies>
-  void Weigh();
+  void ComputeRises();
   template <typename T>
   uint64_t SelectAs(const Box& part);
 

@@ -11,7 +11,7 @@
 
 namespace weightsync {
 
-// The elements in which a piece differs from its base. The vectors only grow, so that a thread can
+// The elements in which a piece differs from an earlier version. The vectors only grow, so that a thread can
 // reuse one object without allocating; the first `count` entries hold.
 struct Changes {
   int width = 0;
@@ -54,7 +54,7 @@ class Kernels {
   // on any.
   virtual void Copy(const View& to, const ConstView& from) const = 0;
 
-  // A device is waited for once, and not for each.
+  // These wait for a device once, and not for each view. The moves may be made in any order.
   virtual std::vector<uint64_t> FingerprintAll(std::span<const Keyed> all) const {
     std::vector<uint64_t> fingerprints;
     fingerprints.reserve(all.size());
@@ -66,12 +66,12 @@ class Kernels {
   }
 };
 
-// The CPU's, which also work on changes.
+// The CPU's kernels, which can also diff and patch.
 class HostKernels : public Kernels {
  public:
   // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
   // and is unspecified otherwise. The views have the same extent and width.
-  virtual int64_t Diff(const ConstView& now, const ConstView& base, int64_t limit,
+  virtual int64_t Diff(const ConstView& now, const ConstView& previous, int64_t limit,
                        Changes& changes) const = 0;
 
   // Whether Diff would find nothing.

@@ -5,11 +5,11 @@
 
 namespace weightsync {
 
-// What an element's bits mean. Transfers never ask; the checks do.
+// What an element's bits mean. Only the checks need that: transfers treat elements as bits.
 struct NumberFormat {
   // `dtype` is as torch calls it. One that is not known counts as unsigned integers.
   static NumberFormat Of(std::string_view dtype, int width);
-  // The same, but that of the two parts of a complex number.
+  // As Of, but for a complex dtype it gives the format of the real and imaginary parts.
   static NumberFormat OfParts(std::string_view dtype, int width) {
     return dtype == "complex64" && width == 8 ? Of("float32", 4) : Of(dtype, width);
   }

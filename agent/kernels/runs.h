@@ -5,7 +5,7 @@
 #include <span>
 
 #include "absl/container/inlined_vector.h"
-#include "agent/tensor/view.h"
+#include "agent/kernels/kernels.h"
 
 namespace weightsync {
 
@@ -51,8 +51,10 @@ class RunCursor {
   int64_t second_offset_ = 0;
 };
 
-// Kernels::Copy and Kernels::Equal for host memory. The C library already picks its instructions at run time.
+// Copy, Equal and Patch for host memory. All SIMD targets share them: the C library picks its own
+// instructions at run time, and scattered writes gain nothing from SIMD.
 void CopyRuns(const View& to, const ConstView& from);
 bool EqualRuns(const ConstView& first, const ConstView& second);
+void PatchRuns(const View& view, const Changes& changes, Direction direction);
 
 }  // namespace weightsync

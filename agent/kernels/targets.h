@@ -31,7 +31,7 @@ std::vector<SimdTarget<Function>> SupportedTargets(
 
 }  // namespace weightsync
 
-// Those that this CPU runs, fastest first.
+// The versions of FUNCTION that this CPU runs, fastest first.
 #define WEIGHTSYNC_SUPPORTED_TARGETS(FUNCTION)                                                     \
   SupportedTargets(&HWY_STATIC_DISPATCH(FUNCTION), {{HWY_AVX3_DL, HWY_CHOOSE_AVX3_DL(FUNCTION)},   \
                                                     {HWY_AVX3, HWY_CHOOSE_AVX3(FUNCTION)},         \

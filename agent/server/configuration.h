@@ -11,9 +11,9 @@ namespace weightsync {
 
 absl::Status CheckSyncName(const std::string& name);
 
-// What a configuration comes to, given the one before it.
+// The result of applying a requested configuration to the present one.
 struct Resolved {
-  // Whole, whether or not the request was a merge.
+  // Complete, whether or not the request was a merge.
   pb::Configuration configuration;
   // What each sync is to run on: its spec or, if that is refused, the last one that was not.
   std::map<std::string, Spec> specs;

@@ -1,5 +1,4 @@
 #include <fstream>
-#include <future>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -10,8 +9,8 @@
 #include "common/endpoint.h"
 #include "common/json.h"
 #include "common/rpc.h"
-#include "common/status.h"
 #include "common/text.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -31,11 +30,10 @@ absl::StatusOr<Specs> ReadSpecs(const std::string& path) {
   if (in.bad() || (in.fail() && !in.eof()))
     return SpecError("cannot read ", path, ": ", ErrnoText(errno), ".");
   text.resize(in.gcount());
-  const absl::StatusOr<nlohmann::json> json = ParseJson(text, "the configuration", kMaxFileBytes);
-  if (!json.ok()) return json.status();
-  if (!json->is_object()) return SpecError("the configuration must be an object of specs by sync name.");
+  ASSIGN_OR_RETURN(const nlohmann::json json, ParseJson(text, "the configuration", kMaxFileBytes));
+  if (!json.is_object()) return SpecError("the configuration must be an object of specs by sync name.");
   Specs specs;
-  for (const auto& [name, spec] : json->items()) {
+  for (const auto& [name, spec] : json.items()) {
     RETURN_IF_ERROR(CheckSyncName(name));
     if (const absl::Status status = ParseSpec(specs[name] = spec.dump()).status(); !status.ok())
       return Prefixed("sync " + Quoted(name), status);
@@ -60,7 +58,7 @@ class Target {
   absl::Status Configure(pb::Configuration configuration, uint64_t generation) {
     if (configuration.node().empty()) configuration.set_node(address_);
     while (true) {
-      // The last one may have come from a machine whose clock is ahead.
+      // The agent's last generation may have come from a machine whose clock is ahead.
       const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen_.generation() + 1);
       configuration.set_generation(generation != 0 ? generation : next);
       absl::Status status = Call(&pb::Agent::Stub::Configure, configuration);
@@ -94,7 +92,7 @@ class Target {
   pb::Observation seen_;
 };
 
-// Moving a coordinator would fail the calls that are under way.
+// A sync keeps the coordinator that it has, because moving it would fail the calls that are under way.
 std::string CoordinatorOf(const std::string& sync, const std::vector<Target>& targets) {
   for (const Target& target : targets) {
     const auto found = target.seen().syncs().find(sync);
@@ -113,27 +111,26 @@ std::set<std::string> SyncsOf(const std::vector<Target>& targets) {
 }
 
 absl::Status Apply(const ConfigureOptions& options, std::vector<Target>& targets) {
-  const absl::StatusOr<Specs> specs = ReadSpecs(options.file);
-  if (!specs.ok()) return specs.status();
+  ASSIGN_OR_RETURN(const Specs specs, ReadSpecs(options.file));
   for (Target& target : targets) RETURN_IF_ERROR(target.Observe());
   std::set<std::string> before = SyncsOf(targets);
 
   pb::Configuration configuration;
   configuration.set_merge(options.merge);
-  for (const auto& [name, spec] : *specs) {
+  for (const auto& [name, spec] : specs) {
     pb::SyncConfiguration& sync = (*configuration.mutable_syncs())[name];
     sync.set_spec(spec);
     sync.set_coordinator(CoordinatorOf(name, targets));
   }
   for (Target& target : targets) RETURN_IF_ERROR(target.Configure(configuration, options.generation));
-  for (const auto& [name, spec] : *specs)
+  for (const auto& [name, spec] : specs)
     std::cout << name << (before.erase(name) ? " configured\n" : " created\n");
   if (options.merge) return absl::OkStatus();
   for (const std::string& name : before) std::cout << name << " deleted\n";
   return absl::OkStatus();
 }
 
-// A dead agent must not keep the memory of the live ones.
+// It goes on past an agent that does not answer, so that the others still free their memory.
 absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& targets) {
   std::vector<std::string> failures;
   std::vector<Target*> live;
@@ -163,13 +160,12 @@ absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& target
 }
 
 absl::StatusOr<std::vector<Target>> TargetsOf(const ConfigureOptions& options) {
-  const absl::StatusOr<Credentials> credentials = Credentials::Load(options.tls_dir, kOperatorIdentity);
-  if (!credentials.ok()) return credentials.status();
+  ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options.tls_dir, kOperatorIdentity));
   std::vector<Target> targets;
   for (const std::string& agent : options.agents) {
     RETURN_IF_ERROR(HostPort::Parse(agent).status());
     if (std::ranges::count(options.agents, agent) > 1) return SpecError("--agents repeats ", agent, ".");
-    targets.emplace_back(agent, *credentials);
+    targets.emplace_back(agent, credentials);
   }
   if (targets.empty()) return SpecError("--agents names no agent.");
   return targets;
@@ -178,25 +174,23 @@ absl::StatusOr<std::vector<Target>> TargetsOf(const ConfigureOptions& options) {
 }  // namespace
 
 absl::Status Configure(const ConfigureOptions& options) {
-  absl::StatusOr<std::vector<Target>> targets = TargetsOf(options);
-  if (!targets.ok()) return targets.status();
-  return options.remove.empty() ? Apply(options, *targets) : Delete(options, *targets);
+  ASSIGN_OR_RETURN(std::vector<Target> targets, TargetsOf(options));
+  return options.remove.empty() ? Apply(options, targets) : Delete(options, targets);
 }
 
 absl::Status PrintOverview(const ConfigureOptions& options) {
-  absl::StatusOr<std::vector<Target>> targets = TargetsOf(options);
-  if (!targets.ok()) return targets.status();
-  std::vector<std::future<absl::Status>> answers;
-  for (Target& target : *targets)
-    answers.push_back(std::async(std::launch::async, [&target] { return target.Observe(kStatusTimeout); }));
+  ASSIGN_OR_RETURN(std::vector<Target> targets, TargetsOf(options));
+  std::vector<absl::Status> answers(targets.size());
+  RETURN_IF_ERROR(RunSideBySide("asking an agent", targets.size(),
+                                [&](size_t i) { answers[i] = targets[i].Observe(kStatusTimeout); }));
   pb::Overview overview;
   for (size_t i = 0; i < answers.size(); ++i) {
-    if (const absl::Status status = answers[i].get(); !status.ok()) {
-      overview.add_failures(std::string(status.message()));
+    if (!answers[i].ok()) {
+      overview.add_failures(std::string(answers[i].message()));
       continue;
     }
-    pb::Observation& node = *overview.add_nodes() = (*targets)[i].seen();
-    if (node.node().empty()) node.set_node((*targets)[i].address());
+    pb::Observation& node = *overview.add_nodes() = targets[i].seen();
+    if (node.node().empty()) node.set_node(targets[i].address());
   }
   overview.set_unix_micros(absl::ToUnixMicros(absl::Now()));
   overview.SerializeToOstream(&std::cout);

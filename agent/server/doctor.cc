@@ -1,13 +1,13 @@
-#include <future>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "agent/device/nccl.h"
+#include "agent/kernels/kernels.h"
 #include "agent/server/commands.h"
 #include "agent/server/self_test.h"
-#include "agent/server/trial.h"
 #include "common/protocol.h"
-#include "common/status.h"
+#include "common/text.h"
+#include "common/thread.h"
 #include "nlohmann/json.hpp"
 
 namespace weightsync {
@@ -21,12 +21,12 @@ Findings Library(const absl::StatusOr<std::string>& version) {
 }
 
 Findings Diagnose(const DeviceInfo& device) {
-  Trial trial = TryGpu(device.uuid, kLongestTrial);
+  SelfTestResults results = RunSelfTest(device.uuid, kSelfTestTimeout);
   Findings gpu = {{"uuid", device.uuid}, {"name", device.name}, {"capability", device.capability}};
   for (const char* check : kGpuChecks)
-    gpu["checks"][check] = trial[check].ok() ? "ok" : std::string(trial[check].message());
-  gpu["window"] = trial["windows"].ok() ? "device" : "host";
-  gpu["transport"] = trial["windows"].ok() && trial["nccl"].ok() ? "NCCL" : "Host";
+    gpu["checks"][check] = results[check].ok() ? "ok" : std::string(results[check].message());
+  gpu["window"] = results["windows"].ok() ? "device" : "host";
+  gpu["transport"] = results["windows"].ok() && results["nccl"].ok() ? "NCCL" : "Host";
   return gpu;
 }
 
@@ -64,13 +64,14 @@ absl::Status Doctor(bool json) {
                        {"driver", Library(devices.ok() ? DriverVersion() : devices.status())},
                        {"nccl", Library(NcclVersion())},
                        {"gpus", Findings::array()}};
-  std::vector<std::future<Findings>> trials;
-  for (const DeviceInfo& device : devices.value_or(std::vector<DeviceInfo>()))
-    trials.push_back(std::async(std::launch::async, Diagnose, device));
+  const std::vector<DeviceInfo> found = devices.value_or(std::vector<DeviceInfo>());
+  std::vector<Findings> gpus(found.size());
+  RETURN_IF_ERROR(
+      RunSideBySide("a GPU's self-test", found.size(), [&](size_t i) { gpus[i] = Diagnose(found[i]); }));
   int64_t failed = DriverIsBroken() ? 1 : 0;
-  for (std::future<Findings>& trial : trials) {
-    findings["gpus"].push_back(trial.get());
-    for (const Findings& result : findings["gpus"].back()["checks"]) failed += result == "ok" ? 0 : 1;
+  for (const Findings& gpu : gpus) {
+    findings["gpus"].push_back(gpu);
+    for (const Findings& result : gpu["checks"]) failed += result == "ok" ? 0 : 1;
   }
   if (json) {
     std::cout << findings.dump(2, ' ', false, Findings::error_handler_t::replace) << "\n";

@@ -3,24 +3,21 @@
 #include <cstdlib>
 #include <fstream>
 #include <optional>
-#include <thread>
 
 #include "absl/strings/match.h"
 #include "agent/server/self_test.h"
-#include "agent/server/trial.h"
 #include "agent/sync/stats.h"
 #include "common/log.h"
-#include "common/status.h"
 #include "common/text.h"
+#include "common/thread.h"
 #include "nlohmann/json.hpp"
-#include "spdlog/spdlog.h"
 
 namespace weightsync {
 namespace {
 
 // Long enough for a job's ranks to share one failed self-test.
 constexpr std::chrono::seconds kFailureLasts(10);
-constexpr int kMostTrials = 16;
+constexpr int kMostOpenings = 16;
 
 bool IsGpuUuid(const std::string& text) {
   return text.size() == 40 && absl::StartsWith(text, "GPU-") &&
@@ -33,19 +30,20 @@ std::shared_ptr<const Gpus::Opening> Opened(absl::StatusOr<std::shared_ptr<Gpu>>
   return std::make_shared<const Gpus::Opening>(promise.get_future());
 }
 
-// Failures count too: a check that hangs would otherwise cost every agent its whole time limit.
-std::optional<Trial> RecordedTrial(const std::string& path, const std::string& uuid) {
+// Recorded failures are believed too: a check that hangs would otherwise cost every agent its whole time
+// limit.
+std::optional<SelfTestResults> RecordedResults(const std::string& path, const std::string& uuid) {
   if (path.empty()) return std::nullopt;
   try {
     const nlohmann::json findings = nlohmann::json::parse(std::ifstream(path));
     for (const nlohmann::json& gpu : findings.at("gpus")) {
       if (gpu.at("uuid") != uuid) continue;
-      Trial trial;
+      SelfTestResults results;
       for (const char* check : kGpuChecks) {
         const auto result = gpu.at("checks").at(check).get<std::string>();
-        trial[check] = result == "ok" ? absl::OkStatus() : Unavailable(result);
+        results[check] = result == "ok" ? absl::OkStatus() : Unavailable(result);
       }
-      return trial;
+      return results;
     }
   } catch (const std::exception& error) {
     Log(Level::kWarning, "cannot read the self-test's results", {{"file", path}, {"cause", error.what()}});
@@ -68,17 +66,17 @@ struct GpuRegistry::State {
   struct Entry {
     std::weak_ptr<Gpu> gpu;
     std::shared_ptr<const Opening> underway;
-    bool passed = false;  // Every check, so it need not be tried again.
+    bool passed = false;  // It passed every check, so it need not be tested again.
     absl::Status failure;
     Time failed_at;
   };
 
-  absl::StatusOr<std::shared_ptr<Gpu>> TryAndOpen(const std::string& uuid, bool& passed) const {
+  absl::StatusOr<std::shared_ptr<Gpu>> TestAndOpen(const std::string& uuid, bool& passed) const {
     if (passed) return Gpu::Open(uuid, options.limits);
-    const std::optional<Trial> recorded = RecordedTrial(options.self_test_results, uuid);
-    Trial trial = recorded ? *recorded : TryGpu(uuid, options.longest_trial);
+    const std::optional<SelfTestResults> recorded = RecordedResults(options.self_test_results, uuid);
+    SelfTestResults results = recorded ? *recorded : RunSelfTest(uuid, options.self_test_timeout);
     const auto verdict = [&](const char* check) {
-      const absl::Status& status = trial[check];
+      const absl::Status& status = results[check];
       return status.ok()
                  ? status
                  : Prefixed(absl::StrCat("the agent's ", check, " check of ", uuid, " failed"), status);
@@ -86,7 +84,7 @@ struct GpuRegistry::State {
     RETURN_IF_ERROR(verdict("context"));
     RETURN_IF_ERROR(verdict("kernels"));
     passed = true;
-    for (const auto& [check, status] : trial) {
+    for (const auto& [check, status] : results) {
       if (!status.ok())
         Log(Level::kWarning, "a GPU failed a check",
             {{"cause", std::string(verdict(check.c_str()).message())}});
@@ -107,7 +105,7 @@ struct GpuRegistry::State {
   Options options;
   mutable absl::Mutex mutex;
   std::map<std::string, Entry> entries ABSL_GUARDED_BY(mutex);
-  int trials ABSL_GUARDED_BY(mutex) = 0;
+  int openings ABSL_GUARDED_BY(mutex) = 0;
 };
 
 GpuRegistry::GpuRegistry(const Options& options) : state_(std::make_shared<State>()) {
@@ -134,21 +132,27 @@ std::shared_ptr<const Gpus::Opening> GpuRegistry::Open(const std::string& uuid) 
     if (entry.underway != nullptr) return entry.underway;
     if (!entry.failure.ok()) return Opened(entry.failure);
   }
-  if (state_->trials == kMostTrials)
-    return Opened(Unavailable("the agent is opening ", kMostTrials, " other GPUs."));
-  ++state_->trials;
+  if (state_->openings == kMostOpenings)
+    return Opened(Unavailable("the agent is opening ", kMostOpenings, " other GPUs."));
   State::Entry& entry = state_->entries[uuid];
   std::promise<absl::StatusOr<std::shared_ptr<Gpu>>> promise;
-  entry.underway = std::make_shared<const Opening>(promise.get_future());
-  std::thread([state = state_, uuid, passed = entry.passed, promise = std::move(promise)]() mutable {
-    const absl::StatusOr<std::shared_ptr<Gpu>> gpu = state->TryAndOpen(uuid, passed);
+  const auto opening = std::make_shared<const Opening>(promise.get_future());
+  auto open = [state = state_, uuid, passed = entry.passed, promise = std::move(promise)]() mutable {
+    const absl::StatusOr<std::shared_ptr<Gpu>> gpu = state->TestAndOpen(uuid, passed);
     if (gpu.ok()) Log(Level::kInfo, "opened a GPU", {{"gpu", uuid}, {"model", (*gpu)->device().info().name}});
     absl::MutexLock done(&state->mutex);
-    --state->trials;
+    --state->openings;
     state->entries[uuid] = {gpu.value_or(nullptr), nullptr, passed, gpu.status(), Clock::now()};
     promise.set_value(gpu);
-  }).detach();
-  return entry.underway;
+  };
+  absl::StatusOr<std::jthread> thread = StartThread("opening a GPU", std::move(open));
+  if (!thread.ok()) {
+    if (!entry.passed) state_->entries.erase(uuid);  // Clients could otherwise fill the map with UUIDs.
+    return Opened(thread.status());
+  }
+  thread->detach();
+  ++state_->openings;
+  return entry.underway = opening;
 }
 
 void GpuRegistry::Collect(Scrape& scrape) const {

@@ -2,12 +2,12 @@
 
 #include <string>
 
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 #include "common/metrics.h"
 
 namespace weightsync {
 
-// Sets what NCCL and the driver read from the environment. Before any thread starts.
+// Sets what NCCL and the driver read from the environment. Call it before any thread starts.
 void PrepareGpuEnvironment();
 
 // Opens each GPU when a rank first names it, and once it has passed its self-test.
@@ -16,7 +16,7 @@ class GpuRegistry final : public Gpus {
   struct Options {
     bool enabled = true;
     GpuLimits limits;
-    Duration longest_trial;
+    Duration self_test_timeout;
     // A file with the output of `doctor --json`. The GPUs that it lists are not tested again.
     std::string self_test_results;
   };

@@ -4,7 +4,7 @@
 #include "agent/device/watchdog.h"
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
-#include "agent/server/trial.h"
+#include "agent/server/self_test.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/protocol.h"
@@ -99,7 +99,7 @@ int Main(int argc, char** argv) {
   PrepareGpuEnvironment();
   Watchdog::SetLimit(serve.gpu_watchdog);
   StartLogging("weightsync-agent", log);
-  if (self_test->parsed()) PrintTrial(uuid);
+  if (self_test->parsed()) SelfTestMain(uuid);
   if (observe->parsed()) return ExitCode(PrintOverview(configure));
   if (plan->parsed()) return ExitCode(DryRun());
   if (doctor->parsed()) return ExitCode(Doctor(json));

@@ -81,13 +81,13 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     CoordinatorHost& coordinator = **found;
     Queue<pb::Directive> directives;
     const LinkId link = coordinator.Attach(first.hello(), directives);
-    Converse<pb::Event>(
+    const absl::Status status = Converse<pb::Event>(
         *stream, directives, [&](pb::Event&& event) { coordinator.Handle(link, event); },
         [&] { context->TryCancel(); });
     coordinator.Detach(link);
     LogSparingly(Level::kInfo, "a node's link has ended",
                  {{"sync", first.hello().sync()}, {"node", first.hello().node()}});
-    return grpc::Status::OK;
+    return ToGrpc(status);
   }
 
   grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,

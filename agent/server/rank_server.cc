@@ -6,12 +6,11 @@
 
 #include <atomic>
 #include <list>
-#include <thread>
 
 #include "common/interrupt.h"
 #include "common/log.h"
 #include "common/protocol.h"
-#include "common/status.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -63,14 +62,15 @@ class RankServer final : public Endpoint {
       }
       Session& session = sessions_.emplace_back();
       session.channel = channel;
-      try {
-        session.thread = std::jthread([this, &session, channel] {
-          RunSession(channel, reception_);
-          session.ended = true;
-        });
-      } catch (const std::system_error& error) {
+      absl::StatusOr<std::jthread> thread = StartThread("another client", [this, &session, channel] {
+        RunSession(channel, reception_);
+        session.ended = true;
+      });
+      if (thread.ok()) {
+        session.thread = *std::move(thread);
+      } else {
         sessions_.pop_back();
-        channel->SendFailure(NoThread(error));
+        channel->SendFailure(thread.status());
       }
     }
   }

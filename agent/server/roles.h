@@ -18,7 +18,7 @@ struct Claim {
   std::string sync;
   bool trainer = false;
   std::string group;
-  // Raised when the selectors give the pod that role no longer.
+  // Raised when the selectors no longer give the pod that role.
   Interrupt revoked;
 };
 
@@ -27,9 +27,8 @@ class Roles {
  public:
   void Set(const pb::Configuration& configuration);
 
-  // Completes `join` with the pod and, if only one group selects it, the group. A new pod can
-  // be quicker than the operator, so a role that it lacks is awaited for some seconds. Fails with a
-  // SpecError.
+  // Fills in the pod of `join` and, if only one group selects the pod, its group. A new pod can start before
+  // the operator has reported it, so this waits a few seconds for a missing role. Fails with a SpecError.
   absl::StatusOr<std::shared_ptr<Claim>> Take(const PodIdentity& pod, pb::Join& join);
   // Whether the pod may take any role in the sync. Fails with a SpecError.
   absl::Status CheckAny(const PodIdentity& pod, const std::string& sync);

@@ -16,11 +16,11 @@ namespace weightsync {
 // have gone. docs/formats.md gives the file. Thread-safe.
 class SavedState final : public VersionRecord {
  public:
-  // With an empty `folder`, nothing is read or written. Any other is this object's alone while it lasts.
+  // With an empty `folder`, nothing is read or written. Otherwise it locks the folder.
   static absl::StatusOr<std::unique_ptr<SavedState>> Open(const std::filesystem::path& folder);
 
   pb::Configuration configuration() const;
-  // It is the configuration from now on, even if the file cannot be written.
+  // `configuration` takes effect even if the file cannot be written.
   absl::Status Save(const pb::Configuration& configuration);
 
   uint64_t Highest(const std::string& sync) const override;

@@ -1,20 +1,31 @@
 #include "agent/server/self_test.h"
 
-#include <numeric>
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/auxv.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
 #include <random>
 
+#include "absl/strings/str_split.h"
 #include "agent/device/nccl.h"
 #include "agent/device/poll.h"
 #include "agent/memory/arena.h"
 #include "agent/window/window.h"
-#include "common/status.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
 
 constexpr int64_t kTestMemory = 64 << 20;
 constexpr int64_t kTestBytes = 2 << 20;
-constexpr std::chrono::seconds kNcclTestPatience(20);
+constexpr std::chrono::seconds kNcclTestTimeout(20);
 
 std::vector<std::byte> Noise(int64_t bytes) {
   std::vector<std::byte> noise(bytes);
@@ -29,7 +40,7 @@ View StartOf(const DeviceMemory& memory, int64_t bytes) {
   return View::Dense(memory.data(), 1, {bytes}, &memory.device());
 }
 
-absl::Status Agree(const Kernels& kernels, bool same, const char* what) {
+absl::Status Expect(const Kernels& kernels, bool same, const char* what) {
   RETURN_IF_ERROR(kernels.status());
   return same ? absl::OkStatus() : CheckError(what, ".");
 }
@@ -40,7 +51,7 @@ bool Holds(const Kernels& kernels, const View& view, const std::vector<std::byte
   return found == expected;
 }
 
-// On a part of a matrix with odd sides, so that rows start unaligned and end in tails.
+// `part` is a box of a matrix with odd sides, so that rows start unaligned and end in tails.
 absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, const Box& part) {
   const Dims extent = {67, 1031};
   const Kernels& cpu = CpuKernels();
@@ -51,8 +62,8 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
   const ConstView expected = ConstView::Dense(now.data(), width, extent).Sub(part);
 
   kernels.Copy(all, Whole(now).AsConst());
-  RETURN_IF_ERROR(Agree(kernels, Holds(kernels, all, now), "a copy to the GPU and back changed the bytes"));
-  RETURN_IF_ERROR(Agree(
+  RETURN_IF_ERROR(Expect(kernels, Holds(kernels, all, now), "a copy to the GPU and back changed the bytes"));
+  RETURN_IF_ERROR(Expect(
       kernels,
       kernels.Fingerprint(on_gpu.AsConst(), part.offset, 7) == cpu.Fingerprint(expected, part.offset, 7),
       "the fingerprint kernel disagrees with the CPU's"));
@@ -62,21 +73,20 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
   std::vector<std::byte> dense(expected.bytes());
   cpu.Copy(View::Dense(dense.data(), width, part.extent), expected);
   kernels.Copy(copied, on_gpu.AsConst());
-  return Agree(kernels, Holds(kernels, View::Dense(copied.data, 1, {copied.bytes()}, copied.device), dense),
-               "the copy kernel disagrees with the CPU's");
+  return Expect(kernels, Holds(kernels, View::Dense(copied.data, 1, {copied.bytes()}, copied.device), dense),
+                "the copy kernel disagrees with the CPU's");
 }
 
 absl::Status CheckKernels(Gpu& gpu) {
-  const absl::StatusOr<Cargo> memory = gpu.TakeCargo(Gpu::Use::kSend);
-  if (!memory.ok()) return memory.status();
+  ASSIGN_OR_RETURN(const Cargo memory, gpu.TakeCargo(Gpu::Use::kSend));
   for (int width : {1, 2, 4, 8}) {
     for (const Box& part : {Box{{0, 0}, {67, 1031}}, Box{{1, 3}, {65, 1025}}})
-      RETURN_IF_ERROR(CheckKernelsOn(gpu, **memory, width, part));
+      RETURN_IF_ERROR(CheckKernelsOn(gpu, *memory, width, part));
   }
   return absl::OkStatus();
 }
 
-// Twice at one address, as an arena that is mapped again often is.
+// Pins the same address twice, because a new arena is often mapped where an old one was.
 absl::Status CheckPinning(Gpu& gpu) {
   constexpr int64_t kPage = 64 << 10;  // The largest in use.
   std::vector<std::byte> room(2 * kPage);
@@ -87,50 +97,110 @@ absl::Status CheckPinning(Gpu& gpu) {
 }
 
 absl::Status CheckWindows(const std::shared_ptr<Gpu>& gpu) {
-  const absl::StatusOr<std::unique_ptr<Window>> window = CreateDeviceWindow(gpu, 1);
-  if (!window.ok()) return window.status();
-  const auto imported = gpu->device().Import((*window)->descriptor(), (*window)->bytes());
-  if (!imported.ok()) return imported.status();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Window> window, CreateDeviceWindow(gpu, 1));
+  ASSIGN_OR_RETURN(const auto imported, gpu->device().Import(window->descriptor(), window->bytes()));
   std::vector<std::byte> bytes = Noise(kTestBytes);
   const Kernels& kernels = gpu->kernels();
-  kernels.Copy(StartOf(**imported, kTestBytes), Whole(bytes).AsConst());
-  return Agree(kernels,
-               Holds(kernels, View::Dense((*window)->Slot(0), 1, {kTestBytes}, &gpu->device()), bytes),
-               "a device window does not show what was written to its import");
+  kernels.Copy(StartOf(*imported, kTestBytes), Whole(bytes).AsConst());
+  return Expect(kernels, Holds(kernels, View::Dense(window->Slot(0), 1, {kTestBytes}, &gpu->device()), bytes),
+                "a device window does not show what was written to its import");
 }
 
 // A communicator of one rank, which sends to itself. Each link tries its own two ends when it is made.
 absl::Status CheckNccl(Gpu& gpu) {
-  const absl::StatusOr<Cargo> from = gpu.TakeCargo(Gpu::Use::kSend);
-  const absl::StatusOr<Cargo> to = from.ok() ? gpu.TakeCargo(Gpu::Use::kReceive) : from;
-  const absl::StatusOr<std::unique_ptr<Stream>> stream = to.ok() ? gpu.device().NewStream() : to.status();
-  const absl::StatusOr<std::string> id = stream.ok() ? NewNcclId(**stream) : stream.status();
-  absl::StatusOr<std::unique_ptr<Communicator>> joined =
-      id.ok() ? JoinNccl(**stream, *id, 0, 1) : id.status();
-  if (!joined.ok()) return joined.status();
-  Communicator& communicator = **joined;
-  const Time deadline = Clock::now() + kNcclTestPatience;
+  ASSIGN_OR_RETURN(const Cargo from, gpu.TakeCargo(Gpu::Use::kSend));
+  ASSIGN_OR_RETURN(const Cargo to, gpu.TakeCargo(Gpu::Use::kReceive));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, gpu.device().NewStream());
+  ASSIGN_OR_RETURN(const std::string id, NewNcclId(*stream));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator, JoinNccl(*stream, id, 0, 1));
+  const Time deadline = Clock::now() + kNcclTestTimeout;
   const auto await = [&](const std::function<absl::StatusOr<bool>()>& done) {
     const absl::StatusOr<bool> reached = PollUntil(deadline, done);
     return reached.value_or(true) ? reached.status()
-                                  : Timeout("NCCL did not finish within ", ToString(kNcclTestPatience), ".");
+                                  : Timeout("NCCL did not finish within ", ToString(kNcclTestTimeout), ".");
   };
   std::vector<std::byte> bytes = Noise(kTestBytes);
-  gpu.kernels().Copy(StartOf(**from, kTestBytes), Whole(bytes).AsConst());
-  RETURN_IF_ERROR(await([&] { return communicator.Ready(); }));
-  const Communicator::Transfer transfers[] = {
-      {Communicator::Transfer::kSend, 0, (*from)->data(), kTestBytes},
-      {Communicator::Transfer::kReceive, 0, (*to)->data(), kTestBytes}};
-  RETURN_IF_ERROR(communicator.Post(transfers));
-  RETURN_IF_ERROR(await([&] { return communicator.Ready(); }));
-  RETURN_IF_ERROR(await([&] { return (*stream)->Idle(); }));
-  return Agree(gpu.kernels(), Holds(gpu.kernels(), StartOf(**to, kTestBytes), bytes),
-               "NCCL delivered other bytes than were sent");
+  gpu.kernels().Copy(StartOf(*from, kTestBytes), Whole(bytes).AsConst());
+  RETURN_IF_ERROR(await([&] { return communicator->Ready(); }));
+  const Communicator::Transfer transfers[] = {{Communicator::Transfer::kSend, 0, from->data(), kTestBytes},
+                                              {Communicator::Transfer::kReceive, 0, to->data(), kTestBytes}};
+  RETURN_IF_ERROR(communicator->Post(transfers));
+  RETURN_IF_ERROR(await([&] { return communicator->Ready(); }));
+  RETURN_IF_ERROR(await([&] { return stream->Idle(); }));
+  return Expect(gpu.kernels(), Holds(gpu.kernels(), StartOf(*to, kTestBytes), bytes),
+                "NCCL delivered other bytes than were sent");
+}
+
+absl::StatusOr<pid_t> SpawnSelfTest(std::string uuid, const Descriptor& output) {
+  // Where the loader was run by hand, /proc/self/exe is the loader.
+  std::string program = getauxval(AT_BASE) != 0 ? "/proc/self/exe" : program_invocation_name;
+  std::string command = "self-test";
+  char* const arguments[] = {program_invocation_name, command.data(), uuid.data(), nullptr};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawnp(&child, program.c_str(), &actions, nullptr, arguments, environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) return Unavailable("the self-test did not start: ", ErrnoText(error), ".");
+  return child;
+}
+
+// False if the deadline comes before the end.
+bool ReadToEnd(const Descriptor& input, Time deadline, std::string& text) {
+  while (true) {
+    const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    if (left <= 0) return false;
+    pollfd readable{input.get(), POLLIN, 0};
+    if (poll(&readable, 1, static_cast<int>(left)) <= 0) continue;
+    char buffer[4096];
+    const ssize_t count = read(input.get(), buffer, sizeof buffer);
+    if (count == 0) return true;
+    if (count > 0) text.append(buffer, count);
+  }
+}
+
+// Adds the checks that finished to `results`, and returns why any others did not.
+absl::Status CollectResults(const std::string& uuid, Duration limit, SelfTestResults& results) {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return Unavailable("the self-test did not start: ", ErrnoText(errno), ".");
+  const Descriptor input(ends[0]);
+  ASSIGN_OR_RETURN(const pid_t child, SpawnSelfTest(uuid, Descriptor(ends[1])));
+  std::string text;
+  const bool ended = ReadToEnd(input, Clock::now() + limit, text);
+  if (!ended) kill(child, SIGKILL);
+  // A process that is stuck in the driver outlives SIGKILL, so another thread waits for it. If there can be
+  // no thread, it stays a zombie, and the results still count.
+  if (auto reaper = StartThread("the self-test", [child] { waitpid(child, nullptr, 0); }); reaper.ok())
+    reaper->detach();
+  // NCCL_DEBUG writes to the same output.
+  for (const auto& line : std::vector<std::string>(absl::StrSplit(text, '\n'))) {
+    const auto result = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!result.is_object() || !result.contains("check")) continue;
+    const std::string failure = result.value("failure", "");
+    results[result.value("check", "")] = failure.empty() ? absl::OkStatus() : Unavailable(failure);
+  }
+  return ended ? Unavailable("the self-test's process died.")
+               : Timeout("the self-test did not end within ", ToString(limit), ".");
 }
 
 }  // namespace
 
-void RunGpuChecks(const std::string& uuid, const std::function<void(const absl::Status&)>& report) {
+SelfTestResults RunSelfTest(const std::string& uuid, Duration limit) {
+  SelfTestResults results;
+  const absl::Status cut_short = CollectResults(uuid, limit, results);
+  for (const char* check : kGpuChecks) results.try_emplace(check, cut_short);
+  return results;
+}
+
+void SelfTestMain(const std::string& uuid) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const char* const* check = kGpuChecks;
+  const auto report = [&](const absl::Status& status) {
+    const nlohmann::json result = {{"check", *check++}, {"failure", std::string(status.message())}};
+    std::cout << "\n" + result.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n"
+              << std::flush;
+  };
   const absl::StatusOr<std::shared_ptr<Gpu>> gpu = Gpu::Open(uuid, {.memory = kTestMemory});
   report(gpu.status());
   const absl::Status usable = gpu.ok() ? CheckKernels(**gpu) : gpu.status();
@@ -138,6 +208,7 @@ void RunGpuChecks(const std::string& uuid, const std::function<void(const absl::
   report(usable.ok() ? CheckPinning(**gpu) : usable);
   report(usable.ok() ? CheckWindows(*gpu) : usable);
   report(usable.ok() ? CheckNccl(**gpu) : usable);
+  _exit(0);  // The driver frees everything with the process, and sooner than the destructors would.
 }
 
 }  // namespace weightsync

@@ -1,19 +1,26 @@
-// What an agent tries on a GPU before it trusts it with weights.
+// What an agent tries on a GPU before it trusts it with weights. The self-test runs in a process of its own,
+// so that a driver that crashes or hangs does not take the agent with it.
 #pragma once
 
-#include <functional>
+#include <map>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "agent/kernels/gpu.h"
+#include "common/clock.h"
 
 namespace weightsync {
 
 // In the order in which they run. A GPU that fails either of the first two is not used at all.
 inline constexpr const char* kGpuChecks[] = {"context", "kernels", "pinning", "windows", "nccl"};
+inline constexpr std::chrono::seconds kSelfTestTimeout(60);
 
-// Tells `report` how each check has ended.
-void RunGpuChecks(const std::string& uuid, const std::function<void(const absl::Status&)>& report);
+// The result of each of kGpuChecks.
+using SelfTestResults = std::map<std::string, absl::Status>;
+
+// Runs this program's `self-test` command, for at most `limit`.
+SelfTestResults RunSelfTest(const std::string& uuid, Duration limit);
+
+// The `self-test` command. It prints a line of JSON for each check, and ends the process.
+[[noreturn]] void SelfTestMain(const std::string& uuid);
 
 }  // namespace weightsync

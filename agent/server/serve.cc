@@ -13,14 +13,15 @@
 #include "agent/server/gpu_registry.h"
 #include "agent/server/peer_server.h"
 #include "agent/server/rank_server.h"
+#include "agent/server/self_test.h"
 #include "agent/server/syncs.h"
-#include "agent/server/trial.h"
 #include "agent/transport/grpc_transport.h"
 #include "common/http_server.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/protocol.h"
 #include "common/text.h"
+#include "common/timer.h"
 
 namespace weightsync {
 namespace {
@@ -32,6 +33,13 @@ void TuneHeap() {
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
   // NOLINTEND(concurrency-mt-unsafe)
+}
+
+// Puts the name of the flag in front of an error.
+template <typename T>
+absl::StatusOr<T> ForFlag(const char* flag, absl::StatusOr<T> value) {
+  if (!value.ok()) return Prefixed(flag, value.status());
+  return value;
 }
 
 absl::StatusOr<HostPort> PeerAddress(const ServeOptions& options) {
@@ -51,10 +59,8 @@ absl::StatusOr<mode_t> SocketMode(const std::string& flag) {
 // Null outside Kubernetes.
 absl::StatusOr<std::unique_ptr<TokenReviewer>> Reviewer(const ServeOptions& options) {
   if (options.node_name.empty()) return std::unique_ptr<TokenReviewer>();
-  absl::StatusOr<std::unique_ptr<kube::ApiClient>> api =
-      kube::ApiClient::InCluster(options.service_account_dir);
-  if (!api.ok()) return api.status();
-  return std::make_unique<TokenReviewer>(*std::move(api), options.node_name);
+  ASSIGN_OR_RETURN(auto api, kube::ApiClient::InCluster(options.service_account_dir));
+  return std::make_unique<TokenReviewer>(std::move(api), options.node_name);
 }
 
 absl::StatusOr<int64_t> MemoryLimit(const std::string& flag) {
@@ -64,13 +70,12 @@ absl::StatusOr<int64_t> MemoryLimit(const std::string& flag) {
 
 absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
   constexpr int64_t kLeastDeviceMemory = 64 << 20;
-  const absl::StatusOr<int64_t> memory = ParseQuantity(options.device_memory_limit);
-  if (!memory.ok()) return memory.status();
-  if (*memory < kLeastDeviceMemory)
+  ASSIGN_OR_RETURN(const int64_t memory, ParseQuantity(options.device_memory_limit));
+  if (memory < kLeastDeviceMemory)
     return SpecError("it must be at least 64Mi. To use no GPU, pass --gpu off.");
   return GpuRegistry::Options{options.gpu != "off",
-                              {*memory, options.nccl_links},
-                              std::min(kLongestTrial, std::chrono::seconds(options.gpu_watchdog)),
+                              {memory, options.nccl_links},
+                              std::min(kSelfTestTimeout, std::chrono::seconds(options.gpu_watchdog)),
                               options.self_test_results};
 }
 
@@ -96,45 +101,38 @@ absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
 absl::Status Serve(const ServeOptions& options) {
   PrepareServer();
   TuneHeap();
-  // Whoever could write in the folders that it makes could replace its socket.
+  // Anyone who could write in the agent's folders could replace its socket.
   umask(umask(0) | S_IWGRP | S_IWOTH);
   // A parent that was killed cannot remove the folder that it made for the socket.
   const absl::Cleanup tidy = [&] {
     if (options.parent != 0 && getppid() != options.parent)
       rmdir(std::filesystem::path(options.socket).parent_path().c_str());
   };
-  const absl::StatusOr<HostPort> listen = PeerAddress(options);
-  if (!listen.ok()) return Prefixed("--listen", listen.status());
-  const absl::StatusOr<HostPort> metrics_listen = HostPort::Parse(options.metrics_listen);
-  if (!metrics_listen.ok()) return Prefixed("--metrics-listen", metrics_listen.status());
-  const absl::StatusOr<int64_t> limit = MemoryLimit(options.memory_limit);
-  if (!limit.ok()) return Prefixed("--memory-limit", limit.status());
-  const absl::StatusOr<GpuRegistry::Options> gpu_options = GpuOptions(options);
-  if (!gpu_options.ok()) return Prefixed("--device-memory-limit", gpu_options.status());
-  const absl::StatusOr<Cgroup> cgroup = FindCgroup(options.cgroup_dir);
-  if (!cgroup.ok()) return Prefixed("--cgroup-dir", cgroup.status());
-  const absl::StatusOr<mode_t> socket_mode = SocketMode(options.socket_mode);
-  if (!socket_mode.ok()) return Prefixed("--socket-mode", socket_mode.status());
-  const absl::StatusOr<int64_t> link_rate = options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate);
-  if (!link_rate.ok()) return Prefixed("--link-rate", link_rate.status());
+  ASSIGN_OR_RETURN(const HostPort listen, ForFlag("--listen", PeerAddress(options)));
+  ASSIGN_OR_RETURN(const HostPort metrics_listen,
+                   ForFlag("--metrics-listen", HostPort::Parse(options.metrics_listen)));
+  ASSIGN_OR_RETURN(const int64_t limit, ForFlag("--memory-limit", MemoryLimit(options.memory_limit)));
+  ASSIGN_OR_RETURN(const auto gpu_options, ForFlag("--device-memory-limit", GpuOptions(options)));
+  ASSIGN_OR_RETURN(const Cgroup cgroup, ForFlag("--cgroup-dir", FindCgroup(options.cgroup_dir)));
+  ASSIGN_OR_RETURN(const mode_t socket_mode, ForFlag("--socket-mode", SocketMode(options.socket_mode)));
+  ASSIGN_OR_RETURN(const int64_t link_rate,
+                   ForFlag("--link-rate", options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate)));
   RETURN_IF_ERROR(ChooseKernels(options.simd));
-  const absl::StatusOr<Credentials> credentials = options.tls_dir.empty() && !options.plaintext
+  ASSIGN_OR_RETURN(const Credentials credentials, options.tls_dir.empty() && !options.plaintext
                                                       ? Credentials::OwnerOnly()
-                                                      : Credentials::Load(options.tls_dir, kAgentIdentity);
-  if (!credentials.ok()) return credentials.status();
-  const absl::StatusOr<std::unique_ptr<TokenReviewer>> reviewer = Reviewer(options);
-  if (!reviewer.ok()) return Prefixed("--node-name", reviewer.status());
-  const absl::StatusOr<std::unique_ptr<SavedState>> opened = SavedState::Open(options.state_dir);
-  if (!opened.ok()) return opened.status();
-  SavedState& state = **opened;
+                                                      : Credentials::Load(options.tls_dir, kAgentIdentity));
+  ASSIGN_OR_RETURN(const auto reviewer, ForFlag("--node-name", Reviewer(options)));
+  ASSIGN_OR_RETURN(const std::unique_ptr<SavedState> state, SavedState::Open(options.state_dir));
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
-  Ledger ledger(*limit, *cgroup);
-  GpuRegistry gpus(*gpu_options);
+  Ledger ledger(limit, cgroup);
+  GpuRegistry gpus(gpu_options);
   ThreadPool pool(threads);
-  const std::unique_ptr<Transport> transport = CreateGrpcTransport(*credentials);
-  const bool trusted_fabric = options.trusted_fabric || !credentials->secure();
-  Syncs syncs({ledger, pool, CpuKernels(), *transport, state, gpus, *link_rate, trusted_fabric}, state);
+  Timer timer;
+  const std::unique_ptr<Transport> transport = CreateGrpcTransport(credentials);
+  const bool trusted_fabric = options.trusted_fabric || !credentials.secure();
+  Syncs syncs({ledger, pool, timer, CpuKernels(), *transport, *state, gpus, link_rate, trusted_fabric},
+              *state);
   Counters counters;
   for (const char* reason : {"token", "role"}) counters.Count(kRefusedRanks, {{"reason", reason}}, 0);
 
@@ -143,27 +141,27 @@ absl::Status Serve(const ServeOptions& options) {
   absl::StatusOr<std::unique_ptr<Endpoint>> ranks;
   // The syncs end first, which ends every call that the servers would wait for.
   const absl::Cleanup close = [&] { syncs.Close(); };
-  peers = ServePeers(*listen, *credentials, syncs);
+  peers = ServePeers(listen, credentials, syncs);
   RETURN_IF_ERROR(peers.status());
-  const pb::Configuration saved = state.configuration();
+  const pb::Configuration saved = state->configuration();
   if (!saved.node().empty()) RETURN_IF_ERROR(syncs.Configure(saved));
   // A new pod has a new address, which its peers learn only from the operator. A rollout must wait for that.
   const bool moved = !options.node_name.empty() && saved.node() != (*peers)->address();
   http = ServeHttp(
-      *metrics_listen,
+      metrics_listen,
       [&] {
         Scrape scrape;
         syncs.Collect(scrape);
         gpus.Collect(scrape);
         counters.Collect({}, scrape);
-        credentials->Collect(scrape);
-        CollectCgroup(*cgroup, scrape);
+        credentials.Collect(scrape);
+        CollectCgroup(cgroup, scrape);
         return scrape.Text();
       },
       [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; },
-      credentials->owner_only() && metrics_listen->loopback());
+      credentials.owner_only() && metrics_listen.loopback());
   RETURN_IF_ERROR(http.status());
-  ranks = ServeRanks(options.socket, *socket_mode, {syncs, reviewer->get(), counters});
+  ranks = ServeRanks(options.socket, socket_mode, {syncs, reviewer.get(), counters});
   RETURN_IF_ERROR(ranks.status());
 
   Log(Level::kInfo, "serving",

@@ -10,6 +10,7 @@
 #include "common/log.h"
 #include "common/protocol.h"
 #include "common/text.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -89,13 +90,8 @@ absl::Status Converse(Channel& channel, Rank& rank) {
     }
   };
   rank.lookahead().OnDue([&calls] { calls.Push(std::nullopt); });
-  std::jthread caller;
-  absl::Status status;
-  try {
-    caller = std::jthread(answer);
-  } catch (const std::system_error& error) {
-    status = NoThread(error);
-  }
+  absl::StatusOr<std::jthread> caller = StartThread("another client", answer);
+  absl::Status status = caller.status();
 
   bool serving = false;
   while (status.ok()) {
@@ -176,11 +172,6 @@ absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& rec
 }
 
 }  // namespace
-
-absl::Status NoThread(const std::system_error& error) {
-  return Unavailable("the agent cannot start a thread for another client: ", error.code().message(),
-                     ". Raise its limit on processes or memory.");
-}
 
 void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception) {
   const absl::Status status = Serve(channel, reception);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <system_error>
 
 #include "agent/window/channel.h"
 #include "common/metrics.h"
@@ -25,8 +24,5 @@ struct Reception {
 // Serves one client's connection, from its hello until it ends. Whatever the client sends or fails to
 // send ends at most this connection.
 void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception);
-
-// What a client is told when the system refuses a thread for it.
-absl::Status NoThread(const std::system_error& error);
 
 }  // namespace weightsync

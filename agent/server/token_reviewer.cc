@@ -13,7 +13,8 @@ constexpr char kAudience[] = "weightsync";
 constexpr std::chrono::seconds kReviewTimeout(8);
 // A pod's ranks join together, and need only one review.
 constexpr std::chrono::seconds kTrustedFor(10);
-// So that a rank can reconnect. Its pod must still be one that the operator last listed.
+// While the API server is down, a rank can reconnect with a token that was accepted this recently. Its pod
+// must still be one that the operator last listed.
 constexpr std::chrono::hours kTrustedWhileDownFor(1);
 constexpr size_t kMaxAccepted = 4 * kMaxConnections;
 

@@ -20,6 +20,7 @@
 #include "agent/transport/chooser.h"
 #include "agent/transport/nccl_sender.h"
 #include "common/spec.h"
+#include "common/timer.h"
 #include "control.pb.h"
 
 namespace weightsync {
@@ -39,6 +40,7 @@ class VersionRecord {
 struct Services {
   Ledger& ledger;
   ThreadPool& pool;
+  Timer& timer;
   const HostKernels& kernels;
   Transport& transport;
   VersionRecord& versions;

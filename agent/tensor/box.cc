@@ -66,25 +66,6 @@ std::optional<Box> Intersect(const Box& a, const Box& b) {
   return common;
 }
 
-std::vector<Box> Subtract(const Box& from, const Box& hole) {
-  const std::optional<Box> common = Intersect(from, hole);
-  if (!common) return {from};
-  std::vector<Box> rest;
-  Box core = from;
-  for (size_t axis = 0; axis < from.offset.size(); ++axis) {
-    Box before = core;
-    before.extent[axis] = common->offset[axis] - core.offset[axis];
-    Box after = core;
-    after.offset[axis] = common->offset[axis] + common->extent[axis];
-    after.extent[axis] = core.offset[axis] + core.extent[axis] - after.offset[axis];
-    if (before.extent[axis] > 0) rest.push_back(before);
-    if (after.extent[axis] > 0) rest.push_back(after);
-    core.offset[axis] = common->offset[axis];
-    core.extent[axis] = common->extent[axis];
-  }
-  return rest;
-}
-
 std::vector<Box> Cut(const Box& box, int64_t max_elements) {
   std::vector<Box> parts;
   if (box.elements() == 0) return parts;

@@ -47,9 +47,6 @@ std::string ToString(const Box& box);
 // Nothing if the boxes share no element. They have the same number of axes.
 std::optional<Box> Intersect(const Box& a, const Box& b);
 
-// Disjoint boxes that cover what `from` holds and `hole` does not.
-std::vector<Box> Subtract(const Box& from, const Box& hole);
-
 // Cuts `box` into parts of at most `max_elements`, each contiguous in the box's row-major order.
 std::vector<Box> Cut(const Box& box, int64_t max_elements);
 

@@ -7,7 +7,7 @@
 
 namespace weightsync {
 
-// The parts that Cut gives, by their numbers and without a list of them.
+// Numbers the parts that Cut gives, and computes any one of them without listing them all.
 class Grid {
  public:
   // `box` is not empty.
@@ -15,7 +15,7 @@ class Grid {
 
   int64_t size() const { return size_; }
   Box Part(int64_t number) const;
-  // Visits the numbers of the parts that `other` touches, in order. It touches one at least.
+  // Visits the numbers of the parts that `other` touches, in order. It must touch at least one.
   void ForEachPart(const Box& other, absl::FunctionRef<void(int64_t)> visit) const;
 
  private:

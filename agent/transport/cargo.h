@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 #include "peer.pb.h"
 
 // Where a parcel's bytes lie in device memory.

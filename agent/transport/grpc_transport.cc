@@ -98,8 +98,10 @@ class GrpcPeer final : public Remote {
     absl::Status ended = Call({Time::max(), interrupt}, [&](Stub& stub, Rpc& rpc) {
       const auto stream = stub.Attend(rpc.context());
       // A write fails only once the stream has ended, and cancelling then would hide the reason.
-      Converse<pb::Directive>(*stream, events, handler, [] {});
-      return rpc.Result(stream->Finish());
+      absl::Status status = Converse<pb::Directive>(*stream, events, handler, [] {});
+      if (!status.ok()) rpc.context()->TryCancel();
+      status.Update(rpc.Result(stream->Finish()));
+      return status;
     });
     events.Close();
     RETURN_IF_ERROR(ended);

@@ -1,10 +1,8 @@
 #include "agent/transport/nccl_link.h"
 
-#include <thread>
-
 #include "agent/device/poll.h"
 #include "agent/transport/transport.h"
-#include "common/status.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -13,7 +11,7 @@ constexpr int kSenderRank = 0;
 constexpr int kReceiverRank = 1;
 constexpr std::chrono::milliseconds kTurnCheck(100);
 
-absl::Status Outwaited(const Wait& wait) {
+absl::Status WaitStatus(const Wait& wait) {
   RETURN_IF_ERROR(wait.interrupt.status());
   return Clock::now() < wait.deadline ? absl::OkStatus() : Timeout("NCCL did not finish within the timeout.");
 }
@@ -26,10 +24,11 @@ std::string NcclHost() {
 }
 
 absl::StatusOr<std::shared_ptr<NcclLink>> NcclLink::Open(const std::shared_ptr<Gpu>& gpu, End end) {
-  absl::StatusOr<std::shared_ptr<const void>> counted = gpu->CountLink();
-  if (!counted.ok()) return counted.status();
+  ASSIGN_OR_RETURN(std::shared_ptr<const void> counted, gpu->CountLink());
   std::shared_ptr<NcclLink> link(new NcclLink(gpu, end));
-  std::thread([link, counted = *std::move(counted)] { link->Run(); }).detach();
+  ASSIGN_OR_RETURN(std::jthread thread,
+                   StartThread("an NCCL link", [link, counted = std::move(counted)] { link->Run(); }));
+  thread.detach();
   return link;
 }
 
@@ -51,9 +50,9 @@ std::optional<pb::Pairing> NcclLink::pairing() const {
   return pairing_;
 }
 
-Duration NcclLink::wasted() const {
+Duration NcclLink::longest_failed_wait() const {
   absl::MutexLock lock(&mutex_);
-  return wasted_;
+  return longest_failed_wait_;
 }
 
 absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wait& wait,
@@ -80,10 +79,10 @@ absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wai
     }
     AwaitUntil(mutex_, end, over);
     if (reached()) return absl::OkStatus();
-    wasted_ = std::max(wasted_, Clock::now() - start);
+    longest_failed_wait_ = std::max(longest_failed_wait_, Clock::now() - start);
     RETURN_IF_ERROR(status_);
   }
-  RETURN_IF_ERROR(Outwaited(wait));
+  RETURN_IF_ERROR(WaitStatus(wait));
   Break(Unavailable(what, " on ", gpu_->uuid(), " did not finish within ",
                     ToString(std::chrono::round<std::chrono::milliseconds>(patience)), "."));
   return broken_.status();
@@ -108,7 +107,7 @@ absl::StatusOr<std::shared_ptr<const void>> NcclLink::AwaitTurn(const Wait& wait
     std::shared_ptr<const void> turn = gpu_->TakeTurn(
         end_ == End::kSender ? Gpu::Use::kSend : Gpu::Use::kReceive, Clock::now() + kTurnCheck);
     RETURN_IF_ERROR(broken_.status());
-    RETURN_IF_ERROR(Outwaited(wait));
+    RETURN_IF_ERROR(WaitStatus(wait));
     if (turn != nullptr) return turn;
   }
 }
@@ -139,25 +138,22 @@ void NcclLink::Run() {
 }
 
 absl::StatusOr<std::string> NcclLink::AgreeOnId(Stream& stream) {
-  absl::StatusOr<std::string> id = end_ == End::kSender ? NewNcclId(stream) : std::string();
-  if (!id.ok()) return id;
+  ASSIGN_OR_RETURN(const std::string id, end_ == End::kSender ? NewNcclId(stream) : std::string());
   absl::MutexLock lock(&mutex_);
-  id_ = *id;
+  id_ = id;
   Await(mutex_, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return pairing_ || !status_.ok(); });
   RETURN_IF_ERROR(status_);
   return pairing_->nccl_id();
 }
 
 absl::Status NcclLink::Serve(Stream& stream, Job& job) {
-  const absl::StatusOr<std::string> id = AgreeOnId(stream);
-  const absl::StatusOr<std::unique_ptr<Communicator>> joining =
-      id.ok() ? JoinNccl(stream, *id, end_ == End::kSender ? kSenderRank : kReceiverRank, 2) : id.status();
-  if (!joining.ok()) return joining.status();
-  Communicator& communicator = **joining;
+  ASSIGN_OR_RETURN(const std::string id, AgreeOnId(stream));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator,
+                   JoinNccl(stream, id, end_ == End::kSender ? kSenderRank : kReceiverRank, 2));
 
   // The first job is a warm-up, as NCCL makes its connections on first use.
-  absl::Status status = Poll([&] { return communicator.Ready(); });
-  while (status.ok() && (status = Carry(communicator, stream, job)).ok()) {
+  absl::Status status = Poll([&] { return communicator->Ready(); });
+  while (status.ok() && (status = RunJob(*communicator, stream, job)).ok()) {
     job = {};
     absl::MutexLock lock(&mutex_);
     joined_ = true;
@@ -169,7 +165,7 @@ absl::Status NcclLink::Serve(Stream& stream, Job& job) {
   return status;
 }
 
-absl::Status NcclLink::Carry(Communicator& communicator, Stream& stream, const Job& job) {
+absl::Status NcclLink::RunJob(Communicator& communicator, Stream& stream, const Job& job) {
   using Transfer = Communicator::Transfer;
   const bool sends = end_ == End::kSender;
   std::vector<Transfer> transfers;
@@ -179,7 +175,8 @@ absl::Status NcclLink::Carry(Communicator& communicator, Stream& stream, const J
                          job.cargo->data() + offset, bytes});
   }
   RETURN_IF_ERROR(communicator.Post(transfers));
-  // The stream is idle also before the kernels are on it. After an error they may end without their bytes.
+  // The stream is also idle before NCCL has queued its kernels, so that is asked first. After an error the
+  // kernels may end without their bytes, so it is asked again afterwards.
   RETURN_IF_ERROR(Poll([&] {
     const absl::StatusOr<bool> ready = communicator.Ready();
     return ready.value_or(false) ? stream.Idle() : ready;

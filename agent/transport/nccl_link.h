@@ -49,11 +49,10 @@ class NcclLink {
   absl::Status Exchange(const Cargo& cargo, std::vector<Stretch> stretches, Duration patience,
                         const Wait& wait);
 
-  // Aborts the communicator. The first cause sticks. One of kCancelled says that NCCL is not to blame.
+  // Aborts the communicator. The first cause sticks. A kCancelled cause means that NCCL is not at fault.
   void Break(const absl::Status& cause);
   Interrupt& broken() { return broken_; }
-  // The longest wait that ended in a failure.
-  Duration wasted() const;
+  Duration longest_failed_wait() const;
 
  private:
   struct Job {
@@ -63,7 +62,7 @@ class NcclLink {
 
   NcclLink(std::shared_ptr<Gpu> gpu, End end) : gpu_(std::move(gpu)), end_(end) {}
 
-  // Running out of `patience` breaks the link, and the end of `wait` does not.
+  // The link breaks if `patience` runs out, but not if `wait` ends first.
   absl::Status AwaitState(const char* what, Duration patience, const Wait& wait,
                           const std::function<bool()>& reached,
                           const std::function<absl::Status()>& meanwhile = nullptr);
@@ -72,7 +71,7 @@ class NcclLink {
   void Run();
   absl::Status Serve(Stream& stream, Job& job);
   absl::StatusOr<std::string> AgreeOnId(Stream& stream);
-  absl::Status Carry(Communicator& communicator, Stream& stream, const Job& job);
+  absl::Status RunJob(Communicator& communicator, Stream& stream, const Job& job);
   absl::Status Poll(const std::function<absl::StatusOr<bool>()>& done);
 
   const std::shared_ptr<Gpu> gpu_;
@@ -82,9 +81,9 @@ class NcclLink {
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::string id_ ABSL_GUARDED_BY(mutex_);
   std::optional<pb::Pairing> pairing_ ABSL_GUARDED_BY(mutex_);
-  Duration wasted_ ABSL_GUARDED_BY(mutex_) = {};
+  Duration longest_failed_wait_ ABSL_GUARDED_BY(mutex_) = {};
   bool joined_ ABSL_GUARDED_BY(mutex_) = false;
-  std::optional<Job> job_ ABSL_GUARDED_BY(mutex_);  // Until it is done.
+  std::optional<Job> job_ ABSL_GUARDED_BY(mutex_);  // Set until the job is done.
 };
 
 }  // namespace weightsync

@@ -1,19 +1,20 @@
 #include "agent/transport/seats.h"
 
 #include "agent/plan/piece.h"
-#include "common/status.h"
 #include "common/text.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
 
-// In units of patience. A route's ban doubles with each failure in a row.
-constexpr int kRouteBan = 5;
-constexpr int kMostDoublings = 5;
-constexpr int kSeatBan = 4;
-// Asking again costs next to nothing. It outlasts the pause between two feeds.
-constexpr std::chrono::seconds kBanAfterRefusal(2);
+// In multiples of NcclPatience.
+constexpr int kFirstPause = 5;
+constexpr int kLongestPause = 160;
+constexpr int kPauseAfterHang = 4;
+// Asking again after a refusal is cheap. This only has to outlast the gap between two feeds.
+constexpr std::chrono::seconds kPauseAfterRefusal(2);
 
+// Keeps the call that pairs the two ends open, for as long as the link lasts.
 void HoldPairing(NcclLink& link, const std::string& address, Remote& remote, const pb::PairRequest& request) {
   const absl::Status ended =
       remote.Pair(request, {Time::max(), link.broken()}, [&](const pb::Pairing& pairing) {
@@ -33,15 +34,15 @@ void HoldPairing(NcclLink& link, const std::string& address, Remote& remote, con
 Seat::~Seat() {
   const absl::Status left = absl::CancelledError("the sync has left " + gpu_->uuid() + ".");
   absl::MutexLock lock(&mutex_);
-  BreakRoutes(left);
+  BreakReceivers(left);
   for (const std::weak_ptr<NcclLink>& sender : senders_) {
     if (const std::shared_ptr<NcclLink> link = sender.lock()) link->Break(left);
   }
 }
 
-void Seat::BreakRoutes(const absl::Status& cause) {
-  for (const auto& [address, route] : routes_) {
-    if (route.link != nullptr) route.link->Break(cause);
+void Seat::BreakReceivers(const absl::Status& cause) {
+  for (const auto& [address, peer] : peers_) {
+    if (peer.link != nullptr) peer.link->Break(cause);
   }
 }
 
@@ -57,11 +58,11 @@ absl::StatusOr<std::shared_ptr<NcclLink>> Seat::LinkFrom(const std::string& addr
                                                          const std::shared_ptr<Remote>& remote,
                                                          const std::string& sync) {
   absl::MutexLock lock(&mutex_);
-  Route& route = routes_[address];
-  if (route.link != nullptr && route.link->broken().status().ok()) return route.link;
+  Peer& peer = peers_[address];
+  if (peer.link != nullptr && peer.link->broken().status().ok()) return peer.link;
   absl::StatusOr<std::shared_ptr<NcclLink>> link = NcclLink::Open(gpu_, NcclLink::End::kReceiver);
   if (!link.ok()) {
-    route.ban = {link.status(), Clock::now() + kBanAfterRefusal};
+    peer.after_refusal.Start(link.status(), kPauseAfterRefusal, kPauseAfterRefusal);
     return link;
   }
   pb::PairRequest request;
@@ -69,41 +70,48 @@ absl::StatusOr<std::shared_ptr<NcclLink>> Seat::LinkFrom(const std::string& addr
   request.set_uuid(gpu_->uuid());
   request.set_host(NcclHost());
   request.set_cargo_bytes(gpu_->unit_bytes());
-  route.link = *link;
-  route.pairing = std::jthread([=, held = *link] { HoldPairing(*held, address, *remote, request); });
+  peer.link = *link;
+  auto pairing =
+      StartThread("an NCCL link", [=, held = *link] { HoldPairing(*held, address, *remote, request); });
+  if (!pairing.ok()) {
+    peer.link->Break(pairing.status());
+    return pairing.status();
+  }
+  peer.pairing = *std::move(pairing);
   return link;
+}
+
+absl::Status Seat::Paused(const Peer& peer) const {
+  RETURN_IF_ERROR(peer.after_failure.status());
+  RETURN_IF_ERROR(peer.after_refusal.status());
+  return after_hang_.status();
 }
 
 absl::Status Seat::Shunned(const std::string& address) const {
   absl::MutexLock lock(&mutex_);
-  if (const auto found = routes_.find(address); found != routes_.end())
-    RETURN_IF_ERROR(found->second.ban.Now());
-  return ban_.Now();
+  const auto found = peers_.find(address);
+  return found != peers_.end() ? Paused(found->second) : after_hang_.status();
 }
 
 void Seat::Blame(const std::string& address, NcclLink& link, Duration patience) {
   const absl::Status cause = link.broken().status();
-  const Time now = Clock::now();
-  const bool hung = link.wasted() >= patience / 2;
+  const bool hung = link.longest_failed_wait() >= patience / 2;
   absl::MutexLock lock(&mutex_);
-  Route& route = routes_.at(address);
-  if (route.link.get() != &link || !route.ban.Now().ok() || !ban_.Now().ok()) return;
-  if (!hung && !link.pairing()) {
-    route.ban = {cause, now + kBanAfterRefusal};
-    return;
-  }
-  route.ban = {cause, now + patience * (kRouteBan << std::min(route.strikes++, kMostDoublings))};
+  Peer& peer = peers_.at(address);
+  if (peer.link.get() != &link || !Paused(peer).ok()) return;
+  if (!hung && !link.pairing())
+    return peer.after_refusal.Start(cause, kPauseAfterRefusal, kPauseAfterRefusal);
+  peer.after_failure.Start(cause, kFirstPause * patience, kLongestPause * patience);
   if (!hung) return;
   // The fault may be this GPU's own, and an update has no time to learn that from each of its sources.
-  ban_ = {cause, now + kSeatBan * patience};
-  BreakRoutes(cause);
+  after_hang_.Start(cause, kPauseAfterHang * patience, kPauseAfterHang * patience);
+  BreakReceivers(cause);
 }
 
 void Seat::Forgive(const std::string& address) {
   absl::MutexLock lock(&mutex_);
-  Route& route = routes_.at(address);
-  route.strikes = 0;
-  route.ban = {};
+  Peer& peer = peers_.at(address);
+  peer.after_failure = peer.after_refusal = {};
 }
 
 std::shared_ptr<Seat> Seats::Take(const std::shared_ptr<Gpu>& gpu) {

@@ -8,6 +8,7 @@
 
 #include "agent/transport/nccl_link.h"
 #include "agent/transport/transport.h"
+#include "common/backoff.h"
 
 namespace weightsync {
 
@@ -25,33 +26,41 @@ class Seat {
   absl::StatusOr<std::shared_ptr<NcclLink>> LinkFrom(const std::string& address,
                                                      const std::shared_ptr<Remote>& remote,
                                                      const std::string& sync);
-  // Why such a link should not be tried now.
+  // Fails, with the last cause, while NCCL should not be tried with that agent.
   absl::Status Shunned(const std::string& address) const;
-  // `link` has broken under a transfer.
+  // Records that `link` broke during a transfer, which pauses NCCL with that agent.
   void Blame(const std::string& address, NcclLink& link, Duration patience);
+  // Records that a transfer has worked, which resets the back-off.
   void Forgive(const std::string& address);
 
  private:
-  struct Ban {
-    absl::Status cause;
-    Time until;
+  // A time in which NCCL is not tried, and why.
+  struct Pause {
+    void Start(const absl::Status& why, Duration first, Duration longest) {
+      cause = why;
+      backoff.Fail(first, longest);
+    }
+    absl::Status status() const { return backoff.waiting() ? cause : absl::OkStatus(); }
 
-    absl::Status Now() const { return Clock::now() < until ? cause : absl::OkStatus(); }
+    absl::Status cause;
+    Backoff backoff;
   };
-  struct Route {
+  // An agent that this GPU receives from.
+  struct Peer {
     std::shared_ptr<NcclLink> link;
     std::jthread pairing;  // Ends when the link breaks.
-    int strikes = 0;
-    Ban ban;
+    Pause after_refusal;
+    Pause after_failure;
   };
 
-  void BreakRoutes(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Paused(const Peer& peer) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void BreakReceivers(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Gpu> gpu_;
   mutable absl::Mutex mutex_;
   std::vector<std::weak_ptr<NcclLink>> senders_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Route> routes_ ABSL_GUARDED_BY(mutex_);
-  Ban ban_ ABSL_GUARDED_BY(mutex_);  // On all routes.
+  std::map<std::string, Peer> peers_ ABSL_GUARDED_BY(mutex_);
+  Pause after_hang_ ABSL_GUARDED_BY(mutex_);  // For every peer.
 };
 
 // The GPUs that one sync uses on this node. Thread-safe.

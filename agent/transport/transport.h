@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 #include "common/interrupt.h"
 #include "common/queue.h"
 #include "peer.pb.h"

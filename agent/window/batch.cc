@@ -52,7 +52,8 @@ void AskToScreen(const Dtype& dtype, list::Step& out) {
   out.special = format.special >> shift;
 }
 
-// `offset` is that of the step's place in its window. Returns the end of what it wrote.
+// Writes the step's record of the list at `out`, and returns its end. `offset` is where the step's data or
+// changes lie in their window.
 std::byte* Encode(const Step& step, int64_t offset, std::byte* out) {
   const auto& [shard, box, dtype] = step.region;
   const auto axes = std::ssize(box.extent);
@@ -85,7 +86,7 @@ std::byte* Encode(const Step& step, int64_t offset, std::byte* out) {
   return out + list::StepBytes(axes);
 }
 
-// Makes one copy of two that are dense and lie end to end, on both sides.
+// Merges `next` into `last`, if both are dense and `next` directly follows `last` on both sides.
 bool Extend(Move& last, const Move& next) {
   const auto dense = [](const Move& move) { return RunCursor(move.to.AsConst(), move.from).axes().empty(); };
   const int64_t bytes = last.to.bytes();
@@ -180,9 +181,8 @@ absl::Status Batch::Prepare(int index, const Window& host, const Window* device)
 
 absl::Status Batch::Collect(int index, const Window& host, const Window* device,
                             const std::string& rank) const {
-  const absl::StatusOr<std::vector<uint64_t>> on_device = CopyOnDevice(Op::kRead, index, device);
-  if (!on_device.ok()) return on_device.status();
-  auto next_on_device = on_device->begin();
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> on_device, CopyOnDevice(Op::kRead, index, device));
+  auto next_on_device = on_device.begin();
   std::byte* const slot = host.Slot(index);
   for (size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];

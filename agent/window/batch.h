@@ -9,8 +9,8 @@
 
 namespace weightsync {
 
-// The steps that share a slot. In the host slot lie their bytes and changes, then their list, and then the
-// rank's results. Bytes that are bound to or from a device lie in the device slot of the same number.
+// The steps that share a slot. The host slot holds their bytes and changes, then their list, and then the
+// rank's results. Bytes that go to or come from a device are in the device slot of the same number.
 class Batch {
  public:
   struct Room {
@@ -29,9 +29,10 @@ class Batch {
   std::span<const Step> steps() const { return steps_; }
   int64_t list_offset() const { return host_end_; }
   int64_t list_bytes() const { return list_bytes_; }
-  // Of all the regions.
+  // The total size of the steps' regions.
   int64_t covered_bytes() const { return covered_bytes_; }
-  // Of Collect's work or else of Prepare's: whether it is as in Step::brief, and whether it moves no weights.
+  // These describe Collect's work if `collecting`, and otherwise Prepare's. It is brief as Step::brief
+  // defines it, and idle if it moves no weights.
   bool brief(bool collecting) const { return !(collecting ? collect_ : prepare_).slow; }
   bool idle(bool collecting) const { return !(collecting ? collect_ : prepare_).moves; }
 

@@ -8,7 +8,7 @@
 #include <bit>
 #include <cstring>
 
-#include "agent/window/weigh.h"
+#include "agent/window/message_limits.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -68,7 +68,7 @@ absl::StatusOr<pb::ToAgent> Channel::Receive(Time deadline, int64_t max_bytes) {
                        " bytes).");
   }
   RETURN_IF_ERROR(Fill(kPrefix + length, deadline));
-  RETURN_IF_ERROR(Weigh(std::string_view(received_).substr(kPrefix, length)));
+  RETURN_IF_ERROR(CheckMessageLimits(std::string_view(received_).substr(kPrefix, length)));
   pb::ToAgent message;
   const bool parsed = message.ParseFromArray(received_.data() + kPrefix, static_cast<int>(length));
   received_.erase(0, kPrefix + length);

@@ -36,15 +36,15 @@ class DeviceWindow final : public Window {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Window>> CreateDeviceWindow(const std::shared_ptr<Gpu>& gpu, int slots) {
-  RETURN_IF_ERROR(gpu->fitness().windows);
+  RETURN_IF_ERROR(gpu->support().windows);
   for (int64_t slot_bytes = gpu->unit_bytes();; slot_bytes = RoundUp(slot_bytes / 4, kLeastDeviceSlot)) {
-    // The driver may hand out what another sync's window held.
+    // It is zeroed, because the driver may hand out memory that holds another sync's weights.
     absl::StatusOr<std::shared_ptr<DeviceMemory>> memory =
         AllocateZeros(gpu->device(), DeviceTag::kWindow, slots * slot_bytes);
     if (!memory.ok() && slot_bytes > kLeastDeviceSlot) continue;
-    absl::StatusOr<Descriptor> file = memory.ok() ? (*memory)->Export() : memory.status();
-    if (!file.ok()) return file.status();
-    return std::make_unique<DeviceWindow>(gpu, *std::move(memory), *std::move(file), slots, slot_bytes);
+    RETURN_IF_ERROR(memory.status());
+    ASSIGN_OR_RETURN(Descriptor file, (*memory)->Export());
+    return std::make_unique<DeviceWindow>(gpu, *std::move(memory), std::move(file), slots, slot_bytes);
   }
 }
 

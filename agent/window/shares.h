@@ -13,10 +13,10 @@ class Shares {
  public:
   explicit Shares(Channel& channel) : channel_(channel) {}
 
-  // Has the rank map the arena that `owner` keeps, unless it has. Pages that it `pins` outlast the arena, so
-  // they stay in the ledger until it has been told to let go.
+  // Tells the rank to map the arena that `owner` keeps alive, unless it already has. If the rank `pins` the
+  // pages, they outlive the arena, so they stay in the ledger until it is told to unmap them.
   void Add(const SharedArena& arena, const std::shared_ptr<const void>& owner, bool pins);
-  // Has the rank unmap those that have been freed. It must be inside a call.
+  // Tells the rank to unmap the arenas that have been freed. The rank must be inside a call.
   void Prune();
 
  private:

@@ -21,8 +21,8 @@ struct Region {
   int64_t bytes() const { return box.elements() * dtype.width; }
 };
 
-// What a rank has made of a step. The pointers are into its window, so they hold only for the moment, and
-// the rank may be writing there.
+// A rank's result for one step. The pointers are into its window, so they are valid only during Step::use,
+// and the rank may be writing there.
 struct Contents {
   uint64_t fingerprint = 0;           // If the step has keys.
   std::optional<int64_t> non_finite;  // The row-major index of the first, if the step is screened.
@@ -50,14 +50,14 @@ struct Step {
             .use = std::move(use),
             .brief = true};
   }
-  // Into the host window.
+  // Reads the region into the host window.
   static Step Read(Region region, std::optional<Keys> keys, Use use) {
     return {
         .op = list::Op::kRead, .region = std::move(region), .keys = std::move(keys), .use = std::move(use)};
   }
-  // A read that ends in `twin`, a write that starts there, or a diff against it. `owner` keeps the whole
-  // allocation that it is in. The rank reaches a shared arena itself. For other memory the agent copies, by
-  // way of the device window if the twin is on a device.
+  // `twin` is the agent's copy of the region. The step reads into it, writes from it, or diffs against it.
+  // `owner` keeps its whole allocation alive. The rank reaches a shared arena itself. For other memory the
+  // agent copies, by way of the device window if the twin is on a device.
   static Step With(list::Op op, Region region, const ConstView& twin, std::shared_ptr<const void> owner) {
     const SharedArena* arena = SharedArenaOf(owner);
     if (arena != nullptr && op == list::Op::kRead && !arena->writable) arena = nullptr;
@@ -79,15 +79,15 @@ struct Step {
   Region region;
   std::optional<Keys> keys;  // Asks for the fingerprint.
   bool screened = false;     // Asks for NaNs and infinities.
-  int64_t count = 0;         // Of a patch's changes, or of those that there is room to list.
+  int64_t count = 0;         // How many changes a patch has, or a diff has room to list.
 
   ConstView twin;
   std::shared_ptr<const void> owner;
   const SharedArena* arena = nullptr;
 
-  // Before the rank has it: lays a write that has no twin, or a patch, in the host window.
+  // Runs before the rank gets the step. It puts a patch, or the bytes of a write with no twin, in the slot.
   std::function<absl::Status(std::byte*)> fill;
-  Use use;  // Afterwards.
+  Use use;  // Runs after the rank has answered.
 
   // The agent's side is not worth waking the pool for. It may run on the thread that reads the rank's socket,
   // so it must hold locks only briefly and wait for nothing else.

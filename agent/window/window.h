@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 #include "agent/memory/ledger.h"
 
 namespace weightsync {
@@ -18,7 +18,7 @@ class Window {
   virtual ~Window() = default;
 
   virtual int descriptor() const = 0;
-  // Of the whole mapping.
+  // The size of the whole mapping.
   virtual int64_t bytes() const = 0;
   virtual int slots() const = 0;
   // At least a block and its list.
@@ -36,7 +36,7 @@ class Window {
 absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
                                                          int cpus, bool for_gpu = false);
 
-// Its size for a rank on the CPU, where memory is not tight.
+// A host window's size for a rank on the CPU, if memory is not tight.
 int64_t HostWindowBytes(int cpus);
 
 // An allocation of CUDA's virtual memory API. If the GPU is nearly full, its slots are smaller.

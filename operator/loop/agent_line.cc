@@ -5,7 +5,7 @@
 #include "agent.grpc.pb.h"
 #include "common/log.h"
 #include "common/rpc.h"
-#include "common/status.h"
+#include "common/thread.h"
 
 namespace weightsync {
 namespace {
@@ -31,7 +31,12 @@ bool SameOrders(const pb::Configuration& a, const pb::Configuration& b) {
 }  // namespace
 
 AgentLine::AgentLine(const Options& options, std::string node, std::string address)
-    : options_(options), node_(std::move(node)), address_(std::move(address)), thread_([this] { Run(); }) {}
+    : options_(options), node_(std::move(node)), address_(std::move(address)) {}
+
+absl::Status AgentLine::Start() {
+  ASSIGN_OR_RETURN(thread_, StartThread("the line to an agent", [this] { Run(); }));
+  return absl::OkStatus();
+}
 
 void AgentLine::Close() {
   closed_.Raise(absl::CancelledError());

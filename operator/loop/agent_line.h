@@ -32,6 +32,8 @@ class AgentLine {
   AgentLine(const Options& options, std::string node, std::string address);
   ~AgentLine() { Close(); }
 
+  // Starts its thread.
+  absl::Status Start();
   // Returns at once; the destructor waits for the thread.
   void Close();
   // What it is to do may have changed.

@@ -41,7 +41,7 @@ void Controller::Begin() {
   while (!pod_reflector_.synced() || !resource_reflector_.synced()) {
     if (!stop_.Sleep(std::chrono::milliseconds(20))) return;
   }
-  Handle(kAgentsKey).IgnoreError();
+  if (!Handle(kAgentsKey).ok()) queue_.Add(kAgentsKey);
   for (const std::shared_ptr<const Resource>& resource : resources_.In("")) {
     if (resource->meta.deleting) continue;
     const Pods pods = pods_.In(resource->meta.name_space);
@@ -92,8 +92,10 @@ absl::Status Controller::Handle(const std::string& key) {
   if (key == kAgentsKey) {
     Pods agents = pods_.In(options_.name_space);
     std::erase_if(agents, [&](const auto& pod) { return !IsAgent(*pod); });
-    fleet_.SetAgents(agents);
-    return absl::OkStatus();
+    absl::Status status = fleet_.SetAgents(agents);
+    if (!status.ok())
+      LogSparingly(Level::kError, "cannot follow an agent", {{"cause", std::string(status.message())}});
+    return status;
   }
   const std::shared_ptr<const Resource> resource = resources_.Find(key);
   if (resource == nullptr || resource->meta.deleting) {

@@ -32,9 +32,9 @@ Fleet::Fleet(const Options& options)
                     },
                     options.changed} {}
 
-Fleet::~Fleet() { SetAgents({}); }
+Fleet::~Fleet() { SetAgents({}).IgnoreError(); }
 
-void Fleet::SetAgents(const Pods& agents) {
+absl::Status Fleet::SetAgents(const Pods& agents) {
   // While one pod replaces another, a node has both.
   std::map<std::string, const Pod*> chosen;
   const auto merit = [](const Pod& pod) { return std::pair(!pod.ip.empty(), !pod.meta.deleting); };
@@ -47,6 +47,7 @@ void Fleet::SetAgents(const Pods& agents) {
   decltype(lines_) ended;  // Their threads take the lock, so they are joined without it.
   absl::ReleasableMutexLock lock(&mutex_);
   ended.swap(lines_);
+  absl::Status status;
   bool changed = ended.size() != chosen.size();
   for (const auto& [node, pod] : chosen) {
     const std::string address = pod->ip.empty() ? "" : HostPort{pod->ip, options_.port}.ToString();
@@ -56,7 +57,10 @@ void Fleet::SetAgents(const Pods& agents) {
       continue;
     }
     changed = true;
-    lines_[node] = address.empty() ? nullptr : std::make_unique<AgentLine>(line_options_, node, address);
+    auto line = address.empty() ? nullptr : std::make_unique<AgentLine>(line_options_, node, address);
+    const absl::Status started = line != nullptr ? line->Start() : absl::OkStatus();
+    lines_[node] = started.ok() ? std::move(line) : nullptr;
+    status.Update(started);
   }
   std::erase_if(departed_,
                 [&](const auto& entry) { return Clock::now() - entry.second > options_.failover; });
@@ -67,6 +71,7 @@ void Fleet::SetAgents(const Pods& agents) {
   }
   lock.Release();
   if (changed) options_.changed("");
+  return status;
 }
 
 void Fleet::Poke(const Assignment& assignment) {

@@ -26,8 +26,8 @@ class Fleet {
   explicit Fleet(const Options& options);
   ~Fleet();
 
-  // From one thread at a time.
-  void SetAgents(const Pods& agents);
+  // From one thread at a time. It fails if a line cannot start, and the next call tries that line again.
+  absl::Status SetAgents(const Pods& agents);
   // With nothing, the sync is deleted.
   void Assign(const std::string& sync, std::optional<Assignment> assignment);
   // Every resource has been assigned. Before that, a configuration would delete the syncs of the others.

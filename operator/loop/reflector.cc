@@ -1,8 +1,8 @@
 #include "operator/loop/reflector.h"
 
+#include "common/backoff.h"
 #include "common/log.h"
 #include "common/status.h"
-#include "operator/loop/backoff.h"
 
 namespace weightsync {
 namespace {
@@ -42,13 +42,13 @@ Reflector::Reflector(kube::ApiClient& api, const std::string& path, const std::s
       thread_([this] { Run(); }) {}
 
 void Reflector::Run() {
-  int failures = 0;
+  Backoff backoff;
   do {
     absl::Status status = resource_version_.empty() ? List() : absl::OkStatus();
     const Time start = Clock::now();
     const std::string from = resource_version_;
     if (status.ok()) status = Watch();
-    failures = resource_version_ == from && Clock::now() - start < kHealthyWatch ? failures + 1 : 0;
+    if (resource_version_ != from || Clock::now() - start >= kHealthyWatch) backoff.Reset();
     if (absl::IsOutOfRange(status)) {
       Log(Level::kInfo, "listing again", {{"path", path_}, {"cause", std::string(status.message())}});
       resource_version_.clear();
@@ -58,7 +58,7 @@ void Reflector::Run() {
                     {"cause", absl::StrCat(status.message(),
                                            absl::IsNotFound(status) ? " Is the CRD installed?" : "")}});
     }
-  } while (stop_.Sleep(Backoff(failures + 1, 100ms, 20s)));
+  } while (stop_.Sleep(backoff.Fail(100ms, 20s)));
 }
 
 absl::Status Reflector::List() {

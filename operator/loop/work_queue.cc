@@ -1,7 +1,5 @@
 #include "operator/loop/work_queue.h"
 
-#include "operator/loop/backoff.h"
-
 namespace weightsync {
 namespace {
 
@@ -58,9 +56,11 @@ void WorkQueue::Work(const Handler& handler) {
     const bool ok = handler(key).ok();
     mutex_.Lock();
     entry.running = false;
-    entry.failures = ok ? 0 : entry.failures + 1;
-    if (!ok)
-      entry.due = entry.not_before = Clock::now() + Backoff(entry.failures, kFirstRetry, kLongestRetry);
+    if (ok) {
+      entry.backoff.Reset();
+    } else {
+      entry.due = entry.not_before = Clock::now() + entry.backoff.Fail(kFirstRetry, kLongestRetry);
+    }
     if (entry.due) {
       Schedule(key, entry, *entry.due);
     } else {

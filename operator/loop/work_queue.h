@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/clock.h"
+#include "common/backoff.h"
 
 namespace weightsync {
 
@@ -32,7 +32,7 @@ class WorkQueue {
   struct Entry {
     std::optional<Time> due;
     Time not_before;
-    int failures = 0;
+    Backoff backoff;
     bool running = false;
   };
 

@@ -2,18 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 
-// Runs the agent's kernels.cu and the executor's kernel.cu on the CPU.
+#include "agent/executor/cuda/table.h"
+
+// Runs the executor's kernel.cu on the CPU.
 namespace cuda_double {
-
-struct CpuKernel {
-  const char* name;
-  size_t argument_bytes;
-  // Runs the current block, one thread at a time.
-  void (*run_block)(const void* argument);
-  bool writes_weights = false;
-};
 
 // Addresses that a kernel may use, and where the host reaches them.
 struct Range {
@@ -33,10 +26,8 @@ struct Traffic {
 };
 
 struct CpuLaunch {
-  const CpuKernel* kernel;
-  uint32_t grid_x;
-  uint32_t grid_y;
-  const void* argument;
+  uint32_t blocks;
+  weightsync::executor::kernel::Arguments arguments;
   bool corrupt;
   bool idle;
   // The range that holds all these bytes. It throws if the kernel may not use them so.
@@ -44,8 +35,6 @@ struct CpuLaunch {
   void* state;
 };
 
-// Null if there is none.
-const CpuKernel* FindCpuKernel(std::string_view name);
 // One at a time in a process. It throws a Refusal where a device would fault.
 Traffic RunOnCpu(const CpuLaunch& launch);
 

@@ -154,7 +154,7 @@ TEST_F(CudaDoubleProcessTest, AKernelThatReadsOneByteTooManyFaults) {
   };
   EXPECT_EXIT(
       overrun(), ExitedWithCode(0),
-      "cuda double: violation: Fingerprint: the device address is not mapped.*CUDA_ERROR_ILLEGAL_ADDRESS");
+      "cuda double: violation: RunTiles: the device address is not mapped.*CUDA_ERROR_ILLEGAL_ADDRESS");
 }
 
 TEST_F(CudaDoubleProcessTest, MemoryMayNotGoBeforeTheWorkThatUsesIt) {

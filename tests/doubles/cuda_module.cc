@@ -1,17 +1,17 @@
-// The double's modules and launches. Whatever fatbin is loaded, the kernels are those of cpu_launch.h.
+// The double's modules and launches. Whatever fatbin is loaded, the kernel is that of cpu_launch.h.
 
 #include <cstring>
 #include <set>
 
-#include "agent/kernels/cuda/arguments.h"
 #include "tests/doubles/cpu_launch.h"
 #include "tests/doubles/driver.h"
 
 namespace cuda_double {
 namespace {
 
+namespace kernel = weightsync::executor::kernel;
+
 constexpr uint32_t kFatbinMagic = 0xba55ed50;
-constexpr uint32_t kMostGridY = 65535;
 
 struct Module {
   const Context* context;
@@ -19,7 +19,6 @@ struct Module {
 
 struct LoadedKernel {
   CUmodule module;
-  const CpuKernel* kernel;
 };
 
 // The mappings that a running kernel has touched.
@@ -49,15 +48,15 @@ void RequireLoadedHere(CUmodule module) {
           CUDA_ERROR_INVALID_HANDLE, "the module is not the current context's");
 }
 
-void RunKernel(const CpuKernel& kernel, int device, uint32_t grid_x, uint32_t grid_y, const void* argument) {
+void RunKernel(int device, uint32_t blocks, const kernel::Arguments& arguments) {
   const std::string fault = FaultOf("kernel");
   if (fault == "fail") throw Refusal{CUDA_ERROR_ILLEGAL_ADDRESS};
   if (fault == "stall") Linger("kernel", fault);
   Touched touched{device};
   static constinit std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  const Traffic traffic = RunOnCpu(
-      {&kernel, grid_x, grid_y, argument, fault == "corrupt", fault == "idle", Touched::Translate, &touched});
+  const Traffic traffic =
+      RunOnCpu({blocks, arguments, fault == "corrupt", fault == "idle", Touched::Translate, &touched});
   Count("host_to_device_bytes", traffic.read_bytes);
   Count("device_to_host_bytes", traffic.written_bytes);
   for (const auto& mapping : touched.mappings) RequireStillMapped(*mapping);
@@ -87,9 +86,8 @@ CUresult cuModuleUnload(CUmodule hmod) {
 CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
   return Call(__func__, [&] {
     RequireLoadedHere(hmod);
-    const CpuKernel* const kernel = FindCpuKernel(name);
-    if (kernel == nullptr) throw Refusal{CUDA_ERROR_NOT_FOUND};
-    *hfunc = Functions().Add(std::make_shared<LoadedKernel>(LoadedKernel{hmod, kernel}));
+    if (std::strcmp(name, kernel::kName) != 0) throw Refusal{CUDA_ERROR_NOT_FOUND};
+    *hfunc = Functions().Add(std::make_shared<LoadedKernel>(LoadedKernel{hmod}));
   });
 }
 
@@ -97,19 +95,15 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX, unsigned int gridDi
                         unsigned int blockDimX, unsigned int blockDimY, unsigned int blockDimZ,
                         unsigned int sharedMemBytes, CUstream hStream, void** kernelParams, void** extra) {
   return Call(__func__, [&] {
-    const auto [module, found] = *Functions().Find(f, CUDA_ERROR_INVALID_HANDLE, "there is no such function");
-    const CpuKernel* const kernel = found;
-    RequireLoadedHere(module);
-    Require(gridDimX > 0 && gridDimX <= INT32_MAX && gridDimY > 0 && gridDimY <= kMostGridY && gridDimZ == 1,
-            CUDA_ERROR_INVALID_VALUE, "the grid is empty, or too large");
-    Require(
-        blockDimX == weightsync::cuda::kThreads && blockDimY == 1 && blockDimZ == 1 && sharedMemBytes == 0,
-        CUDA_ERROR_INVALID_VALUE, "the block is not the one that the kernel was written for");
+    RequireLoadedHere(Functions().Find(f, CUDA_ERROR_INVALID_HANDLE, "there is no such function")->module);
+    Require(gridDimX > 0 && gridDimX <= INT32_MAX && gridDimY == 1 && gridDimZ == 1, CUDA_ERROR_INVALID_VALUE,
+            "the grid is empty, or too large");
+    Require(blockDimX == kernel::kThreads && blockDimY == 1 && blockDimZ == 1 && sharedMemBytes == 0,
+            CUDA_ERROR_INVALID_VALUE, "the block is not the one that the kernel was written for");
     Require(kernelParams != nullptr && extra == nullptr, CUDA_ERROR_INVALID_VALUE, "there are no parameters");
-    const std::string argument(static_cast<const char*>(kernelParams[0]), kernel->argument_bytes);
-    EnqueueHere(hStream, kernel->name, [=, device = CurrentContext().device] {
-      RunKernel(*kernel, device, gridDimX, gridDimY, argument.data());
-    });
+    const auto arguments = *static_cast<const kernel::Arguments*>(kernelParams[0]);
+    EnqueueHere(hStream, kernel::kName,
+                [=, device = CurrentContext().device] { RunKernel(device, gridDimX, arguments); });
     Count("launches", 1);
   });
 }

@@ -1,13 +1,12 @@
 #pragma once
 
-// The double of both files named platform.cuh, and of what nvcc has built in. Only cpu_launch.cc includes it.
+// The double of platform.cuh, and of what nvcc has built in. Only cpu_launch.cc includes it.
 
 #include <cuda.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "agent/kernels/cuda/arguments.h"
 #include "tests/doubles/control.h"
 #include "tests/doubles/cpu_launch.h"
 
@@ -16,7 +15,6 @@
 #define __global__ __attribute__((visibility("hidden")))
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(threads)
-#define __grid_constant__
 #define __shared__ static
 
 // Without the instruction, the compiler's built-in is a call.
@@ -33,7 +31,6 @@ namespace cuda_double {
 
 struct Index {
   uint32_t x;
-  uint32_t y;
 };
 
 // The launch that is running.
@@ -79,24 +76,9 @@ inline void Arrive(uint32_t turn) {
 static cuda_double::Index blockIdx;
 static cuda_double::Index threadIdx;
 
-namespace cub {
-
-// The threads run from the last to the first, which alone is given the sum.
-template <typename T, int kBlockThreads>
-struct BlockReduce {
-  struct TempStorage {};
-  explicit BlockReduce(TempStorage& /*storage*/) {}
-
-  T Sum(T own) {
-    cuda_double::Arrive(kBlockThreads - 1 - threadIdx.x);
-    cuda_double::running.sum += own;
-    return static_cast<T>(threadIdx.x == 0 ? cuda_double::running.sum : 0xdeadbeefdeadbeef);
-  }
-};
-
-}  // namespace cub
-
 namespace weightsync::cuda {
+
+using executor::kernel::kThreads;
 
 template <typename T>
 __forceinline__ T Load(uint64_t address) {
@@ -129,11 +111,10 @@ T LoadForAtomic(uint64_t address) {
   return Load<T>(address);
 }
 
+// A corrupt sum is off by 2, which a corrupt store of it cannot flip back.
 inline void AtomicAdd(uint64_t address, uint64_t value) {
-  Store(address, LoadForAtomic<uint64_t>(address) + value + (cuda_double::running.launch->corrupt ? 1 : 0));
+  Store(address, LoadForAtomic<uint64_t>(address) + value + (cuda_double::running.launch->corrupt ? 2 : 0));
 }
-
-// The rest is the executor's.
 
 struct alignas(16) Words {
   uint32_t words[4];

@@ -75,12 +75,12 @@ std::string LackOfGpus(int count) {
 
 std::string TestGpuUuid(int index) { return ListDevices().value().at(index).uuid; }
 
-std::shared_ptr<Gpu> OpenTestGpu(int index, const GpuLimits& limits, const Fitness& fitness) {
+std::shared_ptr<Gpu> OpenTestGpu(int index, const GpuLimits& limits, const GpuSupport& support) {
   static std::mutex mutex;
   static auto* const contexts = new std::map<int, std::shared_ptr<Device>>;
   const std::lock_guard lock(mutex);
   if (!contexts->contains(index)) contexts->emplace(index, OpenDevice(TestGpuUuid(index), 0).value());
-  return Gpu::Open(TestGpuUuid(index), limits, fitness).value();
+  return Gpu::Open(TestGpuUuid(index), limits, support).value();
 }
 
 void WriteBytes(Device* device, std::byte* to, std::span<const std::byte> bytes) {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 
 // A test that links this uses the real driver if WEIGHTSYNC_TEST_GPU=1, and the doubles otherwise. On the
 // doubles, a test fails if it causes a violation that it did not expect, and its faults end with it.
@@ -26,7 +26,7 @@ std::string LackOfGpus(int count);
 
 std::string TestGpuUuid(int index = 0);
 // A new Gpu each time. Its context stays until the process ends, as a real one is slow to make.
-std::shared_ptr<Gpu> OpenTestGpu(int index = 0, const GpuLimits& limits = {}, const Fitness& fitness = {});
+std::shared_ptr<Gpu> OpenTestGpu(int index = 0, const GpuLimits& limits = {}, const GpuSupport& support = {});
 
 // These have finished when they return. With no device, the place is on the host.
 void WriteBytes(Device* device, std::byte* to, std::span<const std::byte> bytes);

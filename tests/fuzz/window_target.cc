@@ -10,7 +10,7 @@
 #include "agent/plan/replica_plan.h"
 #include "agent/sync/coordinator/admission.h"
 #include "agent/sync/coordinator/coordinator.h"
-#include "agent/window/weigh.h"
+#include "agent/window/message_limits.h"
 #include "tests/fuzz/framing.h"
 #include "tests/fuzz/message_mutator.h"
 #include "tests/fuzz/pump_rig.h"
@@ -42,7 +42,7 @@ std::string SortedBytes(const pb::ToAgent& message) {
   return bytes;
 }
 
-// Only large messages are weighed, so this puts a long name in front.
+// Only large messages are checked, so this puts a long name in front.
 bool PassesWhenLarge(std::string_view bytes) {
   static std::string large = [] {
     pb::ToAgent message;
@@ -51,11 +51,11 @@ bool PassesWhenLarge(std::string_view bytes) {
   }();
   static const size_t padding = large.size();
   large.resize(padding);
-  return Weigh(large.append(bytes)).ok();
+  return CheckMessageLimits(large.append(bytes)).ok();
 }
 
-// The scale must read as far as the parser does, or the rest would go unweighed. It refuses any group.
-void CheckWeighing(std::string_view bytes) {
+// The check must read as far as the parser does, or the rest would escape it. It refuses any group.
+void CheckLimitsReadAll(std::string_view bytes) {
   constexpr char kEmptyGroup[] = "\x7b\x7c";
   const bool stopped_short = PassesWhenLarge(std::string(bytes) + kEmptyGroup);
   pb::ToAgent message;
@@ -208,7 +208,7 @@ bool RunWindow(std::string_view input) {
   Receivers receivers(channel, rank.get());
   bool accepted = true;
   while (input.size() >= sizeof(uint32_t)) {
-    CheckWeighing(input.substr(sizeof(uint32_t), LoadElement<uint32_t>(input.data())));
+    CheckLimitsReadAll(input.substr(sizeof(uint32_t), LoadElement<uint32_t>(input.data())));
     const auto sent = TakeMessage<pb::ToAgent>(input);
     if (!sent) break;
     const absl::StatusOr<pb::ToAgent> received = channel->Receive();

@@ -32,9 +32,10 @@ struct Agent::Parts {
   explicit Parts(Agent& agent)
       : transport(agent.cluster_, agent),
         disk(agent.highest_),
-        syncs({agent.ledger_, pool, CpuKernels(), transport, disk, gpus}, *state) {}
+        syncs({agent.ledger_, pool, timer, CpuKernels(), transport, disk, gpus}, *state) {}
 
   ThreadPool pool{kPoolThreads};
+  Timer timer;
   TransportDouble transport;
   DiskDouble disk;
   NoGpusDouble gpus;

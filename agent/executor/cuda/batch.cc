@@ -116,7 +116,7 @@ bool Batch::Add(Task& task, const Addresses& addresses) {
   const int64_t tiles = Tiling(task).tiles();
   const int64_t data_bytes = list::HasData(task.op) && addresses.data == 0 ? task.elements * task.width : 0;
   const int64_t changes = addresses.positions == 0 ? ChangesOf(task) : 0;
-  if (std::ssize(entries_) == list::kMaxSteps || tiles_ + tiles > kMaxTiles ||
+  if (std::ssize(entries_) == size_.steps || tiles_ + tiles > size_.tiles ||
       bounced_bytes_ + list::Aligned(data_bytes) + list::ChangesBytes(changes, task.width) > kBounceBytes) {
     return false;
   }
@@ -203,7 +203,8 @@ void Batch::ReadResults() {
   }
 }
 
-// The tiles' changes are in `bounced`, or if that is null, already in `list`.
+// Tiles list their changes in the order in which they finish, and this puts them in `list` in row-major
+// order. They are in `bounced` or, if that is null, already in `list`.
 void Batch::PutInOrder(std::span<const Tile> tiles, int64_t count, int width, const std::byte* bounced,
                        std::byte* list) {
   if (bounced == nullptr) {

@@ -7,16 +7,26 @@
 
 namespace weightsync::executor {
 
+// How much the kernel's table holds.
+struct TableSize {
+  constexpr int64_t bytes() const {
+    constexpr int64_t kStepBytes =
+        sizeof(kernel::Outcome) + sizeof(kernel::Job) + list::kMaxAxes * sizeof(kernel::Axis);
+    return steps * kStepBytes + tiles * int64_t{sizeof(kernel::Tile)};
+  }
+
+  int64_t steps;
+  int64_t tiles;  // A task of kMaxStepBytes has at most 2048.
+};
+
 // The tasks that share one wait for the device. It lays them out as the kernel's table, and reads their
 // results from it. It makes no call to the driver.
 class Batch {
  public:
-  // A list has more only if it is far larger than an agent makes it, or has millions of very short rows.
-  static constexpr int64_t kMaxTiles = 1 << 16;
-  static constexpr int64_t kTableBytes =
-      kMaxTiles * sizeof(kernel::Tile) + list::kMaxSteps * (sizeof(kernel::Outcome) + sizeof(kernel::Job) +
-                                                            list::kMaxAxes * sizeof(kernel::Axis));
-  // Stands in for memory that could not be pinned.
+  // A list has more tiles only if it is far larger than an agent makes it, or has millions of very short
+  // rows.
+  static constexpr TableSize kRankTable = {.steps = list::kMaxSteps, .tiles = 1 << 16};
+  // The bounce buffer is pinned, and stands in for memory that could not be.
   static constexpr int64_t kBounceBytes = 16 << 20;
 
   // Where the device reaches a task's buffers. Those at 0 go through the bounce buffer.
@@ -38,9 +48,13 @@ class Batch {
     std::vector<Launch> launches;
   };
 
-  // The host's buffers are pinned, and outlive it.
-  Batch(std::byte* table, uint64_t device_table, std::byte* bounce, uint64_t device_bounce)
-      : table_(table), device_table_(device_table), bounce_(bounce), device_bounce_(device_bounce) {}
+  // `table` and `bounce` are pinned, and outlive the batch. `bounce` may be null if no task needs it.
+  Batch(TableSize size, std::byte* table, uint64_t device_table, std::byte* bounce, uint64_t device_bounce)
+      : size_(size),
+        table_(table),
+        device_table_(device_table),
+        bounce_(bounce),
+        device_bounce_(device_bounce) {}
 
   void Clear();
   // False if it has no room left for the task. When it is empty, it has room for any step of a list.
@@ -65,6 +79,7 @@ class Batch {
   void PutInOrder(std::span<const kernel::Tile> tiles, int64_t count, int width, const std::byte* bounced,
                   std::byte* list);
 
+  const TableSize size_;
   std::byte* const table_;
   const uint64_t device_table_;
   std::byte* const bounce_;

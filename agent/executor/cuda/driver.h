@@ -129,7 +129,7 @@ class Context {
   CUcontext handle_ = nullptr;
 };
 
-// Gives things back to the driver when it goes: the last first, and in their context, which it keeps alive.
+// Frees driver resources when it is destroyed, in reverse order and in their context, which it keeps alive.
 class Cleanup {
  public:
   explicit Cleanup(std::shared_ptr<const Context> context) : context_(std::move(context)) {}

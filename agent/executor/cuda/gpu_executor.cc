@@ -4,17 +4,10 @@
 #include "agent/executor/cuda/driver.h"
 #include "agent/executor/cuda/memory_map.h"
 
-// kernel.cu, as nvcc compiled it.
-asm(".pushsection .rodata\n"
-    ".balign 16\n"
-    "weightsync_rank_fatbin:\n"
-    ".incbin \"" WEIGHTSYNC_RANK_FATBIN
-    "\"\n"
-    ".popsection\n");
-extern "C" __attribute__((visibility("hidden"))) const char weightsync_rank_fatbin[];
-
 namespace weightsync::executor {
 namespace {
+
+constexpr int64_t kTableBytes = Batch::kRankTable.bytes();
 
 class CudaExecutor final : public GpuExecutor {
  public:
@@ -22,7 +15,7 @@ class CudaExecutor final : public GpuExecutor {
       : context_(std::make_shared<Context>(driver, ordinal)) {
     const Context::Scope scope(*context_);
     CUmodule module = nullptr;
-    cu_.cuModuleLoadData(&module, weightsync_rank_fatbin);
+    cu_.cuModuleLoadData(&module, kernel::Fatbin());
     cleanup_.Add(cu_.cuModuleUnload, module);
     cu_.cuModuleGetFunction(&kernel_, module, kernel::kName);
 
@@ -32,15 +25,15 @@ class CudaExecutor final : public GpuExecutor {
     cu_.cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING);
     cleanup_.Add(cu_.cuEventDestroy, event_);
 
-    cu_.cuMemAlloc(&device_table_, Batch::kTableBytes);
+    cu_.cuMemAlloc(&device_table_, kTableBytes);
     cleanup_.Add(cu_.cuMemFree, device_table_);
-    cu_.cuMemHostAlloc(&table_, Batch::kTableBytes + Batch::kBounceBytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    cu_.cuMemHostAlloc(&table_, kTableBytes + Batch::kBounceBytes, CU_MEMHOSTALLOC_DEVICEMAP);
     cleanup_.Add(cu_.cuMemFreeHost, table_);
     CUdeviceptr mapped = 0;
     cu_.cuMemHostGetDevicePointer(&mapped, table_, 0);
     auto* const table = static_cast<std::byte*>(table_);
-    batch_ = std::make_unique<Batch>(table, device_table_, table + Batch::kTableBytes,
-                                     mapped + Batch::kTableBytes);
+    batch_ = std::make_unique<Batch>(Batch::kRankTable, table, device_table_, table + kTableBytes,
+                                     mapped + kTableBytes);
   }
 
   void Follow(void* stream) override {
@@ -56,7 +49,7 @@ class CudaExecutor final : public GpuExecutor {
       size_t taken = 0;
       while (taken < tasks.size() && batch_->Add(tasks[taken], AddressesOf(tasks[taken], list))) ++taken;
       if (taken == 0) throw Failure("a step is too large for the GPU's executor.");
-      Carry(batch_->WriteTable());
+      Submit(batch_->WriteTable());
       batch_->ReadResults();
       tasks = tasks.subspan(taken);
     }
@@ -82,7 +75,7 @@ class CudaExecutor final : public GpuExecutor {
     return addresses;
   }
 
-  void Carry(const Batch::Plan& plan) {
+  void Submit(const Batch::Plan& plan) {
     try {
       cu_.cuMemcpyHtoDAsync(device_table_, table_, plan.bytes, stream_);
       for (Batch::Launch launch : plan.launches) {

@@ -23,7 +23,7 @@ struct GpuIdentity {
 // throws Failure with the name of the driver's function and its result.
 class GpuExecutor : public Executor {
  public:
-  // What it runs from now on comes after all that has been queued so far on `stream`, a CUstream.
+  // Orders all later tasks after the work that is now queued on `stream`, a CUstream.
   virtual void Follow(void* stream) = 0;
 
   // Maps the device window that the agent has exported. The descriptor may be closed afterwards. The
@@ -33,6 +33,9 @@ class GpuExecutor : public Executor {
   // Why some host memory could not be pinned, or nothing. Such memory still serves, more slowly.
   virtual const std::string& unpinned() const = 0;
 };
+
+// The NUMA node of the PCI device `bus_id`, or -1. `devices` is sysfs's folder of PCI devices.
+int NumaNodeOf(const std::string& devices, std::string bus_id);
 
 // It makes no context.
 GpuIdentity IdentifyGpu(const DriverLookup& driver, int ordinal);

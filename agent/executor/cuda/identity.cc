@@ -1,4 +1,4 @@
-#include "agent/executor/cuda/identity.h"
+// Which GPU an ordinal stands for.
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -10,15 +10,11 @@
 namespace weightsync::executor {
 namespace {
 
-std::string Spell(const CUuuid& uuid) {
-  constexpr char kDigits[] = "0123456789abcdef";
-  std::string text = "GPU";
-  for (int i = 0; i < 16; ++i) {
-    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    const auto byte = static_cast<unsigned char>(uuid.bytes[i]);
-    text += kDigits[byte >> 4];
-    text += kDigits[byte & 15];
-  }
+std::string UuidText(const CUuuid& uuid) {
+  std::string text = "GPU-";
+  for (const unsigned char byte : uuid.bytes)
+    text += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+  for (const int dash : {24, 20, 16, 12}) text.insert(dash, 1, '-');
   return text;
 }
 
@@ -45,7 +41,7 @@ GpuIdentity IdentifyGpu(const DriverLookup& driver, int ordinal) {
   cu.cuDeviceGetUuid_v2(&uuid, device);
   char bus_id[32] = {};
   const bool on_a_bus = cu.cuDeviceGetPCIBusId.Try(bus_id, sizeof(bus_id) - 1, device) == CUDA_SUCCESS;
-  return {Spell(uuid), on_a_bus ? NumaNodeOf("/sys/bus/pci/devices", bus_id) : -1};
+  return {UuidText(uuid), on_a_bus ? NumaNodeOf("/sys/bus/pci/devices", bus_id) : -1};
 }
 
 }  // namespace weightsync::executor

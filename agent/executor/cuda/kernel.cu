@@ -1,4 +1,4 @@
-// The executor's one kernel. A block carries out one tile, in phases, and never waits for another block.
+// The one kernel of ranks and agents. A block does one tile, in phases, and never waits for another block.
 // The tests also compile this file for the CPU, where a phase is a loop over the threads. So a thread keeps
 // nothing from one phase to the next, and the code between phases only reads.
 
@@ -6,7 +6,6 @@
 
 #include "agent/executor/cast.h"
 #include "agent/executor/cuda/table.h"
-#include "agent/kernels/cuda/lane_of.cuh"
 #include "agent/kernels/keys.h"
 
 #ifdef __CUDACC__
@@ -21,7 +20,6 @@ using cuda::Phase;
 using cuda::Store;
 using list::Op;
 using list::Type;
-using weightsync::cuda::LaneOf;
 
 // Past the end of a row it holds zeros.
 struct Vector {
@@ -44,13 +42,21 @@ struct Block {
   uint32_t row_vectors;
   uint32_t vectors;
   Row rows[kTileRows];
-  // Where the op lists: for each vector, a bit for each element to list.
+  // For kDiff and kMarked: for each vector, a bit for each element to list.
   uint16_t masks[kTileVectors];
   // Each thread counts a run of masks. This is how many bits are set before its run.
   uint32_t before[kThreads];
 };
 
 __device__ __forceinline__ uint32_t Least(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
+// One lane of a vector of 32-bit `words`.
+template <int kLaneBytes>
+__device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
+  constexpr int kPerWord = 4 / kLaneBytes;
+  constexpr uint32_t kMask = ~uint32_t{0} >> (32 - 8 * kLaneBytes);
+  return (vector.words[lane / kPerWord] >> (8 * kLaneBytes * (lane % kPerWord))) & kMask;
+}
 
 __device__ __forceinline__ Vector LoadWhole(uint64_t address) {
   Vector vector;
@@ -218,7 +224,7 @@ class ColumnKeys {
   }
 
   // The sum of (lane + 1) x key.
-  __device__ __forceinline__ uint64_t Weigh(const Vector& vector) const {
+  __device__ __forceinline__ uint64_t KeyedSum(const Vector& vector) const {
     uint64_t sum = sum_;
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) sum += uint64_t{LaneOf<kLaneBytes>(vector, lane)} * keys_[lane];
@@ -303,8 +309,8 @@ __device__ __forceinline__ void Patch(const Block& block, uint32_t thread) {
   }
 }
 
-// A thread's way down one vector of columns.
-struct Descent {
+// A thread's position as it goes down the rows of one vector of columns.
+struct ColumnWalk {
   uint32_t column;
   int count;
   uint32_t row;
@@ -315,24 +321,25 @@ struct Descent {
 // at once, which the device's own memory needs in order to be kept busy.
 template <int kWidth>
 __device__ __forceinline__ uint64_t SumByFours(const Block& block, const ColumnKeys<kWidth>& keys,
-                                               Descent& way) {
+                                               ColumnWalk& walk) {
   uint64_t sum = 0;
-  for (; way.row + 3 * way.step < block.tile.rows.count; way.row += 4 * way.step) {
+  for (; walk.row + 3 * walk.step < block.tile.rows.count; walk.row += 4 * walk.step) {
     uint64_t at[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      at[i] = block.job.box + (block.rows[way.row + i * way.step].box + way.column) * kWidth;
-    if (!IsOneAccess(at[0] | at[1] | at[2] | at[3], block.job.box_stride, way.count, kWidth)) break;
+      at[i] = block.job.box + (block.rows[walk.row + i * walk.step].box + walk.column) * kWidth;
+    if (!IsOneAccess(at[0] | at[1] | at[2] | at[3], block.job.box_stride, walk.count, kWidth)) break;
     Vector loaded[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) loaded[i] = LoadWhole(at[i]);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum += keys.Weigh(loaded[i]) * block.rows[way.row + i * way.step].key;
+    for (int i = 0; i < 4; ++i) sum += keys.KeyedSum(loaded[i]) * block.rows[walk.row + i * walk.step].key;
   }
   return sum;
 }
 
-// Does all that only reads the box. Neighbouring threads take neighbouring vectors, so that loads coalesce.
+// Does every part of the op that only reads the box. Neighbouring threads take neighbouring vectors, so that
+// loads coalesce.
 template <int kWidth>
 __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
   constexpr uint32_t kElements = kVectorBytes / kWidth;
@@ -348,13 +355,13 @@ __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
   for (uint32_t vector = thread % (1U << shift); vector < block.row_vectors; vector += kThreads) {
     const uint32_t column = vector * kElements;
     const auto count = static_cast<int>(Least(kElements, block.tile.columns.count - column));
-    Descent way = {column, count, thread >> shift, uint32_t{kThreads} >> shift};
-    if (way.row >= block.tile.rows.count) break;
+    ColumnWalk walk = {column, count, thread >> shift, uint32_t{kThreads} >> shift};
+    if (walk.row >= block.tile.rows.count) break;
     ColumnKeys<kWidth> keys;
     if (job.keyed) keys.Make(job, block.tile.columns.first + column, count);
-    if (only_sums) sum += SumByFours(block, keys, way);
+    if (only_sums) sum += SumByFours(block, keys, walk);
 
-    for (uint32_t row = way.row; row < block.tile.rows.count; row += way.step) {
+    for (uint32_t row = walk.row; row < block.tile.rows.count; row += walk.step) {
       const int64_t element = ElementAt(block, row, column);
       const Vector now = loads ? LoadBox<kWidth>(job, element, count) : Vector{};
       if (job.op == Op::kRead) StoreVector(DataAt(block, row, column), 1, count, kWidth, now);
@@ -364,7 +371,7 @@ __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
                 ? DifferingMask<kWidth>(now, LoadData(DataAt(block, row, column), count, kWidth))
                 : MarkedMask(job, element, count));
       }
-      if (job.keyed) sum += keys.Weigh(now) * block.rows[row].key;
+      if (job.keyed) sum += keys.KeyedSum(now) * block.rows[row].key;
       if (const uint32_t mask = screens ? NonFiniteMask<kWidth>(job, now, count) : 0; mask != 0)
         non_finite = Least(non_finite, PositionOf(block, row, column + __ffsll(mask) - 1));
     }

@@ -6,8 +6,8 @@ namespace weightsync::executor {
 namespace {
 
 // The driver registers a range once in a process, and drops it with the context that did so. So the executors
-// of several GPUs share one registration, which keeps that context alive. One that other code has made could
-// go at any time, and counts as a failure.
+// of several GPUs share one registration, which keeps that context alive. A registration that other code made
+// could end at any time, so it counts as a failure.
 std::shared_ptr<const Cleanup> Register(const std::shared_ptr<const Context>& context, const Memory& memory) {
   static constinit std::mutex mutex;
   // Never destroyed: threads may outlive main.

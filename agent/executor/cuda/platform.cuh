@@ -1,10 +1,26 @@
 #pragma once
 
-// What kernel.cu needs of CUDA beyond what the agent's kernels do. The tests have a double of it.
+// What kernel.cu needs of CUDA. The tests have a double of it, which checks each access.
 
-#include "agent/kernels/cuda/platform.cuh"
+#include <cstdint>
 
 namespace weightsync::cuda {
+
+// `address` is in global memory, and aligned for T.
+template <typename T>
+__device__ __forceinline__ T* GlobalPointer(uint64_t address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+template <typename T>
+__device__ __forceinline__ T Load(uint64_t address) {
+  return *GlobalPointer<const T>(address);
+}
+
+template <typename T>
+__device__ __forceinline__ void Store(uint64_t address, const T& value) {
+  *GlobalPointer<T>(address) = value;
+}
 
 // Each moves 16 aligned bytes. Given the same load in C++, nvcc 12.8 and 13.0 never finish optimising
 // kernel.cu.
@@ -33,10 +49,10 @@ __device__ __forceinline__ void Phase(const Body& body) {
 __device__ __forceinline__ void AddFromEveryThread(uint64_t address, uint64_t value) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) value += __shfl_down_sync(~0U, value, distance);
-  if (threadIdx.x % 32 == 0) AtomicAdd(address, value);
+  if (threadIdx.x % 32 == 0) atomicAdd(GlobalPointer<unsigned long long>(address), value);
 }
 
-// Returns what was there.
+// Returns the value before the addition.
 __device__ __forceinline__ uint32_t FetchAndAdd(uint64_t address, uint32_t value) {
   return atomicAdd(GlobalPointer<uint32_t>(address), value);
 }

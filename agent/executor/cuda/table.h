@@ -8,6 +8,8 @@
 namespace weightsync::executor::kernel {
 
 inline constexpr char kName[] = "RunTiles";
+// kernel.cu as nvcc compiled it. Null in a build without CUDA, which opens no device.
+const void* Fatbin();
 
 inline constexpr int kThreads = 256;
 // A thread takes this much of a row at once, counted in the listed type. A row's last vector may be short.
@@ -62,8 +64,8 @@ struct alignas(16) Tile {
   uint32_t job;
   Span rows;
   Span columns;
-  // Among the job's positions and values. The host gives a patch's. Where the op lists, tiles take their
-  // room in the order in which they happen to finish, and each notes here what it took.
+  // The tile's range of the job's positions and values. For a patch, the host sets it. For kDiff and kMarked,
+  // tiles claim ranges in the order in which they finish, and each records its own here.
   Span changes;
 };
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "agent/executor/cuda/batch.h"
-#include "agent/executor/cuda/identity.h"
 #include "tests/agent/device/support.h"
 #include "tests/agent/executor/gpu_rig.h"
 #include "tests/agent/executor/scenario.h"
@@ -149,7 +148,7 @@ TEST(GpuExecutorTest, SplitsAListThatOutgrowsItsTable) {
       {.op = Op::kFingerprint, .extent = {1 << 20, 1}, .elements = {list::Type::kBits, 1}, .keyed = false});
   scenario.Add({Op::kFingerprint, {3, 5}});
   Placed placed(rig, scenario);
-  std::vector<Task> tasks(Batch::kMaxTiles / ((1 << 20) / kernel::kTileRows), placed.tasks[0]);
+  std::vector<Task> tasks(Batch::kRankTable.tiles / ((1 << 20) / kernel::kTileRows), placed.tasks[0]);
   tasks.push_back(placed.tasks[1]);
   rig.executor().Run(tasks, placed.memories[kWindow]);
   scenario.Compare(rig, placed.memories, std::span(tasks).last(2));

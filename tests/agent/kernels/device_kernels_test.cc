@@ -3,7 +3,6 @@
 
 #include <thread>
 
-#include "agent/kernels/cuda/lanes.h"
 #include "tests/agent/kernels/placed_kernels.h"
 #include "tests/agent/kernels/reference.h"
 #include "tests/doubles/test_gpu.h"
@@ -84,7 +83,7 @@ class DeviceKernelsTest : public testing::Test {
 TEST_F(DeviceKernelsTest, FingerprintsMoreViewsThanOneLaunchTakesAndKeepsTheirOrder) {
   std::vector<Keyed> mixed;
   std::vector<Keyed> on_host;
-  for (int64_t i = 0; i < 2 * cuda::kMostJobs; ++i) {
+  for (int64_t i = 0; i < 1000; ++i) {
     const Dims extent = {i == 9 ? 3000 : 1 + i % 7, 1 + i % 50};
     on_host.push_back({OnHost(6 * i, extent), {i, 2 * i}, static_cast<uint64_t>(i)});
     mixed.push_back(on_host.back());
@@ -93,7 +92,7 @@ TEST_F(DeviceKernelsTest, FingerprintsMoreViewsThanOneLaunchTakesAndKeepsTheirOr
   EXPECT_EQ(gpu_->kernels().FingerprintAll(mixed), CpuKernels().FingerprintAll(on_host));
 }
 
-TEST_F(DeviceKernelsTest, MoreThreadsThanLanesEachGetTheirOwnResults) {
+TEST_F(DeviceKernelsTest, MoreThreadsThanLaunchersEachGetTheirOwnResults) {
   constexpr int kWorkers = 7;
   std::vector<std::jthread> workers;
   workers.reserve(kWorkers);

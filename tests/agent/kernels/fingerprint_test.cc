@@ -12,6 +12,26 @@
 namespace weightsync {
 namespace {
 
+// Disjoint boxes that cover what `from` holds and `hole` does not.
+std::vector<Box> Subtract(const Box& from, const Box& hole) {
+  const std::optional<Box> common = Intersect(from, hole);
+  if (!common) return {from};
+  std::vector<Box> rest;
+  Box core = from;
+  for (size_t axis = 0; axis < from.offset.size(); ++axis) {
+    Box before = core;
+    before.extent[axis] = common->offset[axis] - core.offset[axis];
+    Box after = core;
+    after.offset[axis] = common->offset[axis] + common->extent[axis];
+    after.extent[axis] = core.offset[axis] + core.extent[axis] - after.offset[axis];
+    if (before.extent[axis] > 0) rest.push_back(before);
+    if (after.extent[axis] > 0) rest.push_back(after);
+    core.offset[axis] = common->offset[axis];
+    core.extent[axis] = common->extent[axis];
+  }
+  return rest;
+}
+
 constexpr uint64_t kSalt = 0x5eed;
 
 uint64_t Fingerprint(const TestTensor& tensor) {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 
 namespace weightsync {
 

@@ -8,7 +8,7 @@ namespace weightsync {
 
 // Refuses a serialized pb::ToAgent that has too much of anything, without parsing it. Two bytes on the wire
 // can take over a hundred once parsed.
-absl::Status Weigh(std::string_view message);
+absl::Status CheckMessageLimits(std::string_view message);
 
 absl::Status MalformedMessage();
 

@@ -1,4 +1,4 @@
-#include "agent/kernels/cuda/fatbin.h"
+#include "agent/executor/cuda/table.h"
 
 #ifdef WEIGHTSYNC_FATBIN
 asm(".pushsection .rodata\n"
@@ -12,4 +12,4 @@ extern "C" __attribute__((visibility("hidden"))) const char weightsync_fatbin[];
 constexpr const char* weightsync_fatbin = nullptr;
 #endif
 
-const void* weightsync::cuda::Fatbin() { return weightsync_fatbin; }
+const void* weightsync::executor::kernel::Fatbin() { return weightsync_fatbin; }

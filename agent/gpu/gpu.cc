@@ -1,8 +1,8 @@
-#include "agent/kernels/gpu.h"
+#include "agent/gpu/gpu.h"
 
 #include <algorithm>
 
-#include "agent/kernels/cuda/device_kernels.h"
+#include "agent/gpu/device_kernels.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -15,17 +15,11 @@ constexpr int64_t kUnitsInLimit = 32;
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const std::string& uuid, const GpuLimits& limits,
-                                               Fitness fitness) {
-  absl::StatusOr<std::shared_ptr<Device>> device = OpenDevice(uuid, limits.memory);
-  if (!device.ok()) return device.status();
-  std::shared_ptr<Gpu> gpu(new Gpu(*std::move(device), limits.links, std::move(fitness)));
-  absl::StatusOr<std::unique_ptr<Kernels>> kernels = CreateDeviceKernels(gpu->device());
-  if (!kernels.ok()) return kernels.status();
-  gpu->kernels_ = *std::move(kernels);
-  absl::StatusOr<std::shared_ptr<DeviceMemory>> zeros =
-      AllocateZeros(gpu->device(), DeviceTag::kScratch, kLeastUnit);
-  if (!zeros.ok()) return zeros.status();
-  gpu->zeros_ = *std::move(zeros);
+                                               GpuSupport support) {
+  ASSIGN_OR_RETURN(std::shared_ptr<Device> device, OpenDevice(uuid, limits.memory));
+  std::shared_ptr<Gpu> gpu(new Gpu(std::move(device), limits.links, std::move(support)));
+  ASSIGN_OR_RETURN(gpu->kernels_, CreateDeviceKernels(gpu->device()));
+  ASSIGN_OR_RETURN(gpu->zeros_, AllocateZeros(gpu->device(), DeviceTag::kScratch, kLeastUnit));
   return gpu;
 }
 
@@ -76,7 +70,7 @@ std::shared_ptr<const void> Gpu::TakeTurn(Use use, Time deadline) {
 }
 
 absl::StatusOr<std::shared_ptr<const void>> Gpu::CountLink() {
-  RETURN_IF_ERROR(fitness_.nccl);
+  RETURN_IF_ERROR(support_.nccl);
   RETURN_IF_ERROR(device_->status());
   absl::MutexLock lock(&mutex_);
   if (links_ >= most_links_)

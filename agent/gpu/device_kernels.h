@@ -7,7 +7,8 @@
 
 namespace weightsync {
 
-// Loads the kernels. `device` outlives them. Work that is wholly on the host goes to the CPU's kernels.
+// Fingerprints and copies on `device`, which outlives the result, with the CUDA executor's kernel. Work that
+// is wholly on the host goes to the CPU's kernels.
 absl::StatusOr<std::unique_ptr<Kernels>> CreateDeviceKernels(Device& device);
 
 }  // namespace weightsync

@@ -1,7 +1,6 @@
-#include "agent/window/weigh.h"
+#include "agent/window/message_limits.h"
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
 
@@ -15,29 +14,34 @@ namespace {
 
 using MessageType = google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
-using google::protobuf::internal::WireFormatLite;
 
-// A smaller message can pass no limit, and most are.
-constexpr size_t kLeastWeighed = kMaxShards;
-// A shard is a field, and has eight. Three of those have a number for each axis.
+// The low three bits of a tag in protobuf's encoding. The rest is the field's number.
+enum WireType { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
+
+// Most messages are this small, and so cannot exceed any limit.
+constexpr size_t kLargestUnchecked = kMaxShards;
+// Each shard counts as one value, and has eight fields. Three of those hold a number for each axis.
 constexpr int64_t kMaxValues = int64_t{kMaxShards} * (12 + 3 * kMaxAxes);
 
-class Scale {
+class FieldCounter {
  public:
   // False if the bytes are malformed, or a limit has been passed by so much that it is no use going on.
   bool Walk(std::string_view bytes, const MessageType& type) {
     google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
                                               static_cast<int>(bytes.size()));
     while (const uint32_t tag = in.ReadTag()) {
-      const FieldDescriptor* field = type.FindFieldByNumber(WireFormatLite::GetTagFieldNumber(tag));
-      const WireFormatLite::WireType wire = WireFormatLite::GetTagWireType(tag);
-      if (wire == WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
+      const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
+      const uint32_t wire = tag & 7;
+      if (wire == kLengthDelimited) {
         int size = 0;
         if (!in.ReadVarintSizeAsInt(&size) || !in.Skip(size)) return false;
         if (!WalkField(bytes.substr(in.CurrentPosition() - size, size), field)) return false;
       } else {
-        if (wire == WireFormatLite::WIRETYPE_START_GROUP || !WireFormatLite::SkipField(&in, tag))
-          return false;
+        uint64_t ignored = 0;
+        const bool skipped = wire == kVarint    ? in.ReadVarint64(&ignored)
+                             : wire == kFixed64 ? in.Skip(8)
+                                                : wire == kFixed32 && in.Skip(4);
+        if (!skipped || tag >> 3 == 0) return false;
         ++values_;
         if (field == nullptr || wire != WireTypeOf(*field)) ++extras_;
       }
@@ -64,13 +68,24 @@ class Scale {
   }
 
  private:
-  static WireFormatLite::WireType WireTypeOf(const FieldDescriptor& field) {
-    return WireFormatLite::WireTypeForFieldType(static_cast<WireFormatLite::FieldType>(field.type()));
+  static WireType WireTypeOf(const FieldDescriptor& field) {
+    switch (field.type()) {
+      case FieldDescriptor::TYPE_DOUBLE:
+      case FieldDescriptor::TYPE_FIXED64:
+      case FieldDescriptor::TYPE_SFIXED64:
+        return kFixed64;
+      case FieldDescriptor::TYPE_FLOAT:
+      case FieldDescriptor::TYPE_FIXED32:
+      case FieldDescriptor::TYPE_SFIXED32:
+        return kFixed32;
+      default:
+        return FieldDescriptor::IsTypePackable(field.type()) ? kVarint : kLengthDelimited;
+    }
   }
 
   bool WalkField(std::string_view bytes, const FieldDescriptor* field) {
     const MessageType* type = field == nullptr ? nullptr : field->message_type();
-    // The rest are only counted, for the error.
+    // Shards past the limit are only counted, for the error.
     if (type == shard_ && ++shards_ > kMaxShards) return true;
     if (type == layout_) layout_bytes_ += std::ssize(bytes);
     ++values_;
@@ -94,11 +109,11 @@ class Scale {
 
 }  // namespace
 
-absl::Status Weigh(std::string_view message) {
-  if (message.size() <= kLeastWeighed) return absl::OkStatus();
-  Scale scale;
-  const bool walked = scale.Walk(message, *pb::ToAgent::descriptor());
-  RETURN_IF_ERROR(scale.Verdict(walked ? std::ssize(message) : 0));
+absl::Status CheckMessageLimits(std::string_view message) {
+  if (message.size() <= kLargestUnchecked) return absl::OkStatus();
+  FieldCounter counter;
+  const bool walked = counter.Walk(message, *pb::ToAgent::descriptor());
+  RETURN_IF_ERROR(counter.Verdict(walked ? std::ssize(message) : 0));
   return walked ? absl::OkStatus() : MalformedMessage();
 }
 

@@ -16,8 +16,8 @@ namespace weightsync {
 // Device memory in which whole pieces travel from one window to another, or null.
 using Cargo = std::shared_ptr<DeviceMemory>;
 
-// What a GPU's self-test found of the paths that it can do without.
-struct Fitness {
+// Whether a GPU passed the self-test for device windows and for NCCL. It is usable without either.
+struct GpuSupport {
   absl::Status windows;
   absl::Status nccl;
 };
@@ -34,38 +34,39 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   enum class Use { kSend, kReceive, kStow };
 
   static absl::StatusOr<std::shared_ptr<Gpu>> Open(const std::string& uuid, const GpuLimits& limits,
-                                                   Fitness fitness = {});
+                                                   GpuSupport support = {});
 
   Device& device() const { return *device_; }
   const std::string& uuid() const { return device_->info().uuid; }
   const Kernels& kernels() const { return *kernels_; }
-  const Fitness& fitness() const { return fitness_; }
+  const GpuSupport& support() const { return support_; }
   // The size of a cargo, and of a window's slot.
   int64_t unit_bytes() const;
 
-  // With unknown contents. It fails at once if too many are in use: each use leaves some for those before it,
-  // which is what frees them.
+  // Returns a buffer with unknown contents, or fails at once if too many are in use. Each Use leaves two
+  // buffers for those listed before it, because sending and receiving are what free the others.
   absl::StatusOr<Cargo> TakeCargo(Use use);
-  // Zeros that new links exchange.
+  // What a new NCCL link sends to warm up.
   const std::shared_ptr<DeviceMemory>& zeros() const { return zeros_; }
 
-  // One may send and one may receive at a time, until the result is dropped. It is null after the deadline.
+  // One link may send, and one receive, at a time. The turn lasts until the result is dropped, which is null
+  // if the deadline came first.
   std::shared_ptr<const void> TakeTurn(Use use, Time deadline);
   // Counts an NCCL communicator until the result is dropped, or says why there may be none.
   absl::StatusOr<std::shared_ptr<const void>> CountLink();
   int links() const;
 
-  // Copies work without it, and more slowly, so a failure is only kept for `unpinned`.
+  // Copies work without pinning, only more slowly, so a failure is just recorded for `unpinned` to report.
   void Pin(const Bytes& arena);
   absl::Status unpinned() const;
 
  private:
-  Gpu(std::shared_ptr<Device> device, int most_links, Fitness fitness)
-      : device_(std::move(device)), most_links_(most_links), fitness_(std::move(fitness)) {}
+  Gpu(std::shared_ptr<Device> device, int most_links, GpuSupport support)
+      : device_(std::move(device)), most_links_(most_links), support_(std::move(support)) {}
 
   const std::shared_ptr<Device> device_;
   const int most_links_;
-  const Fitness fitness_;
+  const GpuSupport support_;
   std::unique_ptr<Kernels> kernels_;
   std::shared_ptr<DeviceMemory> zeros_;
   mutable absl::Mutex mutex_;
