@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from chaos.judge import Judge, Violation
 from chaos.processes import RankProcess
-from chaos.ranks import Order, Seat
+from chaos.ranks import Order, Placement
 from chaos.weights import Layout, Model
 from weightsync.cluster import Cluster
 
@@ -22,7 +22,7 @@ _MODES = {0: "Delta", 40: "Full", 60: "Delta"}
 _MOST_GUESTS = 2
 _RESIDENTS = [(Layout(), [1]), (Layout(), [2]), (Layout(), [3]), (Layout(2, axis=1), [0, 3])]
 
-Team = list[RankProcess]
+RankGroup = list[RankProcess]
 
 
 class Churn:
@@ -40,7 +40,7 @@ class Churn:
         self._trainer = self._start(None, Layout(2), [0, 1])
         self._residents = [self._start("resident", layout, homes) for layout, homes in _RESIDENTS]
         self._visitor = self._start("visitor", Layout(), [2])
-        self._guests: list[Team] = []
+        self._guests: list[RankGroup] = []
 
     def lasting(self) -> dict[str, int]:
         """The processes that last the whole run, by name."""
@@ -73,15 +73,15 @@ class Churn:
     def _configure(self, mode: str) -> None:
         self._cluster.configure({"default": {"transfer": {"mode": mode, "timeout": f"{_TIMEOUT_SECONDS}s"}}})
 
-    def _start(self, kind: str | None, layout: Layout, homes: Sequence[int]) -> Team:
+    def _start(self, kind: str | None, layout: Layout, homes: Sequence[int]) -> RankGroup:
         name = kind and f"{kind}-{next(self._numbers)}"
         sockets = [self._cluster.agents[home].socket for home in homes]
-        team = [
-            RankProcess(self._model, Seat(name, socket, rank, len(homes), layout))
+        group = [
+            RankProcess(self._model, Placement(name, socket, rank, len(homes), layout))
             for rank, socket in enumerate(sockets)
         ]
-        self._call([team], Order("join"))
-        return team
+        self._call([group], Order("join"))
+        return group
 
     def _welcome(self) -> None:
         chance = self._chance
@@ -92,19 +92,19 @@ class Churn:
         self._guests.append(self._start("guest", layout, chance.choices(range(NODES), k=layout.parts)))
         self.events["joined"] += 1
 
-    def _dismiss(self, team: Team) -> None:
+    def _dismiss(self, group: RankGroup) -> None:
         how = self._chance.choice(["closed", "killed", "killed mid-update"])
         if how == "closed":
-            self._call([team], Order("close"))
+            self._call([group], Order("close"))
         elif how == "killed mid-update":
             version = self._publish()
-            for rank in team:
+            for rank in group:
                 rank.post(Order("update", version, halt_at=2))
-            for rank in team:
+            for rank in group:
                 self._await(rank)
                 if outcome := rank.receive():
                     raise Violation(f"{rank.name} did not begin to write: {outcome}")
-        for rank in team:
+        for rank in group:
             rank.kill()
             self.judge.forget(rank)
         self.events[how] += 1
@@ -114,9 +114,9 @@ class Churn:
         self.judge.offer(self._step)
         return self._call([self._trainer], Order("publish", self._step))
 
-    def _call(self, teams: Sequence[Team], order: Order) -> int:
+    def _call(self, groups: Sequence[RankGroup], order: Order) -> int:
         """Returns the version that all report, or 0."""
-        ranks, outcomes = list(itertools.chain(*teams)), []
+        ranks, outcomes = list(itertools.chain(*groups)), []
         for rank in ranks:
             rank.post(order)
         for rank in ranks:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from chaos.fleet import Fleet, Team
+from chaos.fleet import Fleet, RankGroup
 from chaos.nodes import Network, Node
 from chaos.processes import RankProcess
 from chaos.ranks import Order
@@ -35,7 +35,7 @@ class Scene:
     log: Callable[[str], None]
     landed: Callable[[str], None]
     """Counts the fault, once it has really been done."""
-    halted: tuple[Team, RankProcess] | None = None
+    halted: tuple[RankGroup, RankProcess] | None = None
     """The rank that stands in the middle of its copies, if any does."""
     outage: bool = False
 
@@ -51,9 +51,9 @@ class Scene:
         return self.chance.uniform(*self.chance.choices(spans, [65, 32, 3])[0])
 
     def victim(self, candidates: Sequence[T]) -> T | None:
-        """Mostly the halted rank, its team or its node, if that is among them."""
-        team, rank = self.halted or (None, None)
-        near = [team, rank, team.nodes[rank.seat.rank]] if team and rank else []
+        """Mostly the halted rank, its group or its node, if that is among them."""
+        group, rank = self.halted or (None, None)
+        near = [group, rank, group.nodes[rank.placement.rank]] if group and rank else []
         if (aimed := [each for each in candidates if each in near]) and self.chance.random() < 0.7:
             return aimed[0]
         return self.chance.choice(candidates) if candidates else None
@@ -69,29 +69,29 @@ def start_trainer(scene: Scene) -> None:
     fleet.add(None, Layout(parts, chance.randrange(2)), [homes[rank % 2] for rank in range(size)])
 
 
-def _whole(teams: Sequence[Team | None]) -> list[Team]:
-    return [t for t in teams if t and all(r.alive and not r.frozen for r in t.ranks)]
+def _whole(groups: Sequence[RankGroup | None]) -> list[RankGroup]:
+    return [t for t in groups if t and all(r.alive and not r.frozen for r in t.ranks)]
 
 
 def kill_engine(scene: Scene) -> Course:
-    if (team := scene.victim(_whole(scene.fleet.replicas))) and (rank := scene.victim(team.ranks)):
-        yield from _kill_rank(scene, team, rank)
+    if (group := scene.victim(_whole(scene.fleet.replicas))) and (rank := scene.victim(group.ranks)):
+        yield from _kill_rank(scene, group, rank)
         if scene.chance.random() < 0.5:  # Most engines start again as a whole.
-            for other in team.ranks:
+            for other in group.ranks:
                 scene.fleet.kill(other)
-        if team in scene.fleet.teams:
-            scene.fleet.revive(team)
+        if group in scene.fleet.groups:
+            scene.fleet.revive(group)
 
 
 def restart_trainer(scene: Scene) -> Course:
     """SIGKILL for one rank, later for the others, and then another world size."""
-    if (team := scene.victim(_whole([scene.fleet.trainer]))) and (rank := scene.victim(team.ranks)):
-        yield from _kill_rank(scene, team, rank)
-        scene.fleet.remove(team)
+    if (group := scene.victim(_whole([scene.fleet.trainer]))) and (rank := scene.victim(group.ranks)):
+        yield from _kill_rank(scene, group, rank)
+        scene.fleet.remove(group)
         start_trainer(scene)
 
 
-def _kill_rank(scene: Scene, team: Team, rank: RankProcess) -> Course:
+def _kill_rank(scene: Scene, group: RankGroup, rank: RankProcess) -> Course:
     scene.fleet.kill(rank)
     scene.landed(rank.name)
     yield scene.chance.uniform(0, 1.5 * scene.timeout)
@@ -105,8 +105,8 @@ def freeze_trainer(scene: Scene) -> Course:
     return _freeze_rank(scene, [scene.fleet.trainer])
 
 
-def _freeze_rank(scene: Scene, teams: Sequence[Team | None]) -> Course:
-    if (team := scene.victim(_whole(teams))) and (rank := scene.victim(team.ranks)):
+def _freeze_rank(scene: Scene, groups: Sequence[RankGroup | None]) -> Course:
+    if (group := scene.victim(_whole(groups))) and (rank := scene.victim(group.ranks)):
         rank.freeze()
         scene.landed(rank.name)
         yield scene.duration()
@@ -116,18 +116,18 @@ def _freeze_rank(scene: Scene, teams: Sequence[Team | None]) -> Course:
 
 def supersede_trainer(scene: Scene) -> Course:
     """A trainer that was taken for dead wakes beside its successor, and goes on publishing."""
-    team = scene.victim(_whole([scene.fleet.trainer]))
-    if team and all(rank.joined for rank in team.ranks):
-        for rank in team.ranks:
+    group = scene.victim(_whole([scene.fleet.trainer]))
+    if group and all(rank.joined for rank in group.ranks):
+        for rank in group.ranks:
             rank.freeze()
         start_trainer(scene)
         scene.landed("the trainer")
         yield scene.chance.uniform(0, 1.5 * scene.timeout)
-        for rank in team.ranks:
+        for rank in group.ranks:
             rank.thaw()
         scene.log("the old trainer is thawed")
         yield scene.timeout
-        scene.fleet.remove(team)
+        scene.fleet.remove(group)
 
 
 def kill_agent(scene: Scene) -> Course:
@@ -232,20 +232,20 @@ def join(scene: Scene) -> Course:
     if len(_guests(scene)) < _MOST_GUESTS:
         parts = chance.randint(1, 3)
         layout = Layout(parts, chance.randrange(2), chance.choice([0, chance.randrange(100)]))
-        team = scene.fleet.add("guest", layout, chance.choices(scene.network.nodes, k=parts))
-        scene.landed(f"{team.replica} on {', '.join(node.name for node in team.nodes)}")
+        group = scene.fleet.add("guest", layout, chance.choices(scene.network.nodes, k=parts))
+        scene.landed(f"{group.replica} on {', '.join(node.name for node in group.nodes)}")
     yield 0
 
 
 def leave(scene: Scene) -> Course:
-    if team := scene.victim([team for team in _whole(_guests(scene)) if not team.paused]):
-        team.paused, team.errand = True, Order("close")
-        scene.landed(f"{team.replica}")
+    if group := scene.victim([group for group in _whole(_guests(scene)) if not group.paused]):
+        group.paused, group.next_order = True, Order("close")
+        scene.landed(f"{group.replica}")
     yield 0
 
 
-def _guests(scene: Scene) -> list[Team]:
-    return [team for team in scene.fleet.replicas if f"{team.replica}".startswith("guest")]
+def _guests(scene: Scene) -> list[RankGroup]:
+    return [group for group in scene.fleet.replicas if f"{group.replica}".startswith("guest")]
 
 
 def lag(scene: Scene) -> Course:
@@ -254,15 +254,15 @@ def lag(scene: Scene) -> Course:
 
 def offload(scene: Scene) -> Course:
     """The engine then discards its memory."""
-    return _pause(scene, [team for team in _whole(scene.fleet.replicas) if team.ready], Order("offload"))
+    return _pause(scene, [group for group in _whole(scene.fleet.replicas) if group.ready], Order("offload"))
 
 
-def _pause(scene: Scene, teams: Sequence[Team], errand: Order | None) -> Course:
-    if team := scene.victim([team for team in teams if not team.paused]):
-        team.paused, team.errand = True, errand
-        scene.landed(f"{team.replica}")
+def _pause(scene: Scene, groups: Sequence[RankGroup], next_order: Order | None) -> Course:
+    if group := scene.victim([group for group in groups if not group.paused]):
+        group.paused, group.next_order = True, next_order
+        scene.landed(f"{group.replica}")
         yield scene.timeout + scene.duration()
-        team.paused = False
+        group.paused = False
 
 
 Fault = Callable[[Scene], Course]

@@ -1,4 +1,4 @@
-"""The trainer and the replicas, driven as a job's controller would. A team's ranks call together."""
+"""The trainer and the replicas, driven as a job's controller would. A group's ranks call together."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from chaos.judge import Judge
 from chaos.nodes import Node
 from chaos.processes import RankProcess, inside
-from chaos.ranks import Order, Outcome, Seat
+from chaos.ranks import Order, Outcome, Placement
 from chaos.weights import Layout, Model
 
 _STEP_SECONDS = 0.25
@@ -24,7 +24,7 @@ _OUTSIDE_SECONDS = 2
 
 
 @dataclass(eq=False)
-class Team:
+class RankGroup:
     replica: str | None
     layout: Layout
     nodes: Sequence[Node]
@@ -36,7 +36,7 @@ class Team:
     ready: bool = False
     """Whether its last publish or update reported that."""
     next_at: float = 0.0
-    errand: Order | None = None
+    next_order: Order | None = None
     """Its next call, in place of the usual one."""
     paused: bool = False
     """Whether it makes no call but its errand."""
@@ -50,8 +50,8 @@ class Team:
 
 class Fleet:
     def __init__(self, judge: Judge, chance: random.Random, log: Callable[[str], None]) -> None:
-        self.teams: list[Team] = []
-        self.trainer: Team | None = None
+        self.groups: list[RankGroup] = []
+        self.trainer: RankGroup | None = None
         self.step = 0
         self.lockstep = False
         """Whether engines always wait inside `update`, as they must for a version to stream."""
@@ -66,134 +66,140 @@ class Fleet:
         self._numbers = itertools.count()
 
     @property
-    def replicas(self) -> list[Team]:
-        return [team for team in self.teams if team.replica]
+    def replicas(self) -> list[RankGroup]:
+        return [group for group in self.groups if group.replica]
 
-    def add(self, kind: str | None, layout: Layout, nodes: Sequence[Node]) -> Team:
+    def add(self, kind: str | None, layout: Layout, nodes: Sequence[Node]) -> RankGroup:
         """Starts a replica under a fresh name or, with no `kind`, a trainer that takes over."""
-        team = Team(kind and f"{kind}-{next(self._numbers)}", layout, nodes)
-        self.teams.append(team)
-        team.ranks = [self._start(team, rank) for rank in range(len(nodes))]
+        group = RankGroup(kind and f"{kind}-{next(self._numbers)}", layout, nodes)
+        self.groups.append(group)
+        group.ranks = [self._start(group, rank) for rank in range(len(nodes))]
         places = ", ".join(node.name for node in nodes)
-        self._log(f"{team.replica or 'a trainer'} starts as {layout} on {places}")
+        self._log(f"{group.replica or 'a trainer'} starts as {layout} on {places}")
         if kind is None:
             if self.trainer:
                 self.trainer.superseded_at = math.inf
-            self.trainer = team
-        return team
+            self.trainer = group
+        return group
 
-    def remove(self, team: Team) -> None:
-        for rank in team.ranks:
+    def remove(self, group: RankGroup) -> None:
+        for rank in group.ranks:
             self.kill(rank)
         with contextlib.suppress(ValueError):
-            self.teams.remove(team)
+            self.groups.remove(group)
 
     def kill(self, rank: RankProcess) -> None:
         rank.kill()
         self._judge.forget(rank)
 
-    def revive(self, team: Team) -> None:
+    def revive(self, group: RankGroup) -> None:
         """Starts new processes in the places of the dead."""
-        self._log(f"{team.replica} is whole again")
-        team.ranks = [rank if rank.alive else self._start(team, rank.seat.rank) for rank in team.ranks]
-        team.ready = False
+        self._log(f"{group.replica} is whole again")
+        group.ranks = [
+            rank if rank.alive else self._start(group, rank.placement.rank) for rank in group.ranks
+        ]
+        group.ready = False
 
     def close(self) -> None:
-        for team in list(self.teams):
-            self.remove(team)
+        for group in list(self.groups):
+            self.remove(group)
 
-    def laggards(self) -> list[Team]:
-        """While settling, the teams that do not hold the trainer's newest version."""
+    def laggards(self) -> list[RankGroup]:
+        """While settling, the groups that do not hold the trainer's newest version."""
         assert self.trainer is not None
         assert self.settling_since is not None
         if self.published_at < self.settling_since:
             return [self.trainer]
-        return [team for team in self.teams if not team.ready or team.version != self.trainer.version]
+        return [group for group in self.groups if not group.ready or group.version != self.trainer.version]
 
-    def advance(self, seconds: float, on_halt: Callable[[Team, RankProcess], None]) -> None:
-        """Gives idle teams their next call, and judges the answers that come within `seconds`."""
-        for team in list(self.teams):
-            if team.idle and all(rank.alive for rank in team.ranks):
-                self._drive(team)
-        ranks = {rank.pipe: (team, rank) for team in self.teams for rank in team.ranks if rank.alive}
+    def advance(self, seconds: float, on_halt: Callable[[RankGroup, RankProcess], None]) -> None:
+        """Gives idle groups their next call, and judges the answers that come within `seconds`."""
+        for group in list(self.groups):
+            if group.idle and all(rank.alive for rank in group.ranks):
+                self._drive(group)
+        ranks = {rank.pipe: (group, rank) for group in self.groups for rank in group.ranks if rank.alive}
         now = time.monotonic()
         answered = wait(list(ranks), seconds)
-        for pipe, (team, rank) in ranks.items():
+        for pipe, (group, rank) in ranks.items():
             if rank.alive and pipe in answered:
-                self._hear(team, rank, on_halt)
+                self._hear(group, rank, on_halt)
             elif rank.order is not None:
                 waited = rank.seconds_awake(rank.ordered_at, now) - _OUTSIDE_SECONDS
                 self._judge.check_wait(rank.name, rank.order.call, waited)
 
-    def _start(self, team: Team, rank: int) -> RankProcess:
+    def _start(self, group: RankGroup, rank: int) -> RankProcess:
         step = self._chance.choice([0, self.step])
-        node = team.nodes[rank]
+        node = group.nodes[rank]
         with inside(node.namespace):
-            seat = Seat(team.replica, node.agent.socket, rank, len(team.nodes), team.layout, step)
-            return RankProcess(self._model, seat)
+            placement = Placement(
+                group.replica, node.agent.socket, rank, len(group.nodes), group.layout, step
+            )
+            return RankProcess(self._model, placement)
 
-    def _hear(self, team: Team, rank: RankProcess, on_halt: Callable[[Team, RankProcess], None]) -> None:
+    def _hear(
+        self, group: RankGroup, rank: RankProcess, on_halt: Callable[[RankGroup, RankProcess], None]
+    ) -> None:
         outcome = rank.receive()
         if outcome is None:
-            on_halt(team, rank)
+            on_halt(group, rank)
             return rank.resume()
         self._log(f"{rank.name} {outcome}")
         self._judge.check(rank, rank.name, outcome, rank.seconds_awake(outcome.began, outcome.ended))
-        self._judge.check_superseded(rank.name, outcome, team.superseded_at)
-        team.outcomes.append(outcome)
-        if team.idle:
-            self._conclude(team)
+        self._judge.check_superseded(rank.name, outcome, group.superseded_at)
+        group.outcomes.append(outcome)
+        if group.idle:
+            self._conclude(group)
 
-    def _conclude(self, team: Team) -> None:
-        outcomes, now = team.outcomes, time.monotonic()
+    def _conclude(self, group: RankGroup) -> None:
+        outcomes, now = group.outcomes, time.monotonic()
         call, report = outcomes[0].order.call, outcomes[0].report
-        version = self._judge.check_round(team.replica or "the trainer", outcomes)
-        version *= len(outcomes) == len(team.ranks)
+        version = self._judge.check_round(group.replica or "the trainer", outcomes)
+        version *= len(outcomes) == len(group.ranks)
         if call == "close":
-            return self.remove(team)
+            return self.remove(group)
         if call in ("publish", "update", "offload"):
-            team.ready = version > 0
-        if call == "update" and report and version > team.version:
+            group.ready = version > 0
+        if call == "update" and report and version > group.version:
             self.updates[report.mode] += 1
-        if call == "publish" and version and team is self.trainer:
+        if call == "publish" and version and group is self.trainer:
             self.published_at = outcomes[0].began
-            for other in self.teams:
+            for other in self.groups:
                 if other.superseded_at is not None:
                     other.superseded_at = min(other.superseded_at, now)
             if self._chance.random() < 0.15:
-                team.errand = self._chance.choice([Order("wait", version), Order("serve")])
-        team.version = version or team.version
+                group.next_order = self._chance.choice([Order("wait", version), Order("serve")])
+        group.version = version or group.version
         if any(outcome.error for outcome in outcomes) or (call == "update" and not version):
-            team.next_at = now + _RETRY_SECONDS
+            group.next_at = now + _RETRY_SECONDS
         elif call == "publish":
-            team.next_at = now + _STEP_SECONDS
+            group.next_at = now + _STEP_SECONDS
         elif call == "update" and not self.lockstep:
-            team.next_at = now + self._chance.uniform(0, 2 * _STEP_SECONDS)
+            group.next_at = now + self._chance.uniform(0, 2 * _STEP_SECONDS)
 
-    def _drive(self, team: Team) -> None:
-        if time.monotonic() < team.next_at or (team.paused and not team.errand):
+    def _drive(self, group: RankGroup) -> None:
+        if time.monotonic() < group.next_at or (group.paused and not group.next_order):
             return
-        team.outcomes = []
-        if outsiders := [rank for rank in team.ranks if not rank.joined]:
+        group.outcomes = []
+        if outsiders := [rank for rank in group.ranks if not rank.joined]:
             for rank in outsiders:
                 rank.post(Order("join"))
             return
-        order = team.errand or (self._next_update(team) if team.replica else self._next_publish(team))
-        team.errand = None
-        halter = self._chance.choice(team.ranks) if order.call == self.halting else None
-        for rank in team.ranks:
+        order = group.next_order or (self._next_update(group) if group.replica else self._next_publish(group))
+        group.next_order = None
+        halter = self._chance.choice(group.ranks) if order.call == self.halting else None
+        for rank in group.ranks:
             rank.post(Order(order.call, order.number, self._chance.randint(2, 6) if rank is halter else 0))
 
-    def _next_publish(self, team: Team) -> Order:
-        settled = self.settling_since is not None and team.ready and self.published_at > self.settling_since
+    def _next_publish(self, group: RankGroup) -> Order:
+        settled = self.settling_since is not None and group.ready and self.published_at > self.settling_since
         if settled and time.monotonic() < self.published_at + _REPUBLISH_SECONDS:
             return Order("serve")
         self.step += 1
         self._judge.offer(self.step)
         return Order("publish", self.step)
 
-    def _next_update(self, team: Team) -> Order:
-        waits = team.ready and self.settling_since is None and (self.lockstep or self._chance.random() < 0.6)
+    def _next_update(self, group: RankGroup) -> Order:
+        waits = group.ready and self.settling_since is None and (self.lockstep or self._chance.random() < 0.6)
         if self.settling_since is not None:
-            team.next_at = time.monotonic() + _RETRY_SECONDS
-        return Order("update", team.version + 1 if waits else 0)
+            group.next_at = time.monotonic() + _RETRY_SECONDS
+        return Order("update", group.version + 1 if waits else 0)

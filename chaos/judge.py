@@ -105,7 +105,7 @@ class Judge:
         self._held.pop(rank, None)
 
     def check_round(self, name: str, outcomes: Sequence[Outcome]) -> int:
-        """Takes one call of a team's ranks. Returns the version that all of them report, or 0."""
+        """Takes one call of a group's ranks. Returns the version that all of them report, or 0."""
         versions = [outcome.report.version for outcome in outcomes if outcome.report]
         if len(set(versions)) > 1:
             raise Violation(f"the ranks of {name} returned versions {versions} from one call")

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from chaos.judge import Violation
-from chaos.ranks import Order, Outcome, Rank, Seat
+from chaos.ranks import Order, Outcome, Placement, Rank
 from chaos.weights import Model
 
 FORK = multiprocessing.get_context("fork")
@@ -75,9 +75,9 @@ class Child:
 class RankProcess:
     """A `Rank` in a child. It answers each order with an `Outcome`, and before that with None if it halts."""
 
-    def __init__(self, model: Model, seat: Seat) -> None:
-        self.seat = seat
-        self.name = f"{seat.replica or 'trainer'}[{seat.rank}]"
+    def __init__(self, model: Model, placement: Placement) -> None:
+        self.placement = placement
+        self.name = f"{placement.replica or 'trainer'}[{placement.rank}]"
         self.order: Order | None = None
         """The one that has not been answered yet."""
         self.ordered_at = 0.0
@@ -85,7 +85,7 @@ class RankProcess:
         self._freezes: list[tuple[float, float]] = []
         self.pipe, theirs = FORK.Pipe()
         with theirs:
-            self._child = Child(lambda: _serve(model, seat, theirs))
+            self._child = Child(lambda: _serve(model, placement, theirs))
 
     @property
     def pid(self) -> int:
@@ -135,14 +135,14 @@ class RankProcess:
         self.order = None
 
 
-def _serve(model: Model, seat: Seat, pipe: Connection) -> None:
+def _serve(model: Model, placement: Placement, pipe: Connection) -> None:
     def halt() -> None:
         pipe.send(None)
         pipe.recv()
 
     torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
-    if seat.rank == 1:  # Only the portable executor can be halted half-way through a batch.
+    if placement.rank == 1:  # Only the portable executor can be halted half-way through a batch.
         os.environ["WEIGHTSYNC_EXECUTOR"] = "torch"
-    rank = Rank(model, seat, halt)
+    rank = Rank(model, placement, halt)
     while True:
         pipe.send(rank.obey(pipe.recv()))

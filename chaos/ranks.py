@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 import weightsync
 from chaos.weights import Layout, Memory, Model
 from weightsync._proto import window_pb2 as pb
-from weightsync.window import Window
+from weightsync._rank.window import Window
 
 Call = Literal["join", "publish", "wait", "serve", "update", "offload", "close"]
 
@@ -24,7 +24,7 @@ _COPIES_IN_HALF_A_BATCH = 3
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     replica: str | None
     """None for the trainer."""
     socket: str
@@ -114,10 +114,10 @@ class _Tripwire(TorchFunctionMode):
 class Rank:
     """`halt` is called where an order says to stand still."""
 
-    def __init__(self, model: Model, seat: Seat, halt: Callable[[], object] = lambda: None) -> None:
-        self.memory = Memory(model, seat.layout, seat.rank, seat.step)
-        self._seat = seat
-        self._step = seat.step  # of the weights that the rank last had whole
+    def __init__(self, model: Model, placement: Placement, halt: Callable[[], object] = lambda: None) -> None:
+        self.memory = Memory(model, placement.layout, placement.rank, placement.step)
+        self._placement = placement
+        self._step = placement.step  # of the weights that the rank last had whole
         self._whole = True  # whether it must have them still
         self._tripwire = _Tripwire(halt)
         self._halt_at = 0
@@ -136,7 +136,7 @@ class Rank:
         except weightsync.Error as error:
             ended = time.monotonic()
             # Only an update may leave the memory in doubt.
-            intact = self._seat.replica is None or (order.call == "offload" and self._whole)
+            intact = self._placement.replica is None or (order.call == "offload" and self._whole)
             self._whole &= order.call != "update"
             difference = self.memory.difference(self._step) if intact else ""
             return Outcome(
@@ -175,16 +175,20 @@ class Rank:
                     member.close()
                 self._member = None
             case _:
-                raise ValueError(f"{self._seat} cannot {order.call} now")
+                raise ValueError(f"{self._placement} cannot {order.call} now")
         return None
 
     def _join(self) -> weightsync.Publisher | weightsync.Subscriber:
-        seat = self._seat
-        place: dict[str, Any] = {"rank": seat.rank, "world_size": seat.world_size, "socket": seat.socket}
-        if seat.replica is None:
+        placement = self._placement
+        place: dict[str, Any] = {
+            "rank": placement.rank,
+            "world_size": placement.world_size,
+            "socket": placement.socket,
+        }
+        if placement.replica is None:
             return weightsync.Publisher(shards(self.memory), **place)
         return weightsync.Subscriber(
-            shards(self.memory), replica=seat.replica, before_update=self._begin_counting, **place
+            shards(self.memory), replica=placement.replica, before_update=self._begin_counting, **place
         )
 
     def _begin_counting(self) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from chaos import faults
 from chaos.faults import Course, Fault, Scene
-from chaos.fleet import Fleet, Team
+from chaos.fleet import Fleet, RankGroup
 from chaos.judge import Judge, Violation
 from chaos.nodes import Network
 from chaos.processes import RankProcess
@@ -76,7 +76,7 @@ class Run:
         self._courses: dict[Course, float] = {}  # with when each goes on
         self._ambush: tuple[Fault, random.Random] | None = None
         self._outages: list[Course] = []
-        self._crowd: list[Team] = []
+        self._crowd: list[RankGroup] = []
 
     def enter(self, phase: Phase) -> None:
         self._log(f"PHASE {phase}")
@@ -95,8 +95,8 @@ class Run:
             for layout, homes in _RESIDENTS:
                 fleet.add("resident", layout, [nodes[home] for home in homes])
         if phase.lockstep:
-            for team in fleet.replicas[len(_RESIDENTS) :]:
-                fleet.remove(team)
+            for group in fleet.replicas[len(_RESIDENTS) :]:
+                fleet.remove(group)
             self._crowd = []
         elif not self._crowd:
             self._crowd = [fleet.add("crowd", layout, [nodes[n] for n in homes]) for layout, homes in _CROWD]
@@ -130,7 +130,7 @@ class Run:
         self.fleet.settling_since = start = time.monotonic()
         self._advance(SETTLE_SECONDS, lambda: not self.fleet.laggards())
         if laggards := self.fleet.laggards():
-            names = ", ".join(team.replica or "the trainer" for team in laggards)
+            names = ", ".join(group.replica or "the trainer" for group in laggards)
             raise Violation(f"{SETTLE_SECONDS} s after the last fault was healed, not current: {names}")
         self.fleet.settling_since, seconds = None, time.monotonic() - start
         for node in self.network.nodes:
@@ -145,7 +145,9 @@ class Run:
         while True:
             yield from self._chance.sample(faults.DECK, len(faults.DECK))
 
-    def _scene(self, fault: Fault, chance: random.Random, halted: tuple[Team, RankProcess] | None) -> Scene:
+    def _scene(
+        self, fault: Fault, chance: random.Random, halted: tuple[RankGroup, RankProcess] | None
+    ) -> Scene:
         moment = "" if halted is None else "update" if halted[0].replica else "publish"
         landed = functools.partial(self._count, fault, moment)
         deadline = self.judge.deadline("update")
@@ -159,7 +161,7 @@ class Run:
             self.faults[kind, moment] += 1
         self._log(f"FAULT {kind}: {victim}" + f", in the middle of {moment}" * bool(moment))
 
-    def _spring(self, halted: tuple[Team, RankProcess] | None) -> None:
+    def _spring(self, halted: tuple[RankGroup, RankProcess] | None) -> None:
         if self._ambush is not None:
             (fault, chance), self._ambush, self.fleet.halting = self._ambush, None, None
             self._continue(fault(self._scene(fault, chance, halted)))
@@ -173,7 +175,7 @@ class Run:
     def _advance(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
         end = time.monotonic() + seconds
         while not done() and time.monotonic() < end:
-            self.fleet.advance(_TICK_SECONDS, lambda team, rank: self._spring((team, rank)))
+            self.fleet.advance(_TICK_SECONDS, lambda group, rank: self._spring((group, rank)))
             for course in [course for course, due in self._courses.items() if due <= time.monotonic()]:
                 self._continue(course)
             for node in self.network.nodes:

@@ -10,8 +10,8 @@ from weightsync.version import __version__
 
 if TYPE_CHECKING:
     from weightsync import layouts
-    from weightsync.adamw.flat import FlatRange, FlatRanges
-    from weightsync.checker.marks import skip_check
+    from weightsync._rank.checker.skip_marks import skip_check
+    from weightsync.flat_ranges import FlatRange, FlatRanges
     from weightsync.publisher import Publisher
     from weightsync.rollouts import Delivery, Driver, SGLangServer, VLLMInProcess, VLLMServer
     from weightsync.shard import Shard
@@ -46,12 +46,12 @@ __all__ = [
 
 # These import torch, which takes seconds that `weightsync status` has no need to spend.
 _LATER = {
-    **dict.fromkeys(("FlatRange", "FlatRanges"), "adamw.flat"),
+    **dict.fromkeys(("FlatRange", "FlatRanges"), "flat_ranges"),
     **dict.fromkeys(("Delivery", "Driver", "SGLangServer", "VLLMInProcess", "VLLMServer"), "rollouts"),
     "Publisher": "publisher",
     "Shard": "shard",
     "Subscriber": "subscriber",
-    "skip_check": "checker.marks",
+    "skip_check": "_rank.checker.skip_marks",
 }
 
 if not TYPE_CHECKING:

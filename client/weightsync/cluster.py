@@ -15,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from weightsync import arguments, errors
+from weightsync import errors
+from weightsync._rank import arguments
 
 PACKAGED_AGENT = Path(__file__).parent / "bin" / "weightsync-agent"
 _START_SECONDS = 30

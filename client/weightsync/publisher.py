@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 
-from weightsync import arguments, errors
+from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.adamw.detector import Optimizers
-from weightsync.binding import Binding
-from weightsync.cleanup import with_cleanup
-from weightsync.member import Member
+from weightsync._rank import arguments
+from weightsync._rank.adamw.detector import Optimizers
+from weightsync._rank.binding import Binding
+from weightsync._rank.cleanup import with_cleanup
+from weightsync._rank.serving import Serving
+from weightsync._rank.session import Session
+from weightsync._rank.timeline import TimelinePath, recording
+from weightsync._rank.trainer_hooks import TrainerHooks
+from weightsync._rank.views import Source
 from weightsync.report import Report
-from weightsync.serving import Serving
-from weightsync.timeline import TimelinePath, recording
-from weightsync.trainer_duties import TrainerDuties
-from weightsync.views import Source
 
 
 class Publisher:
@@ -40,8 +41,8 @@ class Publisher:
         path = arguments.socket_path(socket)
         binding = Binding(source, writable=False, alone=self.world_size == 1)
         join.optimizer = optimizer is not None
-        self._duties = self._make_duties(binding)
-        self._member = Member(binding, join, path, self._duties)
+        self._hooks = self._make_hooks(binding)
+        self._session = Session(binding, join, path, self._hooks)
         self._publishes = 0
         self._serving: Serving | None = None
         self._blocks: set[object] = set()  # of `serving`, that are open
@@ -62,7 +63,7 @@ class Publisher:
         call.timeline = timeline is not None
         with recording(timeline, "publish", self.rank) as messages:
             report = self._call(call, messages)
-        self._duties.detector.published(report.version)
+        self._hooks.detector.published(report.version)
         return report
 
     def wait(self, version: int, *, staged: bool = False) -> None:
@@ -91,8 +92,8 @@ class Publisher:
         self._blocks.clear()
         with contextlib.suppress(errors.Error):
             self._stop_serving()
-        self._duties.detector.close()
-        self._member.close()
+        self._hooks.detector.close()
+        self._session.close()
 
     def __enter__(self) -> "Publisher":
         return self
@@ -100,13 +101,13 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_duties(self, binding: Binding) -> TrainerDuties:
-        return TrainerDuties(binding, self.optimizer)
+    def _make_hooks(self, binding: Binding) -> TrainerHooks:
+        return TrainerHooks(binding, self.optimizer)
 
     def _serve(self) -> None:
         if self._serving is None or not self._serving.running:
             self._stop_serving()
-            self._serving = Serving(self._member)
+            self._serving = Serving(self._session)
             self._serving.start()
 
     def _leave(self, block: object) -> None:
@@ -126,7 +127,7 @@ class Publisher:
 
         def carry_out() -> Report:
             self._stop_serving()
-            return self._member.call(call, messages)
+            return self._session.call(call, messages)
 
         def resume() -> None:
             nonlocal unreachable

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from weightsync import arguments, errors
+from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync.binding import Binding
-from weightsync.checker.calls import Checker
-from weightsync.engine_duties import EngineDuties
-from weightsync.layouts.parts import PLAIN_FLOATS
-from weightsync.loader import Load
-from weightsync.member import Member
-from weightsync.offload.tags import WEIGHTS, offload_tags
+from weightsync._rank import arguments
+from weightsync._rank.binding import Binding
+from weightsync._rank.engine_hooks import EngineHooks
+from weightsync._rank.loader import Load
+from weightsync._rank.offload.tags import WEIGHTS, offload_tags
+from weightsync._rank.session import Session
+from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync._rank.views import Source
+from weightsync.checker import Checker
 from weightsync.report import Report
-from weightsync.views import Source
 
 
 class Subscriber:
@@ -77,11 +78,11 @@ class Subscriber:
             loader=load is not None,
             loader_dtype=str(load_dtype or "").removeprefix("torch."),
         )
-        self._duties = EngineDuties(binding, load, before_update, after_update)
-        self._member = Member(binding, join, path, self._duties)
-        self.checker = Checker(self._member, self._duties)
-        self.group: str = self._member.identity.group
-        self.replica: str = self._member.identity.replica
+        self._hooks = EngineHooks(binding, load, before_update, after_update)
+        self._session = Session(binding, join, path, self._hooks)
+        self.checker = Checker(self._session, self._hooks)
+        self.group: str = self._session.identity.group
+        self.replica: str = self._session.identity.replica
 
     def update(self, min_version: int | None = None) -> Report:
         """Brings the replica to the newest version, waiting if that is below `min_version`.
@@ -91,11 +92,11 @@ class Subscriber:
         """
         least = 0 if min_version is None else arguments.version("min_version", min_version)
         try:
-            report = self._member.call(pb.Call(kind=pb.Call.UPDATE, version=least))
+            report = self._session.call(pb.Call(kind=pb.Call.UPDATE, version=least))
         except errors.CheckError:
-            self._duties.note_failed_check()
+            self._hooks.note_failed_check()
             raise
-        self._duties.note_updated(report.version)
+        self._hooks.note_updated(report.version)
         return report
 
     def offload(self, tags: str | Iterable[str] | None = None) -> Report:
@@ -104,18 +105,18 @@ class Subscriber:
         Only `weights` costs anything. Each rank calls it by itself. If it raises, keep the memory.
         """
         names = offload_tags(tags)
-        report = pb.Report(version=self._member.identity.holds, mode="none", verified="no")
+        report = pb.Report(version=self._session.identity.holds, mode="none", verified="no")
         start = time.perf_counter()
-        if WEIGHTS in names and not self._duties.offloaded:
-            with self._duties.offloading():
-                report = self._member.exchange(pb.Call(kind=pb.Call.OFFLOAD))
+        if WEIGHTS in names and not self._hooks.offloaded:
+            with self._hooks.offloading():
+                report = self._session.exchange(pb.Call(kind=pb.Call.OFFLOAD))
         copied = {name: (report.wire_bytes + report.saved_bytes) * (name == WEIGHTS) for name in names}
-        return dataclasses.replace(self._member.report(report, start), tags=copied)
+        return dataclasses.replace(self._session.report(report, start), tags=copied)
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:
         """Under `lora.mode: Adapter`, the trainer's PEFT configuration. It is set before `load` is called."""
-        return self._duties.adapter_config
+        return self._hooks.adapter_config
 
     @property
     def intact(self) -> bool:
@@ -123,11 +124,11 @@ class Subscriber:
 
         After an `update` that raised, the replica may go on generating only if all its ranks are intact.
         """
-        return self._duties.intact
+        return self._hooks.intact
 
     def close(self) -> None:
         """Leaves the sync, so that the trainer no longer waits for this replica."""
-        self._member.close()
+        self._session.close()
 
     def __enter__(self) -> "Subscriber":
         return self

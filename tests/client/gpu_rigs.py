@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from harness import metric, same
-from weightsync import Publisher, Subscriber, devices, native
+from weightsync import Publisher, Subscriber
+from weightsync._rank import devices, native
 from weightsync.cluster import Agent, configure
 
 DOUBLES = Path(__file__).parents[2] / "build" / "doubles"

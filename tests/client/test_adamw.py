@@ -75,7 +75,7 @@ def test_the_snapshot_detector_leaves_the_optimizer_alone(start):
 
 
 @pytest.mark.sanitized
-def test_d5_two_steps_between_publishes_stay_a_delta(start):
+def test_two_steps_between_publishes_stay_a_delta(start):
     job = start()
     assert job.first.mode == "full"
     for steps in 2, 1, 5:
@@ -84,7 +84,7 @@ def test_d5_two_steps_between_publishes_stay_a_delta(start):
         assert job.updated.wire_bytes < size(job.engine) * 0.75
 
 
-def test_d5_a_skipped_step_stays_a_delta(start):
+def test_a_skipped_step_stays_a_delta(start):
     job = start(make=lambda model: AdamW(model.parameters(), lr=RATE, fused=True))
     scaler = torch.amp.GradScaler("cpu")
 
@@ -108,7 +108,7 @@ def test_d5_a_skipped_step_stays_a_delta(start):
     job.assert_delta()
 
 
-def test_d5_a_scheduler_that_has_already_moved_stays_a_delta(start):
+def test_a_scheduler_that_has_already_moved_stays_a_delta(start):
     job = start()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, 0.2)
     for _ in range(2):
@@ -118,7 +118,7 @@ def test_d5_a_scheduler_that_has_already_moved_stays_a_delta(start):
         assert job.published.changed < 1.02 * job.changed
 
 
-def test_d5_groups_with_different_rates_stay_a_delta(start):
+def test_groups_with_different_rates_stay_a_delta(start):
     def make(model):
         slow = {"params": model[0].parameters(), "lr": RATE / 10, "weight_decay": 0}
         return AdamW([slow, {"params": model[2].parameters(), "betas": (0.8, 0.9)}], lr=RATE, weight_decay=2)
@@ -131,7 +131,7 @@ def test_d5_groups_with_different_rates_stay_a_delta(start):
 
 
 @pytest.mark.sanitized
-def test_d5_a_weight_edited_by_hand_goes_whole_once(start):
+def test_a_weight_edited_by_hand_goes_whole_once(start):
     job = start()
     job.model[0].weight.data[3, 4] = 7
     step(job.model, job.optimizer)
@@ -142,7 +142,7 @@ def test_d5_a_weight_edited_by_hand_goes_whole_once(start):
     job.assert_delta()
 
 
-def test_d5_another_optimizers_tensors_go_whole(start):
+def test_another_optimizers_tensors_go_whole(start):
     job = start(make=lambda m: [torch.optim.SGD(m[0].parameters(), lr=1), AdamW(m[2].parameters(), lr=RATE)])
     for _ in range(2):
         backward(job.model)

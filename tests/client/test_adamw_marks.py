@@ -17,11 +17,11 @@ from adamw_models import RATE, DistributedOptimizerDouble, backward, network, st
 from harness import bits
 from ranks import slices
 from weightsync._proto import window_pb2 as pb
-from weightsync.adamw import undo, watch
-from weightsync.adamw.checksum import checksum
-from weightsync.adamw.detector import Detector
-from weightsync.adamw.marks import Marks
-from weightsync.views import Resolver
+from weightsync._rank.adamw import undo, watch
+from weightsync._rank.adamw.checksum import checksum
+from weightsync._rank.adamw.detector import Detector
+from weightsync._rank.adamw.marks import Marks
+from weightsync._rank.views import Resolver
 
 
 def unpack(packed, extent):

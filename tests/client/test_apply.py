@@ -10,8 +10,8 @@ import pytest
 from harness import nudge, same, weights
 from testbed.certificates import Authority
 from weightsync import Publisher, SpecError, Subscriber, Unavailable, cli
-from weightsync.apply.resources import read_resources
 from weightsync.cluster import Agent
+from weightsync.commands.resource_files.resources import read_resources
 
 pytestmark = pytest.mark.sanitized
 

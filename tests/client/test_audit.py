@@ -303,7 +303,7 @@ def test_a_second_try_at_an_unproven_start_does_not_pass():
         assert subscriber.update().audit.result == "unproven"
 
 
-def test_an_adapter_audit_does_not_overwrite_a_swapped_base_and_pass():
+def test_an_adapter_audit_does_not_overwrite_a_swapped_frozen_base_and_pass():
     trainer = {"gate": torch.randn(8, 6), "up": torch.randn(8, 6), "x.lora_A.weight": torch.randn(2, 6)}
     engine = snapshot(trainer)
     swapped = {**engine, "gate": engine["up"], "up": engine["gate"]}
@@ -450,7 +450,7 @@ def test_a_refused_version_does_not_destroy_one_that_a_replica_has_yet_to_take(m
         eventually(lambda: held(c.agents[0], "staging") == 0)
 
 
-def test_a_frozen_base_is_looked_at_again_when_the_check_is_turned_on():
+def test_a_frozen_base_is_read_again_when_the_check_is_turned_on():
     trainer = {"w": torch.full((4, 4), math.inf), "w.lora_A.weight": torch.ones(2, 4)}
     spec = {"lora": {"mode": "Adapter"}}
     with (

@@ -12,8 +12,9 @@ import torch
 
 import weightsync
 from harness import cluster, eventually, metric, same, status, weights
-from weightsync import Publisher, Subscriber, connection
+from weightsync import Publisher, Subscriber
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank import connection
 
 pytestmark = pytest.mark.sanitized
 
@@ -150,7 +151,7 @@ def scripted_agent_double(folder, reply):
         thread.join()
 
 
-def test_m7_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
+def test_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
     with cluster() as c:
         with monkeypatch.context() as patch:
             patch.setattr(connection, "PROTOCOL", 1)

@@ -19,7 +19,7 @@ from chaos import usage, wire
 from chaos.fleet import Fleet
 from chaos.judge import Judge, Violation
 from chaos.processes import FORK, Child
-from chaos.ranks import Order, Outcome, Rank, Seat
+from chaos.ranks import Order, Outcome, Placement, Rank
 from chaos.weights import Layout, Memory, Model
 from harness import MIB, cluster
 from weightsync import Subscriber
@@ -58,7 +58,7 @@ def test_the_comparison_tells_every_step_from_the_next_and_sees_one_bit(layout):
 def test_wrong_bytes_that_an_update_reports_as_right_are_a_violation(judge):
     # With no read-back, the agent adds a delta to damaged memory and cannot know.
     with cluster(checker={"verifyEvery": 0}) as c:
-        trainer, engine = (Rank(MODEL, Seat(name, c.agents[0].socket)) for name in (None, "r"))
+        trainer, engine = (Rank(MODEL, Placement(name, c.agents[0].socket)) for name in (None, "r"))
 
         def call(rank, *order):
             judge.check(rank, "the rank", rank.obey(Order(*order)), 0)

@@ -50,7 +50,7 @@ def test_a_sync_of_ones_own_is_checked_with_no_trainer():
         assert subscriber.update().version == 0
 
 
-def test_c1_a_skipped_scale_is_left_alone_and_one_flipped_bit_is_located():
+def test_a_skipped_scale_is_left_alone_and_one_flipped_bit_is_located():
     whole = {"scale": torch.tensor(0.5), "w": torch.full((6, 4), 2.0)}
     shards = part(whole, 1, 2)
     with (
@@ -76,7 +76,7 @@ DTYPES = [
 ]
 
 
-def test_c2_a_reset_changes_every_element_of_every_dtype_and_the_snapshot_is_no_alias():
+def test_a_reset_changes_every_element_of_every_dtype_and_the_snapshot_is_no_alias():
     values = torch.tensor([0.0, 1.0, 1.5, -1.25]).repeat(300)
     engine = {str(dtype): values.abs().to(dtype) for dtype in DTYPES}
     saved = snapshot(engine)
@@ -125,7 +125,7 @@ def test_bits_are_compared_and_not_values():
 
 
 @pytest.mark.parametrize("refreshed", [True, False])
-def test_c3_a_derived_buffer_passes_only_if_it_was_refreshed(refreshed):
+def test_a_derived_buffer_passes_only_if_it_was_refreshed(refreshed):
     trainer, engine = Derived(1), Derived(1)
     weightsync.skip_check(engine.table)
     with cluster(), Publisher(trainer) as publisher:
@@ -144,7 +144,7 @@ def test_c3_a_derived_buffer_passes_only_if_it_was_refreshed(refreshed):
         assert bytes_of(engine) == bytes_of(trainer)
 
 
-def test_c4_a_pass_releases_the_snapshot_and_a_failure_keeps_it():
+def test_a_pass_releases_the_snapshot_and_a_failure_keeps_it():
     engine = weights(1)
     with cluster() as c, Subscriber(engine) as subscriber:
         checker = subscriber.checker
@@ -274,7 +274,7 @@ def test_no_order_of_calls_leaves_a_table_scrambled_for_good(calls):
             "update": subscriber.update,
             "step": lambda: (trainer.step(), publisher.publish()),
             "expire": lambda: eventually(lambda: held(c.agents[0], "checker") == 0),
-            "hang_up": subscriber._member.hang_up,
+            "hang_up": subscriber._session.hang_up,
         }
         publisher.publish()
         for call in calls.split():
@@ -313,7 +313,7 @@ def test_a_scrambled_engine_is_never_told_that_all_is_well():
 
 
 @pytest.mark.parametrize("call", ["snapshot", "reset"])
-def test_h2_a_copy_that_cannot_fit_is_refused_and_the_engine_is_intact(call):
+def test_a_copy_that_cannot_fit_is_refused_and_the_engine_is_intact(call):
     engine = weights(1, rows=16384)
     saved = snapshot(engine)
     with cluster(hostMemory={"limit": "32Mi"}) as c, Subscriber(engine, replica="r") as subscriber:

@@ -21,8 +21,8 @@ from harness import (
     weights,
 )
 from weightsync import CheckError, Publisher, Shard, Subscriber
+from weightsync._rank.window import Window
 from weightsync.cluster import Agent, configure
-from weightsync.window import Window
 
 pytestmark = pytest.mark.sanitized
 both = pytest.mark.parametrize("nodes", [1, 2])
@@ -31,7 +31,7 @@ both = pytest.mark.parametrize("nodes", [1, 2])
 @both
 @pytest.mark.parametrize("length", [2, 4096], ids=["dense", "sparse"])
 @pytest.mark.parametrize("written", [False, True], ids=["before the write", "after the write"])
-def test_d1_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeypatch):
+def test_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeypatch):
     trainer, engine = torch.zeros(length), torch.full((length,), 9.0)
     # With no read-back to fall back on, only the bookkeeping stands between [1, 2] and [0, 2].
     with cluster(nodes, checker={"verifyEvery": 0}) as c:
@@ -63,7 +63,7 @@ def test_d1_a_failed_apply_is_not_taken_for_done(nodes, length, written, monkeyp
 
 
 @both
-def test_d2_deltas_are_applied_once_and_in_order(nodes):
+def test_deltas_are_applied_once_and_in_order(nodes):
     """tests/agent/sync/inbox_test.cc does the same to frames on their way between agents."""
     trainer, engine = weights(1), weights(1)
     with cluster(nodes, checker={"verifyEvery": 0}) as c:
@@ -92,7 +92,7 @@ def test_d2_deltas_are_applied_once_and_in_order(nodes):
 @both
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("length", [5, 4096], ids=["dense", "sparse"])
-def test_d3_bits_are_compared_and_not_values(nodes, dtype, length):
+def test_bits_are_compared_and_not_values(nodes, dtype, length):
     trainer, engine = torch.zeros(length, dtype=dtype), torch.ones(length, dtype=dtype)
     trainer[1:4] = torch.tensor([math.inf, -math.inf, math.nan])
     with cluster(nodes, checker=ANY_BITS) as c:

@@ -6,9 +6,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import bits, cluster, nudge, part, same, weights
-from weightsync import Publisher, Subscriber, devices, native
-from weightsync.executors.lists import TYPES, Op
-from weightsync.executors.portable import TorchCopier
+from weightsync import Publisher, Subscriber
+from weightsync._rank import devices, native
+from weightsync._rank.executors.lists import TYPES, Op
+from weightsync._rank.executors.portable import TorchCopier
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from transformers.distributed import DistributedConfig
 
 import weightsync
 from ranks import SPEC, Group, assert_same
-from weightsync.views import Resolver
+from weightsync._rank.views import Resolver
 
 PROMPT = torch.tensor([[1, 5, 9, 2, 7, 3]])
 
@@ -162,7 +162,7 @@ def names_under_every_order(_):
     return names
 
 
-def test_l6_compile_checkpointing_ddp_and_peft_in_any_order(groups):
+def test_compile_checkpointing_ddp_and_peft_sync_in_any_order(groups):
     expected = ("module.proj.weight", "module.proj.lora_A.weight", "module.proj.lora_B.weight")
     assert groups[0].run(names_under_every_order) == [{expected}] * 2
 

@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from full_looks import counting_full_looks
+from full_scans import counting_full_scans
 from ranks import Group, assemble, assert_same
 from weightsync import LayoutError, Shard
-from weightsync.views import Resolver
+from weightsync._rank.views import Resolver
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +138,10 @@ def changed_dtensors(_):
     for resolver in resolvers:
         resolver.resolve()
     model.unshard()
-    with counting_full_looks() as looks:
+    with counting_full_scans() as scans:
         for resolver in resolvers:
             resolver.resolve()
-    assert not looks
+    assert not scans
     for change in changes:
         before = resolvers[0].resolve()
         change()
@@ -153,7 +153,7 @@ def changed_dtensors(_):
         resolvers[0].resolve()
 
 
-def test_an_fsdp2_module_is_resharded_without_a_full_look_and_its_changes_are_seen(group):
+def test_an_fsdp2_module_is_resharded_without_a_full_scan_and_its_changes_are_seen(group):
     group.run(changed_dtensors)
 
 

@@ -56,7 +56,7 @@ def test_the_pause_starts_only_when_the_changes_are_on_the_node():
     [{"transfer": {"mode": "Full"}}, {"hostMemory": {"limit": "64Mi"}}],
     ids=["full", "no_room_for_a_store"],
 )
-def test_what_cannot_be_staged_is_streamed_in_the_pause_with_no_wait(spec, nodes):
+def test_what_cannot_be_prefetched_is_fetched_in_the_pause_with_no_wait(spec, nodes):
     trainer = weights(1, rows=20_000)
     with cluster(nodes, timeout="60s", **spec) as c:
         engine = EngineDouble("one", weights(0, rows=20_000), c.agents[-1])

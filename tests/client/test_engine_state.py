@@ -14,7 +14,7 @@ import weightsync
 from harness import background, cluster, nudge, part, poison, same, snapshot, weights
 from restartable import Nodes
 from weightsync import CheckError, Publisher, Shard, Subscriber
-from weightsync.offload import spare
+from weightsync._rank.offload import spare
 
 ADAPTER = {"lora": {"mode": "Adapter"}}
 
@@ -80,7 +80,7 @@ def test_a_write_to_any_element_of_the_frozen_base_reaches_the_engine(keep):
     assert same(engine, trainer)
 
 
-def test_the_report_says_that_a_base_behind_an_empty_target_was_not_checked():
+def test_the_report_says_that_a_frozen_base_behind_an_empty_target_was_not_checked():
     trainer = adapted()
     with cluster(**ADAPTER), Publisher(trainer) as publisher:
         blind, seeing = Subscriber({}, load=list), Subscriber({"w": trainer["w"].clone()}, load=list)
@@ -142,7 +142,7 @@ def test_a_tensor_that_is_excluded_while_its_loader_sleeps_is_not_left_as_garbag
 
 @pytest.mark.parametrize("call", ["offload", "snapshot", "reset", "update"])
 @pytest.mark.parametrize("lora", ["None", "Adapter"])
-def test_every_call_works_with_a_kept_loader_straight_after_its_agent_restarts(lora, call):
+def test_every_call_works_with_a_resident_loader_straight_after_its_agent_restarts(lora, call):
     trainer, base, got = adapted(), torch.zeros(700, 1024), {}
     checker = {"audit": "Periodic", "auditEvery": 1, "scope": "All"}
     with (

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from harness import bits
-from weightsync import devices, native
-from weightsync.executors import self_test
-from weightsync.executors.lists import FLOATS, INTEGERS, Op, Step, aligned
-from weightsync.executors.runner import Bound, Runner
-from weightsync.executors.table import table_of
+from weightsync._rank import devices, native
+from weightsync._rank.executors import self_test
+from weightsync._rank.executors.lists import FLOATS, INTEGERS, Op, Step, aligned
+from weightsync._rank.executors.runner import Bound, Runner
+from weightsync._rank.executors.table import table_of
 
 CHANGES, DATA, SIZE = 1 << 12, 1 << 20, 2 << 20
 NANS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0, torch.float32: 0x7FC00000, torch.float64: 0x7FF8 << 48}

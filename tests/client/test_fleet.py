@@ -26,7 +26,7 @@ from harness import (
     weights,
 )
 from weightsync import Publisher, Subscriber
-from weightsync.window import Window
+from weightsync._rank.window import Window
 
 pytestmark = pytest.mark.sanitized
 
@@ -86,7 +86,7 @@ ways = pytest.mark.parametrize(("mode", "waiting"), [("Delta", False), ("Full", 
 
 
 @ways
-def test_m1_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mode, waiting):
+def test_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mode, waiting):
     with contextlib.ExitStack() as stack:
         three = Three(stack, mode, timeout="2m")
         published, waited, sibling = three.strike(RankProcess.kill, waiting)
@@ -107,7 +107,7 @@ def test_m1_a_replica_that_is_killed_mid_update_is_named_and_dropped_at_once(mod
 
 
 @ways
-def test_m1_a_replica_that_is_frozen_mid_update_is_named_and_costs_one_timeout(mode, waiting):
+def test_a_replica_that_is_frozen_mid_update_is_named_and_costs_one_timeout(mode, waiting):
     with contextlib.ExitStack() as stack:
         three = Three(stack, mode, timeout="2s")
         published, waited, sibling = three.strike(RankProcess.freeze, waiting)
@@ -139,7 +139,7 @@ def test_m1_a_replica_that_is_frozen_mid_update_is_named_and_costs_one_timeout(m
 
 @pytest.mark.parametrize("mode", ["Delta", "Full"])
 @pytest.mark.parametrize("come_back", [False, True], ids=["moved on", "version 5 is the checkpoint"])
-def test_m3_a_joiner_with_the_starting_checkpoint_is_not_ready_until_verified_at_5(mode, come_back):
+def test_a_joiner_with_the_starting_checkpoint_is_not_ready_until_verified_at_5(mode, come_back):
     trainer, engine, late, seen = weights(0), weights(0), weights(0), []
     with cluster(3, transfer={"mode": mode}) as c:
 
@@ -206,7 +206,7 @@ class StopAtFirstWrite:
     ("mode", "node", "joiner"),
     [("Delta", 0, True), ("Delta", 1, True), ("Delta", 1, False), ("Full", 0, False), ("Full", 1, False)],
 )
-def test_m5_a_slow_reader_and_the_others_get_whole_versions_while_more_are_published(
+def test_a_slow_reader_and_the_others_get_whole_versions_while_more_are_published(
     mode, node, joiner, monkeypatch
 ):
     # More than a window and a stream hold together, so the slow one has most of it still to fetch.

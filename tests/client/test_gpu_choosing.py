@@ -30,7 +30,7 @@ def falls_back(job, cause):
 
 
 @pytest.mark.parametrize("call", ["cuMemImportFromShareableHandle", "cuMemSetAccess"])
-def test_h4_a_denied_import_leaves_the_host_window_and_names_the_cause(doubles, call):
+def test_a_denied_import_leaves_the_host_window_and_names_the_cause(doubles, call):
     doubles.fail("client", f"{call} fail:800")
     mapped = doubles.count("mapped_bytes")
     with doubles.job(weights(1), weights(0)) as job:

@@ -94,7 +94,7 @@ def test_a_colocated_full_update_stays_on_the_device_through_the_drivers_calls(d
         assert (rises["device_to_host_bytes"] > size(job.engine) / 100) == sleeps
 
 
-def test_a_staged_copy_is_filled_through_the_pinned_window(doubles):
+def test_a_buffered_copy_is_filled_through_the_pinned_window(doubles):
     with doubles.job(weights(1), weights(0), nodes=2, transfer={"mode": "Full"}) as job:
         job.publisher.publish()
         job.subscriber.update()

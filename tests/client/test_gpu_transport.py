@@ -82,7 +82,7 @@ def test_two_trainer_gpus_reshard_to_two_engine_gpus_at_once(gpus, transport):
 
 
 @TRANSPORTS
-def test_a_new_engine_gets_a_new_link(gpus, transport):
+def test_a_new_engine_gets_a_new_communicator(gpus, transport):
     with gpus.job(weights(1), weights(0), nodes=2, transfer={"transport": transport}) as job:
         stream(job, 1)
         job.subscriber.close()
@@ -124,7 +124,7 @@ def test_rollout_nodes_relay_by_the_same_transport(gpus, transport, mode):
         assert sent == [only(agents[1], transport), only(agents[2], transport), 0]
 
 
-def test_a_relay_is_not_passed_over_while_its_nccl_link_is_being_made(doubles):
+def test_a_relay_is_not_passed_over_while_its_nccl_communicator_is_being_made(doubles):
     with doubles.cluster(3, timeout="12s") as agents:
         subscribers = [Subscriber(doubles.put(weights(0), n), socket=agents[n].socket) for n in (1, 2)]
         Publisher(doubles.put(weights(1)), socket=agents[0].socket).publish()
@@ -137,7 +137,7 @@ def test_a_relay_is_not_passed_over_while_its_nccl_link_is_being_made(doubles):
         assert only(agents[2], "NCCL") == metric(agents[1], "transfer_bytes_total", direction="sent") > 0
 
 
-def test_links_spread_over_the_gpus_of_the_trainer_and_of_a_relay(doubles):
+def test_communicators_spread_over_the_gpus_of_the_trainer_and_of_a_relay(doubles):
     with doubles.cluster(3, transfer={"transport": "NCCL"}) as agents:
         publishers = [
             Publisher(
@@ -196,7 +196,7 @@ def test_a_peer_that_hangs_in_nccl_costs_one_timeout_and_the_host_path_completes
         doubles.fail(node)
 
 
-def test_under_nccl_a_hang_is_an_error_and_the_next_update_has_a_new_link(doubles):
+def test_under_nccl_a_hang_is_an_error_and_the_next_update_has_a_new_communicator(doubles):
     with doubles.job(weights(1), weights(0), nodes=2, timeout="6s", transfer={"transport": "NCCL"}) as job:
         job.publisher.publish()
         doubles.fail(0, "nccl-transfer stall")

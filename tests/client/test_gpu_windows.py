@@ -133,7 +133,7 @@ def test_a_context_is_made_only_where_a_rank_is_and_ends_with_the_last(doubles):
         assert "device_memory_bytes{" not in scrape(agent)
 
 
-def test_h3_memory_is_pinned_once_and_nothing_stays_registered(doubles):
+def test_memory_is_pinned_once_and_nothing_stays_registered(doubles):
     gc.collect()
     before = doubles.count("registered_bytes"), doubles.count("mapped_bytes")
     with doubles.job(weights(1), weights(0)) as job:

@@ -135,7 +135,7 @@ import sys, torch, weightsync
 cluster = weightsync.local()
 sys.kept = ranks = weightsync.Publisher({"w": torch.ones(4)}), weightsync.Subscriber({"w": torch.zeros(4)})
 ranks[0].publish(), ranks[1].update()
-sys.modules["weightsync.connection"].os = None  # as the interpreter does while it exits
+sys.modules["weightsync._rank.connection"].os = None  # as the interpreter does while it exits
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")

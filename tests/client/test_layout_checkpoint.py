@@ -10,7 +10,7 @@ from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
 from ranks import assemble, assert_same
-from weightsync.views import Resolver
+from weightsync._rank.views import Resolver
 
 SMALL = {
     "hidden_size": 16,

@@ -67,7 +67,7 @@ def rows(name, whole, begin, end):
 
 
 @pytest.mark.parametrize("engine_is", ["untied", "tied", "headless"])
-def test_l1_a_tied_head_reaches_every_copy(engine_is):
+def test_a_tied_head_reaches_every_copy(engine_is):
     trainer = language_model(tied=True)
     engine = language_model(tied=engine_is == "tied", head=engine_is != "headless")
     with Job([trainer], [engine]) as job:
@@ -78,7 +78,7 @@ def test_l1_a_tied_head_reaches_every_copy(engine_is):
 
 
 @pytest.mark.parametrize("kept", ["embed.weight", "head.weight"])
-def test_l1_a_checkpoint_without_its_tied_head_feeds_a_tied_engine(kept):
+def test_a_checkpoint_without_its_tied_head_feeds_a_tied_engine(kept):
     checkpoint, engine = {kept: torch.zeros(6, 4)}, language_model(tied=True)
     with Job([checkpoint], [engine]) as job:
         for seed in A_B_A:
@@ -87,7 +87,7 @@ def test_l1_a_checkpoint_without_its_tied_head_feeds_a_tied_engine(kept):
             assert_same(engine.state_dict(), dict.fromkeys(engine.state_dict(), weights(seed, 6, 4)))
 
 
-def test_l1_a_tie_is_found_across_uneven_and_empty_shards():
+def test_a_tie_is_found_across_uneven_and_empty_shards():
     shared, engine = torch.zeros(6, 4), language_model(tied=False, head=False)
     sources = [
         [rows(name, shared, begin, end) for name in ("embed.weight", "head.weight")]
@@ -101,7 +101,7 @@ def test_l1_a_tie_is_found_across_uneven_and_empty_shards():
 
 
 @pytest.mark.parametrize("headless_side", ["trainer", "engine"])
-def test_l1_an_untied_head_is_never_guessed_or_dropped(headless_side):
+def test_an_untied_head_is_never_guessed_or_dropped(headless_side):
     trainer, engine = (
         language_model(tied=False, head=side != headless_side) for side in ("trainer", "engine")
     )
@@ -109,7 +109,7 @@ def test_l1_an_untied_head_is_never_guessed_or_dropped(headless_side):
 
 
 @pytest.mark.parametrize("equal_versions", [0, 2])
-def test_l1_a_tied_engine_takes_separate_tensors_only_while_they_are_equal(equal_versions):
+def test_a_tied_engine_takes_separate_tensors_only_while_they_are_equal(equal_versions):
     trainer, engine = language_model(tied=False), language_model(tied=True)
     with Job([trainer], [engine]) as job:
         for seed in range(equal_versions):
@@ -124,7 +124,7 @@ def test_l1_a_tied_engine_takes_separate_tensors_only_while_they_are_equal(equal
     assert_same(engine.state_dict(), before)
 
 
-def test_l2_interleaved_qkv_reaches_ranks_that_share_kv_heads():
+def test_interleaved_qkv_reaches_ranks_that_share_kv_heads():
     fused = torch.zeros(8, 3)
     source = []
     for group, block in enumerate(fused.split(4)):
@@ -151,7 +151,7 @@ def test_l2_interleaved_qkv_reaches_ranks_that_share_kv_heads():
 
 
 @pytest.mark.parametrize("fused_side", ["trainer", "engine"])
-def test_l3_fused_experts_arrive_in_order(fused_side):
+def test_fused_experts_arrive_in_order(fused_side):
     shape = (512, 1024)  # 2 MiB each, so that no slot holds all four
     fused, separate = torch.zeros(4, *shape), [torch.zeros(shape) for _ in range(4)]
     trainer, engine = (list(fused), separate) if fused_side == "trainer" else (separate, list(fused))
@@ -165,23 +165,23 @@ def test_l3_fused_experts_arrive_in_order(fused_side):
             assert_same({"experts": torch.stack(engine)}, {"experts": weights(seed, 4, *shape)})
 
 
-def test_l4_halves_registered_as_the_whole_are_refused():
+def test_halves_registered_as_the_whole_are_refused():
     halves = [{"proj.weight": weights(rank, 2, 3)} for rank in range(2)]
     assert_refused(halves, [{"proj.weight": torch.zeros(4, 3)}], "proj.weight", "2, 3", "4, 3")
 
 
-def test_l4_shapes_must_agree_in_more_than_size():
+def test_shapes_must_agree_in_more_than_size():
     source, target = {"proj.weight": weights(1, 2, 3)}, {"proj.weight": torch.zeros(3, 2)}
     assert_refused([source], [target], "proj.weight", "2, 3", "3, 2")
 
 
-def test_l4_ranks_of_one_side_must_agree_on_the_shape():
+def test_ranks_of_one_side_must_agree_on_the_shape():
     sources = [[rows("proj.weight", weights(1, 4, 3), 0, 2)], [rows("proj.weight", weights(1, 5, 3), 2, 4)]]
     assert_refused(sources, [{"proj.weight": torch.zeros(4, 3)}], "proj.weight", "4, 3", "5, 3")
 
 
 @pytest.mark.parametrize("short_side", ["trainer", "engine"])
-def test_l4_a_row_that_one_side_leaves_out_is_refused(short_side):
+def test_a_row_that_one_side_leaves_out_is_refused(short_side):
     def side(name, seed):
         whole = weights(seed, 4, 3)
         return [[rows("proj.weight", whole, 0, 2)], [rows("proj.weight", whole, 2 + (name == short_side), 4)]]
@@ -189,7 +189,7 @@ def test_l4_a_row_that_one_side_leaves_out_is_refused(short_side):
     assert_refused(side("trainer", 1), side("engine", 2), "proj.weight")
 
 
-def test_l5_padding_is_neither_sent_nor_written():
+def test_padding_is_neither_sent_nor_written():
     padded = torch.full((8, 3), 99.0)
     engine = torch.full((64, 3), -1.0)
     targets = [[Shard("embed", engine[:5], (0, 0), (5, 3))], [Shard("embed", engine[32:32], (5, 0), (5, 3))]]
@@ -209,7 +209,7 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("wrapped_side", ["trainer", "engine"])
-def test_l6_wrappers_do_not_change_names(wrapped_side):
+def test_wrappers_do_not_change_names(wrapped_side):
     inner = {"trainer": layers(), "engine": layers()}
     given = {side: with_lora(model) for side, model in inner.items()}
     given[wrapped_side] = torch.compile(checkpoint_wrapper(given[wrapped_side]), backend="eager")
@@ -221,12 +221,12 @@ def test_l6_wrappers_do_not_change_names(wrapped_side):
             assert_same(inner["engine"].state_dict(), inner["trainer"].state_dict())
 
 
-def test_l6_an_adapter_is_not_dropped_for_a_plain_engine():
+def test_an_adapter_is_not_dropped_for_a_plain_engine():
     assert_refused([with_lora(layers())], [layers()], "block.proj.lora_")
 
 
 @pytest.mark.parametrize("engine_name", ["layers.0.q_proj.wieght", "model.layers.0.q_proj.weight"])
-def test_l6_an_unknown_name_gets_its_near_match(engine_name):
+def test_an_unknown_name_gets_its_near_match(engine_name):
     source = {"layers.0.q_proj.weight": weights(1, 2), "norm.weight": weights(2, 2)}
     target = {engine_name: torch.zeros(2), "norm.weight": torch.zeros(2)}
     with Job([source], [target]) as job:
@@ -237,7 +237,7 @@ def test_l6_an_unknown_name_gets_its_near_match(engine_name):
 
 
 @pytest.mark.parametrize("side", [Publisher, Subscriber])
-def test_l6_colliding_or_no_names_are_refused_at_once(side):
+def test_colliding_or_no_names_are_refused_at_once(side):
     with local():
         with pytest.raises(LayoutError, match=r"Two tensors .* proj\.weight"):
             side({"proj.weight": torch.ones(1), "_orig_mod.proj.weight": torch.ones(1)})
@@ -246,7 +246,7 @@ def test_l6_colliding_or_no_names_are_refused_at_once(side):
 
 
 @pytest.mark.parametrize(("trainer_ranks", "engine_ranks"), [(3, 4), (4, 3)])
-def test_l7_uneven_and_empty_shards(trainer_ranks, engine_ranks):
+def test_uneven_and_empty_shards_arrive_whole(trainer_ranks, engine_ranks):
     def chunked(tensors, ranks):
         def chunk(name, rank):
             size = len(tensors[name])
@@ -270,7 +270,7 @@ def test_l7_uneven_and_empty_shards(trainer_ranks, engine_ranks):
 @pytest.mark.parametrize(
     ("shape", "nodes"), [((3001, 4099), 1), ((2, 3_000_001), 2), ((5_000_003,), 1), ((2, 3, 700_001), 1)]
 )
-def test_l8_tensors_and_rows_larger_than_the_window(shape, nodes):
+def test_tensors_and_rows_larger_than_the_window_arrive_whole(shape, nodes):
     trainer = torch.zeros(shape)
     engine = torch.zeros(shape[::-1]).permute(*reversed(range(len(shape))))
     with Job([{"w": trainer}], [{"w": engine}], nodes=nodes) as job:
@@ -284,7 +284,7 @@ def test_l8_tensors_and_rows_larger_than_the_window(shape, nodes):
 
 
 @pytest.mark.parametrize("trainer_dtype", [torch.bfloat16, torch.float32])
-def test_l9_an_fp32_tensor_keeps_its_bits_in_a_bf16_model(trainer_dtype):
+def test_an_fp32_tensor_keeps_its_bits_in_a_bf16_model(trainer_dtype):
     def version(seed, dtype):
         return {
             "weight": weights(seed, 4, 4).to(dtype),
@@ -302,7 +302,7 @@ def test_l9_an_fp32_tensor_keeps_its_bits_in_a_bf16_model(trainer_dtype):
 
 @pytest.mark.parametrize("forms", ["live to live", "live to checkpoint", "checkpoint to live"])
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
-def test_l10_fused_experts_sync_with_either_form(kind, forms, tmp_path):
+def test_fused_experts_sync_with_either_form(kind, forms, tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 6, "num_attention_heads": 2, "num_key_value_heads": 2}
     experts = (
         {"num_local_experts": 3} if kind == "mixtral" else {"num_experts": 3, "moe_intermediate_size": 6}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
 from ranks import assemble, assert_same
-from weightsync.views import Resolver
+from weightsync._rank.views import Resolver
 
 
 def tensors(source):

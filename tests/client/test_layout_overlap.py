@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from weightsync import LayoutError, Shard
-from weightsync.views import Resolver
+from weightsync._rank.views import Resolver
 
 
 def accepted(tensors, writable=True):

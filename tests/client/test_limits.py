@@ -14,8 +14,8 @@ import weightsync
 from harness import MIB, same, weights
 from weightsync import Publisher, Shard, Subscriber
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.connection import Connection
 from weightsync.cluster import Agent, configure
-from weightsync.connection import Connection
 
 MESSAGE_BYTES = 256 * MIB
 TEXT_BYTES = 16 * MIB

@@ -52,7 +52,7 @@ def as_fresh(engine, trainer):
 
 
 @NODES
-def test_l11_an_engine_that_permutes_is_finalised_once_and_equals_a_fresh_load(nodes):
+def test_an_engine_that_permutes_is_finalised_once_and_equals_a_fresh_load(nodes):
     trainer, engine = model(1), PermutingDouble(model(0))
     with cluster(nodes) as c:
         publisher, subscriber = (
@@ -74,7 +74,7 @@ def test_l11_an_engine_that_permutes_is_finalised_once_and_equals_a_fresh_load(n
             assert held(c.agents[1], "store") == pytest.approx(size(trainer), abs=MIB)
 
 
-def test_l12_fp8_registered_as_plain_tensors_is_refused_and_points_to_the_loader():
+def test_fp8_registered_as_plain_tensors_is_refused_and_points_to_the_loader():
     with cluster():
         subscriber = Subscriber(quantised(model(0)))
         with pytest.raises(weightsync.LayoutError, match=r"w0 in float8_e4m3fn.*scales.*load="):
@@ -83,7 +83,7 @@ def test_l12_fp8_registered_as_plain_tensors_is_refused_and_points_to_the_loader
 
 
 @NODES
-def test_l12_fp8_through_the_loader_equals_a_fresh_quantised_load(nodes):
+def test_fp8_through_the_loader_equals_a_fresh_quantised_load(nodes):
     trainer, engine = model(1), quantised(model(0))
 
     def load(pairs):
@@ -188,7 +188,7 @@ def test_an_offloaded_engine_is_loaded_again_without_the_trainer(nodes):
             assert as_fresh(engine, trainer if version else model(0))
 
 
-def test_without_a_base_tensors_come_whole_and_the_report_says_why():
+def test_without_a_host_copy_tensors_come_whole_and_the_report_says_why():
     trainer, engine = model(1), PermutingDouble(model(0))
     with cluster(2, rollouts=[{"keepBase": "Never"}]) as c:
         publisher, subscriber = (

@@ -25,7 +25,7 @@ from lora_models import (
     train,
 )
 from ranks import assert_same
-from weightsync.threads import OneThread
+from weightsync._rank.threads import OneThread
 
 NODES = pytest.mark.parametrize("nodes", [1, 2], ids=["one_node", "two_nodes"])
 MODES = pytest.mark.parametrize("mode", ["Adapter", "Merged"])
@@ -76,7 +76,7 @@ def assert_computes_as(engine, trainer):
 
 @NODES
 @pytest.mark.parametrize("way", ["in_place", "loader", "merged"])
-def test_a1_a2_each_version_is_served_and_empties_the_cache(way, nodes):
+def test_each_version_is_served_and_empties_the_cache(way, nodes):
     trainer = adapted_line()
     engine = {"in_place": adapted_line(alpha=1), "loader": adapted_line(), "merged": Line()}[way]
     cache = {}
@@ -92,7 +92,7 @@ def test_a1_a2_each_version_is_served_and_empties_the_cache(way, nodes):
 
 @NODES
 @pytest.mark.parametrize("way", ["in_place", "loader"])
-def test_a1_another_prefix_is_an_error(way, nodes):
+def test_another_prefix_is_an_error(way, nodes):
     trainer, engine = adapted_line(), adapted_line()
     set_factors(trainer, 3.0)
     if way == "loader":
@@ -109,7 +109,7 @@ def test_a1_another_prefix_is_an_error(way, nodes):
 
 
 @NODES
-def test_a3_a_hundred_versions_leave_one_adapter_and_the_same_base(nodes):
+def test_a_hundred_versions_leave_one_adapter_and_the_same_frozen_base(nodes):
     trainer, engine = adapt(base()), adapt(base())
     before = frozen(engine)
     addresses = {name: p.data_ptr() for name, p in engine.named_parameters()}
@@ -129,7 +129,7 @@ def test_a3_a_hundred_versions_leave_one_adapter_and_the_same_base(nodes):
 @NODES
 @pytest.mark.parametrize("scope", ["All", "Adapter"])
 @pytest.mark.parametrize("audit", ["Startup", "Periodic"])
-def test_a4_an_audit_resends_the_base_only_if_it_scrambled_it(audit, scope, nodes):
+def test_an_audit_resends_the_frozen_base_only_if_it_scrambled_it(audit, scope, nodes):
     trainer, engine = adapt(base()), adapt(base())
     size, before = nbytes(trainer, trained=False), frozen(engine)
     checker = {"audit": audit, "auditEvery": 3, "scope": scope}
@@ -151,7 +151,7 @@ def test_a4_an_audit_resends_the_base_only_if_it_scrambled_it(audit, scope, node
 
 
 @NODES
-def test_a4_a_startup_audit_of_the_base_works_from_one_thread(nodes):
+def test_a_startup_audit_of_the_frozen_base_works_from_one_thread(nodes):
     trainer, engine = adapt(base()), adapt(base())
     with pair("Adapter", trainer, engine, nodes, {"checker": {"audit": "Startup", "scope": "All"}}) as job:
         assert job.sync(step=0).audit.result == "passed"
@@ -254,7 +254,7 @@ def test_a_change_of_scaling_alone_reaches_the_engine(mode):
 
 @pytest.mark.sanitized
 @NODES
-def test_the_loader_gets_the_whole_adapter_and_the_target_its_base(nodes):
+def test_the_loader_gets_the_whole_adapter_and_the_target_its_frozen_base(nodes):
     options = {"modules_to_save": ["norm"], "use_rslora": True}
     trainer, engine, given = adapt(base(), **options), base(seed=1), []
 
@@ -275,7 +275,7 @@ def test_the_loader_gets_the_whole_adapter_and_the_target_its_base(nodes):
         assert given == []
 
 
-def test_a_loader_with_no_target_is_sent_no_base():
+def test_a_loader_with_no_target_is_sent_no_frozen_base():
     trainer, engine = adapt(base(), init_lora_weights=False), adapt(base())
     with pair("Adapter", trainer, {}, nodes=2, load=peft_loader(engine)) as job:
         assert 0 < job.sync().wire_bytes < 2 * nbytes(trainer, trained=True)
@@ -296,7 +296,7 @@ def test_a_loader_that_fails_is_called_again():
 @pytest.mark.sanitized
 @NODES
 @pytest.mark.parametrize("seed", [0, 1], ids=["same_base", "wrong_base"])
-def test_the_base_is_read_once_sent_if_wrong_and_never_kept(seed, nodes):
+def test_the_frozen_base_is_read_once_sent_if_wrong_and_never_kept(seed, nodes):
     trainer, engine = adapt(base(**LARGE)), adapt(base(seed=seed, **LARGE))
     size = nbytes(trainer, trained=False)
     with pair("Adapter", trainer, engine, nodes) as job:
@@ -313,7 +313,7 @@ def test_the_base_is_read_once_sent_if_wrong_and_never_kept(seed, nodes):
 
 
 @NODES
-def test_a_base_that_is_edited_in_place_is_sent(nodes):
+def test_a_frozen_base_that_is_edited_in_place_is_sent(nodes):
     trainer, engine = adapt(base(**LARGE)), adapt(base(**LARGE))
     with pair("Adapter", trainer, engine, nodes) as job:
         job.sync()
@@ -326,7 +326,7 @@ def test_a_base_that_is_edited_in_place_is_sent(nodes):
 @MODES
 @NODES
 @pytest.mark.parametrize("way", ["serving", "publish"])
-def test_a_late_joiner_with_a_wrong_base_is_served(way, mode, nodes):
+def test_a_late_joiner_with_a_wrong_frozen_base_is_served(way, mode, nodes):
     trainer = adapt(base())
     early, late = (adapt(base(seed=seed)) if mode == "Adapter" else base(seed=seed) for seed in (0, 1))
     with pair(mode, trainer, early, nodes) as job:

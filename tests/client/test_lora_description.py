@@ -9,8 +9,8 @@ import torch
 
 import weightsync
 from lora_models import OPTIONS, adapt, base, logits
-from weightsync.lora import adapter, merged, scales
-from weightsync.views import Resolver
+from weightsync._rank.lora import adapter, merged, scales
+from weightsync._rank.views import Resolver
 
 
 def look(source):

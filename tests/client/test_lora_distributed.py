@@ -128,7 +128,7 @@ def edit_base(state, through_local):
 
 @NODES
 @pytest.mark.parametrize("way", ["in_place", "loader", "merged"])
-def test_a1_a2_from_fsdp2(trainers, way, nodes):
+def test_each_version_from_fsdp2_is_served_and_empties_the_cache(trainers, way, nodes):
     engine = Line() if way == "merged" else adapted_line()
     target, options = ({}, {"load": models.peft_loader(engine)}) if way == "loader" else (engine, {})
     mode = "Merged" if way == "merged" else "Adapter"
@@ -139,7 +139,7 @@ def test_a1_a2_from_fsdp2(trainers, way, nodes):
             assert answer(engine) == expected
 
 
-def test_a1_another_prefix_is_an_error_from_fsdp2(trainers):
+def test_another_prefix_is_an_error_from_fsdp2(trainers):
     load = models.peft_loader(adapted_line(), "base_model.model.language_model.")
     refused = pytest.raises(weightsync.LayoutError, match="no place for")
     with job(trainers, "Adapter", {}, sharded_line, load=load) as sync, refused:
@@ -147,7 +147,7 @@ def test_a1_another_prefix_is_an_error_from_fsdp2(trainers):
 
 
 @NODES
-def test_a3_from_fsdp2(trainers, nodes):
+def test_many_versions_from_fsdp2_leave_one_adapter_and_the_same_frozen_weights(trainers, nodes):
     engine = adapt(base())
     before = frozen(engine)
     with job(trainers, "Adapter", engine, sharded, nodes=nodes) as sync:
@@ -160,7 +160,7 @@ def test_a3_from_fsdp2(trainers, nodes):
 
 @NODES
 @pytest.mark.parametrize("scope", ["All", "Adapter"])
-def test_a4_from_fsdp2(trainers, scope, nodes):
+def test_an_audit_resends_frozen_weights_from_fsdp2_only_if_it_scrambled_them(trainers, scope, nodes):
     engine, checker = adapt(base()), {"audit": "Startup", "scope": scope}
     size, before = nbytes(engine, trained=False), frozen(engine)
     with job(trainers, "Adapter", engine, sharded, nodes=nodes, checker=checker) as sync:
@@ -194,14 +194,14 @@ def test_training_reaches_the_engine(trainers, mode, build, arguments):
             assert_same(engine.state_dict(), trainers.run(gathered)[0])
 
 
-def test_a_base_in_several_runs_is_merged(trainers):
+def test_a_frozen_base_in_several_runs_is_merged(trainers):
     with job(trainers, "Merged", engine := base(), strided) as sync:
         sync()
     expected = logits(adapt(base(), init_lora_weights=False))
     torch.testing.assert_close(logits(engine), expected, rtol=0, atol=1e-5)
 
 
-def test_a_sharded_base_is_read_again_only_when_it_is_written(trainers):
+def test_a_sharded_frozen_base_is_read_again_only_when_it_is_written(trainers):
     engine = adapt(base())
     with job(trainers, "Adapter", engine, sharded) as sync:
         sync()

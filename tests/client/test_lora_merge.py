@@ -17,8 +17,8 @@ import weightsync
 from harness import bits
 from lora_models import OPTIONS, adapt, base, frozen, train
 from ranks import assemble, assert_same, slices
-from weightsync.lora import merged
-from weightsync.views import Resolver
+from weightsync._rank.lora import merged
+from weightsync._rank.views import Resolver
 
 
 def look(source):
@@ -61,7 +61,7 @@ def test_options(case):
     ],
     ids=["rows", "columns", "transposed", "one_axis"],
 )
-def test_a_base_that_the_checkpoint_cuts_up(saved, operation, monkeypatch):
+def test_a_frozen_base_that_the_checkpoint_cuts_up(saved, operation, monkeypatch):
     converter = loading.WeightConverter(saved, "q_proj.weight", operations=[operation])
     monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda *_, **__: [converter])
     names = assert_merges_as_peft(adapt(base(), target_modules=["q_proj"], init_lora_weights=False))
@@ -105,7 +105,7 @@ def test_it_is_as_accurate_as_an_fp32_product():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_new_adapter_keeps_every_bit_of_the_base(dtype):
+def test_a_new_adapter_keeps_every_bit_of_the_frozen_base(dtype):
     weight, merge = merge_of(one_layer(40, 70, 4, dtype, init_lora_weights=True))
     weight[::2] = -0.0
     weight[1] = 0.0

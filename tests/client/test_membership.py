@@ -56,7 +56,7 @@ def fail_after(monkeypatch, copies, error):
 
 @both
 @pytest.mark.parametrize("error", [RuntimeError("device lost"), KeyboardInterrupt()], ids=repr)
-def test_m2_an_engine_that_raises_half_way_is_unready_until_repaired(nodes, error, monkeypatch):
+def test_an_engine_that_raises_half_way_is_unready_until_repaired(nodes, error, monkeypatch):
     monkeypatch.setenv("WEIGHTSYNC_EXECUTOR", "torch")
     trainer, engine = weights(1), weights(0)
     with cluster(nodes) as c:
@@ -87,7 +87,7 @@ def test_m2_an_engine_that_raises_half_way_is_unready_until_repaired(nodes, erro
 
 
 @pytest.mark.parametrize("hook", ["before_update", "after_update"])
-def test_m2_a_hook_that_raises_on_one_rank_fails_the_update_on_all(hook):
+def test_a_hook_that_raises_on_one_rank_fails_the_update_on_all(hook):
     trainer, engines, broken = weights(1), [weights(0), weights(0)], [True]
 
     def fragile():
@@ -121,7 +121,7 @@ def test_m2_a_hook_that_raises_on_one_rank_fails_the_update_on_all(hook):
 
 @both
 @pytest.mark.parametrize("mode", ["Delta", "Full"])
-def test_m4_a_resumed_trainer_reaches_the_engines_before_its_first_step(nodes, mode):
+def test_a_resumed_trainer_reaches_the_engines_before_its_first_step(nodes, mode):
     model, engine = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
     optimizer = torch.optim.AdamW(model.parameters())
     with cluster(nodes, transfer={"mode": mode}) as c:
@@ -141,19 +141,19 @@ state = {"w": torch.full((8192, 1024), 1.0)}
 publisher = weightsync.Publisher(state, "a")
 publisher.publish()
 state["w"][:, 0] = 2.0
-real, left = weightsync.window.Window.run, [2]
+real, left = weightsync._rank.window.Window.run, [2]
 def run(window, batch):
     left[0] -= 1
     if not left[0]:
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     return real(window, batch)
-weightsync.window.Window.run = run
+weightsync._rank.window.Window.run = run
 publisher.publish()
 """
 
 
-def test_m6_two_jobs_share_a_node_and_one_crashes_inside_publish():
+def test_two_jobs_share_a_node_and_one_crashes_inside_publish():
     def state(value):
         return {"w": torch.full((8192, 1024), float(value))}
 

@@ -116,7 +116,7 @@ def test_deltas_that_do_not_fit_go_whole_from_the_store():
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("nodes", [1, 2])
-def test_full_mode_stages_for_a_busy_replica_and_streams_to_a_waiting_one(nodes):
+def test_full_mode_buffers_for_a_busy_replica_and_streams_to_a_waiting_one(nodes):
     trainer, engine = weights(1), weights(0)
     with cluster(nodes, transfer={"mode": "Full"}) as c:
         publisher, subscriber = Publisher(trainer), Subscriber(engine, socket=c.agents[-1].socket)
@@ -137,7 +137,7 @@ def test_full_mode_stages_for_a_busy_replica_and_streams_to_a_waiting_one(nodes)
 @pytest.mark.sanitized
 def test_deleting_a_sync_frees_it_on_every_node_and_ends_its_calls(monkeypatch):
     # The ranks live on, and would take new windows as soon as the sync is back.
-    monkeypatch.setattr("weightsync.rejoin.keep_trying", lambda attempt: None)
+    monkeypatch.setattr("weightsync._rank.rejoin.keep_trying", lambda attempt: None)
     with cluster(2) as c:
         publisher, subscriber = Publisher(weights(1)), Subscriber(weights(0), socket=c.agents[1].socket)
         publisher.publish()
@@ -194,7 +194,7 @@ def resident(agent):
 
 
 @pytest.mark.parametrize("mebibytes", [64, pytest.param(1024, marks=pytest.mark.long)])
-def test_h1_the_ledger_follows_resident_memory_through_an_audit(mebibytes, record_property):
+def test_the_ledger_follows_resident_memory_through_an_audit(mebibytes, record_property):
     model = mebibytes * MIB
     trainer = {f"layer.{i}": torch.randn(model // 64 // 4096, 2048, dtype=torch.bfloat16) for i in range(64)}
     engine = {name: tensor.clone() for name, tensor in trainer.items()}

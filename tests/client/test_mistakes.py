@@ -99,7 +99,7 @@ def test_copies_that_differ_are_listed_and_leave_the_sync_healthy(look):
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_replica_that_an_update_left_in_doubt_is_shown_with_what_to_run(look, error):
+def test_a_replica_that_an_update_left_with_a_fatal_error_is_shown_with_what_to_run(look, error):
     trained, served, errors = weights(1, rows=4), weights(0, rows=4), []
 
     def fail(*_):

@@ -12,11 +12,11 @@ import transformers
 from torch import nn
 
 import weightsync
-from full_looks import counting_full_looks
+from full_scans import counting_full_scans
 from harness import cluster, part
 from lora_models import adapt, base, logits, peft_loader, train
 from weightsync import LayoutError
-from weightsync.threads import OneThread
+from weightsync._rank.threads import OneThread
 
 X = torch.linspace(-1, 1, 128).view(2, 64)
 
@@ -102,9 +102,9 @@ def test_scales_that_are_replaced_or_lost_in_an_offload_are_followed():
     trainer, engine = quantized(1), quantized(2)
     with syncing(trainer, engine) as sync:
         sync()
-        with counting_full_looks() as looks:
+        with counting_full_scans() as scans:
             sync()
-        assert looks == []
+        assert scans == []
         for model in trainer, engine:
             model[0].weight.quant_state.offset = torch.rand(())
         sync()

@@ -27,9 +27,9 @@ from harness import (
     weights,
 )
 from weightsync import Publisher, Subscriber
-from weightsync.executors.lists import RESULT, Op, aligned
-from weightsync.executors.runner import Runner
-from weightsync.window import Window
+from weightsync._rank.executors.lists import RESULT, Op, aligned
+from weightsync._rank.executors.runner import Runner
+from weightsync._rank.window import Window
 
 pytestmark = pytest.mark.sanitized
 
@@ -97,7 +97,7 @@ def test_the_portable_executor_can_be_chosen(monkeypatch):
             Subscriber(weights(0))
 
 
-def test_a_staged_update_needs_nothing_more_of_the_trainers_node():
+def test_a_prefetched_update_needs_nothing_more_of_the_trainers_node():
     trainer, engine = weights(1), weights(0)
     with cluster(3) as c:
         _, source, rollout = c.agents

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.sanitized
 
 @MODES
 @NODES
-def test_h5_an_engine_wakes_to_what_it_was_synced_to_and_not_to_its_checkpoint(nodes, mode):
+def test_an_engine_wakes_to_what_it_was_synced_to_and_not_to_its_checkpoint(nodes, mode):
     with synced(nodes, mode) as (c, trainer, engine, publisher, subscriber):
         nudge(trainer, 2)
         publisher.publish()
@@ -58,7 +58,7 @@ def test_h5_an_engine_wakes_to_what_it_was_synced_to_and_not_to_its_checkpoint(n
 
 
 @NODES
-def test_d4_a_delta_is_never_applied_to_discarded_memory(nodes):
+def test_a_delta_is_never_applied_to_discarded_memory(nodes):
     with synced(nodes, checker={"verifyEvery": 0}) as (_, trainer, engine, publisher, subscriber):
         subscriber.offload()
         poison(engine)
@@ -69,7 +69,7 @@ def test_d4_a_delta_is_never_applied_to_discarded_memory(nodes):
         assert same(engine, trainer)
 
 
-def test_d4_nor_is_it_reported_as_right_if_the_engine_did_not_say():
+def test_memory_discarded_without_an_offload_is_not_reported_as_right():
     with synced() as (_, trainer, engine, publisher, subscriber):
         poison(engine)
         nudge(trainer, 1)
@@ -200,7 +200,7 @@ def test_a_change_of_the_exclusions_never_leaves_garbage(calls, error):
             "publish": publisher.publish,
             "update": subscriber.update,
             "offload": lambda: (subscriber.offload(), poison(engine)),
-            "hang_up": subscriber._member.hang_up,
+            "hang_up": subscriber._session.hang_up,
         }
         for call in calls.split():
             actions[call]()

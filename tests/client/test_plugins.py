@@ -14,7 +14,7 @@ from engine_doubles import ModelDouble, checkpoint, receiver
 from harness import background, cluster, poison, same, snapshot
 from restartable import Nodes
 from weightsync import Publisher
-from weightsync.frameworks import hooks, releases
+from weightsync.frameworks import patching, releases
 from weightsync.frameworks.receiver import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -51,10 +51,10 @@ def test_a_hook_attaches_once_and_a_missing_method_is_an_error():
         return ["hook", *original(level)]
 
     for _ in range(2):
-        hooks.wrap("vllm", owner, "sleep", hook)
+        patching.wrap("vllm", owner, "sleep", hook)
     assert owner.sleep(2) == ["hook", 2]
     with pytest.raises(weightsync.SpecError, match=r"cannot attach to vllm: .* has no nap.*was tested with"):
-        hooks.wrap("vllm", owner, "nap", hook)
+        patching.wrap("vllm", owner, "nap", hook)
 
 
 def test_a_module_is_attached_to_before_or_after_its_import(tmp_path, monkeypatch):
@@ -62,10 +62,10 @@ def test_a_module_is_attached_to_before_or_after_its_import(tmp_path, monkeypatc
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     seen = []
-    hooks.after_import("framework_double", lambda module: seen.append(module.value))
+    patching.after_import("framework_double", lambda module: seen.append(module.value))
     assert not seen
     importlib.import_module("framework_double")
-    hooks.after_import("framework_double", lambda module: seen.append(-module.value))
+    patching.after_import("framework_double", lambda module: seen.append(-module.value))
     assert seen == [3, -3]
 
 

@@ -15,7 +15,7 @@ import weightsync
 from harness import background, bits, cluster, nudge, same, size, weights
 from lora_models import adapt, logits, train
 from weightsync import Publisher, Subscriber
-from weightsync.commands.safetensors_file import read_file
+from weightsync._safetensors.file import read_file
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import torch
 import weightsync
 from harness import cluster, same
 from lora_models import OPTIONS, adapt, base, logits, peft_loader
-from weightsync.threads import OneThread
+from weightsync._rank.threads import OneThread
 
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 MOE = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bundle import RUN_TIMES
-from weightsync import native
+from weightsync._rank import native
 
 SOURCES = Path(__file__).parents[2] / "agent/executor"
 FILES = sorted(native.PATH.parent.glob("libweightsync_*.so"))

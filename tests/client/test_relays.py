@@ -175,7 +175,7 @@ def test_replicas_that_straddle_nodes_cost_the_trainers_one_copy(mode):
             time.sleep(0.3)  # The nodes' feeds move to their feeders.
 
 
-def test_a_feeder_that_fell_silent_is_named_in_the_next_report_only():
+def test_a_relay_that_fell_silent_is_named_in_the_next_report_only():
     with cluster(nodes=3, timeout="8s") as c:
         fleet = Fleet(c.agents, [1, 2])
         for version in (1, 2):
@@ -254,7 +254,7 @@ def test_a_round_passes_over_a_relay_whose_own_engine_hangs():
 
 @MODES
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_the_chain_closes_around_a_feeder_that_has_failed(mode, blow):
+def test_the_chain_closes_around_a_relay_that_has_failed(mode, blow):
     with cluster(nodes=4, timeout="8s", transfer={"mode": mode}) as c:
         fleet = Fleet(c.agents, [1, 2, 3])
         for version in (1, 2):
@@ -286,7 +286,7 @@ def test_a_node_with_no_room_to_relay_says_so_and_everyone_is_served():
 
 
 @MODES
-def test_a_joiner_is_served_from_another_nodes_base_when_the_trainers_node_is_dead(mode):
+def test_a_joiner_is_served_from_another_nodes_host_copy_when_the_trainers_node_is_dead(mode):
     trainer, engine, joiner = weights(1), weights(0), weights(0)
     with cluster(nodes=4, transfer={"mode": mode}, rollouts=[{"keepBase": "Always"}]) as c:
         subscriber = Subscriber(engine, socket=c.agents[2].socket)

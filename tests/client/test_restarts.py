@@ -25,8 +25,9 @@ from harness import (
     together,
     weights,
 )
-from weightsync import Publisher, Subscriber, connection, member, rejoin
+from weightsync import Publisher, Subscriber
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank import connection, rejoin, session
 from weightsync.cluster import Agent, configure
 
 pytestmark = pytest.mark.sanitized
@@ -191,7 +192,7 @@ def test_a_superseded_trainer_stays_superseded_across_a_restart(pair):
 
 
 @pytest.mark.parametrize("published", [True, False])
-def test_a_trainer_that_was_replaced_while_away_cannot_take_an_empty_seat(pair, published):
+def test_a_trainer_that_was_replaced_while_away_cannot_take_a_vacant_rank(pair, published):
     engine = weights(0)
     subscriber = Subscriber(engine, socket=pair.first.socket)
     old = Publisher(weights(1), socket=pair.second.socket)
@@ -324,7 +325,7 @@ def test_an_engine_whose_agent_was_killed_receives_nothing_that_it_holds(tmp_pat
 
 @pytest.mark.parametrize("rejoining", [False, True], ids=["in the call", "behind an idle rejoin"])
 def test_joining_a_frozen_agent_again_ends_with_the_timeout(rejoining, monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(member, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(session, "GRACE_SECONDS", 0.5)
     monkeypatch.setattr(connection, "HANDSHAKE_SECONDS", 200)
     attempts = []
     monkeypatch.setattr(rejoin, "keep_trying", attempts.append)

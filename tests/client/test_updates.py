@@ -290,7 +290,7 @@ def streamed(publisher, subscribers, version):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-def test_a_streamed_version_moves_only_what_differs_and_can_be_served_to_another_layout(nodes):
+def test_a_live_version_moves_only_what_differs_and_can_be_served_to_another_layout(nodes):
     trainer, engine = weights(1), weights(1)
     with cluster(nodes, transfer={"mode": "Full"}) as c, Publisher(trainer) as publisher:
         socket = c.agents[-1].socket
@@ -313,7 +313,7 @@ def test_a_streamed_version_moves_only_what_differs_and_can_be_served_to_another
         assert same(late, trainer)
 
 
-def test_weights_that_have_moved_on_are_not_served_as_a_streamed_version():
+def test_weights_that_have_moved_on_are_not_served_as_a_live_version():
     trainer = weights(1)
     with cluster(timeout="1s", transfer={"mode": "Full"}), Publisher(trainer) as publisher:
         streamed(publisher, [Subscriber(weights(0))], 1)
@@ -325,7 +325,7 @@ def test_weights_that_have_moved_on_are_not_served_as_a_streamed_version():
 @pytest.mark.parametrize(
     "spec", [{"checker": {"audit": "Startup"}}, {"rollouts": [{"keepBase": "Always"}]}, {}]
 )
-def test_a_streamed_version_reaches_engines_that_need_its_fingerprints_first(spec):
+def test_a_live_version_reaches_engines_that_need_its_fingerprints_first(spec):
     trainer, engine = weights(1), weights(1)
     trainer["copy"], engine["copy"] = (
         trainer["big"].clone(),

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from weightsync import LayoutError, Shard
-from weightsync.views import Resolver, ShardInfo
+from weightsync._rank.views import Resolver, ShardInfo
 
 
 def resolve(source, writable=True):
@@ -175,7 +175,7 @@ def test_a_change_is_seen_anywhere_among_many_tensors(index):
     assert resolver.resolve().infos[index].dtype == "int32"
 
 
-def test_looking_at_many_tensors_sets_off_no_collection_of_older_objects():
+def test_scanning_many_tensors_sets_off_no_collection_of_older_objects():
     resolver = Resolver({str(n): torch.zeros(1) for n in range(20_000)}, writable=True)
     resolver.resolve()
     gc.collect()
@@ -304,7 +304,7 @@ def test_the_limits_themselves_are_accepted():
 
 def test_optional_packages_are_not_imported():
     script = (
-        "import sys, torch; from weightsync.views import Resolver;"
+        "import sys, torch; from weightsync._rank.views import Resolver;"
         "Resolver(torch.nn.Linear(2, 2), writable=True).resolve();"
         "assert not {'transformers', 'peft', 'torch._dynamo'} & set(sys.modules)"
     )

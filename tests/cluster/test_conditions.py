@@ -8,7 +8,7 @@ import weightsync
 from harness import bits, part, together, weights
 from testbed.waiting import until
 from weightsync import cli
-from weightsync.window import Window
+from weightsync._rank.window import Window
 
 pytestmark = pytest.mark.sanitized
 

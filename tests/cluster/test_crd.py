@@ -24,8 +24,8 @@ from spec_cases import (
 from testbed.api import path_of
 from testbed.errors import ApiError
 from testbed.waiting import until
-from weightsync.apply.resources import read_resources
 from weightsync.cluster import Agent, agent_binary
+from weightsync.commands.resource_files.resources import read_resources
 
 PAGE = (ROOT / "docs/resource.md").read_text()
 

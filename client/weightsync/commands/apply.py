@@ -5,9 +5,9 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from weightsync.apply.resources import read_resources, spec_json
 from weightsync.commands import agent
 from weightsync.commands.output import print_json
+from weightsync.commands.resource_files.resources import read_resources, spec_json
 from weightsync.errors import SpecError
 
 

@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 
-from weightsync import arguments, errors
+from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank import arguments
+from weightsync._rank.connection import GRACE_SECONDS, Connection, error_for
+from weightsync._rank.pod_token import PodToken
 from weightsync.commands.output import plain, print_json, progress
-from weightsync.connection import GRACE_SECONDS, Connection, error_for
-from weightsync.pod_token import PodToken
 from weightsync.version import __version__
 
 _GOOD = ("passed", "repaired")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightsync.commands.safetensors_file import MAX_HEADER_BYTES, read_file
+from weightsync._safetensors.file import MAX_HEADER_BYTES, read_file
 from weightsync.errors import SpecError
 
 _NUMBERED = re.compile(r"(.+)-(\d{5,})-of-(\d{5,})\.safetensors")

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from weightsync.arguments import MAX_WORLD_SIZE
+from weightsync._rank.arguments import MAX_WORLD_SIZE
 
 
 def positive(text: str) -> int:

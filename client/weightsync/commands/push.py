@@ -8,8 +8,11 @@ from collections.abc import Callable
 
 import torch
 
-from weightsync import arguments, errors
-from weightsync.binding import Binding
+from weightsync import errors
+from weightsync._rank import arguments
+from weightsync._rank.binding import Binding
+from weightsync._rank.timeline import TimelinePath
+from weightsync._rank.trainer_hooks import TrainerHooks
 from weightsync.commands.checkpoint import Tensors
 from weightsync.commands.output import counted, duration, plain, print_json, progress, size
 from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
@@ -19,8 +22,6 @@ from weightsync.publisher import Publisher
 from weightsync.report import Report
 from weightsync.rollouts import Driver, Engine, SGLangServer, VLLMServer
 from weightsync.shard import Shard
-from weightsync.timeline import TimelinePath
-from weightsync.trainer_duties import TrainerDuties
 
 
 class _Pusher(Publisher):
@@ -36,10 +37,10 @@ class _Pusher(Publisher):
     ) -> Report:
         return super().publish(step, will_serve=will_serve, timeline=self._timeline)
 
-    def _make_duties(self, binding: Binding) -> TrainerDuties:
+    def _make_hooks(self, binding: Binding) -> TrainerHooks:
         if self._saved is None:  # A whole checkpoint has nothing left to merge.
-            return TrainerDuties(binding, self.optimizer, merge=lambda _: {})
-        return TrainerDuties(binding, self.optimizer, self._saved.describe, self._saved.merge)
+            return TrainerHooks(binding, self.optimizer, merge=lambda _: {})
+        return TrainerHooks(binding, self.optimizer, self._saved.describe, self._saved.merge)
 
 
 def push(given: argparse.Namespace) -> None:
@@ -59,11 +60,11 @@ def push(given: argparse.Namespace) -> None:
     with progress(lambda: f"reading the headers of {given.folder}"):
         saved, tensors = read_folder(given.folder, given.base, given.prefix)
 
-    def look() -> Status:
+    def ask_status() -> Status:
         sync: Status = ask_node(socket, name)["syncs"][0]
         return sync
 
-    before = look()
+    before = ask_status()
     _check_sync(before, saved, given, driven=bool(engines))
     if saved is not None:
         if before["lora"] == "Merged":
@@ -80,7 +81,7 @@ def push(given: argparse.Namespace) -> None:
                 f"{given.folder} does not fit, and nothing was published. With it as the trainer: {misfit}"
             )
 
-    with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(look)):
+    with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(ask_status)):
         if engines:
             driver = Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
             report = driver.sync(given.step).published
@@ -89,7 +90,7 @@ def push(given: argparse.Namespace) -> None:
         if not engines and not given.no_wait:
             with contextlib.suppress(errors.Timeout):  # The status says who is late, and why.
                 pusher.wait(report.version)
-    after = look()
+    after = ask_status()
     _print(report, tensors, after["replicas"], given.json)
     # Replicas that are not driven from here may belong to someone else's driver.
     if not given.no_wait and not engines:
@@ -144,9 +145,9 @@ def _check_sync(sync: Status, saved: SavedAdapter | None, given: argparse.Namesp
         )
 
 
-def _doing(look: Callable[[], Status]) -> str:
+def _doing(ask_status: Callable[[], Status]) -> str:
     with contextlib.suppress(errors.Error):
-        sync = look()
+        sync = ask_status()
         if sync["trainer"]["publishing_seconds"] is not None:
             return f"publishing: {sync['trainer']['detail']}"
         current = sum(replica["state"] == "current" for replica in sync["replicas"])

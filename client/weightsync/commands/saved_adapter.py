@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from weightsync._rank.executors.portable import Merge
+from weightsync._rank.lora import adapter
+from weightsync._rank.lora.active import KNOWN_OPTIONS
+from weightsync._rank.lora.config import REWRITING_STARTS, look_up, tidy
+from weightsync._rank.lora.factors import Term
+from weightsync._rank.lora.merged import ShardMerge
+from weightsync._rank.views import Views
+from weightsync._safetensors.file import read_file
 from weightsync.commands.checkpoint import Tensors, read_json, read_model
-from weightsync.commands.safetensors_file import read_file
-from weightsync.commands.saved_base import HEAD, is_conv1d, tied_embedding
+from weightsync.commands.frozen_weights import HEAD, is_conv1d, tied_embedding
 from weightsync.errors import SpecError
-from weightsync.executors.portable import Merge
-from weightsync.lora import adapter
-from weightsync.lora.active import KNOWN_OPTIONS
-from weightsync.lora.config import REWRITING_STARTS, look_up, tidy
-from weightsync.lora.factors import Term
-from weightsync.lora.merged import ShardMerge
-from weightsync.views import Views
 
 CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -30,7 +30,7 @@ _DEFAULTS |= {"use_rslora": False, "use_dora": False, "fan_in_fan_out": False}
 
 
 class SavedAdapter:
-    def __init__(self, folder: Path, base: Path | None) -> None:
+    def __init__(self, folder: Path, base_path: Path | None) -> None:
         self._folder = folder
         self.config = _read_config(folder / CONFIG)
         self.tensors: Tensors = {}
@@ -54,53 +54,53 @@ class SavedAdapter:
         self._transposed: set[str] = set()
 
         named = self.config.get("base_model_name_or_path")
-        if base is None and not (isinstance(named, str) and named and Path(named).is_dir()):
+        if base_path is None and not (isinstance(named, str) and named and Path(named).is_dir()):
             raise SpecError(
                 f"{folder} is an adapter, and its base model, {named!r}, is not a folder here. Pass "
                 "--base, which is only sent to engines that lack it."
             )
-        self.base_path = base or Path(str(named))
+        self.base_path = base_path or Path(str(named))
 
-    def read_base(self, prefix: str) -> Tensors:
+    def read_frozen(self, prefix: str) -> Tensors:
         """The frozen tensors, as the trainer had them. `tensors` loses those that are only saved along."""
         files = read_model(self.base_path, prefix)
         embedding = tied_embedding(self.base_path, files, self.config.get("task_type"))
-        base = files | self._originals
+        frozen = files | self._originals
         for name in [name for name in self.tensors if ".lora_" not in name and not self._is_trained(name)]:
             saved, stock = self.tensors[name], files.get(embedding if embedding and name == HEAD else name)
             # An embedding is saved if it is adapted or was resized, or else because the user trained it.
             if stock is not None and saved.shape != stock.shape:
-                base[name] = self.tensors.pop(name)
+                frozen[name] = self.tensors.pop(name)
             elif stock is not None and torch.equal(saved, stock.to(saved.dtype)):
                 del self.tensors[name]
-                base[name] = stock if stock.dtype == saved.dtype else saved
+                frozen[name] = stock if stock.dtype == saved.dtype else saved
             else:
-                base[name] = saved
+                frozen[name] = saved
         if embedding is not None:
-            self._add_head(base, embedding, files[embedding], prefix)
+            self._add_head(frozen, embedding, files[embedding], prefix)
         for layer in self._layers:
-            self._scale(layer, base)
-        return base
+            self._scale(layer, frozen)
+        return frozen
 
     def describe(self, views: Views) -> bytes:
         return adapter.encode(self.config | {"inference_mode": True}, self._scaling, own_base=False)
 
-    def check_mergeable(self, base: Tensors) -> None:
+    def check_mergeable(self, frozen: Tensors) -> None:
         used = {name for pair in self._layers.values() for name in pair}
         used |= {f"{layer}.lora_B.bias" for layer in self._layers}
         faults = [f"sets {key}" for key in ("use_dora", "target_parameters") if self.config.get(key)]
         faults += [f"has {name}" for name in self.tensors if ".lora_" in name and name not in used]
         for layer, (a, b) in self._layers.items():
-            weight = base.get(f"{layer}.weight")
+            weight = frozen.get(f"{layer}.weight")
             if weight is None or weight.ndim != 2 or not weight.is_floating_point() or weight.itemsize < 2:
                 faults.append(f"adapts {layer}, which is not a plain matrix of the base")
-            elif f"{layer}.lora_B.bias" in self.tensors and f"{layer}.bias" not in base:
+            elif f"{layer}.lora_B.bias" in self.tensors and f"{layer}.bias" not in frozen:
                 faults.append(f"sets lora_bias, and {layer} has no bias of its own")
             elif "lora_embedding_A" in a or len(self.tensors[b]) != len(weight):
                 self._transposed.add(layer)
             elif weight.shape[0] == weight.shape[1]:
                 # PEFT's flag is that of the last layer that it adapted.
-                conv1d = is_conv1d(layer, base)
+                conv1d = is_conv1d(layer, frozen)
                 if self.config.get("fan_in_fan_out") if conv1d is None else conv1d:
                     self._transposed.add(layer)
         if faults:
@@ -124,15 +124,15 @@ class SavedAdapter:
         wholes = self.config.get("modules_to_save") or ()
         return name.endswith(".bias") or any(f"{module}." in name for module in wholes)
 
-    def _add_head(self, base: Tensors, embedding: str, stock: torch.Tensor, prefix: str) -> None:
+    def _add_head(self, frozen: Tensors, embedding: str, stock: torch.Tensor, prefix: str) -> None:
         """An adapter on either of the two, or a trained copy of either, unties them."""
         layers = {embedding.removesuffix(".weight"), HEAD.removesuffix(".weight")}
-        tensor = base[embedding]
+        tensor = frozen[embedding]
         if layers & self._layers.keys():
             # Shards at one address count as tied. A second mapping has another, and takes no memory.
             again = read_model(self.base_path, prefix)[embedding]
             tensor = again if tensor is stock else tensor.clone()
-        base[HEAD] = tensor
+        frozen[HEAD] = tensor
 
     def _check_factors(self) -> None:
         paired = {b for _, b in self._layers.values()}
@@ -145,16 +145,16 @@ class SavedAdapter:
             if b not in self.tensors:
                 raise SpecError(f"{self._folder} has {a}, and not {b}.")
 
-    def _scale(self, layer: str, base: Tensors) -> None:
+    def _scale(self, layer: str, frozen: Tensors) -> None:
         """Checks the layer against the base and the configuration, and notes its scaling."""
         config, module = self.config, layer.replace(".base_layer", "")
-        weight = base.get(f"{module}.weight")
+        weight = frozen.get(f"{module}.weight")
         # The file does not say which of a module's parameters a layer adapts, so each gets its scaling.
         parameters = [
             name
             for target in config.get("target_parameters") or ()
             if f".{(name := module + '.' + target.rpartition('.')[2])}".endswith(f".{target}")
-            and (weight is None or name in base)
+            and (weight is None or name in frozen)
         ]
         names = parameters or [module]
         ranks, alphas = (
@@ -196,12 +196,12 @@ class SavedAdapter:
         return values
 
 
-def read_folder(folder: Path, base: Path | None, prefix: str) -> tuple[SavedAdapter | None, Tensors]:
+def read_folder(folder: Path, base_path: Path | None, prefix: str) -> tuple[SavedAdapter | None, Tensors]:
     """An adapter and its base, or else a whole model."""
     if (folder / CONFIG).exists():
-        saved = SavedAdapter(folder, base)
-        return saved, saved.read_base(prefix)
-    if base is not None:
+        saved = SavedAdapter(folder, base_path)
+        return saved, saved.read_frozen(prefix)
+    if base_path is not None:
         raise SpecError(f"--base is for an adapter, and {folder} has no {CONFIG}.")
     return None, read_model(folder, prefix)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightsync import errors
-from weightsync.lora.config import look_up
+from weightsync._rank.lora.config import look_up
 
 MERGE = "Use spec.lora.mode: Merged."
 _FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
@@ -57,18 +57,18 @@ class Adapter(NamedTuple):
         for layer, rank, scale in zip(layers, ranks, scales, strict=True):
             embedding = f"{layer}.lora_embedding_A" in self.tensors
             a, b = (f"{layer}.lora_embedding_{x}" if embedding else f"{layer}.lora_{x}.weight" for x in "AB")
-            down, up, spare = self.tensors[a], self.tensors[b], widest - int(rank)
+            down, up, padding = self.tensors[a], self.tensors[b], widest - int(rank)
             if down.ndim != 2 or len(down) != rank:
                 raise errors.LayoutError(f"{a} is no matrix of rank {rank}, as its settings say. {MERGE}")
-            tensors[a] = torch.nn.functional.pad(down, (0, 0, 0, spare))
-            tensors[b] = torch.nn.functional.pad(up.float() * (scale / usual), (0, spare)).to(up.dtype)
+            tensors[a] = torch.nn.functional.pad(down, (0, 0, 0, padding))
+            tensors[b] = torch.nn.functional.pad(up.float() * (scale / usual), (0, padding)).to(up.dtype)
         for layer in layers:
             parent, _, leaf = layer.rpartition(".")
             for name in (f"{parent}.{other}" for stack in _STACKED if leaf in stack for other in stack):
-                if (base := checkpoint.get(f"{name}.weight")) is not None:
+                if (frozen := checkpoint.get(f"{name}.weight")) is not None:
                     down = tensors[f"{layer}.lora_A.weight"]
                     tensors.setdefault(f"{name}.lora_A.weight", torch.zeros_like(down))
-                    tensors.setdefault(f"{name}.lora_B.weight", down.new_zeros(len(base), widest))
+                    tensors.setdefault(f"{name}.lora_B.weight", down.new_zeros(len(frozen), widest))
         plain = {
             "r": widest,
             "lora_alpha": usual * widest,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 
 from weightsync import errors
-from weightsync.connection import Superseded
+from weightsync._rank.connection import Superseded
 
 PAUSE_SECONDS = 10.0
 """A server that a driver has paused waits this long for its next call, and then resumes if it can."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from weightsync import errors, layouts
-from weightsync.frameworks import hooks, releases
+from weightsync.frameworks import patching, releases
 from weightsync.publisher import Publisher
 from weightsync.rollouts import Driver, SGLangServer
 
@@ -21,7 +21,7 @@ def init(args: Any) -> None:
         raise errors.SpecError("WeightSync takes the place of --update-weight-transfer-mode. Leave that out.")
     actor = importlib.import_module(f"{_BACKEND}.actor")
     for name in "UpdateWeightFromTensor", "UpdateWeightFromDistributed":
-        hooks.need("miles", actor, name)
+        patching.need("miles", actor, name)
         setattr(actor, name, Updater)
 
 
@@ -42,7 +42,7 @@ class Updater:
         self.weight_version = 0
         self._args, self._model, self._backup = args, model, weights_getter
         self._actor = importlib.import_module(f"{_BACKEND}.actor")
-        config = hooks.need("miles", self._actor, "load_hf_config")(args.hf_checkpoint)
+        config = patching.need("miles", self._actor, "load_hf_config")(args.hf_checkpoint)
         self._publisher = Publisher(layouts.megatron(model, config, read=self._host_copies))
         self._driver: Driver | None = None
         self._metrics: dict[str, float] = {}
@@ -50,7 +50,7 @@ class Updater:
     def _host_copies(self) -> dict[int, torch.Tensor]:
         """Colocated, the trainer is asleep by the time of an update, and Miles keeps these."""
         copies = self._backup()
-        named = hooks.need("miles", self._actor, "named_params_and_buffers")(
+        named = patching.need("miles", self._actor, "named_params_and_buffers")(
             self._args, self._model, convert_to_global_name=self._args.megatron_to_hf_mode == "raw"
         )
         return {id(tensor): copies[name] for name, tensor in named} if copies and self._args.colocate else {}

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from weightsync import arguments, errors
+from weightsync import errors
+from weightsync._rank import arguments
+from weightsync._rank.loader import Load, Weights
 from weightsync.frameworks import faults
 from weightsync.frameworks.adapter_folder import Adapter
 from weightsync.frameworks.drafts import SavedDrafts
 from weightsync.layouts.discovery import EngineLayout, Gather
-from weightsync.loader import Load, Weights
 from weightsync.report import Report
 from weightsync.subscriber import Subscriber
 
@@ -199,7 +200,7 @@ class Receiver:
                 subscriber.offload()
                 self.offloaded = True
             except errors.Error as error:
-                if (wait := retries.wait_after(error, subscriber._member.patience)) is None:
+                if (wait := retries.wait_after(error, subscriber._session.patience)) is None:
                     raise
                 time.sleep(wait)
 

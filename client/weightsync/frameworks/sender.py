@@ -17,7 +17,7 @@ class Sender:
 
     @property
     def timeout(self) -> float:
-        return self._publisher._member.patience
+        return self._publisher._session.patience
 
     def reach_agent(self) -> None:
         """Otherwise the other ranks would wait out the timeout in `publish` for one whose agent is away."""

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from weightsync import errors, layouts
+from weightsync._rank.loader import Weights
 from weightsync.frameworks import faults, releases, sglang_front
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 from weightsync.frameworks.sglang_front import NAME, messages
-from weightsync.loader import Weights
 
 _MANAGERS = "sglang.srt.managers"
 _UPDATER = f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -73,8 +73,8 @@ def _make_receiver(manager: Any) -> Receiver:
             updater.end_weight_update(run_post_load=False)
 
     def drafts() -> list[torch.nn.Module]:
-        kept = manager.draft_worker is None or features.enable_draft_weights_cpu_backup
-        return [] if kept else [draft.model for _, draft in manager.draft_worker.weight_update_runners()]
+        backed_up = manager.draft_worker is None or features.enable_draft_weights_cpu_backup
+        return [] if backed_up else [draft.model for _, draft in manager.draft_worker.weight_update_runners()]
 
     def save_adapter(adapter: Adapter, folder: Path) -> None:
         if other := next((layer for layer in adapter.layers if not _ADAPTABLE.fullmatch(layer)), None):

@@ -6,8 +6,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from weightsync import arguments, errors
-from weightsync.frameworks import hooks, releases
+from weightsync import errors
+from weightsync._rank import arguments
+from weightsync.frameworks import patching, releases
 from weightsync.frameworks.vllm import BACKEND
 from weightsync.publisher import Publisher
 from weightsync.rollouts import Delivery, Driver, Engine, VLLMInProcess, VLLMServer
@@ -19,19 +20,19 @@ def enable(sync: str = arguments.DEFAULT_SYNC) -> None:
     """Call it before making the trainer. With a PEFT model, the sync needs `lora.mode: Merged`."""
     releases.check("trl")
     module = importlib.import_module("trl.generation.vllm_generation")
-    base = hooks.need("trl", module, "VLLMGeneration")
+    base = patching.need("trl", module, "VLLMGeneration")
     for method in "_init_vllm", "sync_weights":
-        hooks.need("trl", base, method)
+        patching.need("trl", base, method)
     generation = type("WeightSyncGeneration", (_Generation, base), {"_module": module, "_sync": sync})
     for name in _TRAINERS:
         trainer = importlib.import_module(name)
-        hooks.need("trl", trainer, "VLLMGeneration")
+        patching.need("trl", trainer, "VLLMGeneration")
         vars(trainer)["VLLMGeneration"] = generation
 
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = hooks.need("trl", owner, name)
+    original = patching.need("trl", owner, name)
     setattr(owner, name, value)
     try:
         yield

@@ -13,8 +13,9 @@ from collections.abc import Awaitable, Iterable
 from types import ModuleType
 from typing import Any
 
-from weightsync import arguments, errors
-from weightsync.frameworks import faults, hooks, releases
+from weightsync import errors
+from weightsync._rank import arguments
+from weightsync.frameworks import faults, patching, releases
 from weightsync.frameworks.receiver import Settings
 from weightsync.frameworks.sender import Sender
 from weightsync.frameworks.vllm import BACKEND
@@ -24,8 +25,8 @@ from weightsync.rollouts import SGLangServer
 
 
 def attach() -> None:
-    hooks.after_import("verl.checkpoint_engine.base", _attach_to_manager)
-    hooks.after_import("verl.workers.engine_workers", _attach_to_worker)
+    patching.after_import("verl.checkpoint_engine.base", _attach_to_manager)
+    patching.after_import("verl.workers.engine_workers", _attach_to_worker)
 
 
 class _Engine:
@@ -86,8 +87,8 @@ def _or_remember(attach: Any) -> Any:
 
 @_or_remember
 def _attach_to_worker(module: ModuleType) -> None:
-    worker = hooks.need("verl", module, "ActorRolloutRefWorker")
-    original = hooks.need("verl", worker, "update_weights")
+    worker = patching.need("verl", module, "ActorRolloutRefWorker")
+    original = patching.need("verl", worker, "update_weights")
 
     @functools.wraps(original)  # That also carries over how verl dispatches it.
     async def update_weights(self: Any, global_steps: int | None = None, mode: str = "auto") -> Any:
@@ -111,9 +112,9 @@ def _attach_to_worker(module: ModuleType) -> None:
 
 @_or_remember
 def _attach_to_manager(module: ModuleType) -> None:
-    hooks.need("verl", module, "CheckpointEngineRegistry").register(BACKEND)(_Engine)
-    manager = hooks.need("verl", module, "CheckpointEngineManager")
-    original = hooks.need("verl", manager, "update_weights")
+    patching.need("verl", module, "CheckpointEngineRegistry").register(BACKEND)(_Engine)
+    manager = patching.need("verl", module, "CheckpointEngineManager")
+    original = patching.need("verl", manager, "update_weights")
 
     @functools.wraps(original)
     async def update_weights(self: Any, global_steps: int | None = None) -> Any:
@@ -125,7 +126,7 @@ def _attach_to_manager(module: ModuleType) -> None:
             self, Settings(sync=config.engine_kwargs.get(BACKEND, {}).get("sync")), global_steps
         )
 
-    manager.update_weights = hooks.need("verl", module, "auto_await")(update_weights)
+    manager.update_weights = patching.need("verl", module, "auto_await")(update_weights)
 
 
 async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 
 from weightsync import errors
-from weightsync.frameworks import hooks
+from weightsync.frameworks import patching
 
 BACKEND = "weightsync"
 
@@ -14,7 +14,7 @@ def register() -> None:
     factory = importlib.import_module("vllm.distributed.weight_transfer.factory").WeightTransferEngineFactory
     if BACKEND not in factory._registry:
         factory.register_engine(BACKEND, "weightsync.frameworks.vllm_backend", "Backend")
-        hooks.after_import("vllm.v1.engine.core", _attach_to_core)
+        patching.after_import("vllm.v1.engine.core", _attach_to_core)
 
 
 def _attach_to_core(module: ModuleType) -> None:

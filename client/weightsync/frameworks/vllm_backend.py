@@ -15,10 +15,10 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.v1.worker.worker_base import WorkerBase
 
 from weightsync import errors, layouts
-from weightsync.frameworks import faults, hooks, releases, vllm_core
+from weightsync._rank.loader import Weights
+from weightsync.frameworks import faults, patching, releases, vllm_core
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
-from weightsync.loader import Weights
 
 _TAGS = frozenset({"weights", "kv_cache"})
 _TRIAL_ADAPTER = 2**31 - 2  # a number that the server will not reach
@@ -39,7 +39,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         releases.check("vllm")
         super().__init__(*args, **kwargs)
-        config = hooks.need("vllm", self, "vllm_config")
+        config = patching.need("vllm", self, "vllm_config")
         _attach_to_workers()
         # The expert group spans the data-parallel ranks, which for a dense model are replicas of their own.
         inner = parallel_state.get_ep_group() if config.model_config.is_moe else parallel_state.get_tp_group()
@@ -168,7 +168,7 @@ def _attach_to_workers() -> None:
         if not owners:
             raise releases.unfit("vllm", f"no worker has {name}")
         for owner in owners:
-            hooks.wrap("vllm", owner, name, hook)
+            patching.wrap("vllm", owner, name, hook)
     setattr(WorkerBase, vllm_core.STATE, _state)
     setattr(WorkerBase, vllm_core.HOLD, _unheld)
     setattr(WorkerBase, vllm_core.RECOVER, _unheld)

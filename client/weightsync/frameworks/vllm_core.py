@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from weightsync import errors
-from weightsync.frameworks import faults, hooks
+from weightsync.frameworks import faults, patching
 from weightsync.frameworks.vllm import BACKEND
 
 # Names for collective_rpc. The workers answer the first, and the core the others.
@@ -55,12 +55,12 @@ class _Pause:
 
 
 def attach(module: ModuleType) -> None:
-    core = hooks.need("vllm", module, "EngineCore")
-    hooks.wrap("vllm", hooks.need("vllm", module, "EngineCoreProc"), "_handle_client_request", _handle)
-    hooks.wrap("vllm", core, "resume_scheduler", _resume)
-    hooks.wrap("vllm", core, "sleep", _sleep)
-    hooks.wrap("vllm", core, "wake_up", _wake_up)
-    hooks.wrap("vllm", core, "collective_rpc", _call)  # Last: without it, the workers refuse to be held.
+    core = patching.need("vllm", module, "EngineCore")
+    patching.wrap("vllm", patching.need("vllm", module, "EngineCoreProc"), "_handle_client_request", _handle)
+    patching.wrap("vllm", core, "resume_scheduler", _resume)
+    patching.wrap("vllm", core, "sleep", _sleep)
+    patching.wrap("vllm", core, "wake_up", _wake_up)
+    patching.wrap("vllm", core, "collective_rpc", _call)  # Last: without it, the workers refuse to be held.
 
 
 def _pause_of(core: Any) -> _Pause | None:

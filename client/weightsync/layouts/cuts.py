@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from weightsync._rank.sources.parts import Ints
 from weightsync.errors import LayoutError
-from weightsync.layouts.parts import Ints
 from weightsync.shard import Shard
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from weightsync._rank.loader import Load, Weights
 from weightsync.layouts import proof
 from weightsync.layouts.cuts import Cuts, plain
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.probe import Notes, tensors_of, undisturbed
-from weightsync.loader import Load, Weights
 from weightsync.shard import Loaded, Shard
 
 Gather = Callable[[Any], list[Any]]

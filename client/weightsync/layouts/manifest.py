@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from weightsync._rank.sources.checkpoint_names import to_checkpoint
+from weightsync._rank.sources.modules import find_in_module
+from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, whole
 from weightsync.errors import LayoutError
-from weightsync.layouts.checkpoint import to_checkpoint
-from weightsync.layouts.modules import find_in_module
-from weightsync.layouts.parts import PLAIN_FLOATS, Held, Ints, whole
 
 
 class Manifest:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightsync._rank.sources.pending import before_publish
 from weightsync.errors import LayoutError
 from weightsync.frameworks import releases
 from weightsync.layouts.cuts import Cut, Cuts, Spot
 from weightsync.layouts.mcore_gather import Gather
 from weightsync.layouts.mcore_options import check_options
-from weightsync.layouts.pending import before_publish
 
 _OUTER = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync._rank.sources.tracing import NotBoxes, locate
 from weightsync.layouts.cuts import Cut, Spot
-from weightsync.layouts.parts import PLAIN_FLOATS
-from weightsync.layouts.tracing import NotBoxes, locate
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default)
@@ -30,12 +30,12 @@ class Probe(torch.Tensor):
 
     meta: torch.Tensor
     origin: _Origin
-    watch: "Watch"
+    watch: "WriteWatch"
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def make(
-        watch: "Watch", meta: torch.Tensor, origin: _Origin, dtype: torch.dtype | None = None
+        watch: "WriteWatch", meta: torch.Tensor, origin: _Origin, dtype: torch.dtype | None = None
     ) -> "Probe":
         probe: Probe = torch.Tensor._make_wrapper_subclass(
             Probe,
@@ -83,7 +83,7 @@ def _mutated(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tor
     return [leaf for leaf in _pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor)]
 
 
-class Watch(TorchDispatchMode):
+class WriteWatch(TorchDispatchMode):
     """Inside it, no torch operation writes to the model, and what is computed from the model has no data."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -196,7 +196,7 @@ class Watch(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[Watch]:
+def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
     """Watches the block, and then puts back every attribute and tensor that it replaced."""
     modules, tensors = list(model.modules()), tensors_of(model)
     owners = [*modules, *tensors.values(), *(getattr(module, "quant_method", None) for module in modules)]
@@ -205,7 +205,7 @@ def undisturbed(model: nn.Module) -> Iterator[Watch]:
         tables += module._parameters, module._buffers, module._modules, module._non_persistent_buffers_set
     saved = [table.copy() for table in tables]
     data = {key: tensor.data for key, tensor in tensors.items()}
-    watch = Watch(model)
+    watch = WriteWatch(model)
     try:
         # Inference mode hides composite operations' parts from a dispatch mode.
         with torch.inference_mode(False), torch.no_grad(), watch:

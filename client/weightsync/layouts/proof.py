@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from weightsync._rank.loader import Load
 from weightsync.layouts.cuts import Cut
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.probe import tensors_of
-from weightsync.loader import Load
 
 
 def against_checkpoint(model: nn.Module, cuts: Sequence[Cut], manifest: Manifest) -> str:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from weightsync import arguments, errors
+from weightsync import errors
+from weightsync._rank import arguments
 from weightsync.frameworks import faults
 from weightsync.frameworks.receiver import Settings
 from weightsync.frameworks.sender import Sender

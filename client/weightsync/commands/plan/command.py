@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from weightsync.apply.resources import read_resources, spec_json
 from weightsync.commands.checkpoint import Tensors, read_count
 from weightsync.commands.output import counted, print_json, progress, size
 from weightsync.commands.plan.forecast import Forecast, Job
 from weightsync.commands.plan.screen import render
 from weightsync.commands.plan.splits import Side, Splitter
 from weightsync.commands.plan.traffic import add_up
+from weightsync.commands.resource_files.resources import read_resources, spec_json
 from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
 

@@ -6,7 +6,8 @@ import sys
 import time
 from typing import NoReturn
 
-from weightsync import arguments, errors
+from weightsync import errors
+from weightsync._rank import arguments
 from weightsync.commands.output import print_json
 from weightsync.commands.status.overview import Status, ask_agents, ask_node
 from weightsync.commands.status.screen import render

@@ -7,11 +7,11 @@ from typing import Any
 
 from weightsync._proto import control_pb2 as control
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.connection import GRACE_SECONDS, Connection
+from weightsync._rank.pod_token import PodToken
 from weightsync.commands import agent
 from weightsync.commands.output import duration
-from weightsync.connection import GRACE_SECONDS, Connection
 from weightsync.errors import SpecError, Unavailable
-from weightsync.pod_token import PodToken
 from weightsync.version import __version__
 
 Status = dict[str, Any]

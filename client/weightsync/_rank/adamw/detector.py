@@ -1,0 +1,157 @@
+"""Says at each publish which shards have marks, and hands those marks out."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from weightsync._proto import window_pb2 as pb
+from weightsync._rank import devices
+from weightsync._rank.adamw.checksum import checksum
+from weightsync._rank.adamw.marks import Marks
+from weightsync._rank.adamw.memory import to_host
+from weightsync._rank.adamw.owners import Optimizers, Owned, Owners
+from weightsync._rank.adamw.watch import EDITED, StepWatch, Track
+from weightsync._rank.executors.table import MARKS
+from weightsync._rank.sources.parts import Ints
+from weightsync._rank.views import Views
+
+__all__ = ["Detector", "Optimizers"]
+
+
+class _Place(NamedTuple):
+    """Where a shard lies in a parameter. It stays the same when the parameter moves."""
+
+    key: int
+    start: int
+    strides: tuple[int, ...]
+
+
+_Box = tuple[str, tuple[int, ...], tuple[int, ...]]  # a shard's name, offset and extent
+
+
+@dataclass
+class _FromVersion:
+    """One publish, which marks are kept against."""
+
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    tracks: dict[int, Track] = field(default_factory=dict)
+    places: set[tuple[_Box, _Place]] = field(default_factory=set)
+    version: int = 0
+
+
+class Detector:
+    """Does nothing until its first `prepare`, and keeps none of the trainer's memory alive."""
+
+    def __init__(self, optimizer: Optimizers | None) -> None:
+        self._optimizer = optimizer
+        self._from = _FromVersion()
+        self._next: _FromVersion | None = None
+        self._watches: list[StepWatch] = []
+
+    def prepare(
+        self, views: Views, casts: Sequence[pb.Cast], merges: Collection[int], out: pb.Marks
+    ) -> "Marked":
+        """`casts` has each dtype in which this rank fills each shard. `merges` are LoRA-merged shards."""
+        self._next = None
+        wanted: dict[int, set[torch.dtype]] = defaultdict(set)
+        for cast in casts:
+            if isinstance(dtype := getattr(torch, cast.dtype, None), torch.dtype):
+                wanted[cast.shard].add(dtype)
+
+        owners = Owners(self._optimizer)
+        reasons: dict[int, str] = {}
+        places: dict[int, tuple[_Box, _Place]] = {}
+        dtypes: dict[Owned, set[torch.dtype]] = defaultdict(set)
+        for shard, (info, view) in enumerate(zip(views.infos, views.tensors, strict=True)):
+            if shard in merges:
+                reasons[shard] = "an adapter is merged into it"
+            elif isinstance(found := owners.find(view), str):
+                reasons[shard] = found
+            elif shard not in wanted:
+                reasons[shard] = "this rank does not send it"
+            else:
+                owned, start = found
+                if owned.rounded:  # Whatever the engine holds is a cast of the model's own rounded values.
+                    wanted[shard] = {view.dtype}
+                dtypes[owned] |= wanted[shard]
+                places[shard] = (info.name, info.offset, info.extent), _Place(owned.key, start, view.stride())
+
+        upcoming = _FromVersion(owners.optimizers, _fresh_tracks(dtypes), set(places.values()))
+        marked = {}
+        for shard, (box, place) in places.items():
+            if reason := self._why_unmarked(box, place, wanted[shard], upcoming.tracks[place.key]):
+                reasons[shard] = reason
+            else:
+                marked[shard] = self._from.tracks[place.key].marks, place
+
+        numbers = {reason: number for number, reason in enumerate(dict.fromkeys(reasons.values()), start=1)}
+        out.since = self._from.version
+        out.reasons[:] = numbers
+        out.unmarked[:] = [
+            0 if shard in marked else numbers[reasons[shard]] for shard in range(len(views.infos))
+        ]
+        self._next = upcoming
+        return Marked(marked, views.tensors)
+
+    def published(self, version: int) -> None:
+        """Forgets the marks. If this publish was prepared, new ones are kept from here."""
+        upcoming = self._next
+        # The hooks stay if they can: a publish from another hook must not change the list that torch is in.
+        if upcoming is None or upcoming.optimizers != [watch.optimizer for watch in self._watches]:
+            self.close()
+        if upcoming is not None:
+            upcoming.version, self._from, self._next = version, upcoming, None
+            self._watches = self._watches or [StepWatch(optimizer) for optimizer in upcoming.optimizers]
+            for watch in self._watches:
+                watch.follow(upcoming.tracks)
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+        self._from, self._next, self._watches = _FromVersion(), None, []
+
+    def _why_unmarked(self, box: _Box, place: _Place, dtypes: set[torch.dtype], now: Track) -> str:
+        """Why a shard's marks may not cover its changes, or nothing."""
+        track = self._from.tracks.get(place.key)
+        if track is None or (box, place) not in self._from.places:
+            return "its steps have not been followed since the last version"
+        if track.lost:
+            return track.lost
+        if (track.checksum, track.dtype, track.marks.count) != (now.checksum, now.dtype, now.marks.count):
+            return EDITED
+        if not dtypes <= track.dtypes:
+            return "its marks were kept for another dtype"
+        return ""
+
+
+def _fresh_tracks(dtypes: Mapping[Owned, set[torch.dtype]]) -> dict[int, Track]:
+    sums = to_host([checksum(owned.values, owned.values.dtype) for owned in dtypes])
+    return {
+        owned.key: Track(Marks(len(owned.values)), frozenset(casts), owned.values.dtype, value)
+        for (owned, casts), value in zip(dtypes.items(), sums, strict=True)
+    }
+
+
+class Marked:
+    """The marks of one publish, for the executors."""
+
+    def __init__(self, marked: Mapping[int, tuple[Marks, _Place]], tensors: Sequence[torch.Tensor]) -> None:
+        self._marked = marked
+        self._packed = {
+            shard: marks.packed(devices.device_of(tensors[shard])) for shard, (marks, _) in marked.items()
+        }
+
+    def table(self, size: int) -> bytes:
+        table = bytearray(MARKS.pack(0, -1) * size)
+        for shard, packed in self._packed.items():
+            address = 0 if packed is None else packed.data_ptr()
+            MARKS.pack_into(table, shard * MARKS.size, address, self._marked[shard][1].start)
+        return bytes(table)
+
+    def write(self, shard: int, offset: Ints, extent: Ints, out: torch.Tensor) -> None:
+        marks, place = self._marked[shard]
+        marks.write(place.start + sum(map(operator.mul, offset, place.strides)), extent, place.strides, out)

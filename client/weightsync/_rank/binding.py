@@ -1,0 +1,167 @@
+"""Which tensor each shard number stands for, and what the agent has been told of them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+from weightsync._rank.executors.portable import Merge, ShardMarks
+from weightsync._rank.executors.runner import NOTHING, Bound
+from weightsync._rank.executors.table import Table, Tensors, table_of
+from weightsync._rank.views import Resolver, ShardInfo, Source, Views
+
+
+def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
+    layout = pb.Layout()
+    for info, its_traits in zip(infos, traits, strict=True):
+        layout.shards.add(**info._asdict(), width=getattr(torch, info.dtype).itemsize, traits=its_traits)
+    return layout
+
+
+class Binding:
+    """Holds the rank's tensors only from `refresh` to `drop`, so it keeps no memory alive between calls."""
+
+    def __init__(
+        self, source: Source, *, writable: bool, alone: bool, loader: bool = False, loader_dtype: str = ""
+    ) -> None:
+        # One rank of several may hold nothing. The agent checks that together they hold everything.
+        self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone, loader=loader)
+        self._loader, self._loader_dtype = loader, loader_dtype
+        self._views: Views | None = None
+        self._bound: Bound | None = None
+        self._table: tuple[tuple[object, ...], Table] | None = None  # and what it was made from
+        self._resident: list[torch.Tensor] = []
+        self.merges: Mapping[int, Merge] = {}
+        """The last publish's. They stay, so that the version can be served."""
+        self.marks: ShardMarks | None = None
+        self.offloaded = False
+        """Whether the engine's memory may be gone."""
+        self.written = False
+        """Whether the engine has been changed since this was last cleared."""
+        self._uncounted = False  # whether the tensors' version counters have yet to show a write
+
+        views = self._resolver.resolve()
+        self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
+        self.device = self._table_of(views).main_device
+        """That held most of the tensors at the last look."""
+        self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
+
+    @property
+    def views(self) -> Views:
+        assert self._views is not None
+        return self._views
+
+    @property
+    def has_views(self) -> bool:
+        return self._views is not None
+
+    @property
+    def changed(self) -> bool:
+        return self.has_views and (self.views.infos, self.views.traits) != (self._infos, self._traits)
+
+    @property
+    def moved(self) -> bool:
+        return self.has_views and self.views.addresses != self._addresses
+
+    def layout(self) -> pb.Layout:
+        """The one that was last accepted."""
+        return self._message(self._infos, self._traits)
+
+    def present_layout(self) -> pb.Layout:
+        return self._message(self.views.infos, self.views.traits)
+
+    def refresh(self) -> None:
+        self.drop()
+        self._views = self._resolver.resolve()
+
+    def refresh_in_call(self, callback: str) -> bool:
+        """For after the engine's own code has run inside a call. Returns whether the tensors have moved."""
+        self.refresh()
+        if self.views.infos != self._infos:
+            self.drop()
+            raise errors.LayoutError(
+                f"{callback} changed the names, shapes or dtypes of the engine's tensors. Change them before "
+                "calling update."
+            )
+        moved = self.moved
+        self._addresses = self.views.addresses
+        return moved
+
+    def bind_resident(self, resident: list[torch.Tensor]) -> None:
+        """What is kept for the engine's loader. These are numbered after the shards."""
+        self._resident, self._table, self._bound = resident, None, None
+
+    def bind_batch(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Only these of the loader's tensors can be reached, so it is free to replace the engine's."""
+        self.drop()
+        self.renumber({len(self._infos) + number: tensor for number, tensor in tensors.items()})
+
+    def refresh_after_load(self) -> None:
+        """What a loader has moved or reshaped of its own tensors is no news of the weights."""
+        if not all(traits & pb.Shard.LOADED for traits in self._traits):
+            before = self._addresses
+            self.refresh_in_call("load")
+            leaves = {part.leaf for _, part in self.views.shards} - self.views.found.resident.keys()
+            if any(before[0][leaf] != self._addresses[0][leaf] for leaf in leaves):
+                self._addresses = before
+            return
+        self.refresh()
+        if self.changed:
+            self.drop()  # The next call tells the agent.
+        else:
+            self._addresses = self.views.addresses
+
+    def accept_layout(self) -> None:
+        if self.changed:
+            self.merges = {}
+            self._infos, self._traits = self.views.infos, self.views.traits
+
+    def accept(self) -> None:
+        """The agent now knows of what `refresh` found."""
+        self.accept_layout()
+        if self.moved:
+            self._addresses = self.views.addresses
+
+    def renumber(self, tensors: Tensors) -> None:
+        """Until the next `refresh` or `drop`, shard numbers stand for these."""
+        self._bound = Bound(table_of(tensors), lambda: tensors)
+
+    def bound(self) -> Bound:
+        """What shard numbers stand for now."""
+        if self._bound is not None or (views := self._views) is None:
+            return self._bound or NOTHING
+        resident = self._resident
+        return Bound(self._table_of(views), lambda: views.tensors + resident, self.merges, self.marks)
+
+    def hold(self) -> None:
+        """Keeps what is bound alive, whatever is assigned to the tensors' `data`."""
+        if self._bound is None and self._views is not None:
+            self._views.hold()
+
+    def is_unmoved(self) -> bool:
+        return self._bound is not None or self._views is None or self._views.is_unmoved()
+
+    def note_write(self) -> None:
+        """Comes before a write to what is bound."""
+        if self._views is not None:
+            self.written = self._uncounted = True
+
+    def drop(self) -> None:
+        if self._uncounted and self._views is not None:
+            self._views.count_write()
+        self._uncounted = False
+        self._views = self._bound = self.marks = None
+
+    def _table_of(self, views: Views) -> Table:
+        """It is made again only when something has changed."""
+        key = views.addresses, views.infos, [*self.merges]
+        if self._table is None or self._table[0] != key:
+            self._table = key, table_of(views.tensors + self._resident, self.merges)
+            self.device = self._table[1].main_device
+        return self._table[1]
+
+    def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
+        layout = to_layout(infos, traits)
+        layout.loader, layout.loader_dtype = self._loader, self._loader_dtype
+        return layout

@@ -1,0 +1,182 @@
+"""What an engine's rank does when its agent sends a hook."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+from weightsync._rank.binding import Binding
+from weightsync._rank.checker.inventory import take_inventory
+from weightsync._rank.checker.samples import take_samples
+from weightsync._rank.checker.snapshot_file import SnapshotFile
+from weightsync._rank.loader import Load, Loader
+from weightsync._rank.lora import adapter
+from weightsync._rank.offload.loader_coverage import LoaderCoverage
+from weightsync._rank.offload.odd_buffers import OddBuffers
+from weightsync._rank.offload.padding import add_padding
+from weightsync._rank.offload.spare import Spare
+from weightsync._rank.session import unexpected_hook
+
+UserHook = Callable[[], object] | None
+
+
+def _run(hook: Callable[[], object]) -> None:
+    if inspect.iscoroutine(result := hook()):
+        result.close()
+        raise errors.SpecError("a hook returned a coroutine, which update cannot await.")
+
+
+class EngineHooks:
+    def __init__(self, binding: Binding, load: Load | None, before: UserHook, after: UserHook) -> None:
+        self._binding = binding
+        self._loader = Loader(load)
+        self._coverage = LoaderCoverage(binding)
+        self._before, self._after = before, after
+        self._fresh = True
+        self._torn = False  # whether writing began, and no update has succeeded since
+        self._overwritten = False  # whether an audit has left other weights than the engine's own load
+        self._fatal_error = ""
+        # Of the engine's own load, and of which shards, from before it was offloaded or scrambled.
+        self._samples: tuple[object, pb.Samples] = None, pb.Samples()
+        self._spare = Spare()
+        self._odd_buffers: OddBuffers | None = None
+        self.scrambled = False
+        """Whether the user has reset the engine, and nothing has shown it whole since."""
+        self.file: SnapshotFile | None = None
+        self.adapter_config: dict[str, Any] | None = None
+
+    @property
+    def offloaded(self) -> bool:
+        return self._binding.offloaded
+
+    @property
+    def intact(self) -> bool:
+        return not (self._binding.written or self.scrambled or self.offloaded)
+
+    @contextlib.contextmanager
+    def offloading(self) -> Iterator[None]:
+        spare = self._spare
+        try:
+            yield
+        except BaseException:
+            self._spare = spare
+            self._coverage.require_nothing()
+            raise
+        self._binding.offloaded = True
+
+    def note_updated(self, version: int) -> None:
+        self._fresh &= version == 0
+        if self._binding.offloaded:
+            self._spare, self._odd_buffers = Spare(), None
+        self._torn = self.scrambled = self._binding.offloaded = self._binding.written = False
+        if not self._fresh:
+            self._samples = None, pb.Samples()
+
+    def note_failed_check(self) -> None:
+        """Something else may have written. An engine with no version yet has none to lose."""
+        self._binding.written |= not self._fresh
+
+    def before_call(self, call: pb.Call) -> None:
+        if call.kind == pb.Call.OFFLOAD:
+            self._overwritten |= self._torn
+        call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
+        call.has_hook = self._before is not None
+        call.doubt, call.spare = self._fatal_error, self._spare.held
+        # "Nothing has been published" is no answer for a torn or scrambled engine, unless it wakes anew.
+        if call.kind == pb.Call.UPDATE and ((self._torn and not self.offloaded) or self.scrambled):
+            call.version = max(call.version, 1)
+
+    def handle(self, hook: pb.Hook, ack: pb.Ack) -> None:
+        binding = self._binding
+        if hook.kind == pb.Hook.BEFORE_UPDATE:
+            self._torn = True
+            if self._before is not None:
+                binding.drop()
+                _run(self._before)
+            # Even with no hook: the call may have waited long, and the writes go by address.
+            ack.moved = binding.refresh_in_call("before_update")
+        elif hook.kind == pb.Hook.AFTER_UPDATE:
+            self._finish()
+        elif hook.kind == pb.Hook.ADOPT:
+            self.adapter_config = adapter.apply(
+                hook.adapter, binding.views, tuple(hook.exclude), self._note_change
+            )
+        elif hook.kind == pb.Hook.SAMPLE:
+            if not (self.offloaded or self.scrambled):
+                self._sample()
+            if self._samples[0] == binding.views.infos:
+                ack.samples.CopyFrom(self._samples[1])
+        elif hook.kind == pb.Hook.LIST:
+            ack.moved = binding.refresh_in_call("after_update")
+            if self._fresh and not (self.offloaded or binding.written):
+                self._sample()
+            binding.renumber(self._list(ack.inventory, padding=hook.padding))
+            offloading = hook.padding and not self.offloaded
+            self._coverage.mark(ack.inventory.layout.shards, offloading=offloading)
+            if offloading:
+                self._odd_buffers = OddBuffers(binding.views.found, ack.inventory.unreadable)
+        elif hook.kind == pb.Hook.SPARE:
+            inventory = pb.Inventory()
+            tensors = self._list(inventory, padding=True) if hook.shards else []
+            self._spare = Spare([(inventory.layout.shards[n], tensors[n]) for n in hook.shards])
+        elif hook.kind == pb.Hook.RECOVER:
+            tensors = self._list(inventory := pb.Inventory(), padding=True)
+            binding.note_write()
+            listed = list(zip(inventory.layout.shards, tensors, strict=True))
+            # The loader's input may have the very names and shapes of the engine's own tensors.
+            del listed[len(binding.views.infos) : len(binding.views.infos) + inventory.loaded]
+            self._coverage.require(self._spare.write_back(listed))
+        elif hook.kind == pb.Hook.CONFIRM:
+            self._list(inventory := pb.Inventory(), padding=True)
+            self._spare.confirm(inventory, hook.shards)
+            if self._odd_buffers is not None:
+                self._odd_buffers.write_back(binding.views.found)
+        elif hook.kind == pb.Hook.ALLOCATE:
+            binding.bind_resident(self._loader.allocate(hook.layout, in_batches=hook.streamed))
+        elif hook.kind == pb.Hook.STAGE and hook.shards:
+            if hook.shards[0] == 0:
+                self._coverage.prepare(self._loader.layout)
+            binding.bind_batch(self._loader.allocate_batch(hook.shards))
+        elif hook.kind == pb.Hook.STAGE or (hook.kind == pb.Hook.HAND and hook.last):
+            binding.refresh_after_load()
+        elif hook.kind == pb.Hook.HAND:
+            pass
+        elif hook.kind == pb.Hook.OPEN_FILE and self.file is not None:
+            binding.drop()
+            binding.renumber(self.file.open(hook.layout))
+        elif hook.kind == pb.Hook.NOTE:
+            self._fatal_error, self._overwritten = self._fatal_error or hook.doubt, hook.overwritten
+        else:
+            raise unexpected_hook()
+
+    def load(self, batches: Iterator[None]) -> None:
+        self._note_change()
+        self._coverage.run(lambda: self._loader.load_batches(batches), self._loader.layout)
+
+    def _note_change(self) -> None:
+        self._binding.written = True
+
+    def _sample(self) -> None:
+        views, samples = self._binding.views, pb.Samples()
+        take_samples(views, range(len(views.infos)), samples, transposed=True)
+        self._samples = views.infos, samples
+
+    def _list(self, out: pb.Inventory, *, padding: bool) -> list[torch.Tensor]:
+        views = self._binding.views
+        tensors = take_inventory(views, self._loader, out, to_save=padding)
+        return tensors + add_padding(views, out.layout) if padding else tensors
+
+    def _finish(self) -> None:
+        if self._loader.is_resident:
+            self._note_change()
+            self._coverage.prepare(self._loader.layout)
+        self._binding.drop()
+        if self._loader.is_resident:
+            self._coverage.run(self._loader.load_resident, self._loader.layout)
+        self._coverage.confirm()
+        if self._after is not None:
+            _run(self._after)

@@ -1,0 +1,58 @@
+"""Carries a call on from inside an engine's loader.
+
+A loader is called once, and pulls its tensors from an iterator. So while it runs, it is that iterator which
+answers the agent.
+"""
+
+from collections.abc import Callable, Iterator
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+
+
+class Handover:
+    """`answer` carries a request out and acknowledges it, and returns whether the rank is still sound."""
+
+    def __init__(
+        self, first: pb.ToRank, requests: Iterator[pb.ToRank], answer: Callable[[pb.ToRank], bool]
+    ) -> None:
+        self._unanswered: pb.ToRank | None = first
+        self._requests = requests
+        self._answer = answer
+        self._session_error: BaseException | None = None
+
+    def run(self, load: Callable[[Iterator[None]], None], raised: list[Exception]) -> None:
+        """What the loader raises is added to `raised`, unless the update had left it first."""
+        try:
+            load(self._batches())
+        except Exception as error:
+            if self._unanswered is not None:
+                raised.append(error)
+        # The loader may have caught it.
+        if self._session_error is not None:
+            raise self._session_error
+        if self._unanswered is not None:
+            self._answer(self._unanswered)
+
+    def _batches(self) -> Iterator[None]:
+        while (hand := self._unanswered) is not None:
+            yield
+            if hand.hook.last:
+                return
+            self._unanswered = None
+            try:
+                self._answer(hand)
+                self._unanswered = self._next_hand()
+            except BaseException as error:
+                self._session_error = error
+                raise
+        raise errors.Unavailable("the update was cut short, so the loader gets no more of this version.")
+
+    def _next_hand(self) -> pb.ToRank | None:
+        for request in self._requests:
+            if request.hook.kind == pb.Hook.HAND:
+                return request
+            cancelled = request.hook.kind == pb.Hook.STAGE and not request.hook.shards
+            if not self._answer(request) or cancelled:
+                break
+        return None

@@ -1,0 +1,92 @@
+"""Hands whole tensors to an engine's own loader."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from weightsync import errors
+from weightsync._proto import window_pb2 as pb
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+Load = Callable[[Weights], Any]
+
+
+class Loader:
+    """Has the host memory that the agent writes and verifies, like any engine's, before the loader sees it.
+
+    An adapter, or a few small tensors, are kept and patched. A model is streamed, a few tensors at a time.
+    """
+
+    def __init__(self, load: Load | None) -> None:
+        self._load = load
+        self.layout = pb.Layout()
+        self._resident: list[torch.Tensor] = []
+        self._batch: dict[int, torch.Tensor] = {}
+
+    def allocate(self, layout: pb.Layout, *, in_batches: bool) -> list[torch.Tensor]:
+        """Returns the tensors that are kept."""
+        if in_batches or layout != self.layout:
+            self._resident = []
+        self.layout.CopyFrom(layout)
+        if not in_batches and not self._resident:
+            self._resident = [_allocate(shard).zero_() for shard in layout.shards]
+        return self._resident
+
+    @property
+    def is_resident(self) -> bool:
+        return bool(self._resident)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """One for each shard of the layout. Those that are streamed have no memory."""
+        return self._resident or [torch.empty(0, device="cpu")] * len(self.layout.shards)
+
+    def load_resident(self) -> None:
+        # Loaders keep what they are given, and some scale it in place.
+        self._run(self._named(number, tensor.clone()) for number, tensor in enumerate(self._resident))
+
+    def allocate_batch(self, numbers: Iterable[int]) -> dict[int, torch.Tensor]:
+        """Returns new memory for these tensors of the layout."""
+        self._batch = {}
+        self._batch = {number: _allocate(self.layout.shards[number]) for number in numbers}
+        return self._batch
+
+    def load_batches(self, batches: Iterator[None]) -> None:
+        """Each turn stages the next few tensors."""
+        try:
+            self._run(
+                self._named(number, self._batch.pop(number)) for _ in batches for number in [*self._batch]
+            )
+        finally:
+            self._batch = {}
+
+    def _named(self, number: int, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+        shard = self.layout.shards[number]
+        return shard.name, tensor.view(()) if shard.traits & pb.Shard.SCALAR else tensor
+
+    def _run(self, weights: Weights) -> None:
+        assert self._load is not None
+        result = self._load(weights)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise errors.SpecError("load returned a coroutine, which update cannot await.")
+        if left := next(weights, None):
+            raise errors.LayoutError(
+                f"load returned before it had taken {left[0]}. It must take every tensor."
+            )
+        # Loaders pass over names that they do not know. These two kinds say so in their result.
+        if unknown := getattr(result, "unexpected_keys", None):
+            raise errors.LayoutError(
+                f"the engine's loader has no place for {unknown[0]}. Map it to its name."
+            )
+        if isinstance(result, set) and not result:
+            raise errors.LayoutError(
+                f"the engine's loader took none of the tensors, such as {self.layout.shards[0].name}. "
+                "Map them to its names."
+            )
+
+
+def _allocate(shard: pb.Shard) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(*shard.shape, dtype=getattr(torch, shard.dtype), device="cpu")

@@ -1,0 +1,153 @@
+"""Finds the scales of bitsandbytes' weights, which are attributes and no parameters or buffers."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsync._rank.sources.found import Found
+from weightsync._rank.sources.lineage import lineage
+from weightsync._rank.sources.watch import AttributeWatch
+from weightsync.errors import LayoutError
+
+# By the name that a state dict gives it, after the weight's.
+_FOUR_BIT = {"absmax": "absmax", "quant_map": "code"}
+_NESTED = {"nested_absmax": "state2.absmax", "nested_quant_map": "state2.code", "nested_offset": "offset"}
+_PACKED_SETTINGS = ".quant_state.bitsandbytes__"
+
+
+class Scale(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    weight: int  # its index in `Found`
+
+
+class Quantized:
+    def __init__(self, found: Found, *, writable: bool) -> None:
+        self.formats: dict[str, str] = {}
+        """Of each 4-bit weight, in words."""
+        self.copies: dict[str, torch.Tensor] = {}
+        """The settings that a state dict packs into a new tensor. A write to one would reach no layer."""
+        self.scales: list[Scale] = []
+        self._watch, self._writable = AttributeWatch(), writable
+        self._places: list[int] = []  # of the scales, among the tensors that the watch has read
+        self._reads = 0
+        with torch._C.DisableTorchFunctionSubclass():
+            if "bitsandbytes" in sys.modules:
+                self._find(found)
+            self._watch.finish()
+
+    def match(self) -> list[torch.Tensor] | None:
+        """If nothing has changed, the scales."""
+        captured = self._watch.match()
+        return None if captured is None else list(map(captured.__getitem__, self._places))
+
+    def _find(self, found: Found) -> None:
+        names = set(found.names)
+        for leaf, layer in _weights(found):
+            name, weight = found.names[leaf], found.tensors[leaf]
+            if _PACKED_SETTINGS in name:
+                if leaf not in found.loaded:
+                    self.copies[name] = weight
+            elif f"{name}.absmax" in names or _row_scales(name) in names:
+                continue  # The source lists them itself.
+            elif "bitsandbytes.Int8Params" in lineage(type(weight)) or _is(layer, "Linear8bitLt"):
+                self._eight_bit(found, leaf, layer)
+            else:
+                self._four_bit(found, leaf, layer)
+
+    def _four_bit(self, found: Found, leaf: int, layer: Any) -> None:
+        name, weight = found.names[leaf], found.tensors[leaf]
+        # FSDP replaces the parameter, and the layer then has the only reference.
+        for holder in weight, layer:
+            if holder is not None and (kind := self._read(holder, "quant_state.quant_type")):
+                break
+        else:
+            if weight.dtype == torch.uint8 and leaf not in found.loaded:
+                raise _without_scales(name, 4)
+            return
+        _check_whole(found, leaf, 4)
+        size = self._read(holder, "quant_state.blocksize")
+        self.formats[name] = f"{kind} in blocks of {size}, stored as {weight.dtype}"
+        nested = self._read(holder, "quant_state.nested")
+        for key, path in (_FOUR_BIT | _NESTED if nested else _FOUR_BIT).items():
+            self._add(f"{name}.{key}", self._read(holder, f"quant_state.{path}"), leaf)
+
+    def _eight_bit(self, found: Found, leaf: int, layer: Any) -> None:
+        name, weight = found.names[leaf], found.tensors[leaf]
+        state = getattr(layer, "state", None)
+        if weight.dtype != torch.int8:
+            if self._writable and state is not None:
+                # With has_fp16_weights, a layer in eval mode would go on with the copy that it quantised.
+                state.reset_grads()
+                self._read(layer, "state.CB")
+            return
+        # The first forward pass moves both from the parameter to the layer.
+        values = self._read(weight, "CB")
+        if values is None and state is not None:
+            values = self._read(layer, "state.CB")
+        if self._writable and values is not None and values.data_ptr() != weight.data_ptr():
+            raise LayoutError(
+                f"bitsandbytes computes with another copy of {name} since its layer was moved. Run a forward "
+                "pass first, which makes them one."
+            )
+        scales = self._read(weight, "SCB")
+        if scales is None and state is not None:
+            scales = self._read(layer, "state.SCB")
+        if scales is not None:
+            _check_whole(found, leaf, 8)
+            self._add(_row_scales(name), scales, leaf)
+        elif leaf not in found.loaded:
+            raise _without_scales(name, 8)
+
+    def _read(self, root: object, path: str) -> Any:
+        value = self._watch.read(root, path)
+        self._reads += isinstance(value, torch.Tensor)
+        return value
+
+    def _add(self, name: str, tensor: torch.Tensor, leaf: int) -> None:
+        """`tensor` is the last that was read."""
+        self.scales.append(Scale(name, tensor, leaf))
+        self._places.append(self._reads - 1)
+
+
+def _is(layer: object, *classes: str) -> bool:
+    return any(f"bitsandbytes.{name}" in lineage(type(layer)) for name in classes)
+
+
+def _weights(found: Found) -> Iterator[tuple[int, Any]]:
+    """The index of each tensor that may be bitsandbytes', and its layer if the source shows that."""
+    kinds = {type(module): module for module in found.modules}
+    ours = {
+        cls for cls, module in kinds.items() if _is(module, "Linear4bit", "Embedding4bit", "Linear8bitLt")
+    }
+    layers = {id(module.weight): module for module in found.modules if type(module) in ours}
+    types = {cls for cls in set(map(type, found.tensors)) if cls is not torch.Tensor}
+    types = {cls for cls in types if lineage(cls) & {"bitsandbytes.Params4bit", "bitsandbytes.Int8Params"}}
+    if found.modules and not layers and not types:
+        return
+    for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
+        if type(tensor) in types or id(tensor) in layers:
+            yield leaf, layers.get(id(tensor))
+        elif not found.modules and isinstance(name, str) and isinstance(tensor, torch.Tensor):
+            # What is left of a 4-bit weight after `detach` is one column of bytes.
+            column = tensor.dtype == torch.uint8 and name.endswith("weight") and tensor.shape[1:] == (1,)
+            if column or _PACKED_SETTINGS in name:
+                yield leaf, None
+
+
+def _row_scales(name: str) -> str:
+    return name.removesuffix("weight") + "SCB"
+
+
+def _check_whole(found: Found, leaf: int, bits: int) -> None:
+    if found.boxes and found.boxes[leaf][1] != tuple(found.tensors[leaf].shape):
+        raise _without_scales(found.names[leaf], bits)
+
+
+def _without_scales(name: str, bits: int) -> LayoutError:
+    return LayoutError(
+        f"{name} is a {bits}-bit weight of bitsandbytes, and does not show which scales are its own. Pass "
+        "the module itself."
+    )

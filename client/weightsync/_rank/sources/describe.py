@@ -1,0 +1,40 @@
+"""Turns what was found in a source into checked boxes of canonical tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from weightsync._rank.sources import checks
+from weightsync._rank.sources.checkpoint_names import to_checkpoint
+from weightsync._rank.sources.dtensor import dtensor_parts
+from weightsync._rank.sources.found import Found
+from weightsync._rank.sources.parts import Held, Ints, Part, whole
+
+
+def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
+    """One entry per shard, each with at least one axis. `local` has the DTensors' local tensors."""
+    tensors = []
+    for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
+        checks.check_name(name)
+        parts = whole(leaf, tensor) if tensor is local[leaf] else dtensor_parts(name, leaf, tensor)
+        shape: Ints = tuple(tensor.shape)
+        if found.boxes:
+            offset, shape = checks.checked_box(name, shape, *found.boxes[leaf])
+            parts = [part.moved(offset) for part in parts]
+            if not parts and tensor is local[leaf]:
+                parts = [Part(leaf, offset, tuple(tensor.shape), tensor.stride(), 0)]
+        tensors.append(Held(name, local[leaf].dtype, shape, parts, leaf))
+    if not found.boxes:
+        checks.check_distinct(found.names)
+        tensors = to_checkpoint(found, tensors)
+        checks.check_distinct(held.name for held in tensors)
+    checks.check_canonical(tensors)
+
+    shards = []
+    for held in tensors:
+        if not held.shape:
+            parts = [part._replace(offset=(0,), extent=(1,), strides=(1,)) for part in held.parts]
+            held = held._replace(shape=(1,), parts=parts, scalar=True)
+        zeros = (0,) * len(held.shape)
+        shards += [(held, part) for part in held.parts or [Part(held.leaf, zeros, zeros, zeros, 0)]]
+    return shards

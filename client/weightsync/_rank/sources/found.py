@@ -1,0 +1,40 @@
+"""What one look at a source finds."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class AdaptedLayer(NamedTuple):
+    prefix: str
+    module: nn.Module
+    frozen: range  # the indices of the wrapped layer's tensors
+
+
+@dataclass
+class Found:
+    """The source's tensors, as parallel lists. Nothing is checked yet."""
+
+    names: list[str] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    # Each tensor's offset and canonical shape, if the source is a list of shards.
+    boxes: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = field(default_factory=list)
+    # The indices of PEFT's own tensors, which no model checkpoint has.
+    adapters: set[int] = field(default_factory=set)
+    # The indices of the copies that PEFT trains in place of whole modules.
+    trained_copies: set[int] = field(default_factory=set)
+    buffers: set[int] = field(default_factory=set)
+    # The indices of what the engine's loader fills, each with whether it only stands for a canonical name.
+    loaded: dict[int, bool] = field(default_factory=dict)
+    dummies: set[int] = field(default_factory=set)
+    # The layers that PEFT has wrapped.
+    adapted: list[AdaptedLayer] = field(default_factory=list)
+    # The modules that are not wrappers, parents first, and the prefix of each one's names.
+    modules: list[nn.Module] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)
+    strategy: str = ""
+    # Only for taking a snapshot: FSDP2's modules, and those whose active adapters have decided a name.
+    sharded: list[nn.Module] = field(default_factory=list)
+    asked_for_adapters: list[nn.Module] = field(default_factory=list)

@@ -1,0 +1,68 @@
+"""What a trainer's rank does when its agent sends a hook."""
+
+from collections.abc import Callable, Iterator
+
+from weightsync._proto import window_pb2 as pb
+from weightsync._rank.adamw.detector import Detector, Optimizers
+from weightsync._rank.binding import Binding
+from weightsync._rank.checker.samples import take_samples
+from weightsync._rank.executors.portable import Merge
+from weightsync._rank.lora import adapter, merged
+from weightsync._rank.session import unexpected_hook
+from weightsync._rank.views import Views
+from weightsync.errors import LayoutError
+
+
+class TrainerHooks:
+    def __init__(
+        self,
+        binding: Binding,
+        optimizer: Optimizers | None,
+        describe: Callable[[Views], bytes] = adapter.describe,
+        merge: Callable[[Views], dict[int, Merge]] = merged.prepare,
+    ) -> None:
+        """The last two give the adapter, which by default is that of the source's PEFT layers."""
+        self._binding = binding
+        self._describe, self._merge = describe, merge
+        self._prepared_publish = 0  # the last publish that the source was made ready for
+        self.detector = Detector(optimizer)
+
+    def before_call(self, call: pb.Call) -> None:
+        # A call is offered again after a lost connection, on some ranks only.
+        if call.kind != pb.Call.PUBLISH or call.publishes == self._prepared_publish:
+            return
+        views = self._binding.views
+        # Not sooner: a trainer may join first, and gather its parameters only to publish.
+        if name := views.placeholder:
+            raise LayoutError(
+                f"{name} is empty, as DeepSpeed's ZeRO-3 leaves a partitioned parameter. Publish inside "
+                "deepspeed.zero.GatheredParameters, or shard the model with FSDP2."
+            )
+        self._prepared_publish = call.publishes
+        for work in views.pending:
+            work()
+
+    def load(self, batches: Iterator[None]) -> None:
+        raise unexpected_hook()
+
+    def handle(self, hook: pb.Hook, ack: pb.Ack) -> None:
+        if hook.kind == pb.Hook.PREPARE:
+            self._prepare(hook, ack)
+        elif hook.kind == pb.Hook.SAMPLE:
+            take_samples(self._binding.views, hook.shards, ack.samples, transposed=False)
+        else:
+            raise unexpected_hook()
+
+    def _prepare(self, hook: pb.Hook, ack: pb.Ack) -> None:
+        binding = self._binding
+        binding.merges = {}
+        if hook.lora == pb.Hook.MERGED:
+            binding.merges = self._merge(binding.views)
+        described = self._describe(binding.views) if hook.lora == pb.Hook.ADAPTER else b""
+        ack.adapter = adapter.with_state(
+            described, binding.views, tuple(hook.exclude), merged=hook.lora == pb.Hook.MERGED
+        )
+        if hook.adamw:
+            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
+        else:
+            self.detector.close()
