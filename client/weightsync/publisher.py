@@ -87,6 +87,15 @@ class Publisher:
                 self._leave(block)
             raise
 
+    def ping(self) -> None:
+        """Raises unless this rank's agent answers, joining again if need be. No other rank takes part."""
+        self._call(pb.Call(kind=pb.Call.ATTACH))
+
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a call waits for a silent agent: `transfer.timeout`, and a few more."""
+        return self._session.timeout
+
     def close(self) -> None:
         """Leaves the sync. What the node holds of the last version stays available."""
         self._blocks.clear()

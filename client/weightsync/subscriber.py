@@ -126,6 +126,11 @@ class Subscriber:
         """
         return self._hooks.intact
 
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a call waits for a silent agent: `transfer.timeout`, and a few more."""
+        return self._session.timeout
+
     def close(self) -> None:
         """Leaves the sync, so that the trainer no longer waits for this replica."""
         self._session.close()

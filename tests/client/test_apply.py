@@ -199,6 +199,11 @@ FORMS = {
     "joined boms": "\ufeffkind: Job\n\ufeff---\n\ufeff" + PLAIN,
     "utf-16": PLAIN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "utf-16 with no mark": PLAIN.encode("utf-16-le"),
+    "utf-32": PLAIN.encode("utf-32"),
+    "an anchor defined twice": PLAIN.replace(
+        "name: a\n", "name: a\n  uid: &t 1s\n  selfLink: &t 20s\n"
+    ).replace("timeout: 20s", "timeout: *t"),
     "comments and empty documents": f"# é\n---\n--- # none\n{PLAIN}...\n---\n",
     "flow": json.dumps(OBJECT).replace('"kind"', "kind"),
     "json": json.dumps({**OBJECT, "metadata": {"name": "a", "annotations": {"a": "😀"}}}, indent="\t"),
@@ -266,7 +271,9 @@ FAULTS = [
     ("a: !!python/name:int", "the tag 'tag:yaml.org,2002:python/name:int' is not supported"),
     ("a: .inf", "job.yaml:1: .inf is not a finite number"),
     (PLAIN.encode("latin-1"), "job.yaml:7: this is not UTF-8"),
-    (PLAIN.replace("é", "e").encode("utf-16-le"), r"job.yaml:1: '\x00' is not text"),
+    (PLAIN.replace("é", "\0"), r"job.yaml:7: '\x00' is not text"),
+    ("a: {1: x, '1': y}", "job.yaml:1: the key '1' is repeated"),
+    ("a: &a {b: 1}\nc: &c {<<: *a}\nd: {b: 2, <<: *c}", "job.yaml:3: << also sets 'b'"),
     (laughs(merge=False), "too many values"),
     (laughs(merge=True), "too many values"),
     ("a: &a " + "x" * 100_000 + "\nb: [" + "*a," * 200 + "]", "job.yaml:2: the file holds too many values"),

@@ -1,4 +1,4 @@
-"""Which tensor each shard number stands for, and what the agent has been told of them."""
+"""Maps shard numbers to a rank's tensors, and tracks which layout the agent knows."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ class Binding:
         self._table: tuple[tuple[object, ...], Table] | None = None  # and what it was made from
         self._resident: list[torch.Tensor] = []
         self.merges: Mapping[int, Merge] = {}
-        """The last publish's. They stay, so that the version can be served."""
+        """The LoRA merges of the last publish. They outlast the call, so its version can be served."""
         self.marks: ShardMarks | None = None
         self.offloaded = False
         """Whether the engine's memory may be gone."""
@@ -44,7 +44,7 @@ class Binding:
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
         self.device = self._table_of(views).main_device
-        """That held most of the tensors at the last look."""
+        """The device that held most of the tensors at the last refresh."""
         self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
 
     @property
@@ -65,7 +65,7 @@ class Binding:
         return self.has_views and self.views.addresses != self._addresses
 
     def layout(self) -> pb.Layout:
-        """The one that was last accepted."""
+        """The layout that the agent knows."""
         return self._message(self._infos, self._traits)
 
     def present_layout(self) -> pb.Layout:
@@ -76,7 +76,7 @@ class Binding:
         self._views = self._resolver.resolve()
 
     def refresh_in_call(self, callback: str) -> bool:
-        """For after the engine's own code has run inside a call. Returns whether the tensors have moved."""
+        """Refreshes after the engine's `callback` has run. Returns whether the tensors have moved."""
         self.refresh()
         if self.views.infos != self._infos:
             self.drop()
@@ -89,20 +89,20 @@ class Binding:
         return moved
 
     def bind_resident(self, resident: list[torch.Tensor]) -> None:
-        """What is kept for the engine's loader. These are numbered after the shards."""
+        """Adds the loader's resident tensors, which are numbered after the shards."""
         self._resident, self._table, self._bound = resident, None, None
 
     def bind_batch(self, tensors: Mapping[int, torch.Tensor]) -> None:
-        """Only these of the loader's tensors can be reached, so it is free to replace the engine's."""
+        """Binds only this batch of the loader's input, so the loader may replace the engine's tensors."""
         self.drop()
         self.renumber({len(self._infos) + number: tensor for number, tensor in tensors.items()})
 
     def refresh_after_load(self) -> None:
-        """What a loader has moved or reshaped of its own tensors is no news of the weights."""
+        """Refreshes after a load. Tensors that the loader fills may move without counting as `moved`."""
         if not all(traits & pb.Shard.LOADED for traits in self._traits):
             before = self._addresses
             self.refresh_in_call("load")
-            leaves = {part.leaf for _, part in self.views.shards} - self.views.found.resident.keys()
+            leaves = {part.leaf for _, part in self.views.shards} - self.views.found.loaded.keys()
             if any(before[0][leaf] != self._addresses[0][leaf] for leaf in leaves):
                 self._addresses = before
             return
@@ -143,7 +143,7 @@ class Binding:
         return self._bound is not None or self._views is None or self._views.is_unmoved()
 
     def note_write(self) -> None:
-        """Comes before a write to what is bound."""
+        """Call it before writing to the bound tensors."""
         if self._views is not None:
             self.written = self._uncounted = True
 
@@ -154,7 +154,7 @@ class Binding:
         self._views = self._bound = self.marks = None
 
     def _table_of(self, views: Views) -> Table:
-        """It is made again only when something has changed."""
+        """The rank library's table of tensors, which is cached until something changes."""
         key = views.addresses, views.infos, [*self.merges]
         if self._table is None or self._table[0] != key:
             self._table = key, table_of(views.tensors + self._resident, self.merges)

@@ -7,7 +7,7 @@ _T = TypeVar("_T")
 
 
 def with_cleanup(action: Callable[[], _T], cleanup: Callable[[], object]) -> _T:
-    """`cleanup` runs twice, because an interrupt may cut a `finally` short too. It must not mind that."""
+    """`cleanup` runs twice, because an interrupt may cut a `finally` short too. It must be idempotent."""
     try:
         try:
             return action()

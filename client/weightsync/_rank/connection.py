@@ -114,7 +114,7 @@ class Connection:
 
     @contextlib.contextmanager
     def later_descriptor(self) -> Iterator[int]:
-        """One that came with a hook or a share. It is closed afterwards, as it keeps memory allocated."""
+        """The descriptor that came with a hook or a share. It pins memory, so it is closed afterwards."""
         if len(self._descriptors) < 2:
             raise errors.Unavailable(
                 "a descriptor from the agent did not arrive. Is this process out of descriptors?"

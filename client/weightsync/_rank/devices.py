@@ -12,7 +12,7 @@ from weightsync._rank import native
 
 
 def device_of(tensor: torch.Tensor) -> int:
-    """As the library numbers it. ROCm's GPUs also call themselves CUDA."""
+    """The tensor's device, as the rank library numbers it. ROCm's GPUs also call themselves CUDA."""
     if tensor.is_cuda and torch.version.hip is None:
         return tensor.get_device()
     return native.CPU if tensor.is_cpu else native.OTHER

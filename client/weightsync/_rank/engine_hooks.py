@@ -40,12 +40,12 @@ class EngineHooks:
         self._torn = False  # whether writing began, and no update has succeeded since
         self._overwritten = False  # whether an audit has left other weights than the engine's own load
         self._fatal_error = ""
-        # Of the engine's own load, and of which shards, from before it was offloaded or scrambled.
+        # Shards, and samples of the weights that the engine loaded itself, taken before any offload or reset.
         self._samples: tuple[object, pb.Samples] = None, pb.Samples()
         self._spare = Spare()
         self._odd_buffers: OddBuffers | None = None
         self.scrambled = False
-        """Whether the user has reset the engine, and nothing has shown it whole since."""
+        """Whether `checker.reset` has run, with no successful update, compare or restore since."""
         self.file: SnapshotFile | None = None
         self.adapter_config: dict[str, Any] | None = None
 
@@ -77,7 +77,7 @@ class EngineHooks:
             self._samples = None, pb.Samples()
 
     def note_failed_check(self) -> None:
-        """Something else may have written. An engine with no version yet has none to lose."""
+        """A failed check means that something else wrote, so an engine with a version is not intact."""
         self._binding.written |= not self._fresh
 
     def before_call(self, call: pb.Call) -> None:
@@ -86,7 +86,7 @@ class EngineHooks:
         call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
         call.has_hook = self._before is not None
         call.doubt, call.spare = self._fatal_error, self._spare.held
-        # "Nothing has been published" is no answer for a torn or scrambled engine, unless it wakes anew.
+        # A torn or scrambled engine needs real weights, so it waits for a version. A wake restores its own.
         if call.kind == pb.Call.UPDATE and ((self._torn and not self.offloaded) or self.scrambled):
             call.version = max(call.version, 1)
 

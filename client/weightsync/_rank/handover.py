@@ -11,7 +11,7 @@ from weightsync._proto import window_pb2 as pb
 
 
 class Handover:
-    """`answer` carries a request out and acknowledges it, and returns whether the rank is still sound."""
+    """`answer` carries a request out and acknowledges it, and returns False once the rank has failed."""
 
     def __init__(
         self, first: pb.ToRank, requests: Iterator[pb.ToRank], answer: Callable[[pb.ToRank], bool]
@@ -22,13 +22,13 @@ class Handover:
         self._session_error: BaseException | None = None
 
     def run(self, load: Callable[[Iterator[None]], None], raised: list[Exception]) -> None:
-        """What the loader raises is added to `raised`, unless the update had left it first."""
+        """Adds the loader's exception to `raised`, unless the update had already been cut short."""
         try:
             load(self._batches())
         except Exception as error:
             if self._unanswered is not None:
                 raised.append(error)
-        # The loader may have caught it.
+        # The session's error passed through the loader, which may have swallowed it.
         if self._session_error is not None:
             raise self._session_error
         if self._unanswered is not None:

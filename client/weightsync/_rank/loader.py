@@ -14,9 +14,9 @@ Load = Callable[[Weights], Any]
 
 
 class Loader:
-    """Has the host memory that the agent writes and verifies, like any engine's, before the loader sees it.
+    """Owns the loader's input: host tensors that the agent writes and verifies before the loader runs.
 
-    An adapter, or a few small tensors, are kept and patched. A model is streamed, a few tensors at a time.
+    An adapter, or a few small tensors, stay resident and are patched. A model comes in batches.
     """
 
     def __init__(self, load: Load | None) -> None:
@@ -26,7 +26,7 @@ class Loader:
         self._batch: dict[int, torch.Tensor] = {}
 
     def allocate(self, layout: pb.Layout, *, in_batches: bool) -> list[torch.Tensor]:
-        """Returns the tensors that are kept."""
+        """Takes the layout of the loader's input, and returns the resident tensors."""
         if in_batches or layout != self.layout:
             self._resident = []
         self.layout.CopyFrom(layout)
@@ -39,7 +39,7 @@ class Loader:
         return bool(self._resident)
 
     def tensors(self) -> list[torch.Tensor]:
-        """One for each shard of the layout. Those that are streamed have no memory."""
+        """One for each shard of the layout. Those that come in batches are empty."""
         return self._resident or [torch.empty(0, device="cpu")] * len(self.layout.shards)
 
     def load_resident(self) -> None:
@@ -53,7 +53,7 @@ class Loader:
         return self._batch
 
     def load_batches(self, batches: Iterator[None]) -> None:
-        """Each turn stages the next few tensors."""
+        """Each step of `batches` fills the next batch."""
         try:
             self._run(
                 self._named(number, self._batch.pop(number)) for _ in batches for number in [*self._batch]

@@ -67,7 +67,7 @@ def library() -> ctypes.CDLL:
 
 
 def failure() -> errors.Unavailable:
-    """Of this thread's last call."""
+    """The error of this thread's last call into the library."""
     return errors.Unavailable(library().ws_error().decode(errors="replace"))
 
 

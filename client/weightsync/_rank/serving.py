@@ -25,7 +25,7 @@ class Serving:
         self._done = threading.Lock()
         self._done.acquire()
         self.error: BaseException | None = None
-        """The first that would not have passed by itself."""
+        """The first error that is not transient."""
 
     @property
     def running(self) -> bool:

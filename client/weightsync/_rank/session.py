@@ -1,4 +1,4 @@
-"""What a trainer's and an engine's rank have in common: joining, and carrying a call through."""
+"""A rank's session with its agent: joins the sync, makes calls, and does what the agent asks in them."""
 
 import contextlib
 import functools
@@ -17,28 +17,25 @@ from weightsync._rank.binding import Binding
 from weightsync._rank.cleanup import with_cleanup
 from weightsync._rank.connection import GRACE_SECONDS, Connection, Disconnected, Superseded, error_for, framed
 from weightsync._rank.handover import Handover
+from weightsync._rank.memory_guard import MemoryGuard
 from weightsync._rank.pod_token import PodToken
 from weightsync._rank.window import Window
 from weightsync.report import Report, from_message
 from weightsync.version import __version__
 
 _LEAST_TIMEOUT = 0.5
-# In times its own length, so that checking many tensors takes little of the time.
-_CHECK_SPACING = 20
-# A call checks its memory again after it has stood idle for this long.
-_QUIET_SECONDS = 0.02
 
 
 class Hooks(Protocol):
-    """What a trainer's or an engine's rank does beside copying."""
+    """The part of a call that differs between a trainer and an engine."""
 
     def before_call(self, call: pb.Call) -> None:
-        """Adds what the agent must know of the rank's past."""
+        """Prepares the rank for the call, and adds the rank's state to the message."""
 
     def handle(self, hook: pb.Hook, ack: pb.Ack) -> None: ...
 
     def load(self, batches: Iterator[None]) -> None:
-        """Runs the engine's loader on what is staged at each turn."""
+        """Runs the engine's loader. Each step of `batches` makes the next few tensors ready for it."""
 
 
 def unexpected_hook() -> errors.Error:
@@ -79,17 +76,17 @@ class Session:
         self._pod_token = PodToken()
         self._hooks = hooks
         self._channel: tuple[Connection, Window] | None = None
-        # Giving a window back to the driver would break a CUDA graph that the rank's own thread is capturing.
+        # The next call frees it. Freeing it on the rejoin thread could break a CUDA graph capture.
         self._old_window: Window | None = None
         self._pid = os.getpid()
-        # Who is inside a call. Unlike with a lock, a caller that was interrupted can tell whether it is.
+        # Has one entry during a call. Unlike a lock, it tells an interrupted caller whether it got in.
         self._caller: dict[None, object] = {}
-        self._unfinished = False  # whether the agent may have more to say of the last call
-        self._rejoining = threading.RLock()  # callers wait for a rejoin, and do not take it for a call
-        self._needs_rejoin = False  # whether the agent ended the last connection
+        self._unfinished = False  # whether the last call ended before the agent's report
+        self._rejoining = threading.RLock()  # makes a caller wait for a rejoin, and not fail as busy
+        self._needs_rejoin = False  # whether the background thread should connect again
         self._end_reason = ""  # why no more calls can be made
         self._transfer_timeout = 0.0
-        self._next_check = self._check_gap = 0.0
+        self._guard = MemoryGuard(binding)
         self._receipt = pb.Receipt()
         self._executor = ""  # of the last call
         self._join.strategy = binding.strategy
@@ -136,17 +133,17 @@ class Session:
         return with_cleanup(carry_out, lambda: self.release(caller))
 
     def report(self, message: pb.Report, start: float) -> Report:
-        """Of a call that began at that `time.perf_counter`."""
+        """The public report of a call that began at `start`, a `time.perf_counter` value."""
         return from_message(message, time.perf_counter() - start, self._executor)
 
     def begin(self, call: pb.Call, caller: object) -> pb.Call:
-        """Returns the call as it was sent, once the agent has taken it. Even if it raises, `release`."""
+        """Returns the call as sent, once the agent has accepted it. Call `release` even if this raises."""
         if self.inherited:
             raise errors.Unavailable(
                 f"this rank belongs to process {self._pid}, and cannot be used in a child that was forked "
                 "from it. Make the Publisher or Subscriber in the process that calls it."
             )
-        deadline = time.monotonic() + self.timeout  # It covers a rejoin that is under way.
+        deadline = time.monotonic() + self.timeout  # This includes waiting for a rejoin.
         with self._rejoining:
             if not self._enter(caller):
                 raise errors.Unavailable(
@@ -164,7 +161,7 @@ class Session:
             return self._start_call(call, deadline)
 
     def repeat(self, call: pb.Call) -> None:
-        """Begins a call that has just finished once more, with no new look at the tensors."""
+        """Starts the call that has just finished again, without refreshing the tensors."""
         call.ClearField("layout")
         self._send(call)
 
@@ -187,10 +184,11 @@ class Session:
 
         def answer(request: pb.ToRank) -> bool:
             if request.HasField("batch"):
-                self._check_standing(raised)
+                if not raised and (moved := self._guard.check()):
+                    raised.append(moved)
                 connection.send_framed(self._copy(request.batch, window, raised))
                 if not until_stopped:
-                    self._next_check = time.monotonic() + max(_QUIET_SECONDS, self._check_gap)
+                    self._guard.postpone()
             else:
                 connection.send(pb.ToAgent(ack=self._answer_hook(request, window, raised)))
             return not raised
@@ -262,7 +260,7 @@ class Session:
         return self._caller.setdefault(None, caller) is caller
 
     def _rejoin(self) -> bool:
-        """Returns whether there may be need again."""
+        """Joins again if the agent has hung up. Returns False once the session has ended for good."""
         with self._rejoining:
             if self._end_reason or not self._enter(self):
                 return not self._end_reason
@@ -271,7 +269,7 @@ class Session:
                     if self._channel[1].uses_cuda:
                         self._old_window = self._channel[1]
                     with contextlib.suppress(errors.Error), self._dropping_on_error():
-                        while True:  # Its last words may be that this rank was superseded.
+                        while True:  # An unread message may say that this rank was superseded.
                             self._note_error(error_for(self._channel[0].receive().failure))
                 if self._needs_rejoin and not self._end_reason:
                     self._connect(self.timeout)
@@ -319,13 +317,7 @@ class Session:
         message.call.offloaded = binding.offloaded or not binding.has_views
         if not message.call.offloaded:
             window.announce(binding.bound().table, message.call)
-            # Another thread serves, and must not look at the source. A first publish may wait long before it
-            # is asked for samples.
-            if call.kind == pb.Call.SERVE or call.publishes == 1:
-                _ = binding.views.tensors
-            elif call.kind in (pb.Call.PUBLISH, pb.Call.WAIT):
-                binding.views.hold()
-        # The coordinator does not hear of an ATTACH, so any news waits for the next call.
+        # The coordinator does not hear of an ATTACH, so changes are reported with the next call.
         news = call.kind != pb.Call.ATTACH
         if news:
             self._hooks.before_call(message.call)
@@ -339,7 +331,7 @@ class Session:
         window.bind(binding.bound())
         if call.kind in (pb.Call.RESET, pb.Call.RESTORE):
             self._join.holds = 0
-        self._next_check = 0.0 if call.kind == pb.Call.SERVE else time.monotonic() + _QUIET_SECONDS
+        self._guard.start_call(serving=call.kind == pb.Call.SERVE)
         self._join.publishes = max(self._join.publishes, call.publishes)
         return message.call
 
@@ -360,22 +352,8 @@ class Session:
             raise self._note_error(error_for(answer.failure))
         self._transfer_timeout = answer.progress.timeout_seconds
 
-    def _check_standing(self, raised: list[Exception]) -> None:
-        """The rank's other threads run on while it serves or waits, and the executors go by address."""
-        if not raised and time.monotonic() >= self._next_check:
-            start = time.monotonic()
-            if not self._binding.is_unmoved():
-                raised.append(
-                    errors.LayoutError(
-                        "the rank's memory was freed or moved inside serving() or during a call. "
-                        "Change tensors between calls."
-                    )
-                )
-            self._check_gap = _CHECK_SPACING * (time.monotonic() - start)
-            self._next_check = time.monotonic() + self._check_gap
-
     def _copy(self, batch: pb.Batch, window: Window, raised: list[Exception]) -> bytes:
-        """Returns the answer, framed."""
+        """Runs one list, and returns the acknowledgement ready to send."""
         try:
             if not raised:
                 self._binding.hold()
@@ -403,7 +381,7 @@ class Session:
         return ack
 
     def _import(self, hook: pb.Hook, window: Window) -> str:
-        """Returns why it failed. That fails no call, as the host window can do the work."""
+        """Maps a device window. A failure is returned and not raised, as the host window still works."""
         assert self._channel is not None
         window.drop_device()
         try:

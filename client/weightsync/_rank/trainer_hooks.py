@@ -21,18 +21,20 @@ class TrainerHooks:
         describe: Callable[[Views], bytes] = adapter.describe,
         merge: Callable[[Views], dict[int, Merge]] = merged.prepare,
     ) -> None:
-        """The last two give the adapter, which by default is that of the source's PEFT layers."""
+        """`describe` and `merge` read the adapter, by default from the source's PEFT layers."""
         self._binding = binding
         self._describe, self._merge = describe, merge
         self._prepared_publish = 0  # the last publish that the source was made ready for
         self.detector = Detector(optimizer)
 
     def before_call(self, call: pb.Call) -> None:
-        # A call is offered again after a lost connection, on some ranks only.
+        if not call.offloaded:
+            self._hold_memory(call)
+        # After a lost connection some ranks start the same call again, and must not repeat its collectives.
         if call.kind != pb.Call.PUBLISH or call.publishes == self._prepared_publish:
             return
         views = self._binding.views
-        # Not sooner: a trainer may join first, and gather its parameters only to publish.
+        # This is not checked on joining, as a trainer may gather its parameters only to publish.
         if name := views.placeholder:
             raise LayoutError(
                 f"{name} is empty, as DeepSpeed's ZeRO-3 leaves a partitioned parameter. Publish inside "
@@ -52,6 +54,15 @@ class TrainerHooks:
             take_samples(self._binding.views, hook.shards, ack.samples, transposed=False)
         else:
             raise unexpected_hook()
+
+    def _hold_memory(self, call: pb.Call) -> None:
+        """Keeps the weights alive for the call, whatever other threads assign to the tensors meanwhile."""
+        # Views are slow to make, so only two calls make them in advance. Serving reads them on another
+        # thread, and the first publish may be asked for samples after a long wait.
+        if call.kind == pb.Call.SERVE or call.publishes == 1:
+            _ = self._binding.views.tensors
+        else:
+            self._binding.views.hold()
 
     def _prepare(self, hook: pb.Hook, ack: pb.Ack) -> None:
         binding = self._binding

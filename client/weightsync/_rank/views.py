@@ -27,7 +27,7 @@ from weightsync.errors import LayoutError
 __all__ = ["Resolver", "ShardInfo", "Source", "Views", "memory_key", "plain_tensors"]
 
 _T = TypeVar("_T")
-# A source that changes at every call would pay for snapshots that never match, so it gets fewer.
+# A source that changes at every call would pay for caches that never match, so it is recorded less often.
 _EAGER_RECORDINGS, _RECORDING_PERIOD = 3, 8
 # A subclass may have a `data` of its own.
 _data_of = inspect.getattr_static(torch.Tensor, "data").__get__
@@ -84,7 +84,7 @@ class Views:
         self.state = state
         """It stays the same object while nothing in the source changes."""
         self.notes = notes
-        """For what others work out from the source. It lasts from one Views to the next."""
+        """A cache for results derived from the source. It lasts from one Views to the next."""
         self.pending: list[Work] = []
         """What the source needs done before a publish."""
         self._whole = layout.whole
@@ -170,7 +170,7 @@ class Resolver:
         self._cache: SourceCache | None = None
         self._state: ModuleState | None = None
         self._notes: dict[str, Any] = {}
-        self._misses = 0  # calls since a snapshot last matched
+        self._misses = 0  # calls since the cache last matched
         self._views: weakref.ref[Views] | None = None
 
     @without_collections()

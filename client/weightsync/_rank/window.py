@@ -30,7 +30,7 @@ class Window:
         self._failures: dict[int, str] = {}  # why a device has no executor
         self._gpu = 0  # the ordinal that was last claimed
         self.executor = "cpu" if self._native else "torch"
-        """Of the device that held most of the tensors that were last bound."""
+        """The executor of the device that held most of the tensors at the last `bind`."""
 
     @property
     def uses_cuda(self) -> bool:
@@ -49,7 +49,7 @@ class Window:
             call.device.unpinned = self._runner.unpinned(device)
 
     def map_device(self, window: pb.DeviceWindow, descriptor: int) -> None:
-        """On the GPU that was last claimed."""
+        """Maps the agent's window on the GPU that `announce` last named."""
         self._runner.import_window(self._gpu, descriptor, window.bytes)
 
     def drop_device(self) -> None:

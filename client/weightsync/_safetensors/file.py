@@ -1,19 +1,23 @@
-"""Maps one safetensors file.
+"""One safetensors file.
 
-The `safetensors` package maps files as writable, which Linux refuses for one that is larger than memory.
+`save`, `list_tensors` and `read_box` use the `safetensors` package, which every engine has and this package
+does not require. It cannot do what `read_file` and `create_mapped` do: it maps a file as writable, which
+Linux refuses for one larger than memory, and it writes only tensors that are all in memory at once.
 """
 
+import importlib
 import json
 import math
 import mmap
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from weightsync.errors import SpecError
+from weightsync.errors import Error, SpecError
 
 MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8
@@ -27,6 +31,9 @@ _DTYPES = {
         for bits in (8, 16, 32, 64)
     },
 }
+# Older releases of the package cannot open a file that names these, so they are written as integers.
+_NOT_WRITTEN = ("F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_CODES = {dtype: code for code, dtype in _DTYPES.items() if code not in _NOT_WRITTEN}
 
 
 class _Entry(NamedTuple):
@@ -37,8 +44,70 @@ class _Entry(NamedTuple):
     dtype: torch.dtype
 
 
+def save(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    importlib.import_module("safetensors.torch").save_file(dict(tensors), path, metadata={"format": "pt"})
+
+
+def list_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """The file's tensors on the meta device."""
+    tensors = {}
+    with _open(path) as file:
+        for name in file.keys():  # noqa: SIM118
+            part = file.get_slice(name)
+            dtype = (part[:0] if part.get_shape() else file.get_tensor(name)).dtype
+            tensors[name] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
+    return tensors
+
+
+def read_box(path: Path, name: str, offset: Sequence[int], extent: Sequence[int]) -> torch.Tensor:
+    box = tuple(slice(at, at + size) for at, size in zip(offset, extent, strict=True))
+    with _open(path) as file:
+        values: torch.Tensor = file.get_slice(name)[box]
+        return values
+
+
+def _open(path: Path) -> Any:
+    return importlib.import_module("safetensors").safe_open(path, "pt")
+
+
+def create_mapped(
+    file: BinaryIO, path: Path, tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]]
+) -> dict[str, torch.Tensor]:
+    """Lays out a file for these dtypes and shapes, and returns tensors that write straight into it.
+
+    `path` names the file in errors. A dtype that the format lacks is given in the metadata.
+    """
+    header: dict[str, object] = {}
+    metadata = {"format": "pt"}
+    places: dict[str, slice] = {}
+    size = 0
+    # The format allows no gaps, so only this order keeps every tensor aligned.
+    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+        places[name] = slice(size, size := size + math.prod(shape) * dtype.itemsize)
+        if (dtype_name := str(dtype).removeprefix("torch.")) not in _CODES:
+            metadata[name] = dtype_name
+        header[name] = {
+            "dtype": _CODES.get(dtype_name, f"I{8 * dtype.itemsize}"),
+            "shape": list(shape),
+            "data_offsets": (places[name].start, size),
+        }
+    text = json.dumps({**header, "__metadata__": metadata}).encode()
+    text += b" " * (-len(text) % 8)
+    start = _LENGTH_BYTES + len(text)
+    try:
+        # On a full disk, a write to a mapping would kill the process.
+        os.posix_fallocate(file.fileno(), 0, start + size)
+        mapping = mmap.mmap(file.fileno(), start + size)
+    except OSError as error:
+        raise Error(f"cannot write {start + size} bytes to {path}: {error.strerror}.") from None
+    mapping[:start] = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    with torch.inference_mode(False):
+        data = torch.frombuffer(mapping, dtype=torch.uint8)[start:]
+        return {name: data[places[name]].view(dtype).view(shape) for name, (dtype, shape) in tensors.items()}
+
+
 def read_file(path: Path) -> dict[str, torch.Tensor]:
-    """Only the header is read. The tensors must not be written."""
+    """Maps the file read-only. Only its header is read now, and the tensors must not be written."""
     if not path.is_file():
         raise SpecError(f"{path} is not a file." if path.exists() else f"there is no file or folder {path}.")
     try:

@@ -25,5 +25,5 @@ def failure(code: int, stderr: bytes) -> Error:
 
 
 def reaching(agents: Sequence[str], tls_dir: str | None) -> list[str]:
-    """The flags."""
+    """The flags with which the agent's binary reaches these agents."""
     return ["--agents", ",".join(agents), *([] if tls_dir is None else ["--tls-dir", tls_dir])]

@@ -1,4 +1,4 @@
-"""What a live model shows of an adapter's base, and its checkpoint leaves to be worked out."""
+"""Infers from a checkpoint what a live model would show of its frozen weights: ties and transposes."""
 
 import re
 from pathlib import Path

@@ -15,7 +15,8 @@ from weightsync._rank.lora.factors import Term
 from weightsync._rank.lora.merged import ShardMerge
 from weightsync._rank.views import Views
 from weightsync._safetensors.file import read_file
-from weightsync.commands.checkpoint import Tensors, read_json, read_model
+from weightsync._safetensors.folder import read_json
+from weightsync.commands.checkpoint import Tensors, read_model
 from weightsync.commands.frozen_weights import HEAD, is_conv1d, tied_embedding
 from weightsync.errors import SpecError
 
@@ -125,7 +126,7 @@ class SavedAdapter:
         return name.endswith(".bias") or any(f"{module}." in name for module in wholes)
 
     def _add_head(self, frozen: Tensors, embedding: str, stock: torch.Tensor, prefix: str) -> None:
-        """An adapter on either of the two, or a trained copy of either, unties them."""
+        """Adds the head that is tied to the embedding. Adapting or training either one unties them."""
         layers = {embedding.removesuffix(".weight"), HEAD.removesuffix(".weight")}
         tensor = frozen[embedding]
         if layers & self._layers.keys():

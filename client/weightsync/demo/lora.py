@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+
+from weightsync._safetensors import file as safetensors_file
 
 RANK = 8
 LEARNING_RATE = 2e-4
@@ -29,7 +30,7 @@ def save(model: Any, state: Mapping[str, torch.Tensor], folder: Path) -> None:
         model, state, save_embedding_layers=False
     )
     model.peft_config["default"].save_pretrained(folder)
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    safetensors_file.save(folder / "adapter_model.safetensors", tensors)
 
 
 def load(base: Any, folder: Path) -> Any:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import weightsync
+from weightsync._safetensors import file as safetensors_file
 from weightsync.demo import checkpoint, lora, memory, task
 
 
@@ -89,4 +89,4 @@ class Trainer:
             lora.save(self._model, state, folder)
         else:
             self._model.config.save_pretrained(folder)
-            save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+            safetensors_file.save(folder / "model.safetensors", state)

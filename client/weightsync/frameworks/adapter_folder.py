@@ -1,4 +1,4 @@
-"""Engines load an adapter from a PEFT folder. This makes its contents mean to them what they mean to PEFT."""
+"""Writes an adapter as a PEFT folder, in a form from which an engine computes what PEFT would."""
 
 import json
 import math
@@ -12,6 +12,7 @@ import torch
 
 from weightsync import errors
 from weightsync._rank.lora.config import look_up
+from weightsync._safetensors import file as safetensors_file
 
 MERGE = "Use spec.lora.mode: Merged."
 _FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
@@ -81,15 +82,10 @@ class Adapter(NamedTuple):
 
     def save(self, folder: Path, rank: int) -> None:
         """The ranks of a node all write the same folder."""
-        from safetensors.torch import save  # It needs numpy, which every engine has.
-
         folder.mkdir(mode=0o700, exist_ok=True)
         tensors = {f"base_model.model.{name}": tensor for name, tensor in self.tensors.items()}
-        files = {
-            "adapter_model.safetensors": save(tensors),
-            "adapter_config.json": json.dumps(self.config).encode(),
-        }
-        for name, contents in files.items():
-            draft = folder / f".{rank}"
-            draft.write_bytes(contents)
-            draft.replace(folder / name)
+        draft = folder / f".{rank}"
+        safetensors_file.save(draft, tensors)
+        draft.replace(folder / "adapter_model.safetensors")
+        draft.write_text(json.dumps(self.config))
+        draft.replace(folder / "adapter_config.json")

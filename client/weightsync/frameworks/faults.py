@@ -22,7 +22,7 @@ LAPSED = errors.Unavailable(
 
 
 class EngineFault(errors.Unavailable):
-    """It comes from the engine, so the return of an agent will not mend it."""
+    """A failure of the engine itself, which waiting for an agent will not mend."""
 
 
 class EngineSilent(errors.Timeout):
@@ -35,7 +35,7 @@ def transient(error: BaseException) -> bool:
 
 
 def worst(failures: Iterable[errors.Error | None]) -> errors.Error:
-    """Of several ranks' or engines', of which one at least is not None."""
+    """The error to report, preferring one that is not transient. At least one must not be None."""
     return min(filter(None, failures), key=transient)
 
 
@@ -46,7 +46,7 @@ def describe(error: BaseException) -> str:
 
 
 def root_cause(descriptions: Iterable[str | None]) -> str | None:
-    """One rank's failure makes the others unavailable."""
+    """Prefers any other error to `Unavailable`, which is how one rank's failure shows on the rest."""
     return min(filter(None, descriptions), key=lambda text: text.startswith("Unavailable"), default=None)
 
 
@@ -63,7 +63,7 @@ def from_engine(error: BaseException) -> errors.Error:
 
 
 class Retries:
-    """The time runs from the first failure."""
+    """Exponential back-off, with a timeout that runs from the first failure."""
 
     def __init__(self) -> None:
         self._first: float | None = None

@@ -1,4 +1,4 @@
-"""Attaches to a framework's code. What is not there to attach to is an error."""
+"""Patches a framework's classes. A missing attribute raises an error that names the release."""
 
 import functools
 import importlib.abc
@@ -19,7 +19,7 @@ def need(package: str, owner: Any, name: str) -> Any:
 
 
 def wrap(package: str, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """Has `hook` called in place of a method, with the method as its first argument. Once is enough."""
+    """Has `hook` called in place of a method, with the method as its first argument. It is idempotent."""
     original = need(package, owner, name)
     if getattr(original, "_weightsync_hook", None) is hook:
         return

@@ -106,7 +106,7 @@ class Receiver:
             self._folder = Path(tempfile.gettempdir(), f"weightsync-adapter-{names[0]}")
 
     def state(self) -> dict[str, Any]:
-        """What a `Driver` and the server read. `intact` is of the whole replica."""
+        """What a `Driver` and the server read. `intact` covers the whole replica."""
         return {
             "joined": self._subscriber and dataclasses.asdict(self._settings),
             "intact": not (self._torn or self._asleep or self.offloaded or self.lost),
@@ -137,7 +137,7 @@ class Receiver:
         return report
 
     def sleep(self, *, discard: bool) -> None:
-        """Comes before the weights' memory is unmapped. If it raises, keep the memory."""
+        """Call it before the weights' memory is unmapped. If it raises, keep the memory."""
         if discard and self._subscriber is not None and not self.offloaded:
             if self._asleep:
                 raise errors.SpecError("the engine's weights are asleep. Wake them before discarding them.")
@@ -153,7 +153,7 @@ class Receiver:
         self._asleep = True
 
     def wake(self, *, weights: bool, generating: bool) -> bool:
-        """Comes after memory is mapped again. Returns whether it restored an engine that may now generate."""
+        """Call it once memory is mapped again. Returns whether it restored the engine for generating."""
         self._asleep &= not weights
         self.restored = 0
         if not self._asleep and self._drafts is not None:
@@ -181,7 +181,7 @@ class Receiver:
             _log.warning("Every update will go through the engine's loader: %s.", self._host.layout.reason)
 
     def _prove_layout(self) -> None:
-        """Only now is the engine sure to have its memory, and not to be generating."""
+        """Waits for the first update, as only then is the engine sure to be awake and not generating."""
         host = self._host
         if host.layout.proven:
             return
@@ -200,7 +200,7 @@ class Receiver:
                 subscriber.offload()
                 self.offloaded = True
             except errors.Error as error:
-                if (wait := retries.wait_after(error, subscriber._session.patience)) is None:
+                if (wait := retries.wait_after(error, subscriber.timeout)) is None:
                     raise
                 time.sleep(wait)
 

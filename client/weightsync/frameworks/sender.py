@@ -3,7 +3,6 @@
 import contextlib
 
 from weightsync import errors
-from weightsync._proto import window_pb2 as pb
 from weightsync.publisher import Publisher
 from weightsync.report import Report
 
@@ -17,11 +16,11 @@ class Sender:
 
     @property
     def timeout(self) -> float:
-        return self._publisher._session.patience
+        return self._publisher.timeout
 
     def reach_agent(self) -> None:
-        """Otherwise the other ranks would wait out the timeout in `publish` for one whose agent is away."""
-        self._publisher._call(pb.Call(kind=pb.Call.ATTACH))
+        """Fails early if this rank's agent is away, so the other ranks do not time out in `publish`."""
+        self._publisher.ping()
 
     def publish(self, step: int | None) -> Report:
         return self._publisher.publish(step, will_serve=True)

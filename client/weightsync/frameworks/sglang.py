@@ -117,7 +117,7 @@ def _together(manager: Any, work: Callable[[], Any]) -> tuple[list[Any], str | N
 
 
 def _forget_embeddings() -> None:
-    """Those of images and sound. SGLang's own flush keeps them."""
+    """Clears the cached embeddings of images and sound, which SGLang's own flush keeps."""
     if (cache := importlib.import_module(f"{_MANAGERS}.mm_schedule").embedding_cache) is not None:
         cache.clear()
 
@@ -188,7 +188,7 @@ def _resume(original: Callable[..., Any], manager: Any, request: Any) -> Any:
 
 
 def _add_state(original: Callable[..., Any], *args: Any) -> Any:
-    """Any release answers this request, so a driver can see whether it is safe to send an order."""
+    """Adds the plug-in's state to a reply that every release gives, so a driver can detect it."""
     reply, state = original(*args), _Rank.receiver.state() if _Rank.receiver else {}
     reply.internal_state[NAME] = state | {"unfit": _unfit(), "failure": _Rank.failure}
     return reply

@@ -93,7 +93,7 @@ async def _update(update: _Method, manager: Any, obj: Any, *args: Any, **kwargs:
     _Pause.driven |= obj.load_format == NAME
     if obj.load_format == NAME and _Pause.lapsed:
         _Pause.lapsed = False
-        if getattr(obj, "rid", None) == NAME:  # It counts on the pause.
+        if getattr(obj, "rid", None) == NAME:  # The driver relies on the pause.
             return False, faults.describe(faults.LAPSED)
     _Pause.orders += 1
     try:

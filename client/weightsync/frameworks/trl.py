@@ -44,7 +44,7 @@ class _Generation:
     """Goes in front of TRL's `VLLMGeneration`."""
 
     delivery: Delivery | None = None
-    """Of the last update."""
+    """The result of the last update."""
     _driver: Driver | None = None
     _module: Any
     _sync: str

@@ -102,7 +102,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         return [] if draft is None else [draft]
 
     def _save_adapter(self, adapter: Adapter, folder: Path) -> None:
-        """It is tried here, because an adapter that fails to load for a request would end the engine."""
+        """Also tries the adapter, as one that fails to load for a request would end the engine."""
         if not self.vllm_config.lora_config:
             raise errors.SpecError("vLLM cannot serve an adapter. Start it with --enable-lora.")
         adapter.save(folder, self._rank)
@@ -229,7 +229,7 @@ def _reload_weights(reload_weights: Callable[..., Any], worker: Any, *args: Any,
 
 
 def _state(worker: Any) -> dict[str, Any]:
-    """vLLM's own calls return nothing."""
+    """Gives a driver the worker's state, as vLLM's own weight-transfer calls return nothing."""
     return backend.receiver.state() if (backend := _backend(worker)) else {}
 
 
@@ -242,7 +242,7 @@ def _unheld(worker: Any) -> None:
 
 
 def _forget_adapters(worker: Any) -> None:
-    """Requests load them again. vLLM 0.32 does this when an update finishes, and 0.35 does not."""
+    """Unloads adapters, so requests load them anew. vLLM 0.32 does so after an update; 0.35 does not."""
     for number in worker.list_loras() if worker.vllm_config.lora_config else ():
         worker.remove_lora(number)
 

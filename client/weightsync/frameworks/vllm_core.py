@@ -50,7 +50,7 @@ class _Pause:
             if self._core.is_scheduler_paused():
                 _recover(self._core)
                 _log.warning("The driver fell silent in its pause. The weights are whole, so the pause ends.")
-        except Exception as error:  # It would end the core.
+        except Exception as error:  # Raising would end the core.
             _log.error("The driver fell silent in its pause, which goes on: %s", error)
 
 

@@ -139,7 +139,7 @@ def discover(
 
 
 def _rework(model: nn.Module, finalise: Callable[[], object]) -> str:
-    """Says so if finalising does anything with a parameter."""
+    """A reason to use the loader, if `finalise` touches any parameter. Otherwise empty."""
     failure = ""
     with undisturbed(model) as watch:
         try:

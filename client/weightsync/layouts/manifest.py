@@ -1,7 +1,6 @@
 """The names, shapes and dtypes of the checkpoint that an engine was started from."""
 
 import importlib
-import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,8 @@ import torch
 from weightsync._rank.sources.checkpoint_names import to_checkpoint
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, whole
+from weightsync._safetensors.file import list_tensors, read_box
+from weightsync._safetensors.folder import usual_files
 from weightsync.errors import LayoutError
 
 
@@ -34,14 +35,12 @@ class Manifest:
     @staticmethod
     def read(model: str, config: Any, *, loaded: bool = True, revision: str | None = None) -> "Manifest":
         """`model` is a folder or a name on the hub. `loaded` says whether the engine holds its values."""
-        tensors, files = {}, {}
+        tensors: dict[str, torch.Tensor] = {}
+        files: dict[str, Path] = {}
         for path in _weight_files(model, revision):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    part = file.get_slice(name)
-                    dtype = (part[:0] if part.get_shape() else file.get_tensor(name)).dtype
-                    tensors[name] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
-                    files[name] = path
+            listed = list_tensors(path)
+            tensors |= listed
+            files |= dict.fromkeys(listed, path)
         return Manifest(tensors or _from_config(config), files, dummy=not loaded)
 
     def in_dtype(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -59,14 +58,7 @@ class Manifest:
         """A box of the checkpoint, if a file has it."""
         if name not in self._files or not offset:
             return None
-        with _open(self._files[name]) as file:
-            box = tuple(slice(at, at + size) for at, size in zip(offset, extent, strict=True))
-            values: torch.Tensor = file.get_slice(name)[box]
-            return values
-
-
-def _open(path: Path) -> Any:
-    return importlib.import_module("safetensors").safe_open(path, "pt")
+        return read_box(self._files[name], name, offset, extent)
 
 
 def _weight_files(model: str, revision: str | None) -> list[Path]:
@@ -80,12 +72,7 @@ def _weight_files(model: str, revision: str | None) -> list[Path]:
         if not isinstance(cached, str):
             return []
         folder = Path(cached).parent
-    index = folder / "model.safetensors.index.json"
-    names = (
-        set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    )
-    paths = [folder / name for name in sorted(names)]
-    return paths if all(path.exists() for path in paths) else []
+    return usual_files(folder)
 
 
 def _from_config(config: Any) -> dict[str, torch.Tensor]:

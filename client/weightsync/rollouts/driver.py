@@ -26,7 +26,7 @@ _RANKS_WAIT = datetime.timedelta(hours=2)
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    """It is the same on every trainer rank, except for `published`."""
+    """The result of `Driver.sync`. It is the same on every trainer rank, except for `published`."""
 
     published: Report
     updated: Mapping[str, Sequence[Report]]

@@ -74,7 +74,7 @@ class SGLangServer(Engine):
         return True
 
     def _state(self) -> dict[str, Any]:
-        """Without the plug-in, an order could end SGLang's scheduler."""
+        """Also checks that the plug-in is there. Without it, an order could end SGLang's scheduler."""
         state: dict[str, Any] | None = self._routes.get("/server_info")["internal_states"][0].get(NAME)
         if state is None:
             raise errors.SpecError(f"its plug-in is not attached. {_INSTALL}")

@@ -1,4 +1,4 @@
-"""Says at each publish which shards have marks, and hands those marks out."""
+"""Decides at each publish which shards' marks (a bit for each element that may have changed) are valid."""
 
 import operator
 from collections import defaultdict
@@ -35,7 +35,7 @@ _Box = tuple[str, tuple[int, ...], tuple[int, ...]]  # a shard's name, offset an
 
 @dataclass
 class _FromVersion:
-    """One publish, which marks are kept against."""
+    """The last published version. Marks record changes from it."""
 
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     tracks: dict[int, Track] = field(default_factory=dict)

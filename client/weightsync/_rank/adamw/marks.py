@@ -36,7 +36,7 @@ class Marks:
         return self._bytes
 
     def write(self, start: int, extent: Sequence[int], strides: Sequence[int], out: torch.Tensor) -> None:
-        """Packs the marks of a strided box into `out`, in the box's own order. Spare bits are zero."""
+        """Packs the marks of a strided box into `out`, in the box's own order. Padding bits are zero."""
         if self._bytes is None:
             out.zero_()
             return

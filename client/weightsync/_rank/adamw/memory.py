@@ -66,7 +66,7 @@ def span(extent: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def to_host(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """Their values, for one wait on each device. Integers stay exact."""
+    """The scalars' values, read with one wait on each device. Integers stay exact."""
     groups = defaultdict(list)
     for index, scalar in enumerate(scalars):
         groups[scalar.device, scalar.dtype].append(index)

@@ -1,4 +1,4 @@
-"""Which of the model's memory each of the optimizers' tensors stands for."""
+"""Maps each tensor that an optimizer steps to the model's memory that it updates."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Owned:
     values: torch.Tensor
     """The parameter's elements that this rank steps."""
     start: int
-    """Of `values` in the parameter."""
+    """Where `values` begins in the parameter."""
     rounded: bool
     """Whether `values` are a cast of what is stepped."""
     refusal: str
@@ -35,7 +35,7 @@ class Owners:
 
     def __init__(self, given: Optimizers | None) -> None:
         self.optimizers: list[Optimizer] = []
-        """Those with a step that can be undone."""
+        """The optimizers whose step can be undone."""
         self._unowned = "the optimizer does not own it"
         entries: dict[int, tuple[torch.Tensor, Owned]] = {}
         for optimizer, ranges in self._members(given):

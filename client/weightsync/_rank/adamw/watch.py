@@ -26,7 +26,7 @@ class Track:
     """The casts whose changes are marked."""
     dtype: torch.dtype
     checksum: float
-    """Of the weights that the marks lead to, in the model's own `dtype`."""
+    """The checksum of the weights after the last marked step, in the model's own `dtype`."""
     lost: str = ""
     """Why the marks no longer cover every change."""
 

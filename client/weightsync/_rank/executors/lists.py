@@ -34,7 +34,7 @@ def aligned(size: int) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """One that asks for its fingerprint, and whose data is dense. Only an executor's tests make them."""
+    """A step with dense data that asks for its fingerprint. Only tests of an executor make these."""
 
     op: Op
     shard: int

@@ -36,7 +36,7 @@ class Runner:
     def __init__(self, *, writable: bool) -> None:
         self.writable = writable
         self.executors: set[int] = set()
-        """The devices that have one."""
+        """The devices that have a native executor."""
         self._library = native.library()
         self._copier = copier = TorchCopier()
         simd = os.fsencode(os.environ.get("WEIGHTSYNC_SIMD", ""))
@@ -83,7 +83,7 @@ class Runner:
                 native.check(self._library.ws_follow(self._handle, device, devices.current_stream(device)))
 
     def run(self, memory: int, offset: int, size: int) -> None:
-        """Carries out the list that lies there."""
+        """Carries out the list at `offset` in the mapped `memory`."""
         bound, copy = self._bound, self._copy
         if native.check(self._library.ws_run(self._handle, memory, offset, size, copy)) == native.OK:
             return

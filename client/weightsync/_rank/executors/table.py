@@ -19,7 +19,7 @@ MARKS = struct.Struct("<Qq")
 
 
 class Table(NamedTuple):
-    """It keeps no memory alive, so it may be used only while the tensors are held and have not moved."""
+    """Raw addresses, which are valid only while the tensors are held and have not moved."""
 
     shards: bytes
     """A ws_shard for each number. One that stands for no tensor has no axes."""

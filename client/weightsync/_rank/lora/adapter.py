@@ -1,4 +1,4 @@
-"""Carries what a version is beside its tensors, above all an adapter's configuration and scaling.
+"""Carries the parts of a version that are not tensors, above all an adapter's configuration and scaling.
 
 A description has up to three lines of JSON: the adapter under lora.mode Adapter, and after a tag each, the
 settings of PEFT's layers otherwise, and the modules' other state. An engine gets those of all the trainer's
@@ -33,7 +33,7 @@ class _Description(NamedTuple):
     scales: dict[str, float]
     layers: int
     own_base: bool  # whether the adapter fits only the trainer's base, and not the checkpoint's
-    blocks: list[str] | None = None  # that the describing rank adapts
+    blocks: list[str] | None = None  # the model's blocks that the describing rank adapts
 
 
 def describe(views: Views) -> bytes:

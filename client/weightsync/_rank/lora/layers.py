@@ -27,7 +27,7 @@ class _Remembered(NamedTuple):
 
 
 def adapted_layers(views: Views) -> list[AdaptedLayer]:
-    """Those of a mapping or of shards are the process's LoRA layers whose factors it holds."""
+    """For a mapping or a list of shards, these are the process's LoRA layers whose factors it holds."""
     found = views.found
     if found.modules or "peft" not in sys.modules:
         return found.adapted

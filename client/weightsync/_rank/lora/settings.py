@@ -108,7 +108,7 @@ def _active_configs(views: Views, layers: list[AdaptedLayer]) -> dict[str, Any]:
 
 
 def _options(config: Any) -> dict[str, Any]:
-    """Those that may decide an output, and that show neither in the tensors nor in the scaling."""
+    """The options that may affect outputs, and show neither in the tensors nor in the scaling."""
     return {
         key: value
         for key, value in plain(config.to_dict()).items()

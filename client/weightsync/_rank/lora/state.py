@@ -17,7 +17,7 @@ from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
 
 _T = TypeVar("_T")
-# They go into every commit, and to every rank.
+# The values are limited in size, as they go into every commit and to every rank.
 _MOST_CARRIED_KIB = 256
 _UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError)
 

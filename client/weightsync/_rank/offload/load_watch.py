@@ -106,7 +106,7 @@ class _UncompiledRecorder(_Recorder):
 
 
 class LoadWatch:
-    """Of one load. It keeps no tensor alive, and sees no write on another thread or by a custom kernel."""
+    """Watches one load, holding no tensor. It misses writes on other threads and by custom kernels."""
 
     def __init__(self, tensors: Mapping[Key, torch.Tensor]) -> None:
         """`tensors` are the engine's, by shard, from before the load."""

@@ -1,4 +1,4 @@
-"""What an engine's own loader can be trusted to bring back at a wake."""
+"""Tracks which tensors an engine's loader rewrites in full. An offload need not save those."""
 
 from collections.abc import Callable, Iterable
 
@@ -20,12 +20,12 @@ class LoaderCoverage:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         self._known = LoadWatch({})
-        self._given: pb.Layout | None = None  # in the load that it is known from
+        self._given: pb.Layout | None = None  # the loader's input in the load that `_known` watched
         self._next: LoadWatch | None = None
-        self._required: set[Key] = set()  # what has no copy while the engine is offloaded or scrambled
+        self._required: set[Key] = set()  # shards with no saved copy, which the next load must rewrite
 
     def prepare(self, given: pb.Layout) -> None:
-        """Comes before a load, while the engine's tensors are still bound."""
+        """Call it before a load, while the engine's tensors are still bound."""
         self._next = LoadWatch(tensors) if given != self._given and (tensors := self._tensors()) else None
 
     def run(self, load: Callable[[], None], given: pb.Layout) -> None:
@@ -46,11 +46,11 @@ class LoaderCoverage:
             self._required = set(map(_key, marked))
 
     def require(self, shards: Iterable[pb.Shard]) -> None:
-        """Their copies have been lost."""
+        """The next load must rewrite these shards, as their saved copies are lost."""
         self._required |= set(map(_key, shards))
 
     def confirm(self) -> None:
-        """Comes after the load."""
+        """Call it after the load. Raises unless every required shard was rewritten."""
         for name, _ in sorted(key for key in self._required if not self._known.rewrites(key)):
             raise errors.CheckError(
                 f"there is no source for {name}: no copy is left from before the engine was offloaded or "

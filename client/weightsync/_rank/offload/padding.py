@@ -13,7 +13,7 @@ _LONGEST_AXIS = 1 << 30
 
 
 def add_padding(views: Views, layout: pb.Layout) -> list[torch.Tensor]:
-    """Adds it to `layout` as shards of bytes, and returns their tensors."""
+    """Adds that padding to `layout` as shards of bytes, and returns their tensors."""
     if views.found.modules:  # A module's tensors are all that it computes with.
         return []
     by_storage: dict[int, list[int]] = defaultdict(list)

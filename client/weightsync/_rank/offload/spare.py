@@ -28,7 +28,7 @@ class Spare:
         self._copies: dict[object, torch.Tensor] = {}
         self._without_copy: list[pb.Shard] = []
         room = MAX_BYTES
-        # What is the loader's comes last, as it may come back without a copy.
+        # Tensors that the loader fills come last, as a load may restore them without a copy.
         for shard, tensor in sorted(tensors, key=lambda pair: (_is_loaders(pair[0]), pair[1].nbytes)):
             if (room := room - tensor.nbytes) >= 0:
                 self._copies[_key(shard)] = tensor.to("cpu", copy=True)
@@ -56,7 +56,7 @@ class Spare:
                 )
 
     def write_back(self, tensors: Iterable[tuple[pb.Shard, torch.Tensor]]) -> list[pb.Shard]:
-        """Returns those that only the engine's loader can now bring back."""
+        """Restores the copies. Returns the shards that have none, which the loader must rewrite."""
         if lost := [shard.name for shard in self._without_copy if not _is_loaders(shard)]:
             raise errors.CheckError(
                 f"the copy of {lost[-1]}, which no sync carries, was lost while the engine was "

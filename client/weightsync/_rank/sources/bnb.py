@@ -107,7 +107,7 @@ class Quantized:
         return value
 
     def _add(self, name: str, tensor: torch.Tensor, leaf: int) -> None:
-        """`tensor` is the last that was read."""
+        """`tensor` must be the last value that the watch has read."""
         self.scales.append(Scale(name, tensor, leaf))
         self._places.append(self._reads - 1)
 

@@ -1,6 +1,6 @@
-"""Sees quickly that a source is exactly as it was when it was last looked at in full.
+"""Skips the full scan of a source that has not changed since the last one.
 
-A snapshot tests all that `find` and `survey` read. It never says what has changed: after any doubt, they run.
+The cache tests everything that `find` and `survey` read. It never says what changed: on any miss, they run.
 """
 
 import dataclasses
@@ -34,14 +34,14 @@ class _Unsupported(Exception):
 
 
 class SourceCache:
-    """It keeps no tensor and no module alive."""
+    """The result of one scan, and a pattern that tests it. It keeps no tensor or module alive."""
 
     def __init__(self, recorded: Pattern, writer: "_Writer", found: Found) -> None:
         self._pattern = recorded
         self._bare = dataclasses.replace(
             found, tensors=[], modules=[], adapted=[], sharded=[], asked_for_adapters=[]
         )
-        # Places in what a match keeps. A list's numbers would lie all over the heap.
+        # Indices into a match's captures. Arrays keep them together in memory, which lists would not.
         self._tensors, self._local = array("q", writer.leaves), array("q", writer.local)
         self._modules = array("q", (writer.places[id(module)] for module in found.modules))
         self._adapted = [
@@ -116,7 +116,7 @@ class _Writer:
             self._mapping(given)
         else:
             self._shards(given)
-        # A DTensor's local tensor is kept right after it.
+        # A DTensor's local tensor is captured right after it.
         distributed = set(filter(is_dtensor, set(map(type, found.tensors))))
         self.local = [
             place + (type(tensor) in distributed)
@@ -211,7 +211,7 @@ class _Writer:
         draft.memory(tensor)
 
     def _capture(self, value: object, tests: int, *, same: bool) -> None:
-        """That many more tests of `value` must follow."""
+        """Has a match capture `value`. The caller must write `tests` more tests of it."""
         self.draft.instance(value, tests + 1 + same)
         self.draft.words.append(KEEP)
         if same:

@@ -1,4 +1,4 @@
-"""What one look at a source finds."""
+"""The result of scanning a source."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,6 +35,6 @@ class Found:
     modules: list[nn.Module] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)
     strategy: str = ""
-    # Only for taking a snapshot: FSDP2's modules, and those whose active adapters have decided a name.
+    # Only for `SourceCache`: FSDP2's modules, and those whose active adapters have decided a name.
     sharded: list[nn.Module] = field(default_factory=list)
     asked_for_adapters: list[nn.Module] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What may be a source or a target, and the first look at one."""
+"""What may be a source or a target, and how each kind is scanned."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias

@@ -71,7 +71,7 @@ class ModuleState:
         return bool(self._extra or self._keys or any(saver.copied for saver in self._savers))
 
     def add_to(self, found: Found) -> Found:
-        """For the look that made this, once."""
+        """Adds the state's tensors to the scan that this object was made from. Call it once."""
         tensors, self._tensors = self._tensors, []
         return self._extended(found, tensors)
 
@@ -154,7 +154,7 @@ def _saves_more(module: Any) -> bool:
 
 
 def _has_hooks(module: Any) -> bool:
-    """Those of a sharded model may be collectives, and ranks look at their sources at different times."""
+    """A sharded model's hooks do not count: they may be collectives, and ranks scan at different times."""
     hooked = module._state_dict_hooks or "state_dict" in _overrides(module.__class__)
     return bool(hooked) and not any(map(is_dtensor, set(map(type, module.parameters()))))
 

@@ -35,7 +35,7 @@ class Draft:
         self.words += EQUAL, id(value)
 
     def instance(self, of: object, tests: int) -> None:
-        """That many tests must follow."""
+        """Tests that an object has the type of `of`. The caller must write `tests` more tests of it."""
         self.constants.append(type(of))
         self.words += OBJECT, id(type(of)), tests
 
@@ -94,7 +94,7 @@ class Pattern:
         return None if pattern.match(subject, record=True) is None else pattern
 
     def match(self, subject: object, *, record: bool = False) -> list[Any] | None:
-        """The objects that the pattern keeps, in its order, or None."""
+        """The objects that the pattern captures, in its order, or None if it does not match."""
         captured: list[Any] = []
         try:
             matched = self._matcher.match(self._header.buffer_info()[0], id(subject), id(captured), record)

@@ -1,4 +1,4 @@
-"""Lets a callable source name work that must be done before a publish, and at no other look."""
+"""Lets a callable source name work that must be done before a publish, and before no other call."""
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context

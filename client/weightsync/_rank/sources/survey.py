@@ -1,4 +1,4 @@
-"""Asks every tensor of a source how it is shaped and where it lies. A matching snapshot saves this."""
+"""Asks every tensor of a source how it is shaped and where it lies. `SourceCache` skips this."""
 
 import contextlib
 import gc

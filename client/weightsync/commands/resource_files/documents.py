@@ -1,6 +1,5 @@
 """The documents in what `-f` names: a YAML or JSON file, a folder of them, or standard input."""
 
-import codecs
 import json
 import re
 import sys
@@ -8,19 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from yaml.reader import Reader
+
 from weightsync.commands.resource_files.yaml_loader import read_yaml
 from weightsync.errors import SpecError
 
 _MAX_BYTES = 16 << 20
 _SUFFIXES = (".yaml", ".yml", ".json")
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -56,17 +49,18 @@ def _files(path: str) -> Iterator[tuple[str, bytes]]:
 def _decode(data: bytes, source: str) -> str:
     if len(data) > _MAX_BYTES:
         raise SpecError(f"{source} is larger than the limit, {_MAX_BYTES >> 20} MiB.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise SpecError(f"{source}:{line}: this is not {encoding.upper()}. Save the file as UTF-8.") from None
-    if found := _NOT_TEXT.search(text):
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise SpecError(
+            f"{source}:{line}: this is not {error.encoding.upper()}. Save the file as UTF-8."
+        ) from None
+    if found := Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise SpecError(f"{source}:{line}: {found[0]!r} is not text. Remove it, or save the file as UTF-8.")
-    # Files that were joined with `cat` each keep their mark.
-    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    # Files that were joined with `cat` each keep their byte-order mark.
+    return text.replace("\n\ufeff", "\n")
 
 
 def _read_json(text: str, source: str) -> Iterator[tuple[str, Any]]:

@@ -219,7 +219,7 @@ def _replica_problem(replica: Status) -> str:
 
 
 def _disagreements(states: dict[str, control.SyncState]) -> list[str]:
-    """What comes of an `apply` that named only some of the agents."""
+    """Finds agents whose configurations differ, as after an `apply` that named only some of them."""
     advice = "Run `weightsync apply` with all of them in --agents."
     coordinators = sorted({state.coordinator for state in states.values()})
     if len(coordinators) > 1:
