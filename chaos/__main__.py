@@ -68,7 +68,10 @@ def _passes(arguments: argparse.Namespace, logs: Logs) -> bool:
         with contextlib.closing(run.fleet):
             try:
                 _play(run, arguments)
-            except (Violation, weightsync.Error) as error:  # The second: a sound agent did not start or obey.
+            except (
+                Violation,
+                weightsync.Error,
+            ) as error:  # The second: a sound agent did not start or handle.
                 violation = error
                 logs.note(f"VIOLATION {error}")
                 for node in nodes.nodes:

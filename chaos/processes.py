@@ -145,4 +145,4 @@ def _serve(model: Model, placement: Placement, pipe: Connection) -> None:
         os.environ["WEIGHTSYNC_EXECUTOR"] = "torch"
     rank = Rank(model, placement, halt)
     while True:
-        pipe.send(rank.obey(pipe.recv()))
+        pipe.send(rank.handle(pipe.recv()))

@@ -123,7 +123,7 @@ class Rank:
         self._halt_at = 0
         self._member: weightsync.Publisher | weightsync.Subscriber | None = None
 
-    def obey(self, order: Order) -> Outcome:
+    def handle(self, order: Order) -> Outcome:
         self._halt_at = order.halt_at
         self._tripwire.copies_left = order.halt_at if order.call == "publish" else 0
         if order.call == "publish":

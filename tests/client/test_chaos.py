@@ -61,7 +61,7 @@ def test_wrong_bytes_that_an_update_reports_as_right_are_a_violation(judge):
         trainer, engine = (Rank(MODEL, Placement(name, c.agents[0].socket)) for name in (None, "r"))
 
         def call(rank, *order):
-            judge.check(rank, "the rank", rank.obey(Order(*order)), 0)
+            judge.check(rank, "the rank", rank.handle(Order(*order)), 0)
 
         call(trainer, "join")
         call(engine, "join")

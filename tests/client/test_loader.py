@@ -99,7 +99,7 @@ def test_fp8_through_the_loader_equals_a_fresh_quantised_load(nodes):
             assert same(engine, quantised(trainer))
 
 
-@pytest.mark.parametrize("rows", [8, 16384], ids=["kept", "streamed"])
+@pytest.mark.parametrize("rows", [8, 16384], ids=["resident", "in batches"])
 def test_shards_are_written_in_place_and_the_rest_is_loaded_on_every_rank(rows):
     trainer = weights(1) | {"odd": weights(1, rows)["big"].float()}
     engines, given = [weights(0), weights(0)], [{}, {}]

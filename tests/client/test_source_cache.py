@@ -1,4 +1,4 @@
-"""The quick look at an unchanged source, which must never differ from a full one."""
+"""The cache of an unchanged source, which must never differ from a full scan."""
 
 import contextlib
 import functools
@@ -291,15 +291,15 @@ def test_an_unknown_torch_is_scanned_in_full_with_a_warning(monkeypatch, caplog)
 
 
 @pytest.mark.parametrize("made", [False, True])
-def test_freed_memory_does_not_stand(made):
+def test_freed_memory_is_noticed_from_another_thread(made):
     model = plain()
     views = Resolver(model, writable=True).resolve()
     if made:
         assert views.tensors
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(views.stands).result()
+        assert pool.submit(views.is_unmoved).result()
         model[3].bias.untyped_storage().resize_(0)
-        assert not pool.submit(views.stands).result()
+        assert not pool.submit(views.is_unmoved).result()
     with contextlib.nullcontext() if made else pytest.raises(LayoutError, match="moved or freed"):
         assert views.tensors
     assert model[3].bias.untyped_storage().nbytes() == 0
@@ -310,5 +310,5 @@ def test_tensors_that_are_made_stand_when_the_source_gets_new_data():
     views, before = Resolver(model, writable=True).resolve(), model.weight.tolist()
     weight = views.tensors[0]
     model.weight.data = torch.zeros(2, 2)
-    assert views.stands()
+    assert views.is_unmoved()
     assert weight.tolist() == before

@@ -30,7 +30,7 @@ every_path = pytest.mark.parametrize(
 
 
 @every_path
-def test_a_then_b_then_a(mode, nodes):
+def test_weights_that_change_and_change_back_arrive(mode, nodes):
     trainer, engine = weights(1), weights(0)
     addresses = [tensor.data_ptr() for tensor in engine.values()]
     with cluster(nodes, transfer={"mode": mode}) as c:
