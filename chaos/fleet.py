@@ -39,7 +39,7 @@ class RankGroup:
     next_order: Order | None = None
     """Its next call, in place of the usual one."""
     paused: bool = False
-    """Whether it makes no call but its errand."""
+    """Whether it makes no call but its `next_order`."""
     superseded_at: float | None = None
     """For a trainer with a successor, when that one's first publish returned."""
 

@@ -9,7 +9,7 @@ import torch
 
 import weightsync
 from chaos.processes import RankProcess
-from chaos.ranks import Order, Seat, shards
+from chaos.ranks import Order, Placement, shards
 from chaos.weights import Layout, Memory, Model
 from harness import (
     background,
@@ -40,7 +40,7 @@ class Three:
     def __init__(self, stack, mode, timeout):
         self.cluster = stack.enter_context(cluster(4, timeout, {"mode": mode}))
         sockets, model = [agent.socket for agent in self.cluster.agents], Model()
-        self.victim = RankProcess(model, Seat("victim", sockets[1], rank=0, world_size=2))
+        self.victim = RankProcess(model, Placement("victim", sockets[1], rank=0, world_size=2))
         stack.callback(self.victim.kill)
         self.victim.post(Order("join"))
         assert not self.victim.receive().error
