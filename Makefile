@@ -9,8 +9,12 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find agent bench common operator tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo demo-cluster test test-cpp test-python test-long test-frameworks dist test-packages bench lint format \
-  binaries sanitized tools clean
+# For `make check`: the main paths through real agents, in files that start no other process of torch.
+QUICK_TESTS = tests/simulation $(patsubst %,tests/client/test_%.py, \
+  updates deltas loader lora offload audit relays mistakes released)
+
+.PHONY: build demo demo-cluster check test test-cpp test-python test-long test-frameworks dist test-packages bench \
+  lint lint-quick format binaries sanitized tools clean
 .NOTPARALLEL:
 
 build: binaries .venv/installed
@@ -20,6 +24,13 @@ demo: build
 
 demo-cluster: build tools
 	$(BIN)/python -m testbed.demo $(ARGS)
+
+# The inner loop. It leaves out clang-tidy, the sanitizers and most of the Python tests.
+check: lint-quick
+	cmake --build build -j $(JOBS)
+	ctest --test-dir build --output-on-failure -j $(JOBS) --exclude-regex '^simulation$$'
+	build/tests/simulation/simulate --schedules=300
+	$(PYTEST) $(QUICK_TESTS) $(ARGS)
 
 test: lint test-cpp test-python
 
@@ -60,12 +71,14 @@ bench: build
 	cmake --build build -j $(JOBS) --target plan
 	$(BIN)/python -m bench $(ARGS)
 
-lint: build tools
+lint: lint-quick
+	scripts/tidy $(JOBS)
+
+lint-quick: build tools
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	scripts/tidy $(JOBS)
 
 format: .venv/installed tools
 	clang-format -i $(CXX_FILES)

@@ -1,42 +1,41 @@
 #pragma once
 
-#include "tests/simulation/chronicle.h"
+#include <functional>
+
 #include "tests/simulation/client_double.h"
+#include "tests/simulation/observations.h"
 
 namespace weightsync::simulation {
 
-// Makes one rank's calls, and holds their results to the invariants, as its user would see them.
+// Makes one rank's calls, and checks what must hold for a trainer's and an engine's alike.
 class CallJudge {
  public:
-  CallJudge(Chronicle& chronicle, ClientDouble& client)
-      : chronicle_(chronicle), client_(client), whole_(client.weights()) {}
+  // `frozen_until` tells when the last freeze of the rank or of its agent ends.
+  CallJudge(Observations& observed, ClientDouble& client, std::function<Time()> frozen_until)
+      : observed_(observed), client_(client), frozen_until_(std::move(frozen_until)) {}
 
-  // The version of its last call that succeeded, and when that began.
+  Observations& observed() const { return observed_; }
+  const ClientDouble& client() const { return client_; }
+  // The last version that the rank published or took, and when that call began.
   uint64_t version() const { return version_; }
   Time version_asked() const { return version_asked_; }
+  // Whether the trainer's nodes keep all of each version, and only engines have had faults. A replica's
+  // fault may then delay nobody else.
+  bool FaultsAreIsolated() const;
 
-  void Publish(int64_t step);
-  void Wait();
-  void Serve(Duration duration);
-  // `spared` is read at the end: no fault has touched the replica.
-  void Update(uint64_t least, const bool& spared);
-  void Offload();
-  // Changes an element behind the agent's back.
-  void Damage();
+  // A SERVE call lasts until `stop`.
+  absl::StatusOr<pb::Report> Call(const pb::Call& call, Time stop = Time::max());
+  // Checks the report of a publish or an update that began at `start`, and takes its version.
+  void Accept(const pb::Report& report, Time start);
 
  private:
-  ClientDouble::Result Call(const pb::Call& call, Time stop = Time::max());
-  void CheckUpdate(const ClientDouble::Result& result);
-  void RequireCommitted(const pb::Report& report) const;
-  // Whether the trainer's nodes keep each version, and only engines have had faults.
-  bool Insulated() const;
-
-  Chronicle& chronicle_;
+  Observations& observed_;
   ClientDouble& client_;
+  const std::function<Time()> frozen_until_;
   uint64_t version_ = 0;
   Time version_asked_;
-  int connections_ = 0;           // When it last took a version.
-  std::optional<Weights> whole_;  // What the engine should hold if there is no version, if that is known.
 };
+
+pb::Call CallOf(pb::Call::Kind kind, uint64_t version = 0);
 
 }  // namespace weightsync::simulation

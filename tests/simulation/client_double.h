@@ -1,98 +1,67 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "tests/simulation/cluster.h"
-#include "tests/simulation/model.h"
+#include "tests/simulation/role_double.h"
+#include "tests/simulation/socket_double.h"
 
 namespace weightsync::simulation {
 
-// Stands for the Python client of one rank, and holds that rank's weights. It follows member.py and
-// duties.py, for a plain model with no adapter. Its lists go through the real parser and the CPU's executor.
+// Stands for the Python client of one rank: it joins, carries calls through, and joins again after it has
+// lost its agent. conversations.txt holds it and the real client to the same behaviour.
 class ClientDouble {
  public:
-  // What came of one call.
-  struct Result {
-    absl::StatusOr<pb::Report> report = absl::UnknownError("it has not ended.");
-    // The agent was silent for longer than the client waits.
-    bool gave_up = false;
-    // The agent or the client was frozen at some time in it.
-    bool frozen = false;
-    int writes = 0;
-    int most_patches = 0;  // Of one region.
+  struct Host {
+    // Connects to the node's agent. Null if there is none.
+    std::function<std::shared_ptr<SocketDouble>()> dial;
+    // The client with this Join.token has been killed or superseded.
+    std::function<void(uint64_t token)> on_end;
   };
 
-  // A trainer's `replica` is empty.
-  ClientDouble(Cluster& cluster, Process& process, int node, const std::string& replica, Sharding sharding);
+  // `identity` has the sync, the replica, the rank and the world size.
+  ClientDouble(Host host, pb::Join identity, RoleDouble& role);
 
-  const Sharding& sharding() const { return sharding_; }
-  Weights& weights() { return weights_; }
-  bool trainer() const { return join_.role() == pb::Join::TRAINER; }
   // It has been superseded or killed.
   bool ended() const { return ended_; }
-  bool torn() const { return torn_; }
-  bool offloaded() const { return offloaded_; }
   int connections() const { return connections_; }
+  // In the last call, the agent was silent for longer than the client waits.
+  bool gave_up() const { return gave_up_; }
 
   // A SERVE call lasts until `stop`.
-  Result Call(pb::Call call, Time stop = Time::max());
-  // Call it now and then while the rank is idle.
+  absl::StatusOr<pb::Report> Call(pb::Call call, Time stop = Time::max());
+  // Joins if it never has, or if the agent has hung up. Call it every kRejoinEvery while the rank is idle.
   void Rejoin();
-  // Changes a trainer's weights, and marks the changes for the AdamW detector.
-  void Train(const Weights& next);
-
-  // These two come from another thread.
+  static constexpr Duration kRejoinEvery = 500ms;
+  // It may be called from another thread.
   void Kill();
-  void RaiseInNextWrite() { raises_ = true; }
 
  private:
   absl::Status Connect();
-  // The next message, or why there is none. The connection ends with an error.
+  // The next message. After an error, there is no connection.
   absl::StatusOr<pb::ToRank> Receive(Time deadline);
-  absl::Status Noted(const pb::Failure& failure);
-  absl::Status Offer(const pb::Call& call);
-  absl::StatusOr<pb::Report> Finish(Time stop);
-  void NoteSuccess(const pb::Call& call, const pb::Report& report);
+  absl::Status OnFailure(const pb::Failure& failure);
+  // Returns once the agent has taken the call.
+  absl::Status SendCall(const pb::Call& call);
+  // Answers hooks and batches until the agent reports.
+  absl::StatusOr<pb::Report> AwaitReport(Time stop);
+  pb::Ack Handle(const pb::ToRank& request);
 
-  // client_duties_double.cc
-  pb::Ack Obey(const pb::ToRank& message);
-  void RunHook(const pb::Hook& hook, pb::Ack& ack);
-  void RunList(const pb::Batch& batch);
-  void NoteWrite(executor::Task& task);
-
-  Cluster& cluster_;
-  Process& process_;
-  const int node_;
-  const Sharding sharding_;
+  const Host host_;
+  RoleDouble& role_;
   pb::Join join_;
-  Weights weights_;
-  bool ended_ = false;
-  bool raises_ = false;
-
-  // Of the connection.
-  std::shared_ptr<SocketDouble> socket_;
-  const Process* agent_ = nullptr;
-  int connections_ = 0;
-
-  // A trainer's.
-  Weights marks_;
-  uint64_t marked_since_ = 0;
-
-  // An engine's.
-  bool fresh_ = true;
-  bool torn_ = false;
-  bool overwritten_ = false;
-  bool offloaded_ = false;
-  std::string doubt_;
   pb::Receipt receipt_;
+  bool ended_ = false;
 
-  // Of the call.
-  Result result_;
-  std::map<const std::byte*, int> patches_;  // By box.
-  bool raised_ = false;
+  std::shared_ptr<SocketDouble> socket_;
+  int connections_ = 0;
+  // False after the client itself gave the connection up: then only its next call connects again.
+  bool rejoin_when_idle_ = true;
+
+  // Of the present call.
+  bool gave_up_ = false;
+  absl::Status raised_;  // By the user's code. Nothing more is run after that.
 };
 
 }  // namespace weightsync::simulation

@@ -70,7 +70,7 @@ Agent::~Agent() = default;
 Syncs& Agent::syncs() { return parts_->syncs; }
 
 LinkJudge& Agent::JudgeOf(const std::shared_ptr<CoordinatorHost>& coordinator) {
-  return judges_.try_emplace(coordinator, cluster_.chronicle(), *coordinator, process_).first->second;
+  return judges_.try_emplace(coordinator, cluster_.observed(), *coordinator, process_).first->second;
 }
 
 void Agent::Spawn(std::function<void()> work) {
@@ -108,8 +108,8 @@ void Agent::Kill() {
   changed_.Notify();
 }
 
-Cluster::Cluster(int nodes, Chronicle& chronicle)
-    : chronicle_(chronicle), configurations_(nodes), saved_(nodes), running_(nodes) {}
+Cluster::Cluster(int nodes, Observations& observed)
+    : observed_(observed), configurations_(nodes), saved_(nodes), running_(nodes) {}
 
 std::string Cluster::AddressOf(int node) { return absl::StrCat("node", node); }
 

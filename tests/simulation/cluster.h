@@ -15,7 +15,7 @@
 
 namespace weightsync::simulation {
 
-// One run of an agent, from its start until it is killed. All but its listeners is the product's.
+// One run of an agent, from its start until it is killed. It is the product's code, apart from the listeners.
 class Agent {
  public:
   // `saved` is what it finds on its disk.
@@ -34,7 +34,7 @@ class Agent {
   void set_commit_seen(const pb::CommitRecord& record) { commit_seen_ = record; }
   LinkJudge& JudgeOf(const std::shared_ptr<CoordinatorHost>& coordinator);
 
-  // Runs `work` on a thread of the agent's.
+  // Runs `work` on one of the agent's threads.
   void Spawn(std::function<void()> work);
   void Configure(const pb::Configuration& configuration);
   std::shared_ptr<SocketDouble> Accept();
@@ -62,7 +62,7 @@ class Agent {
 // The nodes, their agents and the network between them.
 class Cluster {
  public:
-  Cluster(int nodes, Chronicle& chronicle);
+  Cluster(int nodes, Observations& observed);
 
   static std::string AddressOf(int node);
   static int NodeAt(const std::string& address);
@@ -70,7 +70,7 @@ class Cluster {
   int nodes() const { return static_cast<int>(running_.size()); }
   int coordinator() const { return coordinator_; }
   NetworkDouble& network() { return network_; }
-  Chronicle& chronicle() { return chronicle_; }
+  Observations& observed() { return observed_; }
   // Null while it is down.
   Agent* agent(int node) const { return running_.at(node); }
 
@@ -83,7 +83,7 @@ class Cluster {
   void Visit(int node, Time when, std::function<void(Agent*)> visit);
 
  private:
-  Chronicle& chronicle_;
+  Observations& observed_;
   Process& process_ = Scheduler::current()->AddProcess("network");
   NetworkDouble network_;
   int coordinator_ = 0;

@@ -5,12 +5,12 @@
 
 namespace weightsync::simulation {
 
-// The states without which a pass would prove little.
+// The states that schedules must reach, as a pass would prove little without them.
 enum Reached {
   kAbortedFill,
   kStepsDisagreed,
   kSupersededInCall,
-  kLateWord,
+  kLateDone,
   kResumedRefused,
   kDeadJoiner,
   kNewWorldSize,
@@ -42,6 +42,20 @@ enum Reached {
   kWoken,
   kJoinerWithoutTrainer,
   kReleased,
+  kBudgetError,
+  kLoadedWholly,
+  kLoadedPartly,
+  kLoadedFromHostCopy,
+  kLoadedWithoutHostCopy,
+  kLoaderWoken,
+  kLoaderAudited,
+  kLoaderRaised,
+  kLoadAbandoned,
+  kAdapterAlone,
+  kFrozenBaseSent,
+  kFrozenBaseChanged,
+  kAdapterLoaded,
+  kAdapterLoadedUnchecked,
   kReachedCount,
 };
 
@@ -51,7 +65,7 @@ inline constexpr std::array kReachedNames = {
     "a rank was superseded in the middle of its work",
     "a rank finished work after it had lost its place",
     "a superseded rank tried to come back",
-    "a dead rank's join came to a seat that was taken",
+    "a dead rank's join came after its place was taken",
     "the trainer committed in another world size",
     "a publish waited for delivery",
     "the trainer gave up on a replica",
@@ -71,7 +85,7 @@ inline constexpr std::array kReachedNames = {
     "a damaged frame was fetched again",
     "a delta of differences was applied",
     "a delta of values was applied",
-    "a laggard applied several deltas to one piece",
+    "a slow replica applied several deltas to one piece",
     "an engine that had lost its agent needed no bytes",
     "an update failed after it had written",
     "a round found no source",
@@ -80,7 +94,21 @@ inline constexpr std::array kReachedNames = {
     "an update was audited",
     "an engine woke from an offload",
     "a joiner caught up while the trainer was idle",
-    "a deserted sync freed its memory",
+    "a sync without members freed its memory",
+    "a call failed for lack of memory",
+    "a loader with an empty target took the whole model",
+    "a loader took one tensor, and the other was written in place",
+    "a loader was fed from a host copy that deltas had advanced",
+    "a loader was fed on a node that keeps no host copy",
+    "an engine that its loader fills woke from an offload",
+    "an engine that its loader fills was audited",
+    "a loader raised",
+    "a load was given up, as a piece had no source",
+    "an adapter was sent without its frozen base",
+    "a frozen base was sent to a new replica that lacked it",
+    "a frozen base changed, and was sent again",
+    "an adapter went to a loader, beside a frozen base in place",
+    "an adapter went to a loader with an empty target",
 };
 static_assert(kReachedNames.size() == kReachedCount);
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr Duration kMeanGap = 750ms;
 
-// Most are over before anyone times out, and some are not.
+// How long a fault lasts. Most end before any call times out.
 Duration Outage() { return Dice().UpTo(Dice().OneIn(3) ? 2 * kTimeout : 500ms); }
 
 int AnyNode(World& world) { return Dice().Below(world.cluster().nodes()); }
@@ -16,25 +16,25 @@ int NodeOrCoordinator(World& world) {
   return Dice().OneIn(2) ? world.cluster().coordinator() : AnyNode(world);
 }
 
-// Waits a while for a round to be given one.
+// The node of the next relay that a round is given, or any node if none is given soon.
 int NextRelay(World& world) {
-  Chronicle& chronicle = world.chronicle();
-  chronicle.relay_named.Wait(Now() + 1s);
-  return chronicle.relay.empty() ? AnyNode(world) : Cluster::NodeAt(chronicle.relay);
+  Observations& observed = world.observed();
+  observed.relay_named.Wait(Now() + 1s);
+  return observed.relay.empty() ? AnyNode(world) : Cluster::NodeAt(observed.relay);
 }
 
-// One that is inside a call, if a few tries find one.
+// Prefers a replica that is inside a call, and marks it as faulted.
 Job& PickReplica(World& world) {
   Job* replica = Dice().Pick(world.replicas());
   for (int tries = 0; tries < 4 && !replica->busy(); ++tries) replica = Dice().Pick(world.replicas());
-  replica->Touch();
+  replica->MarkFaulted();
   return *replica;
 }
 
 void Freeze(Process& process) {
   const Duration outage = Outage();
   Note("freezes ", process.name, " for ", ToString(outage));
-  process.thaw = std::max(process.thaw, Now() + outage);
+  process.frozen_until = std::max(process.frozen_until, Now() + outage);
   Sleep(outage);
 }
 
@@ -42,11 +42,17 @@ void KillRank(Job& job) { Dice().Pick(job.workers())->Kill(); }
 void FreezeRank(Job& job) { Freeze(Dice().Pick(job.workers())->process()); }
 void Restart(World& world, Job& job) { world.Replace(job, Dice().OneIn(2) ? Duration() : Outage()); }
 
+void MakeEngineRaise(World& world) {
+  EngineDouble& engine = Dice().Pick(PickReplica(world).workers())->engine();
+  engine.FailNext(Dice().OneIn(4) ? EngineDouble::Failure::kInAfterUpdate
+                                  : EngineDouble::Failure::kInWriteOrLoad);
+}
+
 void KillAgent(World& world, int node) {
   world.cluster().Kill(node);
   Sleep(Outage());
   const bool disk = !Dice().OneIn(4);
-  world.chronicle().forgetful |= !disk;
+  world.observed().may_reuse_versions |= !disk;
   world.cluster().Start(node, disk);
 }
 
@@ -91,29 +97,29 @@ void RestartBehindPartition(World& world) {
   world.Replace(job, outage + 500ms);
 }
 
-// The agents learn of it one by one, so for a while there are two.
+// The agents are told one by one, so for a while there are two coordinators.
 void MoveCoordinator(World& world) {
   const Duration spread = Outage();
-  world.chronicle().forgetful = true;
-  world.Configure(AnyNode(world), world.memory_limit(), spread);
+  world.observed().may_reuse_versions = true;
+  world.Configure(AnyNode(world), spread);
   Sleep(spread);
 }
 
 void ChangeSpec(World& world) {
   const Duration spread = Outage();
-  world.Respecify(spread);
+  world.ChangeSpec(spread);
   Sleep(spread);
 }
 
 void ShrinkBudget(World& world) {
   // From too little for a window to room for a few windows, a store and some deltas.
-  world.Configure(world.cluster().coordinator(), 1 + Dice().Below(16 << 10), {});
+  world.SetMemoryLimit(1 + Dice().Below(16 << 10));
   Sleep(Dice().UpTo(2 * kTimeout));
-  world.Configure(world.cluster().coordinator(), 0, {});
+  world.SetMemoryLimit(0);
 }
 
 template <Time NetworkDouble::Weather::*kUntil>
-void Spoil(World& world) {
+void DegradeNetwork(World& world) {
   Time& until = world.cluster().network().weather().*kUntil;
   until = std::max(until, Now() + Dice().UpTo(kTimeout));
   SleepUntil(until);
@@ -129,11 +135,10 @@ struct Fault {
 constexpr Fault kFaults[] = {
     {"an engine rank dies", true, [](World& world) { KillRank(PickReplica(world)); }},
     {"an engine rank freezes", true, [](World& world) { FreezeRank(PickReplica(world)); }},
-    {"an engine raises", true,
-     [](World& world) { Dice().Pick(PickReplica(world).workers())->client().RaiseInNextWrite(); }},
+    {"an engine raises", true, MakeEngineRaise},
     {"an engine's memory changes", true,
      [](World& world) {
-       if (world.chronicle().spec.verify_every == 1) PickReplica(world).Disturb();
+       if (world.observed().spec.verify_every == 1) PickReplica(world).MakeOneRankDiverge();
      }},
     {"a replica restarts", true, [](World& world) { Restart(world, PickReplica(world)); }},
     {"a replica joins", true, [](World& world) { world.AddReplica(); }},
@@ -143,7 +148,7 @@ constexpr Fault kFaults[] = {
      }},
     {"a trainer rank dies", false, [](World& world) { KillRank(world.trainer()); }},
     {"a trainer rank freezes", false, [](World& world) { FreezeRank(world.trainer()); }},
-    {"a trainer rank is a step ahead", false, [](World& world) { world.trainer().Disturb(); }},
+    {"a trainer rank is a step ahead", false, [](World& world) { world.trainer().MakeOneRankDiverge(); }},
     {"the trainer restarts", false, [](World& world) { Restart(world, world.trainer()); }},
     {"an agent dies", false, [](World& world) { KillAgent(world, NodeOrCoordinator(world)); }},
     {"an agent freezes", false, [](World& world) { FreezeAgent(world, NodeOrCoordinator(world)); }},
@@ -155,12 +160,12 @@ constexpr Fault kFaults[] = {
     {"the network parts", false, Partition},
     {"connections break", false, ResetConnections},
     {"a job restarts behind a partition", false, RestartBehindPartition},
-    {"messages are slow", false, Spoil<&NetworkDouble::Weather::delays>},
-    {"messages come twice", false, Spoil<&NetworkDouble::Weather::duplicates>},
-    {"frames are damaged", false, Spoil<&NetworkDouble::Weather::damage>},
+    {"messages are slow", false, DegradeNetwork<&NetworkDouble::Weather::delays>},
+    {"messages come twice", false, DegradeNetwork<&NetworkDouble::Weather::duplicates>},
+    {"frames are damaged", false, DegradeNetwork<&NetworkDouble::Weather::damage>},
 };
 
-// Each schedule has a few kinds only. With all at once, few calls would get far enough to go wrong.
+// Each schedule has only a few kinds of fault. With all at once, few calls would get far enough to go wrong.
 std::vector<const Fault*> PickKinds() {
   const bool engines_only = Dice().OneIn(6);
   std::vector<const Fault*> kinds;
@@ -174,7 +179,7 @@ std::vector<const Fault*> PickKinds() {
 
 }  // namespace
 
-void RunStorm(World& world, Time until) {
+void InjectFaults(World& world, Time until) {
   Scheduler& scheduler = *Scheduler::current();
   const std::vector<const Fault*> kinds = PickKinds();
   std::vector<Thread*> faults;
@@ -182,12 +187,12 @@ void RunStorm(World& world, Time until) {
     faults.push_back(&scheduler.Spawn(*scheduler.running()->process, [&] {
       Sleep(Dice().UpTo(until - Now()));
       if (!Dice().OneIn(4)) {
-        world.chronicle().cues[static_cast<Chronicle::Cue>(Dice().Below(4))].Wait(until);
+        world.observed().triggers[static_cast<Observations::Trigger>(Dice().Below(4))].Wait(until);
         Sleep(Dice().UpTo(8ms));
       }
       const Fault& fault = *Dice().Pick(kinds);
       Note("FAULT: ", fault.name);
-      world.chronicle().shaken |= !fault.of_engine;
+      world.observed().only_engine_faults &= fault.of_engine;
       fault.run(world);
     }));
   }

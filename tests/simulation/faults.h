@@ -5,6 +5,6 @@
 namespace weightsync::simulation {
 
 // Starts random faults until about `until`, and returns when the last has been healed.
-void RunStorm(World& world, Time until);
+void InjectFaults(World& world, Time until);
 
 }  // namespace weightsync::simulation

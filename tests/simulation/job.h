@@ -1,43 +1,12 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <string>
 #include <vector>
 
-#include "tests/simulation/call_judge.h"
+#include "tests/simulation/worker.h"
 
 namespace weightsync::simulation {
-
-// One process of a job.
-class Worker {
- public:
-  using Order = std::function<void(Worker&)>;
-
-  // `finished` is notified whenever it becomes idle.
-  Worker(Cluster& cluster, int node, const std::string& name, const std::string& replica, Sharding sharding,
-         const Weights& load, Signal& finished);
-
-  Process& process() const { return process_; }
-  ClientDouble& client() { return client_; }
-  CallJudge& judge() { return judge_; }
-  const CallJudge& judge() const { return judge_; }
-  bool ended() const { return client_.ended(); }
-  bool busy() const { return order_ != nullptr && !ended(); }
-
-  void Give(Order order);
-  void Kill();
-
- private:
-  void Run();
-
-  Process& process_;
-  ClientDouble client_;
-  CallJudge judge_;
-  Order order_;
-  Signal ordered_;
-  Signal& finished_;
-};
 
 // The ranks of the trainer or of a replica, and the loop that they run. They keep in step, as collectives
 // would make them, and one that has ended is replaced before the next call.
@@ -47,9 +16,10 @@ class Job {
     std::string replica;  // Empty for the trainer.
     Sharding::Cut cut;
     std::vector<int> nodes;  // By rank.
+    Target target = Target::kInPlace;
     // The trainer's first step. Engines begin with step 0, or with weights of their own.
     int64_t step = 0;
-    // A replica that waits inside update for each next version, so that versions can stream to it.
+    // A replica that waits inside update for each next version, so that it can be read live from the trainer.
     bool eager = false;
   };
 
@@ -61,38 +31,41 @@ class Job {
   bool busy() const;
   const std::vector<Worker*>& workers() const { return workers_; }
   int64_t step() const { return step_; }
-  // What all its ranks have from calls that began at `since` or later, or zero.
+  // The version that all its ranks have from calls that began at `since` or later, or zero.
   uint64_t VersionSince(Time since) const;
 
-  // A fault has touched it.
-  void Touch() { spared_ = false; }
-  // While it is held, a trainer makes no call.
-  void set_held(bool held) { held_ = held; }
+  // A fault has touched the job, so its calls may fail.
+  void MarkFaulted() { faulted_ = true; }
+  // While it is paused, a trainer makes no call.
+  void set_paused(bool paused) { paused_ = paused; }
   // In the next call, one trainer rank is a step ahead, or one engine rank has a wrong element.
-  void Disturb() { disturbed_ = true; }
-  // Another job takes its place, and it goes on for as long as it is let.
+  void MakeOneRankDiverge() { diverge_ = true; }
+  // Another job takes its place. This one goes on until it is killed, and its ranks are no longer replaced.
   void Retire() { retired_ = true; }
   void Kill();
 
  private:
+  // One turn of the trainer's loop, and one of a replica's.
   void Train();
   void Generate();
-  void Staff();
-  void OnEveryRank(const Worker::Order& order);
-  void Rest(Duration duration);
+  void StartMissingRanks();
+  void OnEveryRank(const Worker::Task& task);
+  // The rank that is to diverge in this call, or -1.
+  int TakeDivergingRank();
+  void Idle(Duration duration);
 
   Cluster& cluster_;
   const Shape shape_;
   const std::string name_;
   int64_t step_ = shape_.step;
   Time last_update_;
-  bool spared_ = true;
-  bool held_ = false;
-  bool disturbed_ = false;
+  bool faulted_ = false;
+  bool paused_ = false;
+  bool diverge_ = false;
   bool retired_ = false;
   bool ended_ = false;
-  std::deque<Worker> hired_;
-  std::vector<Worker*> workers_;
+  std::deque<Worker> all_workers_;  // Those that have ended too.
+  std::vector<Worker*> workers_;    // By rank.
   Signal changed_;
 };
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "agent/server/coordinator_host.h"
-#include "tests/simulation/chronicle.h"
+#include "tests/simulation/observations.h"
 
 namespace weightsync::simulation {
 
@@ -15,8 +15,8 @@ namespace weightsync::simulation {
 // coordinator hears and says, and keeps its own account of the members.
 class LinkJudge {
  public:
-  LinkJudge(Chronicle& chronicle, CoordinatorHost& coordinator, const Process& process)
-      : chronicle_(chronicle), coordinator_(coordinator), process_(process) {}
+  LinkJudge(Observations& observed, CoordinatorHost& coordinator, const Process& process)
+      : observed_(observed), coordinator_(coordinator), process_(process) {}
 
   // These three come just before the coordinator is told. `flush` passes the link's waiting directives to
   // OnDirective. Returns the link's number.
@@ -36,11 +36,11 @@ class LinkJudge {
   };
   struct Seat {
     bool trainer() const { return join.role() == pb::Join::TRAINER; }
-    bool Beside(const Seat& other) const {
+    bool SameJob(const Seat& other) const {
       return join.role() == other.join.role() && join.replica() == other.join.replica();
     }
-    bool Rivals(const Seat& other) const {
-      return Beside(other) &&
+    bool ConflictsWith(const Seat& other) const {
+      return SameJob(other) &&
              (other.join.rank() == join.rank() || other.join.world_size() != join.world_size());
     }
 
@@ -51,8 +51,8 @@ class LinkJudge {
     std::optional<pb::Call> call;
     Time waiting_since;
     // The work that it has been given and has not finished.
-    pb::Directive::BodyCase owed = pb::Directive::BODY_NOT_SET;
-    uint64_t round = 0;  // The version of its last.
+    pb::Directive::BodyCase pending = pb::Directive::BODY_NOT_SET;
+    uint64_t round = 0;  // The version of its last round.
     bool verified = false;
   };
   struct Attempt {
@@ -63,28 +63,30 @@ class LinkJudge {
     bool open = false;
   };
 
-  // Checks what must hold whenever the coordinator is at rest.
-  void Settle();
+  // Checks what must hold between two events.
+  void CheckIdleState();
   void Admit(int link, uint64_t member);
   void Unseat(const std::function<bool(uint64_t member, const Seat&)>& gone);
   void EndCall(Seat& seat);
   void OnDone(Seat& seat, const pb::Done& done);
+  void OnEvict(uint64_t member, const pb::Failure& cause);
   void OnFill(const Seat& seat, const pb::Fill& fill);
   void OnCommit(Link& link, const pb::CommitRecord& record);
   void OnRound(Seat& seat, const pb::Round& round);
   void OnOutcome(Seat& seat, const pb::Outcome& outcome);
   void RequireVerified(const Seat& seat, uint64_t version, bool finished) const;
 
-  Chronicle& chronicle_;
+  Observations& observed_;
   CoordinatorHost& coordinator_;
   const Process& process_;
   int links_made_ = 0;
   std::map<int, Link> links_;
   std::map<uint64_t, Seat> seats_;     // By member.
   std::map<uint64_t, Seat> trainers_;  // By token: those that it has admitted, seated or not.
-  std::set<uint64_t> replaced_;
-  Time deserted_;
-  uint64_t highest_ = 0;  // That it has heard of or opened.
+  std::set<uint64_t> replaced_;        // Tokens of the trainer ranks that this coordinator has superseded.
+  std::set<uint64_t> retired_;  // Tokens that an earlier coordinator superseded, as nodes have told this one.
+  Time last_departure_;
+  uint64_t highest_ = 0;  // The highest version that the coordinator has heard of or opened.
   uint64_t incarnation_ = 0;
   Attempt attempt_;
 };

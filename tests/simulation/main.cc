@@ -30,22 +30,23 @@ namespace {
 // In real time. Only a loop that never waits takes so long.
 constexpr unsigned kSecondsPerSchedule = 60;
 
-// The schedules run in a child process, so that even a crash is told with its seed. Both map this.
-struct Tally {
+// The schedules run in a child process, so that even a crash is reported with its seed. Parent and child
+// share this memory.
+struct Progress {
   uint64_t seed;
   std::array<uint64_t, kReachedCount> reached;
 };
 
 // Returns the status of the child, which stops at the seed that fails.
-int RunUntilFailure(Tally& tally, uint64_t end) {
+int RunUntilFailure(Progress& progress, uint64_t end) {
   std::fflush(stdout);
   const pid_t child = fork();
   if (child == 0) {
-    for (; tally.seed < end; ++tally.seed) {
+    for (; progress.seed < end; ++progress.seed) {
       alarm(kSecondsPerSchedule);
-      if (tracing) std::printf("Seed %" PRIu64 "\n", tally.seed);
-      const Coverage coverage = RunSchedule(tally.seed);
-      for (int state = 0; state < kReachedCount; ++state) tally.reached[state] += coverage[state] ? 1 : 0;
+      if (tracing) std::printf("Seed %" PRIu64 "\n", progress.seed);
+      const Coverage coverage = RunSchedule(progress.seed);
+      for (int state = 0; state < kReachedCount; ++state) progress.reached[state] += coverage[state] ? 1 : 0;
     }
     std::exit(EXIT_SUCCESS);  // NOLINT(concurrency-mt-unsafe): there is one thread.
   }
@@ -54,13 +55,13 @@ int RunUntilFailure(Tally& tally, uint64_t end) {
   return status;
 }
 
-bool ListCoverage(const Tally& tally, uint64_t least) {
+bool ListCoverage(const Progress& progress, uint64_t least) {
   std::printf("Schedules in which\n");
   for (int state = 0; state < kReachedCount; ++state) {
-    std::printf("%8" PRIu64 "  %s%s\n", tally.reached[state], kReachedNames[state],
-                tally.reached[state] < least ? ": TOO FEW" : "");
+    std::printf("%8" PRIu64 "  %s%s\n", progress.reached[state], kReachedNames[state],
+                progress.reached[state] < least ? ": TOO FEW" : "");
   }
-  return std::ranges::min(tally.reached) >= least;
+  return std::ranges::min(progress.reached) >= least;
 }
 
 bool Simulate() {
@@ -71,23 +72,23 @@ bool Simulate() {
   // A crash must not take the end of the trace with it.
   if (replay != 0) std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
 
-  void* shared = mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* shared = mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) return false;
-  Tally& tally = *new (shared) Tally{first};
+  Progress& progress = *new (shared) Progress{first};
   uint64_t failures = 0;
-  while (tally.seed < end && failures < absl::GetFlag(FLAGS_failures)) {
-    const int status = RunUntilFailure(tally, end);
+  while (progress.seed < end && failures < absl::GetFlag(FLAGS_failures)) {
+    const int status = RunUntilFailure(progress, end);
     if (status == 0) break;
     ++failures;
     if (WIFSIGNALED(status)) std::printf("FAILED: signal %d.\n", WTERMSIG(status));
-    if (tally.seed == end) break;  // A sanitizer found a leak at the end.
+    if (progress.seed == end) break;  // A sanitizer found a leak at the end.
     std::printf("Seed %" PRIu64 " failed. Replay it with: make simulate ARGS=--replay=%" PRIu64 "\n",
-                tally.seed, tally.seed);
-    ++tally.seed;
+                progress.seed, progress.seed);
+    ++progress.seed;
   }
-  std::printf("%" PRIu64 " of %" PRIu64 " schedules failed.\n", failures, tally.seed - first);
+  std::printf("%" PRIu64 " of %" PRIu64 " schedules failed.\n", failures, progress.seed - first);
   const uint64_t least = absl::GetFlag(FLAGS_coverage);
-  return failures == 0 && (least == 0 || ListCoverage(tally, least));
+  return failures == 0 && (least == 0 || ListCoverage(progress, least));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <string>
 
 #include "agent/tensor/box.h"
 #include "tests/simulation/random.h"
@@ -10,27 +11,29 @@
 
 namespace weightsync::simulation {
 
+// The model is two matrices of bfloat16. Under lora.mode Adapter, the first is frozen and the second trained.
 inline constexpr int kTensors = 2;
+inline constexpr int kFrozenTensor = 0;
+inline constexpr int kAdapterTensor = 1;
+inline constexpr std::array<const char*, kTensors> kTensorNames = {"w0", "w1.lora_A"};
 inline constexpr int kRows = 12;
 inline constexpr int kColumns = 24;
 
-// A rank's memory. It has room for whole tensors, and means something only inside the rank's shards.
-struct Weights {
-  uint16_t& At(int64_t tensor, int64_t row, int64_t column) {
-    return tensors.at(tensor).at(row * kColumns + column);
-  }
-  void Scramble(Random& random);
+using Tensor = std::array<uint16_t, kRows * kColumns>;
+// A rank's memory. It has room for whole tensors, and only the rank's own box of each is meaningful.
+using Weights = std::array<Tensor, kTensors>;
 
-  std::array<std::array<uint16_t, kRows * kColumns>, kTensors> tensors = {};
-};
+void Scramble(Tensor& tensor, Random& random);
 
-// Which box of every tensor a rank holds. Shard numbers are tensor numbers.
+// Which box of every tensor a rank holds.
 struct Sharding {
   enum class Cut { kRows, kColumns, kNone };
 
   Box box() const;
-  pb::Layout ToMessage() const;
-  // Element by element, so that no fingerprint or kernel of the product judges itself.
+  // Appends the rank's shard of `tensor`. `traits` are those that its name does not show.
+  void AddShard(int tensor, uint32_t traits, pb::Layout& layout) const;
+  // These compare the box element by element, so that no fingerprint or kernel of the product judges itself.
+  bool Equal(const Tensor& first, const Tensor& second) const;
   bool Equal(const Weights& first, const Weights& second) const;
 
   Cut cut;
@@ -38,15 +41,19 @@ struct Sharding {
   int rank = 0;
 };
 
-// What training makes of the model. A trainer that resumes from an earlier step goes the same way again.
+// The model at each step. A trainer that resumes from an earlier step computes the same weights again.
 class Training {
  public:
-  explicit Training(uint64_t seed) : random_(seed) {}
+  // With `lora`, the frozen tensor changes at few steps, as when an adapter is merged and unmerged.
+  Training(uint64_t seed, bool lora) : random_(seed), lora_(lora) {}
 
   const Weights& At(int64_t step);
+  // The agents carry it with each version, and do not read it.
+  static std::string AdapterConfigAt(int64_t step) { return "alpha " + std::to_string(step / 2); }
 
  private:
   Random random_;
+  const bool lora_;
   std::deque<Weights> steps_;
 };
 

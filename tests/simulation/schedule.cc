@@ -6,7 +6,7 @@
 namespace weightsync::simulation {
 namespace {
 
-// Calls that the storm has doomed must time out first, and the jobs rest between calls.
+// Calls that a fault has broken must time out first, and the jobs are idle between calls.
 constexpr Duration kRecovery = 10 * kTimeout;
 
 bool Eventually(Duration limit, const std::function<bool()>& holds) {
@@ -16,12 +16,12 @@ bool Eventually(Duration limit, const std::function<bool()>& holds) {
   return true;
 }
 
-// The last commit, if its bytes and a record of it have outlasted the storm.
-const Chronicle::Committed* KeptCommit(World& world) {
-  const Chronicle& chronicle = world.chronicle();
-  const Chronicle::Committed* last = chronicle.standing;
+// The last commit, if its bytes and a record of it have outlasted the faults.
+const Observations::Committed* KeptCommit(World& world) {
+  const Observations& observed = world.observed();
+  const Observations::Committed* last = observed.last_commit;
   if (last == nullptr || !last->record.stored() || world.trainer_replaced() >= last->opened ||
-      chronicle.commits.rbegin()->first.first != last->record.version())
+      observed.commits.rbegin()->first.first != last->record.version())
     return nullptr;
   for (const std::string& address : last->record.nodes()) {
     if (world.cluster().agent(Cluster::NodeAt(address))->started() > last->opened) return nullptr;
@@ -40,7 +40,7 @@ bool AllHold(World& world, uint64_t version, Time since) {
 }
 
 void RequireCatchingUpWithoutTrainer(World& world) {
-  const Chronicle::Committed* kept = KeptCommit(world);
+  const Observations::Committed* kept = KeptCommit(world);
   if (kept == nullptr) return;
   const uint64_t version = kept->record.version();
   Note("expects every replica, and a new one, to take version ", version, " while the trainer is idle");
@@ -73,18 +73,19 @@ void RequireMemoryReturned(World& world) {
   Reach(kReleased);
 }
 
-void Direct(World& world) {
-  const Duration storm = Dice().OneIn(12) ? 10s : 3s;
-  const Time calm = Now() + storm;
+void RunPhases(World& world) {
+  const Duration faulty = Dice().OneIn(12) ? 10s : 3s;
+  const Time faults_end = Now() + faulty;
   const bool idles = Dice().OneIn(3);
-  Scheduler::current()->Spawn(*Scheduler::current()->running()->process, [&world, idles, storm] {
-    Sleep(storm / 4 + Dice().UpTo(storm / 2));
-    world.trainer().set_held(idles);
+  Scheduler::current()->Spawn(*Scheduler::current()->running()->process, [&world, idles, faulty] {
+    Sleep(faulty / 4 + Dice().UpTo(faulty / 2));
+    world.trainer().set_paused(idles);
   });
-  RunStorm(world, calm);
-  SleepUntil(calm);
+  InjectFaults(world, faults_end);
+  SleepUntil(faults_end);
+  world.SetMemoryLimit(0);
   if (idles) RequireCatchingUpWithoutTrainer(world);
-  world.trainer().set_held(false);
+  world.trainer().set_paused(false);
   RequireAllCurrent(world);
   world.KillJobs();
   if (Dice().OneIn(4)) RequireMemoryReturned(world);
@@ -97,7 +98,7 @@ Coverage RunSchedule(uint64_t seed) {
   reached.reset();
   Scheduler scheduler(seed);
   std::optional<World> world;
-  scheduler.Spawn(scheduler.AddProcess("schedule"), [&] { Direct(world.emplace()); });
+  scheduler.Spawn(scheduler.AddProcess("schedule"), [&] { RunPhases(world.emplace()); });
   scheduler.Run();
   return reached;
 }

@@ -6,7 +6,7 @@
 
 namespace weightsync::simulation {
 
-// Runs a sync through a storm of faults and the calm after it. A check that fails ends the program.
+// Runs a sync through random faults, and then requires it to recover. A check that fails ends the program.
 Coverage RunSchedule(uint64_t seed);
 
 }  // namespace weightsync::simulation

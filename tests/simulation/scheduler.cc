@@ -22,13 +22,13 @@ Thread& Scheduler::Spawn(Process& process, std::function<void()> body) {
 }
 
 void Scheduler::Run() {
-  for (int64_t switches = 0; !ready_.empty() || RingNextAlarm(); ++switches) {
+  for (int64_t switches = 0; !ready_.empty() || AdvanceToNextAlarm(); ++switches) {
     Require(switches < kMostSwitches, "the threads never end.");
     std::swap(random_.Pick(ready_), ready_.back());
     Thread& thread = *ready_.back();
     ready_.pop_back();
-    if (now_ < thread.process->thaw) {
-      SetAlarm(thread, thread.process->thaw);
+    if (now_ < thread.process->frozen_until) {
+      SetAlarm(thread, thread.process->frozen_until);
       continue;
     }
     running_ = &thread;
@@ -48,7 +48,7 @@ void Scheduler::SetAlarm(Thread& thread, Time time) {
   if (time != Time::max()) alarms_.emplace(time, ++alarms_set_, thread.parkings, &thread);
 }
 
-bool Scheduler::RingNextAlarm() {
+bool Scheduler::AdvanceToNextAlarm() {
   // Those that are due together race.
   while (!alarms_.empty() && (ready_.empty() || std::get<Time>(alarms_.top()) <= now_)) {
     const auto [time, number, parking, thread] = alarms_.top();

@@ -18,7 +18,7 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 // What SIGSTOP acts on.
 struct Process {
   std::string name;
-  Time thaw;  // None of its threads runs before then.
+  Time frozen_until;  // None of its threads runs before then.
 };
 
 struct Thread {
@@ -68,7 +68,7 @@ class Scheduler {
 
   void SetAlarm(Thread& thread, Time time);
   // False if there is none left.
-  bool RingNextAlarm();
+  bool AdvanceToNextAlarm();
 
   static inline Scheduler* current_ = nullptr;
   Random random_;

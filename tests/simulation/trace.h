@@ -1,4 +1,4 @@
-// What a schedule tells: its trace, the states that it reached, and its failure.
+// A schedule's output: its trace, the states that it reached, and its failure.
 #pragma once
 
 #include <string>

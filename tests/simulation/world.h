@@ -13,31 +13,34 @@ class World {
  public:
   World();
 
-  Chronicle& chronicle() { return chronicle_; }
+  Observations& observed() { return observed_; }
   Cluster& cluster() { return cluster_; }
   Job& trainer() { return *trainer_; }
   // When the trainer last changed its layout or its nodes, or may have.
   Time trainer_replaced() const { return trainer_replaced_; }
   const std::vector<Job*>& replicas() const { return replicas_; }
 
-  // `memory_limit` is in bytes, and zero is none.
-  void Configure(int coordinator, int64_t memory_limit, Duration spread);
-  // Another spec, in which only verifyEvery stays.
-  void Respecify(Duration spread);
-  int64_t memory_limit() const { return memory_limit_; }
+  // Tells each agent of the coordinator and the spec, after a delay of at most `spread`.
+  void Configure(int coordinator, Duration spread);
+  // In bytes on each node. Zero is no limit.
+  void SetMemoryLimit(int64_t bytes);
+  // Draws another spec, in which only verifyEvery and lora.mode stay.
+  void ChangeSpec(Duration spread);
   void AddReplica();
   void RemoveReplica(Job& replica);
-  // Starts another job in its place, maybe of another shape. The old one is killed after `overlap`.
+  // Starts another job in the place of `job`, maybe of another shape. The old one is killed after `overlap`.
   void Replace(Job& job, Duration overlap);
   void KillJobs();
 
  private:
   Job::Shape RandomShape(std::string replica) const;
+  Target RandomTarget() const;
+  void NoteSpec();
   Job& Launch(Job::Shape shape);
 
-  Chronicle chronicle_{Dice().Next()};
-  Cluster cluster_{3 + Dice().Below(3), chronicle_};
   std::string spec_;  // Without its braces.
+  Observations observed_;
+  Cluster cluster_{3 + Dice().Below(3), observed_};
   const bool eager_ = Dice().OneIn(3);
   int64_t memory_limit_ = 0;
   std::deque<Job> jobs_;
