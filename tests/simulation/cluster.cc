@@ -57,7 +57,7 @@ Agent::Agent(Cluster& cluster, int node, const pb::Configuration& configuration,
     parts_ = std::move(parts);
     changed_.Notify();
 
-    changed_.Await([this] { return killed_; });
+    changed_.Await([this] { return killed(); });
     parts_->syncs.Close();
     changed_.Await([this] { return spawned_ == 0; });
     parts_.reset();
@@ -78,7 +78,7 @@ void Agent::Spawn(std::function<void()> work) {
   Scheduler::current()->Spawn(process_, [this, work = std::move(work)] {
     changed_.Await([this] { return parts_ != nullptr; });
     work();
-    if (--spawned_ == 0 && killed_) changed_.Notify();
+    if (--spawned_ == 0 && killed()) changed_.Notify();
   });
 }
 
@@ -100,7 +100,7 @@ std::shared_ptr<SocketDouble> Agent::Accept() {
 }
 
 void Agent::Kill() {
-  killed_ = true;
+  process_.killed = true;
   cluster_.network().Unplug(node_);
   for (const std::weak_ptr<SocketDouble>& held : sockets_) {
     if (const std::shared_ptr<SocketDouble> socket = held.lock()) socket->Shutdown();

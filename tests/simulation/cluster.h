@@ -25,7 +25,7 @@ class Agent {
   int node() const { return node_; }
   Process& process() const { return process_; }
   Time started() const { return started_; }
-  bool killed() const { return killed_; }
+  bool killed() const { return process_.killed; }
   Syncs& syncs();
   Ledger& ledger() { return ledger_; }
   // What it has saved of the sync's versions.
@@ -48,7 +48,6 @@ class Agent {
   const int node_;
   Process& process_;
   const Time started_ = Now();
-  bool killed_ = false;
   uint64_t highest_;
   pb::CommitRecord commit_seen_;
   Ledger ledger_;

@@ -191,6 +191,8 @@ void LinkJudge::OnFill(const Seat& seat, const pb::Fill& fill) {
 }
 
 void LinkJudge::OnCommit(Link& link, const pb::CommitRecord& record) {
+  // An agent that was killed while it was frozen may commit long afterwards, and no node hears of that.
+  if (process_.killed) return;
   const uint64_t version = record.version();
   Require(std::exchange(link.committed, version) < version, link.node, " was told of an older commit.");
   const auto known = observed_.commits.find({version, record.incarnation()});

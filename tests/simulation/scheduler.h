@@ -15,10 +15,12 @@ namespace weightsync::simulation {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
-// What SIGSTOP acts on.
+// What a signal acts on.
 struct Process {
   std::string name;
   Time frozen_until;  // None of its threads runs before then.
+  // Its threads still run, so that they can end, but nothing that they do is seen outside.
+  bool killed = false;
 };
 
 struct Thread {
