@@ -8,16 +8,15 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/container/flat_hash_set.h"
-#include "agent/plan/piece.h"
-#include "agent/sync/coordinator/coordinator.h"
-#include "agent/tensor/wire.h"
+#include "agent/coordinator/coordinator.h"
+#include "agent/plan/layout.h"
+#include "agent/plan/piece_list.h"
 #include "bench/plan_model.h"
 
 namespace weightsync::bench {
 namespace {
 
 constexpr int kRanksPerNode = 8;
-constexpr int kWidth = 2;  // Of the engine's elements.
 
 struct Scenario {
   Model model;
@@ -28,6 +27,12 @@ struct Scenario {
 
 void Require(bool condition, const std::string& complaint) {
   if (!condition) throw std::runtime_error(complaint);
+}
+
+PieceList Unpack(const std::string& packed) {
+  absl::StatusOr<PieceList> list = PieceList::Unpack(packed);
+  Require(list.ok(), std::string(list.status().message()));
+  return *std::move(list);
 }
 
 // Not from getrusage, whose peak includes that of the process that started this one.
@@ -72,13 +77,14 @@ class Rehearsal {
             {"most_rank_pieces", most_rank_pieces_},
             {"largest_join_bytes", largest_event_},
             {"largest_source_plan_bytes", largest_open_},
-            {"largest_sink_plan_bytes", largest_round_}};
+            {"largest_engine_plan_bytes", largest_round_},
+            {"plan_bytes", plan_bytes_}};
   }
 
  private:
   // Its member's number is one more than its index.
   struct Rank {
-    LinkId link;
+    coordinator::ConnectionId node;
     int64_t unplanned = 0;  // Elements of an engine's shards.
     uint64_t plan_key = 0;
     uint64_t version = 0;
@@ -100,7 +106,7 @@ class Rehearsal {
     Timed([&] {
       pb::Event received;
       received.ParseFromString(bytes);
-      coordinator_.Handle(ranks_[index].link, received, Time());
+      coordinator_.Handle(ranks_[index].node, received, Time());
     });
   }
 
@@ -109,8 +115,8 @@ class Rehearsal {
     for (int rank = 0; rank < sharding.ranks; ++rank) {
       if (rank % kRanksPerNode == 0) {
         pb::NodeHello hello;
-        hello.set_node(absl::StrCat("node-", ++links_, ":7700"));
-        Timed([&] { coordinator_.Attach(links_, hello, Time()); });
+        hello.set_node(absl::StrCat("node-", ++nodes_, ":7700"));
+        Timed([&] { coordinator_.Attach(nodes_, hello, Time()); });
       }
       pb::Event event;
       pb::Join& join = *event.mutable_join();
@@ -120,7 +126,7 @@ class Rehearsal {
       join.set_group("default");
       join.set_replica(replica);
       *join.mutable_layout() = LayoutOf(scenario_.model, sharding, rank);
-      Rank& joined = ranks_.emplace_back(Rank{links_});
+      Rank& joined = ranks_.emplace_back(Rank{nodes_});
       for (const pb::Shard& shard : join.layout().shards()) {
         if (names_.insert(shard.name()).second) parameters_ += Product(ToDims(shard.shape()));
         if (!replica.empty()) joined.unplanned += Product(ToDims(shard.extent()));
@@ -169,26 +175,31 @@ class Rehearsal {
     Require(!directive.outcome().has_failure(), directive.outcome().failure().message());
     if (directive.has_outcome()) ranks_[directive.member() - 1].version = directive.outcome().version();
     if (directive.has_open()) largest_open_ = std::max(largest_open_, bytes);
-    for (const auto& [member, plan] : directive.open().plans()) {
-      blocks_ += plan.blocks_size();
-      for (const pb::SourceBlock& block : plan.blocks()) published_ += FromProto(block.box()).elements();
+    if (!directive.open().sources().empty() || directive.round().has_plan()) plan_bytes_ += bytes;
+    for (const auto& [member, plan] : directive.open().sources()) {
+      const PieceList blocks = Unpack(plan.blocks());
+      blocks_ += blocks.size();
+      for (uint32_t i = 0; i < blocks.size(); ++i) published_ += blocks.elements(i);
     }
     if (!directive.has_round()) return;
     largest_round_ = std::max(largest_round_, bytes);
     Rank& rank = ranks_[directive.member() - 1];
     rank.plan_key = directive.round().plan_key();
-    const auto& pieces = directive.round().plan().pieces();
-    pieces_ += pieces.size();
-    most_rank_pieces_ = std::max(most_rank_pieces_, pieces.size());
-    if (std::exchange(counted_link_, rank.link) != rank.link) counted_.clear();
-    for (const pb::SinkPiece& message : pieces) {
-      const Piece piece(message.piece());
-      rank.unplanned -= piece.box.elements();
-      if (!counted_.insert(piece.id).second) continue;
-      sent_[directive.round().plan().sources(static_cast<int>(message.source()))] +=
-          kWidth * piece.box.elements();
-      received_[rank.link] += kWidth * piece.box.elements();
+    if (std::exchange(counted_node_, rank.node) != rank.node) counted_.clear();
+    int64_t pieces = 0;
+    for (const pb::EnginePlan::Part& part : directive.round().plan().parts()) {
+      const PieceList list = Unpack(part.pieces());
+      pieces += list.size();
+      int64_t entering = 0;
+      for (uint32_t i = 0; i < list.size(); ++i) {
+        rank.unplanned -= list.elements(i);
+        if (counted_.insert(list.id(i)).second) entering += list.width(i) * list.elements(i);
+      }
+      sent_[part.source()] += entering;
+      received_[rank.node] += entering;
     }
+    pieces_ += pieces;
+    most_rank_pieces_ = std::max(most_rank_pieces_, pieces);
   }
 
   static int64_t Most(const auto& by_node) {
@@ -199,10 +210,11 @@ class Rehearsal {
 
   const Scenario scenario_;
   std::deque<pb::Directive> queue_;
-  Coordinator coordinator_{
-      Spec(), 1, [this](LinkId, pb::Directive directive) { queue_.push_back(std::move(directive)); }};
+  coordinator::Coordinator coordinator_{
+      Spec(), 1,
+      [this](coordinator::ConnectionId, pb::Directive directive) { queue_.push_back(std::move(directive)); }};
   std::vector<Rank> ranks_;
-  LinkId links_ = 0;
+  coordinator::ConnectionId nodes_ = 0;
   uint64_t version_ = 0;
   double seconds_ = 0;
 
@@ -212,15 +224,16 @@ class Rehearsal {
   int64_t blocks_ = 0;
   int64_t published_ = 0;
   int64_t pieces_ = 0;
-  int most_rank_pieces_ = 0;
+  int64_t most_rank_pieces_ = 0;
   // The bytes of a full update. A piece enters a node once, and none is counted as relayed.
   std::map<std::string, int64_t> sent_;
-  std::map<LinkId, int64_t> received_;
-  LinkId counted_link_ = 0;
+  std::map<coordinator::ConnectionId, int64_t> received_;
+  coordinator::ConnectionId counted_node_ = 0;
   absl::flat_hash_set<uint64_t> counted_;
   size_t largest_event_ = 0;
   size_t largest_open_ = 0;
   size_t largest_round_ = 0;
+  size_t plan_bytes_ = 0;  // Of all the directives that carry a plan.
 };
 
 void AddOptions(CLI::App& app, const std::string& side, Sharding& sharding) {
@@ -239,6 +252,9 @@ int Main(int argc, char** argv) {
   CLI::App app("Times the planning of a 1T-parameter MoE, and prints one line of JSON.", "plan");
   app.option_defaults()->always_capture_default();
   app.add_option("--layers", scenario.model.layers)->check(CLI::Range(1, 1 << 16));
+  app.add_option("--dense-layers", scenario.model.dense_layers)->check(CLI::Range(0, 1 << 16));
+  app.add_option("--heads", scenario.model.heads)->check(CLI::Range(1, 1 << 16));
+  app.add_option("--vocabulary", scenario.model.vocabulary)->check(CLI::Range(1, 1 << 24));
   app.add_option("--experts", scenario.model.experts)->check(CLI::Range(1, 1 << 16));
   app.add_option("--replicas", scenario.replicas)->check(CLI::Range(1, 1 << 16));
   AddOptions(app, "trainer", scenario.trainer);

@@ -3,16 +3,14 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "agent/tensor/wire.h"
+#include "agent/plan/layout.h"
 
 namespace weightsync::bench {
 namespace {
 
-constexpr int64_t kVocabulary = 163840;
 constexpr int64_t kHidden = 7168;
 constexpr int64_t kDenseWidth = 18432;
 constexpr int64_t kExpertWidth = 2048;
-constexpr int64_t kHeads = 64;
 constexpr int64_t kQueryRank = 1536;
 constexpr int64_t kKeyRank = 512;
 constexpr int64_t kHeadWidth = 128;
@@ -43,12 +41,12 @@ class RankBuilder {
   }
 
   pb::Layout Build() && {
-    if (stage_.index == 0) Add("model.embed_tokens.weight", {kVocabulary, kHidden}, tensor_);
+    if (stage_.index == 0) Add("model.embed_tokens.weight", {model_.vocabulary, kHidden}, tensor_);
     for (int64_t layer = stage_.begin(model_.layers); layer < stage_.end(model_.layers); ++layer)
       AddLayer(layer);
     if (stage_.index == stage_.count - 1) {
       Add("model.norm.weight", {kHidden});
-      Add("lm_head.weight", {kVocabulary, kHidden}, tensor_);
+      Add("lm_head.weight", {model_.vocabulary, kHidden}, tensor_);
     }
     return std::move(layout_);
   }
@@ -59,13 +57,14 @@ class RankBuilder {
     Add(prefix + "input_layernorm.weight", {kHidden});
     Add(prefix + "self_attn.q_a_proj.weight", {kQueryRank, kHidden});
     Add(prefix + "self_attn.q_a_layernorm.weight", {kQueryRank});
-    Add(prefix + "self_attn.q_b_proj.weight", {kHeads * (kHeadWidth + kRotaryWidth), kQueryRank}, tensor_);
+    Add(prefix + "self_attn.q_b_proj.weight", {model_.heads * (kHeadWidth + kRotaryWidth), kQueryRank},
+        tensor_);
     Add(prefix + "self_attn.kv_a_proj_with_mqa.weight", {kKeyRank + kRotaryWidth, kHidden});
     Add(prefix + "self_attn.kv_a_layernorm.weight", {kKeyRank});
-    Add(prefix + "self_attn.kv_b_proj.weight", {kHeads * 2 * kHeadWidth, kKeyRank}, tensor_);
-    Add(prefix + "self_attn.o_proj.weight", {kHidden, kHeads * kHeadWidth}, tensor_, 1);
+    Add(prefix + "self_attn.kv_b_proj.weight", {2 * kHeadWidth * model_.heads, kKeyRank}, tensor_);
+    Add(prefix + "self_attn.o_proj.weight", {kHidden, model_.heads * kHeadWidth}, tensor_, 1);
     Add(prefix + "post_attention_layernorm.weight", {kHidden});
-    if (layer == 0) return AddMlp(prefix + "mlp.", kDenseWidth, tensor_);
+    if (layer < model_.dense_layers) return AddMlp(prefix + "mlp.", kDenseWidth, tensor_);
     Add(prefix + "mlp.gate.weight", {model_.experts, kHidden});
     Add(prefix + "mlp.gate.e_score_correction_bias", {model_.experts});
     AddMlp(prefix + "mlp.shared_experts.", kExpertWidth, tensor_);

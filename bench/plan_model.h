@@ -1,4 +1,4 @@
-// The layouts of a model with Kimi-K2's shapes, under the names of its checkpoint.
+// The layouts of a model built like DeepSeek-V3, under the names of its checkpoint.
 
 #pragma once
 
@@ -8,9 +8,13 @@
 
 namespace weightsync::bench {
 
+// These are Kimi-K2's sizes.
 struct Model {
   int layers = 61;
+  int dense_layers = 1;  // The first, which have no experts.
   int experts = 384;
+  int heads = 64;
+  int vocabulary = 163840;
 };
 
 // How a trainer or an engine shards it. Each pipeline stage has an equal share of the ranks. Within a stage,

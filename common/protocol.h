@@ -16,8 +16,8 @@ inline constexpr int64_t kMaxTextBytes = int64_t{16} << 20;
 inline constexpr int64_t kMaxPeerMessageBytes = kMaxMessageBytes + 4 * kMaxTextBytes;
 inline constexpr int kMaxShards = 1 << 20;
 inline constexpr int kMaxTensors = 1 << 20;
-// A piece takes at most 72 bytes in a plan or a request, so one rank's fit a message.
-inline constexpr int64_t kMaxRankPieces = int64_t{1} << 21;
+// They must also fit one message.
+inline constexpr int64_t kMaxRankPieces = int64_t{1} << 23;
 inline constexpr int64_t kMaxReplicaPieces = int64_t{1} << 28;
 inline constexpr int kMaxAxes = 8;
 inline constexpr int kMaxTensorName = 1024;

@@ -8,7 +8,7 @@
 
 #include "agent/kernels/elements.h"
 
-namespace weightsync {
+namespace weightsync::delta {
 
 // What one unaligned word holds at any offset within its first byte.
 inline constexpr int kWordBits = 56;
@@ -24,7 +24,7 @@ class BitWriter {
   void Put(uint64_t value, int bits) {
     pending_ |= value << filled_;
     filled_ += bits;
-    StoreElement(pending_, out_);
+    kernels::StoreElement(pending_, out_);
     out_ += filled_ / 8;
     pending_ >>= filled_ & ~7U;
     filled_ %= 8;
@@ -56,7 +56,7 @@ class BitReader {
  public:
   // It reads a copy in `scratch`, which has zeros after its end.
   BitReader(std::string_view in, std::vector<uint8_t>& scratch)
-      : data_(GrowTo(scratch, in.size() + sizeof(uint64_t))), size_(8 * in.size()) {
+      : data_(kernels::GrowTo(scratch, in.size() + sizeof(uint64_t))), size_(8 * in.size()) {
     std::fill_n(std::copy(in.begin(), in.end(), scratch.begin()), sizeof(uint64_t), 0);
   }
 
@@ -64,7 +64,9 @@ class BitReader {
   size_t bytes_taken() const { return (at_ + 7) / 8; }
 
   // `bits` is at most kWordBits.
-  uint64_t Peek(int bits) const { return LowBits(LoadElement<uint64_t>(data_ + at_ / 8) >> at_ % 8, bits); }
+  uint64_t Peek(int bits) const {
+    return LowBits(kernels::LoadElement<uint64_t>(data_ + at_ / 8) >> at_ % 8, bits);
+  }
   void Skip(uint64_t bits) { at_ += bits; }
   uint64_t Take(int bits) {
     const uint64_t value = Peek(bits);
@@ -84,4 +86,4 @@ class BitReader {
   uint64_t at_ = 0;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::delta

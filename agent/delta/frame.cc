@@ -1,19 +1,100 @@
 #include "agent/delta/frame.h"
 
+#include <xxhash.h>
+#ifdef WEIGHTSYNC_XXHASH_DISPATCH
+#include <xxh_x86dispatch.h>  // Redirects the XXH3 functions to their dispatching twins.
+#endif
+
 #include <bit>
+#include <cstddef>
 
 #include "absl/strings/str_cat.h"
-#include "agent/delta/header.h"
+#include "agent/kernels/elements.h"
 #include "agent/kernels/runs.h"
 
-namespace weightsync {
+namespace weightsync::delta {
+namespace {
+
+constexpr uint32_t kMagic = 0x4e595357;  // "WSYN"
+
+struct WireHeader {
+  uint32_t magic;
+  uint16_t version;
+  uint8_t encoding;
+  uint8_t width;
+  uint64_t checksum;
+  uint64_t piece;
+  uint64_t base;
+  uint64_t result;
+  uint32_t elements;
+  uint32_t count;
+};
+static_assert(sizeof(WireHeader) == kHeaderBytes);
+
+// The eight bytes before the checksum are the seed, so that one call covers all but the checksum itself.
+uint64_t Checksum(std::string_view frame) {
+  const std::string_view rest = frame.substr(offsetof(WireHeader, piece));
+  return XXH3_64bits_withSeed(rest.data(), rest.size(), kernels::LoadElement<uint64_t>(frame.data()));
+}
+
+absl::Status Truncated(std::string_view frame) {
+  return absl::DataLossError(absl::StrCat("A frame is cut short: it has ", frame.size(),
+                                          " bytes, and its header alone takes ", kHeaderBytes, "."));
+}
+
+}  // namespace
+
+void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed) {
+  kernels::StoreElement(WireHeader{.magic = kMagic,
+                                   .version = kFormatVersion,
+                                   .encoding = static_cast<uint8_t>(header.encoding),
+                                   .width = static_cast<uint8_t>(header.width),
+                                   .checksum = 0,
+                                   .piece = header.label.piece,
+                                   .base = header.label.from,
+                                   .result = header.label.result,
+                                   .elements = static_cast<uint32_t>(header.elements),
+                                   .count = static_cast<uint32_t>(header.count)},
+                        frame.data());
+  if (checksummed == Checksummed::kYes)
+    kernels::StoreElement(Checksum(frame), frame.data() + offsetof(WireHeader, checksum));
+}
+
+absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed) {
+  // Magic and version come first, because another version may have a shorter header or another checksum.
+  if (frame.size() < offsetof(WireHeader, encoding)) return Truncated(frame);
+  if (kernels::LoadElement<uint32_t>(frame.data()) != kMagic)
+    return absl::DataLossError("These bytes are not a frame: they do not start with \"WSYN\".");
+  const auto version = kernels::LoadElement<uint16_t>(frame.data() + offsetof(WireHeader, version));
+  if (version != kFormatVersion) {
+    return absl::DataLossError(absl::StrCat("A frame has format version ", version,
+                                            ", and this agent reads version ", kFormatVersion,
+                                            ". Run the same WeightSync release on every node."));
+  }
+  if (frame.size() < kHeaderBytes) return Truncated(frame);
+  const auto wire = kernels::LoadElement<WireHeader>(frame.data());
+  if (checksummed == Checksummed::kYes && wire.checksum != Checksum(frame)) {
+    return absl::DataLossError(
+        absl::StrCat("A frame of ", frame.size(), " bytes fails its checksum: it was damaged or cut short."));
+  }
+  return FrameHeader{.label = {wire.piece, wire.base, wire.result},
+                     .encoding = static_cast<Encoding>(wire.encoding),
+                     .width = wire.width,
+                     .elements = wire.elements,
+                     .count = wire.count};
+}
+
+absl::Status MalformedFrame(const FrameHeader& header, std::string_view problem) {
+  return absl::DataLossError(
+      absl::StrCat("The frame of piece ", header.label.piece, " is malformed: ", std::string(problem), "."));
+}
 
 std::string EncodeWhole(const FrameLabel& label, const ConstView& piece, Checksummed checksummed) {
   // Appending writes each byte once, where resizing would zero it first.
   std::string frame;
   frame.reserve(WholeFrameBytes(piece.bytes()));
   frame.resize(kHeaderBytes);
-  RunCursor runs(piece, piece);
+  kernels::RunCursor runs(piece, piece);
   do {
     frame.append(reinterpret_cast<const char*>(piece.data + runs.first_offset()),
                  runs.length() * piece.width);
@@ -21,8 +102,6 @@ std::string EncodeWhole(const FrameLabel& label, const ConstView& piece, Checksu
   SealFrame({label, Encoding::kWhole, piece.width, piece.elements(), piece.elements()}, frame, checksummed);
   return frame;
 }
-
-int64_t WholeFrameBytes(int64_t piece_bytes) { return kHeaderBytes + piece_bytes; }
 
 absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed checksummed) {
   absl::StatusOr<FrameHeader> header = ReadHeader(frame, checksummed);
@@ -32,13 +111,11 @@ absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed check
   };
 
   const auto& [label, encoding, width, elements, count] = *header;
-  if (width > 8 || !std::has_single_bit(static_cast<unsigned>(width))) {
+  if (width > 8 || !std::has_single_bit(static_cast<unsigned>(width)))
     return malformed("its elements are ", width, " bytes wide, not 1, 2, 4 or 8");
-  }
   const int64_t piece_bytes = elements * width;
-  if (piece_bytes == 0 || piece_bytes > kMaxPieceBytes) {
+  if (piece_bytes == 0 || piece_bytes > kMaxPieceBytes)
     return malformed("its piece has ", piece_bytes, " bytes, not 1 to ", kMaxPieceBytes);
-  }
   const int64_t payload_bytes = std::ssize(frame) - kHeaderBytes;
   switch (encoding) {
     case Encoding::kWhole:
@@ -55,6 +132,4 @@ absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed check
                    " elements in ", piece_bytes, " bytes");
 }
 
-std::string_view WholePayload(std::string_view frame) { return frame.substr(kHeaderBytes); }
-
-}  // namespace weightsync
+}  // namespace weightsync::delta

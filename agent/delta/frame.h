@@ -9,7 +9,7 @@
 #include "agent/kernels/kernels.h"
 #include "agent/tensor/view.h"
 
-namespace weightsync {
+namespace weightsync::delta {
 
 // A frame carries one piece from one fingerprint to another. docs/formats.md gives its bytes.
 
@@ -20,13 +20,13 @@ enum class Encoding : uint8_t {
 };
 
 // How the changes of a frame that is not whole are applied.
-inline Direction DirectionOf(Encoding encoding) {
-  return encoding == Encoding::kValues ? Direction::kSet : Direction::kForward;
+inline kernels::Direction DirectionOf(Encoding encoding) {
+  return encoding == Encoding::kValues ? kernels::Direction::kSet : kernels::Direction::kForward;
 }
 
 struct FrameLabel {
   uint64_t piece = 0;
-  uint64_t base = 0;  // The fingerprint that the changes apply to. Unused in a whole frame.
+  uint64_t from = 0;  // The fingerprint that the changes apply to. Unused in a whole frame.
   uint64_t result = 0;
 };
 
@@ -38,6 +38,9 @@ struct FrameHeader {
   int64_t count = 0;     // Carried by the frame.
 };
 
+// Rises with every change to a frame's bytes or to the fingerprint.
+inline constexpr uint16_t kFormatVersion = 2;
+inline constexpr int64_t kHeaderBytes = 48;
 inline constexpr int64_t kMaxPieceBytes = int64_t{64} << 20;
 
 // Only a frame that stays in this process may do without its checksum.
@@ -47,21 +50,31 @@ std::string EncodeWhole(const FrameLabel& label, const ConstView& piece,
                         Checksummed checksummed = Checksummed::kYes);
 
 // Nothing if the whole frame would be no larger. `elements` is the size of the piece. No difference is zero.
-std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements, const Changes& changes,
+std::optional<std::string> EncodeSparse(const FrameLabel& label, int64_t elements,
+                                        const kernels::Changes& changes,
                                         Encoding encoding = Encoding::kSparse);
 
 // The size of the whole frame of a piece of `piece_bytes`.
-int64_t WholeFrameBytes(int64_t piece_bytes);
+constexpr int64_t WholeFrameBytes(int64_t piece_bytes) { return kHeaderBytes + piece_bytes; }
 
 // Checks the format version, the checksum over header and payload, and that the header's sizes agree
 // with each other and with the frame's length. Any bytes are safe to pass. Fails with kDataLoss.
 absl::StatusOr<FrameHeader> CheckFrame(std::string_view frame, Checksummed checksummed = Checksummed::kYes);
 
 // The elements of a whole frame that passed CheckFrame, in row-major order.
-std::string_view WholePayload(std::string_view frame);
+inline std::string_view WholePayload(std::string_view frame) { return frame.substr(kHeaderBytes); }
 
 // Decodes a frame that passed CheckFrame and is not whole. On success `changes` has `header.count` strictly
 // rising positions below `header.elements`, whatever the payload was. Fails with kDataLoss.
-absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, Changes& changes);
+absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, kernels::Changes& changes);
 
-}  // namespace weightsync
+// Writes the header, checksum included, over the first kHeaderBytes of `frame`. The payload follows them.
+void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed = Checksummed::kYes);
+
+// Checks the magic, the format version and the checksum, and not what the fields say.
+absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed);
+
+// kDataLoss, for a frame whose checksum holds and whose contents do not.
+absl::Status MalformedFrame(const FrameHeader& header, std::string_view problem);
+
+}  // namespace weightsync::delta

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-namespace weightsync {
+namespace weightsync::delta {
 namespace {
 
 constexpr int kOrderBits = 6;
@@ -20,7 +20,7 @@ int Width(uint64_t number) { return static_cast<int>(std::bit_width(number)); }
 // How many bits follow the leading one of number + 2^order.
 int SuffixBits(uint64_t number, int order) { return Width(number + (uint64_t{1} << order)) - 1; }
 
-// Rice's code suits changes that fall at random, and the exponential code those that cluster or have a long
+// Rice's code suits random changes, and the exponential code those that cluster or have a long
 // tail.
 Code Choose(std::span<const uint64_t> numbers) {
   const size_t count = numbers.size();
@@ -157,4 +157,4 @@ bool TakeList(BitReader& reader, Numbers numbers) {
   return true;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::delta

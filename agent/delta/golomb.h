@@ -7,7 +7,7 @@
 
 #include "agent/delta/bits.h"
 
-namespace weightsync {
+namespace weightsync::delta {
 
 // Every number is below 2^63.
 using Numbers = std::span<uint64_t>;
@@ -20,4 +20,4 @@ void PutList(std::span<const uint64_t> numbers, BitWriter& writer);
 // Fills `numbers`. False if the bits end first, or hold no such list.
 bool TakeList(BitReader& reader, Numbers numbers);
 
-}  // namespace weightsync
+}  // namespace weightsync::delta

@@ -1,6 +1,6 @@
 # Only headers come from CUDA and NCCL. Their libraries are loaded at run time.
 if(WEIGHTSYNC_CUDA)
-  add_library(agent_device cuda_device.cc driver.cc nccl.cc watchdog.cc)
+  add_library(agent_device cuda_device.cc nccl.cc watchdog.cc)
 else()
   add_library(agent_device absent.cc watchdog.cc)
 endif()

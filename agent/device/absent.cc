@@ -3,7 +3,7 @@
 #include "agent/device/nccl.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 absl::Status NoCuda() { return Unavailable("the agent was built without CUDA, as there was no nvcc."); }
@@ -22,4 +22,4 @@ absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream&, const std::strin
   return NoCuda();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::device

@@ -1,20 +1,26 @@
 // Device, DeviceMemory and Stream on the CUDA driver.
 
 #include <atomic>
+#include <numeric>
 #include <set>
 
 #include "absl/strings/escaping.h"
 #include "absl/synchronization/mutex.h"
 #include "agent/device/device.h"
 #include "agent/device/driver.h"
-#include "agent/device/poll.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 // The agent's own work takes milliseconds, but it waits its turn behind an engine's kernels.
 constexpr std::chrono::seconds kStreamTimeout(60);
+
+absl::StatusOr<int> AttributeOf(CUdevice handle, CUdevice_attribute attribute) {
+  int value = 0;
+  RETURN_IF_ERROR(Driver::Get().Try(Driver::Get().cuDeviceGetAttribute, &value, attribute, handle));
+  return value;
+}
 
 // Uses the device's primary context, which is the one that NCCL's runtime finds.
 class CudaDevice final : public Device, public std::enable_shared_from_this<CudaDevice> {
@@ -45,7 +51,7 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     return held_[static_cast<int>(tag)];
   }
 
-  // Looking a kernel up also loads it. Left until its first launch, that could wait for a running NCCL
+  // Looking a kernel up also loads it. At its first launch, that could wait for a running NCCL
   // kernel.
   absl::Status Load(const void* image, const char* kernel) override {
     if (const absl::Status loaded = Try(driver_.cuModuleLoadData, &module_, image); !loaded.ok()) {
@@ -91,8 +97,7 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
   // The bytes count against the limit until the result is dropped.
   absl::StatusOr<std::shared_ptr<const void>> Grant(DeviceTag tag, int64_t bytes) {
     absl::MutexLock lock(&mutex_);
-    int64_t total = 0;
-    for (int64_t held : held_) total += held;
+    const int64_t total = std::reduce(std::begin(held_), std::end(held_));
     if (total + bytes > limit_) {
       return BudgetError("the agent holds ", HumanBytes(total), " on ", info_.uuid, ", and ",
                          HumanBytes(bytes), " more would pass its --device-memory-limit of ",
@@ -164,9 +169,7 @@ class CudaDevice::CudaMemory final : public DeviceMemory {
 
  private:
   absl::Status Allow(CUdevice user) const {
-    CUmemAccessDesc access{};
-    access.location = {CU_MEM_LOCATION_TYPE_DEVICE, user};
-    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, user}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     return device_->Try(driver_.cuMemSetAccess, address_, bytes_, &access, 1);
   }
 
@@ -182,15 +185,12 @@ class CudaDevice::CudaMemory final : public DeviceMemory {
 };
 
 absl::StatusOr<std::shared_ptr<DeviceMemory>> CudaDevice::Allocate(DeviceTag tag, int64_t bytes) {
-  const auto supports = [&](CUdevice_attribute attribute) {
-    int value = 0;
-    return driver_.cuDeviceGetAttribute(&value, attribute, handle_) == CUDA_SUCCESS && value != 0;
-  };
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, handle_};
   if (tag == DeviceTag::kWindow) {
-    if (!supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
+    if (AttributeOf(handle_, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED).value_or(0) ==
+        0)
       return Unavailable(info_.uuid, " cannot share its memory by file descriptors.");
     properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   }
@@ -227,8 +227,6 @@ class CudaDevice::CudaStream final : public Stream {
   }
 
   absl::Status Create() { return device_->Try(driver_.cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
-
-  const Device& device() const override { return *device_; }
 
   void Copy(Place to, Place from, int64_t bytes) override {
     if (from.device == nullptr) {
@@ -287,7 +285,8 @@ class CudaDevice::CudaStream final : public Stream {
 
   absl::Status Finish() override {
     if (!PollUntil(Clock::now() + kStreamTimeout, [this] { return Idle(); }).value_or(true))
-      device_->Fail(Unavailable("a kernel or a copy did not finish within ", ToString(kStreamTimeout), "."));
+      device_->Fail(Unavailable("a kernel or a copy did not finish within ",
+                                weightsync::ToString(kStreamTimeout), "."));
     return device_->status();
   }
 
@@ -318,14 +317,10 @@ std::string CudaVersionText(int version) { return absl::StrCat(version / 1000, "
 absl::StatusOr<DeviceInfo> InfoOf(const Driver& driver, CUdevice handle) {
   CUuuid uuid{};
   char name[256] = {};
-  int major = 0;
-  int minor = 0;
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetUuid_v2, &uuid, handle));
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetName, name, static_cast<int>(sizeof(name)) - 1, handle));
-  RETURN_IF_ERROR(
-      driver.Try(driver.cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
-  RETURN_IF_ERROR(
-      driver.Try(driver.cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
+  ASSIGN_OR_RETURN(const int major, AttributeOf(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR));
+  ASSIGN_OR_RETURN(const int minor, AttributeOf(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)});
   for (int dash : {20, 16, 12, 8}) text.insert(dash, "-");
   return DeviceInfo{"GPU-" + text, name, 10 * major + minor};
@@ -336,8 +331,7 @@ absl::StatusOr<CUcontext> RetainContext(const Driver& driver, CUdevice handle, c
   CUcontext context = nullptr;
   const absl::Status retained = driver.Try(driver.cuDevicePrimaryCtxRetain, &context, handle);
   if (retained.ok()) return context;
-  int mode = CU_COMPUTEMODE_DEFAULT;
-  driver.Try(driver.cuDeviceGetAttribute, &mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, handle).IgnoreError();
+  const int mode = AttributeOf(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE).value_or(CU_COMPUTEMODE_DEFAULT);
   if (mode == CU_COMPUTEMODE_DEFAULT) return retained;
   return Unavailable(uuid,
                      " is in a compute mode that allows no second process without MPS: ", retained.message());
@@ -382,12 +376,11 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& uuid, int6
   const Driver& driver = Driver::Get();
   CUdevice handle = 0;
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGet, &handle, static_cast<int>(found - devices.begin())));
-  int has_vmm = 0;
-  RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetAttribute, &has_vmm,
-                             CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, handle));
+  ASSIGN_OR_RETURN(const int has_vmm,
+                   AttributeOf(handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED));
   if (has_vmm == 0) return Unavailable(uuid, " does not support CUDA's virtual memory management.");
   ASSIGN_OR_RETURN(CUcontext context, RetainContext(driver, handle, uuid));
   return std::make_shared<CudaDevice>(*found, handle, context, limit);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::device

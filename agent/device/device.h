@@ -1,15 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "absl/status/statusor.h"
+#include "common/clock.h"
 #include "common/descriptor.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::device {
 
 class Device;
 
@@ -19,10 +23,10 @@ struct Place {
   const Device* device = nullptr;
 };
 
-enum class DeviceTag { kWindow, kCargo, kScratch };
-inline constexpr DeviceTag kDeviceTags[] = {DeviceTag::kWindow, DeviceTag::kCargo, DeviceTag::kScratch};
+enum class DeviceTag { kWindow, kBuffer, kScratch };
+inline constexpr DeviceTag kDeviceTags[] = {DeviceTag::kWindow, DeviceTag::kBuffer, DeviceTag::kScratch};
 inline const char* ToString(DeviceTag tag) {
-  return tag == DeviceTag::kWindow ? "window" : tag == DeviceTag::kCargo ? "cargo" : "scratch";
+  return tag == DeviceTag::kWindow ? "window" : tag == DeviceTag::kBuffer ? "cargo" : "scratch";
 }
 
 // An allocation, which keeps its device open. No stream may be using it when it is destroyed.
@@ -45,8 +49,6 @@ class DeviceMemory {
 class Stream {
  public:
   virtual ~Stream() = default;
-
-  virtual const Device& device() const = 0;
 
   // One of the places is on this stream's device.
   virtual void Copy(Place to, Place from, int64_t bytes) = 0;
@@ -118,4 +120,25 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& uuid, int6
 // The CUDA that the kernels were compiled with, or "" if the build left them out.
 std::string BuiltWithCuda();
 
+// Asks until the answer is true or an error, and gives false at the deadline. The driver's own waits have no
+// deadline. Most work takes microseconds, so it spins before it sleeps.
+template <typename Question>
+absl::StatusOr<bool> PollUntil(Time deadline, const Question& done) {
+  constexpr std::chrono::microseconds kSpin(500);
+  constexpr std::chrono::milliseconds kLongestNap(5);
+  for (const Time start = Clock::now();;) {
+    const Time now = Clock::now();
+    if (absl::StatusOr<bool> answer = done(); !answer.ok() || *answer || now >= deadline) return answer;
+    if (now - start < kSpin) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min<Duration>((now - start) / 16, kLongestNap));
+    }
+  }
+}
+
+}  // namespace weightsync::device
+
+namespace weightsync {
+using device::ToString;
 }  // namespace weightsync

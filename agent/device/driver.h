@@ -4,19 +4,38 @@
 
 #include "agent/device/library.h"
 
-namespace weightsync {
+namespace weightsync::device {
 
 // All that the agent calls in the CUDA driver. No function may be called unless `status` is OK.
 struct Driver {
   // Loaded and initialised by the first call.
-  static const Driver& Get();
+  static const Driver& Get() {
+    static const Driver* const driver = [] {
+      auto* made = new Driver;  // Never destroyed: threads may outlive main.
+      made->status = made->library.status();
+      const CUresult result = made->status.ok() ? made->cuInit(0) : CUDA_SUCCESS;
+      made->status.Update(made->Explain("cuInit", result));
+      made->broken = !made->status.ok() && made->library.found() && result != CUDA_ERROR_NO_DEVICE &&
+                     result != CUDA_ERROR_STUB_LIBRARY;
+      return made;
+    }();
+    return *driver;
+  }
 
   // An error names the function and the driver's result.
   template <typename Signature, typename... Arguments>
   absl::Status Try(const Function<Signature>& function, Arguments... arguments) const {
     return Explain(function.name(), function(arguments...));
   }
-  absl::Status Explain(const char* call, CUresult result) const;
+
+  absl::Status Explain(const char* call, CUresult result) const {
+    if (result == CUDA_SUCCESS) return absl::OkStatus();
+    const char* name = nullptr;
+    const char* text = nullptr;
+    if (cuGetErrorName(result, &name) != CUDA_SUCCESS || cuGetErrorString(result, &text) != CUDA_SUCCESS)
+      return Unavailable(call, " failed with error ", static_cast<int>(result), ".");
+    return Unavailable(call, " failed with ", name, " (", text, ").");
+  }
 
   Library library{"the CUDA driver", "WEIGHTSYNC_CUDA_LIBRARY", "libcuda.so.1"};
   absl::Status status;
@@ -69,4 +88,4 @@ struct Driver {
 
 inline CUdeviceptr AddressOf(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
-}  // namespace weightsync
+}  // namespace weightsync::device

@@ -16,7 +16,7 @@
   Function<decltype(::name)> name { library, #name, WEIGHTSYNC_SYMBOL(name) }
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace weightsync {
+namespace weightsync::device {
 
 // A shared library that is loaded at run time, and never unloaded.
 class Library {
@@ -70,4 +70,4 @@ class Function<Result(Arguments...)> {
   Result (*function_)(Arguments...);
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::device

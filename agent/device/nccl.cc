@@ -7,7 +7,7 @@
 #include "agent/device/library.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 // The oldest that a supported torch comes with.
@@ -32,10 +32,15 @@ struct Nccl {
 
   absl::Status CheckVersion() {
     RETURN_IF_ERROR(library.status());
-    RETURN_IF_ERROR(Explain("ncclGetVersion", ncclGetVersion(&version)));
+    RETURN_IF_ERROR(Try(ncclGetVersion, &version));
     if (version >= kOldestNccl) return absl::OkStatus();
     return Unavailable("NCCL ", NcclVersionText(version), " is older than ", NcclVersionText(kOldestNccl),
                        ".");
+  }
+
+  template <typename Signature, typename... Arguments>
+  absl::Status Try(const Function<Signature>& function, Arguments... arguments) const {
+    return Explain(function.name(), function(arguments...));
   }
 
   absl::Status Explain(const char* call, ncclResult_t result) const {
@@ -78,31 +83,27 @@ class NcclCommunicator final : public Communicator {
     config.minCTAs = 1;
     config.maxCTAs = kMostChannels;
     stream_.Enter();
-    return nccl_.Explain("ncclCommInitRankConfig",
-                         nccl_.ncclCommInitRankConfig(&communicator_, ranks, id, rank, &config));
+    return nccl_.Try(nccl_.ncclCommInitRankConfig, &communicator_, ranks, id, rank, &config);
   }
 
   absl::StatusOr<bool> Ready() override {
     ncclResult_t state = ncclSuccess;
-    RETURN_IF_ERROR(
-        nccl_.Explain("ncclCommGetAsyncError", nccl_.ncclCommGetAsyncError(communicator_, &state)));
+    RETURN_IF_ERROR(nccl_.Try(nccl_.ncclCommGetAsyncError, communicator_, &state));
     RETURN_IF_ERROR(nccl_.Explain("NCCL", state));
     return state == ncclSuccess;
   }
 
   absl::Status Post(std::span<const Transfer> transfers) override {
     auto* const stream = static_cast<cudaStream_t>(stream_.Enter());
-    RETURN_IF_ERROR(nccl_.Explain("ncclGroupStart", nccl_.ncclGroupStart()));
+    RETURN_IF_ERROR(nccl_.Try(nccl_.ncclGroupStart));
     absl::Status status;
     for (const auto& [direction, peer, data, bytes] : transfers) {
-      status.Update(
-          direction == Transfer::kSend
-              ? nccl_.Explain("ncclSend", nccl_.ncclSend(data, bytes, ncclUint8, peer, communicator_, stream))
-              : nccl_.Explain("ncclRecv",
-                              nccl_.ncclRecv(data, bytes, ncclUint8, peer, communicator_, stream)));
+      status.Update(direction == Transfer::kSend
+                        ? nccl_.Try(nccl_.ncclSend, data, bytes, ncclUint8, peer, communicator_, stream)
+                        : nccl_.Try(nccl_.ncclRecv, data, bytes, ncclUint8, peer, communicator_, stream));
     }
     // The thread stays inside the group until this is called, even after an error.
-    status.Update(nccl_.Explain("ncclGroupEnd", nccl_.ncclGroupEnd()));
+    status.Update(nccl_.Try(nccl_.ncclGroupEnd));
     return status;
   }
 
@@ -124,15 +125,14 @@ absl::StatusOr<std::string> NewNcclId(Stream& stream) {
   RETURN_IF_ERROR(nccl.status);
   stream.Enter();  // Or the first call may make a context on device 0.
   ncclUniqueId id{};
-  RETURN_IF_ERROR(nccl.Explain("ncclGetUniqueId", nccl.ncclGetUniqueId(&id)));
+  RETURN_IF_ERROR(nccl.Try(nccl.ncclGetUniqueId, &id));
   return std::string(id.internal, sizeof(id.internal));
 }
 
 absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream& stream, const std::string& id, int rank,
                                                        int ranks) {
   RETURN_IF_ERROR(Nccl::Get().status);
-  // This variable would override the config, and a peer that never joins would then end the agent by its
-  // watchdog.
+  // This variable would override the config, and a peer that never joins would then trip the watchdog.
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");  // NOLINT(concurrency-mt-unsafe)
   if (blocking != nullptr && std::strtol(blocking, nullptr, 0) == 1)
     return Unavailable("NCCL_COMM_BLOCKING is 1, which leaves NCCL no deadlines. Unset it for the agent.");
@@ -144,4 +144,4 @@ absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream& stream, const std
   return communicator;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::device

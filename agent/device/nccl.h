@@ -6,7 +6,7 @@
 
 #include "agent/device/device.h"
 
-namespace weightsync {
+namespace weightsync::device {
 
 // One rank of a non-blocking NCCL communicator. One thread makes it, uses it and destroys it. After any error
 // it can only be destroyed, which aborts it and may take long.
@@ -36,4 +36,4 @@ absl::StatusOr<std::string> NewNcclId(Stream& stream);
 absl::StatusOr<std::unique_ptr<Communicator>> JoinNccl(Stream& stream, const std::string& id, int rank,
                                                        int ranks);
 
-}  // namespace weightsync
+}  // namespace weightsync::device

@@ -7,7 +7,7 @@
 
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 constexpr int kTicksPerSecond = 4;
@@ -61,4 +61,4 @@ Watchdog::~Watchdog() {
   state().calls.erase(entry_);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::device

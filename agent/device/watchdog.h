@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 
-namespace weightsync {
+namespace weightsync::device {
 
 inline constexpr int kExitWatchdog = 70;
 
@@ -33,4 +33,4 @@ class Watchdog {
   std::list<Entry>::iterator entry_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::device

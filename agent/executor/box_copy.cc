@@ -1,7 +1,6 @@
-#include "agent/executor/box_copy.h"
-
 #include <algorithm>
 
+#include "agent/executor/executor.h"
 #include "agent/kernels/elements.h"
 
 namespace weightsync::executor {
@@ -29,8 +28,8 @@ void CopyAxes(const int64_t* extent, int axes, std::byte* to, const int64_t* to_
     const int64_t end = std::min(first + band, columns);
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = first; column < end; ++column) {
-        StoreElement(LoadElement<T>(from, row * from_row + column * from_column), to,
-                     row * to_row + column * to_column);
+        kernels::StoreElement(kernels::LoadElement<T>(from, row * from_row + column * from_column), to,
+                              row * to_row + column * to_column);
       }
     }
   }
@@ -45,12 +44,12 @@ void DenseStrides(const Task& task, int64_t* strides) {
 
 void CopyBox(const Task& task, int width, std::byte* to, const int64_t* to_strides, const std::byte* from,
              const int64_t* from_strides) {
-  WithElementType(
+  kernels::WithElementType(
       width, [&]<typename T>(T) { CopyAxes<T>(task.extent, task.axes, to, to_strides, from, from_strides); });
 }
 
 void PatchBox(const Task& task) {
-  WithElementType(task.width, [&]<typename T>(T) {
+  kernels::WithElementType(task.width, [&]<typename T>(T) {
     const T kept = task.op == list::Op::kSet ? 0 : ~T{0};
     for (int64_t i = 0; i < task.count; ++i) {
       int64_t at = 0;
@@ -60,7 +59,9 @@ void PatchBox(const Task& task) {
         at += rest % extent * task.box_strides[axis];
         rest /= extent;
       }
-      StoreElement<T>((LoadElement<T>(task.box, at) & kept) + LoadElement<T>(task.values, i), task.box, at);
+      kernels::StoreElement<T>(
+          (kernels::LoadElement<T>(task.box, at) & kept) + kernels::LoadElement<T>(task.values, i), task.box,
+          at);
     }
   });
 }

@@ -13,7 +13,7 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Casts `count` consecutive elements.
@@ -101,7 +101,7 @@ inline CastRun FindCast(list::Type from, list::Type to) {
                                    : CastFrom<Type::kFloat64>(to);
 }
 
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -8,14 +8,13 @@
 
 #include <string>
 
-#include "agent/executor/box_copy.h"
-#include "agent/executor/cpu_executor.h"
+#include "agent/executor/executor.h"
 #include "agent/executor/pass-inl.h"
 #include "agent/kernels/targets.h"
 #include "hwy/highway.h"
 
 // This class is compiled for the baseline CPU. Only the passes that it calls use the target's instructions.
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 namespace {
 
 using executor::Task;
@@ -54,30 +53,33 @@ class TargetExecutor final : public executor::Executor {
 std::unique_ptr<executor::Executor> Create() { return std::make_unique<TargetExecutor>(); }
 
 }  // namespace
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 
 #if HWY_ONCE
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 auto Factories() { return WEIGHTSYNC_SUPPORTED_TARGETS(Create); }
 
 }  // namespace
+}  // namespace weightsync::kernels
 
-std::vector<const char*> executor::CpuTargets() {
+namespace weightsync::executor {
+
+std::vector<const char*> CpuTargets() {
   std::vector<const char*> names;
-  for (const auto& factory : Factories()) names.push_back(factory.name);
+  for (const auto& factory : kernels::Factories()) names.push_back(factory.name);
   return names;
 }
 
-std::unique_ptr<executor::Executor> executor::CreateCpuExecutor(std::string_view target) {
+std::unique_ptr<Executor> CreateCpuExecutor(std::string_view target) {
   std::string known;
-  for (const auto& [name, create] : Factories()) {
+  for (const auto& [name, create] : kernels::Factories()) {
     if (target.empty() || strcasecmp(std::string(target).c_str(), name) == 0) return create();
     known += (known.empty() ? "" : ", ") + std::string(name);
   }
   throw Failure("WEIGHTSYNC_SIMD is " + std::string(target) + ", and this CPU runs " + known + ".");
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::executor
 #endif

@@ -2,8 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <stdexcept>
+#include <string_view>
+#include <vector>
 
 #include "agent/executor/list.h"
 
@@ -78,5 +81,22 @@ class Executor {
   // The memory is about to be unmapped.
   virtual void Forget(const Memory& /*memory*/) {}
 };
+
+// The SIMD targets that were compiled and that this CPU runs, fastest first.
+std::vector<const char*> CpuTargets();
+
+// With no `target`, the fastest. Throws Failure for one that is not among those.
+std::unique_ptr<Executor> CreateCpuExecutor(std::string_view target = {});
+
+// Row-major strides for the task's extent.
+void DenseStrides(const Task& task, int64_t* strides);
+
+// CopyBox and PatchBox take any strides, and go element by element. Both sides have the task's extent, and
+// elements of `width` bytes.
+void CopyBox(const Task& task, int width, std::byte* to, const int64_t* to_strides, const std::byte* from,
+             const int64_t* from_strides);
+
+// Applies the changes of a kAdd or a kSet.
+void PatchBox(const Task& task);
 
 }  // namespace weightsync::executor

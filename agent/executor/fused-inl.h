@@ -15,7 +15,7 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 
 // A pass takes a box in slabs of at most this many elements, which stay in L1 from one stage to the next.
 inline constexpr int64_t kSlabElements = 2048;
@@ -133,7 +133,7 @@ class FusedRows {
 };
 #endif
 
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -1,7 +1,6 @@
 #include "agent/executor/parser.h"
 
 #include <algorithm>
-#include <bit>
 #include <string>
 
 #include "agent/executor/cast.h"
@@ -78,7 +77,7 @@ class StepParser {
     task.elements = 1;
     int64_t first = 0;
     for (int i = 0; i < task.axes; ++i) {
-      const auto axis = LoadElement<list::Axis>(axes, i);
+      const auto axis = kernels::LoadElement<list::Axis>(axes, i);
       Require(axis.extent > 0 && int64_t{axis.offset} + axis.extent <= shard.axis[i].extent,
               "points outside the shard");
       task.elements *= axis.extent;
@@ -114,7 +113,7 @@ class StepParser {
             "has changes that lie outside the window");
     task.positions = reinterpret_cast<uint32_t*>(list_.data + step_.changes);
     task.values = list_.data + step_.changes + list::ValuesAt(task.count);
-    Require(!Patches(step_.op) || RiseBelow(task.positions, task.count, task.elements),
+    Require(!Patches(step_.op) || kernels::RiseBelow(task.positions, task.count, task.elements),
             "has positions that do not rise, or that lie outside its box");
   }
 
@@ -162,7 +161,7 @@ void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t byte
   const std::byte* next = list.data + offset;
   for (const std::byte* const end = next + bytes; next != end;) {
     RequireOfList(end - next >= list::StepBytes(0), "is cut short");
-    const auto step = LoadElement<list::Step>(next);
+    const auto step = kernels::LoadElement<list::Step>(next);
     RequireOfList(end - next >= list::StepBytes(step.axes), "is cut short");
     RequireOfList(std::ssize(out.tasks) < list::kMaxSteps, "has too many steps");
     const size_t number = out.tasks.size();

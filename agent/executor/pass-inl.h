@@ -7,7 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -20,7 +19,7 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 
 // What an executor keeps from one pass to the next.
 struct Workspace {
@@ -373,7 +372,7 @@ inline void RunPass(executor::Task& task, const int64_t* mark_strides, Workspace
   }
 }
 
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

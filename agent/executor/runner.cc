@@ -9,12 +9,9 @@
 #include <system_error>
 #include <utility>
 
-#include "agent/executor/box_copy.h"
-#include "agent/executor/cpu_executor.h"
 #include "agent/kernels/elements.h"
 
 namespace weightsync::executor {
-namespace {
 
 // Fills the buffer before the caller copies into it, so that a copy which does nothing fails verification.
 // Zeros would not do, as many tensors are all zeros.
@@ -23,7 +20,30 @@ constexpr int kPoison = 0xa5;
 static_assert(WS_OUTBOUND_BYTES >= list::kMaxStepBytes);
 static_assert(WS_INBOUND_BYTES >= list::ChangesBytes(list::kMaxStepBytes, 1));
 
-}  // namespace
+void HostBounce::Begin(Task& task, Executor& window, const Memory& list) {
+  if (buffer_ == nullptr) {
+    buffer_ = std::make_unique<Buffer>();
+    memory_ = {.data = buffer_->bytes, .bytes = sizeof(Buffer), .writable = true};
+  }
+  window_copy_ = task;
+  window_copy_.op = task.op == list::Op::kRead ? list::Op::kWrite : list::Op::kRead;
+  window_copy_.box = task.data;
+  std::copy_n(task.data_strides, task.axes, window_copy_.box_strides);
+  window_copy_.box_type = task.type;
+  window_copy_.box_width = task.width;
+  window_copy_.keyed = false;
+  window_copy_.screen_width = window_copy_.wave = 0;
+  for (Task* const each : {&task, &window_copy_}) {
+    each->memory = &memory_;
+    each->data = memory_.data;
+    DenseStrides(task, each->data_strides);
+  }
+  if (window_copy_.op == list::Op::kRead) window.Run({&window_copy_, 1}, list);
+}
+
+void HostBounce::End(Executor& window, const Memory& list) {
+  if (window_copy_.op == list::Op::kWrite) window.Run({&window_copy_, 1}, list);
+}
 
 Runner::Runner(bool writable, std::string_view simd, std::byte* inbound, std::byte* outbound)
     : cpu_(CreateCpuExecutor(simd)), inbound_(inbound), outbound_(outbound), scope_{writable} {}
@@ -143,7 +163,7 @@ bool Runner::Advance(ws_copy& copy) {
   }
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].result.done = 1;
-    StoreElement(tasks[i].result, list_.results, static_cast<int64_t>(i));
+    kernels::StoreElement(tasks[i].result, list_.results, static_cast<int64_t>(i));
   }
   return true;
 }

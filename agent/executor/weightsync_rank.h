@@ -1,6 +1,5 @@
 // The C interface of the rank library, which carries out an agent's lists on a framework's memory.
-// A ws_rank is used from one thread at a time. A function that can fail returns WS_FAILED, and ws_error
-// then says why.
+// A ws_rank is used from one thread at a time. When a function returns WS_FAILED, ws_error says why.
 #pragma once
 
 #include <stdint.h>

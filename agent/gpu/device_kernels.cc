@@ -1,16 +1,16 @@
-#include "agent/gpu/device_kernels.h"
-
 #include <algorithm>
 
 #include "agent/executor/cuda/batch.h"
+#include "agent/gpu/gpu.h"
 #include "agent/kernels/runs.h"
 #include "common/clock.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::gpu {
 namespace {
 
 using executor::Task;
+using kernels::Keyed, kernels::Move, kernels::RunCursor;
 
 constexpr executor::TableSize kTable = {.steps = 256, .tiles = 4096};
 // Enough to keep the bus busy while each in turn waits for its results.
@@ -63,7 +63,7 @@ void AddCopyTasks(const Move& move, const RunCursor& runs, std::vector<Task>& ta
   }
 }
 
-void QueueDriverCopies(Stream& stream, Place to, Place from, int64_t run_bytes,
+void QueueDriverCopies(device::Stream& stream, device::Place to, device::Place from, int64_t run_bytes,
                        std::span<const RunCursor::Axis> axes) {
   if (axes.empty()) return stream.Copy(to, from, run_bytes);
   const RunCursor::Axis& axis = axes.back();
@@ -79,51 +79,47 @@ void QueueDriverCopies(Stream& stream, Place to, Place from, int64_t run_bytes,
 }
 
 // What one thread needs to run the kernel: a stream, and the kernel's table on the host and on the device.
-class Launcher {
- public:
+struct Launcher {
   static absl::StatusOr<std::unique_ptr<Launcher>> Create(Device& device) {
     auto launcher = std::make_unique<Launcher>();
-    ASSIGN_OR_RETURN(launcher->device_table_, device.Allocate(DeviceTag::kScratch, kTable.bytes()));
-    ASSIGN_OR_RETURN(launcher->stream_, device.NewStream());
-    launcher->pin_ = device.Pin(launcher->host_table_->bytes, sizeof(HostTable)).value_or(nullptr);
+    ASSIGN_OR_RETURN(launcher->device_table, device.Allocate(device::DeviceTag::kScratch, kTable.bytes()));
+    ASSIGN_OR_RETURN(launcher->stream, device.NewStream());
+    launcher->pin = device.Pin(launcher->host_table->bytes, sizeof(HostTable)).value_or(nullptr);
     return launcher;
   }
 
-  Stream& stream() { return *stream_; }
-
   // Waits for the tasks, and for whatever else is on the stream. A failure becomes the device's status.
   void Run(std::span<Task> tasks) {
-    const Place on_host{host_table_->bytes};
-    const Place on_device{device_table_->data(), &device_table_->device()};
-    if (tasks.empty()) stream_->Finish().IgnoreError();
+    const device::Place on_host{host_table->bytes};
+    const device::Place on_device{device_table->data(), &device_table->device()};
+    if (tasks.empty()) stream->Finish().IgnoreError();
     while (!tasks.empty()) {
-      executor::Batch batch(kTable, host_table_->bytes, reinterpret_cast<uint64_t>(on_device.data), nullptr,
+      executor::Batch batch(kTable, host_table->bytes, reinterpret_cast<uint64_t>(on_device.data), nullptr,
                             0);
       while (!tasks.empty() && batch.Add(tasks[0], {.data = reinterpret_cast<uint64_t>(tasks[0].data)}))
         tasks = tasks.subspan(1);
       const executor::Batch::Plan plan = batch.WriteTable();
-      stream_->Copy(on_device, on_host, plan.bytes);
+      stream->Copy(on_device, on_host, plan.bytes);
       for (const auto& [arguments, blocks] : plan.launches)
-        stream_->Launch(blocks, executor::kernel::kThreads, &arguments);
-      stream_->Copy(on_host, on_device, plan.returned_bytes);
-      if (!stream_->Finish().ok()) return;
+        stream->Launch(blocks, executor::kernel::kThreads, &arguments);
+      stream->Copy(on_host, on_device, plan.returned_bytes);
+      if (!stream->Finish().ok()) return;
       batch.ReadResults();
     }
   }
 
- private:
   // Pinned, so that queuing a copy of it does not wait for the stream. It has its pages to itself.
   struct alignas(64 << 10) HostTable {
     std::byte bytes[kTable.bytes()];
   };
 
-  const std::unique_ptr<HostTable> host_table_ = std::make_unique<HostTable>();
-  std::shared_ptr<const void> pin_;
-  std::shared_ptr<DeviceMemory> device_table_;
-  std::unique_ptr<Stream> stream_;
+  const std::unique_ptr<HostTable> host_table = std::make_unique<HostTable>();
+  std::shared_ptr<const void> pin;
+  std::shared_ptr<device::DeviceMemory> device_table;
+  std::unique_ptr<device::Stream> stream;
 };
 
-class DeviceKernels final : public Kernels {
+class DeviceKernels final : public kernels::Kernels {
  public:
   DeviceKernels(Device& device, std::unique_ptr<Launcher> first) : device_(device) {
     idle_.push_back(std::move(first));
@@ -174,7 +170,7 @@ class DeviceKernels final : public Kernels {
       if (to.device == from.device && !runs.axes().empty()) {
         AddCopyTasks(move, runs, tasks);
       } else {
-        QueueDriverCopies(launcher->stream(), {to.data, to.device}, {from.data, from.device},
+        QueueDriverCopies(*launcher->stream, {to.data, to.device}, {from.data, from.device},
                           runs.length() * to.width, runs.axes());
       }
     }
@@ -203,7 +199,7 @@ class DeviceKernels final : public Kernels {
             }};
   }
 
-  const Kernels& cpu_ = CpuKernels();
+  const kernels::Kernels& cpu_ = kernels::CpuKernels();
   Device& device_;
   mutable absl::Mutex mutex_;
   mutable std::vector<std::unique_ptr<Launcher>> idle_ ABSL_GUARDED_BY(mutex_);
@@ -212,10 +208,10 @@ class DeviceKernels final : public Kernels {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Kernels>> CreateDeviceKernels(Device& device) {
+absl::StatusOr<std::unique_ptr<kernels::Kernels>> CreateDeviceKernels(Device& device) {
   RETURN_IF_ERROR(device.Load(executor::kernel::Fatbin(), executor::kernel::kName));
   ASSIGN_OR_RETURN(std::unique_ptr<Launcher> launcher, Launcher::Create(device));
   return std::make_unique<DeviceKernels>(device, std::move(launcher));
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::gpu

@@ -2,24 +2,20 @@
 
 #include <algorithm>
 
-#include "agent/gpu/device_kernels.h"
 #include "common/status.h"
 
-namespace weightsync {
-namespace {
+namespace weightsync::gpu {
 
 constexpr int64_t kLeastUnit = 2 << 20;
 constexpr int64_t kLargestUnit = 32 << 20;
 constexpr int64_t kUnitsInLimit = 32;
 
-}  // namespace
-
 absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const std::string& uuid, const GpuLimits& limits,
                                                GpuSupport support) {
-  ASSIGN_OR_RETURN(std::shared_ptr<Device> device, OpenDevice(uuid, limits.memory));
+  ASSIGN_OR_RETURN(std::shared_ptr<Device> device, device::OpenDevice(uuid, limits.memory));
   std::shared_ptr<Gpu> gpu(new Gpu(std::move(device), limits.links, std::move(support)));
   ASSIGN_OR_RETURN(gpu->kernels_, CreateDeviceKernels(gpu->device()));
-  ASSIGN_OR_RETURN(gpu->zeros_, AllocateZeros(gpu->device(), DeviceTag::kScratch, kLeastUnit));
+  ASSIGN_OR_RETURN(gpu->zeros_, AllocateZeros(gpu->device(), device::DeviceTag::kScratch, kLeastUnit));
   return gpu;
 }
 
@@ -27,33 +23,33 @@ int64_t Gpu::unit_bytes() const {
   return std::clamp(device_->limit() / kUnitsInLimit / kLeastUnit * kLeastUnit, kLeastUnit, kLargestUnit);
 }
 
-absl::StatusOr<Cargo> Gpu::TakeCargo(Use use) {
+absl::StatusOr<DeviceBuffer> Gpu::TakeBuffer(Use use) {
   // Half the limit is left for windows and scratch.
   const int64_t most = device_->limit() / 2 / unit_bytes() - 2 * static_cast<int>(use);
-  Cargo cargo;
+  DeviceBuffer buffer;
   {
     absl::MutexLock lock(&mutex_);
     if (in_use_ >= most)
       return BudgetError("all the buffers that --device-memory-limit allows on ", uuid(), " were in use.");
     ++in_use_;
     if (!idle_.empty()) {
-      cargo = std::move(idle_.back());
+      buffer = std::move(idle_.back());
       idle_.pop_back();
     }
   }
-  if (cargo == nullptr) {
+  if (buffer == nullptr) {
     // With no lock: the driver may wait for an NCCL kernel, whose peer waits for a turn on this GPU.
-    absl::StatusOr<Cargo> made = device_->Allocate(DeviceTag::kCargo, unit_bytes());
+    absl::StatusOr<DeviceBuffer> made = device_->Allocate(device::DeviceTag::kBuffer, unit_bytes());
     if (!made.ok()) {
       absl::MutexLock lock(&mutex_);
       --in_use_;
       return made.status();
     }
-    cargo = *std::move(made);
+    buffer = *std::move(made);
   }
-  return Cargo(cargo.get(), [self = shared_from_this(), cargo](DeviceMemory*) {
+  return DeviceBuffer(buffer.get(), [self = shared_from_this(), buffer](device::DeviceMemory*) {
     absl::MutexLock release(&self->mutex_);
-    self->idle_.push_back(cargo);
+    self->idle_.push_back(buffer);
     --self->in_use_;
   });
 }
@@ -82,20 +78,10 @@ absl::StatusOr<std::shared_ptr<const void>> Gpu::CountLink() {
   });
 }
 
-int Gpu::links() const {
-  absl::MutexLock lock(&mutex_);
-  return links_;
-}
-
 void Gpu::Pin(const Bytes& arena) {
-  const absl::Status pinned = PinArena(arena, *device_);
+  const absl::Status pinned = memory::PinArena(arena, *device_);
   absl::MutexLock lock(&mutex_);
   unpinned_ = pinned;
 }
 
-absl::Status Gpu::unpinned() const {
-  absl::MutexLock lock(&mutex_);
-  return unpinned_;
-}
-
-}  // namespace weightsync
+}  // namespace weightsync::gpu

@@ -11,10 +11,10 @@
 #include "agent/memory/arena.h"
 #include "common/clock.h"
 
-namespace weightsync {
+namespace weightsync::gpu {
 
 // Device memory in which whole pieces travel from one window to another, or null.
-using Cargo = std::shared_ptr<DeviceMemory>;
+using DeviceBuffer = std::shared_ptr<device::DeviceMemory>;
 
 // Whether a GPU passed the self-test for device windows and for NCCL. It is usable without either.
 struct GpuSupport {
@@ -31,34 +31,40 @@ struct GpuLimits {
 // An open device with its kernels and buffers, which all the ranks and links on it share. Thread-safe.
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
-  enum class Use { kSend, kReceive, kStow };
+  enum class Use { kSend, kReceive, kStage };
 
   static absl::StatusOr<std::shared_ptr<Gpu>> Open(const std::string& uuid, const GpuLimits& limits,
                                                    GpuSupport support = {});
 
   Device& device() const { return *device_; }
   const std::string& uuid() const { return device_->info().uuid; }
-  const Kernels& kernels() const { return *kernels_; }
+  const kernels::Kernels& kernels() const { return *kernels_; }
   const GpuSupport& support() const { return support_; }
-  // The size of a cargo, and of a window's slot.
+  // The size of a buffer, and of a window's slot.
   int64_t unit_bytes() const;
 
   // Returns a buffer with unknown contents, or fails at once if too many are in use. Each Use leaves two
   // buffers for those listed before it, because sending and receiving are what free the others.
-  absl::StatusOr<Cargo> TakeCargo(Use use);
+  absl::StatusOr<DeviceBuffer> TakeBuffer(Use use);
   // What a new NCCL link sends to warm up.
-  const std::shared_ptr<DeviceMemory>& zeros() const { return zeros_; }
+  const DeviceBuffer& zeros() const { return zeros_; }
 
   // One link may send, and one receive, at a time. The turn lasts until the result is dropped, which is null
   // if the deadline came first.
   std::shared_ptr<const void> TakeTurn(Use use, Time deadline);
   // Counts an NCCL communicator until the result is dropped, or says why there may be none.
   absl::StatusOr<std::shared_ptr<const void>> CountLink();
-  int links() const;
+  int links() const {
+    absl::MutexLock lock(&mutex_);
+    return links_;
+  }
 
   // Copies work without pinning, only more slowly, so a failure is just recorded for `unpinned` to report.
   void Pin(const Bytes& arena);
-  absl::Status unpinned() const;
+  absl::Status unpinned() const {
+    absl::MutexLock lock(&mutex_);
+    return unpinned_;
+  }
 
  private:
   Gpu(std::shared_ptr<Device> device, int most_links, GpuSupport support)
@@ -67,13 +73,13 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   const std::shared_ptr<Device> device_;
   const int most_links_;
   const GpuSupport support_;
-  std::unique_ptr<Kernels> kernels_;
-  std::shared_ptr<DeviceMemory> zeros_;
+  std::unique_ptr<kernels::Kernels> kernels_;
+  DeviceBuffer zeros_;
   mutable absl::Mutex mutex_;
   bool turns_[2] ABSL_GUARDED_BY(mutex_) = {};
   int links_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Freeing device memory waits for running kernels, so cargoes stay until the GPU is closed.
-  std::vector<Cargo> idle_ ABSL_GUARDED_BY(mutex_);
+  // Freeing device memory waits for running kernels, so buffers stay until the GPU is closed.
+  std::vector<DeviceBuffer> idle_ ABSL_GUARDED_BY(mutex_);
   int64_t in_use_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status unpinned_ ABSL_GUARDED_BY(mutex_);
 };
@@ -88,4 +94,12 @@ class Gpus {
   virtual std::shared_ptr<const Opening> Open(const std::string& uuid) = 0;
 };
 
+// Fingerprints and copies on `device`, which outlives the result, with the CUDA executor's kernel. Work that
+// is wholly on the host goes to the CPU's kernels.
+absl::StatusOr<std::unique_ptr<kernels::Kernels>> CreateDeviceKernels(Device& device);
+
+}  // namespace weightsync::gpu
+
+namespace weightsync {
+using gpu::DeviceBuffer, gpu::Gpu;
 }  // namespace weightsync

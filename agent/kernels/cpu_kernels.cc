@@ -12,7 +12,7 @@
 #include "hwy/highway.h"
 
 // This class is compiled for the baseline CPU. Only the templates it calls use the target's instructions.
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 namespace {
 
 class TargetKernels final : public HostKernels {
@@ -30,14 +30,6 @@ class TargetKernels final : public HostKernels {
                            [&]<typename T>(T) { return DiffElements<T>(now, previous, limit, changes); });
   }
 
-  bool Equal(const ConstView& first, const ConstView& second) const override {
-    return EqualRuns(first, second);
-  }
-
-  void Patch(const View& view, const Changes& changes, Direction direction) const override {
-    PatchRuns(view, changes, direction);
-  }
-
   void Copy(const View& to, const ConstView& from) const override { CopyRuns(to, from); }
 };
 
@@ -47,10 +39,10 @@ const HostKernels* Instance() {
 }
 
 }  // namespace
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 
 #if HWY_ONCE
-namespace weightsync {
+namespace weightsync::kernels {
 
 std::vector<const HostKernels*> SupportedCpuKernels() {
   std::vector<const HostKernels*> kernels;
@@ -71,5 +63,5 @@ const HostKernels& CpuKernels() { return *Chosen(); }
 
 void UseCpuKernels(const HostKernels& kernels) { Chosen() = &kernels; }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels
 #endif

@@ -16,7 +16,7 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // A part of a run, short enough to be in L1 still when its differences are gathered.
@@ -178,7 +178,7 @@ int64_t DiffElements(const ConstView& now, const ConstView& previous, int64_t li
   return count;
 }
 
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -7,7 +7,7 @@
 #include "agent/kernels/elements.h"
 #include "agent/kernels/keys.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 // The block is in another core's cache at best, so its elements are prefetched this many changes ahead.
@@ -31,8 +31,7 @@ bool CopyPositions(const void* from, int64_t count, int64_t elements, std::vecto
 }
 
 // Builds a table with an entry for each row of `block`, one axis at a time. Each entry so far is replaced by
-// `extend(axis)(entry, index)` for every index of that axis. It works backwards, so that it can do so in
-// place.
+// `extend(axis)(entry, index)` for every index of that axis. It works backwards, and so in place.
 template <typename Entry, typename Extend>
 const Entry* ListRows(const View& block, Entry first, std::vector<Entry>& room, Extend extend) {
   Entry* const rows = GrowTo(room, block.elements() / block.extent.back());
@@ -187,4 +186,4 @@ Edits::Selection Edits::Select(const Box& part, uint64_t salt) {
   });
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

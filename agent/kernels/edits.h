@@ -6,7 +6,7 @@
 
 #include "agent/kernels/kernels.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // The elements of a stored block that a new version replaces. Fingerprints are sums, so these alone give the
 // new fingerprint of any part of the block. A thread reuses one object without allocating.
@@ -39,8 +39,7 @@ class Edits {
     uint32_t columns;   // Zero if the part does not have the row.
   };
 
-  // Works out what each change adds to the fingerprint under `salt_`. With kApplies, it also writes the
-  // block.
+  // Works out what each change adds to the fingerprint under `salt_`. With kApplies, it writes it too.
   template <typename T, bool kApplies>
   void ComputeRises();
   template <typename T>
@@ -66,4 +65,4 @@ class Edits {
 bool CopyValues(const std::byte* positions, const std::byte* values, int64_t count, int64_t elements,
                 int width, Changes& changes);
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 static_assert(std::endian::native == std::endian::little, "Fingerprints and frames are little-endian.");
 
@@ -53,4 +53,4 @@ T* GrowTo(std::vector<T>& buffer, size_t size) {
   return buffer.data();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

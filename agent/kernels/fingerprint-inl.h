@@ -16,7 +16,7 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace weightsync::HWY_NAMESPACE {
+namespace weightsync::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // The column keys of some consecutive lanes of a row, few enough to stay in L1 while the rows stream by.
@@ -217,7 +217,7 @@ class Fingerprinter {
   size_t row_axis_ = 0;
 };
 
-}  // namespace weightsync::HWY_NAMESPACE
+}  // namespace weightsync::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "agent/tensor/view.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // The elements in which a piece differs from an earlier version. The vectors only grow, so that a thread can
 // reuse one object without allocating; the first `count` entries hold.
@@ -50,8 +50,7 @@ class Kernels {
   // The fingerprint of the box at `origin` in the canonical tensor whose name gave `salt`.
   virtual uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) const = 0;
 
-  // The views have the same extent and width, and do not overlap. If one is on this device, the other may be
-  // on any.
+  // The views match in extent and width, and do not overlap. At least one is on this device.
   virtual void Copy(const View& to, const ConstView& from) const = 0;
 
   // These wait for a device once, and not for each view. The moves may be made in any order.
@@ -66,7 +65,8 @@ class Kernels {
   }
 };
 
-// The CPU's kernels, which can also diff and patch.
+// The CPU's kernels, which can also diff and patch. All SIMD targets share Copy, Equal and Patch: the C
+// library picks its own instructions at run time, and scattered writes gain nothing from SIMD.
 class HostKernels : public Kernels {
  public:
   // Returns how many elements differ in their bits. `changes` lists them if that is at most `limit`,
@@ -75,10 +75,10 @@ class HostKernels : public Kernels {
                        Changes& changes) const = 0;
 
   // Whether Diff would find nothing.
-  virtual bool Equal(const ConstView& first, const ConstView& second) const = 0;
+  bool Equal(const ConstView& first, const ConstView& second) const;
 
   // Adds the differences to `view`, takes them away again, or stores them. The positions lie inside it.
-  virtual void Patch(const View& view, const Changes& changes, Direction direction) const = 0;
+  void Patch(const View& view, const Changes& changes, Direction direction) const;
 };
 
 // The fastest kernels that this CPU runs, unless others were chosen before any thread began.
@@ -88,4 +88,8 @@ void UseCpuKernels(const HostKernels& kernels);
 // The kernels of every SIMD target that was compiled and that this CPU runs, fastest first.
 std::vector<const HostKernels*> SupportedCpuKernels();
 
+}  // namespace weightsync::kernels
+
+namespace weightsync {
+using kernels::HostKernels;
 }  // namespace weightsync

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // The keys of the fingerprint. They are part of the wire format: docs/formats.md gives the formula.
 // Every step of a mix can be undone, which is why the keys of one axis never repeat.
@@ -33,4 +33,4 @@ constexpr uint64_t RowKey(uint64_t seed, uint64_t index) {
   return 2 * (x ^ (x >> 31)) + 1;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

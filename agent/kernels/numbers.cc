@@ -5,7 +5,7 @@
 #include <cmath>
 #include <utility>
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 constexpr uint64_t kFloat64Exponent = uint64_t{0x7ff} << 52;
@@ -54,4 +54,4 @@ double NumberFormat::Value(uint64_t bits) const {
   return (bits & sign) != 0 ? -size : size;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // What an element's bits mean. Only the checks need that: transfers treat elements as bits.
 struct NumberFormat {
@@ -31,4 +31,4 @@ struct NumberFormat {
   uint64_t special = 0;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -4,11 +4,11 @@
 
 #include "agent/kernels/elements.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 template <typename T>
-void Patch(const View& view, const Changes& changes, Direction direction) {
+void PatchAs(const View& view, const Changes& changes, Direction direction) {
   // Locals, because the compiler must assume that a write to the view changes `changes`.
   const int64_t count = changes.count;
   const uint32_t* positions = changes.positions.data();
@@ -53,7 +53,7 @@ void CopyRuns(const View& to, const ConstView& from) {
   } while (runs.Next());
 }
 
-bool EqualRuns(const ConstView& first, const ConstView& second) {
+bool HostKernels::Equal(const ConstView& first, const ConstView& second) const {
   RunCursor runs(first, second);
   const size_t bytes = runs.length() * first.width;
   do {
@@ -63,8 +63,8 @@ bool EqualRuns(const ConstView& first, const ConstView& second) {
   return true;
 }
 
-void PatchRuns(const View& view, const Changes& changes, Direction direction) {
-  WithElementType(view.width, [&]<typename T>(T) { Patch<T>(view, changes, direction); });
+void HostKernels::Patch(const View& view, const Changes& changes, Direction direction) const {
+  WithElementType(view.width, [&]<typename T>(T) { PatchAs<T>(view, changes, direction); });
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

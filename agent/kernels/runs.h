@@ -7,7 +7,7 @@
 #include "absl/container/inlined_vector.h"
 #include "agent/kernels/kernels.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // Walks two views of one extent together, in row-major order, by the longest runs of elements that are
 // contiguous in both. To walk one view, pass it twice. Offsets are in bytes from each view's `data`.
@@ -51,10 +51,7 @@ class RunCursor {
   int64_t second_offset_ = 0;
 };
 
-// Copy, Equal and Patch for host memory. All SIMD targets share them: the C library picks its own
-// instructions at run time, and scattered writes gain nothing from SIMD.
+// Kernels::Copy for host memory.
 void CopyRuns(const View& to, const ConstView& from);
-bool EqualRuns(const ConstView& first, const ConstView& second);
-void PatchRuns(const View& view, const Changes& changes, Direction direction);
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

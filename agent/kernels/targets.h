@@ -8,7 +8,7 @@
 
 #include "hwy/targets.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 template <typename Function>
 struct SimdTarget {
@@ -29,7 +29,7 @@ std::vector<SimdTarget<Function>> SupportedTargets(
   return targets;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels
 
 // The versions of FUNCTION that this CPU runs, fastest first.
 #define WEIGHTSYNC_SUPPORTED_TARGETS(FUNCTION)                                                     \

@@ -15,7 +15,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 // The deleter of an arena, which all its Bytes share.
@@ -67,8 +67,8 @@ int64_t HugePageBytes() {
 
 // At an address that huge pages can have. Fails as mmap does.
 void* MapFile(int file, int64_t bytes) {
-  const int64_t slack = bytes < HugePageBytes() ? 0 : HugePageBytes();
-  if (slack == 0) return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  const int64_t slack = HugePageBytes();
+  if (bytes < slack) return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   void* const room =
       mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (room == MAP_FAILED) return room;
@@ -106,8 +106,7 @@ void PreferNode(void* data, int64_t bytes, uint32_t numa_node) {
 absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes,
                                Sharing sharing) {
   bytes = RoundUp(bytes, sysconf(_SC_PAGESIZE));
-  absl::StatusOr<Grant> grant = account.Acquire(tag, owner, bytes);
-  if (!grant.ok()) return grant.status();
+  ASSIGN_OR_RETURN(Grant grant, account.Acquire(tag, owner, bytes));
   const auto refused = [&] {
     return BudgetError("the system refused ", HumanBytes(bytes), " for ", owner, ": ", ErrnoText(errno), ".");
   };
@@ -122,7 +121,7 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
   madvise(data, bytes, MADV_DONTDUMP);
   if (account.numa_node) PreferNode(data, bytes, *account.numa_node);
   auto* const start = static_cast<std::byte*>(data);
-  Bytes arena(start, Mapping{start, bytes, *grant});
+  Bytes arena(start, Mapping{start, bytes, grant});
   // One call takes small pages much faster than a fault for each.
   if (!shared && bytes < HugePageBytes()) madvise(data, bytes, MADV_POPULATE_WRITE);
   if (!shared) return arena;
@@ -136,7 +135,7 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
                : Descriptor(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(), O_RDONLY | O_CLOEXEC));
   if (!given.valid()) return refused();
   std::get_deleter<Mapping>(arena)->shared = std::make_shared<SharedArena>(
-      SharedArena{NextArenaNumber(), std::move(given), writable, start, bytes, *std::move(grant)});
+      SharedArena{NextArenaNumber(), std::move(given), writable, start, bytes, std::move(grant)});
   return arena;
 }
 
@@ -145,7 +144,7 @@ const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner) {
   return mapping == nullptr ? nullptr : mapping->shared.get();
 }
 
-absl::Status PinArena(const Bytes& bytes, Device& device) {
+absl::Status PinArena(const Bytes& bytes, device::Device& device) {
   const Mapping* mapping = std::get_deleter<Mapping>(bytes);
   if (mapping == nullptr) return absl::OkStatus();
   Mapping::Pinning& pinning = *mapping->pinning;
@@ -157,15 +156,33 @@ absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {
   bytes = RoundUp(bytes, kAlignment);
   if (!Fits(bytes)) {
     const int64_t size = std::max(bytes, arena_bytes);
-    absl::StatusOr<Bytes> arena = MapArena(account_, tag_, owner_, size, sharing_);
-    if (!arena.ok()) return arena.status();
-    arena_ = *std::move(arena);
+    ASSIGN_OR_RETURN(Bytes arena, MapArena(account_, tag_, owner_, size, sharing_));
+    arena_ = std::move(arena);
     size_ = size;
     mapped_ += RoundUp(size, sysconf(_SC_PAGESIZE));
     used_ = 0;
   }
   used_ += bytes;
   return Bytes(arena_, arena_.get() + used_ - bytes);
+}
+
+absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes) {
+  constexpr int64_t kLeastArena = 64 << 10;
+  constexpr int64_t kLargestArena = 16 << 20;
+  constexpr int64_t kLeastCount = 8;
+  if (Fits(bytes)) return Allocate(bytes, 0);
+  const int64_t arena = std::clamp(std::min(mapped_ / 16, account_.ledger.Limit(account_.sync) / 32),
+                                   kLeastArena, kLargestArena);
+  // A whole number of allocations like this one, so that a run of them strands nothing.
+  const int64_t count =
+      std::min(arena, account_.Headroom() / 2) / RoundUp(std::max<int64_t>(bytes, 1), kAlignment);
+  // Large ones of mixed sizes would strand much of an arena that holds only a few.
+  return Allocate(bytes,
+                  bytes >= kLeastArena && count < kLeastCount ? 0 : count * RoundUp(bytes, kAlignment));
+}
+
+bool Carver::HasRoom(int64_t bytes) const {
+  return Fits(bytes) || RoundUp(bytes, sysconf(_SC_PAGESIZE)) <= account_.Headroom();
 }
 
 absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,
@@ -183,12 +200,11 @@ absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, 
   Carver carver(account, tag, owner, sharing);
   std::vector<Bytes> granted;
   for (int64_t size : sizes) {
-    absl::StatusOr<Bytes> bytes = carver.Allocate(size, std::min(total, arena_bytes));
-    if (!bytes.ok()) return bytes.status();
-    granted.push_back(*std::move(bytes));
+    ASSIGN_OR_RETURN(Bytes bytes, carver.Allocate(size, std::min(total, arena_bytes)));
+    granted.push_back(std::move(bytes));
     total -= RoundUp(size, kAlignment);
   }
   return granted;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::memory

@@ -11,7 +11,7 @@
 #include "agent/memory/ledger.h"
 #include "common/descriptor.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 
 // Lower numbers name the windows in a rank's lists.
 inline constexpr uint32_t kFirstArenaNumber = 2;
@@ -36,8 +36,7 @@ struct SharedArena {
   Grant grant;
 };
 
-// A mapping of its own. Freeing it gives the pages back to the operating system at once, also those that a
-// rank still maps.
+// A mapping of its own. Freeing it returns the pages at once, even those that a rank still maps.
 absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes,
                                Sharing sharing = Sharing::kPrivate);
 
@@ -45,7 +44,7 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
 const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner);
 
 // Pins the whole arena that `bytes` lie in, until it is unmapped. Only the first call for an arena tries.
-absl::Status PinArena(const Bytes& bytes, Device& device);
+absl::Status PinArena(const Bytes& bytes, device::Device& device);
 
 // Cuts aligned allocations from arenas, one after another. Not thread-safe.
 class Carver {
@@ -55,8 +54,18 @@ class Carver {
 
   // `arena_bytes` is the size of the next arena, should this allocation need one.
   absl::StatusOr<Bytes> Allocate(int64_t bytes, int64_t arena_bytes);
-  // Whether it would need none.
+  // For a total that is not known. The arenas grow with it, so that little is granted and not used, and large
+  // ones get huge pages. They stay small beside the sync's limit, and shrink to fit the last of the room.
+  absl::StatusOr<Bytes> Allocate(int64_t bytes);
+  // Whether that would succeed. A refusal counts as memory pressure, and asking does not.
+  bool HasRoom(int64_t bytes) const;
+  // Whether it would need no new arena.
   bool Fits(int64_t bytes) const { return used_ + RoundUp(bytes, kAlignment) <= size_; }
+  // Lets go of the present arena, which is then freed with the last of its allocations.
+  void Retire() {
+    arena_ = nullptr;
+    used_ = size_ = 0;
+  }
   // The size of all the arenas that it has taken.
   int64_t mapped() const { return mapped_; }
 
@@ -76,4 +85,8 @@ absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, 
                                                const std::vector<int64_t>& sizes,
                                                Sharing sharing = Sharing::kPrivate);
 
+}  // namespace weightsync::memory
+
+namespace weightsync {
+using memory::Bytes;
 }  // namespace weightsync

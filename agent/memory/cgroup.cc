@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 namespace fs = std::filesystem;
@@ -113,4 +113,4 @@ int64_t ResidentBytes() {
   return (kibibytes["RssAnon:"] + kibibytes["RssShmem:"]) * 1024;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::memory

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-namespace weightsync {
+namespace weightsync::memory {
 
 struct CgroupMemory {
   std::optional<int64_t> limit;
@@ -31,4 +31,4 @@ class Cgroup {
 // The anonymous and shared memory that this process has touched.
 int64_t ResidentBytes();
 
-}  // namespace weightsync
+}  // namespace weightsync::memory

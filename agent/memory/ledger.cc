@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 // Set aside for each sync: the full-sized windows of sixteen ranks, within a quarter of the node's limit.
@@ -19,11 +18,19 @@ constexpr int64_t kLeastMargin = 32 << 20;
 constexpr int64_t kLargestMargin = 1 << 30;
 // memory.stat can take milliseconds on a large machine.
 constexpr std::chrono::milliseconds kSampleLife(100);
+// Evicted bytes may still be on their way to a rank or a peer.
+constexpr std::chrono::seconds kLongestRelease(1);
+
+template <typename Value>
+Value Lookup(const std::map<std::string, Value>& by_sync, const std::string& sync) {
+  const auto found = by_sync.find(sync);
+  return found == by_sync.end() ? Value() : found->second;
+}
 
 }  // namespace
 
 const char* ToString(Tag tag) {
-  constexpr const char* kNames[] = {"window", "store", "staging", "offload", "checker"};
+  constexpr const char* kNames[] = {"window", "store", "staging", "offload", "checker", "plan"};
   return kNames[static_cast<int>(tag)];
 }
 
@@ -35,14 +42,14 @@ void Ledger::SetLimit(const std::string& sync, std::optional<int64_t> limit) {
 void Ledger::Forget(const std::string& sync) {
   absl::MutexLock lock(&mutex_);
   limits_.erase(sync);
+  set_aside_.erase(sync);
   peaks_.erase(sync);
   refusals_.erase(sync);
 }
 
 std::string Ledger::Refusal(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
-  const auto found = refusals_.find(sync);
-  return found == refusals_.end() ? "" : found->second.message;
+  return Lookup(refusals_, sync).message;
 }
 
 void Ledger::AgeRefusal(const std::string& sync) {
@@ -59,89 +66,105 @@ std::shared_ptr<const void> Ledger::Offer(const std::string& sync, Evictable& ca
           }};
 }
 
-void Ledger::MakeRoom(const std::string& sync, Tag tag, int64_t bytes) {
+bool Ledger::MakeRoom(const std::string& sync, Tag tag, int64_t bytes, Need need, Need level) {
   const auto room = [&] {
     absl::MutexLock lock(&mutex_);
-    return RoomFor(sync, tag);
+    return RoomFor(sync, tag, need);
   };
+  absl::ReleasableMutexLock caches(&caches_mutex_);
   const Room before = room();
-  if (bytes <= before.least()) return;
-
-  absl::MutexLock lock(&caches_mutex_);
   int64_t own = 0;
-  int64_t all = 0;
-  for (const auto& [its_sync, cache] : caches_) {
-    const int64_t evictable = cache->evictable_bytes();
-    own += its_sync == sync ? evictable : 0;
-    all += evictable;
-  }
+  int64_t others = 0;
+  for (const auto& [its_sync, cache] : caches_)
+    (its_sync == sync ? own : others) += cache->EvictableBytes(its_sync == sync ? level : Need::kCopy);
   // A grant that can never fit is asked for at every version, and would empty the caches each time.
-  if (bytes - own > before.in_sync || bytes - all > before.on_node) return;
-  for (const auto& [its_sync, cache] : caches_) {
-    while (its_sync == sync && bytes > room().least() && cache->EvictOldest()) {
+  if (bytes - own > before.in_sync || bytes - own - others > before.on_node) return false;
+  bool evicted_copy = false;
+  for (const Need evicted : {Need::kCopy, level}) {
+    for (const auto& [its_sync, cache] : caches_) {
+      while (its_sync == sync && bytes > room().least() && cache->Evict(evicted))
+        evicted_copy |= evicted > Need::kCopy;
+    }
+    for (const auto& [its_sync, cache] : caches_) {
+      while (bytes > room().on_node && cache->Evict(Need::kCopy)) {
+      }
     }
   }
-  for (const auto& [its_sync, cache] : caches_) {
-    while (bytes > room().on_node && cache->EvictOldest()) {
-    }
-  }
+  caches.Release();
+  absl::MutexLock lock(&mutex_);
+  AwaitUntil(mutex_, Clock::now() + kLongestRelease,
+             [this, most = total_ + RoomFor(sync, tag, need).least() - bytes]()
+                 ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return total_ <= most; });
+  return evicted_copy;
 }
 
 absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const std::string& owner,
-                                      int64_t bytes, Evict evict) {
-  if (evict == Evict::kAsNeeded) MakeRoom(sync, tag, bytes);
+                                      int64_t bytes, Need need) {
   absl::MutexLock lock(&mutex_);
-  if (const Room room = RoomFor(sync, tag); bytes > room.least()) {
+  Room room = RoomFor(sync, tag, need);
+  if (need >= Need::kCopy && bytes > room.least()) {
+    evicting_[sync] += bytes;
+    mutex_.Unlock();
+    // Caches are given the time to come free before any copy goes.
+    MakeRoom(sync, tag, bytes, need, Need::kCopy);
+    const bool evicted_copy = need > Need::kCopy && MakeRoom(sync, tag, bytes, need, need);
+    mutex_.Lock();
+    if (evicted_copy)
+      refusals_[sync] = {absl::StrCat("the node gave up a copy of the weights, as ", owner, " needed ",
+                                      HumanBytes(bytes), " of host memory.")};
+    if ((evicting_[sync] -= bytes) == 0) evicting_.erase(sync);
+    room = RoomFor(sync, tag, need);
+  }
+  if (bytes > room.least()) {
     const bool over_sync = bytes > room.in_sync;
     absl::Status refusal = BudgetError(
         owner, " needs ", HumanBytes(bytes), " of host memory (", ToString(tag), "), which would pass ",
         over_sync ? "spec.hostMemory.limit, " + HumanBytes(limits_[sync].value_or(0)) : NodeLimitText(room),
+        need == Need::kCopy && set_aside_[sync] > 0
+            ? ", less " + HumanBytes(set_aside_[sync]) + " that its engines need"
+            : "",
         ". Holders: ", Holders(sync, !over_sync), ".");
     refusals_[sync] = {std::string(refusal.message())};
-    return refusal;
+    if (need != Need::kInUse) return refusal;
   }
   const auto entry = held_.try_emplace({sync, tag, owner}).first;
   entry->second += bytes;
   total_ += bytes;
+  const int64_t cached = need <= Need::kRelay ? bytes : 0;
+  cached_[sync] += cached;
   if (limits_.contains(sync)) peaks_[sync] = std::max(peaks_[sync], Sum(sync, std::nullopt));
-  return Grant(this, [this, holder = entry->first, bytes](const void*) {
+  return Grant(this, [this, holder = entry->first, bytes, cached](const void*) {
     absl::MutexLock release(&mutex_);
     total_ -= bytes;
+    if ((cached_[std::get<0>(holder)] -= cached) == 0) cached_.erase(std::get<0>(holder));
     if ((held_[holder] -= bytes) == 0) held_.erase(holder);
   });
 }
 
 int64_t Ledger::Limit(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
-  const auto own = limits_.find(sync);
-  return std::min({limit_, own == limits_.end() ? limit_ : own->second.value_or(limit_),
+  return std::min({limit_, Lookup(limits_, sync).value_or(limit_),
                    SampleCgroup().memory.value_or(CgroupMemory()).limit.value_or(limit_)});
 }
 
-int64_t Ledger::Headroom(const std::string& sync, Tag tag) const {
+int64_t Ledger::CacheRoom(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
-  return std::max<int64_t>(0, RoomFor(sync, tag).least());
-}
-
-int64_t Ledger::Held(const std::string& sync, std::optional<Tag> tag) const {
-  absl::MutexLock lock(&mutex_);
-  return Sum(sync, tag);
+  return std::max<int64_t>(0, RoomFor(sync, Tag::kStaging, Need::kCopy).least() + Lookup(cached_, sync));
 }
 
 int64_t Ledger::Peak(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
-  const auto found = peaks_.find(sync);
-  return found == peaks_.end() ? 0 : found->second;
+  return Lookup(peaks_, sync);
 }
 
-std::vector<Ledger::Holding> Ledger::Holdings(const std::string& sync) const {
-  std::vector<Holding> holdings;
+std::vector<Ledger::Usage> Ledger::Holdings(const std::string& sync) const {
+  std::vector<Usage> holdings;
   absl::MutexLock lock(&mutex_);
   for (const auto& [holder, bytes] : held_) {
     const auto& [its_sync, tag, owner] = holder;
     if (its_sync == sync) holdings.push_back({tag, owner, bytes});
   }
-  std::ranges::stable_sort(holdings, std::greater(), &Holding::bytes);
+  std::ranges::stable_sort(holdings, std::greater(), &Usage::bytes);
   return holdings;
 }
 
@@ -164,7 +187,7 @@ const Ledger::Sample& Ledger::SampleCgroup() const {
   return sample_;
 }
 
-Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag) const {
+Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const {
   const int64_t ceiling = std::min(limit_, SampleCgroup().ceiling);
   // One more than there are, for the next sync to be configured.
   const int64_t syncs = std::ssize(limits_) + 1;
@@ -179,10 +202,19 @@ Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag) const {
   int64_t set_aside = syncs * allowance;
   for (const auto& [its_sync, bytes] : windows) set_aside -= std::min(bytes, allowance);
   if (tag == Tag::kWindow && windows[sync] < allowance) set_aside = 0;
+  // A sync that starts late needs its plans as well as its windows.
+  if (tag == Tag::kPlan && need >= Need::kRequired)
+    set_aside = std::clamp<int64_t>(ceiling - total_ - allowance + Sum(sync, tag), 0, set_aside);
 
-  const auto own = limits_.find(sync);
-  const int64_t limit = own == limits_.end() ? INT64_MAX : own->second.value_or(INT64_MAX);
-  return {limit - held, ceiling - total_ - set_aside, set_aside};
+  Room room{Lookup(limits_, sync).value_or(INT64_MAX) - held, ceiling - total_ - set_aside, set_aside};
+  if (need == Need::kCache || need == Need::kCopy) {
+    room.in_sync -= Lookup(set_aside_, sync);
+    room.on_node -= Lookup(set_aside_, sync);
+  }
+  if (need > Need::kRelay) return room;
+  room.in_sync -= Lookup(evicting_, sync);
+  for (const auto& [its_sync, bytes] : evicting_) room.on_node -= bytes;
+  return room;
 }
 
 std::string Ledger::NodeLimitText(const Room& room) const {
@@ -210,4 +242,24 @@ std::string Ledger::Holders(const std::string& sync, bool others) const {
   return lines.empty() ? "none" : Listed(lines);
 }
 
-}  // namespace weightsync
+int64_t Account::HeldBy(std::string_view owner) const {
+  int64_t bytes = 0;
+  for (const Ledger::Usage& usage : ledger.Holdings(sync)) bytes += usage.owner == owner ? usage.bytes : 0;
+  return bytes;
+}
+
+// Steps that grow with the table keep the calls few.
+int64_t Charge::StepTo(int64_t bytes) const {
+  return granted() >= bytes ? 0 : std::max({bytes - granted(), granted() / 8, int64_t{4096}});
+}
+
+absl::Status Charge::Set(int64_t bytes) {
+  while (!grants_.empty() && (grants_.size() > 1 ? grants_.end()[-2].first : 0) >= bytes) grants_.pop_back();
+  const int64_t step = StepTo(bytes);
+  if (step == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Grant grant, account_.Acquire(Tag::kPlan, owner_, step));
+  grants_.emplace_back(granted() + step, std::move(grant));
+  return absl::OkStatus();
+}
+
+}  // namespace weightsync::memory

@@ -14,26 +14,34 @@
 #include "agent/memory/cgroup.h"
 #include "common/clock.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 
-enum class Tag { kWindow, kStore, kStaging, kOffload, kChecker };
-inline constexpr Tag kTags[] = {Tag::kWindow, Tag::kStore, Tag::kStaging, Tag::kOffload, Tag::kChecker};
+enum class Tag { kWindow, kStore, kStaging, kOffload, kChecker, kPlan };
+inline constexpr Tag kTags[] = {Tag::kWindow,  Tag::kStore,   Tag::kStaging,
+                                Tag::kOffload, Tag::kChecker, Tag::kPlan};
 const char* ToString(Tag tag);
 
 // The right to touch some bytes, until it is destroyed.
 using Grant = std::shared_ptr<const void>;
 
-// Memory whose contents can be had again from elsewhere. Both methods are called from any thread.
+// How much a grant matters. Less important memory yields to more, so more room never makes a call fail.
+enum class Need {
+  kCache,  // It saves time. It evicts nothing, and leaves what is set aside.
+  kRelay,  // Frames on their way through a relay. Like kCache, but it may use what is set aside.
+  kCopy,  // A copy of the model that the sync can do without. It evicts caches, and leaves what is set aside.
+  kRequired,  // A call fails without it. It evicts caches, and then its own sync's copies.
+  kInUse,     // Already allocated. Like kRequired, but it is never refused.
+};
+
+// Memory that can be given up. Both methods are called from any thread, for a grant of that `need`. It must
+// not ask for more than Need::kRelay while it holds a lock that they take.
 class Evictable {
  public:
   virtual ~Evictable() = default;
-  virtual int64_t evictable_bytes() const = 0;
-  // False if it holds nothing.
-  virtual bool EvictOldest() = 0;
+  virtual int64_t EvictableBytes(Need need) const = 0;
+  // Gives up what is least useful. False if it has nothing to give.
+  virtual bool Evict(Need need) = 0;
 };
-
-// Whether a grant is worth evicting for. An Evictable asks only with kNothing, as it may hold its own lock.
-enum class Evict { kAsNeeded, kNothing };
 
 // Accounts for all the weight-sized host memory of one agent. It outlives its grants. Thread-safe.
 class Ledger {
@@ -44,6 +52,11 @@ class Ledger {
   // above a lower limit.
   void SetLimit(const std::string& sync, std::optional<int64_t> limit);
 
+  // Room that the sync's caches and copies must leave, for needs that are known to be coming.
+  void SetAside(const std::string& sync, int64_t bytes) {
+    absl::MutexLock lock(&mutex_);
+    set_aside_[sync] = bytes;
+  }
   // The sync has ended.
   void Forget(const std::string& sync);
 
@@ -52,25 +65,33 @@ class Ledger {
 
   // Fails with a BudgetError that lists the holders.
   absl::StatusOr<Grant> Acquire(const std::string& sync, Tag tag, const std::string& owner, int64_t bytes,
-                                Evict evict = Evict::kAsNeeded);
+                                Need need = Need::kRequired);
 
   // The tightest of the limits that were set: the sync's, the agent's and its cgroup's.
   int64_t Limit(const std::string& sync) const;
   // What the sync could be granted now, with no eviction.
-  int64_t Headroom(const std::string& sync, Tag tag = Tag::kStaging) const;
-  int64_t Held(const std::string& sync, std::optional<Tag> tag = std::nullopt) const;
+  int64_t Headroom(const std::string& sync, Tag tag = Tag::kStaging, Need need = Need::kRequired) const {
+    absl::MutexLock lock(&mutex_);
+    return std::max<int64_t>(0, RoomFor(sync, tag, need).least());
+  }
+  // What its caches hold, and could still be granted.
+  int64_t CacheRoom(const std::string& sync) const;
+  int64_t Held(const std::string& sync, std::optional<Tag> tag = std::nullopt) const {
+    absl::MutexLock lock(&mutex_);
+    return Sum(sync, tag);
+  }
   // The most that the sync has held at once.
   int64_t Peak(const std::string& sync) const;
 
-  struct Holding {
+  struct Usage {
     Tag tag;
     std::string owner;
     int64_t bytes;
   };
   // The largest first.
-  std::vector<Holding> Holdings(const std::string& sync) const;
+  std::vector<Usage> Holdings(const std::string& sync) const;
 
-  // The last refusal, until the sync's limit changes or a whole version has passed without one.
+  // The last refusal or eviction of a copy, until the limit changes or a version passes without one.
   std::string Refusal(const std::string& sync) const;
   // A version has been committed.
   void AgeRefusal(const std::string& sync);
@@ -95,8 +116,10 @@ class Ledger {
     int64_t ceiling = INT64_MAX;  // The most that all grants together may come to.
   };
 
-  void MakeRoom(const std::string& sync, Tag tag, int64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
-  Room RoomFor(const std::string& sync, Tag tag) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Evicts what would yield to a grant of `level`. Returns whether that cost more than caches.
+  bool MakeRoom(const std::string& sync, Tag tag, int64_t bytes, Need need, Need level)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  Room RoomFor(const std::string& sync, Tag tag, Need need) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t Sum(const std::string& sync, std::optional<Tag> tag) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   const Sample& SampleCgroup() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string NodeLimitText(const Room& room) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -110,6 +133,9 @@ class Ledger {
   mutable absl::Mutex mutex_;
   mutable Sample sample_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::optional<int64_t>> limits_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, int64_t> set_aside_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, int64_t> cached_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, int64_t> evicting_ ABSL_GUARDED_BY(mutex_);  // Caches may not take this room.
   std::map<std::string, Refused> refusals_ ABSL_GUARDED_BY(mutex_);
   std::map<Holder, int64_t> held_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, int64_t> peaks_ ABSL_GUARDED_BY(mutex_);
@@ -120,15 +146,38 @@ class Ledger {
 struct Account {
   Ledger& ledger;
   std::string sync;
-  Evict evict = Evict::kAsNeeded;
+  Need need = Need::kRequired;
   std::optional<uint32_t> numa_node;  // Where its arenas should lie.
 
-  // For memory that only saves time.
-  Account WithoutEviction() const { return {ledger, sync, Evict::kNothing, numa_node}; }
-  Account Near(std::optional<uint32_t> node) const { return {ledger, sync, evict, node}; }
+  Account For(Need other) const { return {ledger, sync, other, numa_node}; }
+  Account Near(std::optional<uint32_t> node) const { return {ledger, sync, need, node}; }
+  int64_t Headroom() const { return ledger.Headroom(sync, Tag::kStaging, need); }
+  // All that has been granted to the owner, its tables and the rounding of its arenas included.
+  int64_t HeldBy(std::string_view owner) const;
   absl::StatusOr<Grant> Acquire(Tag tag, const std::string& owner, int64_t bytes) const {
-    return ledger.Acquire(sync, tag, owner, bytes, evict);
+    return ledger.Acquire(sync, tag, owner, bytes, need);
   }
 };
 
+// Keeps a table on the heap in the ledger, as it grows and shrinks. Not thread-safe.
+class Charge {
+ public:
+  Charge(Account account, std::string owner) : account_(std::move(account)), owner_(std::move(owner)) {}
+  // If it fails, the charge stays as it was.
+  absl::Status Set(int64_t bytes);
+  bool HasRoom(int64_t bytes) const { return StepTo(bytes) <= account_.Headroom(); }
+  int64_t granted() const { return grants_.empty() ? 0 : grants_.back().first; }
+
+ private:
+  int64_t StepTo(int64_t bytes) const;
+
+  Account account_;
+  std::string owner_;
+  std::vector<std::pair<int64_t, Grant>> grants_;  // Each with the sum of itself and those before it.
+};
+
+}  // namespace weightsync::memory
+
+namespace weightsync {
+using memory::Account, memory::Grant, memory::Need, memory::Tag, memory::ToString;
 }  // namespace weightsync

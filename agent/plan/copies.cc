@@ -4,47 +4,27 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "agent/plan/layout.h"
 #include "agent/plan/piece.h"
-#include "agent/tensor/wire.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
-uint64_t KeyOf(uint64_t seed, uint64_t first, uint64_t second) {
-  return HashText(absl::StrCat(first, " ", second), seed);
-}
-
-class CopyPlanner {
- public:
-  explicit CopyPlanner(const Layouts& layouts) : layouts_(layouts), plans_(layouts.size()) {}
-
-  void Add(const CanonicalTensor& tensor) {
-    for (uint32_t i = 0; i + 1 < tensor.starts.size(); ++i) {
-      const std::span<const Holder> holders = tensor.HoldersOf(i);
-      if (holders.size() > 1 && tensor.shared) AddShared(holders);
-      for (size_t place = 0; holders.size() > 1 && !tensor.shared && place < holders.size(); ++place)
-        AddCopy(holders[place], KeyOf(tensor.salt, i, 0), place == 0);
-      if (tensor.overlapping) AddOverlaps(tensor, i);
-    }
-  }
-
-  std::vector<pb::SourcePlan> Take() { return std::move(plans_); }
-
- private:
+struct CopyPlanner {
   pb::Copy& AddCopy(const Holder& holder, uint64_t key, bool sent) {
-    pb::Copy& copy = *plans_[holder.rank].add_copies();
+    pb::Copy& copy = *plans[holder.rank].add_copies();
     copy.set_key(key);
     copy.set_sent(sent);
     copy.add_shards(holder.shard);
     return copy;
   }
 
-  // All that the same ranks share has one sum, so that a rank's answer does not grow with the model.
+  // One sum covers all the shards that the same ranks share, so a rank's answer does not grow with the model.
   void AddShared(std::span<const Holder> holders) {
     uint64_t key = 0;
-    for (const Holder& holder : holders) key = KeyOf(key, holder.rank, 0);
-    std::vector<pb::Copy*>& copies = shared_[key];
+    for (const Holder& holder : holders) key = Fold(key, holder.rank);
+    std::vector<pb::Copy*>& copies = shared[key];
     for (size_t place = 0; place < holders.size(); ++place) {
       if (place < copies.size()) {
         copies[place]->add_shards(holders[place].shard);
@@ -57,32 +37,40 @@ class CopyPlanner {
   // The parts of a box that are sent from another.
   void AddOverlaps(const CanonicalTensor& tensor, uint32_t number) {
     const Holder& holder = tensor.HoldersOf(number).front();
-    const Box& box = layouts_[holder.rank]->shards[holder.shard].box;
+    const Box& box = layouts[holder.rank]->shards[holder.shard].box;
     tensor.cover.ForEachPart(tensor.shape, box, [&](const Cover::Part& part) {
       const std::optional<Box> common = Intersect(box, part.box);
       if (part.of == number || !common) return;
-      const uint64_t key = KeyOf(tensor.salt, number, part.number + 1);
+      const uint64_t key = Fold(Fold(tensor.salt, number), part.number);
       ToProto(*common, *AddCopy(tensor.HoldersOf(part.of).front(), key, true).mutable_box());
       ToProto(*common, *AddCopy(holder, key, false).mutable_box());
     });
   }
 
-  const Layouts& layouts_;
-  std::vector<pb::SourcePlan> plans_;
-  absl::flat_hash_map<uint64_t, std::vector<pb::Copy*>> shared_;  // By key, one for each holder.
+  const Layouts& layouts;
+  std::vector<pb::SourcePlan> plans;
+  absl::flat_hash_map<uint64_t, std::vector<pb::Copy*>> shared;  // By key, one for each holder.
 };
 
 }  // namespace
 
 std::vector<pb::SourcePlan> PlanCopies(const TrainerPlan& trainer, const Layouts& layouts) {
-  CopyPlanner planner(layouts);
-  for (const CanonicalTensor& tensor : trainer.tensors) planner.Add(tensor);
-  return planner.Take();
+  CopyPlanner planner{layouts, std::vector<pb::SourcePlan>(layouts.size())};
+  for (const CanonicalTensor& tensor : trainer.tensors) {
+    for (uint32_t i = 0; i + 1 < tensor.starts.size(); ++i) {
+      const std::span<const Holder> holders = tensor.HoldersOf(i);
+      if (holders.size() > 1 && tensor.shared) planner.AddShared(holders);
+      for (size_t place = 0; holders.size() > 1 && !tensor.shared && place < holders.size(); ++place)
+        planner.AddCopy(holders[place], Fold(tensor.salt, i), place == 0);
+      if (tensor.overlapping) planner.AddOverlaps(tensor, i);
+    }
+  }
+  return std::move(planner.plans);
 }
 
-JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Done*>& done) {
+JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Filled*>& done) {
   if (std::ranges::all_of(done,
-                          [&](const pb::Done* own) { return own->adapter() == done.front()->adapter(); }))
+                          [&](const pb::Filled* own) { return own->adapter() == done.front()->adapter(); }))
     return {done.front()->adapter()};
   JoinedDescription joined;
   absl::flat_hash_map<uint64_t, size_t> first;  // By the names that it holds.
@@ -102,7 +90,7 @@ JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<con
   return joined;
 }
 
-CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Done*>& done) {
+CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Filled*>& done) {
   absl::flat_hash_map<uint64_t, std::pair<size_t, uint64_t>> sent;  // By key: the rank, and its sum.
   for (size_t rank = 0; rank < done.size(); ++rank) {
     for (const pb::Copy& copy : done[rank]->copies()) {
@@ -132,4 +120,4 @@ CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb:
   return difference;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

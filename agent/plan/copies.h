@@ -2,14 +2,13 @@
 // every publish, and the coordinator compares them.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "agent/plan/trainer_plan.h"
 #include "peer.pb.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 // For each rank, a plan that has only its `copies`. The trainer's plan was made from `layouts`.
 std::vector<pb::SourcePlan> PlanCopies(const TrainerPlan& trainer, const Layouts& layouts);
@@ -26,10 +25,10 @@ struct JoinedDescription {
   std::string difference;  // Which rank's was passed over, as a sentence, or nothing.
 };
 
-// The ranks' pb::Done::adapter. Of ranks that hold the same tensors, the lowest one's counts.
-JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Done*>& done);
+// The ranks' pb::Filled::adapter. Of ranks that hold the same tensors, the lowest one's counts.
+JoinedDescription JoinDescriptions(const Layouts& layouts, const std::vector<const pb::Filled*>& done);
 
 // `done` is by rank.
-CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Done*>& done);
+CopyDifference CompareCopies(const Layouts& layouts, const std::vector<const pb::Filled*>& done);
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

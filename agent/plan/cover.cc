@@ -3,32 +3,24 @@
 #include <algorithm>
 #include <numeric>
 
-namespace weightsync {
+#include "absl/cleanup/cleanup.h"
+
+namespace weightsync::plan {
 namespace {
 
 int64_t EndOf(const Box& box, size_t axis) { return box.offset[axis] + box.extent[axis]; }
 
-// Narrows a region to one side of a plane, for as long as it lives.
-class Side {
- public:
-  Side(Box& region, size_t axis, int64_t at, bool upper)
-      : region_(region), axis_(axis), offset_(region.offset[axis]), extent_(region.extent[axis]) {
-    region.offset[axis] = upper ? at : offset_;
-    region.extent[axis] = upper ? offset_ + extent_ - at : at - offset_;
-  }
-  Side(const Side&) = delete;
-  Side& operator=(const Side&) = delete;
-  ~Side() {
-    region_.offset[axis_] = offset_;
-    region_.extent[axis_] = extent_;
-  }
-
- private:
-  Box& region_;
-  size_t axis_;
-  int64_t offset_;
-  int64_t extent_;
-};
+// Narrows a region to one side of a plane, until the result is dropped.
+auto NarrowToSide(Box& region, size_t axis, int64_t at, bool upper) {
+  const int64_t offset = region.offset[axis];
+  const int64_t extent = region.extent[axis];
+  region.offset[axis] = upper ? at : offset;
+  region.extent[axis] = upper ? offset + extent - at : at - offset;
+  return absl::MakeCleanup([=, &region] {
+    region.offset[axis] = offset;
+    region.extent[axis] = extent;
+  });
+}
 
 bool Reaches(const Box& box, size_t axis, int64_t at, bool upper) {
   return upper ? EndOf(box, axis) > at : box.offset[axis] < at;
@@ -48,7 +40,7 @@ void Cover::VisitFrom(uint32_t index, Box& region, const Box& box,
   if (node.upper == 0) return visit({region, node.value, index});
   for (const bool upper : {false, true}) {
     if (!Reaches(box, node.axis, node.value, upper)) continue;
-    const Side side(region, node.axis, node.value, upper);
+    const auto side = NarrowToSide(region, node.axis, node.value, upper);
     VisitFrom(upper ? node.upper : index + 1, region, box, visit);
   }
 }
@@ -89,7 +81,7 @@ bool Surveyor::Divide(Box& region, size_t begin, Survey& survey) {
       const uint32_t box = stack_[i];
       if (Reaches(*boxes_[box], axis, at, upper)) stack_.push_back(box);
     }
-    const Side side(region, axis, at, upper);
+    const auto side = NarrowToSide(region, axis, at, upper);
     if (!Divide(region, end, survey)) return false;
     stack_.resize(end);
   }
@@ -122,4 +114,4 @@ Surveyor::Plane Surveyor::ChoosePlane(const Box& region, size_t begin) {
   return best;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

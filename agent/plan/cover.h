@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "agent/tensor/box.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 // A tensor, halved again and again until each part lies inside one of some boxes. The usual shardings give
 // one part for each box.
@@ -48,8 +48,8 @@ struct Survey {
 inline constexpr char kTangled[] =
     " cross one another too often to be planned. Make them disjoint or identical.";
 
-// Finds the covers of one team's tensors. Boxes that cross can need a number of parts that is exponential in
-// the axes, so it gives up once its work is out of proportion to the boxes that it has been given.
+// Finds the covers of one rank group's tensors. Boxes that cross can need a number of parts that is
+// exponential in the axes, so it gives up once its work is out of proportion to the number of boxes.
 class Surveyor {
  public:
   // The boxes lie inside `shape`, and are not empty.
@@ -75,4 +75,4 @@ class Surveyor {
   std::vector<int64_t> edges_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -6,12 +6,11 @@
 #include <bit>
 
 #include "agent/plan/piece.h"
-#include "agent/tensor/wire.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 constexpr size_t kMaxDtypeName = 64;
@@ -66,26 +65,22 @@ std::optional<Dtype> PlainFloat(const std::string& name) {
 bool IsPlainFloat(const Dtype& dtype) { return PlainFloat(dtype.name) == dtype; }
 
 absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
-  if (message.shards_size() > kMaxShards) {
+  if (message.shards_size() > kMaxShards)
     return LayoutError("a rank has ", message.shards_size(), " shards; the limit is ", kMaxShards, ".");
-  }
   Layout layout;
   layout.shards.reserve(message.shards_size());
   int64_t bytes = 0;
   for (const pb::Shard& in : message.shards()) {
     RETURN_IF_ERROR(CheckLengths(in));
-    const Shard& shard = layout.shards.emplace_back(Shard{in.name(),
-                                                          {in.dtype(), static_cast<int>(in.width())},
-                                                          ToDims(in.shape()),
-                                                          {ToDims(in.offset()), ToDims(in.extent())},
-                                                          in.view(),
-                                                          in.traits()});
+    const Dtype dtype{in.dtype(), static_cast<int>(in.width())};
+    const Shard& shard = layout.shards.emplace_back(
+        Shard{in.name(), dtype, ToDims(in.shape()), FromProto(in), in.view(), in.traits()});
     RETURN_IF_ERROR(CheckShard(shard));
     if (shard.view >= layout.shards.size() || layout.shards[shard.view].box.extent != shard.box.extent ||
         layout.shards[shard.view].dtype != shard.dtype) {
       return LayoutError(shard.name, " is said to share its memory with a shard that is not like it.");
     }
-    bytes += shard.box.elements() * shard.dtype.width;
+    bytes += shard.bytes();
     if (bytes > kMaxRankBytes) return LayoutError("a rank holds more than ", HumanBytes(kMaxRankBytes), ".");
   }
   layout.hash = HashText(message.SerializeAsString());
@@ -119,4 +114,4 @@ bool MatchesAny(const std::vector<std::string>& globs, const std::string& name) 
       globs, [&](const std::string& glob) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -9,7 +9,23 @@
 #include "agent/tensor/box.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::plan {
+
+inline Dims ToDims(const google::protobuf::RepeatedField<int64_t>& field) {
+  return {field.begin(), field.end()};
+}
+
+// A Message is any that has an offset and an extent.
+template <typename Message>
+Box FromProto(const Message& in) {
+  return {ToDims(in.offset()), ToDims(in.extent())};
+}
+
+template <typename Message>
+void ToProto(const Box& box, Message& out) {
+  out.mutable_offset()->Assign(box.offset.begin(), box.offset.end());
+  out.mutable_extent()->Assign(box.extent.begin(), box.extent.end());
+}
 
 struct Dtype {
   std::string name;  // As torch calls it.
@@ -31,6 +47,7 @@ struct Shard {
   uint32_t traits = 0;
 
   bool Is(pb::Shard::Trait trait) const { return (traits & trait) != 0; }
+  int64_t bytes() const { return box.elements() * dtype.width; }
   pb::Shard ToMessage() const;
 };
 
@@ -50,4 +67,8 @@ Layout Concatenate(const Layout& first, const Layout& second);
 
 bool MatchesAny(const std::vector<std::string>& globs, const std::string& name);
 
+}  // namespace weightsync::plan
+
+namespace weightsync {
+using plan::Dtype, plan::FromProto, plan::Layout, plan::Shard, plan::ToDims, plan::ToProto;
 }  // namespace weightsync

@@ -5,11 +5,11 @@
 #include "common/protocol.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
-// A few small tensors beside a model that is written in place are not worth a base on the node.
-constexpr int64_t kMostKeptBytes = 16 << 20;
+// A few small tensors beside a model that is written in place are not worth a host copy on the node.
+constexpr int64_t kMostResidentBytes = 16 << 20;
 
 // Where a replica's ranks want the trainer's tensors.
 struct Places {
@@ -45,9 +45,23 @@ absl::StatusOr<Places> FindPlaces(const TrainerPlan& trainer, const Layouts& lay
 
 }  // namespace
 
+std::vector<LoaderBatch> CutIntoBatches(std::span<const Shard> tensors) {
+  int64_t total = 0;
+  for (const Shard& tensor : tensors) total += tensor.bytes();
+  const int64_t most = std::clamp<int64_t>(total / 32, 1 << 20, 64 << 20);
+  std::vector<LoaderBatch> batches;
+  for (uint32_t i = 0; i < tensors.size(); ++i) {
+    const int64_t bytes = tensors[i].bytes();
+    if (batches.empty() || (batches.back().bytes > 0 && batches.back().bytes + bytes > most))
+      batches.push_back({i, i, 0});
+    ++batches.back().end;
+    batches.back().bytes += bytes;
+  }
+  return batches;
+}
+
 absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
-  const absl::StatusOr<Places> places = FindPlaces(trainer, layouts);
-  if (!places.ok()) return places.status();
+  ASSIGN_OR_RETURN(const Places places, FindPlaces(trainer, layouts));
   const bool adapter = trainer.lora == Spec::Lora::kAdapter;
   LoaderPlan plan;
   std::vector<Shard>& shards = plan.tensors.shards;
@@ -56,15 +70,15 @@ absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts&
   for (const auto& [name, place] : std::map(trainer.index.begin(), trainer.index.end())) {
     const CanonicalTensor& tensor = trainer.tensors[place];
     const bool buffer = (tensor.traits & pb::Shard::BUFFER) != 0;
-    const auto loaded = places->loaded.find(name);
-    const bool named = loaded != places->loaded.end();
-    if ((places->in_place[place] && !named) || (adapter && (tensor.frozen || buffer))) continue;
+    const auto loaded = places.loaded.find(name);
+    const bool named = loaded != places.loaded.end();
+    if ((places.in_place[place] && !named) || (adapter && (tensor.frozen || buffer))) continue;
     Dtype dtype = tensor.dtype;
     if (IsPlainFloat(dtype) && !buffer) dtype = layouts.front()->loader_dtype.value_or(dtype);
     if (IsPlainFloat(dtype) && named && IsPlainFloat(loaded->second)) dtype = loaded->second;
     shards.push_back({name, dtype, tensor.shape, Box::Whole(tensor.shape),
                       static_cast<uint32_t>(shards.size()), tensor.traits});
-    bytes += shards.back().box.elements() * dtype.width;
+    bytes += shards.back().bytes();
     listed_bytes += static_cast<int64_t>(shards.back().ToMessage().ByteSizeLong());
   }
   if (shards.empty()) {
@@ -76,9 +90,11 @@ absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts&
     return LayoutError("passes load= for ", shards.size(), " tensors on each of ", layouts.size(),
                        " ranks, which is more than a plan can list. Give its target a place for them.");
   }
-  const bool few = bytes <= kMostKeptBytes && std::ranges::count(places->in_place, true) > 0;
-  plan.loading = adapter ? pb::SinkPlan::ADAPTER : few ? pb::SinkPlan::KEPT : pb::SinkPlan::STREAMED;
+  const bool few = bytes <= kMostResidentBytes && std::ranges::count(places.in_place, true) > 0;
+  plan.loading = adapter ? pb::EnginePlan::ADAPTER : few ? pb::EnginePlan::RESIDENT : pb::EnginePlan::BATCHED;
+  if (plan.loading == pb::EnginePlan::BATCHED)
+    plan.batch_bytes = std::ranges::max(CutIntoBatches(shards), {}, &LoaderBatch::bytes).bytes;
   return plan;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -1,15 +1,27 @@
 #pragma once
 
+#include <span>
+
 #include "agent/plan/trainer_plan.h"
 #include "peer.pb.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 // What the loader of each of a replica's ranks is given, and how.
 struct LoaderPlan {
   Layout tensors;  // Whole, in the order of their names.
-  pb::SinkPlan::Loading loading = pb::SinkPlan::ADAPTER;
+  pb::EnginePlan::Loading loading = pb::EnginePlan::ADAPTER;
+  int64_t batch_bytes = 0;  // Of the largest batch, if they go in batches.
 };
+
+// Tensors that go to a loader together, and so have memory in the client at once.
+struct LoaderBatch {
+  uint32_t first;
+  uint32_t end;
+  int64_t bytes;
+};
+// A batch holds 1/32 of the bytes, but from 1 to 64 MiB, or one tensor if that is larger.
+std::vector<LoaderBatch> CutIntoBatches(std::span<const Shard> tensors);
 
 // Whether the engine's loader fills the shard, so that no piece may be written to it.
 inline bool IsLoaders(const TrainerPlan& trainer, const Shard& shard) {
@@ -20,4 +32,4 @@ inline bool IsLoaders(const TrainerPlan& trainer, const Shard& shard) {
 // LayoutError that goes on from the replica's name.
 absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts);
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -1,15 +1,15 @@
-#include "agent/plan/match.h"
+#include "absl/strings/match.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/match.h"
 #include "agent/plan/cover.h"
 #include "agent/plan/loader_plan.h"
+#include "agent/plan/replica_plan.h"
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
@@ -32,37 +32,34 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
   return absl::OkStatus();
 }
 
-// What a replica's shards are, against the trainer's tensors.
-class Census {
- public:
+// Sorts a replica's shards by whether the trainer has a tensor of their name.
+struct Census {
   // The boxes that the replica holds under one of the trainer's names.
   struct Held {
     const Shard* first;
     std::vector<const Box*> boxes;
   };
 
-  explicit Census(const TrainerPlan& trainer) : trainer_(trainer), reached_(trainer.tensors.size()) {}
-
   absl::Status Add(const Layout& layout) {
     std::vector<const Shard*> written(layout.shards.size());  // By view.
-    std::vector<const Shard*> others;
+    std::vector<const Shard*> unmatched;
     absl::Status aliasing;
     for (const Shard& shard : layout.shards) {
-      const auto found = trainer_.index.find(shard.name);
-      if (IsLoaders(trainer_, shard)) {
-        if (shard.Is(pb::Shard::WANTED) && found == trainer_.index.end()) others_[shard.name].untied = true;
-        if (shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::DUMMY)) dummies_.insert(shard.name);
+      const auto found = trainer.index.find(shard.name);
+      if (IsLoaders(trainer, shard)) {
+        if (shard.Is(pb::Shard::WANTED) && found == trainer.index.end()) others[shard.name].untied = true;
+        if (shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::DUMMY)) dummies.insert(shard.name);
         continue;
       }
-      if (found == trainer_.index.end()) {
-        others.push_back(&shard);
+      if (found == trainer.index.end()) {
+        unmatched.push_back(&shard);
         continue;
       }
-      RETURN_IF_ERROR(CheckShard(trainer_.tensors[found->second], shard));
-      reached_[found->second] = true;
-      const auto [place, added] = places_.try_emplace(&found->first, held_.size());
-      if (added) held_.push_back({&shard});
-      if (shard.box.elements() > 0) held_[place->second].boxes.push_back(&shard.box);
+      RETURN_IF_ERROR(CheckShard(trainer.tensors[found->second], shard));
+      reached[found->second] = true;
+      const auto [place, added] = places.try_emplace(&found->first, held.size());
+      if (added) held.push_back({&shard});
+      if (shard.box.elements() > 0) held[place->second].boxes.push_back(&shard.box);
 
       const Shard*& first = written[shard.view];
       if (first == nullptr) first = &shard;
@@ -71,75 +68,56 @@ class Census {
                                ToString(shard.box), " in the same memory.");
       }
     }
-    for (const Shard* shard : others) {
-      if (shard->Is(pb::Shard::DUMMY) && shard->box.elements() > 0) dummies_.insert(shard->name);
-      Ties& ties = others_[shard->name];
+    for (const Shard* shard : unmatched) {
+      if (shard->Is(pb::Shard::DUMMY) && shard->box.elements() > 0) dummies.insert(shard->name);
+      Ties& ties = others[shard->name];
       if (shard->box.elements() > 0) (written[shard->view] != nullptr ? ties.tied : ties.untied) = true;
     }
     return aliasing;
   }
 
-  bool reached(size_t tensor) const { return reached_[tensor]; }
-  bool is_dummy(absl::string_view name) const { return dummies_.contains(name); }
-  const std::vector<Held>& held() const { return held_; }
-
   // The replica's names that nothing would be written to, sorted. A name that is tied to one of the trainer's
   // is written through that one, as the head is when a checkpoint leaves it out.
   std::vector<std::string> Unknown() const {
     std::vector<std::string> unknown;
-    for (const auto& [view, ties] : others_) {
+    for (const auto& [view, ties] : others) {
       if (ties.tied && !ties.untied) continue;
-      if (std::string name(view); is_dummy(view) || !trainer_.Excludes(name))
+      if (std::string name(view); dummies.contains(view) || !trainer.Excludes(name))
         unknown.push_back(std::move(name));
     }
     std::ranges::sort(unknown);
     return unknown;
   }
 
- private:
   // Whether some shard of a name is tied, and whether some is not.
   struct Ties {
     bool tied = false;
     bool untied = false;
   };
 
-  const TrainerPlan& trainer_;
-  std::vector<bool> reached_;
-  std::vector<Held> held_;
-  absl::flat_hash_map<const std::string*, size_t> places_;  // In `held_`, by key of the trainer's index.
-  absl::flat_hash_map<absl::string_view, Ties> others_;
-  absl::flat_hash_set<absl::string_view> dummies_;  // Among `others_`.
+  const TrainerPlan& trainer;
+  std::vector<bool> reached = std::vector<bool>(trainer.tensors.size());  // By tensor.
+  std::vector<Held> held;
+  absl::flat_hash_map<const std::string*, size_t> places;  // In `held`, by key of the trainer's index.
+  absl::flat_hash_map<absl::string_view, Ties> others;
+  absl::flat_hash_set<absl::string_view> dummies;  // Among `others`.
 };
-
-absl::Status CheckWhole(const Census& census) {
-  Surveyor surveyor;
-  for (const auto& [first, boxes] : census.held()) {
-    const Survey survey = surveyor.Run(first->shape, boxes);
-    if (survey.tangled) return LayoutError("has shards of ", first->name, " that", kTangled);
-    if (survey.gap) {
-      return LayoutError("has no place for ", first->name, ToString(*survey.gap), ", of shape ",
-                         ToString(first->shape),
-                         ". Check the offsets of its shards, and that all its ranks share one replica name.");
-    }
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
 absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter) {
-  Census census(trainer);
+  Census census{trainer};
   for (const auto& layout : replica) RETURN_IF_ERROR(census.Add(*layout));
 
   std::vector<std::string> lacking;
   bool lacks_adapter = false;
   for (size_t i = 0; i < trainer.tensors.size(); ++i) {
-    if (census.reached(i) || only_adapter) continue;
+    if (census.reached[i] || only_adapter) continue;
     lacking.push_back(trainer.tensors[i].name);
     lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
-    if (census.is_dummy(unknown.front())) {
+    if (census.dummies.contains(unknown.front())) {
       return LayoutError("started on dummy weights, and ", Listed(unknown), " would stay random: ",
                          trainer.Excludes(unknown.front())
                              ? "take it out of spec.transfer.exclude"
@@ -160,7 +138,17 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
                              "or Adapter and load=, or the Driver's adapter=."
                            : "");
   }
-  return CheckWhole(census);
+  Surveyor surveyor;
+  for (const auto& [first, boxes] : census.held) {
+    const Survey survey = surveyor.Run(first->shape, boxes);
+    if (survey.tangled) return LayoutError("has shards of ", first->name, " that", kTangled);
+    if (survey.gap) {
+      return LayoutError("has no place for ", first->name, ToString(*survey.gap), ", of shape ",
+                         ToString(first->shape),
+                         ". Check the offsets of its shards, and that all its ranks share one replica name.");
+    }
+  }
+  return absl::OkStatus();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

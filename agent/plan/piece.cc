@@ -2,9 +2,7 @@
 
 #include <xxhash.h>
 
-#include "agent/tensor/wire.h"
-
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 uint64_t HashDims(const Dims& dims, uint64_t seed) {
@@ -23,21 +21,8 @@ uint64_t BlockKey(uint64_t salt, const Dims& shape, const Dtype& dtype, const Bo
   return HashBox(box, HashDims(shape, HashText(dtype.name, salt)));
 }
 
-Piece::Piece(uint64_t block, Box box, uint64_t salt)
-    : block(block), box(std::move(box)), salt(salt), id(HashBox(this->box, block + salt)) {}
+uint64_t Fold(uint64_t hash, uint64_t value) { return XXH3_64bits_withSeed(&value, sizeof(value), hash); }
 
-Piece::Piece(const pb::Piece& message) : Piece(message.block(), FromProto(message.box()), message.salt()) {}
+uint64_t PieceId(uint64_t block, const Box& box, uint64_t salt) { return HashBox(box, block + salt); }
 
-pb::Piece Piece::ToMessage() const {
-  pb::Piece message;
-  Write(message);
-  return message;
-}
-
-void Piece::Write(pb::Piece& message) const {
-  message.set_block(block);
-  ToProto(box, *message.mutable_box());
-  message.set_salt(salt);
-}
-
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -1,79 +1,100 @@
 #include "agent/plan/replica_plan.h"
 
 #include <algorithm>
-#include <tuple>
 
-#include "agent/plan/match.h"
+#include "agent/plan/piece_list.h"
 #include "common/protocol.h"
 #include "common/status.h"
+#include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
-// Lists each rank's targets, and counts their pieces without keeping any.
-class Router {
- public:
-  explicit Router(ReplicaPlan& plan) : plan_(plan), trainer_(*plan.trainer) {}
+// A block's shard, kind and count of pieces, and its salt in both lists.
+constexpr int64_t kBlockColumnsBytes = 24;
+constexpr int64_t kShardNumberBytes = 3;
 
-  absl::Status AddRank(const Layout& layout) {
-    constexpr uint32_t kUnwritten = UINT32_MAX;
-    const size_t rank = plan_.ranks.size();
-    std::vector<ReplicaPlan::Target>& targets = plan_.ranks.emplace_back();
-    std::vector<uint32_t> written(layout.shards.size(), kUnwritten);  // The tensor of each view of memory.
-    int64_t pieces = 0;
-    for (uint32_t i = 0; i < layout.shards.size(); ++i) {
-      const Shard& shard = layout.shards[i];
-      const auto found = trainer_.index.find(shard.name);
-      if (found == trainer_.index.end() || shard.box.elements() == 0 || IsLoaders(trainer_, shard)) continue;
-      const auto tensor = static_cast<uint32_t>(found->second);
-      uint32_t& first = written[shard.view];
-      if (first == tensor) continue;
-      const bool twin = first != kUnwritten;
-      if (!twin) first = tensor;
+// Lists the next rank's targets, and counts their pieces without keeping any. `counts` has the number of
+// pieces of each box that the earlier ranks need.
+absl::Status AddRank(const Layout& layout, absl::flat_hash_map<NeededBox, int64_t>& counts,
+                     ReplicaPlan& plan) {
+  const TrainerPlan& trainer = *plan.trainer;
+  constexpr uint32_t kUnwritten = UINT32_MAX;
+  const size_t rank = plan.ranks.size();
+  std::vector<ReplicaPlan::Target>& targets = plan.ranks.emplace_back();
+  std::vector<uint32_t> written(layout.shards.size(), kUnwritten);  // The tensor of each view of memory.
+  int64_t& pieces = plan.pieces.emplace_back();
+  int64_t packed_bytes = 0;
+  for (uint32_t i = 0; i < layout.shards.size(); ++i) {
+    const Shard& shard = layout.shards[i];
+    const auto found = trainer.index.find(shard.name);
+    if (found == trainer.index.end() || shard.box.elements() == 0 || IsLoaders(trainer, shard)) continue;
+    const auto tensor = static_cast<uint32_t>(found->second);
+    uint32_t& first = written[shard.view];
+    if (first == tensor) continue;
+    const bool twin = first != kUnwritten;
+    if (!twin) first = tensor;
 
-      const Want want{tensor, &shard, trainer_.tensors[first].salt};
-      targets.push_back({want, i, twin});
-      pieces += CountPieces(want);
-      if (pieces > kMaxRankPieces) {
-        return LayoutError("needs more than ", kMaxRankPieces, " pieces on rank ", rank,
-                           ", which is the limit; it is passed at ", shard.name, ".", kFewerPieces);
-      }
-    }
-    plan_.pieces += pieces;
-    if (plan_.pieces > kMaxReplicaPieces)
-      return LayoutError("needs more than ", kMaxReplicaPieces, " pieces, which is the limit.", kFewerPieces);
-    std::ranges::stable_sort(targets, {}, [](const auto& target) { return target.want.tensor; });
-    return absl::OkStatus();
-  }
-
- private:
-  int64_t CountPieces(const Want& want) {
-    const auto [entry, added] = counts_.try_emplace(want);
+    const NeededBox box{tensor, &shard, trainer.tensors[first].salt};
+    targets.push_back({box, i, twin});
+    const auto [entry, added] = counts.try_emplace(box);
+    int64_t& count = entry->second;
     if (added) {
-      plan_.wants.push_back(want);
-      entry->second = plan_.load.AddPieces(trainer_.tensors[want.tensor], *want.shard);
+      plan.needed.push_back(box);
+      count = plan.load.AddPieces(trainer.tensors[tensor], shard);
     }
-    return entry->second;
+    pieces += count;
+    packed_bytes += count * (MostPackedBytes(shard.shape) + kShardNumberBytes);
+    if (pieces > kMaxRankPieces || packed_bytes > kMaxMessageBytes) {
+      return LayoutError("needs more than ",
+                         pieces > kMaxRankPieces ? absl::StrCat(kMaxRankPieces)
+                                                 : HumanBytes(kMaxMessageBytes) + " to list its",
+                         " pieces on rank ", rank, ", which is the limit; it is passed at ", shard.name, ".",
+                         kFewerPieces);
+    }
   }
-
-  ReplicaPlan& plan_;
-  const TrainerPlan& trainer_;
-  absl::flat_hash_map<Want, int64_t> counts_;
-};
+  std::ranges::stable_sort(targets, {}, [](const auto& target) { return target.box.tensor; });
+  return absl::OkStatus();
+}
 
 }  // namespace
 
-void ReplicaPlan::ForEachRoute(size_t rank, absl::FunctionRef<void(const Route&)> visit) const {
+Load Load::OfOwnBlocks(const TrainerPlan& trainer) {
+  Load load(trainer.ranks);
+  for (const CanonicalTensor& tensor : trainer.tensors) load.AddBlocks(tensor, tensor.dtype);
+  return load;
+}
+
+void Load::AddBlocks(const CanonicalTensor& tensor, const Dtype& as) {
+  const int64_t each = kBlockColumnsBytes + MostPackedBytes(tensor.shape);
+  tensor.ForEachHolding(Box::Whole(tensor.shape), as, [&](const Holding& holding) {
+    for (int64_t turn = 0; turn < holding.blocks.size(); ++turn) bytes_[holding.HolderOf(turn).rank] += each;
+  });
+}
+
+int64_t Load::AddPieces(const CanonicalTensor& tensor, const Shard& shard) {
+  const int64_t each = MostPackedBytes(tensor.shape);
+  int64_t pieces = 0;
+  tensor.ForEachHolding(shard.box, shard.dtype, [&](const Holding& holding) {
+    holding.blocks.ForEachPart(shard.box, [&](int64_t turn) {
+      bytes_[holding.HolderOf(turn).rank] += each;
+      ++pieces;
+    });
+  });
+  return pieces;
+}
+
+void ReplicaPlan::ForEachPiece(size_t rank, absl::FunctionRef<void(const PlannedPiece&)> visit) const {
   std::vector<std::pair<const Target*, Holding>> crossings;
   std::vector<std::pair<uint32_t, uint32_t>> turns;  // Each with its crossing.
   const std::vector<Target>& targets = ranks[rank];
   for (auto next = targets.begin(); next != targets.end();) {
-    const uint32_t place = next->want.tensor;
+    const uint32_t place = next->box.tensor;
     const CanonicalTensor& tensor = trainer->tensors[place];
     crossings.clear();
     turns.clear();
-    for (; next != targets.end() && next->want.tensor == place; ++next) {
-      const Shard& shard = *next->want.shard;
+    for (; next != targets.end() && next->box.tensor == place; ++next) {
+      const Shard& shard = *next->box.shard;
       tensor.ForEachHolding(shard.box, shard.dtype, [&](const Holding& holding) {
         holding.blocks.ForEachPart(shard.box,
                                    [&](int64_t turn) { turns.emplace_back(turn, crossings.size()); });
@@ -94,23 +115,26 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layo
   const bool empty = std::ranges::all_of(layouts, [](const auto& layout) { return layout->shards.empty(); });
   const bool loader = std::ranges::any_of(layouts, &Layout::loader);
   if (loader) {
-    absl::StatusOr<LoaderPlan> loaded = PlanLoader(trainer, layouts);
-    if (!loaded.ok()) return loaded.status();
-    plan.loader = *std::move(loaded);
+    ASSIGN_OR_RETURN(plan.loader, PlanLoader(trainer, layouts));
     for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loader.tensors));
   }
   RETURN_IF_ERROR(CheckMatch(trainer, layouts, /*only_adapter=*/loader && empty));
   plan.layouts = std::move(layouts);
-  Router router(plan);
-  for (const auto& layout : plan.layouts) RETURN_IF_ERROR(router.AddRank(*layout));
+  absl::flat_hash_map<NeededBox, int64_t> counts;
+  int64_t all_pieces = 0;
+  for (const auto& layout : plan.layouts) {
+    RETURN_IF_ERROR(AddRank(*layout, counts, plan));
+    if ((all_pieces += plan.pieces.back()) > kMaxReplicaPieces)
+      return LayoutError("needs more than ", kMaxReplicaPieces, " pieces, which is the limit.", kFewerPieces);
+  }
 
-  std::ranges::stable_sort(plan.wants, {}, &Want::cast);
-  for (size_t i = 0; i < plan.wants.size(); ++i) {
-    const Want& want = plan.wants[i];
-    if (i == 0 || plan.wants[i - 1].cast() != want.cast())
-      plan.load.AddBlocks(trainer.tensors[want.tensor], want.shard->dtype);
+  std::ranges::stable_sort(plan.needed, {}, &NeededBox::cast);
+  for (size_t i = 0; i < plan.needed.size(); ++i) {
+    const NeededBox& box = plan.needed[i];
+    if (i == 0 || plan.needed[i - 1].cast() != box.cast())
+      plan.load.AddBlocks(trainer.tensors[box.tensor], box.shard->dtype);
   }
   return plan;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -1,32 +1,33 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "agent/plan/load.h"
 #include "agent/plan/loader_plan.h"
 #include "agent/plan/piece.h"
 #include "agent/plan/trainer_plan.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 inline constexpr char kFewerPieces[] =
     " Pieces multiply where the trainer and the engine cut a tensor along different axes. Cut it along the "
     "same axis, or among fewer ranks.";
 
 // A box of a tensor that an engine needs, in the dtype of the shard that holds it.
-struct Want {
-  // Wants that agree in this are cut from the same blocks.
+struct NeededBox {
+  // Boxes that agree in this are cut from the same blocks.
   std::pair<uint32_t, std::string_view> cast() const { return {tensor, shard->dtype.name}; }
 
-  bool operator==(const Want& other) const {
+  bool operator==(const NeededBox& other) const {
     return cast() == other.cast() && salt == other.salt && shard->box == other.shard->box;
   }
   template <typename H>
-  friend H AbslHashValue(H state, const Want& want) {
-    return H::combine(std::move(state), want.tensor, want.salt, want.shard->box);
+  friend H AbslHashValue(H state, const NeededBox& box) {
+    return H::combine(std::move(state), box.tensor, box.salt, box.shard->box);
   }
 
   uint32_t tensor;
@@ -34,18 +35,36 @@ struct Want {
   uint64_t salt;
 };
 
+// An upper bound on the bytes of each trainer rank's pb::SourcePlan, known before any is written.
+class Load {
+ public:
+  explicit Load(size_t ranks) : bytes_(ranks, kFixedBytes) {}
+  // With no replica.
+  static Load OfOwnBlocks(const TrainerPlan& trainer);
+
+  void AddBlocks(const CanonicalTensor& tensor, const Dtype& as);
+  // Returns how many pieces the engine's shard has.
+  int64_t AddPieces(const CanonicalTensor& tensor, const Shard& shard);
+
+  int64_t bytes(size_t rank) const { return bytes_[rank]; }
+
+ private:
+  static constexpr int64_t kFixedBytes = 1024;  // The plan's kinds, and its fields' tags and lengths.
+  std::vector<int64_t> bytes_;
+};
+
 // How one replica gets the trainer's tensors. It depends on no other replica, so a joiner changes
 // nobody else's pieces. It grows with the shards: a large model has millions of pieces, which are worked out
 // only as they are sent.
 struct ReplicaPlan {
   struct Target {
-    Want want;
+    NeededBox box;
     uint32_t shard;  // Its number on the engine rank.
-    bool twin;       // See pb::SinkPlan::twins.
+    bool twin;       // See pb::EnginePlan::twins.
   };
 
   // One piece: the part of `block` that the target's shard holds.
-  struct Route {
+  struct PlannedPiece {
     const Target& target;
     const CanonicalTensor& tensor;
     const Box& block;
@@ -53,20 +72,25 @@ struct ReplicaPlan {
   };
 
   // In the order in which the trainer fills them.
-  void ForEachRoute(size_t rank, absl::FunctionRef<void(const Route&)> visit) const;
+  void ForEachPiece(size_t rank, absl::FunctionRef<void(const PlannedPiece&)> visit) const;
 
   const TrainerPlan* trainer;
   Layouts layouts;                         // With the loader's shards.
   std::vector<std::vector<Target>> ranks;  // Each by tensor.
-  std::vector<Want> wants;                 // Distinct, by cast.
-  int64_t pieces = 0;                      // Over all ranks.
+  std::vector<NeededBox> needed;           // Distinct, by cast.
+  std::vector<int64_t> pieces;             // By rank.
   Load load;
   LoaderPlan loader;
 };
 
 // Fails with a LayoutError unless the replica and the trainer hold the same tensors, wholly, in a number of
-// pieces that is within the limits. The message goes on from the replica's name. `trainer` must outlive the
+// pieces that is within the limits. An error follows the replica's name. `trainer` must outlive the
 // plan.
 absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layouts);
 
-}  // namespace weightsync
+// Whether a replica holds exactly the trainer's tensors: all of them, wholly, in the same shapes, and in
+// dtypes that they can be cast to. The LayoutError's message goes on from the replica's name.
+// With `only_adapter`, it need not hold all of them.
+absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter);
+
+}  // namespace weightsync::plan

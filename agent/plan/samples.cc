@@ -10,7 +10,7 @@
 #include "agent/plan/loader_plan.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 constexpr int kSide = 8;  // Of the grid of points.
@@ -42,7 +42,7 @@ double Gap(const Sample& a, const Sample& b) {
   return gaps.size() < kLeastPoints ? INFINITY : Ranked(gaps, gaps.size() - 1 - gaps.size() / 16);
 }
 
-// The same as comparing Gap, and quick for samples that are unrelated.
+// Whether Gap(a, b) is at most `tolerance`. It gives up early on samples that are unrelated.
 bool Within(const Sample& a, const Sample& b, double tolerance) {
   const int count = std::popcount(a.points & b.points);
   int misses = count / 16;
@@ -82,8 +82,7 @@ Sample Mirrored(const Sample& sample) {
   return Rearranged(sample, [](int i) { return i % kSide * kSide + i / kSide; });
 }
 
-// Moves each row of the grid to where it is most like `right`. It has no points unless that only reorders
-// them.
+// Moves each row of the grid to where it is most like `right`. Empty unless that only reorders the rows.
 Sample Reordered(const Sample& sample, const Sample& right) {
   if ((sample.points & right.points) != UINT64_MAX) return {};
   std::array<int, kSide> places{};
@@ -97,8 +96,7 @@ Sample Reordered(const Sample& sample, const Sample& right) {
   return moved.points == UINT64_MAX ? moved : Sample();
 }
 
-// Visits each finite value with its shard, tensor and point, and its place in the message, which may hold
-// anything.
+// Visits each finite value with its shard, tensor and point, and its place in the untrusted message.
 template <typename Visit>
 void ForEachValue(const TrainerPlan& trainer, const Layout& layout, const pb::Samples& message, Visit visit) {
   int next = 0;
@@ -139,16 +137,16 @@ std::vector<EngineTensor> Doubtful(const std::map<size_t, EngineTensor>& held,
   return doubtful;
 }
 
-// Whether `sample`, of the engine's `own`, is the trainer's `other`, for which `place` is meant.
+// Whether `sample`, taken from the engine's tensor `own`, matches the trainer's sample `other`, whose values
+// belong in the engine's tensor `place`.
 bool Shows(const Sample& sample, const EngineTensor& own, const Sample& other, const EngineTensor& place) {
-  // A tensor that is also where it belongs was only copied, as an embedding is to a head that is then
-  // replaced.
+  // A tensor that is also where it belongs was only copied, as an embedding is to an untied head.
   return own.tolerance > 0 && Within(sample, other, own.tolerance) &&
          std::min(own.gap, place.gap) > kCloser * Gap(sample, other);
 }
 
 // Tensors that hold one another's values, each with whose it holds. A wrong layout only exchanges names, so
-// it makes rings. Two models that were drawn from one random sequence, at different offsets, make open
+// it makes rings. Two models drawn from one random sequence, at different offsets, make open
 // chains.
 std::map<const EngineTensor*, const EngineTensor*> FindExchanged(const std::vector<EngineTensor>& doubtful,
                                                                  const TrainerPlan& trainer,
@@ -234,4 +232,4 @@ std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
   return clauses.empty() ? "" : Listed(clauses);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

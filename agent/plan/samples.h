@@ -7,7 +7,7 @@
 
 #include "agent/plan/trainer_plan.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 // A tensor's values at some of the points of pb::Samples.
 struct Sample {
@@ -35,4 +35,4 @@ class TrainerSamples {
   std::vector<Sample> samples_;  // By tensor.
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

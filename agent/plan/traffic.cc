@@ -4,7 +4,7 @@
 #include "common/protocol.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 absl::StatusOr<Layouts> LayOut(std::span<const SplitTensor> tensors, Split SplitTensor::*side,
@@ -27,9 +27,8 @@ absl::StatusOr<Layouts> LayOut(std::span<const SplitTensor> tensors, Split Split
   }
   Layouts layouts;
   for (const pb::Layout& message : messages) {
-    absl::StatusOr<Layout> layout = ParseLayout(message);
-    if (!layout.ok()) return layout.status();
-    layouts.push_back(std::make_shared<Layout>(*std::move(layout)));
+    ASSIGN_OR_RETURN(Layout layout, ParseLayout(message));
+    layouts.push_back(std::make_shared<Layout>(std::move(layout)));
   }
   return layouts;
 }
@@ -40,31 +39,31 @@ Traffic::Traffic(int64_t trainer_ranks, int64_t ranks_per_node, int64_t engine_r
     : trainer_ranks_(trainer_ranks),
       ranks_per_node_(ranks_per_node),
       held_((trainer_ranks + ranks_per_node - 1) / ranks_per_node),
+      blocks_(held_.size()),
       flows_(engine_ranks, std::vector<Flow>(held_.size())) {}
 
 absl::Status Traffic::Add(std::span<const SplitTensor> tensors) {
-  const absl::StatusOr<Layouts> trainers = LayOut(tensors, &SplitTensor::trainer, trainer_ranks_);
-  if (!trainers.ok()) return trainers.status();
-  const absl::StatusOr<Layouts> engines = LayOut(tensors, &SplitTensor::engine, std::ssize(flows_));
-  if (!engines.ok()) return engines.status();
-  const absl::StatusOr<TrainerPlan> trainer = PlanTrainer(*trainers, {});
-  if (!trainer.ok()) return trainer.status();
-  const absl::StatusOr<ReplicaPlan> replica = PlanReplica(*trainer, *engines);
+  ASSIGN_OR_RETURN(const Layouts trainers, LayOut(tensors, &SplitTensor::trainer, trainer_ranks_));
+  ASSIGN_OR_RETURN(const Layouts engines, LayOut(tensors, &SplitTensor::engine, std::ssize(flows_)));
+  ASSIGN_OR_RETURN(const TrainerPlan trainer, PlanTrainer(trainers, {}));
+  const absl::StatusOr<ReplicaPlan> replica = PlanReplica(trainer, engines);
   if (!replica.ok()) return LayoutError("a replica ", replica.status().message());
 
-  for (const CanonicalTensor& tensor : trainer->tensors) {
+  for (const CanonicalTensor& tensor : trainer.tensors) {
     tensor.ForEachHolding(Box::Whole(tensor.shape), tensor.dtype, [&](const Holding& holding) {
-      for (int64_t turn = 0; turn < holding.blocks.size(); ++turn)
-        held_[holding.HolderOf(turn).rank / ranks_per_node_] +=
-            holding.blocks.Part(turn).elements() * tensor.dtype.width;
+      for (int64_t turn = 0; turn < holding.blocks.size(); ++turn) {
+        const int64_t node = holding.HolderOf(turn).rank / ranks_per_node_;
+        held_[node] += holding.blocks.Part(turn).elements() * tensor.dtype.width;
+        ++blocks_[node];
+      }
     });
   }
   for (size_t rank = 0; rank < flows_.size(); ++rank) {
-    replica->ForEachRoute(rank, [&](const ReplicaPlan::Route& route) {
-      const std::optional<Box> piece = Intersect(route.block, route.target.want.shard->box);
+    replica->ForEachPiece(rank, [&](const ReplicaPlan::PlannedPiece& planned) {
+      const std::optional<Box> piece = Intersect(planned.block, planned.target.box.shard->box);
       const int64_t elements = piece ? piece->elements() : 0;
-      Flow& flow = flows_[rank][route.holder.rank / ranks_per_node_];
-      flow.bytes += elements * route.tensor.dtype.width;
+      Flow& flow = flows_[rank][planned.holder.rank / ranks_per_node_];
+      flow.bytes += elements * planned.tensor.dtype.width;
       flow.elements += elements;
       ++flow.pieces;
     });
@@ -77,4 +76,4 @@ absl::Status Traffic::Add(std::span<const SplitTensor> tensors) {
   return absl::OkStatus();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

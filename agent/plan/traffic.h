@@ -8,9 +8,9 @@
 #include "absl/status/status.h"
 #include "agent/plan/layout.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
-// Which ranks of one side hold a tensor. Rank `first + i` has part `i % parts` along `axis`, as torch.chunk
+// Who holds a tensor. Rank `first + i` has part `i % parts` along `axis`, as torch.chunk
 // cuts.
 struct Split {
   int64_t first;
@@ -42,8 +42,9 @@ class Traffic {
   // Fails as a join or a publish would.
   absl::Status Add(std::span<const SplitTensor> tensors);
 
-  // The bytes of each trainer node's blocks.
+  // The bytes of each trainer node's blocks, and their number.
   const std::vector<int64_t>& held() const { return held_; }
+  const std::vector<int64_t>& blocks() const { return blocks_; }
   // By engine rank, and then by trainer node.
   const std::vector<std::vector<Flow>>& flows() const { return flows_; }
 
@@ -51,7 +52,8 @@ class Traffic {
   int64_t trainer_ranks_;
   int64_t ranks_per_node_;
   std::vector<int64_t> held_;
+  std::vector<int64_t> blocks_;
   std::vector<std::vector<Flow>> flows_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -6,7 +6,7 @@
 #include "common/protocol.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 constexpr int64_t kSmallVectorBytes = 64 << 10;
@@ -29,16 +29,14 @@ struct Named {
 };
 
 absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t rank) {
-  if (shard.shape != named.first->shape) {
+  const Shard& first = *named.first;
+  if (shard.shape != first.shape) {
     return LayoutError("trainer rank ", named.first_rank, " gives ", shard.name, " the shape ",
-                       ToString(named.first->shape), ", and rank ", rank, " gives it ", ToString(shard.shape),
-                       ".");
+                       ToString(first.shape), ", and rank ", rank, " gives it ", ToString(shard.shape), ".");
   }
-  if (shard.dtype != named.first->dtype) {
-    return LayoutError("trainer rank ", named.first_rank, " holds ", shard.name, " in ",
-                       named.first->dtype.name, ", and rank ", rank, " holds it in ", shard.dtype.name, ".");
-  }
-  return absl::OkStatus();
+  if (shard.dtype == first.dtype) return absl::OkStatus();
+  return LayoutError("trainer rank ", named.first_rank, " holds ", shard.name, " in ", first.dtype.name,
+                     ", and rank ", rank, " holds it in ", shard.dtype.name, ".");
 }
 
 absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const TrainerPlan& plan) {
@@ -57,8 +55,8 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
       if (added) names.push_back({&shard, rank});
       if (names.size() > kMaxTensors) {
         return LayoutError("the trainer has more than ", kMaxTensors,
-                           " tensors, which is the limit. Register ",
-                           "small ones together, or add some to spec.transfer.exclude.");
+                           " tensors, which is the limit. Register small ones together, or add some to "
+                           "spec.transfer.exclude.");
       }
       Named& named = names[entry->second];
       RETURN_IF_ERROR(CheckAgreement(named, shard, rank));
@@ -122,21 +120,19 @@ void CanonicalTensor::ForEachHolding(const Box& box, const Dtype& as,
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
                                         Spec::Lora lora, bool may_share) {
   TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
-  absl::StatusOr<std::vector<Named>> names = GroupByName(layouts, plan);
-  if (!names.ok()) return names.status();
-  plan.tensors.reserve(names->size());
-  plan.index.reserve(names->size());
+  ASSIGN_OR_RETURN(std::vector<Named> names, GroupByName(layouts, plan));
+  plan.tensors.reserve(names.size());
+  plan.index.reserve(names.size());
   Surveyor surveyor;
-  for (Named& named : *names) {
-    absl::StatusOr<CanonicalTensor> tensor = Assemble(named, layouts, surveyor);
-    if (!tensor.ok()) return tensor.status();
-    tensor->traits = named.first->traits;
-    tensor->frozen = lora == Spec::Lora::kAdapter && named.frozen;
-    tensor->shared = may_share && !MayWellDiffer(*tensor);
+  for (Named& named : names) {
+    ASSIGN_OR_RETURN(CanonicalTensor tensor, Assemble(named, layouts, surveyor));
+    tensor.traits = named.first->traits;
+    tensor.frozen = lora == Spec::Lora::kAdapter && named.frozen;
+    tensor.shared = may_share && !MayWellDiffer(tensor);
     const auto tie = named.tied_to == nullptr ? plan.index.end() : plan.index.find(*named.tied_to);
     const size_t place = tie == plan.index.end() ? plan.tensors.size() : tie->second;
-    plan.index[tensor->name] = place;
-    if (place == plan.tensors.size()) plan.tensors.push_back(*std::move(tensor));
+    plan.index[tensor.name] = place;
+    if (place == plan.tensors.size()) plan.tensors.push_back(std::move(tensor));
   }
   if (plan.tensors.empty()) {
     return LayoutError("the trainer has no tensor to sync",
@@ -150,4 +146,4 @@ absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vecto
   return plan;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

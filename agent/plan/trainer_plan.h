@@ -9,10 +9,10 @@
 #include "absl/status/statusor.h"
 #include "agent/plan/cover.h"
 #include "agent/plan/layout.h"
-#include "agent/tensor/grid.h"
+#include "agent/tensor/box.h"
 #include "common/spec.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 
 // The layouts of a trainer or a replica, by rank.
 using Layouts = std::vector<std::shared_ptr<const Layout>>;
@@ -73,4 +73,4 @@ struct TrainerPlan {
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
                                         Spec::Lora lora = Spec::Lora::kNone, bool may_share = true);
 
-}  // namespace weightsync
+}  // namespace weightsync::plan

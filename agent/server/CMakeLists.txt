@@ -1,7 +1,7 @@
 add_library(agent_server
-  configuration.cc configure.cc coordinator_host.cc doctor.cc dry_run.cc gpu_registry.cc peer_server.cc questions.cc
+  configuration.cc configure.cc coordinator_host.cc doctor.cc dry_run.cc gpu_registry.cc peer_server.cc
   rank_server.cc roles.cc saved_state.cc self_test.cc serve.cc session.cc syncs.cc token_reviewer.cc)
-target_link_libraries(agent_server PUBLIC agent_sync common_server)
+target_link_libraries(agent_server PUBLIC agent_node common_server)
 target_compile_options(agent_server PRIVATE ${cold_code})
 
 add_executable(weightsync-agent main.cc)

@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "common/kube/api_client.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 struct ServeOptions {
   std::string socket = "/run/weightsync/agent.sock";
@@ -51,11 +51,10 @@ absl::Status Configure(const ConfigureOptions& options);
 // Writes the agents' serialized Overview to standard output. An agent that does not answer is no failure.
 absl::Status PrintOverview(const ConfigureOptions& options);
 
-// Plans a model that standard input describes, with no weights. client/weightsync/commands/plan/traffic.py
-// has the formats.
+// Plans the model that standard input describes. The client's commands/plan/traffic.py has the formats.
 absl::Status DryRun();
 
 // Prints what this machine has, and what each GPU makes of the self-test. It fails if a GPU fails a check.
 absl::Status Doctor(bool json);
 
-}  // namespace weightsync
+}  // namespace weightsync::server

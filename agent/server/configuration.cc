@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 absl::Status Merge(const pb::Configuration& present, pb::Configuration& next) {
@@ -59,4 +59,4 @@ absl::StatusOr<Resolved> Resolve(const pb::Configuration& present, const pb::Con
   return resolved;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

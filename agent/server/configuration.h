@@ -7,7 +7,7 @@
 #include "common/spec.h"
 #include "control.pb.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 absl::Status CheckSyncName(const std::string& name);
 
@@ -23,4 +23,4 @@ struct Resolved {
 // One user's spec must not hold up the others', so a spec that cannot be carried out is not an error here.
 absl::StatusOr<Resolved> Resolve(const pb::Configuration& present, const pb::Configuration& request);
 
-}  // namespace weightsync
+}  // namespace weightsync::server

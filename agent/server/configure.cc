@@ -12,7 +12,7 @@
 #include "common/text.h"
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr std::chrono::seconds kTimeout(10);
@@ -42,70 +42,60 @@ absl::StatusOr<Specs> ReadSpecs(const std::string& path) {
 }
 
 // One of the agents that the command names.
-class Target {
- public:
-  Target(const std::string& address, const Credentials& credentials)
-      : address_(address), stub_(OpenChannel(address, credentials)) {}
-
-  const std::string& address() const { return address_; }
-  // Its last answer.
-  const pb::Observation& seen() const { return seen_; }
-
+struct Target {
   absl::Status Observe(Duration timeout = kTimeout) {
     return Call(&pb::Agent::Stub::Observe, pb::ObserveRequest(), timeout);
   }
 
   absl::Status Configure(pb::Configuration configuration, uint64_t generation) {
-    if (configuration.node().empty()) configuration.set_node(address_);
+    if (configuration.node().empty()) configuration.set_node(address);
     while (true) {
       // The agent's last generation may have come from a machine whose clock is ahead.
-      const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen_.generation() + 1);
+      const uint64_t next = std::max<uint64_t>(absl::ToUnixMicros(absl::Now()), seen.generation() + 1);
       configuration.set_generation(generation != 0 ? generation : next);
       absl::Status status = Call(&pb::Agent::Stub::Configure, configuration);
       if (status.ok()) break;
       // Another command may have overtaken this one.
-      if (generation != 0 || !absl::IsInvalidArgument(status) || !Observe().ok() ||
-          seen_.generation() <= next)
+      if (generation != 0 || !absl::IsInvalidArgument(status) || !Observe().ok() || seen.generation() <= next)
         return status;
     }
-    for (const auto& [name, sync] : seen_.syncs()) {
+    for (const auto& [name, sync] : seen.syncs()) {
       if (configuration.syncs().contains(name) && !sync.refusal().empty())
-        return SpecError("the agent at ", address_, " refuses sync ", Quoted(name), ": ", sync.refusal());
+        return SpecError("the agent at ", address, " refuses sync ", Quoted(name), ": ", sync.refusal());
     }
-    if (!seen_.unsaved().empty()) {
-      std::cerr << "warning: the agent at " << address_
-                << " will lose this change if it restarts: " << seen_.unsaved() << "\n";
+    if (!seen.unsaved().empty()) {
+      std::cerr << "warning: the agent at " << address
+                << " will lose this change if it restarts: " << seen.unsaved() << "\n";
     }
     return absl::OkStatus();
   }
 
- private:
   template <typename Method, typename Request>
   absl::Status Call(Method method, const Request& request, Duration timeout = kTimeout) {
     grpc::ClientContext context;
     SetDeadline(context, Clock::now() + timeout);
-    return FromGrpc((stub_.*method)(&context, request, &seen_), address_);
+    return FromGrpc((stub.*method)(&context, request, &seen), address);
   }
 
-  std::string address_;
-  pb::Agent::Stub stub_;
-  pb::Observation seen_;
+  std::string address;
+  pb::Agent::Stub stub;
+  pb::Observation seen;  // Its last answer.
 };
 
 // A sync keeps the coordinator that it has, because moving it would fail the calls that are under way.
 std::string CoordinatorOf(const std::string& sync, const std::vector<Target>& targets) {
   for (const Target& target : targets) {
-    const auto found = target.seen().syncs().find(sync);
-    if (found != target.seen().syncs().end() && found->second.coordinator() == target.address())
-      return target.address();
+    const auto found = target.seen.syncs().find(sync);
+    if (found != target.seen.syncs().end() && found->second.coordinator() == target.address)
+      return target.address;
   }
-  return targets.front().address();
+  return targets.front().address;
 }
 
 std::set<std::string> SyncsOf(const std::vector<Target>& targets) {
   std::set<std::string> names;
   for (const Target& target : targets) {
-    for (const auto& [name, sync] : target.seen().syncs()) names.insert(name);
+    for (const auto& [name, sync] : target.seen.syncs()) names.insert(name);
   }
   return names;
 }
@@ -137,7 +127,7 @@ absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& target
   for (Target& target : targets) {
     const absl::Status status = target.Observe();
     if (!status.ok()) failures.emplace_back(status.message());
-    if (status.ok() && !target.seen().syncs().empty()) live.push_back(&target);
+    if (status.ok() && !target.seen.syncs().empty()) live.push_back(&target);
   }
   const std::set<std::string> known = SyncsOf(targets);
   pb::Configuration configuration;
@@ -151,7 +141,7 @@ absl::Status Delete(const ConfigureOptions& options, std::vector<Target>& target
     }
   }
   for (Target* target : live) {
-    configuration.set_node(target->seen().node());
+    configuration.set_node(target->seen.node());
     if (const absl::Status status = target->Configure(configuration, options.generation); !status.ok())
       failures.emplace_back(status.message());
   }
@@ -165,7 +155,7 @@ absl::StatusOr<std::vector<Target>> TargetsOf(const ConfigureOptions& options) {
   for (const std::string& agent : options.agents) {
     RETURN_IF_ERROR(HostPort::Parse(agent).status());
     if (std::ranges::count(options.agents, agent) > 1) return SpecError("--agents repeats ", agent, ".");
-    targets.emplace_back(agent, credentials);
+    targets.push_back({agent, pb::Agent::Stub(OpenChannel(agent, credentials))});
   }
   if (targets.empty()) return SpecError("--agents names no agent.");
   return targets;
@@ -189,12 +179,12 @@ absl::Status PrintOverview(const ConfigureOptions& options) {
       overview.add_failures(std::string(answers[i].message()));
       continue;
     }
-    pb::Observation& node = *overview.add_nodes() = targets[i].seen();
-    if (node.node().empty()) node.set_node(targets[i].address());
+    pb::Observation& node = *overview.add_nodes() = targets[i].seen;
+    if (node.node().empty()) node.set_node(targets[i].address);
   }
   overview.set_unix_micros(absl::ToUnixMicros(absl::Now()));
   overview.SerializeToOstream(&std::cout);
   return absl::OkStatus();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

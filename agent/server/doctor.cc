@@ -10,7 +10,7 @@
 #include "common/thread.h"
 #include "nlohmann/json.hpp"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 using Findings = nlohmann::ordered_json;
@@ -20,7 +20,7 @@ Findings Library(const absl::StatusOr<std::string>& version) {
                       : Findings{{"failure", std::string(version.status().message())}};
 }
 
-Findings Diagnose(const DeviceInfo& device) {
+Findings Diagnose(const device::DeviceInfo& device) {
   SelfTestResults results = RunSelfTest(device.uuid, kSelfTestTimeout);
   Findings gpu = {{"uuid", device.uuid}, {"name", device.name}, {"capability", device.capability}};
   for (const char* check : kGpuChecks)
@@ -42,7 +42,7 @@ void PrintFindings(const Findings& findings) {
   for (const auto& [name, key] : {std::pair("Driver", "driver"), std::pair("NCCL", "nccl")})
     PrintRow(name, findings[key].value("version", "none: " + findings[key].value("failure", "")));
   if (findings["gpus"].empty())
-    PrintRow("GPUs", DriverIsBroken()
+    PrintRow("GPUs", device::DriverIsBroken()
                          ? "unknown, as the driver does not work."
                          : "none. There is no GPU, so ranks use host windows and the host transport.");
   for (const Findings& gpu : findings["gpus"]) {
@@ -57,18 +57,18 @@ void PrintFindings(const Findings& findings) {
 }  // namespace
 
 absl::Status Doctor(bool json) {
-  const absl::StatusOr<std::vector<DeviceInfo>> devices = ListDevices();
+  const absl::StatusOr<std::vector<device::DeviceInfo>> devices = device::ListDevices();
   Findings findings = {{"release", kRelease},
-                       {"cpuKernels", CpuKernels().name()},
-                       {"builtWithCuda", BuiltWithCuda()},
-                       {"driver", Library(devices.ok() ? DriverVersion() : devices.status())},
-                       {"nccl", Library(NcclVersion())},
+                       {"cpuKernels", kernels::CpuKernels().name()},
+                       {"builtWithCuda", device::BuiltWithCuda()},
+                       {"driver", Library(devices.ok() ? device::DriverVersion() : devices.status())},
+                       {"nccl", Library(device::NcclVersion())},
                        {"gpus", Findings::array()}};
-  const std::vector<DeviceInfo> found = devices.value_or(std::vector<DeviceInfo>());
+  const std::vector<device::DeviceInfo> found = devices.value_or(std::vector<device::DeviceInfo>());
   std::vector<Findings> gpus(found.size());
   RETURN_IF_ERROR(
       RunSideBySide("a GPU's self-test", found.size(), [&](size_t i) { gpus[i] = Diagnose(found[i]); }));
-  int64_t failed = DriverIsBroken() ? 1 : 0;
+  int64_t failed = device::DriverIsBroken() ? 1 : 0;
   for (const Findings& gpu : gpus) {
     findings["gpus"].push_back(gpu);
     for (const Findings& result : gpu["checks"]) failed += result == "ok" ? 0 : 1;
@@ -81,4 +81,4 @@ absl::Status Doctor(bool json) {
   return failed == 0 ? absl::OkStatus() : Unavailable(Counted(failed, "check"), " failed.");
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

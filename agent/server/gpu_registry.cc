@@ -5,14 +5,14 @@
 #include <optional>
 
 #include "absl/strings/match.h"
+#include "agent/node/stats.h"
 #include "agent/server/self_test.h"
-#include "agent/sync/stats.h"
 #include "common/log.h"
 #include "common/text.h"
 #include "common/thread.h"
 #include "nlohmann/json.hpp"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 // Long enough for a job's ranks to share one failed self-test.
@@ -24,14 +24,13 @@ bool IsGpuUuid(const std::string& text) {
          text.find_first_not_of("0123456789abcdef-", 4) == std::string::npos;
 }
 
-std::shared_ptr<const Gpus::Opening> Opened(absl::StatusOr<std::shared_ptr<Gpu>> result) {
+std::shared_ptr<const gpu::Gpus::Opening> Opened(absl::StatusOr<std::shared_ptr<Gpu>> result) {
   std::promise<absl::StatusOr<std::shared_ptr<Gpu>>> promise;
   promise.set_value(std::move(result));
-  return std::make_shared<const Gpus::Opening>(promise.get_future());
+  return std::make_shared<const gpu::Gpus::Opening>(promise.get_future());
 }
 
-// Recorded failures are believed too: a check that hangs would otherwise cost every agent its whole time
-// limit.
+// Recorded failures count too, or a check that hangs would cost every agent its whole time limit.
 std::optional<SelfTestResults> RecordedResults(const std::string& path, const std::string& uuid) {
   if (path.empty()) return std::nullopt;
   try {
@@ -119,7 +118,7 @@ GpuRegistry::~GpuRegistry() {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
-std::shared_ptr<const Gpus::Opening> GpuRegistry::Open(const std::string& uuid) {
+std::shared_ptr<const gpu::Gpus::Opening> GpuRegistry::Open(const std::string& uuid) {
   if (!state_->options.enabled) return Opened(Unavailable("the agent runs with --gpu off."));
   if (!IsGpuUuid(uuid)) return Opened(Unavailable(Quoted(uuid), " is not a GPU's UUID."));
   absl::MutexLock lock(&state_->mutex);
@@ -159,14 +158,14 @@ void GpuRegistry::Collect(Scrape& scrape) const {
   for (const std::shared_ptr<Gpu>& gpu : state_->All()) {
     const Device& device = gpu->device();
     const Labels labels = {{"gpu", gpu->uuid()}};
-    for (DeviceTag tag : kDeviceTags) {
-      scrape.Add(metric::kDeviceMemory, {{"gpu", gpu->uuid()}, {"tag", ToString(tag)}},
+    for (device::DeviceTag tag : device::kDeviceTags) {
+      scrape.Add(node::metric::kDeviceMemory, {{"gpu", gpu->uuid()}, {"tag", ToString(tag)}},
                  static_cast<double>(device.Held(tag)));
     }
-    scrape.Add(metric::kDeviceMemoryLimit, labels, static_cast<double>(device.limit()));
-    scrape.Add(metric::kPinnedMemory, labels, static_cast<double>(device.pinned()));
-    scrape.Add(metric::kNcclLinks, labels, gpu->links());
+    scrape.Add(node::metric::kDeviceMemoryLimit, labels, static_cast<double>(device.limit()));
+    scrape.Add(node::metric::kPinnedMemory, labels, static_cast<double>(device.pinned()));
+    scrape.Add(node::metric::kNcclLinks, labels, gpu->links());
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -5,17 +5,17 @@
 #include "agent/gpu/gpu.h"
 #include "common/metrics.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 // Sets what NCCL and the driver read from the environment. Call it before any thread starts.
 void PrepareGpuEnvironment();
 
 // Opens each GPU when a rank first names it, and once it has passed its self-test.
-class GpuRegistry final : public Gpus {
+class GpuRegistry final : public gpu::Gpus {
  public:
   struct Options {
     bool enabled = true;
-    GpuLimits limits;
+    gpu::GpuLimits limits;
     Duration self_test_timeout;
     // A file with the output of `doctor --json`. The GPUs that it lists are not tested again.
     std::string self_test_results;
@@ -34,4 +34,4 @@ class GpuRegistry final : public Gpus {
   const std::shared_ptr<State> state_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server

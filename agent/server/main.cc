@@ -9,7 +9,7 @@
 #include "common/process.h"
 #include "common/protocol.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 int Main(int argc, char** argv) {
@@ -97,7 +97,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
   PrepareGpuEnvironment();
-  Watchdog::SetLimit(serve.gpu_watchdog);
+  device::Watchdog::SetLimit(serve.gpu_watchdog);
   StartLogging("weightsync-agent", log);
   if (self_test->parsed()) SelfTestMain(uuid);
   if (observe->parsed()) return ExitCode(PrintOverview(configure));
@@ -107,11 +107,11 @@ int Main(int argc, char** argv) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::server
 
 int main(int argc, char** argv) {
   try {
-    return weightsync::Main(argc, argv);
+    return weightsync::server::Main(argc, argv);
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     return 1;

@@ -1,40 +1,19 @@
-#include "agent/server/peer_server.h"
-
 #include "agent.grpc.pb.h"
+#include "agent/server/listeners.h"
 #include "agent/server/syncs.h"
-#include "agent/transport/grpc_caller.h"
-#include "agent/transport/parcel_slices.h"
 #include "common/log.h"
-#include "common/on_arena.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
-// Their places in agent.proto.
-constexpr int kDescribeMethod = 3;
-constexpr int kFetchMethod = 4;
-constexpr int kFeedMethod = 5;
-
-absl::Status ServeFetch(Supplier& supplier, const pb::FetchRequest& request, const Wait& wait,
-                        const ParcelHandler& send) {
-  return request.cargo_bytes() == 0 ? supplier.Fetch(request, nullptr, wait, send)
-                                    : Unavailable("a cargo needs an NCCL link.");
-}
-
-absl::Status ServeChanges(Supplier& supplier, const pb::FeedRequest& request, const Wait& wait,
-                          const ParcelHandler& send) {
-  return supplier.Feed(request, wait, send);
-}
+using EventStream = grpc::ServerReaderWriter<pb::Directive, pb::Event>;
 
 class PeerServer final : public Endpoint, public pb::Agent::Service {
  public:
   PeerServer(HostPort listen, Credentials credentials, Syncs& syncs)
       : bound_(std::move(listen)), credentials_(std::move(credentials)), syncs_(syncs) {
-    ServeDescribe();
-    StreamParcels(kFetchMethod, ServeFetch);
-    StreamParcels(kFeedMethod, ServeChanges);
     grpc::ServerBuilder builder;
     ConfigureServer(builder);
     builder.AddListeningPort(bound_.ToString(), credentials_.Server(), &bound_.port);
@@ -64,97 +43,76 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(status);
   }
 
-  grpc::Status Attend(grpc::ServerContext* context,
-                      grpc::ServerReaderWriter<pb::Directive, pb::Event>* stream) override {
-    if (const absl::Status status = credentials_.Require(*context, bound_, kAgentIdentity, "join a sync");
-        !status.ok())
-      return ToGrpc(status);
-    pb::Event first;
-    if (!stream->Read(&first) || !first.has_hello())
-      return ToGrpc(Unavailable("a link must begin with a hello."));
-    if (first.hello().protocol() != kProtocol) {
-      return ToGrpc(Unavailable("it speaks protocol ", kProtocol, ", and this node speaks ",
-                                first.hello().protocol(), "."));
-    }
-    const auto found = syncs_.FindCoordinator(first.hello().sync());
-    if (!found.ok()) return ToGrpc(found.status());
-    CoordinatorHost& coordinator = **found;
-    Queue<pb::Directive> directives;
-    const LinkId link = coordinator.Attach(first.hello(), directives);
-    const absl::Status status = Converse<pb::Event>(
-        *stream, directives, [&](pb::Event&& event) { coordinator.Handle(link, event); },
-        [&] { context->TryCancel(); });
-    coordinator.Detach(link);
-    LogSparingly(Level::kInfo, "a node's link has ended",
-                 {{"sync", first.hello().sync()}, {"node", first.hello().node()}});
-    return ToGrpc(status);
+  grpc::Status Attend(grpc::ServerContext* context, EventStream* stream) override {
+    return ToGrpc(ServeNode(*context, *stream));
+  }
+
+  grpc::Status Read(grpc::ServerContext* context, const pb::PieceQuery* query,
+                    grpc::ServerWriter<pb::PieceBatch>* writer) override {
+    return WithNode(*context, query->sync(), [&](node::Node& node, const Wait& wait) {
+      if (query->get().buffer_bytes() != 0) return Unavailable("a device buffer needs an NCCL link.");
+      return node.Read(*query, nullptr, wait, [&](pb::PieceBatch&& batch, const DeviceBuffer&) {
+        if (context->IsCancelled()) return transport::ReceiverGone();
+        node.stats().Meter("sent", batch);
+        return writer->Write(batch) ? absl::OkStatus() : transport::ReceiverGone();
+      });
+    });
   }
 
   grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,
                     grpc::ServerWriter<pb::Pairing>* writer) override {
-    return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-      return node.nccl().Pair(*request, PairCaller(*context, *writer), NcclPatience(node.spec()->timeout),
-                              wait);
+    return WithNode(*context, request->sync(), [&](node::Node& node, const Wait& wait) {
+      const transport::Caller caller{
+          .there = [&] { return !context->IsCancelled(); },
+          .answer = [&](const pb::Pairing& pairing) { return writer->Write(pairing); }};
+      return node.nccl().Pair(*request, caller, transport::NcclPatience(node.spec()->timeout), wait);
     });
   }
 
   grpc::Status Carry(grpc::ServerContext* context,
                      grpc::ServerReaderWriter<pb::Announcement, pb::Ask>* stream) override {
     pb::Ask ask;
-    if (!stream->Read(&ask)) return ToGrpc(ReceiverGone());
-    return WithNode(*context, ask.sync(), [&](Node& node, const Wait& wait) {
-      return node.nccl().Carry(
-          ask, CarryCaller(*context, *stream), node.supplier(),
-          [&](const pb::Parcel& parcel) { node.stats().Meter("sent", parcel); },
-          NcclPatience(node.spec()->timeout), wait);
+    if (!stream->Read(&ask)) return ToGrpc(transport::ReceiverGone());
+    return WithNode(*context, ask.query().sync(), [&](node::Node& node, const Wait& wait) {
+      pb::Ask ready;
+      const transport::Caller caller{
+          .announce = [&](const pb::Announcement& announcement) { return stream->Write(announcement); },
+          .await_receive = [&] { return stream->Read(&ready); }};
+      const auto meter = [&](const pb::PieceBatch& batch) { node.stats().Meter("sent", batch); };
+      return node.nccl().Carry(ask, caller, node, meter, transport::NcclPatience(node.spec()->timeout), wait);
     });
   }
 
  private:
+  absl::Status ServeNode(grpc::ServerContext& context, EventStream& stream) {
+    RETURN_IF_ERROR(credentials_.Require(context, bound_, kAgentIdentity, "join a sync"));
+    pb::Event first;
+    if (!stream.Read(&first) || !first.has_hello())
+      return Unavailable("a connection must begin with a hello.");
+    if (first.hello().protocol() != kProtocol) {
+      return Unavailable("it speaks protocol ", kProtocol, ", and this node speaks ",
+                         first.hello().protocol(), ".");
+    }
+    ASSIGN_OR_RETURN(const std::shared_ptr<CoordinatorHost> host,
+                     syncs_.FindCoordinator(first.hello().sync()));
+    Queue<pb::Directive> directives;
+    const coordinator::ConnectionId connection = host->Attach(first.hello(), directives);
+    absl::Status status = Converse<pb::Event>(
+        stream, directives, [&](pb::Event&& event) { host->Handle(connection, event); },
+        [&] { context.TryCancel(); });
+    host->Detach(connection);
+    LogSparingly(Level::kInfo, "a node's connection has ended",
+                 {{"sync", first.hello().sync()}, {"node", first.hello().node()}});
+    return status;
+  }
+
   grpc::Status WithNode(const grpc::ServerContext& context, const std::string& sync,
-                        const std::function<absl::Status(Node&, const Wait&)>& serve) {
-    if (const absl::Status status = credentials_.Require(context, bound_, kAgentIdentity, "read weights");
-        !status.ok())
-      return ToGrpc(status);
-    const absl::StatusOr<std::shared_ptr<Node>> node = syncs_.FindNode(sync);
+                        const std::function<absl::Status(node::Node&, const Wait&)>& serve) {
+    const absl::Status allowed = credentials_.Require(context, bound_, kAgentIdentity, "read weights");
+    if (!allowed.ok()) return ToGrpc(allowed);
+    const absl::StatusOr<std::shared_ptr<node::Node>> node = syncs_.FindNode(sync);
     if (!node.ok()) return ToGrpc(Unavailable(node.status().message()));
     return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
-  }
-
-  // The generated code would parse the request on the heap.
-  void ServeDescribe() {
-    using Stream = grpc::ServerUnaryStreamer<pb::DescribeRequest, pb::Description>;
-    const auto handler = [this](grpc::ServerContext* context, Stream* stream) {
-      OnArena<pb::DescribeRequest> request;
-      if (!stream->Read(&*request)) return ToGrpc(ReceiverGone());
-      return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-        const absl::StatusOr<pb::Description> description = node.supplier().Describe(*request, wait);
-        return !description.ok() || stream->Write(*description) ? description.status() : ReceiverGone();
-      });
-    };
-    MarkMethodStreamed(
-        kDescribeMethod,
-        new grpc::internal::StreamedUnaryHandler<pb::DescribeRequest, pb::Description>(handler));
-  }
-
-  // Serves the method with a stream of parcels. The generated code would copy each one to serialize it.
-  template <typename Request>
-  void StreamParcels(int method,
-                     absl::Status (*serve)(Supplier&, const Request&, const Wait&, const ParcelHandler&)) {
-    using Stream = grpc::ServerSplitStreamer<Request, grpc::ByteBuffer>;
-    const auto handler = [this, serve](grpc::ServerContext* context, Stream* stream) {
-      OnArena<Request> request;
-      if (!stream->Read(&*request)) return ToGrpc(ReceiverGone());
-      return WithNode(*context, request->sync(), [&](Node& node, const Wait& wait) {
-        return serve(node.supplier(), *request, wait, [&](pb::Parcel&& parcel, const Cargo&) {
-          if (context->IsCancelled()) return ReceiverGone();
-          node.stats().Meter("sent", parcel);
-          return stream->Write(Slices(std::move(parcel))) ? absl::OkStatus() : ReceiverGone();
-        });
-      });
-    };
-    MarkMethodStreamed(method,
-                       new grpc::internal::SplitServerStreamingHandler<Request, grpc::ByteBuffer>(handler));
   }
 
   HostPort bound_;
@@ -172,4 +130,4 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, con
   return server;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -1,5 +1,3 @@
-#include "agent/server/rank_server.h"
-
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -7,12 +5,13 @@
 #include <atomic>
 #include <list>
 
+#include "agent/server/listeners.h"
 #include "common/interrupt.h"
 #include "common/log.h"
 #include "common/protocol.h"
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -39,7 +38,7 @@ class RankServer final : public Endpoint {
 
  private:
   struct Session {
-    std::weak_ptr<Channel> channel;
+    std::weak_ptr<window::Channel> channel;
     std::atomic<bool> ended = false;
     std::jthread thread;
   };
@@ -53,7 +52,7 @@ class RankServer final : public Endpoint {
           Log(Level::kWarning, "cannot accept a client", {{"cause", ErrnoText(error)}});
         continue;
       }
-      auto channel = std::make_shared<Channel>(std::move(accepted));
+      auto channel = std::make_shared<window::Channel>(std::move(accepted));
       sessions_.remove_if([](const Session& session) { return session.ended.load(); });
       if (sessions_.size() >= kMaxConnections) {
         channel->SendFailure(
@@ -99,9 +98,8 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, mode_
   fs::create_directories(path.parent_path(), ignored);
   if (fs::is_socket(path, ignored)) {
     const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    if (connect(probe.get(), generic, sizeof(address)) == 0 || errno != ECONNREFUSED) {
+    if (connect(probe.get(), generic, sizeof(address)) == 0 || errno != ECONNREFUSED)
       return Unavailable("another process is serving ", path.string(), ".");
-    }
     unlink(path.c_str());
   }
   Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
@@ -112,4 +110,4 @@ absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const fs::path& path, mode_
   return std::make_unique<RankServer>(path, std::move(listener), reception);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

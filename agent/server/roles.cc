@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr std::chrono::seconds kOperatorLag(4);
@@ -23,56 +23,57 @@ std::string Described(const pb::PodRoles& roles) {
 void Roles::Set(const pb::Configuration& configuration) {
   absl::MutexLock lock(&mutex_);
   configuration_ = configuration;
-  for (const std::weak_ptr<Claim>& held : claims_) {
-    const std::shared_ptr<Claim> claim = held.lock();
-    if (const absl::Status status = claim ? Check(*claim) : absl::OkStatus(); !status.ok())
-      claim->revoked.Raise(status);
+  for (const std::weak_ptr<RoleGrant>& held : grants_) {
+    const std::shared_ptr<RoleGrant> grant = held.lock();
+    if (const absl::Status status = grant ? Check(*grant) : absl::OkStatus(); !status.ok())
+      grant->revoked.Raise(status);
   }
 }
 
-absl::StatusOr<std::shared_ptr<Claim>> Roles::Take(const PodIdentity& pod, pb::Join& join) {
+absl::StatusOr<std::shared_ptr<RoleGrant>> Roles::Take(const PodIdentity& pod, pb::Join& join) {
   if (!join.sync().starts_with(pod.name_space + "/")) {
     return SpecError(PodName(pod), " may not join ", Quoted(Clipped(join.sync(), kMaxSyncName)),
                      ": a WeightSync admits only pods of its own namespace.");
   }
-  std::shared_ptr<Claim> claim(new Claim{pod, join.sync(), join.role() == pb::Join::TRAINER, join.group()});
+  std::shared_ptr<RoleGrant> grant(
+      new RoleGrant{pod, join.sync(), join.role() == pb::Join::TRAINER, join.group()});
 
   absl::MutexLock lock(&mutex_);
   AwaitUntil(mutex_, Clock::now() + kOperatorLag,
-             [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return Check(*claim).ok(); });
-  if (const pb::PodRoles* roles = Find(*claim); roles && !claim->trainer && claim->group.empty())
-    claim->group = roles->groups_size() == 1 ? roles->groups(0) : roles->groups().empty() ? "" : "default";
-  RETURN_IF_ERROR(Check(*claim));
-  join.set_group(claim->group);
+             [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return Check(*grant).ok(); });
+  if (const pb::PodRoles* roles = Find(*grant); roles && !grant->trainer && grant->group.empty())
+    grant->group = roles->groups_size() == 1 ? roles->groups(0) : roles->groups().empty() ? "" : "default";
+  RETURN_IF_ERROR(Check(*grant));
+  join.set_group(grant->group);
   join.set_pod(pod.uid);
-  claims_.remove_if([](const std::weak_ptr<Claim>& held) { return held.expired(); });
-  claims_.push_back(claim);
-  return claim;
+  grants_.remove_if([](const std::weak_ptr<RoleGrant>& held) { return held.expired(); });
+  grants_.push_back(grant);
+  return grant;
 }
 
 absl::Status Roles::CheckAny(const PodIdentity& pod, const std::string& sync) {
-  const Claim claim{pod, sync};
+  const RoleGrant grant{pod, sync};
   absl::MutexLock lock(&mutex_);
-  return Find(claim) != nullptr ? absl::OkStatus() : Check(claim);
+  return Find(grant) != nullptr ? absl::OkStatus() : Check(grant);
 }
 
-const pb::PodRoles* Roles::Find(const Claim& claim) const {
-  const auto sync = configuration_.syncs().find(claim.sync);
+const pb::PodRoles* Roles::Find(const RoleGrant& grant) const {
+  const auto sync = configuration_.syncs().find(grant.sync);
   if (sync == configuration_.syncs().end()) return nullptr;
-  const auto found = sync->second.pods().find(claim.pod.uid);
+  const auto found = sync->second.pods().find(grant.pod.uid);
   return found == sync->second.pods().end() ? nullptr : &found->second;
 }
 
-absl::Status Roles::Check(const Claim& claim) const {
-  const std::string name = Quoted(Clipped(claim.sync, kMaxSyncName));
-  if (const pb::PodRoles* roles = Find(claim)) {
-    const auto fits = [&](const std::string& group) { return claim.group.empty() || group == claim.group; };
-    if (claim.trainer ? roles->trainer() : std::ranges::any_of(roles->groups(), fits))
+absl::Status Roles::Check(const RoleGrant& grant) const {
+  const std::string name = Quoted(Clipped(grant.sync, kMaxSyncName));
+  if (const pb::PodRoles* roles = Find(grant)) {
+    const auto fits = [&](const std::string& group) { return grant.group.empty() || group == grant.group; };
+    if (grant.trainer ? roles->trainer() : std::ranges::any_of(roles->groups(), fits))
       return absl::OkStatus();
-    return SpecError(PodName(claim.pod), " may not join ", name, " as ",
-                     claim.trainer         ? "the trainer"
-                     : claim.group.empty() ? "a replica"
-                                           : "group " + Quoted(Clipped(claim.group, kMaxName)),
+    return SpecError(PodName(grant.pod), " may not join ", name, " as ",
+                     grant.trainer         ? "the trainer"
+                     : grant.group.empty() ? "a replica"
+                                           : "group " + Quoted(Clipped(grant.group, kMaxName)),
                      ": the selectors match it only for ", Described(*roles), ".");
   }
   if (configuration_.node().empty())
@@ -80,15 +81,15 @@ absl::Status Roles::Check(const Claim& claim) const {
 
   std::vector<std::string> others;
   for (const auto& [other, sync] : configuration_.syncs()) {
-    if (sync.pods().contains(claim.pod.uid)) others.push_back(Quoted(other));
+    if (sync.pods().contains(grant.pod.uid)) others.push_back(Quoted(other));
   }
   std::ranges::sort(others);
   // An agent hears only of the resources that concern its node, so it cannot tell these apart.
   return SpecError(
-      PodName(claim.pod), " may not join ", name,
+      PodName(grant.pod), " may not join ", name,
       ": its namespace has no such WeightSync, or no selector of it matches the pod, or the ",
       "operator is down and has not said so.",
       others.empty() ? "" : " It may join " + Listed(others) + "; set WEIGHTSYNC_SYNC or sync=.");
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

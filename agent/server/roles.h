@@ -10,10 +10,10 @@
 #include "control.pb.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 // A role that a pod's rank has taken.
-struct Claim {
+struct RoleGrant {
   PodIdentity pod;
   std::string sync;
   bool trainer = false;
@@ -29,17 +29,17 @@ class Roles {
 
   // Fills in the pod of `join` and, if only one group selects the pod, its group. A new pod can start before
   // the operator has reported it, so this waits a few seconds for a missing role. Fails with a SpecError.
-  absl::StatusOr<std::shared_ptr<Claim>> Take(const PodIdentity& pod, pb::Join& join);
+  absl::StatusOr<std::shared_ptr<RoleGrant>> Take(const PodIdentity& pod, pb::Join& join);
   // Whether the pod may take any role in the sync. Fails with a SpecError.
   absl::Status CheckAny(const PodIdentity& pod, const std::string& sync);
 
  private:
-  const pb::PodRoles* Find(const Claim& claim) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  absl::Status Check(const Claim& claim) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  const pb::PodRoles* Find(const RoleGrant& grant) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status Check(const RoleGrant& grant) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   absl::Mutex mutex_;
   pb::Configuration configuration_ ABSL_GUARDED_BY(mutex_);
-  std::list<std::weak_ptr<Claim>> claims_ ABSL_GUARDED_BY(mutex_);
+  std::list<std::weak_ptr<RoleGrant>> grants_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -7,10 +7,9 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "common/descriptor.h"
 #include "common/log.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -106,14 +105,9 @@ absl::Status SavedState::Write() {
   return written_;
 }
 
-pb::Configuration SavedState::configuration() const {
-  absl::MutexLock lock(&mutex_);
-  return configuration_;
-}
-
 absl::Status SavedState::Save(const pb::Configuration& configuration) {
   absl::MutexLock lock(&mutex_);
-  VersionsBySync next;
+  std::map<std::string, Versions> next;
   for (const auto& [name, sync] : configuration.syncs()) {
     const auto last = configuration_.syncs().find(name);
     const bool same = last != configuration_.syncs().end() && last->second.uid() == sync.uid();
@@ -145,9 +139,4 @@ void SavedState::Note(const std::string& sync, uint64_t version) {
     LogSparingly(Level::kError, "cannot save the version", {{"cause", std::string(written.message())}});
 }
 
-std::string SavedState::Unsaved() const {
-  absl::MutexLock lock(&mutex_);
-  return std::string(written_.message());
-}
-
-}  // namespace weightsync
+}  // namespace weightsync::server

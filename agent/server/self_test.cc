@@ -14,13 +14,13 @@
 #include <random>
 
 #include "absl/strings/str_split.h"
+#include "agent/device/device.h"
 #include "agent/device/nccl.h"
-#include "agent/device/poll.h"
 #include "agent/memory/arena.h"
 #include "agent/window/window.h"
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr int64_t kTestMemory = 64 << 20;
@@ -36,26 +36,26 @@ std::vector<std::byte> Noise(int64_t bytes) {
 
 View Whole(std::vector<std::byte>& bytes) { return View::Dense(bytes.data(), 1, {std::ssize(bytes)}); }
 
-View StartOf(const DeviceMemory& memory, int64_t bytes) {
+View StartOf(const device::DeviceMemory& memory, int64_t bytes) {
   return View::Dense(memory.data(), 1, {bytes}, &memory.device());
 }
 
-absl::Status Expect(const Kernels& kernels, bool same, const char* what) {
+absl::Status Expect(const kernels::Kernels& kernels, bool same, const char* what) {
   RETURN_IF_ERROR(kernels.status());
   return same ? absl::OkStatus() : CheckError(what, ".");
 }
 
-bool Holds(const Kernels& kernels, const View& view, const std::vector<std::byte>& expected) {
+bool Holds(const kernels::Kernels& kernels, const View& view, const std::vector<std::byte>& expected) {
   std::vector<std::byte> found(expected.size());
   kernels.Copy(Whole(found), view.AsConst());
   return found == expected;
 }
 
 // `part` is a box of a matrix with odd sides, so that rows start unaligned and end in tails.
-absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, const Box& part) {
+absl::Status CheckKernelsOn(Gpu& gpu, const device::DeviceMemory& memory, int width, const Box& part) {
   const Dims extent = {67, 1031};
-  const Kernels& cpu = CpuKernels();
-  const Kernels& kernels = gpu.kernels();
+  const kernels::Kernels& cpu = kernels::CpuKernels();
+  const kernels::Kernels& kernels = gpu.kernels();
   std::vector<std::byte> now = Noise(Product(extent) * width);
   const View on_gpu = View::Dense(memory.data(), width, extent, &gpu.device()).Sub(part);
   const View all = StartOf(memory, std::ssize(now));
@@ -68,8 +68,8 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
       kernels.Fingerprint(on_gpu.AsConst(), part.offset, 7) == cpu.Fingerprint(expected, part.offset, 7),
       "the fingerprint kernel disagrees with the CPU's"));
   // From one part of the device's memory to another, which takes the copy kernel.
-  const View copied =
-      View::Dense(memory.data() + RoundUp(std::ssize(now), kAlignment), width, part.extent, &gpu.device());
+  const View copied = View::Dense(memory.data() + memory::RoundUp(std::ssize(now), memory::kAlignment), width,
+                                  part.extent, &gpu.device());
   std::vector<std::byte> dense(expected.bytes());
   cpu.Copy(View::Dense(dense.data(), width, part.extent), expected);
   kernels.Copy(copied, on_gpu.AsConst());
@@ -78,7 +78,7 @@ absl::Status CheckKernelsOn(Gpu& gpu, const DeviceMemory& memory, int width, con
 }
 
 absl::Status CheckKernels(Gpu& gpu) {
-  ASSIGN_OR_RETURN(const Cargo memory, gpu.TakeCargo(Gpu::Use::kSend));
+  ASSIGN_OR_RETURN(const DeviceBuffer memory, gpu.TakeBuffer(Gpu::Use::kSend));
   for (int width : {1, 2, 4, 8}) {
     for (const Box& part : {Box{{0, 0}, {67, 1031}}, Box{{1, 3}, {65, 1025}}})
       RETURN_IF_ERROR(CheckKernelsOn(gpu, *memory, width, part));
@@ -91,16 +91,16 @@ absl::Status CheckPinning(Gpu& gpu) {
   constexpr int64_t kPage = 64 << 10;  // The largest in use.
   std::vector<std::byte> room(2 * kPage);
   const auto address = reinterpret_cast<intptr_t>(room.data());
-  std::byte* const page = room.data() + (RoundUp(address, kPage) - address);
+  std::byte* const page = room.data() + (memory::RoundUp(address, kPage) - address);
   RETURN_IF_ERROR(gpu.device().Pin(page, kPage).status());
   return gpu.device().Pin(page, kPage).status();
 }
 
 absl::Status CheckWindows(const std::shared_ptr<Gpu>& gpu) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Window> window, CreateDeviceWindow(gpu, 1));
+  ASSIGN_OR_RETURN(const std::unique_ptr<window::Window> window, window::CreateDeviceWindow(gpu, 1));
   ASSIGN_OR_RETURN(const auto imported, gpu->device().Import(window->descriptor(), window->bytes()));
   std::vector<std::byte> bytes = Noise(kTestBytes);
-  const Kernels& kernels = gpu->kernels();
+  const kernels::Kernels& kernels = gpu->kernels();
   kernels.Copy(StartOf(*imported, kTestBytes), Whole(bytes).AsConst());
   return Expect(kernels, Holds(kernels, View::Dense(window->Slot(0), 1, {kTestBytes}, &gpu->device()), bytes),
                 "a device window does not show what was written to its import");
@@ -108,22 +108,24 @@ absl::Status CheckWindows(const std::shared_ptr<Gpu>& gpu) {
 
 // A communicator of one rank, which sends to itself. Each link tries its own two ends when it is made.
 absl::Status CheckNccl(Gpu& gpu) {
-  ASSIGN_OR_RETURN(const Cargo from, gpu.TakeCargo(Gpu::Use::kSend));
-  ASSIGN_OR_RETURN(const Cargo to, gpu.TakeCargo(Gpu::Use::kReceive));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, gpu.device().NewStream());
-  ASSIGN_OR_RETURN(const std::string id, NewNcclId(*stream));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator, JoinNccl(*stream, id, 0, 1));
+  ASSIGN_OR_RETURN(const DeviceBuffer from, gpu.TakeBuffer(Gpu::Use::kSend));
+  ASSIGN_OR_RETURN(const DeviceBuffer to, gpu.TakeBuffer(Gpu::Use::kReceive));
+  ASSIGN_OR_RETURN(const std::unique_ptr<device::Stream> stream, gpu.device().NewStream());
+  ASSIGN_OR_RETURN(const std::string id, device::NewNcclId(*stream));
+  ASSIGN_OR_RETURN(const std::unique_ptr<device::Communicator> communicator,
+                   device::JoinNccl(*stream, id, 0, 1));
   const Time deadline = Clock::now() + kNcclTestTimeout;
   const auto await = [&](const std::function<absl::StatusOr<bool>()>& done) {
-    const absl::StatusOr<bool> reached = PollUntil(deadline, done);
+    const absl::StatusOr<bool> reached = device::PollUntil(deadline, done);
     return reached.value_or(true) ? reached.status()
                                   : Timeout("NCCL did not finish within ", ToString(kNcclTestTimeout), ".");
   };
   std::vector<std::byte> bytes = Noise(kTestBytes);
   gpu.kernels().Copy(StartOf(*from, kTestBytes), Whole(bytes).AsConst());
   RETURN_IF_ERROR(await([&] { return communicator->Ready(); }));
-  const Communicator::Transfer transfers[] = {{Communicator::Transfer::kSend, 0, from->data(), kTestBytes},
-                                              {Communicator::Transfer::kReceive, 0, to->data(), kTestBytes}};
+  using Transfer = device::Communicator::Transfer;
+  const Transfer transfers[] = {{Transfer::kSend, 0, from->data(), kTestBytes},
+                                {Transfer::kReceive, 0, to->data(), kTestBytes}};
   RETURN_IF_ERROR(communicator->Post(transfers));
   RETURN_IF_ERROR(await([&] { return communicator->Ready(); }));
   RETURN_IF_ERROR(await([&] { return stream->Idle(); }));
@@ -211,4 +213,4 @@ void SelfTestMain(const std::string& uuid) {
   _exit(0);  // The driver frees everything with the process, and sooner than the destructors would.
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "common/clock.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 // In the order in which they run. A GPU that fails either of the first two is not used at all.
 inline constexpr const char* kGpuChecks[] = {"context", "kernels", "pinning", "windows", "nccl"};
@@ -23,4 +23,4 @@ SelfTestResults RunSelfTest(const std::string& uuid, Duration limit);
 // The `self-test` command. It prints a line of JSON for each check, and ends the process.
 [[noreturn]] void SelfTestMain(const std::string& uuid);
 
-}  // namespace weightsync
+}  // namespace weightsync::server

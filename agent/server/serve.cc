@@ -11,8 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
-#include "agent/server/peer_server.h"
-#include "agent/server/rank_server.h"
+#include "agent/server/listeners.h"
 #include "agent/server/self_test.h"
 #include "agent/server/syncs.h"
 #include "agent/transport/grpc_transport.h"
@@ -23,7 +22,7 @@
 #include "common/text.h"
 #include "common/timer.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 // Frames of about a megabyte come and go all the time. Mapping each afresh would cost more than sending it,
@@ -81,18 +80,18 @@ absl::StatusOr<GpuRegistry::Options> GpuOptions(const ServeOptions& options) {
 
 absl::Status ChooseKernels(const std::string& flag) {
   std::vector<std::string> names;
-  for (const HostKernels* kernels : SupportedCpuKernels()) {
+  for (const HostKernels* kernels : kernels::SupportedCpuKernels()) {
     if (flag.empty() || absl::EqualsIgnoreCase(flag, kernels->name()))
-      return UseCpuKernels(*kernels), absl::OkStatus();
+      return kernels::UseCpuKernels(*kernels), absl::OkStatus();
     names.push_back(kernels->name());
   }
   return SpecError("--simd or WEIGHTSYNC_SIMD: ", Quoted(flag),
                    " is not among this CPU's: ", absl::StrJoin(names, ", "), ".");
 }
 
-absl::StatusOr<Cgroup> FindCgroup(const std::string& flag) {
-  if (flag.empty()) return Cgroup::Own();
-  if (Cgroup cgroup({flag}); cgroup.Read()) return cgroup;
+absl::StatusOr<memory::Cgroup> FindCgroup(const std::string& flag) {
+  if (flag.empty()) return memory::Cgroup::Own();
+  if (memory::Cgroup cgroup({flag}); cgroup.Read()) return cgroup;
   return SpecError(flag, " has neither memory.current nor memory.usage_in_bytes.");
 }
 
@@ -113,7 +112,7 @@ absl::Status Serve(const ServeOptions& options) {
                    ForFlag("--metrics-listen", HostPort::Parse(options.metrics_listen)));
   ASSIGN_OR_RETURN(const int64_t limit, ForFlag("--memory-limit", MemoryLimit(options.memory_limit)));
   ASSIGN_OR_RETURN(const auto gpu_options, ForFlag("--device-memory-limit", GpuOptions(options)));
-  ASSIGN_OR_RETURN(const Cgroup cgroup, ForFlag("--cgroup-dir", FindCgroup(options.cgroup_dir)));
+  ASSIGN_OR_RETURN(const memory::Cgroup cgroup, ForFlag("--cgroup-dir", FindCgroup(options.cgroup_dir)));
   ASSIGN_OR_RETURN(const mode_t socket_mode, ForFlag("--socket-mode", SocketMode(options.socket_mode)));
   ASSIGN_OR_RETURN(const int64_t link_rate,
                    ForFlag("--link-rate", options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate)));
@@ -125,55 +124,54 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<SavedState> state, SavedState::Open(options.state_dir));
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
-  Ledger ledger(limit, cgroup);
+  memory::Ledger ledger(limit, cgroup);
   GpuRegistry gpus(gpu_options);
   ThreadPool pool(threads);
   Timer timer;
-  const std::unique_ptr<Transport> transport = CreateGrpcTransport(credentials);
+  const std::unique_ptr<transport::Transport> transport = transport::CreateGrpcTransport(credentials);
   const bool trusted_fabric = options.trusted_fabric || !credentials.secure();
-  Syncs syncs({ledger, pool, timer, CpuKernels(), *transport, *state, gpus, link_rate, trusted_fabric},
-              *state);
+  Syncs syncs(
+      {ledger, pool, timer, kernels::CpuKernels(), *transport, *state, gpus, link_rate, trusted_fabric},
+      *state);
   Counters counters;
   for (const char* reason : {"token", "role"}) counters.Count(kRefusedRanks, {{"reason", reason}}, 0);
 
-  absl::StatusOr<std::unique_ptr<Endpoint>> peers;
-  absl::StatusOr<std::unique_ptr<Endpoint>> http;
-  absl::StatusOr<std::unique_ptr<Endpoint>> ranks;
+  std::unique_ptr<Endpoint> peers;
+  std::unique_ptr<Endpoint> http;
+  std::unique_ptr<Endpoint> ranks;
   // The syncs end first, which ends every call that the servers would wait for.
   const absl::Cleanup close = [&] { syncs.Close(); };
-  peers = ServePeers(listen, credentials, syncs);
-  RETURN_IF_ERROR(peers.status());
+  ASSIGN_OR_RETURN(peers, ServePeers(listen, credentials, syncs));
   const pb::Configuration saved = state->configuration();
   if (!saved.node().empty()) RETURN_IF_ERROR(syncs.Configure(saved));
   // A new pod has a new address, which its peers learn only from the operator. A rollout must wait for that.
-  const bool moved = !options.node_name.empty() && saved.node() != (*peers)->address();
-  http = ServeHttp(
-      metrics_listen,
-      [&] {
-        Scrape scrape;
-        syncs.Collect(scrape);
-        gpus.Collect(scrape);
-        counters.Collect({}, scrape);
-        credentials.Collect(scrape);
-        CollectCgroup(cgroup, scrape);
-        return scrape.Text();
-      },
-      [&syncs, outdated = moved ? saved.generation() : 0] { return syncs.generation() > outdated; },
-      credentials.owner_only() && metrics_listen.loopback());
-  RETURN_IF_ERROR(http.status());
-  ranks = ServeRanks(options.socket, socket_mode, {syncs, reviewer.get(), counters});
-  RETURN_IF_ERROR(ranks.status());
+  const bool moved = !options.node_name.empty() && saved.node() != peers->address();
+  const auto metrics = [&] {
+    Scrape scrape;
+    syncs.Collect(scrape);
+    gpus.Collect(scrape);
+    counters.Collect({}, scrape);
+    credentials.Collect(scrape);
+    node::CollectCgroup(cgroup, scrape);
+    return scrape.Text();
+  };
+  const auto ready = [&syncs, outdated = moved ? saved.generation() : 0] {
+    return syncs.generation() > outdated;
+  };
+  ASSIGN_OR_RETURN(
+      http, ServeHttp(metrics_listen, metrics, ready, credentials.owner_only() && metrics_listen.loopback()));
+  ASSIGN_OR_RETURN(ranks, ServeRanks(options.socket, socket_mode, {syncs, reviewer.get(), counters}));
 
   Log(Level::kInfo, "serving",
       {{"release", kRelease},
-       {"kernels", CpuKernels().name()},
+       {"kernels", kernels::CpuKernels().name()},
        {"threads", absl::StrCat(threads)},
        {"memory_limit", HumanBytes(ledger.Limit(""))}});
-  const nlohmann::json started = {{"address", (*peers)->address()},
-                                  {"metrics", "http://" + (*http)->address() + "/metrics"}};
+  const nlohmann::json started = {{"address", peers->address()},
+                                  {"metrics", "http://" + http->address() + "/metrics"}};
   std::cout << started << std::endl;
   AwaitEnd(options.parent);
   return absl::OkStatus();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -3,75 +3,129 @@
 #include <atomic>
 
 #include "absl/strings/ascii.h"
-#include "agent/server/questions.h"
+#include "agent/coordinator/admission.h"
+#include "agent/coordinator/status_requests.h"
+#include "agent/coordinator/sync_state.h"
+#include "agent/node/rank.h"
 #include "agent/server/syncs.h"
-#include "agent/sync/coordinator/admission.h"
-#include "agent/sync/rank.h"
 #include "common/log.h"
 #include "common/protocol.h"
+#include "common/status.h"
 #include "common/text.h"
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout(30);
+constexpr std::chrono::milliseconds kHangUpPoll(200);
 
 // Returns a join or a question.
-absl::StatusOr<pb::ToAgent> Handshake(Channel& channel, const Reception& reception,
+absl::StatusOr<pb::ToAgent> Handshake(window::Channel& channel, const Reception& reception,
                                       std::optional<PodIdentity>& pod) {
   const Time deadline = Clock::now() + kHandshakeTimeout;
   // A client that has yet to prove its pod is given little memory.
-  absl::StatusOr<pb::ToAgent> message =
-      channel.Receive(deadline, reception.reviewer != nullptr ? kMaxHelloBytes : kMaxMessageBytes);
-  if (!message.ok()) return message.status();
-  if (!message->has_hello()) return Unavailable("the client's first message is not a hello.");
-  if (const pb::Hello& hello = message->hello(); hello.protocol() != kProtocol) {
+  ASSIGN_OR_RETURN(
+      pb::ToAgent message,
+      channel.Receive(deadline, reception.reviewer != nullptr ? kMaxHelloBytes : kMaxMessageBytes));
+  if (!message.has_hello()) return Unavailable("the client's first message is not a hello.");
+  if (const pb::Hello& hello = message.hello(); hello.protocol() != kProtocol) {
     return Unavailable("the client (release ", Quoted(hello.release().substr(0, 64)), ") speaks protocol ",
                        hello.protocol(), ", and the agent (release ", Quoted(kRelease), ") speaks protocol ",
                        kProtocol, ". Upgrade the older one.");
   }
   if (reception.reviewer != nullptr) {
-    absl::StatusOr<PodIdentity> reviewed = reception.reviewer->Review(message->hello().pod_token());
+    absl::StatusOr<PodIdentity> reviewed = reception.reviewer->Review(message.hello().pod_token());
     if (absl::IsInvalidArgument(reviewed.status()))
       reception.counters.Count(kRefusedRanks, {{"reason", "token"}});
-    if (!reviewed.ok()) return reviewed.status();
-    pod = *std::move(reviewed);
+    ASSIGN_OR_RETURN(pod, std::move(reviewed));
   }
   pb::ToRank welcome;
   welcome.mutable_welcome()->set_protocol(kProtocol);
   welcome.mutable_welcome()->set_release(kRelease);
   channel.Send(welcome);
 
-  message = channel.Receive(deadline);
-  if (!message.ok()) return message.status();
-  if (!message->has_join() && !message->has_check() && !message->has_status())
+  ASSIGN_OR_RETURN(message, channel.Receive(deadline));
+  if (!message.has_join() && !message.has_check() && !message.has_status())
     return Unavailable("the client's second message is not a join.");
   return message;
 }
 
+absl::StatusOr<pb::Directive> AskCoordinator(window::Channel& channel, node::CoordinatorClient& coordinator,
+                                             pb::Event event, Duration patience) {
+  pb::ToRank progress;
+  progress.mutable_progress()->set_timeout_seconds(Seconds(patience));
+  channel.Send(progress);
+  const std::shared_ptr<node::PendingCall> pending = coordinator.Ask(std::move(event));
+  for (const Time deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    if (auto answer = pending->directives.Pop(Clock::now() + kHangUpPoll)) return *std::move(answer);
+    RETURN_IF_ERROR(pending->interrupt.status());
+    if (!absl::IsDeadlineExceeded(channel.Receive(Clock::now()).status())) return absl::CancelledError();
+  }
+  return Timeout("the coordinator at ", coordinator.address(), " did not answer.");
+}
+
+// A client may ask these two in place of joining. Each ends as a rank's session does, with kCancelled, unless
+// it cannot be answered.
+absl::Status AnswerCheck(window::Channel& channel, node::Node& node, const pb::CheckRequest& request) {
+  const Duration patience = coordinator::CheckPatience(request, *node.spec()) + coordinator::kGrace;
+  pb::Event event;
+  *event.mutable_check() = request;
+  ASSIGN_OR_RETURN(const pb::Directive answer,
+                   AskCoordinator(channel, node.coordinator(), std::move(event), patience));
+  pb::ToRank message;
+  *message.mutable_checked() = answer.checked();
+  channel.Send(message);
+  return absl::CancelledError();
+}
+
+absl::Status AnswerStatus(window::Channel& channel, node::Node& node, const pb::StatusRequest& request) {
+  const Duration patience =
+      2 * coordinator::StatusRequests::kPatience + (request.has_trial() ? node.spec()->timeout : Duration());
+  pb::Event event;
+  *event.mutable_status() = request;
+  const absl::StatusOr<pb::Directive> answer =
+      AskCoordinator(channel, node.coordinator(), std::move(event), patience);
+  pb::Overview overview = answer.value_or(pb::Directive()).overview();
+  if (!answer.ok()) {
+    overview.add_failures(std::string(answer.status().message()));
+    overview.set_unix_micros(absl::ToUnixMicros(absl::Now()));
+    pb::Observation& own = *overview.add_nodes();
+    own.set_node(node.address());
+    node.Observe((*own.mutable_syncs())[""]);
+  }
+  for (pb::Observation& observation : *overview.mutable_nodes()) {
+    pb::SyncState state = std::move((*observation.mutable_syncs())[""]);
+    observation.clear_syncs();
+    (*observation.mutable_syncs())[node.account().sync] = std::move(state);
+  }
+  pb::ToRank message;
+  message.set_overview(overview.SerializeAsString());
+  channel.Send(message);
+  return absl::CancelledError();
+}
+
 // Timeouts and lost ranks are routine in a fleet, and the caller has its error. Wrong weights are not.
-void LogCall(const Rank& rank, const pb::Call& call, const absl::StatusOr<pb::Report>& report) {
+void LogCall(const node::Rank& rank, const pb::Call& call, const absl::StatusOr<pb::Report>& report) {
   const pb::Join& join = rank.identity();
   if (rank.short_of_memory())
     LogSparingly(Level::kWarning, "host memory was refused", {{"sync", join.sync()}});
   if (report.ok() && report->repaired() == 0) return;
   const bool wrong = absl::IsDataLoss(report.status());
-  LogSparingly(report.ok() ? Level::kWarning
-               : wrong     ? Level::kError
-                           : Level::kInfo,
+  const Level level = report.ok() ? Level::kWarning : wrong ? Level::kError : Level::kInfo;
+  LogSparingly(level,
                report.ok() ? "repaired an engine"
                : wrong     ? "a check failed"
                            : "a call failed",
                {{"sync", join.sync()},
-                {"rank", RankName(join)},
+                {"rank", coordinator::RankName(join)},
                 {"call", absl::AsciiStrToLower(pb::Call::Kind_Name(call.kind()))},
                 {"cause", report.ok() ? report->reason() : std::string(report.status().message())}});
 }
 
 // Reads on this thread while the calls run on another, so that a client's death is seen at once.
-absl::Status Converse(Channel& channel, Rank& rank) {
-  Queue<std::optional<pb::Call>> calls;  // With none, it is time to prepare for a new version.
+absl::Status Converse(window::Channel& channel, node::Rank& rank) {
+  Queue<std::optional<pb::Call>> calls;  // An empty entry says to prepare for a new version.
   // A client may send its next call before the thread is back from answering the last.
   std::atomic<int> unanswered = 0;
   const auto answer = [&] {
@@ -116,43 +170,40 @@ absl::Status Converse(Channel& channel, Rank& rank) {
   return status;
 }
 
-absl::StatusOr<std::unique_ptr<Rank>> Admit(const std::shared_ptr<Channel>& channel,
-                                            const Reception& reception, const std::optional<PodIdentity>& pod,
-                                            pb::Join join, std::shared_ptr<Claim>& claim) {
+absl::StatusOr<std::unique_ptr<node::Rank>> Admit(const std::shared_ptr<window::Channel>& channel,
+                                                  const Reception& reception,
+                                                  const std::optional<PodIdentity>& pod, pb::Join join,
+                                                  std::shared_ptr<RoleGrant>& grant) {
   join.clear_pod();
   if (pod) {
-    absl::StatusOr<std::shared_ptr<Claim>> taken = reception.syncs.roles().Take(*pod, join);
+    absl::StatusOr<std::shared_ptr<RoleGrant>> taken = reception.syncs.roles().Take(*pod, join);
     if (absl::IsInvalidArgument(taken.status()))
       reception.counters.Count(kRefusedRanks, {{"reason", "role"}});
-    if (!taken.ok()) return taken.status();
-    claim = *std::move(taken);
+    ASSIGN_OR_RETURN(grant, std::move(taken));
   }
-  const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(join.sync());
-  if (!node.ok()) return node.status();
+  ASSIGN_OR_RETURN(const std::shared_ptr<node::Node> node, reception.syncs.FindNode(join.sync()));
   if (join.resource() != reception.syncs.UidOf(join.sync())) join.clear_holds();
-  return Rank::Join(*node, channel, std::move(join));
+  return node::Rank::Join(node, channel, std::move(join));
 }
 
-absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& reception) {
+absl::Status Serve(const std::shared_ptr<window::Channel>& channel, const Reception& reception) {
   std::optional<PodIdentity> pod;
-  absl::StatusOr<pb::ToAgent> request = Handshake(*channel, reception, pod);
-  if (!request.ok()) return request.status();
-  std::string& name = request->has_check()    ? *request->mutable_check()->mutable_sync()
-                      : request->has_status() ? *request->mutable_status()->mutable_sync()
-                                              : *request->mutable_join()->mutable_sync();
+  ASSIGN_OR_RETURN(pb::ToAgent request, Handshake(*channel, reception, pod));
+  std::string& name = request.has_check()    ? *request.mutable_check()->mutable_sync()
+                      : request.has_status() ? *request.mutable_status()->mutable_sync()
+                                             : *request.mutable_join()->mutable_sync();
   // A pod names a resource of its own namespace.
   if (pod && name.find('/') == std::string::npos) name = pod->name_space + "/" + name;
-  if (!request->has_join()) {
+  if (!request.has_join()) {
     if (pod) RETURN_IF_ERROR(reception.syncs.roles().CheckAny(*pod, name));
-    const absl::StatusOr<std::shared_ptr<Node>> node = reception.syncs.FindNode(name);
-    if (!node.ok()) return node.status();
-    return request->has_check() ? AnswerCheck(*channel, **node, request->check())
-                                : AnswerStatus(*channel, **node, request->status());
+    ASSIGN_OR_RETURN(const std::shared_ptr<node::Node> node, reception.syncs.FindNode(name));
+    return request.has_check() ? AnswerCheck(*channel, *node, request.check())
+                               : AnswerStatus(*channel, *node, request.status());
   }
   const std::string sync = name;
-  auto claim = std::make_shared<Claim>();
-  const absl::StatusOr<std::unique_ptr<Rank>> rank =
-      Admit(channel, reception, pod, std::move(*request->mutable_join()), claim);
+  auto grant = std::make_shared<RoleGrant>();
+  const absl::StatusOr<std::unique_ptr<node::Rank>> rank =
+      Admit(channel, reception, pod, std::move(*request.mutable_join()), grant);
   // A stranger may not write in the status of another namespace's resource.
   if (pod && sync.starts_with(pod->name_space + "/")) reception.syncs.NoteJoin(sync, rank.status());
   if (!rank.ok()) return rank.status();
@@ -167,13 +218,13 @@ absl::Status Serve(const std::shared_ptr<Channel>& channel, const Reception& rec
     channel->StopReceiving();
   };
   const Interrupt::Watch closing((*rank)->closing(), end);
-  const Interrupt::Watch revoked(claim->revoked, end);
+  const Interrupt::Watch revoked(grant->revoked, end);
   return Converse(*channel, **rank);
 }
 
 }  // namespace
 
-void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception) {
+void RunSession(const std::shared_ptr<window::Channel>& channel, const Reception& reception) {
   const absl::Status status = Serve(channel, reception);
   if (!absl::IsCancelled(status)) {
     LogSparingly(Level::kInfo, "refused a client", {{"cause", std::string(status.message())}});
@@ -182,4 +233,4 @@ void RunSession(const std::shared_ptr<Channel>& channel, const Reception& recept
   channel->Shutdown();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -5,7 +5,7 @@
 #include "agent/window/channel.h"
 #include "common/metrics.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 class Syncs;
 class TokenReviewer;
@@ -23,6 +23,6 @@ struct Reception {
 
 // Serves one client's connection, from its hello until it ends. Whatever the client sends or fails to
 // send ends at most this connection.
-void RunSession(const std::shared_ptr<Channel>& channel, const Reception& reception);
+void RunSession(const std::shared_ptr<window::Channel>& channel, const Reception& reception);
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -6,7 +6,7 @@
 #include "common/protocol.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 void Syncs::Sync::Close(const absl::Status& cause) const {
   if (node != nullptr) node->Close(cause);
@@ -17,9 +17,8 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   std::vector<Sync> ended;  // Destroyed after the lock is released.
   absl::MutexLock lock(&mutex_);
   if (closed_) return Unavailable("it is shutting down.");
-  absl::StatusOr<Resolved> resolved = Resolve(state_.configuration(), request);
-  if (!resolved.ok()) return resolved.status();
-  const pb::Configuration& next = resolved->configuration;
+  ASSIGN_OR_RETURN(Resolved resolved, Resolve(state_.configuration(), request));
+  const pb::Configuration& next = resolved.configuration;
   // A full disk must not leave this node on another configuration than its peers.
   if (const absl::Status saved = state_.Save(next); !saved.ok())
     Log(Level::kError, "cannot save the configuration", {{"cause", std::string(saved.message())}});
@@ -37,24 +36,26 @@ absl::Status Syncs::Configure(const pb::Configuration& request) {
   });
   generation_ = next.generation();
   address_ = next.node();
+  absl::Status started;
   for (const auto& [name, given] : next.syncs()) {
     pb::SyncState& state = syncs_[name].state;
     state.set_uid(given.uid());
     state.set_revision(given.revision());
     state.set_coordinator(given.coordinator());
-    state.set_spec_hash(HashText(given.spec()));
-    state.set_refusal(resolved->refusals[name]);
+    state.set_spec_hash(plan::HashText(given.spec()));
+    state.set_refusal(resolved.refusals[name]);
     state.set_needed(!given.pods().empty());
-    if (const auto spec = resolved->specs.find(name); spec != resolved->specs.end())
-      Run(name, spec->second, ended);
+    if (const auto spec = resolved.specs.find(name); spec != resolved.specs.end())
+      started.Update(Run(name, spec->second, ended));
   }
   roles_.Set(next);
   Log(Level::kInfo, "configured",
       {{"syncs", absl::StrCat(syncs_.size())}, {"generation", absl::StrCat(generation_)}});
-  return absl::OkStatus();
+  if (!started.ok()) generation_ = 0;  // So that it is configured again.
+  return started;
 }
 
-void Syncs::Run(const std::string& name, const Spec& spec, std::vector<Sync>& ended) {
+absl::Status Syncs::Run(const std::string& name, const Spec& spec, std::vector<Sync>& ended) {
   Sync& sync = syncs_[name];
   const std::string& coordinator = sync.state.coordinator();
   if (sync.coordinator != nullptr && coordinator != address_) {
@@ -63,11 +64,15 @@ void Syncs::Run(const std::string& name, const Spec& spec, std::vector<Sync>& en
   } else if (sync.coordinator != nullptr) {
     sync.coordinator->SetSpec(spec);
   } else if (coordinator == address_) {
-    sync.coordinator = std::make_shared<CoordinatorHost>(spec);
+    ASSIGN_OR_RETURN(sync.coordinator, CoordinatorHost::Start({services_.ledger, name}, spec));
   }
-  if (sync.node == nullptr) sync.node = std::make_shared<Node>(services_, name, address_, coordinator, spec);
+  if (sync.node == nullptr)
+    sync.node = std::make_shared<node::Node>(services_, name, address_, coordinator, spec);
   sync.node->SetSpec(spec);
-  sync.node->link().SetCoordinator(coordinator);
+  sync.node->coordinator().SetAddress(coordinator);
+  const absl::Status closed = sync.node->coordinator().closed();
+  if (!closed.ok()) ended.push_back({.node = std::move(sync.node)});
+  return closed;
 }
 
 void Syncs::Close() {
@@ -78,17 +83,14 @@ void Syncs::Close() {
   for (const auto& [name, sync] : ended) sync.Close(Unavailable("the agent is shutting down."));
 }
 
-uint64_t Syncs::generation() const {
-  absl::MutexLock lock(&mutex_);
-  return closed_ ? 0 : generation_;
-}
-
-absl::StatusOr<std::shared_ptr<Node>> Syncs::FindNode(const std::string& sync) const {
+absl::StatusOr<std::shared_ptr<node::Node>> Syncs::FindNode(const std::string& sync) const {
   if (sync.size() > kMaxSyncName)
     return SpecError("a sync's name has ", sync.size(), " bytes; the limit is ", kMaxSyncName, ".");
   absl::MutexLock lock(&mutex_);
   if (const auto found = syncs_.find(sync); found != syncs_.end()) {
     if (found->second.node != nullptr) return found->second.node;
+    if (found->second.state.refusal().empty())
+      return Unavailable("the agent could not start a thread for sync ", Quoted(sync), ".");
     return SpecError("sync ", Quoted(sync), ": ", found->second.state.refusal());
   }
   if (closed_ || address_.empty())
@@ -149,4 +151,4 @@ void Syncs::Collect(Scrape& scrape) const {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -4,18 +4,18 @@
 #include <memory>
 #include <string>
 
+#include "agent/node/node.h"
 #include "agent/server/coordinator_host.h"
 #include "agent/server/roles.h"
 #include "agent/server/saved_state.h"
-#include "agent/sync/node.h"
 #include "control.pb.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 // The syncs that an agent is configured with. Thread-safe.
 class Syncs {
  public:
-  Syncs(const Services& services, SavedState& state) : services_(services), state_(state) {}
+  Syncs(const node::Services& services, SavedState& state) : services_(services), state_(state) {}
 
   // Takes all of it or, on an error, none. A sync whose spec cannot be carried out goes on as it was, and
   // Observe gives the reason.
@@ -25,9 +25,12 @@ class Syncs {
   void Close();
 
   // Zero until it is configured, and once it is closed.
-  uint64_t generation() const;
+  uint64_t generation() const {
+    absl::MutexLock lock(&mutex_);
+    return closed_ ? 0 : generation_;
+  }
   Roles& roles() { return roles_; }
-  absl::StatusOr<std::shared_ptr<Node>> FindNode(const std::string& sync) const;
+  absl::StatusOr<std::shared_ptr<node::Node>> FindNode(const std::string& sync) const;
   absl::StatusOr<std::shared_ptr<CoordinatorHost>> FindCoordinator(const std::string& sync) const;
   // Empty outside Kubernetes.
   std::string UidOf(const std::string& sync) const;
@@ -41,14 +44,14 @@ class Syncs {
 
     pb::SyncState state;                           // The part that Syncs itself knows.
     std::shared_ptr<CoordinatorHost> coordinator;  // Null if another agent coordinates.
-    std::shared_ptr<Node> node;                    // Null if no spec of it could ever be carried out.
+    std::shared_ptr<node::Node> node;              // Null if no spec of it could ever be carried out.
   };
 
   // Gives the sync its spec and coordinator. What it no longer needs is closed and put in `ended`.
-  void Run(const std::string& name, const Spec& spec, std::vector<Sync>& ended)
+  absl::Status Run(const std::string& name, const Spec& spec, std::vector<Sync>& ended)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const Services services_;
+  const node::Services services_;
   SavedState& state_;
   Roles roles_;
   mutable absl::Mutex mutex_;
@@ -58,4 +61,4 @@ class Syncs {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr char kAudience[] = "weightsync";
@@ -88,4 +88,4 @@ absl::StatusOr<PodIdentity> TokenReviewer::Ask(const std::string& token) {
   return pod;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "common/kube/api_client.h"
 
-namespace weightsync {
+namespace weightsync::server {
 
 struct PodIdentity {
   std::string name_space;
@@ -40,4 +40,4 @@ class TokenReviewer {
   std::map<std::string, Reviewed> accepted_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -12,31 +14,49 @@
 #include "agent/delta/frame.h"
 #include "agent/device/device.h"
 #include "agent/memory/arena.h"
+#include "agent/plan/piece_list.h"
 
-namespace weightsync {
+namespace weightsync::store {
 
-// The most versions that a node keeps deltas or fingerprints of, for replicas that lag.
+// The most versions that a node keeps deltas of, for replicas that lag.
 inline constexpr size_t kMaxHeldVersions = 64;
 
 // A frame that passed CheckFrame.
 struct Frame {
-  int64_t size() const { return stowed.data != nullptr ? header.elements * header.width : std::ssize(bytes); }
+  int64_t size() const {
+    return on_device.data != nullptr ? header.elements * header.width : std::ssize(bytes);
+  }
 
-  FrameHeader header;
+  delta::FrameHeader header;
   std::string_view bytes;
-  std::shared_ptr<const void> owner;  // Keeps `bytes` or `stowed` valid.
-  Place stowed = {};                  // In place of `bytes`: a whole piece on a GPU, on its way to a rank.
+  std::shared_ptr<const void> owner;  // Keeps `bytes` or `on_device` valid.
+  device::Place on_device = {};       // In place of `bytes`: a whole piece on a GPU, on its way to a rank.
   Bytes decoded;                      // Null, or its changes as a rank takes them.
 };
 
-Frame WholeFrame(const FrameLabel& label, const ConstView& piece, Checksummed checksummed = Checksummed::kNo);
+// A whole piece in an arena that ranks map, so that they can take it from there. No lock is held meanwhile,
+// and it may be overwritten. So it counts only once what has landed is seen to have its fingerprint.
+struct Loan {
+  ConstView view;
+  Bytes arena;
+  bool delta = false;  // So much has changed that the whole piece counts as one.
+};
+
+Frame WholeFrame(const delta::FrameLabel& label, const ConstView& piece,
+                 delta::Checksummed checksummed = delta::Checksummed::kNo);
+
+int64_t SizeOf(std::span<const Frame> route);
+
+// Whether the frames are the piece's, and lead without a gap from `held` to `target`.
+absl::Status CheckRoute(std::span<const Frame> route, const PieceList& list, uint32_t index,
+                        std::optional<uint64_t> held, uint64_t target);
 
 // The frames that a node holds. They are looked up by the fingerprints they join, never by order of
 // arrival, so one that comes twice or late does no harm. Thread-safe.
-class FrameLog final : public Evictable {
+class FrameLog final : public memory::Evictable {
  public:
   FrameLog(const Account& account, std::string owner)
-      : account_(account.WithoutEviction()),
+      : account_(account.For(Need::kCache)),
         owner_(std::move(owner)),
         offer_(account.ledger.Offer(account.sync, *this)) {}
 
@@ -44,19 +64,23 @@ class FrameLog final : public Evictable {
   void SetCapacity(int64_t bytes);
 
   // Copies the frame in. If the ledger refuses, evicts older versions before it fails.
-  absl::Status Add(uint64_t version, const FrameHeader& header, std::string_view bytes);
+  absl::Status Add(uint64_t version, const delta::FrameHeader& header, std::string_view bytes);
 
   // The fewest frames that lead a piece from one fingerprint to another, by deltas alone if that is
   // possible. With no `from`, the route starts with a whole frame.
   std::optional<std::vector<Frame>> Route(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
 
-  // The same for a fetch. What is asked for whole may be a repair, which must not replay a delta.
+  // Route, for a fetch. What is asked for whole may be a repair, which must not replay a delta.
   std::optional<std::vector<Frame>> Replay(uint64_t piece, std::optional<uint64_t> from, uint64_t to) const;
 
-  void DropThrough(uint64_t version);
+  std::optional<Frame> Find(uint64_t version, uint64_t piece) const;
 
-  int64_t evictable_bytes() const override;
-  bool EvictOldest() override;
+  void DropThrough(uint64_t version);
+  // The ledger may not evict this version or a newer one.
+  void Protect(uint64_t version) { protected_ = version; }
+
+  int64_t EvictableBytes(Need) const override;
+  bool Evict(Need) override;
 
  private:
   // Small, as a model of many tensors has hundreds of thousands. The header is read from the bytes.
@@ -67,7 +91,8 @@ class FrameLog final : public Evictable {
     int64_t size;
   };
   struct Version {
-    Carver carver;
+    memory::Carver carver;
+    memory::Charge index;
     int64_t bytes = 0;
     absl::flat_hash_map<uint64_t, Held> frames;  // By piece.
   };
@@ -82,7 +107,12 @@ class FrameLog final : public Evictable {
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t last_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the frames of the last version that was dropped.
   int64_t capacity_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+  std::atomic<uint64_t> protected_ = UINT64_MAX;
   const std::shared_ptr<const void> offer_;  // Last, so that it is withdrawn first.
 };
 
+}  // namespace weightsync::store
+
+namespace weightsync {
+using store::Frame;
 }  // namespace weightsync

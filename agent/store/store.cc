@@ -1,50 +1,61 @@
 #include "agent/store/store.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <set>
 
-#include "agent/tensor/wire.h"
-#include "common/protocol.h"
 #include "common/status.h"
-#include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::store {
 namespace {
 
-// The arenas of kept copies grow with them: little is granted and not used, and large ones get huge pages.
-constexpr int64_t kShareOfKept = 8;
-constexpr int64_t kLargestKeptArena = 16 << 20;
+constexpr char kSnapshotOwner[] = "the trainer's snapshot";
+constexpr char kBufferOwner[] = "the undelivered version";
+constexpr char kFrozenOwner[] = "the frozen base";
+constexpr char kKeptOwner[] = "a version that replicas may still read";
 
-bool IsBlock(const Box& box, uint32_t width) {
-  if (box.extent.empty() || box.extent.size() > kMaxAxes || width > 8 || !std::has_single_bit(width) ||
-      !Box::Whole(Dims(box.extent.size(), kMaxAxisLength)).Contains(box)) {
-    return false;
-  }
-  double bytes = width;
-  for (int64_t length : box.extent) bytes *= static_cast<double>(length);
-  return bytes > 0 && bytes <= kBlockBytes;
+// A kept copy serves the versions after those of the copy before it.
+bool ServesAny(const std::vector<uint64_t>& versions, uint64_t after, uint64_t through) {
+  return std::ranges::any_of(versions,
+                             [&](uint64_t version) { return after < version && version <= through; });
 }
 
-absl::StatusOr<StoredBlock> ParseBlock(const pb::SourceBlock& in, uint64_t member) {
-  StoredBlock block{in.key(), FromProto(in.box()), in.salt(),   {in.dtype(), static_cast<int>(in.width())},
-                    member,   in.shard(),          in.frozen(), in.parameter()};
-  if (!IsBlock(block.box, in.width()))
-    return Unavailable("the coordinator planned a block of an impossible size.");
-  int64_t covered = 0;
-  bool salted_alike = true;
-  for (const pb::Piece& message : in.pieces()) {
-    const Piece& piece = block.pieces.emplace_back(message);
-    if (!block.box.Contains(piece.box) || piece.box.elements() == 0) {
-      return Unavailable("the coordinator planned a piece outside its block.");
+// Adds one rank's blocks. Those that are in `old` too keep their copies.
+absl::Status AddBlocks(uint64_t member, const pb::SourcePlan& plan, const BlockSet& old, BlockSet& set) {
+  const absl::Status malformed = Unavailable("the coordinator planned a piece outside its block.");
+  ASSIGN_OR_RETURN(const PieceList blocks, PieceList::Unpack(plan.blocks()));
+  ASSIGN_OR_RETURN(set.lists.emplace_back(), PieceList::Unpack(plan.pieces()));
+  const PieceList& list = set.lists.back();
+  const int count = static_cast<int>(blocks.size());
+  if (std::min({plan.shards_size(), plan.kind_of_block_size(), plan.piece_counts_size()}) < count)
+    return malformed;
+  uint32_t first = 0;
+  for (int i = 0; i < count; first += plan.piece_counts(i++)) {
+    if (std::cmp_greater_equal(plan.kind_of_block(i), plan.kinds_size()) ||
+        plan.piece_counts(i) > list.size() - first)
+      return malformed;
+    const pb::SourcePlan::Kind& kind = plan.kinds(static_cast<int>(plan.kind_of_block(i)));
+    const Piece whole = blocks[i];
+    set.blocks.push_back({whole.block, whole.box, whole.salt, Dtype{kind.dtype(), whole.width}, member,
+                          plan.shards(i), kind.frozen(), kind.parameter(), &list, first,
+                          plan.piece_counts(i)});
+    StoredBlock& block = set.blocks.back();
+    int64_t covered = 0;
+    for (uint32_t number = 0; number < block.pieces; ++number) {
+      const Piece piece = block.piece(number);
+      if (!block.box.Contains(piece.box)) return malformed;
+      covered += piece.box.elements();
+      block.tiled &= piece.salt == block.salt;
     }
-    covered += piece.box.elements();
-    salted_alike &= piece.salt == block.salt;
+    // Every replica covers the whole block, so pieces that add up to its size cannot overlap.
+    block.tiled &= covered == block.box.elements();
+    const StoredBlock* same = old.Find(block.key);
+    const bool reuse = same != nullptr && same->bytes() == block.bytes() && same->frozen == block.frozen;
+    block.copies = reuse ? same->copies : std::make_shared<BlockCopies>();
+    set.bytes += block.frozen ? 0 : block.bytes();
+    set.index[block.key] = set.blocks.size() - 1;
   }
-  // Every replica covers the whole block, so pieces that add up to its size cannot overlap.
-  block.tiled = salted_alike && covered == block.box.elements();
-  return block;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -56,12 +67,8 @@ const StoredBlock* BlockSet::Find(uint64_t key) const {
 
 const StoredBlock* BlockSet::Holding(const Piece& piece) const {
   const StoredBlock* block = Find(piece.block);
-  return block != nullptr && block->box.Contains(piece.box) && piece.box.elements() > 0 ? block : nullptr;
-}
-
-std::shared_ptr<const BlockSet> Store::blocks() const {
-  absl::MutexLock lock(&mutex_);
-  return blocks_;
+  return block != nullptr && block->box.Contains(piece.box) && piece.width == block->dtype.width ? block
+                                                                                                 : nullptr;
 }
 
 void Store::SetNumaNode(uint64_t member, std::optional<uint32_t> node) {
@@ -71,48 +78,46 @@ void Store::SetNumaNode(uint64_t member, std::optional<uint32_t> node) {
 }
 
 absl::Status Store::Replan(const google::protobuf::Map<uint64_t, pb::SourcePlan>& plans) {
-  const std::shared_ptr<const BlockSet> old = blocks();
-  auto next = std::make_shared<BlockSet>();
   // Protobuf shuffles a map anew in each process, and a simulated schedule must replay.
   std::set<uint64_t> members;
-  for (const auto& [member, plan] : plans) members.insert(member);
-  for (const uint64_t member : members) {
-    for (const pb::SourceBlock& message : plans.at(member).blocks()) {
-      absl::StatusOr<StoredBlock> block = ParseBlock(message, member);
-      if (!block.ok()) return block.status();
-      const StoredBlock* same = old->Find(block->key);
-      const bool reuse = same != nullptr && same->bytes() == block->bytes() && same->frozen == block->frozen;
-      block->copies = reuse ? same->copies : std::make_shared<BlockCopies>();
-      next->bytes += block->frozen ? 0 : block->bytes();
-      next->index[block->key] = next->blocks.size();
-      next->blocks.push_back(*std::move(block));
-    }
+  int64_t count = 0;
+  int64_t pieces = 0;
+  for (const auto& [member, plan] : plans) {
+    members.insert(member);
+    count += plan.shards_size();
+    for (const uint32_t own : plan.piece_counts()) pieces += own;
   }
+  RETURN_IF_ERROR(tables_.Set(count * kTableBytesPerBlock + pieces * kTableBytesPerSourcePiece));
+  auto next = std::make_shared<BlockSet>();
+  next->blocks.reserve(count);
+  for (const uint64_t member : members)
+    RETURN_IF_ERROR(AddBlocks(member, plans.at(member), *blocks(), *next));
+  auto numbers = std::make_shared<absl::flat_hash_map<uint64_t, uint32_t>>(count + pieces);
+  for (const StoredBlock& block : next->blocks) {
+    for (uint32_t part = 0; part <= block.pieces; ++part)
+      numbers->try_emplace(block.IdOf(part), numbers->size());
+  }
+  next->numbers = std::move(numbers);
   absl::MutexLock lock(&mutex_);
   blocks_ = std::move(next);
   return absl::OkStatus();
 }
 
-absl::Status Store::Reserve(Tag tag) {
+absl::Status Store::Reserve(Tag tag, Need need) {
   if (tag_ != tag) Release();
   tag_ = tag;
-  return Allocate(false, tag, tag == Tag::kStore ? "the trainer's snapshot" : "the undelivered version");
+  return Allocate(false, tag, need, tag == Tag::kStore ? kSnapshotOwner : kBufferOwner);
 }
 
 void Store::Release() {
-  if (std::exchange(tag_, std::nullopt)) Free(false);
+  tag_.reset();
+  Free(false);
 }
 
-absl::Status Store::StageBase(Tag tag) {
-  base_staged_ = true;
-  return Allocate(true, tag, "the frozen base");
-}
+absl::Status Store::ReserveFrozen(Tag tag, Need need) { return Allocate(true, tag, need, kFrozenOwner); }
 
-void Store::ReleaseBase() {
-  if (std::exchange(base_staged_, false)) Free(true);
-}
-
-absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) const {
+absl::Status Store::Allocate(bool frozen, Tag tag, Need need, const std::string& owner) {
+  const Account account = account_.For(need);
   const std::shared_ptr<const BlockSet> set = blocks();
   std::vector<const StoredBlock*> bare;  // A member's lie together.
   int64_t total = 0;
@@ -120,10 +125,10 @@ absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) con
     absl::MutexLock lock(&block.copies->mutex);
     if (block.frozen != frozen || block.copies->current.bytes != nullptr) continue;
     bare.push_back(&block);
-    total += RoundUp(block.bytes(), kAlignment);
+    total += memory::RoundUp(block.bytes(), memory::kAlignment);
   }
   // So that a refusal gives the whole size.
-  if (total > 0) RETURN_IF_ERROR(account_.Acquire(tag, owner, total).status());
+  if (total > 0) RETURN_IF_ERROR(account.Acquire(tag, owner, total).status());
   mutex_.Lock();
   auto numa_nodes = numa_nodes_;
   mutex_.Unlock();
@@ -134,19 +139,22 @@ absl::Status Store::Allocate(bool frozen, Tag tag, const std::string& owner) con
     std::vector<int64_t> sizes;
     for (size_t i = granted.size(); i < bare.size() && bare[i]->member == member; ++i)
       sizes.push_back(bare[i]->bytes());
-    const auto own = AllocateAll(account_.Near(numa_nodes[member]), tag, owner, sizes,
-                                 tag == Tag::kStore ? Sharing::kReadOnly : Sharing::kPrivate);
-    if (!own.ok()) return own.status();
-    granted.insert(granted.end(), own->begin(), own->end());
+    ASSIGN_OR_RETURN(
+        const std::vector<Bytes> own,
+        memory::AllocateAll(account.Near(numa_nodes[member]), tag, owner, sizes,
+                            tag == Tag::kStore ? memory::Sharing::kReadOnly : memory::Sharing::kPrivate));
+    granted.insert(granted.end(), own.begin(), own.end());
   }
   for (size_t i = 0; i < bare.size(); ++i) {
     absl::MutexLock lock(&bare[i]->copies->mutex);
     bare[i]->copies->current = {std::move(granted[i])};
   }
+  reserved_[frozen ? 1 : 0] = true;
   return absl::OkStatus();
 }
 
-void Store::Free(bool frozen) const {
+void Store::Free(bool frozen) {
+  if (!reserved_[frozen ? 1 : 0].exchange(false)) return;
   mutex_.Lock();
   keeper_.reset();
   mutex_.Unlock();
@@ -159,28 +167,34 @@ void Store::Free(bool frozen) const {
   }
 }
 
-void Store::Pin(const std::vector<uint64_t>& versions, uint64_t spare) {
+void Store::Pin(std::vector<uint64_t> versions, uint64_t spare) {
   mutex_.Lock();
-  pinned_ = versions;
   read_ = !versions.empty();
-  if (spare != 0) pinned_.push_back(spare);
-  const uint64_t oldest = pinned_.empty() ? UINT64_MAX : std::ranges::min(pinned_);
+  if (spare != 0) versions.push_back(spare);
+  const bool changed = std::exchange(pinned_, versions) != versions;
   mutex_.Unlock();
-  DropKeptBefore(oldest);
+  if (changed) KeepOnly(versions);
 }
 
-int64_t Store::evictable_bytes() const {
+int64_t Store::EvictableBytes(Need need) const {
   absl::MutexLock lock(&mutex_);
-  return read_ ? 0 : kept_bytes_;
+  int64_t bytes = kept_bytes_ > 0 && (need >= Need::kRequired || !read_) ? account_.HeldBy(kKeptOwner) : 0;
+  if (need < Need::kRequired || !evictable_) return bytes;
+  if (reserved_[0]) bytes += account_.HeldBy(kSnapshotOwner) + account_.HeldBy(kBufferOwner);
+  return bytes + (reserved_[1] ? account_.HeldBy(kFrozenOwner) : 0);
 }
 
-bool Store::EvictOldest() {
-  if (evictable_bytes() == 0) return false;
-  DropKeptBefore(UINT64_MAX);
+bool Store::Evict(Need need) {
+  absl::MutexLock lock(&eviction_mutex_);
+  if (EvictableBytes(need) == 0) return false;
+  mutex_.Lock();
+  const bool has_kept = kept_bytes_ > 0;
+  mutex_.Unlock();
+  has_kept ? KeepOnly({}) : Free(/*frozen=*/reserved_[1]);
   return true;
 }
 
-void Store::DropKeptBefore(uint64_t version) {
+void Store::KeepOnly(const std::vector<uint64_t>& versions) {
   {
     absl::MutexLock lock(&mutex_);
     keeper_.reset();
@@ -190,26 +204,23 @@ void Store::DropKeptBefore(uint64_t version) {
   int64_t left = 0;
   for (const StoredBlock& block : set->blocks) {
     absl::MutexLock lock(&block.copies->mutex);
-    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) { return copy.kept_for < version; });
+    uint64_t before = 0;
+    std::erase_if(block.copies->kept, [&](const BlockCopies::Copy& copy) {
+      return !ServesAny(versions, std::exchange(before, copy.kept_for), copy.kept_for);
+    });
     left += std::ssize(block.copies->kept) * block.bytes();
   }
   absl::MutexLock lock(&mutex_);
   kept_bytes_ += left;
 }
 
-bool Store::HasRoomForCopy() const { return account_.ledger.Headroom(account_.sync) >= blocks()->bytes; }
-
 std::byte* Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) const {
   const uint64_t newest_kept = copies.kept.empty() ? 0 : copies.kept.back().kept_for;
   const uint64_t version = copies.current.version;
   absl::ReleasableMutexLock lock(&mutex_);
-  if (std::ranges::none_of(pinned_, [&](uint64_t pin) { return newest_kept < pin && pin <= version; }))
-    return nullptr;
-  if (!keeper_)
-    keeper_.emplace(account_.WithoutEviction(), Tag::kStaging, "a version that replicas may still read");
-  absl::StatusOr<Bytes> bytes =
-      keeper_->Allocate(block.bytes(), std::min(keeper_->mapped() / kShareOfKept, kLargestKeptArena));
-  if (!bytes.ok()) bytes = keeper_->Allocate(block.bytes(), 0);
+  if (!ServesAny(pinned_, newest_kept, version)) return nullptr;
+  if (!keeper_) keeper_.emplace(account_.For(Need::kCache), Tag::kStaging, kKeptOwner);
+  absl::StatusOr<Bytes> bytes = keeper_->Allocate(block.bytes());
   if (bytes.ok()) kept_bytes_ += block.bytes();
   const uint64_t kept_for = version == BlockCopies::kAdopted ? std::ranges::max(pinned_) : version;
   lock.Release();
@@ -218,4 +229,4 @@ std::byte* Store::KeepIfPinned(const StoredBlock& block, BlockCopies& copies) co
   return copies.kept.emplace_back(BlockCopies::Copy{*std::move(bytes), version, kept_for}).bytes.get();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::store

@@ -1,17 +1,15 @@
 #include "agent/tensor/box.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "agent/tensor/grid.h"
 
-namespace weightsync {
+namespace weightsync::tensor {
 
 int64_t Product(const Dims& dims) {
-  int64_t product = 1;
-  for (int64_t dim : dims) product *= dim;
-  return product;
+  return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies());
 }
 
 std::string ToString(const Dims& dims) { return absl::StrCat("[", absl::StrJoin(dims, ", "), "]"); }
@@ -48,9 +46,8 @@ Box Box::Within(const Box& outer) const {
 
 std::string ToString(const Box& box) {
   std::vector<std::string> slices;
-  for (size_t axis = 0; axis < box.offset.size(); ++axis) {
+  for (size_t axis = 0; axis < box.offset.size(); ++axis)
     slices.push_back(absl::StrCat(box.offset[axis], ":", box.offset[axis] + box.extent[axis]));
-  }
   return absl::StrCat("[", absl::StrJoin(slices, ", "), "]");
 }
 
@@ -75,4 +72,41 @@ std::vector<Box> Cut(const Box& box, int64_t max_elements) {
   return parts;
 }
 
-}  // namespace weightsync
+Grid::Grid(Box box, int64_t max_elements) : box_(std::move(box)) {
+  int64_t outer = 1;
+  int64_t slice = box_.elements() / box_.extent[0];
+  while (slice > max_elements) {
+    outer *= box_.extent[axis_];
+    slice /= box_.extent[++axis_];
+  }
+  step_ = std::min(max_elements / slice, box_.extent[axis_]);
+  steps_ = (box_.extent[axis_] + step_ - 1) / step_;
+  size_ = outer * steps_;
+}
+
+Box Grid::Part(int64_t number) const {
+  Box part = box_;
+  const int64_t at = number % steps_ * step_;
+  part.offset[axis_] += at;
+  part.extent[axis_] = std::min(step_, box_.extent[axis_] - at);
+  number /= steps_;
+  for (size_t axis = axis_; axis-- > 0; number /= box_.extent[axis]) {
+    part.offset[axis] += number % box_.extent[axis];
+    part.extent[axis] = 1;
+  }
+  return part;
+}
+
+void Grid::VisitFrom(size_t axis, int64_t outer, const Box& other,
+                     absl::FunctionRef<void(int64_t)> visit) const {
+  const int64_t start = other.offset[axis] - box_.offset[axis];
+  const int64_t begin = std::max<int64_t>(start, 0);
+  const int64_t end = std::min(start + other.extent[axis], box_.extent[axis]);
+  if (axis == axis_) {
+    for (int64_t i = begin / step_; i * step_ < end; ++i) visit(outer * steps_ + i);
+  } else {
+    for (int64_t i = begin; i < end; ++i) VisitFrom(axis + 1, outer * box_.extent[axis] + i, other, visit);
+  }
+}
+
+}  // namespace weightsync::tensor

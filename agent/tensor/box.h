@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 
-namespace weightsync {
+namespace weightsync::tensor {
 
 // One number per axis. The agent treats a scalar as a tensor of shape [1], so this is never empty.
 using Dims = absl::InlinedVector<int64_t, 4>;
@@ -50,4 +51,33 @@ std::optional<Box> Intersect(const Box& a, const Box& b);
 // Cuts `box` into parts of at most `max_elements`, each contiguous in the box's row-major order.
 std::vector<Box> Cut(const Box& box, int64_t max_elements);
 
+// Numbers the parts that Cut gives, and computes any one of them without listing them all.
+class Grid {
+ public:
+  // `box` is not empty.
+  Grid(Box box, int64_t max_elements);
+
+  int64_t size() const { return size_; }
+  Box Part(int64_t number) const;
+  // Visits the numbers of the parts that `other` touches, in order. It must touch at least one.
+  void ForEachPart(const Box& other, absl::FunctionRef<void(int64_t)> visit) const {
+    VisitFrom(0, 0, other, visit);
+  }
+
+ private:
+  void VisitFrom(size_t axis, int64_t outer, const Box& other, absl::FunctionRef<void(int64_t)> visit) const;
+
+  Box box_;
+  // A part has one index of each axis before this one, `step_` of this, and all of the later ones.
+  size_t axis_ = 0;
+  int64_t step_ = 0;
+  int64_t steps_ = 0;
+  int64_t size_ = 0;
+};
+
+}  // namespace weightsync::tensor
+
+namespace weightsync {
+using tensor::Box, tensor::Cut, tensor::Dims, tensor::FlatIndex, tensor::Grid, tensor::Intersect,
+    tensor::Product, tensor::ToString;
 }  // namespace weightsync

@@ -6,8 +6,13 @@
 #include "agent/tensor/box.h"
 
 namespace weightsync {
-
+namespace device {
 class Device;
+}  // namespace device
+using device::Device;
+}  // namespace weightsync
+
+namespace weightsync::tensor {
 
 // Elements of 1, 2, 4 or 8 bytes in row-major order, in memory that the view does not own.
 // Rows are contiguous: the last stride is 1. `data` need not be aligned.
@@ -40,4 +45,8 @@ struct BasicView {
 using View = BasicView<std::byte>;
 using ConstView = BasicView<const std::byte>;
 
+}  // namespace weightsync::tensor
+
+namespace weightsync {
+using tensor::BasicView, tensor::ConstView, tensor::View;
 }  // namespace weightsync

@@ -4,15 +4,15 @@
 #include <memory>
 #include <string>
 
-#include "agent/transport/seats.h"
+#include "agent/transport/gpu_context.h"
 #include "common/spec.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 
 // What one sync's choosers on a node share. It outlives them.
 struct ChooserContext {
   std::string sync;
-  Seats& seats;
+  GpuContexts& gpus;
   std::function<std::shared_ptr<const Spec>()> spec;
   // Whether weights may leave TLS, or there is none to leave.
   std::function<bool()> allows_nccl;
@@ -24,7 +24,7 @@ struct ChooserContext {
 
 // The agent at `address`, over NCCL or the host transport as spec.transfer.transport says. Under Auto, a
 // fetch that NCCL fails goes on over the host from where it was.
-std::shared_ptr<Supplier> CreateChooser(const ChooserContext& context, const std::string& address,
-                                        std::shared_ptr<Remote> remote);
+std::shared_ptr<Peer> CreateChooser(const ChooserContext& context, const std::string& address,
+                                    std::shared_ptr<Remote> remote);
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

@@ -6,47 +6,37 @@
 #include "common/rpc.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 namespace {
 
 // One RPC, which ends when its wait does.
-class Rpc {
- public:
+struct Rpc {
   Rpc(const std::string& address, const Wait& wait)
-      : address_(address),
-        interrupt_(wait.interrupt),
-        watch_(wait.interrupt, [this](const absl::Status&) { context_.TryCancel(); }) {
-    SetDeadline(context_, wait.deadline);
+      : address(address),
+        interrupt(wait.interrupt),
+        watch(wait.interrupt, [this](const absl::Status&) { context.TryCancel(); }) {
+    SetDeadline(context, wait.deadline);
   }
-
-  grpc::ClientContext* context() { return &context_; }
 
   absl::Status Result(const grpc::Status& status) const {
-    RETURN_IF_ERROR(interrupt_.status());
-    return FromGrpc(status, address_);
-  }
-
-  absl::Status Drain(grpc::ClientReader<pb::Parcel>& reader, const ParcelHandler& handler) {
-    return Drain<pb::Parcel>(reader,
-                             [&](pb::Parcel&& parcel) { return handler(std::move(parcel), nullptr); });
+    RETURN_IF_ERROR(interrupt.status());
+    return FromGrpc(status, address);
   }
 
   template <typename Message, typename Reader>
   absl::Status Drain(Reader& reader, const std::function<absl::Status(Message&&)>& handler) {
     absl::Status handled;
-    for (Message message; handled.ok() && reader.Read(&message); message = Message()) {
+    for (Message message; handled.ok() && reader.Read(&message); message = Message())
       handled = handler(std::move(message));
-    }
-    if (!handled.ok()) context_.TryCancel();
+    if (!handled.ok()) context.TryCancel();
     handled.Update(Result(reader.Finish()));
     return handled;
   }
 
- private:
-  const std::string& address_;
-  Interrupt& interrupt_;
-  grpc::ClientContext context_;
-  Interrupt::Watch watch_;
+  const std::string& address;
+  Interrupt& interrupt;
+  grpc::ClientContext context;
+  Interrupt::Watch watch;
 };
 
 class GrpcPeer final : public Remote {
@@ -54,29 +44,19 @@ class GrpcPeer final : public Remote {
   GrpcPeer(const std::string& address, const Credentials& credentials)
       : address_(address), dialer_(address, credentials) {}
 
-  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
-    pb::Description description;
-    RETURN_IF_ERROR(Call(wait, [&](Stub& stub, Rpc& rpc) {
-      return rpc.Result(stub.Describe(rpc.context(), request, &description));
-    }));
-    return description;
-  }
-
-  absl::Status Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
-                     const ParcelHandler& handler) override {
-    return Call(
-        wait, [&](Stub& stub, Rpc& rpc) { return rpc.Drain(*stub.Fetch(rpc.context(), request), handler); });
-  }
-
-  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
-    return Call(wait,
-                [&](Stub& stub, Rpc& rpc) { return rpc.Drain(*stub.Feed(rpc.context(), request), handler); });
+  absl::Status Read(const pb::PieceQuery& query, Gpu*, const Wait& wait,
+                    const BatchHandler& handler) override {
+    return Call(wait, [&](Stub& stub, Rpc& rpc) {
+      return rpc.Drain<pb::PieceBatch>(*stub.Read(&rpc.context, query), [&](pb::PieceBatch&& batch) {
+        return handler(std::move(batch), nullptr);
+      });
+    });
   }
 
   absl::Status Pair(const pb::PairRequest& request, const Wait& wait,
                     const std::function<void(const pb::Pairing&)>& handler) override {
     return Call(wait, [&](Stub& stub, Rpc& rpc) {
-      return rpc.Drain<pb::Pairing>(*stub.Pair(rpc.context(), request), [&](pb::Pairing&& pairing) {
+      return rpc.Drain<pb::Pairing>(*stub.Pair(&rpc.context, request), [&](pb::Pairing&& pairing) {
         handler(pairing);
         return absl::OkStatus();
       });
@@ -85,7 +65,7 @@ class GrpcPeer final : public Remote {
 
   absl::Status Carry(const pb::Ask& ask, const Wait& wait, const AnnouncementHandler& handler) override {
     return Call(wait, [&](Stub& stub, Rpc& rpc) {
-      const auto stream = stub.Carry(rpc.context());
+      const auto stream = stub.Carry(&rpc.context);
       stream->Write(ask);  // If it fails, so does the first read.
       const Ready ready = [&] { return stream->Write(pb::Ask()); };
       return rpc.Drain<pb::Announcement>(
@@ -96,16 +76,16 @@ class GrpcPeer final : public Remote {
   absl::Status Attend(Queue<pb::Event>& events, const std::function<void(pb::Directive&&)>& handler,
                       Interrupt& interrupt) {
     absl::Status ended = Call({Time::max(), interrupt}, [&](Stub& stub, Rpc& rpc) {
-      const auto stream = stub.Attend(rpc.context());
+      const auto stream = stub.Attend(&rpc.context);
       // A write fails only once the stream has ended, and cancelling then would hide the reason.
       absl::Status status = Converse<pb::Directive>(*stream, events, handler, [] {});
-      if (!status.ok()) rpc.context()->TryCancel();
+      if (!status.ok()) rpc.context.TryCancel();
       status.Update(rpc.Result(stream->Finish()));
       return status;
     });
     events.Close();
     RETURN_IF_ERROR(ended);
-    return Unavailable("the agent at ", address_, " closed the link.");
+    return Unavailable("the agent at ", address_, " closed the connection.");
   }
 
  private:
@@ -113,9 +93,8 @@ class GrpcPeer final : public Remote {
 
   absl::Status Call(const Wait& wait, const std::function<absl::Status(Stub&, Rpc&)>& call) {
     RETURN_IF_ERROR(wait.interrupt.status());
-    const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = dialer_.Channel();
-    if (!channel.ok()) return channel.status();
-    Stub stub(*channel);
+    ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel, dialer_.Channel());
+    Stub stub(channel);
     Rpc rpc(address_, wait);
     return call(stub, rpc);
   }
@@ -156,4 +135,4 @@ std::unique_ptr<Transport> CreateGrpcTransport(const Credentials& credentials) {
   return std::make_unique<GrpcTransport>(credentials);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

@@ -5,8 +5,8 @@
 #include "agent/transport/transport.h"
 #include "common/credentials.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 
 std::unique_ptr<Transport> CreateGrpcTransport(const Credentials& credentials);
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

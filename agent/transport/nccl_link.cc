@@ -1,10 +1,10 @@
 #include "agent/transport/nccl_link.h"
 
-#include "agent/device/poll.h"
+#include "agent/device/device.h"
 #include "agent/transport/transport.h"
 #include "common/thread.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 namespace {
 
 constexpr int kSenderRank = 0;
@@ -38,21 +38,6 @@ void NcclLink::Break(const absl::Status& cause) {
   const absl::Status first = status_;
   mutex_.Unlock();
   broken_.Raise(first);
-}
-
-void NcclLink::SetPairing(const pb::Pairing& pairing) {
-  absl::MutexLock lock(&mutex_);
-  pairing_ = pairing;
-}
-
-std::optional<pb::Pairing> NcclLink::pairing() const {
-  absl::MutexLock lock(&mutex_);
-  return pairing_;
-}
-
-Duration NcclLink::longest_failed_wait() const {
-  absl::MutexLock lock(&mutex_);
-  return longest_failed_wait_;
 }
 
 absl::Status NcclLink::AwaitState(const char* what, Duration patience, const Wait& wait,
@@ -112,12 +97,12 @@ absl::StatusOr<std::shared_ptr<const void>> NcclLink::AwaitTurn(const Wait& wait
   }
 }
 
-absl::Status NcclLink::Exchange(const Cargo& cargo, std::vector<Stretch> stretches, Duration patience,
+absl::Status NcclLink::Exchange(const DeviceBuffer& buffer, std::vector<ByteRange> ranges, Duration patience,
                                 const Wait& wait) {
   {
     absl::MutexLock lock(&mutex_);
     RETURN_IF_ERROR(status_);
-    job_ = {cargo, std::move(stretches)};
+    job_ = {buffer, std::move(ranges)};
   }
   absl::Status status = AwaitState(end_ == End::kSender ? "an NCCL send" : "an NCCL receive", patience, wait,
                                    [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !job_; });
@@ -129,7 +114,7 @@ absl::Status NcclLink::Exchange(const Cargo& cargo, std::vector<Stretch> stretch
 }
 
 void NcclLink::Run() {
-  const absl::StatusOr<std::unique_ptr<Stream>> stream = gpu_->device().NewStream();
+  const absl::StatusOr<std::unique_ptr<device::Stream>> stream = gpu_->device().NewStream();
   if (!stream.ok()) return Break(stream.status());
   // NCCL may use a job's memory until the communicator is aborted and the stream is idle.
   Job job{gpu_->zeros(), {{0, gpu_->zeros()->bytes()}}};
@@ -137,8 +122,8 @@ void NcclLink::Run() {
   (*stream)->Finish().IgnoreError();
 }
 
-absl::StatusOr<std::string> NcclLink::AgreeOnId(Stream& stream) {
-  ASSIGN_OR_RETURN(const std::string id, end_ == End::kSender ? NewNcclId(stream) : std::string());
+absl::StatusOr<std::string> NcclLink::AgreeOnId(device::Stream& stream) {
+  ASSIGN_OR_RETURN(const std::string id, end_ == End::kSender ? device::NewNcclId(stream) : std::string());
   absl::MutexLock lock(&mutex_);
   id_ = id;
   Await(mutex_, [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return pairing_ || !status_.ok(); });
@@ -146,10 +131,10 @@ absl::StatusOr<std::string> NcclLink::AgreeOnId(Stream& stream) {
   return pairing_->nccl_id();
 }
 
-absl::Status NcclLink::Serve(Stream& stream, Job& job) {
+absl::Status NcclLink::Serve(device::Stream& stream, Job& job) {
   ASSIGN_OR_RETURN(const std::string id, AgreeOnId(stream));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator,
-                   JoinNccl(stream, id, end_ == End::kSender ? kSenderRank : kReceiverRank, 2));
+  ASSIGN_OR_RETURN(const std::unique_ptr<device::Communicator> communicator,
+                   device::JoinNccl(stream, id, end_ == End::kSender ? kSenderRank : kReceiverRank, 2));
 
   // The first job is a warm-up, as NCCL makes its connections on first use.
   absl::Status status = Poll([&] { return communicator->Ready(); });
@@ -165,14 +150,14 @@ absl::Status NcclLink::Serve(Stream& stream, Job& job) {
   return status;
 }
 
-absl::Status NcclLink::RunJob(Communicator& communicator, Stream& stream, const Job& job) {
-  using Transfer = Communicator::Transfer;
+absl::Status NcclLink::RunJob(device::Communicator& communicator, device::Stream& stream, const Job& job) {
+  using Transfer = device::Communicator::Transfer;
   const bool sends = end_ == End::kSender;
   std::vector<Transfer> transfers;
-  transfers.reserve(job.stretches.size());
-  for (const auto& [offset, bytes] : job.stretches) {
+  transfers.reserve(job.ranges.size());
+  for (const auto& [offset, bytes] : job.ranges) {
     transfers.push_back({sends ? Transfer::kSend : Transfer::kReceive, sends ? kReceiverRank : kSenderRank,
-                         job.cargo->data() + offset, bytes});
+                         job.buffer->data() + offset, bytes});
   }
   RETURN_IF_ERROR(communicator.Post(transfers));
   // The stream is also idle before NCCL has queued its kernels, so that is asked first. After an error the
@@ -185,12 +170,11 @@ absl::Status NcclLink::RunJob(Communicator& communicator, Stream& stream, const 
 }
 
 absl::Status NcclLink::Poll(const std::function<absl::StatusOr<bool>()>& done) {
-  return PollUntil(Time::max(),
-                   [&]() -> absl::StatusOr<bool> {
-                     RETURN_IF_ERROR(broken_.status());
-                     return done();
-                   })
-      .status();
+  const auto done_unless_broken = [&]() -> absl::StatusOr<bool> {
+    RETURN_IF_ERROR(broken_.status());
+    return done();
+  };
+  return device::PollUntil(Time::max(), done_unless_broken).status();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

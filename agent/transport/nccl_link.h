@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "agent/device/nccl.h"
-#include "agent/transport/cargo.h"
+#include "agent/transport/device_buffer.h"
 #include "common/interrupt.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 
 // How long a sender gives one exchange, under a sync's timeout. Joining and receiving get twice that, which
 // still leaves most of the timeout for the host transport.
@@ -34,30 +34,38 @@ class NcclLink {
   // The sender's id, which the receiver is to be given.
   absl::StatusOr<std::string> AwaitId(Duration patience, const Wait& wait);
   // What the two ends have agreed on. The receiver joins once it has this.
-  void SetPairing(const pb::Pairing& pairing);
-  std::optional<pb::Pairing> pairing() const;
+  void SetPairing(const pb::Pairing& pairing) {
+    absl::MutexLock lock(&mutex_);
+    pairing_ = pairing;
+  }
+  std::optional<pb::Pairing> pairing() const {
+    absl::MutexLock lock(&mutex_);
+    return pairing_;
+  }
   // `meanwhile` is called at each heartbeat. Its error ends the wait.
   absl::Status AwaitJoined(Duration patience, const Wait& wait,
                            const std::function<absl::Status()>& meanwhile = nullptr);
 
   // Kernels of several communicators can block one another, so each exchange needs its GPU's turn. A new
-  // link's warm-up takes none, as its two ends could not agree on an order. The deadline for joining covers
-  // it.
+  // link's warm-up takes none, as its two ends could not agree on an order. The join's deadline covers it.
   absl::StatusOr<std::shared_ptr<const void>> AwaitTurn(const Wait& wait) const;
-  // Sends or receives the stretches as one group. The two ends must stay in step, so any failure breaks the
+  // Sends or receives the ranges as one group. Both ends must stay in step, so any failure breaks the
   // link.
-  absl::Status Exchange(const Cargo& cargo, std::vector<Stretch> stretches, Duration patience,
+  absl::Status Exchange(const DeviceBuffer& buffer, std::vector<ByteRange> ranges, Duration patience,
                         const Wait& wait);
 
   // Aborts the communicator. The first cause sticks. A kCancelled cause means that NCCL is not at fault.
   void Break(const absl::Status& cause);
   Interrupt& broken() { return broken_; }
-  Duration longest_failed_wait() const;
+  Duration longest_failed_wait() const {
+    absl::MutexLock lock(&mutex_);
+    return longest_failed_wait_;
+  }
 
  private:
   struct Job {
-    Cargo cargo;
-    std::vector<Stretch> stretches;
+    DeviceBuffer buffer;
+    std::vector<ByteRange> ranges;
   };
 
   NcclLink(std::shared_ptr<Gpu> gpu, End end) : gpu_(std::move(gpu)), end_(end) {}
@@ -69,9 +77,9 @@ class NcclLink {
 
   // On the link's thread.
   void Run();
-  absl::Status Serve(Stream& stream, Job& job);
-  absl::StatusOr<std::string> AgreeOnId(Stream& stream);
-  absl::Status RunJob(Communicator& communicator, Stream& stream, const Job& job);
+  absl::Status Serve(device::Stream& stream, Job& job);
+  absl::StatusOr<std::string> AgreeOnId(device::Stream& stream);
+  absl::Status RunJob(device::Communicator& communicator, device::Stream& stream, const Job& job);
   absl::Status Poll(const std::function<absl::StatusOr<bool>()>& done);
 
   const std::shared_ptr<Gpu> gpu_;
@@ -86,4 +94,4 @@ class NcclLink {
   std::optional<Job> job_ ABSL_GUARDED_BY(mutex_);  // Set until the job is done.
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

@@ -3,55 +3,42 @@
 #include <algorithm>
 
 #include "agent/delta/frame.h"
-#include "agent/device/poll.h"
-#include "agent/plan/piece.h"
+#include "agent/device/device.h"
+#include "agent/transport/batches.h"
 #include "common/protocol.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 namespace {
 
-// Receives one Carry's parcels.
-class Unloader {
- public:
-  Unloader(NcclLink& link, const pb::FetchRequest& fetch, Duration patience, const Wait& wait)
-      : link_(link),
-        capacity_(link.pairing()->cargo_bytes()),
-        fetch_(fetch),
-        patience_(patience),
-        wait_(wait) {}
+// Receives one Carry's batches.
+struct BatchReceiver {
+  // Gives the announced batch its frames, and returns its buffer.
+  absl::StatusOr<DeviceBuffer> Receive(pb::Announcement& announcement, const Remote::Ready& ready) {
+    pb::PieceBatch& batch = *announcement.mutable_batch();
+    const absl::StatusOr<std::vector<ByteRange>> ranges = UsedRanges(batch, capacity);
+    const std::vector<std::string*> frames = FramesOf(batch);
+    RETURN_IF_ERROR(BreakIfDamaged(ranges.ok() ? MakeRoom(announcement, frames) : ranges.status()));
 
-  // Gives the announced parcel its frames, and returns its cargo.
-  absl::StatusOr<Cargo> Receive(pb::Announcement& announcement, const Remote::Ready& ready) {
-    pb::Parcel& parcel = *announcement.mutable_parcel();
-    const absl::StatusOr<std::vector<Stretch>> stretches = StowedStretches(parcel, capacity_);
-    const std::vector<std::string*> frames = FramesOf(parcel);
-    RETURN_IF_ERROR(Judge(stretches.ok() ? MakeRoom(announcement, frames) : stretches.status()));
-
-    absl::StatusOr<Cargo> stowed = stretches->empty() ? Cargo() : Exchange(*stretches, ready);
-    if (!stowed.ok()) return stowed;
-    const FrameTrain train(frames);
-    for (int64_t offset = 0; offset < train.bytes(); offset += capacity_) {
-      const Stretch stretch{offset, std::min(capacity_, train.bytes() - offset)};
-      const absl::StatusOr<Cargo> cargo = Exchange({{0, stretch.bytes}}, ready);
-      RETURN_IF_ERROR(cargo.ok() ? train.Download(stretch, *cargo, link_.gpu()) : cargo.status());
+    ASSIGN_OR_RETURN(DeviceBuffer on_device, ranges->empty() ? DeviceBuffer() : Exchange(*ranges, ready));
+    for (FrameCursor cursor(frames, capacity); cursor.next_bytes() > 0;) {
+      ASSIGN_OR_RETURN(const DeviceBuffer buffer, Exchange({{0, cursor.next_bytes()}}, ready));
+      RETURN_IF_ERROR(cursor.CopyNext(FrameCursor::Way::kToHost, buffer, link.gpu()));
     }
 
-    RETURN_IF_ERROR(Judge(CheckStowed(parcel, *stowed)));
-    for (const pb::Delivery& delivery : parcel.deliveries()) {
+    RETURN_IF_ERROR(BreakIfDamaged(CheckOnDevice(batch, on_device)));
+    for (const pb::Delivery& delivery : batch.deliveries()) {
       for (const std::string_view frame : SplitFrames(delivery))
-        RETURN_IF_ERROR(Judge(CheckFrame(frame).status()));
+        RETURN_IF_ERROR(BreakIfDamaged(delta::CheckFrame(frame).status()));
     }
-    answered_ += parcel.deliveries_size();
-    return stowed;
+    return on_device;
   }
 
- private:
-  absl::Status Judge(const absl::Status& status) {
+  // Breaks the link if `status` says that what came over it is damaged.
+  absl::Status BreakIfDamaged(const absl::Status& status) {
     if (status.ok()) return status;
-    link_.Break(
-        Unavailable("what NCCL delivered on ", link_.gpu().uuid(), " was damaged: ", status.message()));
-    return link_.broken().status();
+    link.Break(Unavailable("what NCCL delivered on ", link.gpu().uuid(), " was damaged: ", status.message()));
+    return link.broken().status();
   }
 
   static absl::Status MakeRoom(const pb::Announcement& announcement,
@@ -60,79 +47,81 @@ class Unloader {
     int64_t room = kMaxMessageBytes;
     for (int i = 0; i < announcement.frame_bytes_size(); ++i) {
       const int64_t bytes = announcement.frame_bytes(i);
-      if (bytes < 0 || bytes > room) return CheckError("a parcel is oversized.");
+      if (bytes < 0 || bytes > room) return CheckError("a batch is oversized.");
       room -= bytes;
       frames[i]->resize(bytes);
     }
     return absl::OkStatus();
   }
 
-  // Cargoes come free as the engines drain them.
-  absl::StatusOr<Cargo> AwaitCargo() {
-    absl::StatusOr<Cargo> cargo;
+  // Buffers come free as the engines drain them.
+  absl::StatusOr<DeviceBuffer> AwaitBuffer() {
+    absl::StatusOr<DeviceBuffer> buffer;
     const absl::StatusOr<bool> taken =
-        PollUntil(std::min(wait_.deadline, Clock::now() + patience_), [&]() -> absl::StatusOr<bool> {
-          RETURN_IF_ERROR(wait_.interrupt.status());
-          cargo = link_.gpu().TakeCargo(Gpu::Use::kReceive);
-          return !absl::IsResourceExhausted(cargo.status());
+        device::PollUntil(std::min(wait.deadline, Clock::now() + patience), [&]() -> absl::StatusOr<bool> {
+          RETURN_IF_ERROR(wait.interrupt.status());
+          buffer = link.gpu().TakeBuffer(Gpu::Use::kReceive);
+          return !absl::IsResourceExhausted(buffer.status());
         });
-    return taken.ok() ? cargo : taken.status();
+    return taken.ok() ? buffer : taken.status();
   }
 
-  absl::StatusOr<Cargo> Exchange(const std::vector<Stretch>& stretches, const Remote::Ready& ready) {
-    absl::StatusOr<Cargo> cargo = AwaitCargo();
-    const absl::StatusOr<std::shared_ptr<const void>> turn =
-        cargo.ok() ? link_.AwaitTurn(wait_) : cargo.status();
-    if (!turn.ok()) return turn.status();
-    if (!ready()) {  // The sender may have heard it all the same.
-      link_.Break(absl::CancelledError("a transfer on its NCCL link was cut short."));
-      return link_.broken().status();
+  absl::StatusOr<DeviceBuffer> Exchange(const std::vector<ByteRange>& ranges, const Remote::Ready& ready) {
+    ASSIGN_OR_RETURN(DeviceBuffer buffer, AwaitBuffer());
+    ASSIGN_OR_RETURN(const std::shared_ptr<const void> turn, link.AwaitTurn(wait));
+    if (!ready()) {  // The sender may have heard that we are ready, so the ends could be out of step.
+      link.Break(absl::CancelledError("a transfer on its NCCL link was cut short."));
+      return link.broken().status();
     }
-    RETURN_IF_ERROR(link_.Exchange(*cargo, stretches, 2 * patience_, wait_));
-    return cargo;
+    RETURN_IF_ERROR(link.Exchange(buffer, ranges, 2 * patience, wait));
+    return buffer;
   }
 
   // A piece's fingerprint does for it what a checksum does for a frame.
-  absl::Status CheckStowed(const pb::Parcel& parcel, const Cargo& cargo) const {
-    std::vector<Keyed> pieces;
+  absl::Status CheckOnDevice(const pb::PieceBatch& batch, const DeviceBuffer& buffer) {
+    std::vector<kernels::Keyed> pieces;
     std::vector<uint64_t> expected;
-    for (int i = 0; i < parcel.deliveries_size(); ++i) {
-      if (!parcel.deliveries(i).has_stowed()) continue;
-      if (fetch_.cargo_bytes() == 0 || answered_ + i >= fetch_.wants_size())
+    for (const pb::Delivery& delivery : batch.deliveries()) {
+      if (!delivery.has_on_device()) continue;
+      if (!asked) {
+        ASSIGN_OR_RETURN(asked, QueriedPieces::Unpack(query));
+      }
+      if (query.get().buffer_bytes() == 0 || delivery.piece() >= asked->size())
         return CheckError("a piece was not asked for.");
-      const pb::Stowed& stowed = parcel.deliveries(i).stowed();
-      const Piece piece(fetch_.wants(answered_ + i).piece());
-      const absl::StatusOr<ConstView> view = StowedView(stowed, piece.box.extent, cargo);
-      if (!view.ok()) return view.status();
-      pieces.push_back({*view, piece.box.offset, piece.salt});
-      expected.push_back(stowed.result());
+      const pb::DevicePiece& on_device = delivery.on_device();
+      const Piece piece = (*asked)[delivery.piece()];
+      ASSIGN_OR_RETURN(const ConstView view, DevicePieceView(on_device, piece.box.extent, buffer));
+      pieces.push_back({view, piece.box.offset, piece.salt});
+      expected.push_back(on_device.result());
     }
-    const Kernels& kernels = link_.gpu().kernels();
+    const kernels::Kernels& kernels = link.gpu().kernels();
     const bool sound = kernels.FingerprintAll(pieces) == expected;
     RETURN_IF_ERROR(kernels.status());
     return sound ? absl::OkStatus() : CheckError("a piece does not have its fingerprint.");
   }
 
-  NcclLink& link_;
-  const int64_t capacity_;
-  const pb::FetchRequest& fetch_;
-  const Duration patience_;
-  const Wait& wait_;
-  int answered_ = 0;
+  NcclLink& link;
+  const pb::PieceQuery& query;
+  const Duration patience;
+  const Wait& wait;
+  const int64_t capacity = link.pairing()->buffer_bytes();
+  std::optional<QueriedPieces> asked;
 };
 
 }  // namespace
 
-absl::Status ReceiveOver(NcclLink& link, Remote& remote, pb::Ask ask, Duration patience, const Wait& wait,
-                         const ParcelHandler& handler) {
+absl::Status ReceiveOver(NcclLink& link, Remote& remote, const pb::PieceQuery& query, Duration patience,
+                         const Wait& wait, const BatchHandler& handler) {
+  pb::Ask ask;
   ask.set_link(link.pairing()->link());
-  Unloader unloader(link, ask.fetch(), patience, wait);
+  *ask.mutable_query() = query;
+  BatchReceiver receiver{link, query, patience, wait};
   return remote.Carry(ask, wait, [&](pb::Announcement&& announcement, const Remote::Ready& ready) {
-    if (announcement.unlinked()) link.Break(absl::CancelledError("the sender has closed its NCCL link."));
+    if (announcement.has_unlinked()) link.Break(absl::CancelledError("the sender has closed its NCCL link."));
     RETURN_IF_ERROR(link.broken().status());
-    const absl::StatusOr<Cargo> cargo = unloader.Receive(announcement, ready);
-    return cargo.ok() ? handler(std::move(*announcement.mutable_parcel()), *cargo) : cargo.status();
+    const absl::StatusOr<DeviceBuffer> buffer = receiver.Receive(announcement, ready);
+    return buffer.ok() ? handler(std::move(*announcement.mutable_batch()), *buffer) : buffer.status();
   });
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

@@ -7,97 +7,81 @@
 #include "common/random_id.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 namespace {
 
 constexpr std::chrono::milliseconds kCallerCheck(100);
 
-// Sends one Carry's parcels.
-class Loader {
- public:
-  Loader(NcclLink& link, const Caller& caller, Duration patience, const Wait& wait)
-      : link_(link),
-        capacity_(link.pairing()->cargo_bytes()),
-        caller_(caller),
-        patience_(patience),
-        wait_(wait) {}
-
-  int64_t capacity() const { return capacity_; }
-
-  absl::Status Send(pb::Parcel&& parcel, const Cargo& stowed) {
-    absl::StatusOr<std::vector<Stretch>> stretches = StowedStretches(parcel, capacity_);
-    if (!stretches.ok()) return stretches.status();
+// Sends one Carry's batches.
+struct BatchSender {
+  absl::Status Send(pb::PieceBatch&& batch, const DeviceBuffer& on_device) {
+    ASSIGN_OR_RETURN(std::vector<ByteRange> ranges, UsedRanges(batch, capacity));
     pb::Announcement announcement;
-    std::vector<std::string*> frames = FramesOf(parcel);
+    std::vector<std::string*> frames = FramesOf(batch);
     std::vector<std::string> taken(frames.size());
     for (size_t i = 0; i < frames.size(); ++i) {
       announcement.add_frame_bytes(std::ssize(*frames[i]));
       taken[i].swap(*frames[i]);
       frames[i] = &taken[i];
     }
-    *announcement.mutable_parcel() = std::move(parcel);
-    if (!caller_.announce(announcement)) return ReceiverGone();
+    *announcement.mutable_batch() = std::move(batch);
+    if (!caller.announce(announcement)) return ReceiverGone();
 
-    if (!stretches->empty())
-      RETURN_IF_ERROR(Exchange(*stretches, [&] { return BringOver(stowed, *stretches); }));
-    const FrameTrain train(std::move(frames));
-    for (int64_t offset = 0; offset < train.bytes(); offset += capacity_) {
-      const Stretch stretch{offset, std::min(capacity_, train.bytes() - offset)};
-      RETURN_IF_ERROR(Exchange({{0, stretch.bytes}}, [&]() -> absl::StatusOr<Cargo> {
-        absl::StatusOr<Cargo> cargo = link_.gpu().TakeCargo(Gpu::Use::kSend);
-        if (cargo.ok()) RETURN_IF_ERROR(train.Upload(stretch, *cargo, link_.gpu()));
-        return cargo;
+    if (!ranges.empty()) RETURN_IF_ERROR(Exchange(ranges, [&] { return BringOver(on_device, ranges); }));
+    for (FrameCursor cursor(std::move(frames), capacity); cursor.next_bytes() > 0;) {
+      RETURN_IF_ERROR(Exchange({{0, cursor.next_bytes()}}, [&]() -> absl::StatusOr<DeviceBuffer> {
+        ASSIGN_OR_RETURN(DeviceBuffer buffer, link.gpu().TakeBuffer(Gpu::Use::kSend));
+        RETURN_IF_ERROR(cursor.CopyNext(FrameCursor::Way::kToDevice, buffer, link.gpu()));
+        return buffer;
       }));
     }
     return absl::OkStatus();
   }
 
- private:
   // The turn is taken only for a receiver that is ready, so a slow one holds up no other.
-  absl::Status Exchange(const std::vector<Stretch>& stretches,
-                        const std::function<absl::StatusOr<Cargo>()>& load) {
-    if (!caller_.await_receive()) return ReceiverGone();
-    const absl::StatusOr<std::shared_ptr<const void>> turn = link_.AwaitTurn(wait_);
-    const absl::StatusOr<Cargo> cargo = turn.ok() ? load() : turn.status();
-    if (cargo.ok()) return link_.Exchange(*cargo, stretches, patience_, wait_);
-    link_.Break(turn.ok() ? cargo.status() : absl::CancelledError("a transfer was given up."));
-    return cargo.status();
+  absl::Status Exchange(const std::vector<ByteRange>& ranges,
+                        const std::function<absl::StatusOr<DeviceBuffer>()>& load) {
+    if (!caller.await_receive()) return ReceiverGone();
+    const absl::StatusOr<std::shared_ptr<const void>> turn = link.AwaitTurn(wait);
+    const absl::StatusOr<DeviceBuffer> buffer = turn.ok() ? load() : turn.status();
+    if (buffer.ok()) return link.Exchange(*buffer, ranges, patience, wait);
+    link.Break(turn.ok() ? buffer.status() : absl::CancelledError("a transfer was given up."));
+    return buffer.status();
   }
 
   // A trainer rank may be on another GPU than the link.
-  absl::StatusOr<Cargo> BringOver(const Cargo& stowed, const std::vector<Stretch>& stretches) const {
-    Gpu& gpu = link_.gpu();
-    if (&stowed->device() == &gpu.device()) return stowed;
-    absl::StatusOr<Cargo> cargo = gpu.TakeCargo(Gpu::Use::kSend);
-    if (!cargo.ok()) return cargo;
-    stowed->ShareWith(gpu.device());
-    const Stretch used{0, stretches.back().offset + stretches.back().bytes};
-    gpu.kernels().Copy(BytesIn(*cargo, used), BytesIn(stowed, used).AsConst());
+  absl::StatusOr<DeviceBuffer> BringOver(const DeviceBuffer& on_device,
+                                         const std::vector<ByteRange>& ranges) const {
+    Gpu& gpu = link.gpu();
+    if (&on_device->device() == &gpu.device()) return on_device;
+    ASSIGN_OR_RETURN(DeviceBuffer buffer, gpu.TakeBuffer(Gpu::Use::kSend));
+    on_device->ShareWith(gpu.device());
+    const ByteRange used{0, ranges.back().offset + ranges.back().bytes};
+    gpu.kernels().Copy(BytesIn(buffer, used), BytesIn(on_device, used).AsConst());
     RETURN_IF_ERROR(gpu.kernels().status());
-    return cargo;
+    return buffer;
   }
 
-  NcclLink& link_;
-  const int64_t capacity_;
-  const Caller& caller_;
-  const Duration patience_;
-  const Wait& wait_;
+  NcclLink& link;
+  const Caller& caller;
+  const Duration patience;
+  const Wait& wait;
+  const int64_t capacity = link.pairing()->buffer_bytes();
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<NcclLink>> NcclSender::Open(const pb::PairRequest& request) {
-  if (request.cargo_bytes() < kBlockBytes) return Unavailable("the request is malformed.");
-  if (!allowed_()) return Unavailable(kUntrustedFabric);
-  absl::MutexLock lock(&mutex_);  // So that each sees the last one counted.
-  std::vector<std::shared_ptr<Seat>> seats = seats_.All();
-  std::stable_sort(seats.begin(), seats.end(),
-                   [](const auto& a, const auto& b) { return a->gpu()->links() < b->gpu()->links(); });
+  if (request.buffer_bytes() < kBlockBytes) return Unavailable("the request is malformed.");
+  if (!allowed_()) return UntrustedFabric();
+  absl::MutexLock lock(&mutex_);  // So that each new link sees the last one in its GPU's count.
+  std::vector<std::shared_ptr<GpuContext>> gpus = gpus_.All();
+  std::ranges::stable_sort(gpus, {}, [](const auto& context) { return context->gpu()->links(); });
   absl::StatusOr<std::shared_ptr<NcclLink>> link = Unavailable("no rank of this sync there is on a GPU.");
-  for (const std::shared_ptr<Seat>& seat : seats) {
-    const bool shared = seat->gpu()->uuid() == request.uuid() && NcclHost() == request.host();
+  for (const std::shared_ptr<GpuContext>& context : gpus) {
+    const bool shared = context->gpu()->uuid() == request.uuid() && NcclHost() == request.host();
     link = shared ? Unavailable("both ends would be on ", request.uuid(), ", which NCCL does not allow.")
-                  : seat->OpenSender();
+                  : context->OpenSender();
     if (link.ok()) break;
   }
   return link;
@@ -114,7 +98,9 @@ absl::Status NcclSender::Pair(const pb::PairRequest& request, const Caller& call
   pb::Pairing pairing;
   const absl::StatusOr<std::shared_ptr<NcclLink>> opened = Open(request);
   if (!opened.ok()) {
-    pairing.set_refusal(std::string(opened.status().message()));
+    pairing.mutable_refusal()->set_code(
+        absl::IsPermissionDenied(opened.status()) ? pb::Reason::NOTE : pb::Reason::HOST_TRANSPORT);
+    pairing.mutable_refusal()->set_detail(std::string(opened.status().message()));
     caller.answer(pairing);
     return absl::OkStatus();
   }
@@ -125,10 +111,9 @@ absl::Status NcclSender::Pair(const pb::PairRequest& request, const Caller& call
     absl::MutexLock lock(&mutex_);
     links_.erase(pairing.link());
   };
-  absl::StatusOr<std::string> id = link.AwaitId(patience, wait);
-  if (!id.ok()) return id.status();
-  pairing.set_nccl_id(*std::move(id));
-  pairing.set_cargo_bytes(std::min(request.cargo_bytes(), link.gpu().unit_bytes()));
+  ASSIGN_OR_RETURN(std::string id, link.AwaitId(patience, wait));
+  pairing.set_nccl_id(std::move(id));
+  pairing.set_buffer_bytes(std::min(request.buffer_bytes(), link.gpu().unit_bytes()));
   link.SetPairing(pairing);
   {
     absl::MutexLock lock(&mutex_);
@@ -141,30 +126,30 @@ absl::Status NcclSender::Pair(const pb::PairRequest& request, const Caller& call
   return absl::IsCancelled(cause) ? absl::OkStatus() : cause;
 }
 
-absl::Status NcclSender::Carry(pb::Ask ask, const Caller& caller, Supplier& origin,
-                               const std::function<void(const pb::Parcel&)>& meter, Duration patience,
+absl::Status NcclSender::Carry(pb::Ask ask, const Caller& caller, Peer& node,
+                               const std::function<void(const pb::PieceBatch&)>& meter, Duration patience,
                                const Wait& wait) {
   const auto unlinked = [&] {
     pb::Announcement announcement;
-    announcement.set_unlinked(true);
+    announcement.mutable_unlinked();
     caller.announce(announcement);
     return absl::CancelledError("its NCCL link has ended.");
   };
   const std::shared_ptr<NcclLink> link = Find(ask.link());
   if (link == nullptr || !link->AwaitJoined(2 * patience, wait).ok()) return unlinked();
-  Loader loader(*link, caller, patience, wait);
-  const ParcelHandler handler = [&](pb::Parcel&& parcel, const Cargo& cargo) {
+  BatchSender sender{*link, caller, patience, wait};
+  const BatchHandler handler = [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
     if (!allowed_()) link->Break(absl::CancelledError("the spec no longer names NCCL."));
     if (!link->broken().status().ok()) return unlinked();
-    if (IsIdle(parcel)) return caller.announce({}) ? absl::OkStatus() : ReceiverGone();
-    parcel.set_nccl(true);
-    meter(parcel);
-    return loader.Send(std::move(parcel), cargo);
+    if (IsIdle(batch)) return caller.announce({}) ? absl::OkStatus() : ReceiverGone();
+    batch.set_nccl(true);
+    meter(batch);
+    return sender.Send(std::move(batch), buffer);
   };
-  if (ask.has_feed()) return origin.Feed(ask.feed(), wait, handler);
-  pb::FetchRequest& fetch = *ask.mutable_fetch();
-  fetch.set_cargo_bytes(std::min(fetch.cargo_bytes(), loader.capacity()));
-  return origin.Fetch(fetch, &link->gpu(), wait, handler);
+  pb::PieceQuery& query = *ask.mutable_query();
+  if (query.has_get())
+    query.mutable_get()->set_buffer_bytes(std::min(query.get().buffer_bytes(), sender.capacity));
+  return node.Read(query, &link->gpu(), wait, handler);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

@@ -4,9 +4,9 @@
 #include <map>
 #include <memory>
 
-#include "agent/transport/seats.h"
+#include "agent/transport/gpu_context.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 
 // The rollout node at the other end of a Pair or a Carry. A method returns false once it has gone.
 struct Caller {
@@ -20,14 +20,14 @@ struct Caller {
 class NcclSender {
  public:
   // See ChooserContext::allows_nccl.
-  NcclSender(Seats& seats, std::function<bool()> allowed) : seats_(seats), allowed_(std::move(allowed)) {}
+  NcclSender(GpuContexts& gpus, std::function<bool()> allowed) : gpus_(gpus), allowed_(std::move(allowed)) {}
 
   // Returns when the link ends, with an error if that was NCCL's fault.
   absl::Status Pair(const pb::PairRequest& request, const Caller& caller, Duration patience,
                     const Wait& wait);
-  // Does what `ask` asks of `origin`. `meter` is given each parcel that is sent.
-  absl::Status Carry(pb::Ask ask, const Caller& caller, Supplier& origin,
-                     const std::function<void(const pb::Parcel&)>& meter, Duration patience,
+  // Does what `ask` asks of `node`. `meter` is given each batch that is sent.
+  absl::Status Carry(pb::Ask ask, const Caller& caller, Peer& node,
+                     const std::function<void(const pb::PieceBatch&)>& meter, Duration patience,
                      const Wait& wait);
 
  private:
@@ -35,10 +35,10 @@ class NcclSender {
   absl::StatusOr<std::shared_ptr<NcclLink>> Open(const pb::PairRequest& request);
   std::shared_ptr<NcclLink> Find(uint64_t number);
 
-  Seats& seats_;
+  GpuContexts& gpus_;
   const std::function<bool()> allowed_;
   absl::Mutex mutex_;
   std::map<uint64_t, std::shared_ptr<NcclLink>> links_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::transport

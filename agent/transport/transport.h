@@ -6,23 +6,25 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "agent/gpu/gpu.h"
 #include "common/interrupt.h"
 #include "common/queue.h"
 #include "peer.pb.h"
 
-namespace weightsync {
+namespace weightsync::transport {
 
-// Takes each parcel of a stream, and the cargo that its stowed pieces lie in. An error ends the stream, and
+// Takes each batch of a stream, and the buffer that its pieces on a GPU lie in. An error ends the stream, and
 // is what the stream returns.
-using ParcelHandler = std::function<absl::Status(pb::Parcel&&, const Cargo&)>;
+using BatchHandler = std::function<absl::Status(pb::PieceBatch&&, const DeviceBuffer&)>;
 
 // A stream with nothing to send says this often that it is alive.
 inline constexpr std::chrono::milliseconds kHeartbeat(250);
 
-// Such a parcel only shows each end that the other is still there.
-inline bool IsIdle(const pb::Parcel& parcel) { return parcel.deliveries().empty() && parcel.version() == 0; }
+// Such a batch only shows each end that the other is still there.
+inline bool IsIdle(const pb::PieceBatch& batch) {
+  return batch.deliveries().empty() && batch.manifests().empty() && batch.version() == 0;
+}
 
 // They lie inside its bytes whatever its `sizes` say. One that a wrong size has cut fails CheckFrame.
 inline std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
@@ -38,29 +40,26 @@ inline std::vector<std::string_view> SplitFrames(const pb::Delivery& delivery) {
 }
 inline absl::Status ReceiverGone() { return absl::CancelledError("the receiver has gone."); }
 
-// Why an agent with TLS passes NCCL over. It is a choice and no fault, so it is only reported.
-inline constexpr char kUntrustedFabric[] =
-    "NCCL does not encrypt, so with TLS it takes --trusted-fabric on both agents (the chart's "
-    "agent.trustedFabric), or spec.transfer.transport: NCCL.";
-inline bool IsUntrustedFabric(std::string_view cause) { return cause.ends_with(kUntrustedFabric); }
+// Why an agent with TLS passes NCCL over. Its code shows that this is a choice, and no fault.
+inline absl::Status UntrustedFabric() {
+  return absl::PermissionDeniedError(
+      "NCCL does not encrypt, so with TLS it takes --trusted-fabric on both agents (the chart's "
+      "agent.trustedFabric), or spec.transfer.transport: NCCL.");
+}
 
-// Where a rollout node gets pieces: a trainer's node or a relay, whether it is this one or another.
-// Thread-safe.
-class Supplier {
+// A node that answers queries for pieces, whether it is this one or another. Thread-safe.
+class Peer {
  public:
-  virtual ~Supplier() = default;
+  virtual ~Peer() = default;
 
-  virtual absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) = 0;
-  // With a `berth`, the GPU that they are bound for or that sends them on, whole pieces may come in cargoes.
-  virtual absl::Status Fetch(const pb::FetchRequest& request, Gpu* berth, const Wait& wait,
-                             const ParcelHandler& handler) = 0;
-  // Runs until it fails or is interrupted. Both streams may hand over idle parcels.
-  virtual absl::Status Feed(const pb::FeedRequest& request, const Wait& wait,
-                            const ParcelHandler& handler) = 0;
+  // With a `gpu`, which whole pieces are bound for or which sends them on, they may come in device buffers. A
+  // Watch runs until it fails or is interrupted.
+  virtual absl::Status Read(const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
+                            const BatchHandler& handler) = 0;
 };
 
-// Another agent. As a supplier it sends frames from host to host, and the rest is for NCCL's use.
-class Remote : public Supplier {
+// Another agent. Read sends frames from host to host, and the rest is for NCCL's use.
+class Remote : public Peer {
  public:
   // Tells the sender that the next receive is being posted. False if the stream has ended.
   using Ready = std::function<bool()>;
@@ -79,10 +78,14 @@ class Transport {
 
   virtual std::shared_ptr<Remote> Dial(const std::string& address) = 0;
 
-  // Sends `events` to a coordinator and hands over its directives, until the link fails or is
+  // Sends `events` to a coordinator and hands over its directives, until the connection fails or is
   // interrupted. Then closes `events` and says why.
   virtual absl::Status Attend(const std::string& address, Queue<pb::Event>& events,
                               const std::function<void(pb::Directive&&)>& handler, Interrupt& interrupt) = 0;
 };
 
+}  // namespace weightsync::transport
+
+namespace weightsync {
+using transport::BatchHandler;
 }  // namespace weightsync

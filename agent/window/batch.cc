@@ -9,13 +9,14 @@
 #include "common/protocol.h"
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
+using kernels::CopyRuns, kernels::Move, kernels::StoreElement;
 using list::Op;
 
 static_assert(kBlockBytes <= list::kMaxStepBytes && kMaxAxes == list::kMaxAxes &&
-              kAlignment == list::kAlignment && kFirstArenaNumber == list::kFirstArena);
+              memory::kAlignment == list::kAlignment && memory::kFirstArenaNumber == list::kFirstArena);
 
 // How many bytes of regions a batch covers. Each costs a CPU some Python and two context switches, and a GPU
 // a launch and a wait.
@@ -44,7 +45,7 @@ list::Type TypeOf(const Dtype& dtype) {
 }
 
 void AskToScreen(const Dtype& dtype, list::Step& out) {
-  const NumberFormat format = NumberFormat::OfParts(dtype.name, dtype.width);
+  const kernels::NumberFormat format = kernels::NumberFormat::OfParts(dtype.name, dtype.width);
   if (format.special_mask == 0) return;
   const int shift = format.width == 8 ? 32 : 0;
   out.screen_width = format.width;
@@ -88,7 +89,9 @@ std::byte* Encode(const Step& step, int64_t offset, std::byte* out) {
 
 // Merges `next` into `last`, if both are dense and `next` directly follows `last` on both sides.
 bool Extend(Move& last, const Move& next) {
-  const auto dense = [](const Move& move) { return RunCursor(move.to.AsConst(), move.from).axes().empty(); };
+  const auto dense = [](const Move& move) {
+    return kernels::RunCursor(move.to.AsConst(), move.from).axes().empty();
+  };
   const int64_t bytes = last.to.bytes();
   if (next.to.data != last.to.data + bytes || next.from.data != last.from.data + bytes || !dense(last) ||
       !dense(next)) {
@@ -103,7 +106,7 @@ bool Extend(Move& last, const Move& next) {
 }  // namespace
 
 int64_t Batch::MostChanges(int64_t slot_bytes, int width) {
-  constexpr int64_t kOverhead = 3 * kAlignment + list::StepBytes(kMaxAxes) + sizeof(list::Result);
+  constexpr int64_t kOverhead = 3 * memory::kAlignment + list::StepBytes(kMaxAxes) + sizeof(list::Result);
   return (slot_bytes - kOverhead) / (int64_t{sizeof(uint32_t)} + width);
 }
 
@@ -143,7 +146,7 @@ void Batch::Clear() {
 absl::StatusOr<std::vector<uint64_t>> Batch::CopyOnDevice(Op op, int index, const Window* device) const {
   if (device_end_ == 0) return std::vector<uint64_t>();
   std::vector<Move> moves;
-  std::vector<Keyed> keyed;
+  std::vector<kernels::Keyed> keyed;
   const void* allocation = nullptr;
   for (size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
@@ -186,7 +189,7 @@ absl::Status Batch::Collect(int index, const Window& host, const Window* device,
   std::byte* const slot = host.Slot(index);
   for (size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
-    const auto result = LoadElement<list::Result>(slot + results_offset(), static_cast<int64_t>(i));
+    const auto result = kernels::LoadElement<list::Result>(slot + results_offset(), static_cast<int64_t>(i));
     const int64_t elements = step.region.box.elements();
     if (result.done != 1)
       return CheckError(rank, " answered for a step that its executor did not carry out.");
@@ -209,4 +212,4 @@ absl::Status Batch::Collect(int index, const Window& host, const Window* device,
   return absl::OkStatus();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -7,7 +7,7 @@
 #include "agent/window/step.h"
 #include "agent/window/window.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 // The steps that share a slot. The host slot holds their bytes and changes, then their list, and then the
 // rank's results. Bytes that go to or come from a device are in the device slot of the same number.
@@ -60,4 +60,4 @@ class Batch {
   Work collect_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::window

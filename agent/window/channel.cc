@@ -8,12 +8,11 @@
 #include <bit>
 #include <cstring>
 
-#include "agent/window/message_limits.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -118,4 +117,4 @@ void Channel::StopReceiving() { shutdown(socket_.get(), SHUT_RD); }
 
 void Channel::Shutdown() { shutdown(socket_.get(), SHUT_RDWR); }
 
-}  // namespace weightsync
+}  // namespace weightsync::window

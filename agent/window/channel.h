@@ -1,7 +1,9 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/clock.h"
@@ -9,7 +11,7 @@
 #include "common/protocol.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 // The Unix socket to one rank, with length-prefixed messages. One thread receives; any may send.
 class Channel {
@@ -39,4 +41,10 @@ class Channel {
   absl::Mutex send_mutex_;
 };
 
-}  // namespace weightsync
+// Refuses a serialized pb::ToAgent that has too much of anything, without parsing it. Two bytes on the wire
+// can take over a hundred once parsed.
+absl::Status CheckMessageLimits(std::string_view message);
+
+absl::Status MalformedMessage();
+
+}  // namespace weightsync::window

@@ -1,15 +1,14 @@
-#include "agent/window/message_limits.h"
-
 #include <google/protobuf/io/coded_stream.h>
 
 #include <algorithm>
 
+#include "agent/window/channel.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 using MessageType = google::protobuf::Descriptor;
@@ -119,4 +118,4 @@ absl::Status CheckMessageLimits(std::string_view message) {
 
 absl::Status MalformedMessage() { return Unavailable("a message from the client is malformed."); }
 
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -2,20 +2,14 @@
 
 #include "common/status.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
-const char* HookName(pb::Hook::Kind kind) {
-  switch (kind) {
-    case pb::Hook::BEFORE_UPDATE:
-      return "before_update";
-    case pb::Hook::AFTER_UPDATE:
-      return "after_update";
-    case pb::Hook::HAND:
-      return "load";
-    default:
-      return "the client";
-  }
+const char* HookName(const pb::Hook& hook) {
+  return hook.has_before_update()  ? "before_update"
+         : hook.has_after_update() ? "after_update"
+         : hook.has_load_batch()   ? "load"
+                                   : "the client";
 }
 
 }  // namespace
@@ -31,25 +25,10 @@ Pump::Pump(std::shared_ptr<Channel> channel, std::unique_ptr<Window> window, Thr
   for (int i = 0; i < window_->slots(); ++i) free_.push_back(i);
 }
 
-void Pump::UseDevice(std::shared_ptr<const Window> device) {
-  absl::MutexLock lock(&mutex_);
-  device_.swap(device);
-}
-
 void Pump::Open() {
   absl::MutexLock lock(&mutex_);
   open_ = true;
   shares_.Prune();
-}
-
-void Pump::SetOnGpu(bool on_gpu) {
-  absl::MutexLock lock(&mutex_);
-  on_gpu_ = on_gpu;
-}
-
-bool Pump::OpenOnDevice() const {
-  absl::MutexLock lock(&mutex_);
-  return open_ && device_ != nullptr;
 }
 
 absl::Status Pump::Shut(Time deadline) {
@@ -68,11 +47,6 @@ void Pump::Break(const absl::Status& cause) {
   for (Slot& slot : slots_) {
     if (slot.pass != nullptr) slot.pass->status.Update(cause);
   }
-}
-
-std::unique_ptr<Timeline> Pump::Record(std::unique_ptr<Timeline> timeline) {
-  absl::MutexLock lock(&mutex_);
-  return std::exchange(timeline_, std::move(timeline));
 }
 
 absl::Status Pump::Late() const { return Timeout(rank_, " did not finish its copies within the timeout."); }
@@ -141,11 +115,11 @@ void Pump::Complete(int index) {
       continue;
     }
     pb::ToRank message;
-    message.mutable_batch()->set_slot(unsent_.front());
-    message.mutable_batch()->set_list_offset(unsent_.front() * window_->slot_bytes() +
-                                             next.batch.list_offset());
-    message.mutable_batch()->set_list_bytes(next.batch.list_bytes());
-    message.mutable_batch()->set_writes(std::ranges::any_of(next.batch.steps(), list::Writes, &Step::op));
+    auto& batch = *message.mutable_batch();
+    batch.set_slot(unsent_.front());
+    batch.set_list_offset(unsent_.front() * window_->slot_bytes() + next.batch.list_offset());
+    batch.set_list_bytes(next.batch.list_bytes());
+    batch.set_writes(std::ranges::any_of(next.batch.steps(), list::Writes, &Step::op));
     next.state = Slot::kSent;
     next.sent = Clock::now();
     channel_->Send(message);
@@ -162,9 +136,8 @@ void Pump::Free(Slot& slot) {
 
 absl::Status Pump::Acknowledge(const pb::Ack& ack) {
   absl::MutexLock lock(&mutex_);
-  if (ack.hook() ? !hook_running_ : ack.slot() >= slots_.size() || slots_[ack.slot()].state != Slot::kSent) {
+  if (ack.hook() ? !hook_running_ : ack.slot() >= slots_.size() || slots_[ack.slot()].state != Slot::kSent)
     return Unavailable("the client answered a request that it had not been sent.");
-  }
   if (ack.hook()) {
     hook_running_ = false;
     hook_ack_ = ack;
@@ -177,7 +150,7 @@ absl::Status Pump::Acknowledge(const pb::Ack& ack) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook, int descriptor) {
+absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook hook, const Wait& wait, int descriptor) {
   absl::Status interrupted;
   const Interrupt::Watch watch(wait.interrupt, [&](const absl::Status& cause) {
     absl::MutexLock lock(&mutex_);
@@ -186,7 +159,6 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb:
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(interrupted);
   pb::ToRank message;
-  hook.set_kind(kind);
   *message.mutable_hook() = std::move(hook);
   hook_running_ = true;
   const Time sent = Clock::now();
@@ -196,9 +168,9 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook::Kind kind, const Wait& wait, pb:
   });
   RETURN_IF_ERROR(interrupted);
   RETURN_IF_ERROR(broken_);
-  const char* name = HookName(kind);
+  const char* name = HookName(message.hook());
   if (hook_running_) return Timeout(rank_, " did not return from ", name, " within the timeout.");
-  if (timeline_ != nullptr) timeline_->NoteRank(kind == pb::Hook::PREPARE ? "prepare" : name, sent, 0);
+  if (timeline_ != nullptr) timeline_->NoteRank(message.hook().has_prepare() ? "prepare" : name, sent, 0);
   if (hook_ack_.has_error()) return Unavailable(name, " of ", rank_, " raised ", hook_ack_.error());
   return std::move(hook_ack_);
 }
@@ -258,4 +230,4 @@ absl::Status Pass::Finish() {
   return progress_->status;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "agent/window/batch.h"
@@ -15,7 +14,15 @@
 #include "common/interrupt.h"
 #include "common/thread_pool.h"
 
-namespace weightsync {
+namespace weightsync::window {
+
+// A hook of the kind that `select` sets, such as &pb::Hook::mutable_recover.
+template <typename Body>
+pb::Hook HookOf(Body* (pb::Hook::*select)(), std::type_identity_t<Body> body = {}) {
+  pb::Hook hook;
+  *(hook.*select)() = std::move(body);
+  return hook;
+}
 
 // The agent's end of a rank's windows: it keeps the rank and the agent busy on different slots. Work goes in
 // through a Pass. A rank always has a host window, and may have a device window with as many slots. A batch
@@ -28,28 +35,39 @@ class Pump : public std::enable_shared_from_this<Pump> {
   const Window& window() const { return *window_; }
 
   // Between batches. The rank has mapped `device`, unless that is null.
-  void UseDevice(std::shared_ptr<const Window> device);
+  void UseDevice(std::shared_ptr<const Window> device) {
+    absl::MutexLock lock(&mutex_);
+    device_.swap(device);
+  }
 
   // The rank is inside a call, and will carry out batches.
   void Open();
   // Whether its executor is a GPU's, which wants large batches and pins what it maps.
-  void SetOnGpu(bool on_gpu);
+  void SetOnGpu(bool on_gpu) {
+    absl::MutexLock lock(&mutex_);
+    on_gpu_ = on_gpu;
+  }
   // Whether it is inside a call, with a device window.
-  bool OpenOnDevice() const;
+  bool OpenOnDevice() const {
+    absl::MutexLock lock(&mutex_);
+    return open_ && device_ != nullptr;
+  }
   // Refuses further batches. Fails if the rank has not answered the earlier ones by the deadline.
   absl::Status Shut(Time deadline);
   // The connection has ended.
   void Break(const absl::Status& cause);
 
   // Records into `timeline` from now on, unless that is null. Returns the last one.
-  std::unique_ptr<Timeline> Record(std::unique_ptr<Timeline> timeline);
+  std::unique_ptr<Timeline> Record(std::unique_ptr<Timeline> timeline) {
+    absl::MutexLock lock(&mutex_);
+    return std::exchange(timeline_, std::move(timeline));
+  }
 
   // Fails if nothing was waiting for this answer.
   absl::Status Acknowledge(const pb::Ack& ack);
 
   // Has the rank run a hook, and returns its answer.
-  absl::StatusOr<pb::Ack> RunHook(pb::Hook::Kind kind, const Wait& wait, pb::Hook hook = {},
-                                  int descriptor = -1);
+  absl::StatusOr<pb::Ack> RunHook(pb::Hook hook, const Wait& wait, int descriptor = -1);
 
  private:
   friend class Pass;
@@ -60,7 +78,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
     int batches = 0;                       // In slots.
     int working = 0;                       // Whose work is running now.
     std::shared_ptr<const Window> device;  // The pump's, when the pass began. It does not change.
-    bool on_gpu = false;                   // Likewise.
+    bool on_gpu = false;                   // Also as it was when the pass began.
   };
   struct Slot {
     enum State { kFree, kWriting, kReady, kSent, kReading } state = kFree;
@@ -71,8 +89,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   // Leaves an empty batch in the place of `batch`.
   absl::Status Submit(const std::shared_ptr<Progress>& pass, Batch& batch, Time deadline);
-  // Has the slot's work for kWriting or kReading done, and then moves it on. Both release the
-  // mutex while they work.
+  // Start runs the slot's work for kWriting or kReading, in place or on the pool. The mutex is released while
+  // Work runs. Complete then moves the slot to its next state.
   void Start(int index, Slot::State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Complete(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -124,4 +142,8 @@ class Pass {
   Batch batch_;
 };
 
+}  // namespace weightsync::window
+
+namespace weightsync {
+using window::Pass;
 }  // namespace weightsync

@@ -1,8 +1,8 @@
 #include "agent/window/shares.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
-void Shares::Add(const SharedArena& arena, const std::shared_ptr<const void>& owner, bool pins) {
+void Shares::Add(const memory::SharedArena& arena, const std::shared_ptr<const void>& owner, bool pins) {
   auto found = mapped_.find(arena.number);
   if (found == mapped_.end() || found->second.arena.expired()) {
     Prune();
@@ -26,4 +26,4 @@ void Shares::Prune() {
   if (message.has_unshare()) channel_.Send(message);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -6,7 +6,7 @@
 #include "agent/memory/arena.h"
 #include "agent/window/channel.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 // The arenas that one rank has mapped. It keeps none of them alive. Not thread-safe.
 class Shares {
@@ -15,7 +15,7 @@ class Shares {
 
   // Tells the rank to map the arena that `owner` keeps alive, unless it already has. If the rank `pins` the
   // pages, they outlive the arena, so they stay in the ledger until it is told to unmap them.
-  void Add(const SharedArena& arena, const std::shared_ptr<const void>& owner, bool pins);
+  void Add(const memory::SharedArena& arena, const std::shared_ptr<const void>& owner, bool pins);
   // Tells the rank to unmap the arenas that have been freed. The rank must be inside a call.
   void Prune();
 
@@ -29,4 +29,4 @@ class Shares {
   std::map<uint32_t, Mapped> mapped_;  // By number.
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::window

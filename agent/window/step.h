@@ -10,7 +10,7 @@
 #include "agent/plan/layout.h"
 #include "agent/tensor/view.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 // A box in a shard's own coordinates, and the dtype that the agent takes it in.
 struct Region {
@@ -59,7 +59,7 @@ struct Step {
   // `owner` keeps its whole allocation alive. The rank reaches a shared arena itself. For other memory the
   // agent copies, by way of the device window if the twin is on a device.
   static Step With(list::Op op, Region region, const ConstView& twin, std::shared_ptr<const void> owner) {
-    const SharedArena* arena = SharedArenaOf(owner);
+    const memory::SharedArena* arena = memory::SharedArenaOf(owner);
     if (arena != nullptr && op == list::Op::kRead && !arena->writable) arena = nullptr;
     return {.op = op,
             .region = std::move(region),
@@ -83,7 +83,7 @@ struct Step {
 
   ConstView twin;
   std::shared_ptr<const void> owner;
-  const SharedArena* arena = nullptr;
+  const memory::SharedArena* arena = nullptr;
 
   // Runs before the rank gets the step. It puts a patch, or the bytes of a write with no twin, in the slot.
   std::function<absl::Status(std::byte*)> fill;
@@ -94,4 +94,8 @@ struct Step {
   bool brief = false;
 };
 
+}  // namespace weightsync::window
+
+namespace weightsync {
+using window::Contents, window::Step;
 }  // namespace weightsync

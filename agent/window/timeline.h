@@ -8,7 +8,7 @@
 #include "common/clock.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 inline pb::Span SpanOf(const std::string& track, const char* name, Time begin, Time end, int64_t bytes = 0) {
   pb::Span span;
@@ -48,4 +48,4 @@ class Timeline {
   std::vector<pb::Span> spans_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::window

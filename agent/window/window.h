@@ -4,31 +4,48 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "agent/gpu/gpu.h"
 #include "agent/memory/ledger.h"
 
-namespace weightsync {
+namespace weightsync::window {
 
 // A ring of slots that the agent owns and one rank maps. The rank can write to it at any time, so a size or
 // an index in a slot is copied out, and checked, before it is used.
 class Window {
  public:
-  virtual ~Window() = default;
+  // `owner` keeps the slots mapped and `descriptor` open. `gpu` is null if the slots are on the host.
+  Window(std::shared_ptr<const void> owner, int descriptor, int64_t bytes, std::vector<std::byte*> slots,
+         int64_t slot_bytes, std::shared_ptr<Gpu> gpu = nullptr)
+      : gpu_(std::move(gpu)),
+        owner_(std::move(owner)),
+        descriptor_(descriptor),
+        bytes_(bytes),
+        slots_(std::move(slots)),
+        slot_bytes_(slot_bytes) {}
 
-  virtual int descriptor() const = 0;
+  int descriptor() const { return descriptor_; }
   // The size of the whole mapping.
-  virtual int64_t bytes() const = 0;
-  virtual int slots() const = 0;
+  int64_t bytes() const { return bytes_; }
+  int slots() const { return static_cast<int>(slots_.size()); }
   // At least a block and its list.
-  virtual int64_t slot_bytes() const = 0;
-  virtual std::byte* Slot(int index) const = 0;
-  // Null if the slots are on the host.
-  virtual Gpu* gpu() const = 0;
+  int64_t slot_bytes() const { return slot_bytes_; }
+  std::byte* Slot(int index) const { return slots_[index]; }
+  Gpu* gpu() const { return gpu_.get(); }
+  const Device* device() const { return gpu_ != nullptr ? &gpu_->device() : nullptr; }
+  const kernels::Kernels& kernels() const {
+    return gpu_ != nullptr ? gpu_->kernels() : kernels::CpuKernels();
+  }
 
-  const Device* device() const { return gpu() != nullptr ? &gpu()->device() : nullptr; }
-  const Kernels& kernels() const { return gpu() != nullptr ? gpu()->kernels() : CpuKernels(); }
+ private:
+  const std::shared_ptr<Gpu> gpu_;
+  const std::shared_ptr<const void> owner_;
+  const int descriptor_;
+  const int64_t bytes_;
+  const std::vector<std::byte*> slots_;
+  const int64_t slot_bytes_;
 };
 
 // A sealed memfd, for a pool of `cpus` threads. Under a tight memory limit it has fewer and smaller slots. A
@@ -42,4 +59,4 @@ int64_t HostWindowBytes(int cpus);
 // An allocation of CUDA's virtual memory API. If the GPU is nearly full, its slots are smaller.
 absl::StatusOr<std::unique_ptr<Window>> CreateDeviceWindow(const std::shared_ptr<Gpu>& gpu, int slots);
 
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -22,7 +22,8 @@ Gates JudgeGates(const Scene& scene) {
         std::ranges::any_of(group.pods, [&](const Pod* pod) { return !pod->node.empty() && away(pod); });
     for (const pb::ReplicaState* replica : group.replicas) {
       for (const std::string& pod : replica->pods()) {
-        if (any_away && replica->team().ranks() < replica->team().world_size()) awaited.insert(pod);
+        if (any_away && replica->rank_group().ranks() < replica->rank_group().world_size())
+          awaited.insert(pod);
         Verdict& verdict = joined.try_emplace(pod, Verdict{"True", "Current", ""}).first->second;
         const std::string name = "replica " + ReplicaName(*replica) + " of " + sync;
         if (replica->version() == 0) {

@@ -83,28 +83,30 @@ std::string RefusedJoin(const Scene& scene) {
   return "";
 }
 
-void CheckMembers(const Scene& scene, const pb::TeamState& trainer, Obstacles& found) {
+void CheckMembers(const Scene& scene, const pb::RankGroupState& trainer, Obstacles& found) {
   if (!IsComplete(trainer) && !scene.trainers.empty()) {
     const std::string absent = trainer.ranks() == 0 ? "no rank of the trainer has joined" : trainer.absent();
     found.push_back({"WaitingForTrainer", absent + "." + RefusedJoin(scene)});
   }
   for (const GroupScene& group : scene.groups) {
     if (group.joined >= group.spec.min_replicas || group.pods.empty()) continue;
-    const auto partial =
-        std::ranges::find_if(group.replicas, [](const auto* each) { return !IsComplete(each->team()); });
+    const auto partial = std::ranges::find_if(
+        group.replicas, [](const auto* each) { return !IsComplete(each->rank_group()); });
     found.push_back(
         {"WaitingForReplicas",
          absl::StrCat(GroupName(group), " needs ", Counted(group.spec.min_replicas, "replica"), ", and has ",
-                      group.joined, partial == group.replicas.end() ? "" : ": " + (*partial)->team().absent(),
-                      ".", RefusedJoin(scene))});
+                      group.joined,
+                      partial == group.replicas.end() ? "" : ": " + (*partial)->rank_group().absent(), ".",
+                      RefusedJoin(scene))});
   }
   if (!trainer.refusal().empty()) found.push_back({"LayoutRefused", trainer.refusal()});
   for (const pb::ReplicaState& replica : scene.roster->replicas()) {
-    if (!replica.team().refusal().empty()) found.push_back({"LayoutRefused", replica.team().refusal()});
+    if (!replica.rank_group().refusal().empty())
+      found.push_back({"LayoutRefused", replica.rank_group().refusal()});
   }
 }
 
-void CheckProgress(const Scene& scene, const pb::TeamState& trainer, Obstacles& found) {
+void CheckProgress(const Scene& scene, const pb::RankGroupState& trainer, Obstacles& found) {
   if (!trainer.failure().empty()) found.push_back({"PublishFailed", trainer.failure()});
   if (scene.committed() == 0) {
     found.push_back(
@@ -116,10 +118,12 @@ void CheckProgress(const Scene& scene, const pb::TeamState& trainer, Obstacles& 
   for (const GroupScene& group : scene.groups) {
     std::vector<std::string> behind;
     for (const pb::ReplicaState* replica : group.replicas) {
-      if (IsServing(*replica) || !IsComplete(replica->team()) || !replica->team().refusal().empty()) continue;
-      if (!replica->team().failure().empty()) {
+      if (IsServing(*replica) || !IsComplete(replica->rank_group()) ||
+          !replica->rank_group().refusal().empty())
+        continue;
+      if (!replica->rank_group().failure().empty()) {
         found.push_back(
-            {"UpdateFailed", "replica " + ReplicaName(*replica) + ": " + replica->team().failure()});
+            {"UpdateFailed", "replica " + ReplicaName(*replica) + ": " + replica->rank_group().failure()});
       } else if (replica->stale() || group.serving < group.spec.min_replicas) {
         behind.push_back(ReplicaName(*replica));  // A joiner that is not needed has staleAfter to catch up.
       }

@@ -26,7 +26,7 @@ Scene::Scene(const Resource& resource, const Pods& pods, const Observed& observe
     for (const pb::ReplicaState& replica : roster->replicas()) {
       if (replica.group() != group.spec.name) continue;
       group.replicas.push_back(&replica);
-      group.joined += IsComplete(replica.team()) ? 1 : 0;
+      group.joined += IsComplete(replica.rank_group()) ? 1 : 0;
       group.current += replica.version() != 0 && replica.version() == committed() ? 1 : 0;
       group.serving += IsServing(replica) ? 1 : 0;
     }

@@ -53,8 +53,8 @@ struct Scene {
 
 // Whether it holds one whole version, and is not overdue for a newer one.
 inline bool IsServing(const pb::ReplicaState& replica) { return replica.version() != 0 && !replica.stale(); }
-inline bool IsComplete(const pb::TeamState& team) {
-  return team.ranks() != 0 && team.ranks() == team.world_size();
+inline bool IsComplete(const pb::RankGroupState& ranks) {
+  return ranks.ranks() != 0 && ranks.ranks() == ranks.world_size();
 }
 std::string ReplicaName(const pb::ReplicaState& replica);
 

@@ -79,7 +79,7 @@ Verdict JudgeRemark(const Scene& scene, const std::string& remark, const char* p
 void AddCounts(const Scene& scene, Json& status) {
   // With a coordinator that is silent, the counts are unknown and not zero.
   const bool known = scene.roster != nullptr || scene.coordinator.node.empty();
-  const pb::TeamState& trainer =
+  const pb::RankGroupState& trainer =
       (scene.roster != nullptr ? *scene.roster : pb::Roster::default_instance()).trainer();
   status["trainer"]["pods"] = scene.trainers.size();
   if (known) status["trainer"].update({{"ranks", trainer.ranks()}, {"worldSize", trainer.world_size()}});

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "agent/plan/layout.h"
 #include "agent/plan/trainer_plan.h"
-#include "agent/tensor/wire.h"
 
 namespace weightsync {
 
@@ -30,10 +30,10 @@ inline pb::Layout LayoutMessage(const std::vector<TestShard>& shards) {
   return message;
 }
 
-inline Layouts LayoutsOf(const std::vector<std::vector<TestShard>>& ranks) {
-  Layouts layouts;
+inline plan::Layouts LayoutsOf(const std::vector<std::vector<TestShard>>& ranks) {
+  plan::Layouts layouts;
   for (const auto& shards : ranks)
-    layouts.push_back(std::make_shared<Layout>(ParseLayout(LayoutMessage(shards)).value()));
+    layouts.push_back(std::make_shared<Layout>(plan::ParseLayout(LayoutMessage(shards)).value()));
   return layouts;
 }
 

@@ -157,7 +157,7 @@ class Job:
             for replica in replicas:
                 if step < STEPS and draw.random() < self._sleepiness:
                     self.log.append(f"step {step}: {replica[0].subscriber.replica} sleeps")
-                    self._retry(partial(self._together, [rank.sleep for rank in replica]))
+                    self._retry(partial(self._sleep, step, replica))
 
     def change_spec(self):
         choice = self.draw.choice
@@ -267,6 +267,11 @@ class Job:
             for publisher in self.publishers:
                 serving.enter_context(publisher.serving())
             self._together([partial(update, rank) for replica in replicas for rank in replica])
+
+    def _sleep(self, step, replica):
+        if any("call update once more" in line for line in self.log[-2:]):
+            self._sync(step, [replica])
+        self._together([rank.sleep for rank in replica])
 
     def _outcomes(self, calls):
         interrupts = self._interrupts

@@ -32,5 +32,5 @@ def received(agent, **labels):
     return metric(agent, "transfer_bytes_total", direction="received", **labels)
 
 
-def beside_windows(agent):
-    return held(agent) - held(agent, "window")
+def weights_held(agent):
+    return held(agent) - held(agent, "window") - held(agent, "plan")

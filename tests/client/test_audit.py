@@ -214,13 +214,13 @@ def test_a_difference_with_no_known_cause_is_tried_again_under_repair(on_failure
 def test_an_audit_with_no_room_stops_a_start_and_not_a_running_job(audit):
     trainer, engine = weights(1, rows=4096), weights(1, rows=4096)
     with (
-        cluster(checker={**ALWAYS, "audit": audit}, hostMemory={"limit": "32Mi"}),
+        cluster(checker={**ALWAYS, "audit": audit}, hostMemory={"limit": "16Mi" if audit == "Startup" else "32Mi"}),
         Publisher(trainer) as publisher,
     ):
         subscriber = Subscriber(engine)
-        publisher.publish(0)
+        publisher.publish(0, will_serve=True)
         if audit == "Startup":
-            with pytest.raises(weightsync.BudgetError, match="Holders: the trainer's snapshot"):
+            with pytest.raises(weightsync.BudgetError, match=r"needs 16.0 MiB of host memory \(checker\)"):
                 subscriber.update()
         else:
             report = subscriber.update()

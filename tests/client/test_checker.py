@@ -295,10 +295,11 @@ def test_scrambled_memory_is_not_taken_for_a_snapshot():
 
 
 def test_a_call_that_is_refused_leaves_the_replica_ready():
-    with cluster(hostMemory={"limit": "32Mi"}) as c, Publisher(weights(1, rows=4096)) as publisher:
+    with cluster(hostMemory={"limit": "16Mi"}) as c, Publisher(weights(1, rows=4096)) as publisher:
         subscriber = Subscriber(weights(0, rows=4096))
-        publisher.publish()
-        subscriber.update()
+        publisher.publish(will_serve=True)
+        with publisher.serving():
+            subscriber.update()
         for call in subscriber.checker.reset, subscriber.checker.restore:
             with pytest.raises((weightsync.BudgetError, CheckError)):
                 call()

@@ -105,7 +105,7 @@ def test_a_model_larger_than_every_limit_streams_within_them(gpus):
     with gpus.job(weights(1, rows=20000), weights(0, rows=20000), flags=flags, **STREAMED) as job:
         [agent] = job.agents
         assert step(job, 1).wire_bytes == size(job.engine)
-        assert held(agent) == held(agent, "window")
+        assert held(agent) == held(agent, "window") + held(agent, "plan")
         assert (
             0 < metric(agent, "device_memory_bytes") <= metric(agent, "device_memory_limit_bytes") == 64 * MIB
         )

@@ -23,7 +23,7 @@ from harness import (
     together,
     weights,
 )
-from offloading import MODES, NODES, beside_windows, received, synced
+from offloading import MODES, NODES, weights_held, received, synced
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
 
@@ -51,7 +51,7 @@ def test_versions_advance_the_host_copy_and_nothing_is_copied_out_twice(nodes, m
                 publisher.wait(publisher.publish().version)
             assert subscriber.update().verified == "memory"
             assert same(engine, trainer)
-            eventually(lambda: beside_windows(agent) <= 1.1 * size(engine))
+            eventually(lambda: weights_held(agent) <= 1.1 * size(engine))
         if (nodes, mode, full_every) == (2, "Delta", 0):
             assert received(agent) < 1.5 * size(engine)
 
@@ -87,7 +87,7 @@ def test_under_adamw_a_slow_node_loses_no_version(offloads, full_every):
             subscriber.offload()
             poison(engine)
             # Once the base has the version, the trainer's node need not.
-            eventually(lambda: beside_windows(c.agents[0]) < 0.1 * size(engine))
+            eventually(lambda: weights_held(c.agents[0]) < 0.1 * size(engine))
         subscriber.update()
         assert same(engine, trainer)
 
@@ -104,7 +104,7 @@ def test_a_host_copy_that_the_spec_no_longer_wants_still_serves_the_wake():
 
 def test_a_refused_offload_does_not_hold_up_later_versions():
     with under_adamw(1) as (c, trainer, engine, step, subscriber):
-        eventually(lambda: beside_windows(c.agents[0]) == 0)
+        eventually(lambda: weights_held(c.agents[0]) == 0)
         limit = {"limit": int(held(c.agents[0])) + 4 * MIB}
         c.configure({"default": {"transfer": {"detector": "AdamW", "timeout": "2s"}, "hostMemory": limit}})
         with pytest.raises(weightsync.BudgetError):
@@ -132,7 +132,7 @@ def test_keep_base_never_saves_only_the_remainder(mode):
         poison(engine)
         nudge(trainer, 1)
         publisher.publish()
-        assert beside_windows(c.agents[1]) == 0
+        assert weights_held(c.agents[1]) == 0
         assert subscriber.update().mode == "full"
         assert same(engine, trainer)
 
@@ -141,7 +141,7 @@ def test_a_host_copy_is_freed_when_the_spec_no_longer_wants_it():
     with synced(2, keep="Always") as (c, _, _, _, subscriber):
         c.configure({"default": {"rollouts": [{"keepBase": "Never"}]}})
         subscriber.update()
-        assert beside_windows(c.agents[1]) == 0
+        assert weights_held(c.agents[1]) == 0
 
 
 @MODES
@@ -215,4 +215,4 @@ def test_the_trainer_may_restart_with_another_world_size_while_the_engine_sleeps
         subscriber.update()
         assert same(engine, trainer)
         assert subscriber.offload().wire_bytes == 0
-        eventually(lambda: beside_windows(c.agents[1]) < 1.1 * size(engine))
+        eventually(lambda: weights_held(c.agents[1]) < 1.1 * size(engine))

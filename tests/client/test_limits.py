@@ -167,7 +167,7 @@ def test_what_would_swell_when_parsed_is_refused_first():
             (in_layout(b"\x78\x00" * many), "unknown fields, which is the limit"),
             (in_layout(b"\x08\x00" * many), "unknown fields, which is the limit"),
             (in_layout(b"\x7b\x7c" * many), "malformed"),
-            (field(4, field(8, field(3, b"") * many)), "listed names"),
+            (field(4, field(6, field(2, field(3, b"") * many))), "listed names"),
         ]:
             with pytest.raises(weightsync.Error, match=refusal):
                 ranks.send(body)
@@ -187,12 +187,12 @@ def test_a_terabyte_is_planned_without_listing_its_pieces():
 
 
 def test_pieces_on_a_rank():
-    shape = (1024, 2048)
-    columns = slices(shape, 1, range(2048))
+    shape = (2048, 4096)
+    columns = slices(shape, 1, range(4096))
     with capped_agent(memory_mib=256) as ranks:
-        ranks.trainer(slices(shape, 0, range(1024)))
+        ranks.trainer(slices(shape, 0, range(2048)))
         call([ranks.join(columns)], pb.Call.UPDATE)
-        with pytest.raises(weightsync.LayoutError, match=r"more than 2097152 pieces on rank 0.* at w\."):
+        with pytest.raises(weightsync.LayoutError, match=r"more than 8388608 pieces on rank 0.* at w\."):
             call([ranks.join([*columns, shard("w", shape, extent=[1, 1])], replica="more")], pb.Call.UPDATE)
 
 
@@ -200,7 +200,7 @@ def test_billions_of_pieces_are_refused_without_counting_them():
     shape = (50_000, 50_000)
     with capped_agent(memory_mib=256) as ranks:
         ranks.trainer(slices(shape, 0, range(50_000)))
-        with pytest.raises(weightsync.LayoutError, match="more than 2097152 pieces"):
+        with pytest.raises(weightsync.LayoutError, match="more than 8388608 pieces"):
             call([ranks.join(slices(shape, 1, range(50_000)))], pb.Call.UPDATE)
 
 
@@ -221,19 +221,19 @@ def test_many_overlapping_shards_are_planned_unless_they_cross():
 def test_a_trainer_whose_plan_fits_no_message_cannot_publish():
     with capped_agent(memory_mib=256) as ranks:
         links = [
-            ranks.trainer([shard(f"w{rank}", [1 << 20] * 2)], rank=rank, world_size=5) for rank in range(5)
+            ranks.trainer([shard(f"w{rank}", [1 << 20] * 2)], rank=rank, world_size=7) for rank in range(7)
         ]
         with pytest.raises(
-            weightsync.LayoutError, match=r"would take 2\d\d.\d MiB, and the limit is 256.0 MiB"
+            weightsync.LayoutError, match=r"would take 3\d\d.\d MiB, and the limit is 256.0 MiB"
         ):
             call(links, pb.Call.PUBLISH)
 
 
 def test_a_layout_that_overfills_the_trainers_plan_disturbs_no_other_replica():
-    shape = (2048, 4096)
+    shape = (4096, 4096)
     trainer = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     engine = {"w": torch.zeros_like(trainer)}
-    rows = [Shard("w", trainer[at : at + 1], (at, 0), shape) for at in range(2048)]
+    rows = [Shard("w", trainer[at : at + 1], (at, 0), shape) for at in range(4096)]
     with capped_agent(memory_mib=256) as ranks:
         greedy = [
             ranks.join(slices(shape, 1, range(rank, 4096, 4)), rank=rank, world_size=4) for rank in range(4)

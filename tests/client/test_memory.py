@@ -205,7 +205,7 @@ def test_the_ledger_follows_resident_memory_through_an_audit(mebibytes, record_p
         stages = {}
 
         def note(stage):
-            stages[stage] = held(agent), resident(agent) - idle
+            stages[stage] = held(agent) - held(agent, "plan"), resident(agent) - idle
 
         subscriber = Subscriber(engine, after_update=lambda: note("restored"))
         with Publisher(trainer) as publisher:

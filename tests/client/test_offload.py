@@ -25,7 +25,7 @@ from harness import (
     together,
     weights,
 )
-from offloading import MODES, NODES, beside_windows, received, synced
+from offloading import MODES, NODES, weights_held, received, synced
 from weightsync import Publisher, Shard, Subscriber
 from weightsync.cluster import Agent, configure
 
@@ -140,7 +140,7 @@ def test_offload_works_before_the_first_version(nodes, audit):
         for engine, subscriber in zip(engines, subscribers, strict=True):
             subscriber.offload()
             poison(engine)
-        assert size(trainer) <= beside_windows(agent) < 1.01 * size(trainer)
+        assert size(trainer) <= weights_held(agent) < 1.01 * size(trainer)
         assert subscribers[0].update().version == 0
         assert same(engines[0], trainer)
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import weightsync
-from harness import MIB, background, bits, metric, size, status, together
+from harness import MIB, background, bits, held, metric, size, status, together
 from weightsync import Publisher, Shard, Subscriber
 
 LAYERS = {"self_attn.q_proj": 0, "self_attn.o_proj": 1, "mlp.up_proj": 0, "mlp.down_proj": 1}
@@ -166,10 +166,10 @@ def compare(name, layers, width, command, folder):
     with weightsync.local(case.spec, nodes=len(plan["nodes"])) as cluster:
         agents = cluster.agents
         idle = [status(agent, "VmRSS") for agent in agents]
-        received = [
-            [metric(agent, "transfer_bytes_total", direction="received") for agent in agents]
-            for _ in run(case, trained, agents)
-        ]
+        received = []
+        for _ in run(case, trained, agents):
+            received.append([metric(agent, "transfer_bytes_total", direction="received") for agent in agents])
+            tables = [held(agent, "plan") for agent in agents]
         for number, (node, agent) in enumerate(zip(plan["nodes"], agents, strict=True)):
             first, later = (
                 sum(link[key] for link in plan["links"] if link["to"] == node["name"])
@@ -181,13 +181,15 @@ def compare(name, layers, width, command, folder):
                 assert received[2][number] - received[1][number] == pytest.approx(
                     later, rel=0.01 if "full" in name else 0.25
                 )
+            # The forecast leaves out the indexes of caches, which come and go.
+            assert tables[number] == pytest.approx(node["tags"]["plan"], rel=0.15, abs=16 << 10)
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_peak_is_within_a_tenth_of_the_ledgers(name, command, tmp_path):
     nodes = list(compare(name, 8, 1024, command, tmp_path))
-    assert_near([node["peak_bytes"] for node, _, _ in nodes], [peak for _, peak, _ in nodes])
+    assert_near(nodes)
 
 
 @pytest.mark.long
@@ -201,16 +203,34 @@ def test_the_peak_of_a_larger_model_is_also_what_the_processes_take(name, comman
             for node, peak, grown in nodes
         ],
     )
-    planned = [node["peak_bytes"] for node, _, _ in nodes]
-    assert_near(planned, [peak for _, peak, _ in nodes])
-    for node, _, grown in nodes:
-        assert grown < 1.1 * node["peak_bytes"] + 64 * MIB
+    assert_near(nodes)
+    for node, peak, grown in nodes:
+        assert grown < 1.1 * max(node["peak_bytes"], peak) + 64 * MIB
 
 
-def assert_near(planned, measured):
-    """The last node of a chain relays to no other, and any may be last. So of two, the fuller counts."""
-    for pick in (lambda sizes: sizes[0]), (lambda sizes: max(sizes[1:] or sizes)):
-        assert pick(planned) == pytest.approx(pick(measured), rel=0.1)
+def assert_near(nodes):
+    """With no limit, a relay holds whatever lies between its readers, which may be all its share."""
+    relayed = sum(node["engine_ranks"] > 0 for node, _, _ in nodes) > 1
+    for node, peak, _ in nodes:
+        assert peak <= node["most_bytes"]
+        if relayed and node["engine_ranks"]:
+            assert peak >= node["peak_bytes"] - node["tags"]["staging"]
+        else:
+            assert node["peak_bytes"] == pytest.approx(peak, rel=0.1)
+
+
+def test_relays_need_no_more_than_the_forecast(command, tmp_path):
+    case, trained = Case(FULL | {"hostMemory": {"limit": "16Mi"}}, 3, ("--waiting",)), model(8, 1024, 1)
+    plan = forecast(case, trained, command, tmp_path)
+    assert plan["nodes"][1]["tags"]["staging"] == plan["relay_window_bytes"] < size(trained) / 16
+    with weightsync.local(case.spec, nodes=4) as cluster:
+        sent = [
+            metric(cluster.agents[0], "transfer_bytes_total", direction="sent")
+            for _ in run(case, trained, cluster.agents)
+        ]
+    assert sent == pytest.approx(
+        [version * plan["links"][0]["first_bytes"] for version in (1, 2, 3)], rel=0.01
+    )
 
 
 def write_sparse(folder, shapes):
@@ -294,6 +314,19 @@ def test_a_quantised_checkpoint_is_planned_in_the_engines_dtype(command, tmp_pat
 def test_a_file_may_be_larger_than_memory(command, tmp_path):
     total = write_sparse(tmp_path, {f"layers.{layer}.w": [1 << 16, 1 << 15] for layer in range(128)})
     assert command("plan", tmp_path, "--json")[1]["bytes"] == total == 512 << 30
+
+
+def test_a_relay_needs_a_window_and_slow_replicas_add_caches(command, tmp_path):
+    total = write_sparse(tmp_path, {f"layers.{layer}.w": [1 << 14, 1 << 13] for layer in range(16)})
+    arguments = "plan", tmp_path, "--replicas", 3, "--ranks-per-node", 1, "--changed", 0.01
+    trainer, *relays = command(*arguments, "--json")[1]["nodes"]
+    assert [relay["tags"]["staging"] for relay in relays] == [32 * MIB] * 3
+    assert [relay["most_bytes"] for relay in relays] == pytest.approx([2 * 1.05 * total] * 3, rel=0.02)
+    # The store, a quarter of it in deltas, the last commit, and a version for each replica.
+    assert trainer["most_bytes"] == pytest.approx((1 + 0.25 + 1 + 3) * total, rel=0.01)
+    text = command(*arguments)[1]
+    assert re.search(r"PLAN +LATER MEMORY +AT MOST\ntrainer-0 .* 21.0 GiB\n", text), text
+    assert "A relay needs a window of 32.0 MiB" in text
 
 
 def test_the_resource_sets_exclusions_and_the_limit(moe, command, tmp_path):

@@ -229,11 +229,13 @@ def test_a_round_passes_over_a_relay_that_has_failed(blow):
         os.kill(c.agents[1].pid, signal.SIGCONT)
         assert time.monotonic() - start < 4
         assert same(fleet.engines[1], fleet.trainer)
-        assert f"The relay at {c.agents[1].address} was passed over" in report.reason
-        assert fallbacks(c.agents[2], "relay") in (1, 2)  # The node's feed may have passed it over too.
+        # The coordinator takes a dead node out of the chain, and may do so before the round has asked it.
+        if blow == signal.SIGSTOP:
+            assert f"The relay at {c.agents[1].address} was passed over" in report.reason
+            assert fallbacks(c.agents[2], "relay") in (1, 2)  # Its subscription may have passed it over too.
 
 
-def test_a_round_passes_over_a_relay_whose_own_engine_hangs():
+def test_a_relay_serves_the_next_node_while_its_own_engine_hangs():
     with cluster(nodes=3, timeout="8s") as c:
         fleet, others, hang = Fleet(c.agents, [2]), [], []
         slow = Subscriber(
@@ -246,9 +248,11 @@ def test_a_round_passes_over_a_relay_whose_own_engine_hangs():
         for subscriber in slow, *fleet.subscribers:
             subscriber.update(), subscriber.checker.reset()
         hang += fleet.subscribers
+        before = sent(fleet.origin)
         fleet.step(2)
         assert slow.update().version == others[0].version == 2
-        assert "its own ranks have not begun to fetch" in others[0].reason
+        assert "relay" not in others[0].reason
+        assert sent(fleet.origin) - before < 1.1 * size(fleet.trainer)
         assert same(fleet.engines[0], fleet.trainer)
 
 

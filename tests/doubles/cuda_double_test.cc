@@ -9,7 +9,7 @@
 #include "tests/agent/device/support.h"
 #include "tests/fixture_folder.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 using testing::ExitedWithCode;
@@ -24,17 +24,17 @@ class CudaDoubleTest : public testing::Test {
   void SetUp() override {
     SKIP_WITHOUT_DOUBLES();
     device_ = OpenTestDevice();
-    memory_ = AllocateZeros(*device_, DeviceTag::kCargo, kGranule).value();
+    memory_ = device::AllocateZeros(*device_, device::DeviceTag::kBuffer, kGranule).value();
     stream_ = device_->NewStream().value();
     handle_ = static_cast<CUstream>(stream_->Enter());
-    address_ = AddressOf(memory_->data());
+    address_ = device::AddressOf(memory_->data());
   }
 
-  static const Driver& cu() { return Driver::Get(); }
+  static const device::Driver& cu() { return device::Driver::Get(); }
 
   std::shared_ptr<Device> device_;
-  std::shared_ptr<DeviceMemory> memory_;
-  std::unique_ptr<Stream> stream_;
+  std::shared_ptr<device::DeviceMemory> memory_;
+  std::unique_ptr<device::Stream> stream_;
   CUstream handle_ = nullptr;
   CUdeviceptr address_ = 0;
 };
@@ -74,7 +74,7 @@ TEST_F(CudaDoubleTest, HoldsCopiesToTheirBoundsAndTheDevicesAccess) {
   EXPECT_EQ(cu().cuMemcpyDtoHAsync(host, address_, 1, handle_), CUDA_SUCCESS);
   EXPECT_EQ(stream_->Finish(), absl::OkStatus());
 
-  const std::unique_ptr<Stream> elsewhere = OpenTestDevice(1)->NewStream().value();
+  const std::unique_ptr<device::Stream> elsewhere = OpenTestDevice(1)->NewStream().value();
   EXPECT_EQ(Refused(cu().cuMemcpyDtoHAsync(host, address_, 1, static_cast<CUstream>(elsewhere->Enter()))),
             CUDA_ERROR_INVALID_VALUE);
 }
@@ -147,7 +147,7 @@ TEST_F(CudaDoubleProcessTest, AKernelThatReadsOneByteTooManyFaults) {
   SKIP_WITHOUT_DOUBLES();
   const auto overrun = [] {
     const std::shared_ptr<Gpu> gpu = OpenTestGpu();
-    const DeviceMemory& zeros = *gpu->zeros();
+    const device::DeviceMemory& zeros = *gpu->zeros();
     gpu->kernels().Fingerprint(ConstView::Dense(zeros.data(), 1, {zeros.bytes() + 1}, &gpu->device()), {0},
                                0);
     ExitSaying(ErrorOf(gpu->kernels().status()));
@@ -161,9 +161,9 @@ TEST_F(CudaDoubleProcessTest, MemoryMayNotGoBeforeTheWorkThatUsesIt) {
   SKIP_WITHOUT_DOUBLES();
   const auto free_early = [] {
     const std::shared_ptr<Device> device = OpenTestDevice();
-    const std::unique_ptr<Stream> stream = device->NewStream().value();
+    const std::unique_ptr<device::Stream> stream = device->NewStream().value();
     for (int attempt = 0; attempt < 5 && stream->Finish().ok(); ++attempt)
-      stream->Zero(device->Allocate(DeviceTag::kCargo, 1).value()->data(), 1);
+      stream->Zero(device->Allocate(device::DeviceTag::kBuffer, 1).value()->data(), 1);
     ExitSaying("");
   };
   EXPECT_EXIT(free_early(), ExitedWithCode(0), "violation: cuMemsetD8Async: device memory was unmapped");
@@ -178,7 +178,7 @@ TEST_F(CudaDoubleProcessTest, NamesDevicesByTheirNumbersAndKeepsItsCountersInAFi
       folder.Write("other", "");
       SetVariable("CUDA_DOUBLE_STATS", folder.path().c_str());
       SetVariable("CUDA_DOUBLE_DEVICES", "15,2");
-      const std::shared_ptr<Device> device = OpenDevice(TestGpuUuid(), 0).value();
+      const std::shared_ptr<Device> device = device::OpenDevice(TestGpuUuid(), 0).value();
       std::getline(std::ifstream(folder.path() / std::to_string(getpid())), text);
     }
     ExitSaying(TestGpuUuid() + " " + text);
@@ -187,4 +187,4 @@ TEST_F(CudaDoubleProcessTest, NamesDevicesByTheirNumbersAndKeepsItsCountersInAFi
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::device

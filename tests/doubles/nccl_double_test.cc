@@ -5,7 +5,7 @@
 #include "agent/device/library.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 constexpr std::chrono::milliseconds kStallSeen(30);
@@ -24,7 +24,7 @@ TEST_F(NcclDoubleTest, RefusesTwoRanksOnOneDevice) {
   {
     TestRank first(0);
     TestRank second(0);
-    const std::string id = NewNcclId(*first.stream).value();
+    const std::string id = device::NewNcclId(*first.stream).value();
     first.Join(id, 0, 2);
     second.Join(id, 1, 2);
     EXPECT_THAT(ErrorOf(first.AwaitReady()), testing::HasSubstr("invalid usage"));
@@ -45,10 +45,10 @@ TEST_F(NcclDoubleTest, RefusesASendAndAReceiveOfDifferentSizesAndHoldsTheirStrea
 
 TEST_F(NcclDoubleTest, RefusesWorkWhileInProgressAndWorkThatCannotBeDone) {
   TestPair pair;
-  const std::string id = NewNcclId(*pair.sender.stream).value();
+  const std::string id = device::NewNcclId(*pair.sender.stream).value();
   pair.sender.Join(id, 0, 2);
   ExpectRefusal(pair.sender.Post(true, 1, 1), "still in progress");
-  ExpectRefusal(JoinNccl(*pair.sender.stream, id, 0, 2).status(), "used before");
+  ExpectRefusal(device::JoinNccl(*pair.sender.stream, id, 0, 2).status(), "used before");
 
   pair.Join();
   ExpectRefusal(pair.sender.Post(true, 2, 1), "no such peer");
@@ -61,7 +61,7 @@ TEST_F(NcclDoubleTest, RefusesWorkWhileInProgressAndWorkThatCannotBeDone) {
 
 TEST_F(NcclDoubleTest, RefusesACommunicatorAfterItsAbort) {
   struct {
-    Library library{"NCCL", "WEIGHTSYNC_NCCL_LIBRARY", ""};
+    device::Library library{"NCCL", "WEIGHTSYNC_NCCL_LIBRARY", ""};
     WEIGHTSYNC_FUNCTION(ncclGetUniqueId);
     WEIGHTSYNC_FUNCTION(ncclCommInitRankConfig);
     WEIGHTSYNC_FUNCTION(ncclCommGetAsyncError);
@@ -106,4 +106,4 @@ TEST_F(NcclDoubleTest, StallsCorruptsAndFailsTransfers) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::device

@@ -55,8 +55,8 @@ void* CudaDouble() {
 
 // NOLINTEND(concurrency-mt-unsafe)
 
-void CopyAndWait(Device& device, Place to, Place from, int64_t bytes) {
-  const std::unique_ptr<Stream> stream = device.NewStream().value();
+void CopyAndWait(Device& device, device::Place to, device::Place from, int64_t bytes) {
+  const std::unique_ptr<device::Stream> stream = device.NewStream().value();
   stream->Copy(to, from, bytes);
   EXPECT_EQ(stream->Finish(), absl::OkStatus());
 }
@@ -66,20 +66,20 @@ void CopyAndWait(Device& device, Place to, Place from, int64_t bytes) {
 bool OnDoubles() { return on_doubles; }
 
 std::string LackOfGpus(int count) {
-  const absl::StatusOr<std::vector<DeviceInfo>> devices = ListDevices();
+  const absl::StatusOr<std::vector<device::DeviceInfo>> devices = device::ListDevices();
   if (devices.ok() && std::ssize(*devices) >= count) return "";
   EXPECT_FALSE(OnDoubles()) << "The doubles have too few devices: " << devices.status();
   return devices.ok() ? "It needs " + std::to_string(count) + " GPUs."
                       : "There is no GPU: " + std::string(devices.status().message());
 }
 
-std::string TestGpuUuid(int index) { return ListDevices().value().at(index).uuid; }
+std::string TestGpuUuid(int index) { return device::ListDevices().value().at(index).uuid; }
 
-std::shared_ptr<Gpu> OpenTestGpu(int index, const GpuLimits& limits, const GpuSupport& support) {
+std::shared_ptr<Gpu> OpenTestGpu(int index, const gpu::GpuLimits& limits, const gpu::GpuSupport& support) {
   static std::mutex mutex;
   static auto* const contexts = new std::map<int, std::shared_ptr<Device>>;
   const std::lock_guard lock(mutex);
-  if (!contexts->contains(index)) contexts->emplace(index, OpenDevice(TestGpuUuid(index), 0).value());
+  if (!contexts->contains(index)) contexts->emplace(index, device::OpenDevice(TestGpuUuid(index), 0).value());
   return Gpu::Open(TestGpuUuid(index), limits, support).value();
 }
 

@@ -26,7 +26,8 @@ std::string LackOfGpus(int count);
 
 std::string TestGpuUuid(int index = 0);
 // A new Gpu each time. Its context stays until the process ends, as a real one is slow to make.
-std::shared_ptr<Gpu> OpenTestGpu(int index = 0, const GpuLimits& limits = {}, const GpuSupport& support = {});
+std::shared_ptr<Gpu> OpenTestGpu(int index = 0, const gpu::GpuLimits& limits = {},
+                                 const gpu::GpuSupport& support = {});
 
 // These have finished when they return. With no device, the place is on the host.
 void WriteBytes(Device* device, std::byte* to, std::span<const std::byte> bytes);

@@ -5,7 +5,7 @@ set(List_libraries weightsync_rank)
 set(Spec_sources spec_target.cc)
 set(Spec_libraries common nlohmann_json::nlohmann_json)
 set(Window_sources message_mutator.cc pump_rig.cc window_seeds.cc window_target.cc)
-set(Window_libraries agent_checker agent_coordinator)
+set(Window_libraries agent_audit agent_coordinator)
 
 weightsync_test(bad_list_test SOURCES bad_list_test.cc list_rig.cc LIBRARIES weightsync_rank)
 

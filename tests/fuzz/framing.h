@@ -13,7 +13,7 @@ namespace weightsync::fuzz {
 template <typename Message>
 std::string Framed(const Message& message) {
   std::string length(sizeof(uint32_t), 0);
-  StoreElement(static_cast<uint32_t>(message.ByteSizeLong()), length.data());
+  kernels::StoreElement(static_cast<uint32_t>(message.ByteSizeLong()), length.data());
   return length + message.SerializeAsString();
 }
 
@@ -21,7 +21,7 @@ std::string Framed(const Message& message) {
 template <typename Message>
 std::optional<Message> TakeMessage(std::string_view& stream) {
   if (stream.size() < sizeof(uint32_t)) return std::nullopt;
-  const auto length = LoadElement<uint32_t>(stream.data());
+  const auto length = kernels::LoadElement<uint32_t>(stream.data());
   const std::string_view rest = stream.substr(sizeof(uint32_t));
   Message message;
   if (length > rest.size() || !message.ParseFromArray(rest.data(), static_cast<int>(length)))

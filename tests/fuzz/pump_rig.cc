@@ -16,18 +16,15 @@ constexpr int kSlots = 3;
 constexpr int64_t kSlotBytes = 512;
 
 // Small slots on the heap, where ASan sees an overrun. A memfd would take longer than all the rest of a run.
-class WindowDouble final : public Window {
- public:
-  int descriptor() const override { return -1; }
-  int64_t bytes() const override { return kSlots * kSlotBytes; }
-  int slots() const override { return kSlots; }
-  int64_t slot_bytes() const override { return kSlotBytes; }
-  std::byte* Slot(int index) const override { return slots_.at(index).data(); }
-  Gpu* gpu() const override { return nullptr; }
-
- private:
-  mutable std::vector<std::vector<std::byte>> slots_{kSlots, std::vector<std::byte>(kSlotBytes)};
-};
+std::unique_ptr<window::Window> WindowDouble() {
+  const auto memory = std::make_shared<std::vector<std::vector<std::byte>>>(kSlots);
+  std::vector<std::byte*> slots;
+  for (std::vector<std::byte>& slot : *memory) {
+    slot.resize(kSlotBytes);
+    slots.push_back(slot.data());
+  }
+  return std::make_unique<window::Window>(memory, -1, kSlots * kSlotBytes, slots, kSlotBytes);
+}
 
 ThreadPool& Pool() {
   static ThreadPool pool(1);
@@ -42,20 +39,21 @@ void AwaitPool() {
 
 }  // namespace
 
-PumpRig::PumpRig(const std::shared_ptr<Channel>& channel, int rank_socket)
+PumpRig::PumpRig(const std::shared_ptr<window::Channel>& channel, int rank_socket)
     : rank_socket_(rank_socket),
-      pump_(std::make_shared<Pump>(channel, std::make_unique<WindowDouble>(), Pool(), "the rank")) {}
+      pump_(std::make_shared<window::Pump>(channel, WindowDouble(), Pool(), "the rank")) {}
 
 void PumpRig::BeginCall(const Layout& layout) {
   const Wait at_once{Clock::now(), never_};
   pump_->Open();
-  REQUIRE(absl::IsDeadlineExceeded(pump_->RunHook(pb::Hook::PREPARE, at_once).status()));
+  REQUIRE(
+      absl::IsDeadlineExceeded(pump_->RunHook(window::HookOf(&pb::Hook::mutable_prepare), at_once).status()));
   pass_.emplace(pump_, at_once);
   live_slots_.clear();
   size_t free = kSlots - asked_slots_.size();
   for (uint32_t i = 0; i < layout.shards.size() && free > 0; ++i) {
     const Shard& shard = layout.shards[i];
-    const Region region{i, Box::Whole(shard.box.extent), shard.dtype};
+    const window::Region region{i, Box::Whole(shard.box.extent), shard.dtype};
     if (region.bytes() == 0) continue;
     const auto count = [this](const Contents&) {
       ++reads_;
@@ -82,9 +80,9 @@ void PumpRig::ReadRequests() {
       REQUIRE(asked_slots_.insert(request->batch().slot()).second);
       live_slots_.insert(request->batch().slot());
       const pb::Batch& batch = request->batch();
-      StoreElement(list::Result{0, 0, list::kAllFinite, 1},
-                   pump_->window().Slot(static_cast<int>(batch.slot())) + batch.list_offset() % kSlotBytes +
-                       list::Aligned(batch.list_bytes()));
+      kernels::StoreElement(list::Result{0, 0, list::kAllFinite, 1},
+                            pump_->window().Slot(static_cast<int>(batch.slot())) +
+                                batch.list_offset() % kSlotBytes + list::Aligned(batch.list_bytes()));
     }
   }
   REQUIRE(stream.empty());

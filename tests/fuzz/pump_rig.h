@@ -11,7 +11,7 @@ namespace weightsync::fuzz {
 // arrives there, and no other. Nothing here waits for the rank, so a run depends only on its input.
 class PumpRig {
  public:
-  PumpRig(const std::shared_ptr<Channel>& channel, int rank_socket);
+  PumpRig(const std::shared_ptr<window::Channel>& channel, int rank_socket);
 
   // Asks for a hook, and for reads of the layout's first shards in all the free slots.
   void BeginCall(const Layout& layout);
@@ -22,7 +22,7 @@ class PumpRig {
   void ReadRequests();
 
   const int rank_socket_;
-  const std::shared_ptr<Pump> pump_;
+  const std::shared_ptr<window::Pump> pump_;
   Interrupt never_;
   std::optional<Pass> pass_;
   std::set<uint32_t> asked_slots_;

@@ -35,7 +35,7 @@ std::vector<std::string> WindowSeeds() {
   const std::string both = "layout {" + Half("w", 0, 0) + Half("w", 4, 1) + "}";
   const std::string tied = "layout {" + Half("w", 0, 0) + Half("w", 4, 1) + Half("head", 0, 0) +
                            Half("head", 4, 1) + Half("a.excluded", 0, 4) + "}";
-  const std::string base = Half("w", 0, 0, pb::Shard::FROZEN) + Half("w", 4, 1, pb::Shard::FROZEN);
+  const std::string frozen = Half("w", 0, 0, pb::Shard::FROZEN) + Half("w", 4, 1, pb::Shard::FROZEN);
   const std::string adapter =
       Half("lora_A", 0, 2, pb::Shard::ADAPTER) + Half("lora_A", 4, 3, pb::Shard::ADAPTER);
   const std::string blocks =
@@ -43,13 +43,13 @@ std::vector<std::string> WindowSeeds() {
       "extent: [2, 3, 100000] } }";
   const std::string publish = "call { kind: PUBLISH step: 1 publishes: 1 }";
   const std::string update = "call { kind: UPDATE version: 1 fresh: true }";
-  const std::string receipt =
-      "call { kind: UPDATE version: 1 receipt { version: 1 salts { key: 0 value: 1 } "
+  const std::string digest =
+      "call { kind: UPDATE version: 1 digest { version: 1 salts { key: 0 value: 1 } "
       "salts { key: 1 value: 2 } salts { key: 2 value: 3 } } }";
   return {
       Conversation({hello, "check { sync: 'default' timeout_seconds: 1.5 }"}),
       Conversation({hello, "join { role: TRAINER world_size: 1 token: 1 seen: 4 " + tied + "}", publish,
-                    "ack { hook: true marks { since: 4 unmarked: [0, 1] reasons: 'none' } }",
+                    "ack { hook: true prepared { marks { since: 4 unmarked: [0, 1] reasons: 'none' } } }",
                     "ack { slot: 0 }", "ack { slot: 2 error: 'raised' }", "ack { slot: 1 }",
                     "call { kind: SERVE " + both + "}", "stop {}"}),
       Conversation({hello, "join { world_size: 1 token: 2 " + both + "}", "call { kind: SNAPSHOT }",
@@ -58,11 +58,11 @@ std::vector<std::string> WindowSeeds() {
                     "join { role: TRAINER rank: 1 world_size: 2 token: 2 " + bottom + "}", publish,
                     "join { replica: 'r' world_size: 2 token: 3 " + bottom + "}", update,
                     "join { replica: 'r' rank: 1 world_size: 2 token: 4 " + top + "}", update, "check {}"}),
-      Conversation({"join { role: TRAINER world_size: 1 layout {" + base + adapter + "} }", publish,
-                    "join { world_size: 1 layout { loader: true " + base + "} }", update}),
+      Conversation({"join { role: TRAINER world_size: 1 layout {" + frozen + adapter + "} }", publish,
+                    "join { world_size: 1 layout { loader: true " + frozen + "} }", update}),
       Conversation({"join { role: TRAINER world_size: 1 " + blocks + "}", publish,
                     "join { world_size: 1 resumed: true seen: 2 holds: 2 " + blocks + "}", update}),
-      Conversation({"join { world_size: 1 resumed: true seen: 1 holds: 1 " + tied + "}", receipt,
+      Conversation({"join { world_size: 1 resumed: true seen: 1 holds: 1 " + tied + "}", digest,
                     "status { trial {" + Half("w", 0, 0) + Half("w", 4, 1) + "} }"}),
   };
 }

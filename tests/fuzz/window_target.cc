@@ -6,11 +6,11 @@
 #include <google/protobuf/stubs/logging.h>
 #include <sys/socket.h>
 
-#include "agent/checker/inventory.h"
+#include "agent/audit/inventory.h"
+#include "agent/coordinator/admission.h"
+#include "agent/coordinator/roster.h"
 #include "agent/plan/replica_plan.h"
-#include "agent/sync/coordinator/admission.h"
-#include "agent/sync/coordinator/coordinator.h"
-#include "agent/window/message_limits.h"
+#include "agent/window/channel.h"
 #include "tests/fuzz/framing.h"
 #include "tests/fuzz/message_mutator.h"
 #include "tests/fuzz/pump_rig.h"
@@ -51,7 +51,7 @@ bool PassesWhenLarge(std::string_view bytes) {
   }();
   static const size_t padding = large.size();
   large.resize(padding);
-  return CheckMessageLimits(large.append(bytes)).ok();
+  return window::CheckMessageLimits(large.append(bytes)).ok();
 }
 
 // The check must read as far as the parser does, or the rest would escape it. It refuses any group.
@@ -83,18 +83,18 @@ int64_t CheckLayout(const Layout& layout) {
 
 // A rank that is its own trainer and engine gets each element of each view of its memory once.
 void CheckPlan(const Layout& layout, const Spec& spec) {
-  const Layouts layouts = {std::make_shared<Layout>(layout)};
-  const absl::StatusOr<TrainerPlan> trainer = PlanTrainer(layouts, spec.exclude, spec.lora);
-  const absl::StatusOr<ReplicaPlan> replica =
-      trainer.ok() ? PlanReplica(*trainer, layouts) : trainer.status();
+  const plan::Layouts layouts = {std::make_shared<Layout>(layout)};
+  const absl::StatusOr<plan::TrainerPlan> trainer = plan::PlanTrainer(layouts, spec.exclude, spec.lora);
+  const absl::StatusOr<plan::ReplicaPlan> replica =
+      trainer.ok() ? plan::PlanReplica(*trainer, layouts) : trainer.status();
   if (!replica.ok()) return;
-  const Layout held = Concatenate(layout, replica->loader.tensors);
+  const Layout held = plan::Concatenate(layout, replica->loader.tensors);
   std::map<uint32_t, int64_t> written;
-  replica->ForEachRoute(0, [&](const ReplicaPlan::Route& route) {
-    const Shard& shard = held.shards.at(route.target.shard);
-    const std::optional<Box> piece = Intersect(route.block, shard.box);
-    REQUIRE(piece && layout.shards.at(route.holder.shard).box.Contains(route.block));
-    if (piece && !route.target.twin) written[shard.view] += piece->elements();
+  replica->ForEachPiece(0, [&](const plan::ReplicaPlan::PlannedPiece& planned) {
+    const Shard& shard = held.shards.at(planned.target.shard);
+    const std::optional<Box> piece = Intersect(planned.block, shard.box);
+    REQUIRE(piece && layout.shards.at(planned.holder.shard).box.Contains(planned.block));
+    if (piece && !planned.target.twin) written[shard.view] += piece->elements();
   });
   for (const Shard& shard : held.shards) {
     if (trainer->index.contains(shard.name)) REQUIRE(written[shard.view] == shard.box.elements());
@@ -104,18 +104,18 @@ void CheckPlan(const Layout& layout, const Spec& spec) {
 // Each method says whether the message was accepted.
 class Receivers {
  public:
-  Receivers(const std::shared_ptr<Channel>& channel, int rank_socket) : pump_(channel, rank_socket) {
-    coordinator_.Attach(kLink, {}, now_);
+  Receivers(const std::shared_ptr<window::Channel>& channel, int rank_socket) : pump_(channel, rank_socket) {
+    coordinator_.Attach(kConnection, {}, now_);
   }
 
   bool Take(const pb::ToAgent& message) {
     if (message.has_join()) return Join(message.join());
     if (message.has_call()) return Call(message.call());
     if (message.has_ack()) return Acknowledge(message.ack());
-    if (message.has_status()) return coordinator_.Try(message.status().trial()).ok();
+    if (message.has_status()) return coordinator::TryLayout(coordinator_, message.status().trial()).ok();
     pb::Event event;
     if (message.has_check()) {
-      REQUIRE(CheckPatience(message.check(), spec_) >= Duration::zero());
+      REQUIRE(coordinator::CheckPatience(message.check(), spec_) >= Duration::zero());
       *event.mutable_check() = message.check();
     } else if (message.has_stop()) {
       event.mutable_cancel();
@@ -131,16 +131,16 @@ class Receivers {
     pump_.Shut();
     now_ += std::chrono::hours(1000);
     coordinator_.Advance(now_);
-    CheckReadable(coordinator_.Observe(now_, Time()));
-    coordinator_.Detach(kLink, now_);
+    CheckReadable(coordinator::Roster().Observe(coordinator_, now_, Time()));
+    coordinator_.Detach(kConnection, now_);
   }
 
  private:
-  static constexpr LinkId kLink = 1;
+  static constexpr coordinator::ConnectionId kConnection = 1;
 
   // False if it is refused, or too large to go on with.
   bool Adopt(const pb::Layout& message) {
-    absl::StatusOr<Layout> layout = ParseLayout(message);
+    absl::StatusOr<Layout> layout = plan::ParseLayout(message);
     REQUIRE(layout.ok() || absl::IsFailedPrecondition(layout.status()));
     if (!layout.ok() || CheckLayout(*layout) > kMostPlannedBytes) return false;
     CheckPlan(*layout, spec_);
@@ -149,8 +149,8 @@ class Receivers {
   }
 
   bool Join(pb::Join join) {
-    CompleteJoin(spec_, join);
-    if (!CheckJoin(spec_, join).ok() || !Adopt(join.layout())) return false;
+    coordinator::CompleteJoin(spec_, join);
+    if (!coordinator::CheckJoin(spec_, join).ok() || !Adopt(join.layout())) return false;
     ++member_;
     pb::Event event;
     *event.mutable_join() = std::move(join);
@@ -171,10 +171,11 @@ class Receivers {
   bool Acknowledge(const pb::Ack& ack) {
     if (!pump_.Acknowledge(ack)) return false;
     if (!ack.has_inventory()) return true;
-    const Purpose purpose = ack.moved() ? Purpose::kOffload : Purpose::kCheckAll;
-    const auto inventory = SelectSubjects(ack.inventory(), {spec_, purpose, layout_.shards.size()});
+    const audit::Purpose purpose = ack.moved() ? audit::Purpose::kOffload : audit::Purpose::kCheckAll;
+    const auto inventory =
+        audit::SelectSubjects(ack.inventory(), {spec_, purpose, layout_.shards.size(), {}});
     if (!inventory.ok()) return false;
-    for (const Subject& subject : inventory->subjects)
+    for (const audit::Subject& subject : inventory->subjects)
       REQUIRE(ack.inventory().layout().shards().at(subject.number).name() == subject.shard().name);
     return true;
   }
@@ -182,13 +183,13 @@ class Receivers {
   void Forward(pb::Event& event) {
     event.set_member(member_);
     event.set_sequence(sequence_);
-    coordinator_.Handle(kLink, event, now_);
+    coordinator_.Handle(kConnection, event, now_);
   }
 
   const Spec spec_{.exclude = {"*.excluded"}, .lora = Spec::Lora::kAdapter};
   Time now_;
-  Coordinator coordinator_{spec_, 1,
-                           [](LinkId, const pb::Directive& directive) { CheckReadable(directive); }};
+  coordinator::Coordinator coordinator_{
+      spec_, 1, [](coordinator::ConnectionId, const pb::Directive& directive) { CheckReadable(directive); }};
   PumpRig pump_;
   Layout layout_;
   uint64_t member_ = 0;
@@ -200,7 +201,7 @@ bool RunWindow(std::string_view input) {
   input = input.substr(0, kMostInputBytes);
   int sockets[2];
   REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
-  const auto channel = std::make_shared<Channel>(Descriptor(sockets[0]));
+  const auto channel = std::make_shared<window::Channel>(Descriptor(sockets[0]));
   const Descriptor rank(sockets[1]);
   REQUIRE(send(rank.get(), input.data(), input.size(), MSG_DONTWAIT) == std::ssize(input));
   shutdown(rank.get(), SHUT_WR);
@@ -208,7 +209,7 @@ bool RunWindow(std::string_view input) {
   Receivers receivers(channel, rank.get());
   bool accepted = true;
   while (input.size() >= sizeof(uint32_t)) {
-    CheckLimitsReadAll(input.substr(sizeof(uint32_t), LoadElement<uint32_t>(input.data())));
+    CheckLimitsReadAll(input.substr(sizeof(uint32_t), kernels::LoadElement<uint32_t>(input.data())));
     const auto sent = TakeMessage<pb::ToAgent>(input);
     if (!sent) break;
     const absl::StatusOr<pb::ToAgent> received = channel->Receive();

@@ -33,9 +33,9 @@ class ReconcileTest : public testing::Test {
     replica.set_name("a");
     replica.add_pods("rollout-r");
     replica.set_version(3);
-    for (pb::TeamState* team : {roster().mutable_trainer(), replica.mutable_team()}) {
-      team->set_ranks(1);
-      team->set_world_size(1);
+    for (pb::RankGroupState* ranks : {roster().mutable_trainer(), replica.mutable_rank_group()}) {
+      ranks->set_ranks(1);
+      ranks->set_world_size(1);
     }
     Settle();
   }
@@ -247,9 +247,9 @@ TEST_F(ReconcileTest, EveryStateIsExplainedAndSettlesInOneWrite) {
     if (sometimes()) roster().clear_trainer();
     if (sometimes()) replica().set_stale(true);
     if (sometimes()) replica().set_version(0);
-    if (sometimes()) replica().mutable_team()->set_failure("failed");
-    if (sometimes()) replica().mutable_team()->set_refusal("refused");
-    if (sometimes()) replica().mutable_team()->set_world_size(2);
+    if (sometimes()) replica().mutable_rank_group()->set_failure("failed");
+    if (sometimes()) replica().mutable_rank_group()->set_refusal("refused");
+    if (sometimes()) replica().mutable_rank_group()->set_world_size(2);
     if (sometimes()) roster().clear_replicas();
     for (const char* node : {"r", "t"}) {
       if (sometimes()) observed_.agents[node].sync.reset();

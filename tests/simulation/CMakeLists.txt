@@ -15,7 +15,7 @@ target_compile_definitions(conversations_test
   PRIVATE WEIGHTSYNC_CONVERSATIONS="${CMAKE_CURRENT_SOURCE_DIR}/conversations.txt")
 
 add_executable(simulate
-  call_judge.cc cluster.cc engine_judge.cc faults.cc job.cc link_judge.cc main.cc network_double.cc schedule.cc
+  call_judge.cc cluster.cc coordinator_judge.cc engine_judge.cc faults.cc job.cc main.cc network_double.cc schedule.cc
   threads_double.cc trainer_judge.cc transport_double.cc window_double.cc worker.cc world.cc)
 target_link_libraries(simulate PRIVATE client_double agent_server absl::flags absl::flags_parse)
 target_compile_options(simulate PRIVATE ${cold_code})

@@ -88,7 +88,7 @@ absl::StatusOr<pb::Report> ClientDouble::Call(pb::Call call, Time stop) {
   if (report.ok()) {
     join_.set_seen(std::max(join_.seen(), report->version()));
     if (report->version() != 0) join_.set_holds(report->version());
-    if (report->has_receipt()) receipt_ = report->receipt();
+    if (report->has_digest()) digest_ = report->digest();
   } else if (!raised_.ok()) {
     report = raised_;
   }
@@ -100,8 +100,8 @@ absl::Status ClientDouble::SendCall(const pb::Call& call) {
   if (socket_ == nullptr) RETURN_IF_ERROR(Connect());
   pb::ToAgent message;
   *message.mutable_call() = call;
-  if (call.kind() == pb::Call::UPDATE && receipt_.version() != 0 && receipt_.version() == join_.holds())
-    *message.mutable_call()->mutable_receipt() = receipt_;
+  if (call.kind() == pb::Call::UPDATE && digest_.version() != 0 && digest_.version() == join_.holds())
+    *message.mutable_call()->mutable_digest() = digest_;
   socket_->Send(message);
   ASSIGN_OR_RETURN(const pb::ToRank answer, Receive(Now() + kClientTimeout));
   if (answer.has_failure()) return OnFailure(answer.failure());
@@ -136,7 +136,7 @@ pb::Ack ClientDouble::Handle(const pb::ToRank& request) {
     if (raised_.ok()) raised_ = role_.RunBatch(request.batch(), socket_->memories());
   } else {
     ack.set_hook(true);
-    if (raised_.ok() && request.hook().kind() == pb::Hook::BEFORE_UPDATE) join_.set_holds(0);
+    if (raised_.ok() && request.hook().has_before_update()) join_.set_holds(0);
     if (raised_.ok()) raised_ = role_.RunHook(request.hook(), ack);
   }
   if (!raised_.ok()) ack.set_error(std::string(raised_.message()));

@@ -51,7 +51,7 @@ class ClientDouble {
   const Host host_;
   RoleDouble& role_;
   pb::Join join_;
-  pb::Receipt receipt_;
+  pb::RankDigest digest_;
   bool ended_ = false;
 
   std::shared_ptr<SocketDouble> socket_;

@@ -11,13 +11,13 @@ constexpr int kPoolThreads = 1;
 
 }  // namespace
 
-class NoGpusDouble final : public Gpus {
+class NoGpusDouble final : public gpu::Gpus {
  public:
   std::shared_ptr<const Opening> Open(const std::string&) override { Fail("no rank has named a GPU."); }
 };
 
 // The part of the saved state that outlasts an agent.
-class DiskDouble final : public VersionRecord {
+class DiskDouble final : public node::VersionRecord {
  public:
   explicit DiskDouble(uint64_t& highest) : highest_(highest) {}
 
@@ -32,16 +32,16 @@ struct Agent::Parts {
   explicit Parts(Agent& agent)
       : transport(agent.cluster_, agent),
         disk(agent.highest_),
-        syncs({agent.ledger_, pool, timer, CpuKernels(), transport, disk, gpus}, *state) {}
+        syncs({agent.ledger_, pool, timer, kernels::CpuKernels(), transport, disk, gpus}, *state) {}
 
   ThreadPool pool{kPoolThreads};
   Timer timer;
   TransportDouble transport;
   DiskDouble disk;
   NoGpusDouble gpus;
-  const std::unique_ptr<SavedState> state = SavedState::Open({}).value();
+  const std::unique_ptr<server::SavedState> state = server::SavedState::Open({}).value();
   Counters counters;
-  Syncs syncs;
+  server::Syncs syncs;
 };
 
 Agent::Agent(Cluster& cluster, int node, const pb::Configuration& configuration, uint64_t saved)
@@ -67,9 +67,9 @@ Agent::Agent(Cluster& cluster, int node, const pb::Configuration& configuration,
 
 Agent::~Agent() = default;
 
-Syncs& Agent::syncs() { return parts_->syncs; }
+server::Syncs& Agent::syncs() { return parts_->syncs; }
 
-LinkJudge& Agent::JudgeOf(const std::shared_ptr<CoordinatorHost>& coordinator) {
+CoordinatorJudge& Agent::JudgeOf(const std::shared_ptr<server::CoordinatorHost>& coordinator) {
   return judges_.try_emplace(coordinator, cluster_.observed(), *coordinator, process_).first->second;
 }
 
@@ -93,8 +93,8 @@ std::shared_ptr<SocketDouble> Agent::Accept() {
   auto socket = std::make_shared<SocketDouble>();
   sockets_.push_back(socket);
   Spawn([this, socket] {
-    RunSession(std::make_shared<Channel>(Descriptor(socket->descriptor())),
-               {parts_->syncs, nullptr, parts_->counters});
+    server::RunSession(std::make_shared<window::Channel>(Descriptor(socket->descriptor())),
+                       {parts_->syncs, nullptr, parts_->counters});
   });
   return socket;
 }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "agent/server/syncs.h"
-#include "tests/simulation/link_judge.h"
+#include "tests/simulation/coordinator_judge.h"
 #include "tests/simulation/socket_double.h"
 #include "tests/simulation/transport_double.h"
 
@@ -26,13 +26,13 @@ class Agent {
   Process& process() const { return process_; }
   Time started() const { return started_; }
   bool killed() const { return process_.killed; }
-  Syncs& syncs();
-  Ledger& ledger() { return ledger_; }
+  server::Syncs& syncs();
+  memory::Ledger& ledger() { return ledger_; }
   // What it has saved of the sync's versions.
   uint64_t highest() const { return highest_; }
   const pb::CommitRecord& commit_seen() const { return commit_seen_; }
   void set_commit_seen(const pb::CommitRecord& record) { commit_seen_ = record; }
-  LinkJudge& JudgeOf(const std::shared_ptr<CoordinatorHost>& coordinator);
+  CoordinatorJudge& JudgeOf(const std::shared_ptr<server::CoordinatorHost>& coordinator);
 
   // Runs `work` on one of the agent's threads.
   void Spawn(std::function<void()> work);
@@ -50,10 +50,10 @@ class Agent {
   const Time started_ = Now();
   uint64_t highest_;
   pb::CommitRecord commit_seen_;
-  Ledger ledger_;
+  memory::Ledger ledger_;
   std::unique_ptr<Parts> parts_;
   std::vector<std::weak_ptr<SocketDouble>> sockets_;
-  std::map<std::weak_ptr<CoordinatorHost>, LinkJudge, std::owner_less<>> judges_;
+  std::map<std::weak_ptr<server::CoordinatorHost>, CoordinatorJudge, std::owner_less<>> judges_;
   int spawned_ = 0;
   Signal changed_;
 };

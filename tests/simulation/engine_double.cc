@@ -57,7 +57,7 @@ void EngineDouble::BeginCall(pb::Call& call) {
   call.set_fresh(fresh_);
   call.set_own_load(fresh_ && !overwritten_);
   call.set_has_hook(has_before_update_);
-  call.set_doubt(doubt_);
+  call.set_fatal_error(fatal_error_);
   call.set_spare(!spare_.empty());
   call.set_offloaded(offloaded_);
 }
@@ -75,43 +75,46 @@ void EngineDouble::EndCall(const pb::Call& call, const absl::StatusOr<pb::Report
 }
 
 absl::Status EngineDouble::RunHook(const pb::Hook& hook, pb::Ack& ack) {
-  switch (hook.kind()) {
-    case pb::Hook::BEFORE_UPDATE:
+  switch (hook.body_case()) {
+    case pb::Hook::kBeforeUpdate:
       torn_ = activity_.paused = true;
       break;
-    case pb::Hook::AFTER_UPDATE:
+    case pb::Hook::kAfterUpdate:
       return AfterUpdate();
-    case pb::Hook::ADOPT:
-      adapter_config_ = hook.adapter();
+    case pb::Hook::kAdopt:
+      adapter_config_ = hook.adopt().adapter();
       break;
-    case pb::Hook::LIST:
+    case pb::Hook::kList:
       loader_.DropBatch();
       ListInventory(*ack.mutable_inventory());
       break;
-    case pb::Hook::NOTE:
-      if (doubt_.empty()) doubt_ = hook.doubt();
-      overwritten_ = hook.overwritten();
+    case pb::Hook::kNote:
+      if (fatal_error_.empty()) fatal_error_ = hook.note().fatal_error();
+      overwritten_ = hook.note().overwritten();
       break;
-    case pb::Hook::SPARE:
-      KeepSpare(hook);
+    case pb::Hook::kKeepSpare:
+      KeepSpare(hook.keep_spare());
       break;
-    case pb::Hook::RECOVER:
+    case pb::Hook::kRecover:
       WriteSpareBack();
       break;
-    case pb::Hook::CONFIRM:
-      for (const uint32_t shard : hook.shards())
+    case pb::Hook::kConfirm:
+      for (const uint32_t shard : hook.confirm().shards())
         Require(spare_.contains(shard), "a wake has no source for shard ", shard, ".");
       break;
-    case pb::Hook::ALLOCATE:
-      loader_.Allocate(hook);
+    case pb::Hook::kAllocate:
+      loader_.Allocate(hook.allocate());
       break;
-    case pb::Hook::STAGE:
-      Reach(kLoadAbandoned, hook.shards().empty());
-      loader_.BeginBatch(hook);
+    case pb::Hook::kBeginBatch:
+      loader_.BeginBatch(hook.begin_batch());
       break;
-    case pb::Hook::HAND:
-      return Load(hook.last());
-    case pb::Hook::SAMPLE:  // The doubles take no samples.
+    case pb::Hook::kAbortLoad:
+      Reach(kLoadAbandoned);
+      loader_.BeginBatch({});
+      break;
+    case pb::Hook::kLoadBatch:
+      return Load(hook.load_batch().last());
+    case pb::Hook::kSample:  // The doubles take no samples.
       break;
     default:
       Fail("an engine was sent the hook " + hook.ShortDebugString());
@@ -128,9 +131,9 @@ void EngineDouble::ListInventory(pb::Inventory& inventory) const {
   inventory.set_loaded(loader_.layout().shards_size());
 }
 
-void EngineDouble::KeepSpare(const pb::Hook& hook) {
+void EngineDouble::KeepSpare(const pb::ShardNumbers& wanted) {
   spare_.clear();
-  for (const uint32_t shard : hook.shards()) {
+  for (const uint32_t shard : wanted.shards()) {
     Require(std::cmp_less(shard, target_tensors()), "shard ", shard,
             " needs no spare: it is not the engine's.");
     spare_[shard] = weights_[shard];
@@ -165,7 +168,7 @@ absl::Status EngineDouble::Load(bool last) {
 }
 
 absl::Status EngineDouble::AfterUpdate() {
-  if (loader_.keeps()) RETURN_IF_ERROR(Load(/*last=*/true));
+  if (loader_.resident()) RETURN_IF_ERROR(Load(/*last=*/true));
   activity_.paused = false;
   return RaiseIfDue(Failure::kInAfterUpdate);
 }

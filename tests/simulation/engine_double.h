@@ -60,7 +60,7 @@ class EngineDouble final : public RoleDouble {
  private:
   pb::Layout TargetLayout(bool for_inventory) const;
   void ListInventory(pb::Inventory& inventory) const;
-  void KeepSpare(const pb::Hook& hook);
+  void KeepSpare(const pb::ShardNumbers& wanted);
   void NoteWrite();
   void WriteSpareBack();
   absl::Status Load(bool last);
@@ -81,7 +81,7 @@ class EngineDouble final : public RoleDouble {
   bool overwritten_ = false;  // It no longer holds the weights that it started with.
   bool offloaded_ = false;
   bool loaded_once_ = false;  // So the client has seen that the loader writes every tensor.
-  std::string doubt_;
+  std::string fatal_error_;
   std::map<uint32_t, Tensor> spare_;  // By tensor.
   std::map<uint32_t, Tensor> spare_before_call_;
 };

@@ -80,7 +80,7 @@ void EngineJudge::CheckProof(const pb::Report& report) const {
   Require(report.verified() == "loader-input" || observed_.spec.verify_every != 1 || !loaded,
           "the loader's input was not verified.");
   Require(!frozen_unchecked() || !loaded || absl::StrContains(report.reason(), "was not checked against"),
-          "the report does not say that the frozen base was not checked.");
+          "the report does not say that the frozen weights were not checked.");
 }
 
 void EngineJudge::CheckNothingNeedlessWasSent(const pb::Report& report, const Before& before,
@@ -93,7 +93,7 @@ void EngineJudge::CheckNothingNeedlessWasSent(const pb::Report& report, const Be
   const bool same_version = report.version() == before.version;
   // If a version came during the call, a round may have written part of an earlier one.
   const bool one_version = same_version || before.commits == observed_.commits.size();
-  // fullEvery sends even what is held, apart from a frozen base.
+  // fullEvery sends even what is held, apart from frozen weights.
   const bool may_resend = !same_version && (observed_.spec.full_every != 0 || observed_.spec_changed);
 
   if (one_version && !may_resend && sharding.Equal(engine_.weights(), before.weights)) {
@@ -105,7 +105,7 @@ void EngineJudge::CheckNothingNeedlessWasSent(const pb::Report& report, const Be
   // After a torn audit, the agent first restores its snapshot of the whole engine.
   if (observed_.lora() && one_version && !before.torn &&
       sharding.Equal(engine_.weights()[kFrozenTensor], before.weights[kFrozenTensor])) {
-    Require(activity.writes[kFrozenTensor] == 0, "the frozen base was sent to an engine that held it.");
+    Require(activity.writes[kFrozenTensor] == 0, "the frozen weights were sent to an engine that held them.");
     Reach(kAdapterAlone, activity.changed() && !frozen_unchecked());
   }
   Require(activity.loaded.empty() || !same_version || before.torn || faulted || !observed_.only_engine_faults,
@@ -120,14 +120,15 @@ void EngineJudge::NoteCoverage(const pb::Report& report, const Before& before) c
   Reach(kAudit, report.has_check());
   Reach(kWoken, before.offloaded);
   Reach(kDamagedFrame, absl::StrContains(report.reason(), "came damaged"));
+  Reach(kNoRoomToShare, absl::StrContains(report.reason(), "could not keep its pieces"));
   Reach(kRelayBypassed, absl::StrContains(report.reason(), "was passed over"));
 
   const Target target = engine_.target();
   const bool lora = observed_.lora();
   if (lora && !before.offloaded &&
       !engine_.sharding().Equal(engine_.weights()[kFrozenTensor], before.weights[kFrozenTensor])) {
-    Reach(kFrozenBaseSent, before.version == 0);
-    Reach(kFrozenBaseChanged, before.version != 0 && !before.torn && intact_.has_value());
+    Reach(kFrozenSent, before.version == 0);
+    Reach(kFrozenChanged, before.version != 0 && !before.torn && intact_.has_value());
   }
   if (activity.loaded.empty()) return;
   const bool in_batches = !lora && target != Target::kPartial;

@@ -16,7 +16,7 @@ int NodeOrCoordinator(World& world) {
   return Dice().OneIn(2) ? world.cluster().coordinator() : AnyNode(world);
 }
 
-// The node of the next relay that a round is given, or any node if none is given soon.
+// The relay of the next node to begin a round, or any node if none with a relay does soon.
 int NextRelay(World& world) {
   Observations& observed = world.observed();
   observed.relay_named.Wait(Now() + 1s);
@@ -112,8 +112,8 @@ void ChangeSpec(World& world) {
 }
 
 void ShrinkBudget(World& world) {
-  // From too little for a window to room for a few windows, a store and some deltas.
-  world.SetMemoryLimit(1 + Dice().Below(16 << 10));
+  // From too little for a window to room for a few windows, the plans, a store and some deltas.
+  world.SetMemoryLimit(1 + Dice().Below(32 << 10));
   Sleep(Dice().UpTo(2 * kTimeout));
   world.SetMemoryLimit(0);
 }
@@ -157,6 +157,8 @@ constexpr Fault kFaults[] = {
     {"the coordinator moves", false, MoveCoordinator},
     {"the spec changes", false, ChangeSpec},
     {"the budget shrinks", false, ShrinkBudget},
+    {"a node's memory is taken", false, [](World& world) { world.TakeMemory(AnyNode(world), Outage()); }},
+    {"a relay's memory is taken", false, [](World& world) { world.TakeMemory(NextRelay(world), Outage()); }},
     {"the network parts", false, Partition},
     {"connections break", false, ResetConnections},
     {"a job restarts behind a partition", false, RestartBehindPartition},

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <memory>
 
-#include "agent/executor/cpu_executor.h"
+#include "agent/executor/executor.h"
 #include "tests/simulation/trace.h"
 
 namespace weightsync::simulation {
@@ -33,7 +33,7 @@ void RunList(const executor::Scope& scope, const pb::Batch& batch,
   bool go_on = true;
   for (size_t i = 0; i < list.tasks.size() && go_on; ++i) {
     executor::Task& task = list.tasks[i];
-    go_on = !Writes(task.op) || before_write(task, list.sites[i].shard);
+    go_on = !Writes(task.op) || before_write(task, list.locations[i].shard);
     cpu->Run({&task, 1}, *list.memory);
     task.result.done = 1;
     std::memcpy(list.results + i * sizeof(list::Result), &task.result, sizeof(list::Result));

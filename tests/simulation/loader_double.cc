@@ -16,23 +16,24 @@ LoaderDouble::Input& LoaderDouble::AddInput(int number) {
   return inputs_[number] = {tensor, {}};
 }
 
-void LoaderDouble::Allocate(const pb::Hook& hook) {
-  if (keeps_ && !hook.streamed() && hook.layout().SerializeAsString() == layout_.SerializeAsString()) return;
+void LoaderDouble::Allocate(const pb::Hook::Allocate& hook) {
+  if (resident_ && !hook.batched() && hook.layout().SerializeAsString() == layout_.SerializeAsString())
+    return;
   layout_ = hook.layout();
-  keeps_ = !hook.streamed();
+  resident_ = !hook.batched();
   inputs_.clear();
-  for (int number = 0; keeps_ && number < layout_.shards_size(); ++number) AddInput(number);
+  for (int number = 0; resident_ && number < layout_.shards_size(); ++number) AddInput(number);
 }
 
-void LoaderDouble::BeginBatch(const pb::Hook& hook) {
-  Require(!keeps_, "a loader whose tensors are kept was sent a batch.");
+void LoaderDouble::BeginBatch(const pb::ShardNumbers& batch) {
+  Require(!resident_, "a loader whose tensors are resident was sent a batch.");
   inputs_.clear();
   // The real client's memory for a batch is not initialised either.
-  for (const uint32_t number : hook.shards()) Scramble(AddInput(static_cast<int>(number)).values, Dice());
+  for (const uint32_t number : batch.shards()) Scramble(AddInput(static_cast<int>(number)).values, Dice());
 }
 
 void LoaderDouble::DropBatch() {
-  if (!keeps_) inputs_.clear();
+  if (!resident_) inputs_.clear();
 }
 
 void LoaderDouble::AddTableEntries(std::vector<ws_shard>& table) {

@@ -39,7 +39,7 @@ struct Observations {
   bool may_reuse_versions = false;
   std::map<uint64_t, Time> deaths;  // Of clients, by token.
   std::map<Trigger, Signal> triggers;
-  std::string relay;  // The last that a round was given.
+  std::string relay;  // Of the last node that began a round and has one.
   Signal relay_named;
 };
 

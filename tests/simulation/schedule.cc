@@ -16,6 +16,14 @@ bool Eventually(Duration limit, const std::function<bool()>& holds) {
   return true;
 }
 
+bool HoldsSnapshot(Agent& agent, uint64_t version) {
+  const auto stored = agent.syncs().FindNode(kSync).value()->piece_server().blocks();
+  return std::ranges::all_of(stored->blocks, [&](const StoredBlock& block) {
+    absl::ReaderMutexLock lock(&block.copies->mutex);
+    return block.copies->current.version == version;
+  });
+}
+
 // The last commit, if its bytes and a record of it have outlasted the faults.
 const Observations::Committed* KeptCommit(World& world) {
   const Observations& observed = world.observed();
@@ -24,7 +32,11 @@ const Observations::Committed* KeptCommit(World& world) {
       observed.commits.rbegin()->first.first != last->record.version())
     return nullptr;
   for (const std::string& address : last->record.nodes()) {
-    if (world.cluster().agent(Cluster::NodeAt(address))->started() > last->opened) return nullptr;
+    Agent& agent = *world.cluster().agent(Cluster::NodeAt(address));
+    // A delivered snapshot yields to memory that a call cannot do without.
+    if (agent.started() > last->opened ||
+        (world.ShortOfMemorySince(last->opened) && !HoldsSnapshot(agent, last->record.version())))
+      return nullptr;
   }
   for (int node = 0; node < world.cluster().nodes(); ++node) {
     const pb::CommitRecord& seen = world.cluster().agent(node)->commit_seen();
@@ -63,13 +75,17 @@ void RequireAllCurrent(World& world) {
 
 void RequireMemoryReturned(World& world) {
   Note("expects the agents to free all memory");
+  std::string holders;
   const auto all_free = [&] {
+    holders.clear();
     for (int node = 0; node < world.cluster().nodes(); ++node) {
-      if (world.cluster().agent(node)->ledger().Held(kSync) != 0) return false;
+      for (const auto& [tag, owner, bytes] : world.cluster().agent(node)->ledger().Holdings(kSync))
+        absl::StrAppend(&holders, " ", owner, " on ", Cluster::AddressOf(node), ".");
     }
-    return true;
+    return holders.empty();
   };
-  Require(Eventually(2 * kTimeout, all_free), "the sync has no members, and some agent still holds memory.");
+  const bool freed = Eventually(2 * kTimeout, all_free);
+  Require(freed, "the sync has no members, and memory is still held by:", holders);
   Reach(kReleased);
 }
 

@@ -53,17 +53,19 @@ void SocketDouble::Send(const pb::ToAgent& message) {
 }
 
 bool SocketDouble::AwaitMessage(Time deadline) {
-  return for_rank_.Await([this] { return !to_rank_.empty() || to_rank_closed_; }, deadline);
+  while (for_rank_.Await([this] { return !to_rank_.empty() || to_rank_closed_; }, deadline)) {
+    if (to_rank_.empty() || !(to_rank_.front().has_share() || to_rank_.front().has_unshare())) return true;
+    for (const uint32_t memory : to_rank_.front().unshare().memories()) Unmap(memory);
+    to_rank_.pop_front();
+  }
+  return false;
 }
 
 std::optional<pb::ToRank> SocketDouble::Receive(Time deadline) {
-  while (AwaitMessage(deadline) && !to_rank_.empty()) {
-    pb::ToRank message = std::move(to_rank_.front());
-    to_rank_.pop_front();
-    for (const uint32_t memory : message.unshare().memories()) Unmap(memory);
-    if (!message.has_share() && !message.has_unshare()) return message;
-  }
-  return std::nullopt;
+  if (!AwaitMessage(deadline) || to_rank_.empty()) return std::nullopt;
+  pb::ToRank message = std::move(to_rank_.front());
+  to_rank_.pop_front();
+  return message;
 }
 
 bool SocketDouble::AwaitBytes(Time deadline) {

@@ -28,6 +28,7 @@ class SocketDouble {
 
   // The rank's end.
   void Send(const pb::ToAgent& message);
+  // This and Receive deal with Share and Unshare themselves.
   bool AwaitMessage(Time deadline);
   // Nothing at the deadline, or once the agent has hung up.
   std::optional<pb::ToRank> Receive(Time deadline);

@@ -29,14 +29,16 @@ void TrainerDouble::BeginCall(pb::Call& call) {
 }
 
 absl::Status TrainerDouble::RunHook(const pb::Hook& hook, pb::Ack& ack) {
-  if (hook.kind() == pb::Hook::SAMPLE) return absl::OkStatus();  // The doubles take no samples.
-  Require(hook.kind() == pb::Hook::PREPARE, "a trainer was sent the hook ", hook.ShortDebugString());
-  if (hook.lora() == pb::Hook::ADAPTER) ack.set_adapter(adapter_config_);
-  marking_ = hook.adamw();
+  if (hook.has_sample()) return absl::OkStatus();  // The doubles take no samples.
+  Require(hook.has_prepare(), "a trainer was sent the hook ", hook.ShortDebugString());
+  pb::Ack::Prepared& prepared = *ack.mutable_prepared();
+  if (hook.prepare().lora() == pb::Hook::Prepare::ADAPTER) prepared.set_adapter(adapter_config_);
+  marking_ = hook.prepare().adamw();
   if (marking_) {
-    ack.mutable_marks()->set_since(marked_since_);
-    ack.mutable_marks()->mutable_unmarked()->Resize(kTensors, marked_since_ == 0 ? 1 : 0);
-    if (marked_since_ == 0) ack.mutable_marks()->add_reasons("it has not been published with marks");
+    pb::Marks& marks = *prepared.mutable_marks();
+    marks.set_since(marked_since_);
+    marks.mutable_unmarked()->Resize(kTensors, marked_since_ == 0 ? 1 : 0);
+    if (marked_since_ == 0) marks.add_reasons("it has not been published with marks");
   } else {
     marked_since_ = 0;
   }

@@ -18,7 +18,7 @@ bool MayFollow(const pb::Event& old, const pb::Event& next) {
 bool MayFollow(const pb::Directive& old, const pb::Directive& next) {
   return old.member() == next.member() && 0 < old.sequence() && old.sequence() < next.sequence();
 }
-bool MayFollow(const pb::Parcel& old, const pb::Parcel&) { return old.version() != 0; }
+bool MayFollow(const pb::PieceBatch& old, const pb::PieceBatch&) { return old.version() != 0; }
 
 // Sends a stream's messages and, in bad weather, some earlier ones again.
 template <typename Message>
@@ -46,12 +46,34 @@ class Repeater {
   std::deque<Message> past_;
 };
 
-void Damage(pb::Parcel& parcel) {
-  for (pb::Delivery& delivery : *parcel.mutable_deliveries()) {
+void Damage(pb::PieceBatch& batch) {
+  for (pb::Delivery& delivery : *batch.mutable_deliveries()) {
     for (std::string& frame : *delivery.mutable_frames()) {
       if (Dice().OneIn(6)) Dice().Pick(frame) ^= static_cast<char>(1 << Dice().Below(8));
     }
   }
+}
+
+std::string Brief(const pb::PieceQuery& query) {
+  return absl::StrCat("as a ", pb::PieceQuery::Role_Name(query.role()), " for ",
+                      query.has_describe() ? "the fingerprints of"
+                      : query.has_watch()  ? "the changes after"
+                                           : absl::StrCat(query.get().known_size(), " pieces of"),
+                      " version ", query.version());
+}
+
+std::string Brief(const pb::PieceBatch& batch) {
+  size_t frames = 0;
+  for (const pb::Delivery& delivery : batch.deliveries()) frames += transport::SplitFrames(delivery).size();
+  return absl::StrCat("of ", frames, " frames and ", batch.manifests_size(), " manifests",
+                      batch.version() == 0 ? "" : absl::StrCat(" of version ", batch.version()),
+                      batch.closed() ? ", which is closed" : "");
+}
+
+Reached ReachedByFrames(const pb::PieceQuery& query) {
+  if (query.role() == pb::PieceQuery::HOLDER) return kPieceFromHolder;
+  if (query.role() == pb::PieceQuery::RELAY) return query.has_watch() ? kRelayedWatch : kRelayedPiece;
+  return query.has_watch() ? kWatchedPiece : kFetchedPiece;
 }
 
 // One call of another agent. Its server's part runs there, once the request has arrived.
@@ -96,50 +118,35 @@ class Rpc {
   const std::shared_ptr<StreamDouble<Reply>> down_;
 };
 
-class RemoteDouble final : public Remote {
+class RemoteDouble final : public transport::Remote {
  public:
   RemoteDouble(Cluster& cluster, const Agent& caller, std::string address)
       : cluster_(cluster), caller_(caller), address_(std::move(address)) {}
 
-  absl::StatusOr<pb::Description> Describe(const pb::DescribeRequest& request, const Wait& wait) override {
-    Rpc<pb::Description> rpc(
-        cluster_, caller_, address_, wait,
-        [request, deadline = wait.deadline](Agent& agent, Line&, StreamDouble<pb::Description>& down) {
-          const absl::StatusOr<std::shared_ptr<Node>> node = agent.syncs().FindNode(request.sync());
-          RETURN_IF_ERROR(node.status());
-          absl::StatusOr<pb::Description> description =
-              (*node)->supplier().Describe(request, {deadline, (*node)->closing()});
-          if (description.ok()) down.Send(*description);
-          return description.status();
-        });
-    pb::Description description;
-    RETURN_IF_ERROR(rpc.Drain([&](pb::Description&& reply) {
-      description = std::move(reply);
-      return absl::OkStatus();
-    }));
-    return description;
-  }
-
-  absl::Status Fetch(const pb::FetchRequest& request, Gpu*, const Wait& wait,
-                     const ParcelHandler& handler) override {
-    Note("fetches ", request.wants_size(), " of version ", request.version(), " from ", address_,
-         request.has_lane()  ? ", a relay"
-         : request.relayed() ? ", a store"
-                             : "");
-    return Stream(request.has_lane()  ? kRelayedPiece
-                  : request.relayed() ? kPieceFromStore
-                                      : kFetchedPiece,
-                  wait, handler, [request](Supplier& supplier, const Wait& there, const ParcelHandler& send) {
-                    return supplier.Fetch(request, nullptr, there, send);
-                  });
-  }
-
-  absl::Status Feed(const pb::FeedRequest& request, const Wait& wait, const ParcelHandler& handler) override {
-    Note("asks ", address_, " for the changes of ", request.source(), " after ", request.after_version());
-    return Stream(request.relayed() ? kRelayedFeed : kFedPiece, wait, handler,
-                  [request](Supplier& supplier, const Wait& there, const ParcelHandler& send) {
-                    return supplier.Feed(request, there, send);
-                  });
+  absl::Status Read(const pb::PieceQuery& query, Gpu*, const Wait& wait,
+                    const BatchHandler& handler) override {
+    if (tracing) Note("asks ", address_, " ", Brief(query));
+    const auto serve = [&network = cluster_.network(), query, deadline = wait.deadline](
+                           Agent& agent, Line& up, StreamDouble<pb::PieceBatch>& down) {
+      const absl::StatusOr<std::shared_ptr<node::Node>> node = agent.syncs().FindNode(query.sync());
+      RETURN_IF_ERROR(node.status());
+      Repeater<pb::PieceBatch> out(network, down);
+      return (*node)->Read(query, nullptr, {deadline, (*node)->closing()},
+                           [&](pb::PieceBatch&& batch, const DeviceBuffer&) {
+                             if (up.ended()) return transport::ReceiverGone();
+                             if (Now() < network.weather().damage) Damage(batch);
+                             out.Send(std::move(batch));
+                             return absl::OkStatus();
+                           });
+    };
+    return Rpc<pb::PieceBatch>(cluster_, caller_, address_, wait, serve).Drain([&](pb::PieceBatch&& batch) {
+      if (tracing && !transport::IsIdle(batch)) Note("hears from ", address_, " ", Brief(batch));
+      for (const pb::Delivery& delivery : batch.deliveries()) {
+        Reach(ReachedByFrames(query), !delivery.frames().empty());
+        Reach(kDeferredPiece, delivery.has_target());
+      }
+      return handler(std::move(batch), nullptr);
+    });
   }
 
   absl::Status Pair(const pb::PairRequest&, const Wait&,
@@ -151,31 +158,6 @@ class RemoteDouble final : public Remote {
   }
 
  private:
-  // `state` is reached if a frame comes.
-  absl::Status Stream(Reached state, const Wait& wait, const ParcelHandler& handler,
-                      std::function<absl::Status(Supplier&, const Wait&, const ParcelHandler&)> supply) {
-    const auto serve = [&network = cluster_.network(), supply = std::move(supply), deadline = wait.deadline](
-                           Agent& agent, Line& up, StreamDouble<pb::Parcel>& down) {
-      const absl::StatusOr<std::shared_ptr<Node>> node = agent.syncs().FindNode(kSync);
-      RETURN_IF_ERROR(node.status());
-      Repeater<pb::Parcel> out(network, down);
-      return supply((*node)->supplier(), {deadline, (*node)->closing()},
-                    [&](pb::Parcel&& parcel, const Cargo&) {
-                      if (up.ended()) return ReceiverGone();
-                      if (Now() < network.weather().damage) Damage(parcel);
-                      out.Send(std::move(parcel));
-                      return absl::OkStatus();
-                    });
-    };
-    return Rpc<pb::Parcel>(cluster_, caller_, address_, wait, serve).Drain([&](pb::Parcel&& parcel) {
-      for (const pb::Delivery& delivery : parcel.deliveries()) {
-        Reach(state, !delivery.frames().empty());
-        Reach(kDeferredPiece, delivery.has_target());
-      }
-      return handler(std::move(parcel), nullptr);
-    });
-  }
-
   Cluster& cluster_;
   const Agent& caller_;
   const std::string address_;
@@ -183,15 +165,15 @@ class RemoteDouble final : public Remote {
 
 // The judge must see each event and directive in the coordinator's own order. So these two threads are not
 // preempted, and all directives are sent before the next event is handled.
-absl::Status ServeLink(Cluster& cluster, Agent& agent, StreamDouble<pb::Event>& up,
-                       StreamDouble<pb::Directive>& down) {
+absl::Status ServeAttend(Cluster& cluster, Agent& agent, StreamDouble<pb::Event>& up,
+                         StreamDouble<pb::Directive>& down) {
   Scheduler::current()->running()->preemptible = false;
   const std::optional<pb::Event> first = up.Receive();
   if (!first) return up.status();
   const auto found = agent.syncs().FindCoordinator(first->hello().sync());
   RETURN_IF_ERROR(found.status());
-  CoordinatorHost& coordinator = **found;
-  LinkJudge& judge = agent.JudgeOf(*found);
+  server::CoordinatorHost& coordinator = **found;
+  CoordinatorJudge& judge = agent.JudgeOf(*found);
 
   Queue<pb::Directive> directives;
   Repeater<pb::Directive> out(cluster.network(), down);
@@ -203,7 +185,7 @@ absl::Status ServeLink(Cluster& cluster, Agent& agent, StreamDouble<pb::Event>& 
     }
   };
   number = judge.OnAttach(first->hello(), [&] { send_until(Time()); });
-  const LinkId link = coordinator.Attach(first->hello(), directives);
+  const coordinator::ConnectionId connection = coordinator.Attach(first->hello(), directives);
   const std::jthread writer([&] {
     Scheduler::current()->running()->preemptible = false;
     send_until(Time::max());
@@ -211,17 +193,17 @@ absl::Status ServeLink(Cluster& cluster, Agent& agent, StreamDouble<pb::Event>& 
   });
   while (const std::optional<pb::Event> event = up.Receive()) {
     judge.OnEvent(number, *event);
-    coordinator.Handle(link, *event);
+    coordinator.Handle(connection, *event);
   }
   judge.OnDetach(number);
   directives.Close();
-  coordinator.Detach(link);
-  return Unavailable("it closed the link.");
+  coordinator.Detach(connection);
+  return Unavailable("it closed the connection.");
 }
 
 }  // namespace
 
-std::shared_ptr<Remote> TransportDouble::Dial(const std::string& address) {
+std::shared_ptr<transport::Remote> TransportDouble::Dial(const std::string& address) {
   return std::make_shared<RemoteDouble>(cluster_, agent_, address);
 }
 
@@ -229,7 +211,7 @@ absl::Status TransportDouble::Attend(const std::string& address, Queue<pb::Event
                                      const std::function<void(pb::Directive&&)>& handler,
                                      Interrupt& interrupt) {
   Rpc<pb::Directive> rpc(cluster_, agent_, address, {Time::max(), interrupt},
-                         std::bind_front(ServeLink, std::ref(cluster_)));
+                         std::bind_front(ServeAttend, std::ref(cluster_)));
   const std::jthread writer([&] {
     Repeater<pb::Event> out(cluster_.network(), rpc.up());
     while (std::optional<pb::Event> event = events.Pop()) out.Send(*std::move(event));

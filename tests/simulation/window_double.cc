@@ -12,24 +12,24 @@ namespace {
 
 std::map<int, std::shared_ptr<Slots>> open_windows;
 
-class WindowDouble final : public Window {
+class WindowDouble {
  public:
   explicit WindowDouble(Grant grant)
       : grant_(std::move(grant)), descriptor_(open_windows.empty() ? 0 : open_windows.rbegin()->first + 1) {
     open_windows[descriptor_] = memory_;
   }
   // As with the real one, a rank that still maps it reads zeros.
-  ~WindowDouble() override {
+  ~WindowDouble() {
     *memory_ = {};
     open_windows.erase(descriptor_);
   }
 
-  int descriptor() const override { return descriptor_; }
-  int64_t bytes() const override { return sizeof(Slots); }
-  int slots() const override { return Slots::kCount; }
-  int64_t slot_bytes() const override { return Slots::kBytes; }
-  std::byte* Slot(int index) const override { return memory_->slots.at(index).data(); }
-  Gpu* gpu() const override { return nullptr; }
+  static std::unique_ptr<window::Window> Create(Grant grant) {
+    const auto owner = std::make_shared<WindowDouble>(std::move(grant));
+    std::vector<std::byte*> slots;
+    for (auto& slot : owner->memory_->slots) slots.push_back(slot.data());
+    return std::make_unique<window::Window>(owner, owner->descriptor_, sizeof(Slots), slots, Slots::kBytes);
+  }
 
  private:
   const Grant grant_;
@@ -43,11 +43,12 @@ std::shared_ptr<Slots> Slots::Map(int descriptor) { return open_windows.at(descr
 
 }  // namespace simulation
 
-absl::StatusOr<std::unique_ptr<Window>> CreateHostWindow(const Account& account, const std::string& owner,
-                                                         int, bool) {
+absl::StatusOr<std::unique_ptr<window::Window>> window::CreateHostWindow(const Account& account,
+                                                                         const std::string& owner, int,
+                                                                         bool) {
   absl::StatusOr<Grant> grant = account.Acquire(Tag::kWindow, owner, sizeof(simulation::Slots));
   if (!grant.ok()) return grant.status();
-  return std::make_unique<simulation::WindowDouble>(*std::move(grant));
+  return simulation::WindowDouble::Create(*std::move(grant));
 }
 
 }  // namespace weightsync

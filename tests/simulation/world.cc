@@ -13,7 +13,7 @@ std::string RandomSpec(int64_t verify_every, bool lora) {
   const bool adamw = kind == 0 && verify_every == 1;
   const bool full = kind == 1 || kind == 2;
   const int min_replicas = dice.Below(2);
-  const char* keep_base = dice.OneIn(5) ? "Always" : dice.OneIn(5) ? "Never" : "Auto";
+  const char* host_copy = dice.OneIn(5) ? "Always" : dice.OneIn(5) ? "Never" : "Auto";
   const int full_every = !full && dice.OneIn(8) ? 2 : 0;
 
   const char* audit = dice.OneIn(8) ? "Periodic" : "Never";
@@ -22,7 +22,7 @@ std::string RandomSpec(int64_t verify_every, bool lora) {
   const char* reject = dice.OneIn(2) ? "null" : "false";
   return absl::StrCat(
       absl::Substitute(R"("rollouts": [{"name": "default", "minReplicas": $0, "keepBase": "$1"}], )",
-                       min_replicas, keep_base),
+                       min_replicas, host_copy),
       absl::Substitute(R"("transfer": {"mode": "$0", "detector": "$1", "fullEvery": $2, "timeout": "$3"}, )",
                        full ? "Full" : "Delta", adamw ? "AdamW" : "Snapshot", full_every, ToString(kTimeout)),
       absl::Substitute(R"("lora": {"mode": "$0"}, )", lora ? "Adapter" : "None"),
@@ -43,8 +43,8 @@ Spec Parsed(const std::string& fields) { return ParseSpec("{" + fields + "}").va
 World::World() : spec_(FirstSpec()), observed_(Dice().Next(), Parsed(spec_)) {
   NoteSpec();
   if (Dice().OneIn(6)) {
-    // Room for a node's windows, and for none, some or all of what else it would hold.
-    memory_limit_ = (4 << 10) + Dice().Below(12 << 10);
+    // Room for a node's windows and plans, and for none, some or all of what else it would hold.
+    memory_limit_ = (6 << 10) + Dice().Below(26 << 10);
     observed_.only_engine_faults = false;
   }
   Configure(Dice().Below(cluster_.nodes()), {});
@@ -61,7 +61,29 @@ void World::Configure(int coordinator, Duration spread) {
 }
 
 void World::SetMemoryLimit(int64_t bytes) {
-  if (std::exchange(memory_limit_, bytes) != bytes) Configure(cluster_.coordinator(), {});
+  if (std::exchange(memory_limit_, bytes) == bytes) return;
+  last_shortage_ = Now();
+  Configure(cluster_.coordinator(), {});
+}
+
+void World::TakeMemory(int node, Duration duration) {
+  bool returned = false;
+  Signal changed;
+  cluster_.Visit(node, Now(), [&](Agent* agent) {
+    if (agent != nullptr) {
+      const int64_t evicted = Dice().OneIn(3) ? 0 : Dice().Below(16 << 10);
+      const absl::StatusOr<Grant> grant =
+          agent->ledger().Acquire(kSync, Tag::kChecker, "another call",
+                                  std::max<int64_t>(1, agent->ledger().Headroom(kSync) + evicted));
+      Note("takes all its memory: ", grant.status().ToString());
+      Reach(kEvicted, grant.ok() && evicted > 0);
+      Sleep(duration);
+    }
+    returned = true;
+    changed.Notify();
+  });
+  changed.Await([&] { return returned; });
+  last_shortage_ = Now();
 }
 
 void World::ChangeSpec(Duration spread) {

@@ -18,12 +18,15 @@ class World {
   Job& trainer() { return *trainer_; }
   // When the trainer last changed its layout or its nodes, or may have.
   Time trainer_replaced() const { return trainer_replaced_; }
+  bool ShortOfMemorySince(Time time) const { return memory_limit_ != 0 || last_shortage_ >= time; }
   const std::vector<Job*>& replicas() const { return replicas_; }
 
   // Tells each agent of the coordinator and the spec, after a delay of at most `spread`.
   void Configure(int coordinator, Duration spread);
   // In bytes on each node. Zero is no limit.
   void SetMemoryLimit(int64_t bytes);
+  // Holds all of a node's memory for that long, in a grant to which its caches must yield.
+  void TakeMemory(int node, Duration duration);
   // Draws another spec, in which only verifyEvery and lora.mode stay.
   void ChangeSpec(Duration spread);
   void AddReplica();
@@ -43,6 +46,7 @@ class World {
   Cluster cluster_{3 + Dice().Below(3), observed_};
   const bool eager_ = Dice().OneIn(3);
   int64_t memory_limit_ = 0;
+  Time last_shortage_;
   std::deque<Job> jobs_;
   Job* trainer_ = nullptr;
   Time trainer_replaced_;

@@ -21,5 +21,5 @@ set_source_files_properties(fatbin.cc PROPERTIES
   OBJECT_DEPENDS ${fatbin})
 
 # Only headers come from CUDA. The caller has loaded the driver.
-add_library(executor_cuda STATIC driver.cc gpu_executor.cc identity.cc memory_map.cc)
+add_library(executor_cuda STATIC driver.cc gpu_executor.cc)
 target_link_libraries(executor_cuda PUBLIC executor_kernel PRIVATE cuda_headers)

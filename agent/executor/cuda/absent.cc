@@ -3,11 +3,8 @@
 #include "agent/executor/cuda/gpu_executor.h"
 
 namespace weightsync::executor {
-namespace {
 
 constexpr char kAbsent[] = "this build of WeightSync has no CUDA kernels.";
-
-}  // namespace
 
 GpuIdentity IdentifyGpu(const DriverLookup& /*driver*/, int /*ordinal*/) { throw Failure(kAbsent); }
 

@@ -78,7 +78,7 @@ kernel::Job JobOf(const Task& task, const Batch::Addresses& addresses, size_t fi
           .values = addresses.values,
           .marks = marked ? reinterpret_cast<uint64_t>(task.marks) : 0,
           .first_mark = marked ? task.first_mark : 0,
-          .column_seeds = {AxisSeed(task.salt, last, 0), AxisSeed(task.salt, last, 1)},
+          .column_seeds = {kernels::AxisSeed(task.salt, last, 0), kernels::AxisSeed(task.salt, last, 1)},
           .column_origin = static_cast<uint32_t>(task.origin[last]),
           .columns = static_cast<uint32_t>(task.extent[last]),
           .room = static_cast<uint32_t>(ChangesOf(task)),
@@ -144,7 +144,7 @@ bool Batch::Add(Task& task, const Addresses& addresses) {
     dense_stride *= task.extent[axis + 1];
     axes_.push_back({.box_stride = task.box_strides[axis],
                      .data_stride = strided ? task.data_strides[axis] : dense_stride,
-                     .seed = AxisSeed(task.salt, axis, 0),
+                     .seed = kernels::AxisSeed(task.salt, axis, 0),
                      .origin = static_cast<uint32_t>(task.origin[axis]),
                      .extent = static_cast<uint32_t>(task.extent[axis])});
   }

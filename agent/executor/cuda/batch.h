@@ -23,8 +23,7 @@ struct TableSize {
 // results from it. It makes no call to the driver.
 class Batch {
  public:
-  // A list has more tiles only if it is far larger than an agent makes it, or has millions of very short
-  // rows.
+  // A list has more tiles only if it is far larger than an agent makes it, or has millions of tiny rows.
   static constexpr TableSize kRankTable = {.steps = list::kMaxSteps, .tiles = 1 << 16};
   // The bounce buffer is pinned, and stands in for memory that could not be.
   static constexpr int64_t kBounceBytes = 16 << 20;

@@ -108,17 +108,24 @@ class Context {
   // Makes the context the thread's current one while it lasts.
   class Scope {
    public:
-    explicit Scope(const Context& context);
+    explicit Scope(const Context& context) : driver_(context.driver_) {
+      driver_.cuCtxPushCurrent(context.handle_);
+    }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    ~Scope() {
+      CUcontext popped = nullptr;
+      driver_.cuCtxPopCurrent.Try(&popped);
+    }
 
    private:
     const Driver& driver_;
   };
 
-  Context(const DriverLookup& lookup, int ordinal);
-  ~Context();
+  Context(const DriverLookup& lookup, int ordinal) : driver_(lookup), device_(driver_.DeviceAt(ordinal)) {
+    driver_.cuDevicePrimaryCtxRetain(&handle_, device_);
+  }
+  ~Context() { driver_.cuDevicePrimaryCtxRelease.Try(device_); }
 
   const Driver& driver() const { return driver_; }
   CUdevice device() const { return device_; }

@@ -218,7 +218,7 @@ class ColumnKeys {
     for (int lane = 0; lane < kLanes; ++lane) {
       const int i = lane / kLanesPerElement;
       const uint64_t seed = job.column_seeds[lane % kLanesPerElement];
-      keys_[lane] = i < count ? ColumnKey(seed, job.column_origin + column + i) : 0;
+      keys_[lane] = i < count ? kernels::ColumnKey(seed, job.column_origin + column + i) : 0;
       sum_ += keys_[lane];
     }
   }
@@ -275,7 +275,7 @@ __device__ __forceinline__ void FindRows(Block& block, uint64_t axes, uint32_t t
       rest /= axis.extent;
       found.box += index * axis.box_stride;
       found.data += index * axis.data_stride;
-      found.key *= RowKey(axis.seed, uint64_t{axis.origin} + index);
+      found.key *= kernels::RowKey(axis.seed, uint64_t{axis.origin} + index);
     }
     block.rows[row] = found;
   }

@@ -85,73 +85,66 @@ class EngineHooks:
             self._overwritten |= self._torn
         call.fresh, call.own_load = self._fresh, self._fresh and not self._overwritten
         call.has_hook = self._before is not None
-        call.doubt, call.spare = self._fatal_error, self._spare.held
+        call.fatal_error, call.spare = self._fatal_error, self._spare.held
         # A torn or scrambled engine needs real weights, so it waits for a version. A wake restores its own.
         if call.kind == pb.Call.UPDATE and ((self._torn and not self.offloaded) or self.scrambled):
             call.version = max(call.version, 1)
 
     def handle(self, hook: pb.Hook, ack: pb.Ack) -> None:
         binding = self._binding
-        if hook.kind == pb.Hook.BEFORE_UPDATE:
-            self._torn = True
-            if self._before is not None:
+        match hook.WhichOneof("body"):
+            case "before_update":
+                self._torn = True
+                if self._before is not None:
+                    binding.drop()
+                    _run(self._before)
+                # Even with no hook: the call may have waited long, and the writes go by address.
+                ack.moved = binding.refresh_in_call("before_update")
+            case "after_update":
+                self._finish()
+            case "adopt":
+                self.adapter_config = adapter.apply(
+                    hook.adopt.adapter, binding.views, tuple(hook.adopt.exclude), self._note_change
+                )
+            case "sample":
+                if not (self.offloaded or self.scrambled):
+                    self._sample()
+                if self._samples[0] == binding.views.infos:
+                    ack.samples.CopyFrom(self._samples[1])
+            case "list":
+                self._answer_list(ack, padding=hook.list.padding)
+            case "keep_spare":
+                inventory, numbers = pb.Inventory(), hook.keep_spare.shards
+                tensors = self._list(inventory, padding=True) if numbers else []
+                self._spare = Spare([(inventory.layout.shards[n], tensors[n]) for n in numbers])
+            case "recover":
+                self._recover()
+            case "confirm":
+                self._list(inventory := pb.Inventory(), padding=True)
+                self._spare.confirm(inventory, hook.confirm.shards)
+                if self._odd_buffers is not None:
+                    self._odd_buffers.write_back(binding.views.found)
+            case "allocate":
+                binding.bind_resident(
+                    self._loader.allocate(hook.allocate.layout, in_batches=hook.allocate.batched)
+                )
+            case "begin_batch":
+                if 0 in hook.begin_batch.shards:
+                    self._coverage.prepare(self._loader.layout)
+                binding.bind_batch(self._loader.allocate_batch(hook.begin_batch.shards))
+            case "load_batch":
+                if hook.load_batch.last:
+                    binding.refresh_after_load()
+            case "abort_load":
+                binding.refresh_after_load()
+            case "open_file" if self.file is not None:
                 binding.drop()
-                _run(self._before)
-            # Even with no hook: the call may have waited long, and the writes go by address.
-            ack.moved = binding.refresh_in_call("before_update")
-        elif hook.kind == pb.Hook.AFTER_UPDATE:
-            self._finish()
-        elif hook.kind == pb.Hook.ADOPT:
-            self.adapter_config = adapter.apply(
-                hook.adapter, binding.views, tuple(hook.exclude), self._note_change
-            )
-        elif hook.kind == pb.Hook.SAMPLE:
-            if not (self.offloaded or self.scrambled):
-                self._sample()
-            if self._samples[0] == binding.views.infos:
-                ack.samples.CopyFrom(self._samples[1])
-        elif hook.kind == pb.Hook.LIST:
-            ack.moved = binding.refresh_in_call("after_update")
-            if self._fresh and not (self.offloaded or binding.written):
-                self._sample()
-            binding.renumber(self._list(ack.inventory, padding=hook.padding))
-            offloading = hook.padding and not self.offloaded
-            self._coverage.mark(ack.inventory.layout.shards, offloading=offloading)
-            if offloading:
-                self._odd_buffers = OddBuffers(binding.views.found, ack.inventory.unreadable)
-        elif hook.kind == pb.Hook.SPARE:
-            inventory = pb.Inventory()
-            tensors = self._list(inventory, padding=True) if hook.shards else []
-            self._spare = Spare([(inventory.layout.shards[n], tensors[n]) for n in hook.shards])
-        elif hook.kind == pb.Hook.RECOVER:
-            tensors = self._list(inventory := pb.Inventory(), padding=True)
-            binding.note_write()
-            listed = list(zip(inventory.layout.shards, tensors, strict=True))
-            # The loader's input may have the very names and shapes of the engine's own tensors.
-            del listed[len(binding.views.infos) : len(binding.views.infos) + inventory.loaded]
-            self._coverage.require(self._spare.write_back(listed))
-        elif hook.kind == pb.Hook.CONFIRM:
-            self._list(inventory := pb.Inventory(), padding=True)
-            self._spare.confirm(inventory, hook.shards)
-            if self._odd_buffers is not None:
-                self._odd_buffers.write_back(binding.views.found)
-        elif hook.kind == pb.Hook.ALLOCATE:
-            binding.bind_resident(self._loader.allocate(hook.layout, in_batches=hook.streamed))
-        elif hook.kind == pb.Hook.STAGE and hook.shards:
-            if hook.shards[0] == 0:
-                self._coverage.prepare(self._loader.layout)
-            binding.bind_batch(self._loader.allocate_batch(hook.shards))
-        elif hook.kind == pb.Hook.STAGE or (hook.kind == pb.Hook.HAND and hook.last):
-            binding.refresh_after_load()
-        elif hook.kind == pb.Hook.HAND:
-            pass
-        elif hook.kind == pb.Hook.OPEN_FILE and self.file is not None:
-            binding.drop()
-            binding.renumber(self.file.open(hook.layout))
-        elif hook.kind == pb.Hook.NOTE:
-            self._fatal_error, self._overwritten = self._fatal_error or hook.doubt, hook.overwritten
-        else:
-            raise unexpected_hook()
+                binding.renumber(self.file.open(hook.open_file))
+            case "note":
+                self._fatal_error = self._fatal_error or hook.note.fatal_error
+                self._overwritten = hook.note.overwritten
+            case _:
+                raise unexpected_hook()
 
     def load(self, batches: Iterator[None]) -> None:
         self._note_change()
@@ -169,6 +162,26 @@ class EngineHooks:
         views = self._binding.views
         tensors = take_inventory(views, self._loader, out, to_save=padding)
         return tensors + add_padding(views, out.layout) if padding else tensors
+
+    def _answer_list(self, ack: pb.Ack, *, padding: bool) -> None:
+        binding = self._binding
+        ack.moved = binding.refresh_in_call("after_update")
+        if self._fresh and not (self.offloaded or binding.written):
+            self._sample()
+        binding.renumber(self._list(ack.inventory, padding=padding))
+        offloading = padding and not self.offloaded
+        self._coverage.mark(ack.inventory.layout.shards, offloading=offloading)
+        if offloading:
+            self._odd_buffers = OddBuffers(binding.views.found, ack.inventory.unreadable)
+
+    def _recover(self) -> None:
+        binding = self._binding
+        tensors = self._list(inventory := pb.Inventory(), padding=True)
+        binding.note_write()
+        listed = list(zip(inventory.layout.shards, tensors, strict=True))
+        # The loader's input may have the very names and shapes of the engine's own tensors.
+        del listed[len(binding.views.infos) : len(binding.views.infos) + inventory.loaded]
+        self._coverage.require(self._spare.write_back(listed))
 
     def _finish(self) -> None:
         if self._loader.is_resident:

@@ -35,24 +35,23 @@ class Handover:
             self._answer(self._unanswered)
 
     def _batches(self) -> Iterator[None]:
-        while (hand := self._unanswered) is not None:
+        while (request := self._unanswered) is not None:
             yield
-            if hand.hook.last:
+            if request.hook.load_batch.last:
                 return
             self._unanswered = None
             try:
-                self._answer(hand)
-                self._unanswered = self._next_hand()
+                self._answer(request)
+                self._unanswered = self._next_batch()
             except BaseException as error:
                 self._session_error = error
                 raise
         raise errors.Unavailable("the update was cut short, so the loader gets no more of this version.")
 
-    def _next_hand(self) -> pb.ToRank | None:
+    def _next_batch(self) -> pb.ToRank | None:
         for request in self._requests:
-            if request.hook.kind == pb.Hook.HAND:
+            if request.hook.HasField("load_batch"):
                 return request
-            cancelled = request.hook.kind == pb.Hook.STAGE and not request.hook.shards
-            if not self._answer(request) or cancelled:
+            if not self._answer(request) or request.hook.HasField("abort_load"):
                 break
         return None

@@ -87,7 +87,7 @@ class Session:
         self._end_reason = ""  # why no more calls can be made
         self._transfer_timeout = 0.0
         self._guard = MemoryGuard(binding)
-        self._receipt = pb.Receipt()
+        self._digest = pb.RankDigest()
         self._executor = ""  # of the last call
         self._join.strategy = binding.strategy
         self._connect(math.inf)
@@ -198,7 +198,7 @@ class Session:
                 connection.set_timeout(None if until_stopped else self.timeout)
                 for request in (requests := receive()):
                     healthy = not raised
-                    if request.HasField("hook") and request.hook.kind == pb.Hook.HAND and healthy:
+                    if request.hook.HasField("load_batch") and healthy:
                         Handover(request, requests, answer).run(self._hooks.load, raised)
                     elif not answer(request) and healthy and until_stopped:
                         self.stop_serving()  # Only a new call can read again.
@@ -210,8 +210,8 @@ class Session:
             self._executor = window.executor
             self._join.seen = max(self._join.seen, message.report.version)
             self._join.holds = message.report.version or self._join.holds
-            if message.report.HasField("receipt"):
-                self._receipt = message.report.receipt
+            if message.report.HasField("digest"):
+                self._digest = message.report.digest
             return message.report
         except errors.Error as error:
             # An agent empties the window of a rank that it drops, so the library may refuse a list there.
@@ -312,8 +312,8 @@ class Session:
         left = max(round(deadline - time.monotonic(), 1), _LEAST_TIMEOUT)
         _, window = self._channel or self._connect(left)
         message = pb.ToAgent(call=call)
-        if call.kind == pb.Call.UPDATE and self._join.holds == self._receipt.version != 0:
-            message.call.receipt.CopyFrom(self._receipt)
+        if call.kind == pb.Call.UPDATE and self._join.holds == self._digest.version != 0:
+            message.call.digest.CopyFrom(self._digest)
         message.call.offloaded = binding.offloaded or not binding.has_views
         if not message.call.offloaded:
             window.announce(binding.bound().table, message.call)
@@ -370,8 +370,9 @@ class Session:
             raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
         ack = pb.Ack(hook=True)
         try:
-            if message.hook.kind == pb.Hook.IMPORT:
-                ack.not_imported = self._import(message.hook, window)
+            if message.hook.HasField("map_device"):
+                if reason := self._map_device(message.hook.map_device, window):
+                    ack.not_mapped = reason
             elif not raised:
                 self._run_hook(message.hook, ack, window)
         except Exception as error:
@@ -380,7 +381,7 @@ class Session:
             ack.error = _describe(raised[0])
         return ack
 
-    def _import(self, hook: pb.Hook, window: Window) -> str:
+    def _map_device(self, hook: pb.Hook.MapDevice, window: Window) -> str:
         """Maps a device window. A failure is returned and not raised, as the host window still works."""
         assert self._channel is not None
         window.drop_device()
@@ -393,7 +394,7 @@ class Session:
         return ""
 
     def _run_hook(self, hook: pb.Hook, ack: pb.Ack, window: Window) -> None:
-        if hook.kind == pb.Hook.BEFORE_UPDATE:
+        if hook.HasField("before_update"):
             self._join.holds = 0
         window.unbind()
         try:

@@ -48,10 +48,10 @@ class TrainerHooks:
         raise unexpected_hook()
 
     def handle(self, hook: pb.Hook, ack: pb.Ack) -> None:
-        if hook.kind == pb.Hook.PREPARE:
-            self._prepare(hook, ack)
-        elif hook.kind == pb.Hook.SAMPLE:
-            take_samples(self._binding.views, hook.shards, ack.samples, transposed=False)
+        if hook.HasField("prepare"):
+            self._prepare(hook.prepare, ack.prepared)
+        elif hook.HasField("sample"):
+            take_samples(self._binding.views, hook.sample.shards, ack.samples, transposed=False)
         else:
             raise unexpected_hook()
 
@@ -64,16 +64,16 @@ class TrainerHooks:
         else:
             self._binding.views.hold()
 
-    def _prepare(self, hook: pb.Hook, ack: pb.Ack) -> None:
+    def _prepare(self, hook: pb.Hook.Prepare, out: pb.Ack.Prepared) -> None:
         binding = self._binding
         binding.merges = {}
-        if hook.lora == pb.Hook.MERGED:
+        if hook.lora == hook.MERGED:
             binding.merges = self._merge(binding.views)
-        described = self._describe(binding.views) if hook.lora == pb.Hook.ADAPTER else b""
-        ack.adapter = adapter.with_state(
-            described, binding.views, tuple(hook.exclude), merged=hook.lora == pb.Hook.MERGED
+        described = self._describe(binding.views) if hook.lora == hook.ADAPTER else b""
+        out.adapter = adapter.with_state(
+            described, binding.views, tuple(hook.exclude), merged=hook.lora == hook.MERGED
         )
         if hook.adamw:
-            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, ack.marks)
+            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, out.marks)
         else:
             self.detector.close()

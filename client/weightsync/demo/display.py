@@ -61,7 +61,7 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
 
 def host_memory(held: Mapping[str, int], models: Sequence[int]) -> str:
     """`held` is by tag, and `models` has the bytes that each engine freed."""
-    weights = sum(size for tag, size in held.items() if tag != "window")
+    weights = sum(size for tag, size in held.items() if tag not in ("window", "plan"))
     return (
         f"{'':7}  the engines gave up {sum(models) / 2**20:,.1f} MiB; "
         f"the agent holds {weights / 2**20:,.1f} MiB, {weights / max(models):.2f} times the model, "

@@ -1,7 +1,7 @@
 #include "agent/device/watchdog.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 using testing::ExitedWithCode;
@@ -19,9 +19,9 @@ TEST(Device, CountsRoundedSizesByTagAndRefusesWhatPassesItsLimit) {
   SKIP_WITHOUT_GPUS(1);
   const std::shared_ptr<Device> device = OpenTestDevice(0, 8 * kMiB);
   std::shared_ptr<DeviceMemory> window = device->Allocate(DeviceTag::kWindow, 2 * kMiB + 1).value();
-  const std::shared_ptr<DeviceMemory> cargo = device->Allocate(DeviceTag::kCargo, 1).value();
+  const std::shared_ptr<DeviceMemory> buffer = device->Allocate(DeviceTag::kBuffer, 1).value();
   EXPECT_EQ(device->Held(DeviceTag::kWindow), 4 * kMiB);
-  EXPECT_EQ(device->Held(DeviceTag::kCargo), cargo->bytes());
+  EXPECT_EQ(device->Held(DeviceTag::kBuffer), buffer->bytes());
 
   EXPECT_THAT(ErrorOf(device->Allocate(DeviceTag::kScratch, 4 * kMiB)), HasSubstr("--device-memory-limit"));
   EXPECT_EQ(device->status(), absl::OkStatus());
@@ -38,9 +38,9 @@ TEST(Device, LeavesNothingBehindWhicheverStepOfAnAllocationFails) {
   for (const std::string call : {"cuMemGetAllocationGranularity", "cuMemCreate", "cuMemAddressReserve",
                                  "cuMemMap", "cuMemSetAccess"}) {
     SetFaults(call + " fail:2");
-    EXPECT_EQ(ErrorOf(device->Allocate(DeviceTag::kCargo, 1)),
+    EXPECT_EQ(ErrorOf(device->Allocate(DeviceTag::kBuffer, 1)),
               call + " failed with CUDA_ERROR_OUT_OF_MEMORY (out of memory).");
-    EXPECT_EQ(device->Held(DeviceTag::kCargo), 0);
+    EXPECT_EQ(device->Held(DeviceTag::kBuffer), 0);
     EXPECT_EQ(DoubleCount("allocated_bytes"), allocated);
     EXPECT_EQ(DoubleCount("mapped_bytes"), mapped);
   }
@@ -54,9 +54,9 @@ TEST(Device, HasAContextOnlyWhileSomethingHoldsIt) {
   const std::string uuid = TestGpuUuid(3);
   EXPECT_EQ(DoubleCount("contexts"), contexts);
 
-  Cargo cargo = Gpu::Open(uuid, {}).value()->TakeCargo(Gpu::Use::kSend).value();
+  DeviceBuffer buffer = Gpu::Open(uuid, {}).value()->TakeBuffer(Gpu::Use::kSend).value();
   EXPECT_EQ(DoubleCount("contexts"), contexts + 1);
-  cargo.reset();
+  buffer.reset();
   EXPECT_EQ(DoubleCount("contexts"), contexts);
   EXPECT_EQ(DoubleCount("allocated_bytes"), allocated);
 }
@@ -88,7 +88,7 @@ TEST(Device, SaysWhyItsKernelsDoNotLoad) {
 TEST(Stream, TheFirstFailureSticksToTheDeviceAndNothingMoreIsQueued) {
   SKIP_WITHOUT_DOUBLES();
   const std::shared_ptr<Device> device = OpenTestDevice();
-  const std::shared_ptr<DeviceMemory> memory = device->Allocate(DeviceTag::kCargo, 1).value();
+  const std::shared_ptr<DeviceMemory> memory = device->Allocate(DeviceTag::kBuffer, 1).value();
   const std::unique_ptr<Stream> first = device->NewStream().value();
   const std::unique_ptr<Stream> second = device->NewStream().value();
   SetFaults("cuMemsetD8Async fail:214");
@@ -108,33 +108,33 @@ TEST(Stream, TheFirstFailureSticksToTheDeviceAndNothingMoreIsQueued) {
 TEST(Gpu, LeavesCargoesForTheUsesThatFreeThemAndReusesThem) {
   SKIP_WITHOUT_GPUS(1);
   const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 32 * kMiB});
-  std::vector<Cargo> taken;
-  for (const Gpu::Use use : {Gpu::Use::kStow, Gpu::Use::kReceive, Gpu::Use::kSend}) {
+  std::vector<DeviceBuffer> taken;
+  for (const Gpu::Use use : {Gpu::Use::kStage, Gpu::Use::kReceive, Gpu::Use::kSend}) {
     const size_t before = taken.size();
-    for (absl::StatusOr<Cargo> cargo; (cargo = gpu->TakeCargo(use)).ok();) taken.push_back(*cargo);
+    for (absl::StatusOr<DeviceBuffer> buffer; (buffer = gpu->TakeBuffer(use)).ok();) taken.push_back(*buffer);
     EXPECT_GE(taken.size(), before + 2);
   }
-  EXPECT_EQ(gpu->device().Held(DeviceTag::kCargo), 16 * kMiB);
+  EXPECT_EQ(gpu->device().Held(DeviceTag::kBuffer), 16 * kMiB);
   taken.clear();
-  EXPECT_EQ(ErrorOf(gpu->TakeCargo(Gpu::Use::kStow)), "");
-  EXPECT_EQ(gpu->device().Held(DeviceTag::kCargo), 16 * kMiB);
+  EXPECT_EQ(ErrorOf(gpu->TakeBuffer(Gpu::Use::kStage)), "");
+  EXPECT_EQ(gpu->device().Held(DeviceTag::kBuffer), 16 * kMiB);
 }
 
 TEST(Gpu, GivesTurnsWhileTheDriverIsSlowToAllocateAndForgetsACargoThatFailed) {
   SKIP_WITHOUT_DOUBLES();
   const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 20 * kMiB});  // Room to stow one.
   SetFaults("cuMemCreate fail:2");
-  EXPECT_THAT(ErrorOf(gpu->TakeCargo(Gpu::Use::kStow)), HasSubstr("CUDA_ERROR_OUT_OF_MEMORY"));
+  EXPECT_THAT(ErrorOf(gpu->TakeBuffer(Gpu::Use::kStage)), HasSubstr("CUDA_ERROR_OUT_OF_MEMORY"));
 
   SetFaults("cuMemSetAccess hang");
   const int64_t mapped = DoubleCount("mapped_bytes");
-  auto cargo = std::async(std::launch::async, [&] { return gpu->TakeCargo(Gpu::Use::kStow); });
+  auto buffer = std::async(std::launch::async, [&] { return gpu->TakeBuffer(Gpu::Use::kStage); });
   const Time deadline = Clock::now() + std::chrono::seconds(10);
   EXPECT_TRUE(PollUntil(deadline, [&] { return DoubleCount("mapped_bytes") > mapped; }).value());
   auto turn = std::async(std::launch::async, [&] { return gpu->TakeTurn(Gpu::Use::kSend, deadline); });
   EXPECT_EQ(turn.wait_until(deadline), std::future_status::ready);
   SetFaults("");
-  EXPECT_EQ(ErrorOf(cargo.get()), "");
+  EXPECT_EQ(ErrorOf(buffer.get()), "");
 }
 
 using DriverTest = FreshProcessTest;
@@ -178,10 +178,10 @@ TEST_F(DriverTest, TheWatchdogEndsAProcessWhoseCallHangs) {
     const std::shared_ptr<Device> device = OpenTestDevice();
     Watchdog::SetLimit(1);
     SetFaults("cuMemCreate hang");
-    ExitSaying(ErrorOf(device->Allocate(DeviceTag::kCargo, 1)));
+    ExitSaying(ErrorOf(device->Allocate(DeviceTag::kBuffer, 1)));
   };
   EXPECT_EXIT(hang(), ExitedWithCode(kExitWatchdog), "cuMemCreate has not returned for 1 s");
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::device

@@ -1,6 +1,6 @@
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::device {
 namespace {
 
 using testing::HasSubstr;
@@ -95,4 +95,4 @@ TEST_F(CommunicatorTest, JoiningNeverBlocksAndReportsItsFailure) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::device

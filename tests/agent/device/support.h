@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "agent/device/device.h"
 #include "agent/device/nccl.h"
-#include "agent/device/poll.h"
 #include "tests/doubles/test_gpu.h"
 
 namespace weightsync {
@@ -21,7 +21,7 @@ std::string ErrorOf(const absl::StatusOr<T>& result) {
 
 inline std::shared_ptr<Device> OpenTestDevice(int index = 0, int64_t limit = 64 * kMiB) {
   OpenTestGpu(index);  // Keeps the context.
-  return OpenDevice(TestGpuUuid(index), limit).value();
+  return device::OpenDevice(TestGpuUuid(index), limit).value();
 }
 
 // For death tests, whose child starts anew and so has not loaded the driver.
@@ -38,6 +38,8 @@ class FreshProcessTest : public testing::Test {
     std::_Exit(0);
   }
 };
+
+namespace device {
 
 // One rank of a communicator, with a buffer.
 struct TestRank {
@@ -76,7 +78,7 @@ struct TestRank {
   }
 
   const std::shared_ptr<Device> device;
-  const std::shared_ptr<DeviceMemory> memory = AllocateZeros(*device, DeviceTag::kCargo, kBytes).value();
+  const std::shared_ptr<DeviceMemory> memory = AllocateZeros(*device, DeviceTag::kBuffer, kBytes).value();
   const std::unique_ptr<Stream> stream = device->NewStream().value();
   std::unique_ptr<Communicator> communicator;
 };
@@ -103,4 +105,5 @@ struct TestPair {
   TestRank receiver{1};
 };
 
+}  // namespace device
 }  // namespace weightsync

@@ -1,5 +1,4 @@
-#include "agent/executor/cpu_executor.h"
-
+#include "agent/executor/executor.h"
 #include "tests/agent/executor/rig.h"
 
 namespace weightsync::executor {

@@ -98,7 +98,7 @@ class Counters {
 
 TEST(GpuExecutorTest, NamesEachGpuAsTheAgentDoes) {
   SKIP_WITHOUT_GPUS(1);
-  for (int ordinal = 0; ordinal < std::ssize(ListDevices().value()); ++ordinal)
+  for (int ordinal = 0; ordinal < std::ssize(device::ListDevices().value()); ++ordinal)
     EXPECT_EQ(IdentifyGpu(TestDriver(), ordinal).uuid, TestGpuUuid(ordinal));
 }
 
@@ -132,7 +132,7 @@ TEST(GpuExecutorTest, RunsAfterWhatTheFollowedStreamHasQueued) {
   const Memory& tensors = placed.memories[kTensors];
   const Bytes weights = rig.Fetch(tensors);
   WriteBytes(&rig.device(), tensors.data, Bytes(tensors.bytes));
-  const std::unique_ptr<Stream> framework = rig.device().NewStream().value();
+  const std::unique_ptr<device::Stream> framework = rig.device().NewStream().value();
   framework->Copy({tensors.data, &rig.device()}, {weights.data()}, tensors.bytes);
   rig.executor().Follow(framework->Enter());
   placed.Run();
@@ -277,7 +277,8 @@ TEST_F(GpuExecutorOnDoubleTest, SharesAPinWithAnotherGpusExecutorAndOutlivesIt) 
 
 TEST_F(GpuExecutorOnDoubleTest, TakesModestScratchAndGivesEverythingBack) {
   Placed placed(*rig_, EveryOp());
-  const std::shared_ptr<DeviceMemory> window = rig_->device().Allocate(DeviceTag::kWindow, 1).value();
+  const std::shared_ptr<device::DeviceMemory> window =
+      rig_->device().Allocate(device::DeviceTag::kWindow, 1).value();
   const Counters moved;
   EXPECT_EQ(IdentifyGpu(TestDriver(), 2).numa_node, -1);
   moved.ExpectNothingHeld();
@@ -291,7 +292,8 @@ TEST_F(GpuExecutorOnDoubleTest, TakesModestScratchAndGivesEverythingBack) {
 }
 
 TEST_F(GpuExecutorOnDoubleTest, NamesTheCallThatFailedAndKeepsNothing) {
-  const std::shared_ptr<DeviceMemory> window = rig_->device().Allocate(DeviceTag::kWindow, 1).value();
+  const std::shared_ptr<device::DeviceMemory> window =
+      rig_->device().Allocate(device::DeviceTag::kWindow, 1).value();
   const Descriptor exported = window->Export().value();
   Placed placed(*rig_, EveryOp());
   const Counters moved;

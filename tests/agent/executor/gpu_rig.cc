@@ -9,7 +9,7 @@ namespace {
 
 std::shared_ptr<Device> OpenRigDevice(int ordinal) {
   OpenTestGpu(ordinal);  // Keeps the context, as a framework would.
-  return OpenDevice(TestGpuUuid(ordinal), int64_t{1} << 30).value();
+  return device::OpenDevice(TestGpuUuid(ordinal), int64_t{1} << 30).value();
 }
 
 }  // namespace
@@ -28,8 +28,9 @@ GpuRig::GpuRig(int ordinal, bool device_window, const DriverLookup& driver)
 Memory GpuRig::Place(Role role, const Bytes& bytes) {
   const bool window = role == kSlots && device_window_;
   if (role != kTensors && !window) return Rig::Place(role, bytes);
-  const std::shared_ptr<DeviceMemory> memory =
-      device_->Allocate(window ? DeviceTag::kWindow : DeviceTag::kCargo, std::ssize(bytes)).value();
+  const std::shared_ptr<device::DeviceMemory> memory =
+      device_->Allocate(window ? device::DeviceTag::kWindow : device::DeviceTag::kBuffer, std::ssize(bytes))
+          .value();
   WriteBytes(device_.get(), memory->data(), bytes);
   Memory placed = window ? executor_->Import(memory->Export().value().get(), memory->bytes())
                          : Memory{.data = memory->data(), .writable = true, .on_device = true};

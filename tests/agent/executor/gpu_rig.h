@@ -27,7 +27,7 @@ class GpuRig final : public Rig {
   const bool device_window_;
   const std::shared_ptr<Device> device_;
   const std::unique_ptr<GpuExecutor> executor_;
-  std::map<const std::byte*, std::shared_ptr<DeviceMemory>> on_device_;
+  std::map<const std::byte*, std::shared_ptr<device::DeviceMemory>> on_device_;
 };
 
 }  // namespace weightsync::executor

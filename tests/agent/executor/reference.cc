@@ -60,11 +60,14 @@ uint64_t Cast(uint64_t bits, Type from, Type to) {
 uint64_t Weight(const Task& task, int64_t position, uint64_t bits) {
   const int last = task.axes - 1;
   const auto column = static_cast<uint32_t>(task.origin[last] + position % task.extent[last]);
-  uint64_t weight = ((bits & 0xffffffff) + 1) * ColumnKey(AxisSeed(task.salt, last, 0), column);
-  if (task.width == 8) weight += ((bits >> 32) + 1) * ColumnKey(AxisSeed(task.salt, last, 1), column);
+  uint64_t weight =
+      ((bits & 0xffffffff) + 1) * kernels::ColumnKey(kernels::AxisSeed(task.salt, last, 0), column);
+  if (task.width == 8)
+    weight += ((bits >> 32) + 1) * kernels::ColumnKey(kernels::AxisSeed(task.salt, last, 1), column);
   for (int axis = last - 1; axis >= 0; --axis) {
     position /= task.extent[axis + 1];
-    weight *= RowKey(AxisSeed(task.salt, axis, 0), task.origin[axis] + position % task.extent[axis]);
+    weight *= kernels::RowKey(kernels::AxisSeed(task.salt, axis, 0),
+                              task.origin[axis] + position % task.extent[axis]);
   }
   return weight;
 }

@@ -6,7 +6,7 @@
 
 #include "tests/agent/kernels/test_tensor.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // bf16 weights before and after a small step on their fp32 masters. As under AdamW at a learning rate of
 // 1e-6, about 1.5% change: most by one unit in the last place, and those near zero by more.
@@ -29,4 +29,4 @@ inline View ViewOf(std::vector<uint16_t>& weights, const Dims& extent) {
   return View::Dense(reinterpret_cast<std::byte*>(weights.data()), 2, extent);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

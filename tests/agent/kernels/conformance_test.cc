@@ -11,7 +11,7 @@
 #include "tests/agent/kernels/test_tensor.h"
 #include "tests/doubles/test_gpu.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 // Rows on both sides of every vector, word, segment and tile size, and of the four-row loop.
@@ -235,4 +235,4 @@ INSTANTIATE_TEST_SUITE_P(Device, KernelsTest, testing::ValuesIn(DeviceSubjects()
                          testing::PrintToStringParamName());
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -7,7 +7,7 @@
 #include "tests/agent/kernels/reference.h"
 #include "tests/doubles/test_gpu.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 struct LargeShape {
@@ -64,7 +64,7 @@ class DeviceKernelsTest : public testing::Test {
   void SetUp() override {
     SKIP_WITHOUT_GPUS(1);
     gpu_ = OpenTestGpu();
-    memory_ = gpu_->device().Allocate(DeviceTag::kCargo, kBytes).value();
+    memory_ = gpu_->device().Allocate(device::DeviceTag::kBuffer, kBytes).value();
     WriteBytes(&gpu_->device(), memory_->data(), bytes_);
   }
 
@@ -77,7 +77,7 @@ class DeviceKernelsTest : public testing::Test {
 
   const std::vector<std::byte> bytes_ = RandomBytes(kBytes, 3);
   std::shared_ptr<Gpu> gpu_;
-  std::shared_ptr<DeviceMemory> memory_;
+  std::shared_ptr<device::DeviceMemory> memory_;
 };
 
 TEST_F(DeviceKernelsTest, FingerprintsMoreViewsThanOneLaunchTakesAndKeepsTheirOrder) {
@@ -112,8 +112,8 @@ TEST_F(DeviceKernelsTest, CopiesToAndFromAnotherDeviceWhetherOrNotTheyAreLinked)
   const std::shared_ptr<Gpu> other = OpenTestGpu(1);
   const Box columns = {{0, 3}, {20, 40}};
   for (const bool shared : {false, true}) {
-    const std::shared_ptr<DeviceMemory> there =
-        AllocateZeros(other->device(), DeviceTag::kCargo, kBytes).value();
+    const std::shared_ptr<device::DeviceMemory> there =
+        device::AllocateZeros(other->device(), device::DeviceTag::kBuffer, kBytes).value();
     if (shared) there->ShareWith(gpu_->device());
     const auto to = View::Dense(there->data(), 2, columns.extent, &other->device());
     (shared ? gpu_ : other)->kernels().Copy(to, OnDevice(0, {20, 50}).Sub(columns));
@@ -132,4 +132,4 @@ TEST_F(DeviceKernelsTest, AFailedLaunchBecomesTheKernelsStatus) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -5,7 +5,7 @@
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 TEST(Edits, GiveEveryPartItsChangesAndItsNewFingerprint) {
@@ -65,4 +65,4 @@ TEST(Edits, RefuseAListThatIsNotOfChangesToTheBlock) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

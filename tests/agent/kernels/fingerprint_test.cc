@@ -9,7 +9,7 @@
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 // Disjoint boxes that cover what `from` holds and `hole` does not.
@@ -141,4 +141,4 @@ TEST(KeysTest, AreOddAndNeverRepeat) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

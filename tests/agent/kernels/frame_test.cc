@@ -6,14 +6,15 @@
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
-constexpr FrameLabel kLabel{0x1111111111111101, 0x2222222222222202, 0x3333333333333303};
+constexpr delta::FrameLabel kLabel{0x1111111111111101, 0x2222222222222202, 0x3333333333333303};
 
-void ExpectHeader(const FrameHeader& header, Encoding encoding, int width, int64_t elements, int64_t count) {
+void ExpectHeader(const delta::FrameHeader& header, delta::Encoding encoding, int width, int64_t elements,
+                  int64_t count) {
   EXPECT_EQ(header.label.piece, kLabel.piece);
-  EXPECT_EQ(header.label.base, kLabel.base);
+  EXPECT_EQ(header.label.from, kLabel.from);
   EXPECT_EQ(header.label.result, kLabel.result);
   EXPECT_EQ(header.encoding, encoding);
   EXPECT_EQ(header.width, width);
@@ -24,12 +25,12 @@ void ExpectHeader(const FrameHeader& header, Encoding encoding, int width, int64
 class FrameTest : public testing::TestWithParam<int> {
  protected:
   void ExpectRoundTrip(int64_t elements, const Changes& changes) {
-    for (const Encoding encoding : {Encoding::kSparse, Encoding::kValues}) {
-      const std::string frame = EncodeSparse(kLabel, elements, changes, encoding).value_or("");
-      const absl::StatusOr<FrameHeader> header = CheckFrame(frame);
+    for (const delta::Encoding encoding : {delta::Encoding::kSparse, delta::Encoding::kValues}) {
+      const std::string frame = delta::EncodeSparse(kLabel, elements, changes, encoding).value_or("");
+      const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame);
       ASSERT_TRUE(header.ok()) << header.status();
       ExpectHeader(*header, encoding, width_, elements, changes.count);
-      ASSERT_EQ(DecodeSparse(*header, frame, decoded_), absl::OkStatus());
+      ASSERT_EQ(delta::DecodeSparse(*header, frame, decoded_), absl::OkStatus());
       EXPECT_TRUE(reference::SameChanges(decoded_, changes));
     }
   }
@@ -50,12 +51,12 @@ TEST_P(FrameTest, WholeFramesHoldTheElementsInRowMajorOrder) {
   for (const Dims& extent : std::vector<Dims>{{1}, {1000}, {30, 17}, {3, 4, 5, 6}}) {
     const TestTensor piece = TestTensor::Scattered(width_, extent, random_);
     const int64_t elements = Product(extent);
-    const std::string frame = EncodeWhole(kLabel, piece.const_view());
-    ASSERT_EQ(frame.size(), WholeFrameBytes(elements * width_));
-    const absl::StatusOr<FrameHeader> header = CheckFrame(frame);
+    const std::string frame = delta::EncodeWhole(kLabel, piece.const_view());
+    ASSERT_EQ(frame.size(), delta::WholeFrameBytes(elements * width_));
+    const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame);
     ASSERT_TRUE(header.ok()) << header.status();
-    ExpectHeader(*header, Encoding::kWhole, width_, elements, elements);
-    const std::string_view payload = WholePayload(frame);
+    ExpectHeader(*header, delta::Encoding::kWhole, width_, elements, elements);
+    const std::string_view payload = delta::WholePayload(frame);
     ASSERT_EQ(payload.size(), elements * width_);
     const auto view = ConstView::Dense(reinterpret_cast<const std::byte*>(payload.data()), width_, extent);
     EXPECT_EQ(reference::Elements(view), reference::Elements(piece.const_view()));
@@ -92,7 +93,7 @@ TEST_P(FrameTest, GapsAndDifferencesOfEverySizeRoundTrip) {
 }
 
 TEST_P(FrameTest, TheLastElementOfTheLargestPieceRoundTrips) {
-  const int64_t elements = kMaxPieceBytes / width_;
+  const int64_t elements = delta::kMaxPieceBytes / width_;
   Changes changes{.width = width_};
   Add(elements - 1, 1, changes);
   ExpectRoundTrip(elements, changes);
@@ -102,7 +103,7 @@ TEST_P(FrameTest, NoSparseFrameWhereTheWholeIsNoLarger) {
   for (const int64_t elements : {1, 5000}) {
     Changes noise{.width = width_};
     for (int64_t i = 0; i < elements; ++i) Add(i, random_() | 1, noise);
-    EXPECT_FALSE(EncodeSparse(kLabel, elements, noise).has_value());
+    EXPECT_FALSE(delta::EncodeSparse(kLabel, elements, noise).has_value());
   }
 }
 
@@ -115,7 +116,7 @@ TEST(FrameSizeTest, ChangesInAFewRowsTakeAboutTwoBitsEach) {
   }
   changes.count = std::ssize(changes.positions);
   changes.differences.assign(changes.count, std::byte{1});
-  EXPECT_LT(EncodeSparse(kLabel, 1 << 19, changes).value().size(), 0.27 * changes.count);
+  EXPECT_LT(delta::EncodeSparse(kLabel, 1 << 19, changes).value().size(), 0.27 * changes.count);
 }
 
 TEST(FrameSizeTest, AnAdamWStepTakesLittleMoreThanAByteForEachChange) {
@@ -124,10 +125,10 @@ TEST(FrameSizeTest, AnAdamWStepTakesLittleMoreThanAByteForEachChange) {
   AdamWStep step(kElements, random);
   const Changes changes =
       reference::Diff(ViewOf(step.after, {kElements}).AsConst(), ViewOf(step.before, {kElements}).AsConst());
-  const std::string frame = EncodeSparse(kLabel, kElements, changes).value_or("");
+  const std::string frame = delta::EncodeSparse(kLabel, kElements, changes).value_or("");
   ASSERT_FALSE(frame.empty());
   EXPECT_LT(frame.size(), 1.25 * changes.count);
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -12,7 +12,7 @@
 #include "agent/kernels/kernels.h"
 #include "tests/agent/kernels/adamw_step.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 struct Workload {
@@ -25,7 +25,7 @@ struct Workload {
 
   View In(std::vector<uint16_t>& weights) const { return ViewOf(weights, block).Sub(piece); }
   ConstView now() { return In(step.after).AsConst(); }
-  std::string Encode() const { return EncodeSparse({}, piece.elements(), changes).value_or(""); }
+  std::string Encode() const { return delta::EncodeSparse({}, piece.elements(), changes).value_or(""); }
 
   void ReportBytes(benchmark::State& state) const {
     state.SetBytesProcessed(state.iterations() * piece.elements() * 2);
@@ -95,20 +95,20 @@ void CheckAndDecodeSparseFrame(benchmark::State& state) {
   Workload work(state);
   const std::string frame = work.Encode();
   while (state.KeepRunning())
-    benchmark::DoNotOptimize(DecodeSparse(CheckFrame(frame).value(), frame, work.changes));
+    benchmark::DoNotOptimize(delta::DecodeSparse(delta::CheckFrame(frame).value(), frame, work.changes));
   work.ReportChanges(state);
 }
 
 void EncodeWholeFrame(benchmark::State& state) {
   Workload work(state);
-  while (state.KeepRunning()) benchmark::DoNotOptimize(EncodeWhole({}, work.now()));
+  while (state.KeepRunning()) benchmark::DoNotOptimize(delta::EncodeWhole({}, work.now()));
   work.ReportBytes(state);
 }
 
 void CheckWholeFrame(benchmark::State& state) {
   Workload work(state);
-  const std::string frame = EncodeWhole({}, work.now());
-  while (state.KeepRunning()) benchmark::DoNotOptimize(CheckFrame(frame));
+  const std::string frame = delta::EncodeWhole({}, work.now());
+  while (state.KeepRunning()) benchmark::DoNotOptimize(delta::CheckFrame(frame));
   work.ReportBytes(state);
 }
 
@@ -129,6 +129,6 @@ BENCHMARK(EncodeWholeFrame)->Apply(Matrices);
 BENCHMARK(CheckWholeFrame)->Apply(Matrices);
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels
 
 BENCHMARK_MAIN();

@@ -13,7 +13,7 @@
 #include "tests/agent/kernels/reference.h"
 #include "tests/agent/kernels/test_tensor.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 using testing::AllOf;
@@ -59,9 +59,9 @@ std::string ZstdRun(uint32_t length) {
 absl::Status Decode(std::string_view bytes, Changes& changes) {
   const std::vector<char> exact(bytes.begin(), bytes.end());
   const std::string_view frame(exact.data(), exact.size());
-  const absl::StatusOr<FrameHeader> header = CheckFrame(frame);
-  if (!header.ok() || header->encoding == Encoding::kWhole) return header.status();
-  return DecodeSparse(*header, frame, changes);
+  const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame);
+  if (!header.ok() || header->encoding == delta::Encoding::kWhole) return header.status();
+  return delta::DecodeSparse(*header, frame, changes);
 }
 
 std::string Refusal(std::string_view frame) {
@@ -71,11 +71,11 @@ std::string Refusal(std::string_view frame) {
   return std::string(status.message());
 }
 
-std::string SparseFrame(int width, Random& random, Encoding encoding = Encoding::kSparse) {
+std::string SparseFrame(int width, Random& random, delta::Encoding encoding = delta::Encoding::kSparse) {
   const TestTensor base(width, {8000}, random);
   TestTensor now = base;
   Perturb(now.view(), base.const_view(), 0.05, random);
-  return EncodeSparse({1, 2, 3}, 8000, reference::Diff(now.const_view(), base.const_view()), encoding)
+  return delta::EncodeSparse({1, 2, 3}, 8000, reference::Diff(now.const_view(), base.const_view()), encoding)
       .value_or("");
 }
 
@@ -89,19 +89,19 @@ TEST(FrameBytesTest, AreAsDocumented) {
     ASSERT_EQ(Decode(frame, decoded), absl::OkStatus());
     EXPECT_TRUE(reference::SameChanges(decoded, changes));
   }
-  EXPECT_EQ(EncodeWhole({7, 8, 9}, ConstView::Dense(changes.differences.data(), 2, {2})),
+  EXPECT_EQ(delta::EncodeWhole({7, 8, 9}, ConstView::Dense(changes.differences.data(), 2, {2})),
             Forge(0, 2, 2, 2, Bytes<uint32_t>(0x0006ffff)));
 }
 
 TEST(MalformedFrameTest, EveryTruncationAndBitFlipIsRefused) {
   Random random(5);
   const TestTensor piece(2, {10, 20}, random);
-  for (std::string frame : {EncodeWhole({1, 2, 3}, piece.const_view()), SparseFrame(2, random)}) {
-    ASSERT_TRUE(CheckFrame(frame).ok());
+  for (std::string frame : {delta::EncodeWhole({1, 2, 3}, piece.const_view()), SparseFrame(2, random)}) {
+    ASSERT_TRUE(delta::CheckFrame(frame).ok());
     for (size_t size = 0; size < frame.size(); ++size) ASSERT_NE(Refusal(frame.substr(0, size)), "") << size;
     for (size_t bit = 0; bit < 8 * frame.size(); ++bit) {
       frame[bit / 8] ^= 1 << bit % 8;
-      ASSERT_TRUE(absl::IsDataLoss(CheckFrame(frame).status())) << bit;
+      ASSERT_TRUE(absl::IsDataLoss(delta::CheckFrame(frame).status())) << bit;
       frame[bit / 8] ^= 1 << bit % 8;
     }
     EXPECT_THAT(Refusal(frame + '\0'), HasSubstr("checksum"));
@@ -133,7 +133,7 @@ TEST(MalformedFrameTest, ForgeriesAreRefusedWithTheReason) {
       {Forge(0, 3, 1, 1, "abc"), "3 bytes wide"},
       {Forge(0, 16, 1, 1, std::string(16, 'x')), "16 bytes wide"},
       {Forge(0, 2, 0, 0, ""), "piece has 0 bytes"},
-      {Forge(1, 1, kMaxPieceBytes + 1, 0, none + none + none), "piece has 67108865 bytes"},
+      {Forge(1, 1, delta::kMaxPieceBytes + 1, 0, none + none + none), "piece has 67108865 bytes"},
       {Forge(0, 8, 0x20000001, 0x20000001, "12345678"), "piece has 4294967304 bytes"},
       {Forge(0, 2, 2, 2, "abc"), "carries 2 elements in 3 bytes"},
       {Forge(0, 2, 2, 1, "abcd"), "carries 1 elements"},
@@ -169,7 +169,7 @@ TEST(MalformedFrameTest, MutationsWithAValidChecksumNeverYieldBadPositions) {
   int accepted = 0;
   for (const int width : kWidths) {
     const std::string originals[] = {SparseFrame(width, random),
-                                     SparseFrame(width, random, Encoding::kValues)};
+                                     SparseFrame(width, random, delta::Encoding::kValues)};
     for (int trial = 0; trial < 3000; ++trial) {
       std::string frame = originals[trial / 1500];
       if (trial % 8 == 0) frame.resize(48 + random() % (frame.size() - 40));
@@ -196,4 +196,4 @@ TEST(MalformedFrameTest, MutationsWithAValidChecksumNeverYieldBadPositions) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::kernels

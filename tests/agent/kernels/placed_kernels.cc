@@ -1,6 +1,6 @@
 #include "tests/agent/kernels/placed_kernels.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 namespace {
 
 constexpr int64_t kRoomBytes = 8 << 20;
@@ -35,7 +35,7 @@ class PlacedKernels final : public Kernels {
     View placed{const_cast<std::byte*>(view.data), view.width, view.extent, view.strides};
     const Site site = sites_[which];
     if (site == Site::kHost) return placed;
-    const DeviceMemory& room = *rooms_[which];
+    const device::DeviceMemory& room = *rooms_[which];
     placed.device = &gpu_->device();
     placed.data = room.data();
     if (site == Site::kEndOfAllocation) placed.data += room.bytes() - SpanOf(view);
@@ -51,15 +51,15 @@ class PlacedKernels final : public Kernels {
     stream_->Finish().IgnoreError();
   }
 
-  std::shared_ptr<DeviceMemory> NewRoom() const {
-    return gpu_->device().Allocate(DeviceTag::kCargo, kRoomBytes).value();
+  std::shared_ptr<device::DeviceMemory> NewRoom() const {
+    return gpu_->device().Allocate(device::DeviceTag::kBuffer, kRoomBytes).value();
   }
 
   const std::shared_ptr<Gpu> gpu_;
   const Kernels& kernels_ = gpu_->kernels();
   const Site sites_[2];
-  const std::shared_ptr<DeviceMemory> rooms_[2] = {NewRoom(), NewRoom()};
-  const std::unique_ptr<Stream> stream_ = gpu_->device().NewStream().value();
+  const std::shared_ptr<device::DeviceMemory> rooms_[2] = {NewRoom(), NewRoom()};
+  const std::unique_ptr<device::Stream> stream_ = gpu_->device().NewStream().value();
 };
 
 }  // namespace
@@ -68,4 +68,4 @@ std::unique_ptr<Kernels> PlaceViews(std::shared_ptr<Gpu> gpu, const Placement& p
   return std::make_unique<PlacedKernels>(std::move(gpu), placement);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -4,7 +4,7 @@
 
 #include "agent/gpu/gpu.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 // Where a device's kernels find a view. A step past either end of an allocation is a fault.
 enum class Site { kHost, kStartOfAllocation, kEndOfAllocation, kAlignedAsOnHost };
@@ -28,4 +28,4 @@ inline constexpr Placement kPlacements[] = {
 // GPU's kernel, and bring back what it may have written. Not thread-safe.
 std::unique_ptr<Kernels> PlaceViews(std::shared_ptr<Gpu> gpu, const Placement& placement);
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

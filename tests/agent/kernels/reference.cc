@@ -44,8 +44,8 @@ uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) {
       int64_t rest = position;
       for (size_t axis = last + 1; axis-- > 0; rest /= view.extent[axis]) {
         const int64_t index = origin[axis] + rest % view.extent[axis];
-        term *= axis == last ? ColumnKey(AxisSeed(salt, axis, lane), index)
-                             : RowKey(AxisSeed(salt, axis, 0), index);
+        term *= axis == last ? kernels::ColumnKey(kernels::AxisSeed(salt, axis, lane), index)
+                             : kernels::RowKey(kernels::AxisSeed(salt, axis, 0), index);
       }
       sum += term;
     }
@@ -53,8 +53,8 @@ uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt) {
   return sum;
 }
 
-Changes Diff(const ConstView& now, const ConstView& base) {
-  Changes changes{.width = now.width};
+kernels::Changes Diff(const ConstView& now, const ConstView& base) {
+  kernels::Changes changes{.width = now.width};
   for (int64_t position = 0; position < now.elements(); ++position) {
     const uint64_t difference = Get(now, position) - Get(base, position);
     if (difference == 0) continue;
@@ -66,7 +66,7 @@ Changes Diff(const ConstView& now, const ConstView& base) {
   return changes;
 }
 
-bool SameChanges(const Changes& a, const Changes& b) {
+bool SameChanges(const kernels::Changes& a, const kernels::Changes& b) {
   return a.width == b.width && a.count == b.count &&
          std::equal(a.positions.begin(), a.positions.begin() + a.count, b.positions.begin()) &&
          std::equal(a.differences.begin(), a.differences.begin() + a.count * a.width, b.differences.begin());

@@ -16,9 +16,9 @@ std::vector<uint64_t> Elements(const ConstView& view);
 
 uint64_t Fingerprint(const ConstView& view, const Dims& origin, uint64_t salt);
 // The vectors hold exactly `count` entries.
-Changes Diff(const ConstView& now, const ConstView& base);
+kernels::Changes Diff(const ConstView& now, const ConstView& base);
 
 // Compares only the entries that hold.
-bool SameChanges(const Changes& a, const Changes& b);
+bool SameChanges(const kernels::Changes& a, const kernels::Changes& b);
 
 }  // namespace weightsync::reference

@@ -2,7 +2,7 @@
 
 #include "tests/agent/kernels/reference.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 TestTensor::TestTensor(int width, const Dims& extent, Random& random)
     : TestTensor(width, extent, extent, 0, random) {}
@@ -45,4 +45,4 @@ void Perturb(const View& now, const ConstView& base, double density, Random& ran
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -7,7 +7,7 @@
 
 #include "agent/tensor/view.h"
 
-namespace weightsync {
+namespace weightsync::kernels {
 
 using Random = std::mt19937_64;
 
@@ -40,4 +40,4 @@ class TestTensor {
 // in one bit, or to anything.
 void Perturb(const View& now, const ConstView& base, double density, Random& random);
 
-}  // namespace weightsync
+}  // namespace weightsync::kernels

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 constexpr int64_t kArenaBytes = 1 << 20;
@@ -47,4 +47,4 @@ TEST(SharedArena, APrivateArenaIsNone) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::memory

@@ -5,7 +5,7 @@
 #include "agent/memory/ledger.h"
 #include "tests/fixture_folder.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
@@ -93,4 +93,4 @@ TEST_F(CgroupTest, GrantsThatAreNotYetTouchedCountAgainstItsHeadroom) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::memory

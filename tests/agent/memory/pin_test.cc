@@ -3,7 +3,7 @@
 #include "agent/memory/arena.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::memory {
 namespace {
 
 class PinTest : public testing::Test {
@@ -22,9 +22,9 @@ class PinTest : public testing::Test {
   void ExpectCopiesFrom(std::byte* data, uint64_t seed) {
     const std::vector<std::byte> bytes = RandomBytes(kMiB, seed);
     WriteBytes(nullptr, data, bytes);
-    const Cargo cargo = gpu_->TakeCargo(Gpu::Use::kSend).value();
-    WriteBytes(&gpu_->device(), cargo->data(), {data, kMiB});
-    EXPECT_TRUE(ReadBytes(&gpu_->device(), cargo->data(), kMiB) == bytes);
+    const DeviceBuffer buffer = gpu_->TakeBuffer(Gpu::Use::kSend).value();
+    WriteBytes(&gpu_->device(), buffer->data(), {data, kMiB});
+    EXPECT_TRUE(ReadBytes(&gpu_->device(), buffer->data(), kMiB) == bytes);
   }
 
   Ledger ledger_{64 * kMiB};
@@ -78,4 +78,4 @@ TEST_F(PinTest, AnArenaThatCannotBePinnedStillServesAndTheCauseIsKept) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::memory

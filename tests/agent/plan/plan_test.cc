@@ -1,14 +1,16 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
 #include <random>
 #include <set>
 
 #include "agent/plan/cover.h"
 #include "agent/plan/messages.h"
+#include "agent/plan/piece_list.h"
 #include "common/protocol.h"
 #include "tests/agent/layouts.h"
 
-namespace weightsync {
+namespace weightsync::plan {
 namespace {
 
 using Ranks = std::vector<std::vector<TestShard>>;
@@ -18,19 +20,16 @@ int64_t Pick(std::mt19937& random, int64_t least, int64_t most) {
   return std::uniform_int_distribution<int64_t>(least, most)(random);
 }
 
-template <typename Message>
-Message Parsed(const std::string& bytes) {
-  Message message;
-  EXPECT_TRUE(message.ParseFromString(bytes));
-  return message;
-}
+PieceList Unpacked(const std::string& bytes) { return PieceList::Unpack(bytes).value(); }
 
-std::vector<pb::SourcePlan> SourcesOf(const TrainerPlan& trainer,
-                                      const std::vector<const ReplicaPlan*>& replicas) {
-  std::vector<pb::SourcePlan> sources;
-  for (const std::string& bytes : PlanSources(trainer, replicas))
-    sources.push_back(Parsed<pb::SourcePlan>(bytes));
-  return sources;
+// With two of the trainer's ranks on each node.
+pb::CommitRecord CommitOf(size_t ranks) {
+  pb::CommitRecord commit;
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    if (rank % 2 == 0) commit.add_nodes(std::to_string(rank / 2));
+    commit.add_node_of_rank(rank / 2);
+  }
+  return commit;
 }
 
 // The error of whichever side is refused.
@@ -109,45 +108,54 @@ TEST(Plan, WritesEachEngineElementOnceFromARankThatHoldsIt) {
     const Dims shape = seed % 100 == 0 ? Dims{3, 700, 400} : RandomShape(random);
     const Ranks trainer_ranks = RandomSharding(random, shape);
     const Ranks engine_ranks = RandomSharding(random, shape);
-    const TrainerPlan trainer = PlanTrainer(LayoutsOf(trainer_ranks), {}).value();
+    const Layouts layouts = LayoutsOf(trainer_ranks);
+    const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
     const ReplicaPlan replica = PlanReplica(trainer, LayoutsOf(engine_ranks)).value();
+    const pb::CommitRecord commit = CommitOf(trainer_ranks.size());
 
     std::map<uint64_t, std::string> published;  // With the node that has each.
-    std::vector<std::string> nodes;
     int64_t filled = 0;
-    const std::vector<pb::SourcePlan> sources = SourcesOf(trainer, {&replica, &replica});
+    std::vector<pb::SourcePlan> sources = PlanSources(trainer, layouts, {&replica, &replica});
     for (size_t rank = 0; rank < sources.size(); ++rank) {
-      nodes.push_back(std::to_string(rank / 2));
-      ASSERT_LE(sources[rank].ByteSizeLong(), replica.load.bytes(rank));
-      for (const pb::SourceBlock& block : sources[rank].blocks()) {
-        const Box box = FromProto(block.box());
+      pb::SourcePlan& source = sources[rank];
+      source.clear_copies();  // The load does not count them.
+      ASSERT_LE(source.ByteSizeLong(), replica.load.bytes(rank));
+      const PieceList blocks = Unpacked(source.blocks());
+      const PieceList pieces = Unpacked(source.pieces());
+      uint32_t next = 0;
+      for (int block = 0; block < source.shards_size(); ++block) {
+        const Box box = blocks[block].box;
         filled += box.elements();
         ASSERT_LE(box.elements() * 2, kBlockBytes);
-        ASSERT_TRUE(trainer_ranks[rank].at(block.shard()).box.Contains(box));
-        for (const pb::Piece& piece : block.pieces()) {
-          ASSERT_TRUE(box.Contains(FromProto(piece.box())));
-          ASSERT_TRUE(published.emplace(Piece(piece).id, nodes[rank]).second);
+        ASSERT_TRUE(trainer_ranks[rank].at(source.shards(block)).box.Contains(box));
+        for (const uint32_t end = next + source.piece_counts(block); next < end; ++next) {
+          ASSERT_TRUE(box.Contains(pieces[next].box));
+          ASSERT_TRUE(published.emplace(pieces.id(next), std::to_string(rank / 2)).second);
         }
       }
+      ASSERT_EQ(next, pieces.size());
     }
     ASSERT_EQ(filled, Product(shape));
 
-    int64_t pieces = 0;
     for (size_t rank = 0; rank < engine_ranks.size(); ++rank) {
       std::vector<std::vector<int64_t>> written(engine_ranks[rank].size());
-      const auto sink = Parsed<pb::SinkPlan>(PlanSink(replica, rank, nodes));
-      pieces += sink.pieces_size();
-      for (const pb::SinkPiece& piece : sink.pieces()) {
-        ASSERT_EQ(published.at(Piece(piece.piece()).id), sink.sources(static_cast<int>(piece.source())));
-        for (int64_t index : Indices(FromProto(piece.piece().box()), shape))
-          written.at(piece.shard()).push_back(index);
+      int64_t count = 0;
+      const pb::EnginePlan engine = PlanEngine(replica, rank, commit);
+      for (const pb::EnginePlan::Part& part : engine.parts()) {
+        const PieceList pieces = Unpacked(part.pieces());
+        ASSERT_EQ(pieces.size(), part.shards_size());
+        count += pieces.size();
+        for (int i = 0; i < part.shards_size(); ++i) {
+          ASSERT_EQ(published.at(pieces.id(i)), part.source());
+          for (int64_t index : Indices(pieces[i].box, shape)) written.at(part.shards(i)).push_back(index);
+        }
       }
+      ASSERT_EQ(count, replica.pieces[rank]);
       for (size_t shard = 0; shard < written.size(); ++shard) {
         std::ranges::sort(written[shard]);
         ASSERT_TRUE(written[shard] == Indices(engine_ranks[rank][shard].box, shape));
       }
     }
-    ASSERT_EQ(pieces, replica.pieces);
   }
 }
 
@@ -212,7 +220,7 @@ TEST(Plan, ManySlicesOfAnyAxisAreOnePieceEach) {
   for (const size_t axis : {0, 1}) {
     const Layouts layouts = LayoutsOf(OnOneRank(Slices({kCount, kCount}, axis, kCount)));
     const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
-    EXPECT_EQ(PlanReplica(trainer, layouts).value().pieces, kCount);
+    EXPECT_EQ(PlanReplica(trainer, layouts).value().pieces[0], kCount);
   }
 }
 
@@ -232,34 +240,18 @@ TEST(Plan, RefusesAReplicaOfTooManyPieces) {
   const Ranks rows = Slices(shape, 0, shape[0]);
   const TrainerPlan trainer = PlanTrainer(LayoutsOf(rows), {}).value();
   Layouts ranks(kMaxReplicaPieces / kMaxRankPieces, LayoutsOf(OnOneRank(Slices(shape, 1, shape[1])))[0]);
-  EXPECT_EQ(PlanReplica(trainer, ranks).value().pieces, kMaxReplicaPieces);
+  const std::vector<int64_t> pieces = PlanReplica(trainer, ranks).value().pieces;
+  EXPECT_EQ(std::reduce(pieces.begin(), pieces.end()), kMaxReplicaPieces);
   ranks.push_back(LayoutsOf({{{"w", shape, {{0, 0}, {1, 1}}}}})[0]);
   EXPECT_THAT(PlanReplica(trainer, ranks).status().ToString(), HasSubstr("more than 268435456 pieces"));
 }
 
-TEST(Plan, ADirectiveArrivesAlikeWhetherItsPlanWasParsedOrNot) {
-  for (const int64_t rows : {4, 4096}) {
-    const Layouts layouts = LayoutsOf({{{"w", {rows, kBlockBytes / 2}}}});
-    const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
-    const ReplicaPlan replica = PlanReplica(trainer, layouts).value();
-    const std::string source = PlanSources(trainer, {&replica})[0];
-    const std::string sink = PlanSink(replica, 0, {"node"});
-    ASSERT_EQ(std::min(source.size(), sink.size()) > kMostParsedPlanBytes, rows > 4);
-    pb::OpenVersion open;
-    for (const uint64_t member : {7, 8}) AddSourcePlan(member, source, open);
-    pb::Round round;
-    SetSinkPlan(sink, round);
-
-    open = Parsed<pb::OpenVersion>(open.SerializeAsString());
-    for (const uint64_t member : {7, 8}) EXPECT_EQ(open.plans().at(member).blocks_size(), rows);
-    EXPECT_EQ(Parsed<pb::Round>(round.SerializeAsString()).plan().pieces_size(), rows);
-  }
-}
-
 TEST(Plan, RanksThatHoldTheSameTensorShareItsBlocks) {
   const TestShard whole{"w", {4096, 1024}};
-  const TrainerPlan trainer = PlanTrainer(LayoutsOf({{whole}, {whole}}), {}).value();
-  for (const pb::SourcePlan& source : SourcesOf(trainer, {})) EXPECT_EQ(source.blocks_size(), 4);
+  const Layouts layouts = LayoutsOf({{whole}, {whole}});
+  const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
+  for (const pb::SourcePlan& source : PlanSources(trainer, layouts, {}))
+    EXPECT_EQ(Unpacked(source.blocks()).size(), 4);
 }
 
 TEST(Plan, ATiedTensorIsPublishedOnceAndWrittenOnceToEachPlace) {
@@ -267,11 +259,11 @@ TEST(Plan, ATiedTensorIsPublishedOnceAndWrittenOnceToEachPlace) {
   const TrainerPlan trainer = PlanTrainer(LayoutsOf(tied), {}).value();
   const ReplicaPlan once = PlanReplica(trainer, LayoutsOf(tied)).value();
   const ReplicaPlan twice = PlanReplica(trainer, LayoutsOf({{{"embed", {8}}, {"head", {8}}}})).value();
-  EXPECT_EQ(once.pieces, 1);
-  EXPECT_EQ(twice.pieces, 2);
-  const pb::SourcePlan source = SourcesOf(trainer, {&once, &twice})[0];
-  ASSERT_EQ(source.blocks_size(), 1);
-  EXPECT_EQ(source.blocks(0).pieces_size(), 1);
+  EXPECT_EQ(once.pieces[0], 1);
+  EXPECT_EQ(twice.pieces[0], 2);
+  const pb::SourcePlan source = PlanSources(trainer, LayoutsOf(tied), {&once, &twice})[0];
+  EXPECT_EQ(Unpacked(source.blocks()).size(), 1);
+  EXPECT_EQ(Unpacked(source.pieces()).size(), 1);
 }
 
 TEST(Plan, RefusesByName) {
@@ -298,4 +290,4 @@ TEST(Plan, RefusesByName) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::plan

@@ -7,7 +7,7 @@
 
 #include "agent/server/saved_state.h"
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 constexpr char kFull[] = R"({"transfer": {"mode": "Full"}})";
@@ -91,4 +91,4 @@ TEST_F(SavedStateTest, OpensAFileWithOnlyTheRequiredFields) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::server

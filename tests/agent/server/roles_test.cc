@@ -4,7 +4,7 @@
 
 #include <thread>
 
-namespace weightsync {
+namespace weightsync::server {
 namespace {
 
 // Pod "engine" may join these groups of sync "ns/a".
@@ -37,7 +37,7 @@ TEST_F(RolesTest, FillsInThePodAndItsOnlyGroup) {
 
 TEST_F(RolesTest, RevokesAClaimOnlyWhenItsGroupIsTakenAway) {
   roles_.Set(WithGroups({"actors"}));
-  const std::shared_ptr<Claim> claim = roles_.Take(pod_, join_).value();
+  const std::shared_ptr<RoleGrant> claim = roles_.Take(pod_, join_).value();
   roles_.Set(WithGroups({"actors", "judges"}));
   EXPECT_EQ(claim->revoked.status(), absl::OkStatus());
   roles_.Set(WithGroups({"judges"}));
@@ -68,4 +68,4 @@ TEST_F(RolesTest, NamesTheSyncsThatARefusedPodMayJoin) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::server

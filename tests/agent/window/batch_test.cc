@@ -4,7 +4,7 @@
 #include "agent/plan/piece.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 using list::Op;
@@ -29,11 +29,12 @@ class BatchTest : public testing::Test {
     EXPECT_TRUE(batch.TryAdd(step, room_));
     EXPECT_EQ(batch.Prepare(0, *window_, nullptr), absl::OkStatus());
     if (result)
-      StoreElement(*result, window_->Slot(0) + batch.list_offset() + list::Aligned(batch.list_bytes()));
+      kernels::StoreElement(*result,
+                            window_->Slot(0) + batch.list_offset() + list::Aligned(batch.list_bytes()));
     return batch.Collect(0, *window_, nullptr, "the rank");
   }
 
-  Ledger ledger_{256 * kMiB};
+  memory::Ledger ledger_{256 * kMiB};
   const std::unique_ptr<Window> window_ = CreateHostWindow({ledger_, "sync"}, "rank", 2).value();
   const Batch::Room room_{window_->slot_bytes(), 0, false};
 };
@@ -42,7 +43,7 @@ TEST_F(BatchTest, TakesWhatFitsItsSlotAndItsExecutor) {
   EXPECT_EQ(Capacity(StepOf(Op::kRead, kBlockBytes), room_), 2);
   EXPECT_EQ(Capacity(StepOf(Op::kFingerprint, kBlockBytes), room_), 16);
   // The client's tests that fail a publish half-way are sized for this.
-  const SharedArena store{.file = Descriptor(-1)};
+  const memory::SharedArena store{.file = Descriptor(-1)};
   Step diff = StepOf(Op::kDiff, kBlockBytes);
   diff.arena = &store;
   EXPECT_EQ(Capacity(diff, room_), 16);
@@ -75,4 +76,4 @@ TEST_F(BatchTest, ChangesThatHadNoRoomAreCountedAndNotListed) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "agent/executor/cpu_executor.h"
+#include "agent/executor/executor.h"
 #include "agent/executor/parser.h"
 #include "agent/kernels/elements.h"
 #include "agent/plan/piece.h"
@@ -12,7 +12,7 @@
 #include "common/status.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 // A window as a rank maps it. `uuid` is empty for one on the host.
@@ -23,7 +23,7 @@ class RankMapping {
       data_ =
           static_cast<std::byte*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
     } else {
-      device_ = OpenDevice(uuid, 0).value();
+      device_ = device::OpenDevice(uuid, 0).value();
       memory_ = device_->Import(descriptor, bytes).value();
       data_ = memory_->data();
     }
@@ -48,7 +48,7 @@ class RankMapping {
  private:
   const int64_t bytes_;
   std::shared_ptr<Device> device_;
-  std::shared_ptr<DeviceMemory> memory_;
+  std::shared_ptr<device::DeviceMemory> memory_;
   std::byte* data_;
 };
 
@@ -66,7 +66,9 @@ class WindowTest : public testing::TestWithParam<std::string> {
 
   const Window& window() const { return gpu_ != nullptr ? *device_window_ : *host_window_; }
   Device* device() const { return gpu_ != nullptr ? &gpu_->device() : nullptr; }
-  int64_t Held() const { return gpu_ != nullptr ? device()->Held(DeviceTag::kWindow) : ledger_.Held("sync"); }
+  int64_t Held() const {
+    return gpu_ != nullptr ? device()->Held(device::DeviceTag::kWindow) : ledger_.Held("sync");
+  }
 
   static Region Rows(int64_t first, int64_t count) {
     return {0, {{first, 0}, {count, kRowBytes / 2}}, {.name = "bfloat16", .width = 2}};
@@ -101,13 +103,13 @@ class WindowTest : public testing::TestWithParam<std::string> {
     executor::CreateCpuExecutor()->Run(list.tasks, *list.memory);
     for (int64_t i = 0; i < std::ssize(list.tasks); ++i) {
       list.tasks[i].result.done = 1;
-      StoreElement(list.tasks[i].result, list.results, i);
+      kernels::StoreElement(list.tasks[i].result, list.results, i);
     }
     if (gpu_ != nullptr) RankMapping(window()).Write(0, copy);
     return batch.Collect(kSlot, *host_window_, device_window_.get(), "the rank");
   }
 
-  Ledger ledger_{256 * kMiB};
+  memory::Ledger ledger_{256 * kMiB};
   std::unique_ptr<Window> host_window_ = CreateHostWindow({ledger_, "sync"}, "rank", 2).value();
   std::shared_ptr<Gpu> gpu_;
   std::unique_ptr<Window> device_window_;
@@ -184,9 +186,9 @@ TEST_P(WindowTest, AReadGetsItsRowsAndTheirFingerprint) {
     steps.push_back(
         Step::Read(region, Step::Keys{region.box.offset, 9}, [&, region](const Contents& contents) {
           ++used;
-          EXPECT_TRUE(CpuKernels().Equal(contents.view, whole.Sub(region.box)));
+          EXPECT_TRUE(kernels::CpuKernels().Equal(contents.view, whole.Sub(region.box)));
           EXPECT_EQ(contents.fingerprint,
-                    CpuKernels().Fingerprint(whole.Sub(region.box), region.box.offset, 9));
+                    kernels::CpuKernels().Fingerprint(whole.Sub(region.box), region.box.offset, 9));
           return absl::OkStatus();
         }));
   }
@@ -200,13 +202,14 @@ TEST_P(WindowTest, RowsGoFromOneRankThroughATwinToAnother) {
   std::vector<std::pair<ConstView, std::shared_ptr<const void>>> twins = {
       {ConstView::Dense(stored->data(), 2, columns.extent), stored},
       {ConstView::Dense(stored->data(), 2, {100, kRowBytes}).Sub(columns), stored}};
-  for (const Sharing sharing : {Sharing::kReadOnly, Sharing::kWritable}) {
-    const Bytes arena = MapArena({ledger_, "sync"}, Tag::kStore, "store", 200 * kRowBytes, sharing).value();
+  for (const memory::Sharing sharing : {memory::Sharing::kReadOnly, memory::Sharing::kWritable}) {
+    const Bytes arena =
+        memory::MapArena({ledger_, "sync"}, Tag::kStore, "store", 200 * kRowBytes, sharing).value();
     twins.emplace_back(ConstView::Dense(arena.get(), 2, {100, kRowBytes}).Sub(columns), arena);
   }
-  const Cargo cargo = gpu_ != nullptr ? gpu_->TakeCargo(Gpu::Use::kStow).value() : nullptr;
-  if (cargo != nullptr)
-    twins.emplace_back(ConstView::Dense(cargo->data(), 2, columns.extent, device()), cargo);
+  const DeviceBuffer buffer = gpu_ != nullptr ? gpu_->TakeBuffer(Gpu::Use::kStage).value() : nullptr;
+  if (buffer != nullptr)
+    twins.emplace_back(ConstView::Dense(buffer->data(), 2, columns.extent, device()), buffer);
 
   uint64_t seed = 0;
   for (const auto& twin : twins) {
@@ -223,7 +226,7 @@ TEST_P(WindowTest, RowsGoFromOneRankThroughATwinToAnother) {
     std::vector<std::byte> trainer = RandomBytes(100 * kRowBytes, ++seed);
     std::vector<std::byte> engine(trainer.size());
     const uint64_t expected =
-        CpuKernels().Fingerprint(ConstView::Dense(trainer.data(), 2, columns.extent), {0, 0}, 9);
+        kernels::CpuKernels().Fingerprint(ConstView::Dense(trainer.data(), 2, columns.extent), {0, 0}, 9);
     ASSERT_EQ(RunBatch(copies(list::Op::kRead), trainer), absl::OkStatus());
     EXPECT_EQ(std::exchange(sum, 0), expected);
     WriteBytes(device(), window().Slot(kSlot), RandomBytes(200 * kRowBytes, 0));
@@ -249,4 +252,4 @@ INSTANTIATE_TEST_SUITE_P(Windows, WindowTest, testing::Values("Host", "Device"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::window

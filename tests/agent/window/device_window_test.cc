@@ -1,7 +1,7 @@
 #include "agent/window/window.h"
 #include "tests/agent/device/support.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 using testing::HasSubstr;
@@ -12,8 +12,9 @@ TEST(DeviceWindow, HasSmallerSlotsOnAGpuThatIsNearlyFullAndFailsOnOneThatIsFull)
   Device& device = gpu->device();
   EXPECT_EQ(CreateDeviceWindow(gpu, 2).value()->slot_bytes(), gpu->unit_bytes());
 
-  const int64_t room = device.limit() - device.Held(DeviceTag::kScratch);
-  const std::shared_ptr<DeviceMemory> others = device.Allocate(DeviceTag::kCargo, room - 6 * kMiB).value();
+  const int64_t room = device.limit() - device.Held(device::DeviceTag::kScratch);
+  const std::shared_ptr<device::DeviceMemory> others =
+      device.Allocate(device::DeviceTag::kBuffer, room - 6 * kMiB).value();
   const std::unique_ptr<Window> window = CreateDeviceWindow(gpu, 2).value();
   EXPECT_EQ(window->slot_bytes(), 2 * kMiB);
   EXPECT_THAT(ErrorOf(CreateDeviceWindow(gpu, 2)), HasSubstr("--device-memory-limit"));
@@ -30,7 +31,7 @@ TEST(DeviceWindow, ADeniedExportOrImportGivesItsCauseAndSparesTheDevice) {
   const std::shared_ptr<Gpu> gpu = OpenTestGpu(0, {.memory = 64 * kMiB});
   SetFaults("cuMemExportToShareableHandle fail:800");
   EXPECT_THAT(ErrorOf(CreateDeviceWindow(gpu, 2)), HasSubstr("CUDA_ERROR_NOT_PERMITTED"));
-  EXPECT_EQ(gpu->device().Held(DeviceTag::kWindow), 0);
+  EXPECT_EQ(gpu->device().Held(device::DeviceTag::kWindow), 0);
 
   SetFaults("cuMemImportFromShareableHandle fail:800");
   const std::unique_ptr<Window> window = CreateDeviceWindow(gpu, 2).value();
@@ -40,4 +41,4 @@ TEST(DeviceWindow, ADeniedExportOrImportGivesItsCauseAndSparesTheDevice) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::window

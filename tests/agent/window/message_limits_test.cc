@@ -1,11 +1,10 @@
-#include "agent/window/message_limits.h"
-
 #include <gmock/gmock.h>
 
+#include "agent/window/channel.h"
 #include "common/protocol.h"
 #include "window.pb.h"
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 std::string JoinWithShards(int64_t count) {
@@ -35,4 +34,4 @@ TEST(MessageLimits, SkipsUnknownFieldsOfEachWireTypeAndRefusesAFloodOfThem) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::window

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <sys/socket.h>
 
-namespace weightsync {
+namespace weightsync::window {
 namespace {
 
 class SharesTest : public testing::Test {
@@ -26,16 +26,17 @@ class SharesTest : public testing::Test {
     return message;
   }
 
-  Ledger ledger_{int64_t{64} << 20};
-  Bytes arena_ = MapArena({ledger_, "sync"}, Tag::kWindow, "owner", 1 << 20, Sharing::kReadOnly).value();
-  const uint32_t number_ = SharedArenaOf(arena_)->number;
+  memory::Ledger ledger_{int64_t{64} << 20};
+  Bytes arena_ =
+      memory::MapArena({ledger_, "sync"}, Tag::kWindow, "owner", 1 << 20, memory::Sharing::kReadOnly).value();
+  const uint32_t number_ = memory::SharedArenaOf(arena_)->number;
   Descriptor rank_;
   Channel channel_{Connect()};
   Shares shares_{channel_};
 };
 
 TEST_F(SharesTest, SharesAnArenaOnceAndUnsharesItWhenItIsFreed) {
-  for (int i = 0; i < 2; ++i) shares_.Add(*SharedArenaOf(arena_), arena_, /*pins=*/false);
+  for (int i = 0; i < 2; ++i) shares_.Add(*memory::SharedArenaOf(arena_), arena_, /*pins=*/false);
   shares_.Prune();
   EXPECT_EQ(Told().share().memory(), number_);
   EXPECT_EQ(Told().ByteSizeLong(), 0);
@@ -45,8 +46,8 @@ TEST_F(SharesTest, SharesAnArenaOnceAndUnsharesItWhenItIsFreed) {
 }
 
 TEST_F(SharesTest, PinnedPagesStayGrantedUntilTheRankIsToldToUnmapThem) {
-  const std::weak_ptr grant = SharedArenaOf(arena_)->grant;
-  shares_.Add(*SharedArenaOf(arena_), arena_, /*pins=*/true);
+  const std::weak_ptr grant = memory::SharedArenaOf(arena_)->grant;
+  shares_.Add(*memory::SharedArenaOf(arena_), arena_, /*pins=*/true);
   arena_.reset();
   EXPECT_FALSE(grant.expired());
   shares_.Prune();
@@ -54,4 +55,4 @@ TEST_F(SharesTest, PinnedPagesStayGrantedUntilTheRankIsToldToUnmapThem) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::window

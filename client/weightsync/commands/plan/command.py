@@ -9,10 +9,10 @@ import torch
 
 from weightsync.commands.checkpoint import Tensors, read_count
 from weightsync.commands.output import counted, print_json, progress, size
-from weightsync.commands.plan.forecast import Forecast, Job
+from weightsync.commands.plan.forecast import Forecast
 from weightsync.commands.plan.screen import render
 from weightsync.commands.plan.splits import Side, Splitter
-from weightsync.commands.plan.traffic import add_up
+from weightsync.commands.plan.traffic import Job, add_up
 from weightsync.commands.resource_files.resources import read_resources, spec_json
 from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
@@ -47,23 +47,25 @@ def plan(given: argparse.Namespace) -> None:
     )
     for side in sides:
         splitter.check(side)
+    job = _job(given, spec, sides[0])
     planned: list[int] = []
     with progress(lambda: f"planned {sum(planned):,} of {counted(len(tensors), 'tensor')}"):
         cast = given.dtype and getattr(torch, given.dtype)
-        traffic = add_up(kinds, spec, sides, given.ranks_per_node, splitter, cast, planned.append)
+        traffic = add_up(kinds, spec, sides, job, splitter, cast, planned.append)
 
     if not sum(planned):
         raise SpecError("spec.transfer.exclude leaves no tensor to sync.")
-    job = _job(given, spec, sides[0], lora)
     forecast = Forecast(job, traffic)
     result = {
         "tensors": sum(planned),
         "bytes": sum(traffic.moving.held) + sum(traffic.frozen.held),
         "pieces": sum(flow.pieces for sums in traffic[:2] for rank in sums.flows for flow in rank),
-        "mode": job.mode,
-        "detector": job.detector,
+        "mode": _field(spec, "transfer", "mode", default="Delta"),
+        "detector": _field(spec, "transfer", "detector", default="Snapshot"),
         "lora": lora,
+        "replicas": job.replicas,
         "limit_bytes": traffic.memory_limit,
+        "relay_window_bytes": traffic.sizes.relay_window,
         "nodes": forecast.nodes(),
         "links": forecast.links(),
     }
@@ -145,13 +147,10 @@ def _dequantized(model: Tensors, dtype: str) -> Tensors:
     }
 
 
-def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
+def _job(given: argparse.Namespace, spec: Any, trainer: Side) -> Job:
     keep = {_field(group, "keepBase", default="Auto") for group in _field(spec, "rollouts", default=[])} or {
         "Auto"
     }
-    audit, scope = (
-        _field(spec, "checker", key, default=usual) for key, usual in (("audit", "Never"), ("scope", "Auto"))
-    )
     return Job(
         trainer_ranks=trainer.ranks,
         replicas=given.replicas,
@@ -159,9 +158,5 @@ def _job(given: argparse.Namespace, spec: Any, trainer: Side, lora: str) -> Job:
         colocated=given.colocated,
         waiting=given.waiting,
         changed=given.changed / 100,
-        mode=_field(spec, "transfer", "mode", default="Delta"),
-        detector=_field(spec, "transfer", "detector", default="Snapshot"),
-        keeps_base="Always" in keep or ("Auto" in keep and given.offload),
-        audit="none" if audit == "Never" else "adapter" if lora == "Adapter" and scope != "All" else "all",
-        periodic=audit == "Periodic",
+        keeps_host_copy="Always" in keep or ("Auto" in keep and given.offload),
     )

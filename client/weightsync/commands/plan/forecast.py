@@ -1,34 +1,23 @@
 """What would cross each link, and what each node's ledger would hold. docs/memory.md has the rules."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any
 
-from weightsync.commands.plan.traffic import Flow, Sums, Traffic
+from weightsync.commands.plan.traffic import Flow, Job, Sums, Traffic
 
 # As measured for bf16 after an AdamW step at a small learning rate: docs/performance.md, S7, less headers.
-_BYTES_PER_CHANGE = {"Snapshot": 1.2, "AdamW": 2.6}
+_BYTES_PER_CHANGE = {"SNAPSHOT": 1.2, "ADAMW": 2.6}
 _FRAME_BYTES = 48
 # Frames are kept in arenas, whose ends are granted and not used.
 _FRAME_ROOM = 1.05
 _DECODED_ROOM = 1.15
+# At worst, the last arena is nearly empty.
+_LAST_ARENA_SHARE = 1 / 16
+_LARGEST_ARENA_BYTES = 16 << 20
 _POSITION_BYTES = 4
-
-
-@dataclass(frozen=True)
-class Job:
-    trainer_ranks: int
-    replicas: int
-    ranks_per_node: int
-    colocated: bool
-    waiting: bool
-    changed: float
-    mode: str
-    detector: str
-    keeps_base: bool
-    audit: str
-    """What an audit copies: `none`, `adapter` or `all`."""
-    periodic: bool
+_MOST_DECODED_VERSIONS = 4
+_TAGS = "window", "store", "staging", "checker", "plan"
+_TAG_OF_KEEP = {"STORE": "store", "BUFFER": "staging"}
 
 
 class Forecast:
@@ -44,9 +33,6 @@ class Forecast:
         size = len(traffic.moving.flows)
         for place in range(job.replicas * size):
             self._lanes[f"{prefixes[1]}-{place // job.ranks_per_node}"][place % size] += 1
-        # Rounds on one node share their copy, and bases share theirs, only if the version is staged.
-        alone = all(self._replicas_on(number, size) == 1 for number in range(len(self._lanes)))
-        self._streams = job.waiting and alone and not (job.keeps_base and job.replicas > 1)
 
     def links(self) -> list[dict[str, Any]]:
         """The bytes of a joining fleet's first version, and of each later one."""
@@ -56,12 +42,12 @@ class Forecast:
         relays: dict[int, str] = {}
         for node, lanes in self._lanes.items():
             for lane in lanes:
-                for source, flow, base in zip(
+                for source, flow, fixed in zip(
                     self._sources, moving.flows[lane], frozen.flows[lane], strict=True
                 ):
                     if source != node:
                         link = relays.get(lane, source), node
-                        first[link] += flow.bytes + base.bytes
+                        first[link] += flow.bytes + fixed.bytes
                         later[link] += self._later(flow)
                 relays[lane] = node
         return [
@@ -82,71 +68,114 @@ class Forecast:
                     "engine_ranks": self._lanes.get(node, Counter()).total(),
                     "peak_bytes": peak.total(),
                     "later_bytes": later.total(),
-                    "tags": {tag: peak[tag] for tag in ("window", "store", "staging", "checker")},
+                    "most_bytes": (first | later | Counter(staging=self._most_staging(node))).total(),
+                    "tags": {tag: peak[tag] for tag in _TAGS},
                 }
             )
         return results
 
-    def _replicas_on(self, node: int, size: int) -> int:
-        job = self._job
-        last = min((node + 1) * job.ranks_per_node, job.replicas * size) - 1
-        return last // size - node * job.ranks_per_node // size + 1
+    @property
+    def _sends_deltas(self) -> bool:
+        return self._traffic.later.changes in _BYTES_PER_CHANGE and self._job.changed <= 0.5
 
     def _later(self, flow: Flow) -> int:
-        job = self._job
-        if job.mode == "Full" or job.changed > 0.5:
+        if not self._sends_deltas:
             return flow.bytes
+        changed = self._job.changed
         # Past 16 bits, the low bits of a change are noise, and do not compress.
-        noise = max(0, flow.bytes - 2 * flow.elements) * job.changed
-        changes = flow.elements * job.changed * _BYTES_PER_CHANGE[job.detector] + noise
+        noise = max(0, flow.bytes - 2 * flow.elements) * changed
+        changes = flow.elements * changed * _BYTES_PER_CHANGE[self._traffic.later.changes] + noise
         return min(flow.bytes, round(changes) + flow.pieces * _FRAME_BYTES)
 
+    def _deltas(self, source: int) -> int:
+        """Of one version, on a trainer's node."""
+        flows = self._traffic.moving.flows if self._sends_deltas else []
+        return sum(self._later(of_lane[source]) for of_lane in flows)
+
+    def _decoded(self, node: str) -> int:
+        """One version's changes, as the node's engine ranks have them ready before their pause."""
+        if not self._sends_deltas:
+            return 0
+        every_element = sum(
+            ranks * (_POSITION_BYTES * flow.elements + flow.bytes)
+            for lane, ranks in self._lanes[node].items()
+            for flow in self._traffic.moving.flows[lane]
+        )
+        return round(every_element * self._job.changed * _DECODED_ROOM)
+
+    def _remote(self, node: str, *kinds: Sums) -> list[Flow]:
+        """What the node takes from other nodes, once for each lane."""
+        return [
+            flow
+            for sums in kinds
+            for lane in self._lanes[node]
+            for source, flow in zip(self._sources, sums.flows[lane], strict=True)
+            if source != node
+        ]
+
     def _memory(self, node: str, first: bool) -> Counter[str]:
-        lanes = self._lanes.get(node, Counter())
-        tags = Counter(window=(self._trainers[node] + lanes.total()) * self._traffic.window_bytes)
+        ranks = self._trainers[node] + self._lanes.get(node, Counter()).total()
+        tags = Counter(window=ranks * self._traffic.sizes.window)
         if node in self._trainers:
-            tags += self._as_source(
-                self._sources.index(node), first, kept=self._job.keeps_base and bool(lanes)
-            )
-        for lane, ranks in lanes.items():
-            tags += self._as_receiver(node, lane, ranks, first)
+            tags += self._as_source(node, first)
+        if node in self._lanes:
+            tags += self._as_receiver(node, first)
         return tags
 
-    def _as_source(self, number: int, first: bool, kept: bool) -> Counter[str]:
-        job, moving, frozen = self._job, self._traffic.moving, self._traffic.frozen
+    def _as_source(self, node: str, first: bool) -> Counter[str]:
+        traffic, sizes, number = self._traffic, self._traffic.sizes, self._sources.index(node)
+        decision = traffic.first if first else traffic.later
+        # Engines on a trainer's node use its store as their host copy.
+        for_engines = self._job.keeps_host_copy and node in self._lanes
+        tags = Counter(staging=0 if first else self._deltas(number))
+        for sums, keep in (traffic.moving, decision.keep), (traffic.frozen, decision.keep_frozen):
+            if for_engines or keep in _TAG_OF_KEEP:
+                tags["store" if for_engines else _TAG_OF_KEEP[keep]] += sums.held[number]
+            pieces = sum(of_lane[number].pieces for of_lane in sums.flows)
+            tags["plan"] += sums.blocks[number] * sizes.block + pieces * sizes.source_piece
+            # The first node stands for the one that coordinates.
+            tags["plan"] += sums.shards * sizes.shard if number == 0 else 0
+        return tags
+
+    def _as_receiver(self, node: str, first: bool) -> Counter[str]:
+        job, traffic, sizes = self._job, self._traffic, self._traffic.sizes
+        decision = traffic.first if first else traffic.later
+        remote = self._remote(node, traffic.moving, traffic.frozen)
+        share = sum(flow.bytes for flow in remote)
         tags: Counter[str] = Counter()
-        if kept or (job.mode, job.detector) == ("Delta", "Snapshot"):
-            tags["store"] += moving.held[number]
-        elif (first or job.mode == "Full" or job.periodic) and not self._streams:
-            tags["staging"] += moving.held[number]
-        if kept:
-            tags["store"] += frozen.held[number]
-        elif (first or (job.periodic and job.audit == "all")) and not self._streams:
-            tags["staging"] += frozen.held[number]
-        if not first and job.mode == "Delta" and job.changed <= 0.5:
-            tags["staging"] += sum(self._later(flows[number]) for flows in moving.flows)
+        if job.keeps_host_copy:
+            tags.update(store=share, plan=sum(flow.pieces for flow in remote) * sizes.copied_piece)
+        for lane, ranks in self._lanes[node].items():
+            moving, frozen = traffic.moving.flows[lane], traffic.frozen.flows[lane]
+            pieces = sum(flow.pieces for flow in moving + frozen)
+            tags["plan"] += pieces * (sizes.listed_piece + ranks * sizes.rank_piece)
+            audited = {"none": [], "adapter": moving, "all": moving + frozen}[decision.audit]
+            tags["checker"] += ranks * sum(flow.bytes for flow in audited)
+
+        # A subscription brings a version before the pause, unless it can only be read from the trainer.
+        prefetches = not first and (self._sends_deltas or decision.keep != "LIVE")
+        if prefetches:
+            frames = sum(map(self._later, self._remote(node, traffic.moving)))
+            tags["staging"] += round(frames * _FRAME_ROOM) + self._decoded(node)
+        if job.replicas > 1 and (not prefetches or decision.audit != "none"):
+            tags["staging"] += min(sizes.relay_window, round(share * _FRAME_ROOM))
         return tags
 
-    def _as_receiver(self, node: str, lane: int, ranks: int, first: bool) -> Counter[str]:
-        job, moving, frozen = self._job, self._traffic.moving, self._traffic.frozen
-
-        def remote(sums: Sums) -> list[Flow]:
-            return [
-                flow for source, flow in zip(self._sources, sums.flows[lane], strict=True) if source != node
-            ]
-
-        share = sum(flow.bytes for flow in remote(moving) + remote(frozen))
-        tags = Counter(store=share if job.keeps_base else 0)
-        audits = job.audit != "none" and (first or job.periodic)
-        if audits:
-            flows = moving.flows[lane] + (frozen.flows[lane] if job.audit == "all" else [])
-            tags["checker"] = ranks * sum(flow.bytes for flow in flows)
-        if first or audits:
-            tags["staging"] = share if job.replicas > 1 else 0
-        if not first and not (job.mode == "Full" and self._streams and job.replicas == 1):
-            tags["staging"] = max(tags["staging"], sum(map(self._later, remote(moving))))
-        tags["staging"] = round(tags["staging"] * _FRAME_ROOM)
-        if not first and job.mode == "Delta" and job.changed <= 0.5:
-            decoded = sum(_POSITION_BYTES * flow.elements + flow.bytes for flow in moving.flows[lane])
-            tags["staging"] += round(ranks * job.changed * decoded * _DECODED_ROOM)
-        return tags
+    def _most_staging(self, node: str) -> int:
+        """With room to spare, and every replica slow and in the middle of a different version."""
+        traffic, most = self._traffic, 0.0
+        if node in self._trainers:
+            number = self._sources.index(node)
+            part = traffic.moving.held[number]
+            # A copy for each replica's version and one for the last commit, beside the newest version.
+            copies = self._job.replicas + 1 + (traffic.later.keep != "STORE")
+            most += copies * part + traffic.frozen.held[number]
+            if self._sends_deltas:
+                most += max(part * traffic.delta_share, self._deltas(number))
+        if node in self._lanes:
+            prefetched = self._remote(node, traffic.moving)
+            relayed = self._remote(node, traffic.moving, traffic.frozen) if self._job.replicas > 1 else []
+            for cached in (sum(flow.bytes for flow in flows) for flows in (prefetched, relayed)):
+                most += cached * _FRAME_ROOM + min(cached * _LAST_ARENA_SHARE, _LARGEST_ARENA_BYTES)
+            most += _MOST_DECODED_VERSIONS * self._decoded(node)
+        return round(most)

@@ -20,19 +20,38 @@ def render(result: dict[str, Any], changed: float) -> str:
         f"{model}, in {counted(result['pieces'], 'piece')} for each replica.\n"
         f"The first version goes to engines that hold none of it. Later ones are {later}."
     )
-    return "\n\n".join([heading, _nodes(result["nodes"]), _links(result["links"], result["nodes"])])
+    nodes, links = result["nodes"], result["links"]
+    return "\n\n".join([heading, _nodes(nodes), _caches(result), _links(links, nodes)])
+
+
+def _caches(result: dict[str, Any]) -> str:
+    lines = [
+        "AT MOST adds the caches that slow replicas can fill, which yield to the limit. On a trainer's node",
+        "those are deltas, and a copy of the last commit and of each version that a replica still reads.",
+    ]
+    if sum(node["engine_ranks"] > 0 for node in result["nodes"]) > 1 and result["replicas"] > 1:
+        window = size(result["relay_window_bytes"])
+        lines.append(f"A relay needs a window of {window}, and uses spare room for nodes that come late.")
+    return "\n".join(lines)
 
 
 def _nodes(nodes: list[dict[str, Any]]) -> str:
     tags = [tag for tag in nodes[0]["tags"] if any(node["tags"][tag] for node in nodes)]
-    rows: list[list[object]] = [["FULLEST OF", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY"]]
+    rows: list[list[object]] = [
+        ["FULLEST OF", "RANKS", "PEAK MEMORY", *map(str.upper, tags), "LATER MEMORY", "AT MOST"]
+    ]
     for _, group in itertools.groupby(
         nodes, lambda node: (node["trainer_ranks"] > 0, node["engine_ranks"] > 0)
     ):
         alike = list(group)
         node = max(alike, key=lambda node: node["peak_bytes"])
         names = " to ".join(dict.fromkeys([alike[0]["name"], alike[-1]["name"]]))
-        sizes = [node["peak_bytes"], *(node["tags"][tag] for tag in tags), node["later_bytes"]]
+        sizes = [
+            node["peak_bytes"],
+            *(node["tags"][tag] for tag in tags),
+            node["later_bytes"],
+            node["most_bytes"],
+        ]
         rows.append(
             [
                 names,

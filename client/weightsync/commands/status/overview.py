@@ -100,7 +100,7 @@ def _sync(name: str, overview: control.Overview) -> Status:
             {"glob": _text(each.glob), "trainer": _matches(each.trainer), "replicas": _matches(each.replicas)}
             for each in roster.exclusions
         ],
-        "trainer": _team(roster.trainer)
+        "trainer": _rank_group(roster.trainer)
         | {"publishing_seconds": age(roster.publishing_since_micros), "detail": _trainer_detail(roster)},
         "replicas": [
             _replica(replica, last.version, age(replica.behind_since_micros)) for replica in roster.replicas
@@ -128,8 +128,8 @@ def _sync(name: str, overview: control.Overview) -> Status:
     return sync | {"problems": _problems(sync, roster, states)}
 
 
-def _team(team: control.TeamState) -> Status:
-    return {"ranks": team.ranks, "world_size": team.world_size, "nodes": list(team.nodes)}
+def _rank_group(group: control.RankGroupState) -> Status:
+    return {"ranks": group.ranks, "world_size": group.world_size, "nodes": list(group.nodes)}
 
 
 def _matches(matches: control.Matches) -> Status | None:
@@ -152,7 +152,7 @@ def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -
     return {
         "group": replica.group,
         "name": replica.name,
-        **_team(replica.team),
+        **_rank_group(replica.rank_group),
         "version": replica.version,
         "lag_versions": 0 if state == "offloaded" else max(0, newest - replica.version),
         "lag_seconds": behind or 0,

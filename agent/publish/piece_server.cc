@@ -1,0 +1,356 @@
+#include "agent/publish/piece_server.h"
+
+#include <deque>
+
+#include "agent/delta/frame.h"
+
+namespace weightsync::publish {
+namespace {
+
+// The copies that have been written, newest first.
+std::vector<const store::BlockCopies::Copy*> Written(const store::BlockCopies& copies)
+    ABSL_SHARED_LOCKS_REQUIRED(copies.mutex) {
+  std::vector<const store::BlockCopies::Copy*> written;
+  if (copies.current.version != 0) written.push_back(&copies.current);
+  for (auto copy = copies.kept.rbegin(); copy != copies.kept.rend(); ++copy) written.push_back(&*copy);
+  return written;
+}
+
+BatchHandler MeasuringBandwidth(const BatchHandler& handler, BandwidthGauge& gauge) {
+  return [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
+    int64_t whole = 0;
+    for (const pb::Delivery& delivery : batch.deliveries()) {
+      for (const std::string_view frame : transport::SplitFrames(delivery)) {
+        const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame, delta::Checksummed::kNo);
+        if (header.ok() && header->encoding == delta::Encoding::kWhole) whole += std::ssize(frame);
+      }
+    }
+    const Time begin = Clock::now();
+    RETURN_IF_ERROR(handler(std::move(batch), buffer));
+    if (whole > 0) gauge.Note(whole, begin, Clock::now());
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace
+
+struct PieceServer::PendingBatch {
+  PendingBatch(const PieceServer& server, const Wait& wait) : reader(server.NewReader(wait)) {}
+
+  size_t first = 0;  // Of the wanted pieces.
+  pb::PieceBatch batch;
+  int64_t host_bytes = 0;  // About what its frames will have.
+  Gpu* sender = nullptr;   // That sends its buffer to another node.
+  // What the store was passed over for, and must give after all if the buffer does not get it.
+  std::vector<std::pair<Request, pb::Delivery*>> fallbacks;
+  LiveTensorReader reader;
+};
+
+LiveTensorReader PieceServer::NewReader(const Wait& wait) const {
+  return {[this](uint64_t member) { return MemoryOf(member); }, wait};
+}
+
+void PieceServer::SetRank(uint64_t member, const RankMemory* memory) {
+  absl::MutexLock lock(&mutex_);
+  ranks_.erase(member);
+  if (memory != nullptr) ranks_.emplace(member, *memory);
+}
+
+void PieceServer::SetDeferred(uint64_t member, uint64_t version) {
+  absl::MutexLock lock(&mutex_);
+  deferred_.erase(member);
+  if (version != 0) deferred_[member] = version;
+}
+
+bool PieceServer::HasDeferred(const StoredBlock& block, uint64_t version) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = deferred_.find(block.member);
+  return found != deferred_.end() && found->second == version;
+}
+
+bool PieceServer::RecordDeferred(const StoredBlock& block, uint64_t piece, uint64_t version,
+                                 uint64_t fingerprint) const {
+  if (!HasDeferred(block, version)) return false;
+  const store::ManifestEntry entry[] = {{piece, fingerprint}};
+  store_.manifests().Record(version, entry);
+  return true;
+}
+
+bool PieceServer::Stores(const StoredBlock& block) {
+  absl::ReaderMutexLock lock(&block.copies->mutex);
+  return block.copies->current.version != 0 || !block.copies->kept.empty();
+}
+
+std::optional<store::Loan> PieceServer::Lend(const StoredBlock& block, const Piece& piece, uint64_t target,
+                                             uint64_t version) const {
+  absl::ReaderMutexLock lock(&block.copies->mutex);
+  const store::BlockCopies::Copy& copy = block.copies->current;
+  if (copy.version == 0 || memory::SharedArenaOf(copy.bytes) == nullptr) return std::nullopt;
+  if (copy.version != version && copy.version != store::BlockCopies::kAdopted &&
+      store_.manifests().Fingerprint(copy.version, piece.id) != target) {
+    return std::nullopt;
+  }
+  return store::Loan{block.ViewOf(copy.bytes.get(), piece.box).AsConst(), copy.bytes};
+}
+
+bool PieceServer::ServesOnDevice(const StoredBlock& block) const {
+  const std::optional<RankMemory> memory = MemoryOf(block.member);
+  return memory && memory->pump->OpenOnDevice();
+}
+
+std::optional<RankMemory> PieceServer::MemoryOf(uint64_t member) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = ranks_.find(member);
+  return found == ranks_.end() ? std::nullopt : std::optional(found->second);
+}
+
+absl::Status PieceServer::Read(const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
+                               const BatchHandler& handler) {
+  ASSIGN_OR_RETURN(const transport::QueriedPieces pieces, transport::QueriedPieces::Unpack(query));
+  if (query.has_get()) return Get(query, pieces, gpu, wait, handler);
+  if (query.has_watch()) return Watch(query, pieces, wait, handler);
+  transport::BatchWriter out(handler);
+  for (const PieceList& list : pieces.lists()) {
+    if (auto manifest =
+            Describe(list, query.version(), query.incarnation(), query.describe().may_defer(), wait))
+      RETURN_IF_ERROR(out.Add(*std::move(manifest)));
+  }
+  NoteRefusal(out.batch());
+  return out.Send();
+}
+
+void PieceServer::NoteRefusal(pb::PieceBatch& batch) const {
+  if (const std::string refusal = account_.ledger.Refusal(account_.sync); !refusal.empty())
+    batch.set_refusal(refusal);
+}
+
+std::optional<pb::Manifest> PieceServer::Describe(const PieceList& list, uint64_t version,
+                                                  uint64_t incarnation, bool may_defer,
+                                                  const Wait& wait) const {
+  // Coordinators that never met may have given two versions one number.
+  if (store_.manifests().Incarnations()[version] != incarnation) return std::nullopt;
+  if (std::optional<pb::Manifest> planned = store_.manifests().Of(list, version)) return planned;
+  const std::shared_ptr<const store::BlockSet> blocks = store_.store().blocks();
+  pb::Manifest manifest;
+  manifest.set_list(list.key());
+  manifest.set_incarnation(incarnation);
+  manifest.mutable_fingerprints()->Resize(static_cast<int>(list.size()), 0);
+  std::map<const StoredBlock*, std::vector<std::pair<Piece, uint64_t*>>> unknown;
+  for (uint32_t i = 0; i < list.size(); ++i) {
+    uint64_t* const fingerprint = manifest.mutable_fingerprints()->Mutable(static_cast<int>(i));
+    if (const std::optional<uint64_t> known = store_.manifests().Fingerprint(version, list.id(i))) {
+      *fingerprint = *known;
+      continue;
+    }
+    const StoredBlock* block = blocks->Holding(list[i]);
+    if (block == nullptr) return std::nullopt;
+    if (may_defer && HasDeferred(*block, version)) return manifest.clear_fingerprints(), manifest;
+    unknown[block].emplace_back(list[i], fingerprint);
+  }
+  for (const auto& [block, pieces] : unknown) {
+    if (!DescribeBlock(*block, version, pieces, wait)) return std::nullopt;
+  }
+  return manifest;
+}
+
+bool PieceServer::DescribeBlock(const StoredBlock& block, uint64_t version,
+                                const std::vector<std::pair<Piece, uint64_t*>>& pieces,
+                                const Wait& wait) const {
+  const std::optional<uint64_t> expected = store_.manifests().Fingerprint(version, block.key);
+  if (!expected && !HasDeferred(block, version)) return false;
+  bool found = false;
+  const auto describe = [&](const ConstView& view) {
+    if (found || (expected ? kernels_.Fingerprint(view, block.box.offset, block.salt) != *expected
+                           : !HasDeferred(block, version)))
+      return;
+    found = true;
+    for (const auto& [piece, out] : pieces)
+      *out = kernels_.Fingerprint(block.ViewOf(view.data, piece.box), piece.box.offset, piece.salt);
+  };
+  if (expected) {
+    absl::ReaderMutexLock lock(&block.copies->mutex);
+    for (const auto* copy : Written(*block.copies))
+      describe(block.ViewOf(copy->bytes.get(), block.box).AsConst());
+  }
+  if (found) return true;
+  LiveTensorReader reader = NewReader(wait);
+  reader.Read(block, block.box, block.salt, [&](const Contents& contents) { describe(contents.view); });
+  reader.Finish().IgnoreError();
+  return found;
+}
+
+delta::FrameLabel PieceServer::LabelWhole(const Request& request, pb::Delivery& out) const {
+  // A whole frame that names what it starts from is a delta in which most elements changed.
+  out.set_delta(ChangedDensely(request.piece.id, request.held));
+  return {request.piece.id, out.delta() ? request.held.value_or(0) : 0, request.target};
+}
+
+void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& request, pb::Delivery& out) const {
+  const Piece& piece = request.piece;
+  const StoredBlock* block = blocks.Holding(piece);
+  if (block == nullptr) return;
+  const auto fingerprint = [&](const ConstView& view) {
+    return kernels_.Fingerprint(view, piece.box.offset, piece.salt);
+  };
+  const auto send = [&](const ConstView& view) {
+    out.add_frames(delta::EncodeWhole(LabelWhole(request, out), view, request.checksummed));
+  };
+
+  absl::ReaderMutexLock lock(&block->copies->mutex);
+  for (const store::BlockCopies::Copy* copy : Written(*block->copies)) {
+    const ConstView stored = block->ViewOf(copy->bytes.get(), piece.box).AsConst();
+    const uint64_t has = fingerprint(stored);
+    if (has == request.target) return send(stored);
+
+    // The store has moved on, to a newer version or an aborted one, and differences undo. Or an engine
+    // that was behind has filled it.
+    const auto since = store_.deltas().Route(piece.id, request.target, has);
+    const auto route = since ? since : store_.deltas().Route(piece.id, has, request.target);
+    if (!route) continue;
+    std::vector<std::byte> scratch(stored.bytes());
+    const auto patched = View::Dense(scratch.data(), stored.width, stored.extent);
+    kernels_.Copy(patched, stored);
+    kernels::Changes changes;
+    for (const Frame& frame : *route) {
+      if (frame.header.elements == patched.elements() &&
+          delta::DecodeSparse(frame.header, frame.bytes, changes).ok())
+        kernels_.Patch(patched, changes,
+                       since ? kernels::Direction::kBackward : delta::DirectionOf(frame.header.encoding));
+    }
+    if (fingerprint(patched.AsConst()) == request.target) return send(patched.AsConst());
+  }
+}
+
+void PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
+                       std::optional<uint64_t> target, PendingBatch& pending) const {
+  pb::Delivery& out = *pending.batch.add_deliveries();
+  out.set_piece(request.number);
+  const uint64_t version = query.version();
+  const std::optional<uint64_t> known =
+      target ? target : store_.manifests().Fingerprint(version, request.piece.id);
+  if (known) {
+    request.target = *known;
+    if (!target) out.set_target(*known);
+    if (!target && request.held == known) return;
+    const auto route = store_.deltas().Replay(request.piece.id, request.held, request.target);
+    if (route && !route->empty()) {
+      transport::Deliver(*route, out);
+      return void(pending.host_bytes += transport::DeliveryBytes(out));
+    }
+  }
+  const StoredBlock* block = blocks.Holding(request.piece);
+  if (block == nullptr) return;
+
+  // The label under which the rank's piece is sent, unless it is not wanted after all.
+  const auto admit = [this, request, block, version, known,
+                      &out](uint64_t fingerprint) -> std::optional<delta::FrameLabel> {
+    Request read = request;
+    if (!known) {
+      if (!RecordDeferred(*block, request.piece.id, version, fingerprint)) return std::nullopt;
+      out.set_target(read.target = fingerprint);
+      if (request.held == fingerprint) return std::nullopt;
+    }
+    return fingerprint == read.target ? std::optional(LabelWhole(read, out)) : std::nullopt;
+  };
+  const auto stage = [admit, &out](uint64_t fingerprint, const pb::DevicePiece& place) {
+    const std::optional<delta::FrameLabel> label = admit(fingerprint);
+    if (!label) return;
+    pb::DevicePiece& on_device = *out.mutable_on_device() = place;
+    on_device.set_from(label->from);
+    on_device.set_result(label->result);
+  };
+  LiveTensorReader& reader = pending.reader;
+  const bool stages = query.get().buffer_bytes() > 0;
+  if (known && Stores(*block)) {
+    // A trainer's own GPU is many times faster than the bus. And a pinned store needs no copy on the host.
+    const auto loan = stages && pending.sender != nullptr
+                          ? Lend(*block, request.piece, request.target, version)
+                          : std::nullopt;
+    if ((stages && query.get().local() && ServesOnDevice(*block) &&
+         reader.Stage(*block, request.piece, stage)) ||
+        (loan && reader.Stage(*pending.sender, *loan, request.piece, stage))) {
+      pending.fallbacks.emplace_back(request, &out);
+      return;
+    }
+    ReadStore(blocks, request, out);
+    pending.host_bytes += transport::DeliveryBytes(out);
+    if (out.frames_size() > 0) return;
+  }
+  if (stages && reader.Stage(*block, request.piece, stage)) return;
+  reader.Read(*block, request.piece.box, request.piece.salt,
+              [admit, request, &out](const Contents& contents) {
+                if (const auto label = admit(contents.fingerprint))
+                  out.add_frames(delta::EncodeWhole(*label, contents.view, request.checksummed));
+              });
+  pending.host_bytes += request.piece.bytes();
+}
+
+absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::QueriedPieces& pieces, Gpu* gpu,
+                              const Wait& wait, const BatchHandler& handler) {
+  const pb::PieceQuery::Get& get = query.get();
+  const std::vector<transport::QueriedPieces::Wanted>& wanted = pieces.wanted();
+  const std::shared_ptr<const store::BlockSet> blocks = store_.store().blocks();
+  const int64_t most = (get.buffer_bytes() > 0 && !get.local() ? 2 : 1) * transport::kBatchBytes;
+  const auto checksummed = get.local() ? delta::Checksummed::kNo : delta::Checksummed::kYes;
+  const BatchHandler send = get.local() ? handler : MeasuringBandwidth(handler, store_.bandwidth());
+  // The trainer fills the next batch while this thread sends the last.
+  std::deque<PendingBatch> batches;
+  absl::Status fallback;
+  for (size_t next = 0; next < wanted.size() || !batches.empty();) {
+    while (next < wanted.size() && batches.size() < 2) {
+      PendingBatch& pending = batches.emplace_back(*this, wait);
+      pending.first = next;
+      pending.sender = get.local() ? nullptr : gpu;
+      pending.reader.AllowBuffer(get.buffer_bytes());
+      while (next < wanted.size() && pending.host_bytes < most && !pending.reader.full() &&
+             pending.batch.deliveries_size() < transport::kBatchPieces) {
+        const auto& [number, held, target] = wanted[next++];
+        Pack(*blocks, query, {pieces[number], held, 0, checksummed, number}, target, pending);
+      }
+      pending.reader.Start();
+    }
+    pb::PieceBatch& batch = batches.front().batch;
+    LiveTensorReader& reader = batches.front().reader;
+    // A later pass leaves a failed GPU alone, so this happens once for each.
+    if (const absl::Status failed = reader.Finish(); !failed.ok()) {
+      fallback.Update(failed);
+      next = batches.front().first;
+      batches.clear();
+      continue;
+    }
+    RETURN_IF_ERROR(wait.interrupt.status());
+    for (const auto& [request, out] : batches.front().fallbacks) {
+      if (!out->has_on_device()) ReadStore(*blocks, request, *out);
+    }
+    fallback.Update(reader.refusal());
+    if (!fallback.ok()) {
+      batch.mutable_fallback()->set_code(pb::Reason::HOST_TRANSPORT);
+      batch.mutable_fallback()->set_detail(
+          absl::StrCat("Some pieces passed through host memory: ", fallback.message()));
+    }
+    NoteRefusal(batch);
+    if (reader.buffer() != nullptr && gpu != nullptr) reader.buffer()->ShareWith(gpu->device());
+    RETURN_IF_ERROR(send(std::move(batch), reader.buffer()));
+    batches.pop_front();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PieceServer::Watch(const pb::PieceQuery& query, const transport::QueriedPieces& pieces,
+                                const Wait& wait, const BatchHandler& handler) {
+  const store::VersionManifests& manifests = store_.manifests();
+  const auto frames = [&](const PieceList& list, uint32_t index, uint64_t version, pb::Delivery& out) {
+    if (const std::optional<Frame> delta = store_.deltas().Find(version, list.id(index)))
+      return transport::Deliver({&*delta, 1}, out);
+    if (const std::optional<uint64_t> target = manifests.Fingerprint(version, list.id(index)))
+      ReadStore(*blocks(), {list[index], manifests.DenseFrom(version, list.id(index)), *target}, out);
+  };
+  std::vector<const PieceList*> lists;
+  for (const PieceList& list : pieces.lists()) lists.push_back(&list);
+  return transport::ServeWatch(
+      {manifests.changes(), frames, std::bind_front(&store::VersionManifests::Of, &manifests),
+       [](uint64_t) { return absl::OkStatus(); }},
+      query, lists, wait, MeasuringBandwidth(handler, store_.bandwidth()));
+}
+
+}  // namespace weightsync::publish

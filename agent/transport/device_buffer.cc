@@ -1,0 +1,79 @@
+#include "agent/transport/device_buffer.h"
+
+#include "common/status.h"
+
+namespace weightsync::transport {
+namespace {
+
+bool LiesWithin(const pb::DevicePiece& on_device, int64_t begin, int64_t end) {
+  return on_device.offset() >= begin && on_device.bytes() > 0 &&
+         on_device.bytes() <= end - on_device.offset();
+}
+
+absl::Status Misplaced() { return CheckError("a piece is not where its batch says."); }
+
+}  // namespace
+
+absl::StatusOr<std::vector<ByteRange>> UsedRanges(const pb::PieceBatch& batch, int64_t capacity) {
+  std::vector<ByteRange> ranges;
+  int64_t end = 0;
+  for (const pb::Delivery& delivery : batch.deliveries()) {
+    if (!delivery.has_on_device()) continue;
+    const pb::DevicePiece& on_device = delivery.on_device();
+    if (!LiesWithin(on_device, end, capacity)) return Misplaced();
+    if (ranges.empty() || on_device.offset() > end) ranges.push_back({on_device.offset(), 0});
+    ranges.back().bytes += on_device.bytes();
+    end = on_device.offset() + on_device.bytes();
+  }
+  return ranges;
+}
+
+absl::StatusOr<ConstView> DevicePieceView(const pb::DevicePiece& on_device, const Dims& extent,
+                                          const DeviceBuffer& buffer) {
+  if (buffer == nullptr || !LiesWithin(on_device, 0, buffer->bytes())) return Misplaced();
+  for (int width : {1, 2, 4, 8}) {
+    if (on_device.bytes() == width * Product(extent))
+      return ConstView::Dense(buffer->data() + on_device.offset(), width, extent, &buffer->device());
+  }
+  return Misplaced();
+}
+
+View BytesIn(const DeviceBuffer& buffer, const ByteRange& range) {
+  return View::Dense(buffer->data() + range.offset, 1, {range.bytes}, &buffer->device());
+}
+
+FrameCursor::FrameCursor(std::vector<std::string*> frames, int64_t capacity)
+    : frames_(std::move(frames)), capacity_(capacity) {
+  for (const std::string* frame : frames_) bytes_ += std::ssize(*frame);
+}
+
+absl::Status FrameCursor::CopyNext(Way way, const DeviceBuffer& buffer, const Gpu& gpu) {
+  const ByteRange range{offset_, next_bytes()};
+  offset_ += range.bytes;
+  const bool up = way == Way::kToDevice;
+  std::vector<kernels::Move> moves;
+  int64_t start = 0;
+  for (std::string* frame : frames_) {
+    const int64_t first = std::max(start, range.offset);
+    const int64_t bytes = std::min(start + std::ssize(*frame), range.offset + range.bytes) - first;
+    if (bytes > 0) {
+      const auto host =
+          View::Dense(reinterpret_cast<std::byte*>(frame->data()) + (first - start), 1, {bytes});
+      const View device = BytesIn(buffer, {first - range.offset, bytes});
+      moves.push_back(up ? kernels::Move{device, host.AsConst()} : kernels::Move{host, device.AsConst()});
+    }
+    start += std::ssize(*frame);
+  }
+  gpu.kernels().CopyAll(moves);
+  return gpu.kernels().status();
+}
+
+std::vector<std::string*> FramesOf(pb::PieceBatch& batch) {
+  std::vector<std::string*> frames;
+  for (pb::Delivery& delivery : *batch.mutable_deliveries()) {
+    for (std::string& frame : *delivery.mutable_frames()) frames.push_back(&frame);
+  }
+  return frames;
+}
+
+}  // namespace weightsync::transport
