@@ -50,19 +50,17 @@ absl::Status HostCopy::Reader::Get(Search& search, Requests requests, Handler ha
   if (std::ranges::all_of(requests, [&](const auto* request) { return request->list->source() == self; }))
     return absl::OkStatus();
   Pin(search);
-  for (const auto& [member, claim] : copy_.claims()) {
-    for (PieceRequest* request : requests) {
-      const store::StoredPiece* stored =
-          request->done || claim.pieces == nullptr ? nullptr : claim.pieces->Find(request->id());
-      if (stored == nullptr || !request->target || stored->fingerprint() != request->target) continue;
-      const Piece piece = request->piece();
-      if (piece.bytes() != stored->size()) continue;
-      if (search.reader == Search::Reader::kTakesLoans) {
-        RETURN_IF_ERROR(
-            handler(*request, {.loan = store::Loan{stored->view(piece).AsConst(), stored->bytes()}}));
-      } else if (std::optional<Frame> whole = stored->Read(piece, request->target.value_or(0))) {
-        RETURN_IF_ERROR(handler(*request, {{*std::move(whole)}}));
-      }
+  for (PieceRequest* request : requests) {
+    const uint64_t target = request->target.value_or(0);
+    auto stored = request->target ? copy_.Find(request->id(), target) : nullptr;
+    const Piece piece = stored != nullptr ? request->piece() : Piece();
+    if (stored == nullptr || piece.bytes() != stored->size()) continue;
+    if (search.reader == Search::Reader::kTakesLoans) {
+      RETURN_IF_ERROR(
+          handler(*request, {.loan = store::Loan{stored->view(piece).AsConst(), stored->bytes()}}));
+    } else if (std::optional<Frame> whole = stored->Read(piece, target)) {
+      stored = nullptr;  // The handler may wait for a peer, and the copy must stay evictable meanwhile.
+      RETURN_IF_ERROR(handler(*request, {{*std::move(whole)}}));
     }
   }
   return absl::OkStatus();
@@ -200,13 +198,13 @@ std::shared_ptr<const HostCopy::PieceSet> HostCopy::PiecesOf(uint64_t member) co
   return found == claims_.end() ? nullptr : found->second.pieces;
 }
 
-bool HostCopy::Has(uint64_t piece, uint64_t fingerprint) const {
+std::shared_ptr<const store::StoredPiece> HostCopy::Find(uint64_t piece, uint64_t fingerprint) const {
   absl::ReaderMutexLock lock(&mutex_);
-  return std::ranges::any_of(claims_, [&](const auto& entry) {
-    const store::StoredPiece* stored =
-        entry.second.pieces != nullptr ? entry.second.pieces->Find(piece) : nullptr;
-    return stored != nullptr && stored->fingerprint() == fingerprint;
-  });
+  for (const auto& [member, claim] : claims_) {
+    const store::StoredPiece* stored = claim.pieces != nullptr ? claim.pieces->Find(piece) : nullptr;
+    if (stored != nullptr && stored->fingerprint() == fingerprint) return claim.pieces->pieces.at(piece);
+  }
+  return nullptr;
 }
 
 VersionId HostCopy::Due() const {
@@ -221,6 +219,7 @@ std::shared_ptr<const void> HostCopy::Pin(VersionId version, const Wait& wait) {
     interrupted = true;
   });
   absl::MutexLock lock(&mutex_);
+  if (version.number > committed_.number) return nullptr;  // A peer may ask for any.
   if (pins_++ == 0 || version.number >= demanded_.number) demanded_ = version;
   AwaitUntil(mutex_, wait.deadline, [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return interrupted || !running_ || (pass_ == nullptr && Due().number == 0);

@@ -72,8 +72,8 @@ class HostCopy final : public memory::Evictable {
   // Null if the member has none.
   std::shared_ptr<const PieceSet> PiecesOf(uint64_t member) const;
 
-  // Whether some claim has the piece with that fingerprint.
-  bool Has(uint64_t piece, uint64_t fingerprint) const;
+  // Null unless some claim has the piece with that fingerprint.
+  std::shared_ptr<const store::StoredPiece> Find(uint64_t piece, uint64_t fingerprint) const;
 
   void Commit(VersionId version) {
     absl::MutexLock lock(&mutex_);

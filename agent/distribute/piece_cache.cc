@@ -49,15 +49,16 @@ absl::Status PieceCache::Get(Search& search, PieceSource::Requests requests, Pie
   const int local = std::max(LocalReaders(search), for_peer ? 0 : 1);
   const int readers =
       upstream == nullptr ? 1 : local + (for_peer || peers_.ChainOf(search.lane).has_downstream() ? 1 : 0);
-  // A replica that is still on an older version must not cost this node a second copy.
-  KeepOnly([&](uint64_t version) { return version >= search.version.number; });
   const auto lease = std::make_shared<Lease>();
   std::vector<PieceRequest> claimed = Register(search, requests, readers, lease);
 
   Interrupt stop;
   FetchStats stats;
-  const Search own{search.version, search.lane, search.reader, search.fresh,     {search.wait.deadline, stop},
-                   stats,          search.idle, search.gpu,    /*via_host=*/true};
+  // As for a peer, it asks no holder: one further down the chain may be waiting for this very fetch.
+  Search own{search.version, search.lane, Search::Reader::kPeer, search.fresh, {search.wait.deadline, stop},
+             stats};
+  own.gpu = search.gpu;
+  own.via_host = true;
   absl::StatusOr<std::jthread> fetch = std::jthread();
   if (!claimed.empty()) fetch = StartThread("a relay", [&] { Fetch(own, claimed, *upstream); });
   if (!fetch.ok()) {
@@ -79,6 +80,8 @@ std::vector<PieceRequest> PieceCache::Register(const Search& search, PieceSource
                                                int readers, const std::shared_ptr<Lease>& lease) {
   std::vector<PieceRequest> claimed;
   absl::MutexLock lock(&mutex_);
+  // A replica that is still on an older version must not cost this node a second copy.
+  DropUnless([&](uint64_t version) { return version >= search.version.number; });
   if (readers < 2 && entries_.empty()) return claimed;
   // With no room at all, each reader fetches for itself.
   if (leases_.empty() && entries_.empty() && account_.Headroom() < kLeastRoom) {
@@ -151,7 +154,8 @@ absl::StatusOr<Bytes> PieceCache::AwaitRoom(int64_t bytes, const Search& search,
     if (!limits)
       limits = {std::min(now + peers_.idle_timeout(), due), std::min(now + peers_.stall_timeout(), due)};
     // A reader that has not come is given up sooner than one that is slow, as that one may itself be waiting.
-    if ((unawaited_ == search.version.number || now >= limits->first) && !kept_.empty()) {
+    const bool awaited = unawaited_ != search.version.number && wanted_(search.version.number);
+    if ((!awaited || now >= limits->first) && !kept_.empty()) {
       unawaited_ = search.version.number;
       if (search.stats.unshared.ok())
         search.stats.unshared = account_.Acquire(Tag::kStaging, kRelayOwner, bytes).status();
@@ -230,8 +234,12 @@ bool PieceCache::RevokeSlowest() {
   return true;
 }
 
-void PieceCache::KeepOnly(const std::function<bool(uint64_t)>& wanted) {
+void PieceCache::KeepOnly(Wanted wanted) {
   absl::MutexLock lock(&mutex_);
+  DropUnless(wanted_ = std::move(wanted));
+}
+
+void PieceCache::DropUnless(const Wanted& wanted) {
   // They are in order of version, or nearly, so the search ends at the first that is wanted.
   for (; !kept_.empty(); kept_.pop_front()) {
     const auto found = entries_.find(kept_.front());

@@ -37,8 +37,9 @@ class PieceCache final : public memory::Evictable {
   // from `upstream`, unless that is null.
   absl::Status Get(Search& search, PieceSource::Requests requests, PieceSource::Handler handler,
                    PieceSource* upstream);
-  // Drops what was fetched of the versions that fail the test.
-  void KeepOnly(const std::function<bool(uint64_t version)>& wanted);
+  // Drops what was fetched of the versions that fail the test, and awaits no reader of those.
+  using Wanted = std::function<bool(uint64_t version)>;
+  void KeepOnly(Wanted wanted);
 
   int64_t EvictableBytes(Need) const override;
   bool Evict(Need) override;
@@ -71,6 +72,7 @@ class PieceCache final : public memory::Evictable {
   void Settle(const Key& key, const std::vector<Frame>& route, bool searched)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Consume(Search& search, Lease& lease, bool fetching, PieceSource::Handler handler);
+  void DropUnless(const Wanted& wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool RevokeSlowest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -82,6 +84,7 @@ class PieceCache final : public memory::Evictable {
   absl::flat_hash_map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   // For readers to come, the oldest first. Some may have gone.
   std::deque<Key> kept_ ABSL_GUARDED_BY(mutex_);
+  Wanted wanted_ ABSL_GUARDED_BY(mutex_) = [](uint64_t) { return true; };
   memory::Carver carver_ ABSL_GUARDED_BY(mutex_);
   memory::Charge index_ ABSL_GUARDED_BY(mutex_);
   std::list<std::shared_ptr<Lease>> leases_ ABSL_GUARDED_BY(mutex_);

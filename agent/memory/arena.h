@@ -61,10 +61,10 @@ class Carver {
   bool HasRoom(int64_t bytes) const;
   // Whether it would need no new arena.
   bool Fits(int64_t bytes) const { return used_ + RoundUp(bytes, kAlignment) <= size_; }
-  // Lets go of the present arena, which is then freed with the last of its allocations.
+  // Lets go of the present arena, which its last allocation then frees, and starts small again.
   void Retire() {
     arena_ = nullptr;
-    used_ = size_ = 0;
+    used_ = size_ = mapped_ = 0;
   }
   // The size of all the arenas that it has taken.
   int64_t mapped() const { return mapped_; }

@@ -67,12 +67,16 @@ std::shared_ptr<const void> Ledger::Offer(const std::string& sync, Evictable& ca
 }
 
 bool Ledger::MakeRoom(const std::string& sync, Tag tag, int64_t bytes, Need need, Need level) {
-  const auto room = [&] {
+  // Ranks ask at the same moment, so room is made for all the grants that are waiting.
+  const auto lacks = [&](bool only_on_node) {
     absl::MutexLock lock(&mutex_);
-    return RoomFor(sync, tag, need);
+    const Room room = RoomFor(sync, tag, need);
+    return evicting_[sync] > (only_on_node ? room.on_node : room.least());
   };
   absl::ReleasableMutexLock caches(&caches_mutex_);
-  const Room before = room();
+  mutex_.Lock();
+  const Room before = RoomFor(sync, tag, need);
+  mutex_.Unlock();
   int64_t own = 0;
   int64_t others = 0;
   for (const auto& [its_sync, cache] : caches_)
@@ -82,11 +86,11 @@ bool Ledger::MakeRoom(const std::string& sync, Tag tag, int64_t bytes, Need need
   bool evicted_copy = false;
   for (const Need evicted : {Need::kCopy, level}) {
     for (const auto& [its_sync, cache] : caches_) {
-      while (its_sync == sync && bytes > room().least() && cache->Evict(evicted))
+      while (its_sync == sync && lacks(/*only_on_node=*/false) && cache->Evict(evicted))
         evicted_copy |= evicted > Need::kCopy;
     }
     for (const auto& [its_sync, cache] : caches_) {
-      while (bytes > room().on_node && cache->Evict(Need::kCopy)) {
+      while (lacks(/*only_on_node=*/true) && cache->Evict(Need::kCopy)) {
       }
     }
   }

@@ -169,7 +169,7 @@ void Node::OnRetain(const pb::Retain& retain) {
       account_.sync,
       retain.set_aside_bytes() + (relays ? distribute::RelayWindowBytes(ledger.Limit(account_.sync)) : 0));
   trainer_store_.Retain(retain);
-  distribution_.cache.KeepOnly([&](uint64_t version) {
+  distribution_.cache.KeepOnly([retain](uint64_t version) {
     return std::ranges::count(retain.pinned(), version) > 0 ||
            (version >= retain.committed() && retain.delivery() != pb::Retain::DELIVERED);
   });

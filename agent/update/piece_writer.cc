@@ -140,7 +140,7 @@ absl::Status PieceWriter::WriteForLoader(std::span<const uint32_t> pieces, bool 
     context_.engine.verifier.Forget(number);
     context_.targets.damaged[number] = false;
     const bool local = request.list->source() == context_.node.peers.self();
-    if (resent || !held || !(local || context_.node.host_copy.Has(request.id(), target))) continue;
+    if (resent || !held || !(local || context_.node.host_copy.Find(request.id(), target))) continue;
     const store::FrameLog& log = local ? context_.server.deltas() : context_.node.cache.prefetched();
     const auto route = log.Route(request.id(), held, target);
     if (route && (route->empty() || route->front().header.label.from != 0))

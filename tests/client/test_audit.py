@@ -214,7 +214,9 @@ def test_a_difference_with_no_known_cause_is_tried_again_under_repair(on_failure
 def test_an_audit_with_no_room_stops_a_start_and_not_a_running_job(audit):
     trainer, engine = weights(1, rows=4096), weights(1, rows=4096)
     with (
-        cluster(checker={**ALWAYS, "audit": audit}, hostMemory={"limit": "16Mi" if audit == "Startup" else "32Mi"}),
+        cluster(
+            checker={**ALWAYS, "audit": audit}, hostMemory={"limit": "16Mi" if audit == "Startup" else "32Mi"}
+        ),
         Publisher(trainer) as publisher,
     ):
         subscriber = Subscriber(engine)

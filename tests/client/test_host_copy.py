@@ -23,7 +23,7 @@ from harness import (
     together,
     weights,
 )
-from offloading import MODES, NODES, weights_held, received, synced
+from offloading import MODES, NODES, received, synced, weights_held
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
 

@@ -1,6 +1,7 @@
 """Under a memory limit a sync may get slower, but it finishes, and a larger limit never breaks it."""
 
 import contextlib
+import itertools
 import random
 import threading
 import time
@@ -204,6 +205,46 @@ def test_a_slow_engine_finishes_a_version_however_fast_the_trainer_publishes(rep
         finally:
             stop.set()
         training.result()
+
+
+@pytest.mark.parametrize(("mode", "limit"), [("Delta", "28Mi"), ("Full", None)])
+def test_a_chain_of_slow_loaders_keeps_up_with_a_fast_trainer_in_bounded_memory(mode, limit):
+    trainer, stop, loaded = model(1, 16), threading.Event(), [{}, {}, {}]
+    first = {name: tensor.clone() for name, tensor in trainer.items()}
+
+    def load(node, tensors):
+        for name, tensor in tensors:
+            time.sleep(0.01 * (node + 1))
+            loaded[node][name] = tensor
+
+    def follow(node):
+        report = subscribers[node].update(1)
+        report = subscribers[node].update(report.version + 1)
+        assert all(torch.equal(bits(loaded[node][name]), bits(first[name]) + report.step) for name in first)
+
+    def train():
+        for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            publisher.publish(step)
+            change_all(trainer)
+
+    spec = {
+        "hostMemory": {"limit": limit},
+        "checker": ANY_BITS,
+        "rollouts": [{"keepBase": "Auto" if limit else "Never"}],
+    }
+    with cluster(4, "8s", {"mode": mode}, **spec) as c:
+        subscribers = [
+            Subscriber({}, load=partial(load, node), socket=c.agents[node + 1].socket) for node in range(3)
+        ]
+        publisher = Publisher(trainer)
+        training = background(train)
+        try:
+            succeed(partial(follow, node) for node in range(3))
+        finally:
+            stop.set()
+        training.result()
+        for agent in c.agents[1:]:
+            assert metric(agent, "host_memory_peak_bytes") - held(agent, "window") < 3 * size(trainer)
 
 
 def test_slow_replicas_cost_the_trainers_node_one_copy_for_each_version_that_they_read():

@@ -25,7 +25,7 @@ from harness import (
     together,
     weights,
 )
-from offloading import MODES, NODES, weights_held, received, synced
+from offloading import MODES, NODES, received, synced, weights_held
 from weightsync import Publisher, Shard, Subscriber
 from weightsync.cluster import Agent, configure
 

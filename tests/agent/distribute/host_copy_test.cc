@@ -56,7 +56,14 @@ TEST_F(HostCopyTest, APinKeepsItAtThatVersion) {
   EXPECT_EQ(Gives(1), 4);
   pin.reset();
   EXPECT_TRUE(Eventually([&] { return copy_.passed() == 2; }));
-  EXPECT_TRUE(copy_.Has(model_.list().id(3), model_.Fingerprint(3, 2)));
+  EXPECT_NE(copy_.Find(model_.list().id(3), model_.Fingerprint(3, 2)), nullptr);
+}
+
+TEST_F(HostCopyTest, AQueryForAVersionToComeDoesNotStopIt) {
+  copy_.SetUse(1, Use::kLoading);
+  copy_.Pin({1000, kTestIncarnation}, LongWait());
+  Publish(2);
+  EXPECT_EQ(Gives(2), 4);
 }
 
 TEST_F(HostCopyTest, RanksShareOneCopyWhichOutlastsThemUntilTheirTimeIsUp) {
