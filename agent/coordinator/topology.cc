@@ -61,7 +61,8 @@ void Topology::Chain(uint64_t lane, const std::vector<Node*>& nodes) {
   // Those with a host copy go first. The others have only fingerprints and deltas.
   std::vector<Node*> holders = nodes;
   std::erase_if(holders, [&](Node* node) { return !node->lanes[lane].subscribed; });
-  std::ranges::stable_partition(holders, [&](Node* node) { return node->lanes[lane].keeps_copy; });
+  std::stable_partition(holders.begin(), holders.end(),
+                        [&](Node* node) { return node->lanes[lane].keeps_copy; });
   std::vector<std::string> upstream;
   std::vector<std::string> subscribed;
   for (Node* node : nodes) {

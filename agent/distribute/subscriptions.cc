@@ -203,7 +203,7 @@ PieceLists Subscriptions::Covering(const pb::PieceQuery& query) const {
 
 absl::Status Subscriptions::Serve(const pb::PieceQuery& query, const Wait& wait,
                                   const BatchHandler& handler) {
-  const absl::Status uncovered = Unavailable("it does not follow those pieces.");
+  absl::Status uncovered = Unavailable("it does not follow those pieces.");
   PieceLists held;
   {
     // The coordinator names a relay as it answers that node's ranks, which subscribe a moment later.

@@ -38,7 +38,8 @@ VersionWriter::VersionWriter(TrainerStore& store, Attempt attempt, uint64_t memb
       attempt_(std::move(attempt)),
       member_(member),
       memory_(memory),
-      blocks_(std::ranges::equal_range(attempt_.blocks->blocks, member, {}, &StoredBlock::member)) {}
+      blocks_(std::ranges::lower_bound(attempt_.blocks->blocks, member, {}, &StoredBlock::member),
+              std::ranges::upper_bound(attempt_.blocks->blocks, member, {}, &StoredBlock::member)) {}
 
 std::set<std::pair<uint32_t, std::string>> VersionWriter::Casts() const {
   std::set<std::pair<uint32_t, std::string>> casts;

@@ -70,7 +70,7 @@ absl::Status Syncs::Run(const std::string& name, const Spec& spec, std::vector<S
     sync.node = std::make_shared<node::Node>(services_, name, address_, coordinator, spec);
   sync.node->SetSpec(spec);
   sync.node->coordinator().SetAddress(coordinator);
-  const absl::Status closed = sync.node->coordinator().closed();
+  absl::Status closed = sync.node->coordinator().closed();
   if (!closed.ok()) ended.push_back({.node = std::move(sync.node)});
   return closed;
 }

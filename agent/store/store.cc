@@ -22,7 +22,7 @@ bool ServesAny(const std::vector<uint64_t>& versions, uint64_t after, uint64_t t
 
 // Adds one rank's blocks. Those that are in `old` too keep their copies.
 absl::Status AddBlocks(uint64_t member, const pb::SourcePlan& plan, const BlockSet& old, BlockSet& set) {
-  const absl::Status malformed = Unavailable("the coordinator planned a piece outside its block.");
+  absl::Status malformed = Unavailable("the coordinator planned a piece outside its block.");
   ASSIGN_OR_RETURN(const PieceList blocks, PieceList::Unpack(plan.blocks()));
   ASSIGN_OR_RETURN(set.lists.emplace_back(), PieceList::Unpack(plan.pieces()));
   const PieceList& list = set.lists.back();

@@ -114,8 +114,9 @@ absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& q
     absl::Status sent;
     std::erase_if(undescribed, [&](const PieceList* list) {
       std::optional<pb::Manifest> manifest = versions.manifest(*list, out.batch().version());
-      if (manifest && sent.ok()) sent = out.Add(*std::move(manifest));
-      return manifest.has_value();
+      if (!manifest) return false;
+      if (sent.ok()) sent = out.Add(*std::move(manifest));
+      return true;
     });
     return sent;
   };

@@ -25,7 +25,7 @@ bool DecodedDeltas::Add(size_t piece, std::vector<Frame> route) {
   absl::MutexLock lock(&mutex_);
   frames_ += std::ssize(route);
   if (piece >= pieces_ ||
-      !index_.Set(static_cast<int64_t>(pieces_ * sizeof(route) + frames_ * sizeof(Frame))).ok())
+      !index_.Set(static_cast<int64_t>(pieces_ * sizeof(std::vector<Frame>) + frames_ * sizeof(Frame))).ok())
     return false;
   memory::Carver& carver = carver_ ? *carver_ : carver_.emplace(account_, Tag::kStaging, owner_);
   for (Frame& frame : route) {

@@ -32,7 +32,7 @@ class EngineRank {
   struct Update;
 
   absl::StatusOr<pb::Report> RunUpdate(Update& update);
-  absl::Status RunRound(const pb::Round& round, Update& update, const Wait& wait);
+  absl::Status RunRound(const pb::Round& directive, Update& update, const Wait& wait);
   absl::Status Prove(Update& update);
   absl::Status Pause(Update& update, const Wait& wait);
   absl::Status Replan(const pb::Round& round, const Wait& wait);

@@ -38,7 +38,7 @@ absl::StatusOr<PieceTable> PieceTable::Create(const pb::EnginePlan& plan, const 
 absl::Status PieceTable::Add(const pb::EnginePlan::Part& part, Distribution& node,
                              distribute::PieceLists& remote) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const PieceList> list, node.manifests.ListOf(part));
-  const absl::Status misfit = Unavailable("a rank's plan does not fit its shards.");
+  absl::Status misfit = Unavailable("a rank's plan does not fit its shards.");
   if (list->size() == 0 || std::cmp_not_equal(list->size(), part.shards_size())) return misfit;
   parts_.push_back({list, static_cast<uint32_t>(shards_.size())});
   if (list->source() != node.peers.self()) remote.push_back(list);

@@ -72,7 +72,8 @@ TEST_F(HostCopyTest, RanksShareOneCopyWhichOutlastsThemUntilTheirTimeIsUp) {
   EXPECT_EQ(node_.ledger.Held("sync"), held);
   copy_.Drop(1);
   copy_.Leave(2, Time::max());
-  EXPECT_EQ(Gives(1), 4);
+  Publish(2);
+  EXPECT_EQ(Gives(2), 4);
   copy_.Leave(2, Clock::now());
   EXPECT_TRUE(Eventually([&] { return !copy_.claimed() && node_.ledger.Held("sync") == 0; }));
 }

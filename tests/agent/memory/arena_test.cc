@@ -41,6 +41,16 @@ TEST(SharedArena, ItsPagesGoWithItsGrantThoughARankKeepsTheFile) {
   EXPECT_EQ(ledger.Held("sync"), 0);
 }
 
+TEST(Carver, StartsSmallAgainOnceItIsRetired) {
+  Ledger ledger(1024 * kArenaBytes);
+  Carver carver({ledger, "sync"}, Tag::kStaging, "frames");
+  for (int i = 0; i < 300; ++i) ASSERT_TRUE(carver.Allocate(kArenaBytes).ok());
+  EXPECT_GT(ledger.Held("sync"), 8 * kArenaBytes);
+  carver.Retire();
+  const absl::StatusOr<Bytes> one = carver.Allocate(kArenaBytes);
+  EXPECT_EQ(ledger.Held("sync"), kArenaBytes);
+}
+
 TEST(SharedArena, APrivateArenaIsNone) {
   Ledger ledger(2 * kArenaBytes);
   EXPECT_EQ(SharedArenaOf(MapArena({ledger, "sync"}, Tag::kStaging, "frames", kArenaBytes).value()), nullptr);
