@@ -5,3 +5,5 @@ target_link_libraries(abseil_annotations PRIVATE -Wl,--no-as-needed absl::status
 # If it were instrumented, the guards of its own statics would order threads and hide races.
 target_compile_options(abseil_annotations PRIVATE -O0 -fno-sanitize=thread)
 link_libraries(abseil_annotations)
+# CMake may put a library that many others need after Abseil.
+add_link_options("LINKER:--push-state,--no-as-needed,$<TARGET_FILE:abseil_annotations>,--pop-state")
