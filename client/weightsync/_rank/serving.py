@@ -48,7 +48,9 @@ class Serving:
         if threading.current_thread() is not self._thread and not self._await(session.timeout):
             session.hang_up()
             self._await(threading.TIMEOUT_MAX)
-            self.error = errors.Timeout(f"the agent did not end serving within {session.timeout:g} s.")
+            self.error = errors.Timeout(
+                f"the agent at {session.path} did not end serving within {session.timeout:g} s."
+            )
 
     def _await(self, seconds: float) -> bool:
         return self._finished or self._done.acquire(timeout=seconds)

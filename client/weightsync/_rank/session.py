@@ -72,7 +72,7 @@ class Session:
         self._binding = binding
         self._join = join
         self._join.token = secrets.randbits(64)
-        self._path = path
+        self.path = path
         self._pod_token = PodToken()
         self._hooks = hooks
         self._channel: tuple[Connection, Window] | None = None
@@ -278,7 +278,7 @@ class Session:
         return not self._end_reason
 
     def _connect(self, timeout: float) -> tuple[Connection, Window]:
-        connection = Connection(self._path, timeout)
+        connection = Connection(self.path, timeout)
         try:
             join = pb.Join(layout=self._binding.layout(), offloaded=self._binding.offloaded)
             join.MergeFrom(self._join)
@@ -346,7 +346,7 @@ class Session:
             connection.send_framed(data)
             answer = _receive(connection, window)
             if answer.WhichOneof("body") not in ("progress", "failure"):
-                raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
+                raise errors.Unavailable(f"the agent at {self.path} sent a message out of turn.")
         if answer.HasField("failure"):
             self._unfinished = False
             raise self._note_error(error_for(answer.failure))
@@ -367,7 +367,7 @@ class Session:
 
     def _answer_hook(self, message: pb.ToRank, window: Window, raised: list[Exception]) -> pb.Ack:
         if not message.HasField("hook"):
-            raise errors.Unavailable(f"the agent at {self._path} sent a message out of turn.")
+            raise errors.Unavailable(f"the agent at {self.path} sent a message out of turn.")
         ack = pb.Ack(hook=True)
         try:
             if message.hook.HasField("map_device"):
