@@ -29,22 +29,29 @@ if(WEIGHTSYNC_CUDA)
 endif()
 weightsync_test(device_test SOURCES ${device_tests} LIBRARIES agent_window executor cuda_headers test_gpu)
 weightsync_test(coordinator_test
-  SOURCES agent/coordinator/coordinator_test.cc agent/coordinator/decide_publish_test.cc
-    agent/coordinator/recovery_test.cc agent/coordinator/topology_test.cc
+  SOURCES
+    agent/coordinator/check_requests_test.cc agent/coordinator/checks_test.cc agent/coordinator/coordinator_test.cc
+    agent/coordinator/decide_publish_test.cc agent/coordinator/departures_test.cc
+    agent/coordinator/exclusions_test.cc agent/coordinator/fencing_test.cc agent/coordinator/plans_test.cc
+    agent/coordinator/prefetch_tracker_test.cc agent/coordinator/rank_group_test.cc
+    agent/coordinator/recovery_test.cc agent/coordinator/status_requests_test.cc agent/coordinator/topology_test.cc
   LIBRARIES agent_coordinator)
 weightsync_test(sync_test
   SOURCES
-    agent/audit/verifier_test.cc agent/distribute/fetcher_test.cc agent/distribute/host_copy_test.cc
-    agent/distribute/manifest_cache_test.cc agent/distribute/peer_source_test.cc agent/distribute/peers_test.cc
-    agent/distribute/piece_cache_test.cc agent/distribute/relay_test.cc agent/distribute/subscriptions_test.cc
-    agent/memory/arena_test.cc agent/memory/cgroup_test.cc agent/memory/ledger_test.cc
-    agent/node/coordinator_client_test.cc agent/node/fallback_reasons_test.cc agent/node/stats_test.cc
-    agent/publish/adamw_detector_test.cc agent/publish/bandwidth_gauge_test.cc agent/publish/piece_server_test.cc
-    agent/publish/snapshot_detector_test.cc agent/publish/trainer_store_test.cc agent/store/change_log_test.cc
+    agent/audit/snapshot_test.cc agent/audit/verifier_test.cc agent/distribute/fetcher_test.cc
+    agent/distribute/host_copy_test.cc agent/distribute/manifest_cache_test.cc agent/distribute/peer_source_test.cc
+    agent/distribute/peers_test.cc agent/distribute/piece_cache_test.cc agent/distribute/relay_test.cc
+    agent/distribute/subscription_test.cc agent/distribute/subscriptions_test.cc agent/memory/arena_test.cc
+    agent/memory/cgroup_test.cc agent/memory/ledger_test.cc agent/node/coordinator_client_test.cc
+    agent/node/fallback_reasons_test.cc agent/node/stats_test.cc agent/publish/adamw_detector_test.cc
+    agent/publish/bandwidth_gauge_test.cc agent/publish/live_tensor_reader_test.cc
+    agent/publish/piece_server_test.cc agent/publish/screen_test.cc agent/publish/snapshot_detector_test.cc
+    agent/publish/trainer_store_test.cc agent/publish/version_writer_test.cc agent/store/change_log_test.cc
     agent/store/frame_log_test.cc agent/store/store_test.cc agent/store/stored_piece_test.cc
     agent/store/version_manifests_test.cc agent/transport/batches_test.cc agent/update/decoded_deltas_test.cc
-    agent/update/local_sources_test.cc agent/update/lookahead_test.cc agent/update/offload_cache_test.cc
-    agent/update/piece_table_test.cc
+    agent/update/engine_updater_test.cc agent/update/local_sources_test.cc agent/update/lookahead_test.cc
+    agent/update/offload_cache_test.cc agent/update/offloader_test.cc agent/update/piece_table_test.cc
+    agent/update/piece_writer_test.cc
   LIBRARIES agent_node executor)
 # Optimising its many small tests would take far longer than running them.
 target_compile_options(sync_test PRIVATE -O0)

@@ -42,6 +42,7 @@ class TestModel {
   explicit TestModel(uint32_t pieces, int64_t elements = 4096) : zeros_(elements) {
     std::vector<TestShard> shards;
     for (uint32_t i = 0; i < pieces; ++i) shards.push_back({absl::StrCat("w", 1000 + i), {elements}});
+    layout_message_ = LayoutMessage(shards);
     layouts_ = LayoutsOf({shards});
     const plan::TrainerPlan trainer = plan::PlanTrainer(layouts_, {}).value();
     const plan::ReplicaPlan replica = plan::PlanReplica(trainer, layouts_).value();
@@ -54,6 +55,7 @@ class TestModel {
   }
 
   const std::shared_ptr<const Layout>& layout() const { return layouts_[0]; }
+  const pb::Layout& layout_message() const { return layout_message_; }
   const google::protobuf::Map<uint64_t, pb::SourcePlan>& sources() const { return sources_; }
   const pb::EnginePlan& engine_plan() const { return engine_plan_; }
   const PieceList& list() const { return *list_; }
@@ -109,6 +111,7 @@ class TestModel {
 
  private:
   Values zeros_;
+  pb::Layout layout_message_;
   plan::Layouts layouts_;
   google::protobuf::Map<uint64_t, pb::SourcePlan> sources_;
   pb::EnginePlan engine_plan_;

@@ -15,10 +15,12 @@
 
 namespace weightsync {
 
-// A rank that is inside a call. It carries out its pump's batches with the CPU's executor.
+// A rank that is inside a call. It carries out its pump's batches with the CPU's executor. Of the
+// hooks, it answers `list` with its shards, and does nothing for the others.
 class RankDouble {
  public:
-  RankDouble(const TestModel& model, const Account& account) {
+  RankDouble(const TestModel& model, const Account& account, bool writable = false)
+      : layout_(model.layout_message()), writable_(writable) {
     for (uint32_t i = 0; i < model.list().size(); ++i) {
       TestModel::Values& shard = values.emplace_back(model.At(i, 0));
       marks.emplace_back(shard.size() / 8);
@@ -69,7 +71,7 @@ class RankDouble {
   }
 
   void Run() const {
-    executor::Scope scope{false, shards_, marks_.data()};
+    executor::Scope scope{writable_, shards_, marks_.data()};
     const window::Window& window = memory.pump->window();
     pb::ToRank message;
     for (Descriptor file; Receive(message, file);) {
@@ -77,6 +79,12 @@ class RankDouble {
         const int access = PROT_READ | (share.writable() ? PROT_WRITE : 0);
         void* const data = mmap(nullptr, share.bytes(), access, MAP_SHARED, file.get(), 0);
         scope.memories[share.memory()] = {static_cast<std::byte*>(data), share.bytes(), share.writable()};
+      }
+      if (message.has_hook()) {
+        pb::Ack ack;
+        ack.set_hook(true);
+        if (message.hook().has_list()) *ack.mutable_inventory()->mutable_layout() = layout_;
+        EXPECT_TRUE(memory.pump->Acknowledge(ack).ok());
       }
       if (!message.has_batch()) continue;
       scope.memories[list::kHostWindow] = {window.Slot(0), window.bytes(), true};
@@ -95,6 +103,8 @@ class RankDouble {
     for (const auto& [number, mapped] : scope.memories) munmap(mapped.data, mapped.bytes);
   }
 
+  const pb::Layout layout_;
+  const bool writable_;
   std::vector<ws_shard> shards_;
   std::vector<ws_marks> marks_;
   ThreadPool pool_{1};

@@ -107,10 +107,12 @@ class CoordinatorFixture : public testing::Test {
   std::map<uint64_t, pb::Directive> last_;  // By member; the nodes' are under 0.
   std::map<ConnectionId, pb::Retain> retains_;
   std::map<ConnectionId, pb::CommitRecord> records_;
+  pb::CheckAnswer checked_;
   const Post post_ = [this](ConnectionId connection, const pb::Directive& directive) {
     last_[directive.member()] = directive;
     if (directive.has_retain()) retains_[connection] = directive.retain();
     if (directive.has_committed()) records_[connection] = directive.committed();
+    if (directive.has_checked()) checked_ = directive.checked();
   };
   uint64_t incarnation_ = 1;
   std::unique_ptr<Coordinator> coordinator_ = std::make_unique<Coordinator>(Spec(), incarnation_, post_);
