@@ -7,10 +7,10 @@ namespace {
 
 class PlansTest : public testing::Test {
  protected:
-  std::vector<uint64_t> Served() {
+  std::set<uint64_t> Served() {
     const auto served = plans_.Serve(whole_).value();
-    std::vector<uint64_t> layouts;
-    for (const auto& [layout, plan] : served) layouts.push_back(layout);
+    std::set<uint64_t> layouts;
+    for (const auto& [layout, plan] : served) layouts.insert(layout);
     return layouts;
   }
 
