@@ -32,7 +32,7 @@ class Verifier {
   void Assume(size_t index, uint64_t fingerprint) { entries_[index] = {fingerprint, false}; }
 
   // The step that fingerprints a piece where it lies.
-  Step Read(size_t index, const Piece& piece, window::Region region) {
+  Step Read(size_t index, const Piece& piece, window::Region&& region) {
     Forget(index);
     const auto note = [this, index](const Contents& contents) {
       entries_[index] = {contents.fingerprint, true};

@@ -18,13 +18,13 @@ Step WholeStep(const Frame& frame, const window::Region& region) {
                     frame.owner);
 }
 
-Step PatchStep(Frame& frame, const window::Region& region, int64_t first, int64_t count) {
-  Step step{.op = frame.header.encoding == delta::Encoding::kValues ? list::Op::kSet : list::Op::kAdd,
-            .region = region,
-            .count = count};
-  if (frame.decoded == nullptr || count < frame.header.count) {
+absl::Status AddPatch(Pass& pass, Step&& step, Frame& frame, int64_t first, int64_t count) {
+  step.op = frame.header.encoding == delta::Encoding::kValues ? list::Op::kSet : list::Op::kAdd;
+  step.count = count;
+  step.brief = frame.decoded != nullptr && count == frame.header.count;
+  if (!step.brief) {
     step.fill = [frame, first, count](std::byte* slot) { return LayPatch(frame, first, count, slot); };
-    return step;
+    return pass.Add(std::move(step));
   }
   step.fill = [from = frame.decoded.get(),
                bytes = list::ChangesBytes(count, frame.header.width)](std::byte* slot) {
@@ -32,8 +32,7 @@ Step PatchStep(Frame& frame, const window::Region& region, int64_t first, int64_
     return absl::OkStatus();
   };
   step.owner = std::move(frame.decoded);
-  step.brief = true;
-  return step;
+  return pass.Add(std::move(step));
 }
 
 }  // namespace
@@ -47,22 +46,22 @@ absl::Status LayPatch(const Frame& frame, int64_t first, int64_t count, std::byt
   return absl::OkStatus();
 }
 
-absl::Status AddWrites(Pass& pass, std::vector<Frame> route, Step check, int64_t slot_bytes) {
-  const auto add = [&](Step&& write, bool last) {
-    if (last) write.TakeCheck(check);
-    return pass.Add(std::move(write));
-  };
+absl::Status AddWrites(Pass& pass, std::vector<Frame> route, Step&& check, int64_t slot_bytes) {
   const int64_t most = window::Batch::MostChanges(slot_bytes, check.region.dtype.width);
   for (Frame& frame : route) {
     const bool last = &frame == &route.back();
     if (frame.header.encoding == delta::Encoding::kWhole) {
-      RETURN_IF_ERROR(add(WholeStep(frame, check.region), last));
+      Step write = WholeStep(frame, check.region);
+      if (last) write.TakeCheck(check);
+      RETURN_IF_ERROR(pass.Add(std::move(write)));
       continue;
     }
     const int64_t all = frame.header.count;
-    for (int64_t first = 0; first < all; first += most)
-      RETURN_IF_ERROR(add(PatchStep(frame, check.region, first, std::min(most, all - first)),
-                          last && first + most >= all));
+    for (int64_t first = 0; first < all; first += most) {
+      // Making a second step for each piece would show in the pause of a model with many small tensors.
+      if (last && first + most >= all) return AddPatch(pass, std::move(check), frame, first, all - first);
+      RETURN_IF_ERROR(AddPatch(pass, {.region = check.region}, frame, first, std::min(most, all - first)));
+    }
   }
   return check.keys ? pass.Add(std::move(check)) : absl::OkStatus();
 }

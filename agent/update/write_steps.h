@@ -13,6 +13,6 @@ absl::Status LayPatch(const Frame& frame, int64_t first, int64_t count, std::byt
 
 // Adds the steps that write a checked route to a region, in slots of `slot_bytes`. `check` names the region.
 // If it has keys, they and its use go to the last write, so that the rank makes one pass for both.
-absl::Status AddWrites(Pass& pass, std::vector<Frame> route, Step check, int64_t slot_bytes);
+absl::Status AddWrites(Pass& pass, std::vector<Frame> route, Step&& check, int64_t slot_bytes);
 
 }  // namespace weightsync::update

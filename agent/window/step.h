@@ -43,7 +43,7 @@ struct Step {
   };
   using Use = std::function<absl::Status(const Contents&)>;
 
-  static Step Fingerprint(Region region, Keys keys, Use use) {
+  static Step Fingerprint(Region&& region, Keys&& keys, Use&& use) {
     return {.op = list::Op::kFingerprint,
             .region = std::move(region),
             .keys = std::move(keys),
