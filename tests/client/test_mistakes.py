@@ -119,9 +119,11 @@ def test_a_replica_that_an_update_left_with_a_fatal_error_is_shown_with_what_to_
         errors.append(error())
         with pytest.raises(error):
             engine.update()
-        eventually(lambda: "half-written" in look()[1])
+        # An interrupted rank hangs up, and its replica shows as gone until it has joined again.
+        verdict = "has lost its version" if error is KeyboardInterrupt else "has failed"
+        eventually(lambda: f"default/a {verdict}" in look()[1])
         code, problems = look()
-        assert (code, "default/a" in problems, "Call update again" in problems) == (1, True, True)
+        assert (code, "half-written" in problems, "Call update again" in problems) == (1, True, True)
         engine.update()
         assert (look(), same(served, trained)) == ((0, ""), True)
 
