@@ -11,8 +11,11 @@ def render(results: dict[str, Any]) -> str:
     sections = [
         _targets(results),
         _comparison(results),
+        _cpu(results),
         *results["notes"],
         _times(results),
+        _rails(results),
+        _long_link(results),
         _hooks(results),
         _plan(results),
         _growth(results),
@@ -30,6 +33,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _targets(results: dict[str, Any]) -> str:
+    def met(row: dict[str, Any]) -> str:
+        if row["milestone"] is None:
+            return ""
+        return "goal" if row["goal_met"] else "first milestone" if row["milestone_met"] else "**no**"
+
     return table(
         ["Row", "Measure", "Median", "Spread", "First milestone", "Goal", "Met"],
         (
@@ -38,9 +46,8 @@ def _targets(results: dict[str, Any]) -> str:
                 row["measure"],
                 f"{row['median']:.2f}",
                 f"{row['low']:.2f} to {row['high']:.2f}",
-                f"{row['milestone']:g}",
-                "" if row["goal"] is None else f"{row['goal']:g}",
-                "goal" if row["goal_met"] else "first milestone" if row["milestone_met"] else "**no**",
+                *("" if target is None else f"{target:g}" for target in (row["milestone"], row["goal"])),
+                met(row),
             ]
             for name, row in results["rows"].items()
         ),
@@ -61,6 +68,18 @@ def _comparison(results: dict[str, Any]) -> str:
     )
 
 
+def _cpu(results: dict[str, Any]) -> str:
+    groups = {"agents": "Agents", "trainer_ranks": "Trainer ranks", "engine_ranks": "Engine ranks"}
+    return table(
+        ["Row", "CPU seconds for each GB, medians", *groups.values()],
+        (
+            [name, row["measure"].partition(":")[0], *(f"{median(parts[group]):.3f}" for group in groups)]
+            for name, row in results["rows"].items()
+            if (parts := row["parts"])
+        ),
+    )
+
+
 def _times(results: dict[str, Any]) -> str:
     def line(
         name: str, warm: Sequence[float], cold: float | None = None, sent: float | None = None
@@ -76,9 +95,10 @@ def _times(results: dict[str, Any]) -> str:
     def lines() -> Iterator[list[str]]:
         if results["copy_seconds"]:
             yield line(Need.COPY.value, results["copy_seconds"])
-        if rates := results["iperf_bytes_per_second"]:
-            name = f"{Need.IPERF.value}: the model's bytes at {median(rates) * 8 / 1e6:.0f} Mbit/s"
-            yield line(name, [results["workload"]["bytes"] / rate for rate in rates])
+        for need, key in (Need.IPERF, "iperf_bytes_per_second"), (Need.IPERF_RAILS, "rails_bytes_per_second"):
+            if rates := results[key]:
+                name = f"{need.value}: the model's bytes at {median(rates) * 8 / 1e6:.0f} Mbit/s"
+                yield line(name, [results["workload"]["bytes"] / rate for rate in rates])
         for name, series in results["series"].items():
             warm, sent = series["warm"], median(update["link_bytes"] for update in series["warm"])
             if "engine busy" in name:  # Its time from end to end includes the engine's deliberate delay.
@@ -93,6 +113,28 @@ def _times(results: dict[str, Any]) -> str:
 
     return table(
         ["Time", "Median, ms", "Warm repetitions, ms", "Cold first sync, ms", "MiB on the link"], lines()
+    )
+
+
+def _rails(results: dict[str, Any]) -> str:
+    updates = (update for series in results["series"].values() for update in series["warm"])
+    shares = [sent / update["link_bytes"] for update in updates for sent in update["rail_bytes"]]
+    if not shares:
+        return ""
+    return (
+        f"Each of the two links carried {min(shares):.0%} to {max(shares):.0%} of an update's bytes. "
+        "The agents' own addresses are on a third."
+    )
+
+
+def _long_link(results: dict[str, Any]) -> str:
+    if not (link := results["long_link"]):
+        return ""
+    shaped, iperf = (link[f"{rate}_bytes_per_second"] * 8 / 1e6 for rate in ("shaped", "iperf"))
+    return (
+        f"The long link is shaped to {shaped:,.0f} Mbit/s, and its round trip took "
+        f"{_ms(link['round_trip_seconds'])} ms. Eight streams of iperf3 settled at {iperf:,.0f} Mbit/s. "
+        "T6 is a share of the higher rate."
     )
 
 

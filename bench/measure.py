@@ -29,6 +29,8 @@ from bench.workload import Experts, Llama, Qwen3
 class Need(Enum):
     COPY = "One copy"
     IPERF = "iperf3, shaped link"
+    IPERF_RAILS = "iperf3, two shaped links at once"
+    LONG_LINK = "The long link's round trip and rate"
     SPARSE = "Sparse, shaped link"
     STAGED = "WeightSync Delta, shaped link, engine busy"
     STAGED_TENSORS = "WeightSync Delta, loopback, 30,000 tensors, engine busy"
@@ -104,6 +106,8 @@ class Measurements:
     """What the steps of each of `variants.LEARNING_RATES` really change."""
     copy_seconds: list[float] = field(default_factory=list)
     iperf_bytes_per_second: list[float] = field(default_factory=list)
+    rails_bytes_per_second: list[float] = field(default_factory=list)
+    long_link: limits.LongLink | None = None
     recorded_changes: list[int] = field(default_factory=list)
     """How many of the small model's elements each warm step changes."""
     step_seconds: dict[str, list[float]] = field(default_factory=dict)
@@ -164,23 +168,46 @@ def _settings(needs: Collection[Wanted]) -> dict[Setting, list[Wanted]]:
 @contextmanager
 def _hosts(setting: Setting, needs: Collection[Wanted]) -> Iterator[list[network.Host]]:
     """The trainer's, and then those of the engines."""
-    if setting.shaped:
+    if setting.rails or setting.distant:
+        with network.hosts_with_rails() if setting.rails else network.distant_hosts() as hosts:
+            yield hosts
+    elif setting.shaped:
         with network.hosts(1 + (_ROLLOUT_HOSTS if Need.FAN_OUT in needs else 1)) as hosts:
             yield hosts
     else:
-        with network.loopback(isolated=_has_peers(needs)) as host:
+        with network.loopback(isolated=_must_isolate(needs)) as host:
             yield [replace(host, launcher=host.launcher + variants.AVX2_ALONE * setting.avx2)] * 2
 
 
-def _has_peers(needs: Collection[Wanted]) -> bool:
-    return any(isinstance(need, Variant) and need.method in variants.PEERS for need in needs)
+def _must_isolate(needs: Collection[Wanted]) -> bool:
+    """The peers and libfabric choose for themselves where to listen."""
+    return any(isinstance(need, Variant) and (need.method in variants.PEERS or need.rdma) for need in needs)
+
+
+def _measure_link(
+    setting: Setting,
+    link: network.Link,
+    needs: Collection[Wanted],
+    result: Measurements,
+    say: Callable[[str], None],
+) -> None:
+    if setting == variants.FULL.setting and Need.IPERF in needs:
+        say(Need.IPERF.value)
+        result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(result.repeats)]
+    if setting.rails and Need.IPERF_RAILS in needs:
+        say(Need.IPERF_RAILS.value)
+        result.rails_bytes_per_second = [limits.rails_bytes_per_second(link) for _ in range(result.repeats)]
+    if setting.distant and Need.LONG_LINK in needs:
+        say(Need.LONG_LINK.value)
+        result.long_link = limits.long_link(link)
 
 
 def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable[[str], None]) -> None:
     model, repeats = result.model, result.repeats
     settings = _settings(needs)
-    if any(setting.shaped for setting in settings) or _has_peers(needs):
-        network.require_shaping(*(["iperf3"] if Need.IPERF in needs else []))
+    if any(setting.shaped for setting in settings) or _must_isolate(needs):
+        iperf = {Need.IPERF, Need.IPERF_RAILS, Need.LONG_LINK} & set(needs)
+        network.require_shaping(*(["iperf3"] if iperf else []))
 
     say("Recording AdamW steps")
     recorded = recording.record(scenarios.EXTRA_STATES + repeats)
@@ -217,9 +244,7 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
     for setting, wanted in settings.items():
         with _hosts(setting, needs) as (trainer, engine, *more):
             link = network.Link(trainer, engine)
-            if setting.shaped and Need.IPERF in needs:
-                say(Need.IPERF.value)
-                result.iperf_bytes_per_second = [limits.iperf_bytes_per_second(link) for _ in range(repeats)]
+            _measure_link(setting, link, needs, result, say)
             say("Starting a trainer and an engine")
             sized = Experts.of_size(result.mib) if setting.moe else model
             compared = any(isinstance(need, Earlier) and need.need in wanted for need in needs)

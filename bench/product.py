@@ -14,6 +14,8 @@ from weightsync.demo.cleanup import scratch_folder
 FULL = {"mode": "Full"}
 SNAPSHOT = {"mode": "Delta", "detector": "Snapshot"}
 ADAMW = {"mode": "Delta", "detector": "AdamW"}
+TCP_PROVIDER = ("env", "FI_PROVIDER=tcp")
+"""Put before an agent, so that `transport: RDMA` needs no hardware."""
 
 
 @contextmanager
@@ -39,10 +41,12 @@ def fleet(
                 ["--tls-dir", str(authority.issue(folder / part, f"DNS:weightsync-{part}"))]
                 for part in ("agent", "operator")
             )
-        started = [
-            stack.enter_context(Agent(listen=f"{host.address}:0", launcher=host.launcher, flags=flags))
-            for host in hosts
-        ]
+        started = []
+        for host in hosts:
+            launcher = host.launcher + TCP_PROVIDER * (transfer.get("transport") == "RDMA")
+            rails = ["--interfaces", ",".join(rail.interface for rail in host.rails)] if host.rails else []
+            agent = Agent(listen=f"{host.address}:0", launcher=launcher, flags=flags + rails)
+            started.append(stack.enter_context(agent))
         configure(started, {"default": spec}, operator)
         yield started
 

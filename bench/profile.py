@@ -29,10 +29,15 @@ class Kind(Enum):
     LIBRARY = "The rank library"
     PYTHON = "Python and torch"
     KERNELS = "Kernels and codec"
+    XXHASH = "xxHash"
     COPIES = "Copies and fills in libc"
+    TRANSPORT = "The transport and asio"
+    OPENSSL = "OpenSSL"
     GRPC = "gRPC and protobuf"
     REST = "The rest"
-    LINUX = "Linux"
+    LINUX_COPIES = "Linux: copies to and from user space"
+    LINUX_TCP = "Linux: TCP and sockets"
+    LINUX = "Linux: the rest"
 
 
 @dataclass(frozen=True)
@@ -48,17 +53,27 @@ class Workload:
 WORKLOADS = {
     "delta": Workload("Delta", scenarios.Deltas()),
     "full": Workload("Full", scenarios.Fulls()),
+    "tls": Workload("Full, TLS", scenarios.Fulls(tls=True)),
     "colocated": Workload("Full, one agent", scenarios.Fulls(colocated=True)),
     "tensors": Workload("Delta, 30,000 tensors", scenarios.Deltas(), many_tensors=True),
+    "full-tensors": Workload("Full, 30,000 tensors", scenarios.Fulls(), many_tensors=True),
 }
 
 _COPY = re.compile(r"^_*mem(cpy|move|set)")
+_LINUX_COPY = re.compile(r"rep_movs|copy_user|copy_(to|from)_(user|iter)|copy_page_(to|from)_iter")
+_LINUX_TCP = re.compile(
+    r"(^|_)(tcp|bbr|cubictcp|inet|ip|ipv4|skb|skbmem|sk|sock|net|netif|napi|loopback|nf|sendmsg|recvmsg)(_|$)"
+    r"|dev_(queue|hard_start)_xmit|process_backlog"
+)
+_OPENSSL_FILE = re.compile(r"lib(ssl|crypto)\.")
+_XXHASH = re.compile(r"^_*XXH|^libxxhash")
+_TRANSPORT_SYMBOL = re.compile(r"weightsync::transport::|asio::")
 _GRPC_FILE = re.compile(r"lib(grpc|gpr|protobuf|upb)|_message\.abi3")
 _GRPC_SYMBOL = re.compile(r"grpc|protobuf|weightsync::pb::")
-_KERNEL_FILE = re.compile(r"lib(hwy|zstd|xxhash)")
+_KERNEL_FILE = re.compile(r"lib(hwy|zstd)")
 # The kernels are in Highway's namespaces. The codec has none of its own, so its functions are named.
 _KERNEL_SYMBOL = re.compile(
-    r"::N_[A-Z0-9_]+::|::(executor|cast|Edits)::|^_*(hwy|ZSTD|HUF|FSE|HIST|XXH)"
+    r"::N_[A-Z0-9_]+::|::(executor|cast|Edits)::|^_*(hwy|ZSTD|HUF|FSE|HIST)"
     r"|::((En|De)code(Sparse|Whole)|(Put|Take|Append)(List|Gaps|Differences|Prefixes|Plane|Values)"
     r"|(Seal|Check)Frame|Patch)\b"
 )
@@ -68,7 +83,9 @@ _SYMBOL_WIDTH = 100
 def kind_of(role: Role, sample: perf.Sample) -> Kind:
     """A sample has no stack, so a copy or an allocation in libc is not counted to its caller."""
     if sample.in_linux:
-        return Kind.LINUX
+        if _LINUX_COPY.search(sample.symbol):
+            return Kind.LINUX_COPIES
+        return Kind.LINUX_TCP if _LINUX_TCP.search(sample.symbol) else Kind.LINUX
     if sample.file.startswith("libweightsync_rank"):
         return Kind.LIBRARY
     if _COPY.search(sample.symbol):
@@ -77,6 +94,12 @@ def kind_of(role: Role, sample: perf.Sample) -> Kind:
         return Kind.GRPC
     if role is not Role.AGENT:
         return Kind.PYTHON
+    if _OPENSSL_FILE.search(sample.file):
+        return Kind.OPENSSL
+    if _XXHASH.search(sample.symbol) or _XXHASH.search(sample.file):
+        return Kind.XXHASH
+    if _TRANSPORT_SYMBOL.search(sample.symbol):
+        return Kind.TRANSPORT
     if _KERNEL_FILE.search(sample.file) or _KERNEL_SYMBOL.search(sample.symbol):
         return Kind.KERNELS
     return Kind.GRPC if _GRPC_SYMBOL.search(sample.symbol) else Kind.REST

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import weightsync
+from bench import cpu
 from bench.method import ENGINES, TRAINERS, End, EnginePart, EngineSide, TrainerSide
 from bench.recording import Run, adamw
 from bench.workload import RANKS, Model, State, tile
@@ -24,6 +25,9 @@ class Call:
     entered: float
     returned: float
     report: weightsync.Report | None
+    cpu_before: Mapping[str, float] = field(default_factory=dict)
+    cpu_after: Mapping[str, float] = field(default_factory=dict)
+    """The CPU seconds that each watched group of processes had used when the call began, and ended."""
 
     @property
     def seconds(self) -> float:
@@ -34,19 +38,29 @@ class Timed:
     """A process that takes part in updates."""
 
     _end: End
+    _watched: Mapping[str, Sequence[int]] = {}
 
     def pid(self) -> int:
         return os.getpid()
 
+    def watch(self, groups: Mapping[str, Sequence[int]]) -> None:
+        """Until `close`, each call reads the CPU time of these processes, outside its own timing."""
+        self._watched = groups
+
     def sync(self, start: float) -> Call:
         time.sleep(max(0, start - time.monotonic()))
+        cpu_before = self._cpu_seconds()
         entered = time.monotonic()
         report = self._end.sync()
-        return Call(entered, time.monotonic(), report)
+        return Call(entered, time.monotonic(), report, cpu_before, self._cpu_seconds())
 
     def close(self) -> None:
         self._end.close()
         del self._end
+        self._watched = {}
+
+    def _cpu_seconds(self) -> dict[str, float]:
+        return {name: sum(map(cpu.seconds, pids)) for name, pids in self._watched.items()}
 
 
 class Rank(Timed):
@@ -119,12 +133,12 @@ class TrainerRank(Rank):
             tile(values, tensor.start + self._side.rank * rows.numel(), rows)
             yield parameter, part
 
-    def bytes_sent(self, interface: str) -> int:
+    def bytes_sent(self, interfaces: Sequence[str]) -> list[int]:
         """By this rank's host, as the kernel counts them."""
         counters = dict(
             line.strip().split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]
         )
-        return int(counters[interface].split()[8])
+        return [int(counters[interface].split()[8]) for interface in interfaces]
 
 
 class EngineRank(Rank):

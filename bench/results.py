@@ -46,6 +46,8 @@ def collect(rows: Sequence[str], measurements: Measurements, mib: int) -> dict[s
         },
         "copy_seconds": measurements.copy_seconds,
         "iperf_bytes_per_second": measurements.iperf_bytes_per_second,
+        "rails_bytes_per_second": measurements.rails_bytes_per_second,
+        "long_link": measurements.long_link and asdict(measurements.long_link),
         "adamw_step": {"elements": measurements.step_elements, "seconds": measurements.step_seconds},
         "series": {need.value: _series(series) for need, series in measurements.series.items()},
         "plans": [asdict(plan) for plan in measurements.plans],
@@ -72,9 +74,10 @@ def _row(row: Row, measurements: Measurements) -> dict[str, Any]:
         **asdict(figure),
         "milestone": row.milestone,
         "goal": row.goal,
-        "milestone_met": row.reaches(figure.median, row.milestone),
+        "milestone_met": row.milestone is None or row.reaches(figure.median, row.milestone),
         "goal_met": row.reaches(figure.median, row.goal),
         "seconds": row.times and dict(zip(("this", "other"), row.times(measurements), strict=True)),
+        "parts": row.parts and row.parts(measurements),
     }
 
 
@@ -100,6 +103,7 @@ def _update(update: Update) -> dict[str, Any]:
         "trainer_seconds": update.stall,
         "engine_seconds": update.pause,
         "link_bytes": update.link_bytes,
+        "rail_bytes": list(update.rail_bytes),
         "wire_bytes": wire_bytes(update.trainers) if reports(update.trainers) else None,
         "stages": {"publish": _stages(update.trainers), "update": _stages(update.engines)},
     }

@@ -27,6 +27,8 @@ class Update:
     trainers: list[Call]
     engines: list[Call]
     link_bytes: int
+    rail_bytes: Sequence[int] = ()
+    """The part of `link_bytes` that each rail carried, if the hosts have rails."""
 
     @property
     def seconds(self) -> float:
@@ -42,6 +44,13 @@ class Update:
     def pause(self) -> float:
         """The slowest engine rank's call. It is a pause only if the data was already on the node."""
         return max(call.seconds for call in self.engines)
+
+    @property
+    def cpu_seconds(self) -> dict[str, float]:
+        """What each watched group of processes used, between the two moments that bound `seconds`."""
+        before = min(self.trainers, key=lambda call: call.entered).cpu_before
+        after = max(self.engines, key=lambda call: call.returned).cpu_after
+        return {name: after[name] - before[name] for name in before}
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,15 @@ class Rig:
         yield replace(self, recording=recording)
         self.workers.call(self.trainers + self.engines, Rank.replay, self.recording)
 
+    def watch(self, agents: Sequence[int]) -> None:
+        """Has updates count the CPU time of the ranks and of these processes, until `using` ends."""
+        groups = {
+            "agents": agents,
+            "trainer_ranks": self.workers.call(self.trainers, Rank.pid),
+            "engine_ranks": self.workers.call(self.engines, Rank.pid),
+        }
+        self.workers.call(self.trainers + self.engines, Rank.watch, groups)
+
     def load(self, trainer: State, engine: State | None) -> None:
         self.workers.call(self.trainers, TrainerRank.load, trainer)
         self.workers.call(self.engines, EngineRank.load, engine)
@@ -98,7 +116,7 @@ class Rig:
         many seconds after the trainer's have returned. If `stepped`, the trainer's optimizer reaches `state`.
         """
         self.workers.call(self.trainers, TrainerRank.step if stepped else TrainerRank.load, state)
-        sent = self._bytes_sent()
+        before = self._bytes_sent()
         if delay is None:
             for engine in self.engines:
                 engine.post(Rank.sync, time.monotonic())
@@ -111,12 +129,15 @@ class Rig:
             calls += self.workers.call(
                 self.engines, Rank.sync, time.monotonic() + NOTICE_SECONDS + delay(calls)
             )
-        update = Update(calls[:RANKS], calls[RANKS:], self._bytes_sent() - sent)
+        sent = [total - earlier for total, earlier in zip(self._bytes_sent(), before, strict=True)]
+        update = Update(calls[:RANKS], calls[RANKS:], sum(sent), sent[1:])
         check_bits(self.workers, self.engines, EngineRank.wrong, state)
         return update
 
-    def _bytes_sent(self) -> int:
-        return self.workers.call(self.trainers[:1], TrainerRank.bytes_sent, self.hosts[0].interface)[0]
+    def _bytes_sent(self) -> list[int]:
+        """On the trainer's own interface, and then on each of its rails."""
+        interfaces = [host.interface for host in (self.hosts[0], *self.hosts[0].rails)]
+        return self.workers.call(self.trainers[:1], TrainerRank.bytes_sent, interfaces)[0]
 
 
 def threads_per_rank() -> int:

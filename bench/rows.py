@@ -1,7 +1,7 @@
 """The rows: how each figure is worked out, and its targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -34,14 +34,19 @@ class Row:
     measure: str
     needs: tuple[Wanted, ...]
     figure: Callable[[Measurements], Figure]
-    milestone: float
+    milestone: float | None
+    """None for a figure that is only reported."""
     goal: float | None
     """None for a time that has only a first milestone."""
     times: Callable[[Measurements], tuple[list[float], list[float]]] | None = None
     """For a share of the other checkout's time: this one's seconds, and the other's."""
+    parts: Callable[[Measurements], dict[str, list[float]]] | None = None
+    """For CPU time: what each group of processes adds to it."""
 
     def reaches(self, value: float, target: float | None) -> bool:
-        higher_is_better = self.goal is not None and self.goal >= self.milestone
+        higher_is_better = (
+            self.goal is not None and self.milestone is not None and self.goal >= self.milestone
+        )
         return target is not None and (value >= target if higher_is_better else value <= target)
 
 
@@ -90,10 +95,48 @@ def _workload(number: int, variant: variants.Variant) -> dict[str, Row]:
     }
 
 
-def _share_of_link(m: Measurements) -> Figure:
+def _over_peer(
+    measure: str, product: variants.Variant, peer: variants.Method, milestone: float, goal: float
+) -> Row:
+    """Mooncake and NIXL both run, so that the results show the other beside the one that counts."""
+    rivals = map(product.rival, (variants.Method.MOONCAKE, variants.Method.NIXL))
+    return replace(
+        _speed_up(measure, product.rival(peer), product, milestone, goal), needs=(*rivals, product)
+    )
+
+
+def _share_of_link(
+    measure: str,
+    full: variants.Variant,
+    link: Need,
+    rates: Callable[[Measurements], Sequence[float]],
+    milestone: float,
+    goal: float,
+) -> Row:
     """Only the model's own bytes count as carried: framing and resends do not."""
-    return Figure.ratio(
-        [m.model.bytes / seconds for seconds in m.seconds(variants.FULL)], m.iperf_bytes_per_second
+
+    def figure(m: Measurements) -> Figure:
+        return Figure.ratio([m.model.bytes / seconds for seconds in m.seconds(full)], rates(m))
+
+    return Row(measure, (full, link), figure, milestone, goal)
+
+
+def _long_link_rate(m: Measurements) -> list[float]:
+    """The higher, so that a delaying tool that holds iperf3 back does not flatter the share."""
+    assert m.long_link is not None
+    return [max(m.long_link.shaped_bytes_per_second, m.long_link.iperf_bytes_per_second)]
+
+
+def _cpu(transport: str, full: variants.Variant) -> Row:
+    def parts(m: Measurements) -> dict[str, list[float]]:
+        used = [update.cpu_seconds for update in m.series[full].warm]
+        return {name: [each[name] * 1e9 / m.model.bytes for each in used] for name in used[0]}
+
+    def figure(m: Measurements) -> Figure:
+        return Figure.of([sum(update) for update in zip(*parts(m).values(), strict=True)])
+
+    return Row(
+        f"Full, loopback, {transport}: CPU seconds for each GB", (full,), figure, None, None, parts=parts
     )
 
 
@@ -186,7 +229,14 @@ ROWS = {
     "S2": _speed_up(
         "The same: speed-up over Sparse, which verifies nothing", Need.SPARSE, variants.DELTA, 2, 3.5
     ),
-    "S3": Row("Full, shaped link: share of iperf3", (variants.FULL, Need.IPERF), _share_of_link, 0.85, 0.95),
+    "S3": _share_of_link(
+        "Full, shaped link: share of iperf3",
+        variants.FULL,
+        Need.IPERF,
+        lambda m: m.iperf_bytes_per_second,
+        0.85,
+        0.95,
+    ),
     "S4": _speed_up(
         "Full, loopback: speed-up over Broadcast",
         variants.BROADCAST_LOOPBACK,
@@ -234,6 +284,49 @@ ROWS = {
     "K7": _share_of_earlier(
         "Engine pause, 30,000 tensors", Need.STAGED_TENSORS, lambda u: u.pause, 0.25, None
     ),
+    "T1": _over_peer(
+        "Full, loopback: speed-up over Mooncake", variants.FULL_LOOPBACK, variants.Method.MOONCAKE, 1, 1.35
+    ),
+    "T2": Row(
+        "The same with TLS: time against without",
+        (variants.FULL_LOOPBACK, variants.FULL_TLS),
+        lambda m: Figure.ratio(m.seconds(variants.FULL_TLS), m.seconds(variants.FULL_LOOPBACK)),
+        2,
+        1.6,
+    ),
+    "T3": _over_peer(
+        "Delta, loopback: speed-up over Mooncake",
+        variants.Variant(variants.Method.DELTA),
+        variants.Method.MOONCAKE,
+        1.5,
+        2,
+    ),
+    "T4": _over_peer(
+        "Full, loopback, 30,000 tensors: speed-up over NIXL",
+        variants.Variant(variants.Method.FULL, variants.Setting(moe=True)),
+        variants.Method.NIXL,
+        2.5,
+        5,
+    ),
+    "T5": _share_of_link(
+        "Full, two shaped links: share of iperf3 on both",
+        variants.FULL_RAILS,
+        Need.IPERF_RAILS,
+        lambda m: m.rails_bytes_per_second,
+        0.9,
+        0.9,
+    ),
+    "T6": _share_of_link(
+        "Full, 50 ms round trip: share of the link",
+        variants.FULL_DISTANT,
+        Need.LONG_LINK,
+        _long_link_rate,
+        0.8,
+        0.8,
+    ),
+    "T7 TCP": _cpu("TCP", variants.FULL_LOOPBACK),
+    "T7 TLS": _cpu("TCP with TLS", variants.FULL_TLS),
+    "T7 libfabric": _cpu("libfabric's tcp provider", variants.FULL_LIBFABRIC),
     "G1": _milliseconds("Engine pause for a delta, ms", Need.GPU_PAUSE, lambda u: u.pause, 100, 25),
     "G2": _milliseconds("Trainer stall for a delta, ms", Need.GPU_STALL, lambda u: u.stall, 200, 80),
     "G3": _share_of_copy(

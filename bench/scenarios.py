@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import weightsync
-from bench import broadcast, product, recording, sparse
+from bench import broadcast, metrics, product, recording, sparse
 from bench.errors import BenchError
 from bench.network import BITS_PER_SECOND, Host
 from bench.peers import writes
@@ -103,9 +103,17 @@ class Fulls(Scenario):
 
     tls: bool = False
     colocated: bool = False
+    rdma: bool = False
+    """By libfabric's `tcp` provider."""
 
-    def joined(self, rig: Rig) -> AbstractContextManager[list[Agent]]:
-        return _product(rig, product.FULL, colocated=self.colocated, tls=self.tls)
+    @contextmanager
+    def joined(self, rig: Rig) -> Iterator[list[Agent]]:
+        transport = "RDMA" if self.rdma else "Host"
+        with _product(rig, product.FULL, transport, colocated=self.colocated, tls=self.tls) as agents:
+            rig.watch([agent.pid for agent in agents])
+            yield agents
+            for agent, host in zip(agents[1:], rig.hosts[1:], strict=False):
+                require_transport(metrics.scrape(agent, host), transport, rig.model.bytes)
 
     def update(self, rig: Rig, step: int) -> Update:
         update = rig.update(_state(step, negate=True))
@@ -116,6 +124,7 @@ class Fulls(Scenario):
         moved = min(taken if self.colocated else [*taken, update.link_bytes])
         if moved < rig.model.bytes:
             raise BenchError(f"a full update moved only {moved:,} of the model's {rig.model.bytes:,} bytes.")
+        require_every_rail(update)
         return update
 
 
@@ -145,9 +154,16 @@ def changed(update: Update) -> int:
 
 @contextmanager
 def _product(
-    rig: Rig, transfer: Mapping[str, str], *, colocated: bool = False, tls: bool = False
+    rig: Rig,
+    transfer: Mapping[str, str],
+    transport: str = "Host",
+    *,
+    colocated: bool = False,
+    tls: bool = False,
 ) -> Iterator[list[Agent]]:
+    """The transport is never `Auto`, which on a machine with RDMA would go round the links under test."""
     rig.load(State(0), None)
+    transfer = {**transfer, "transport": transport}
     hosts = rig.hosts[:1] if colocated else rig.hosts
     with ExitStack() as stack:
         with rig.checkout.starting_agents() if rig.checkout else nullcontext():
@@ -177,6 +193,23 @@ def require_delta(update: Update, changes: int) -> None:
     require(update, "delta")
     if changed(update) != changes:
         raise BenchError(f"publish reports {changed(update):,} changed elements, but {changes:,} changed.")
+
+
+def require_transport(scraped: str, transport: str, least_bytes: int) -> None:
+    moved = metrics.counted(scraped, "transfer_bytes_total", "transport")
+    if set(moved) != {transport.lower()} or moved.total() < least_bytes:
+        raise BenchError(
+            f"{least_bytes:,} bytes or more should have gone by {transport} and none in any other way, "
+            f"but an engine's agent counts {dict(moved)}."
+        )
+
+
+def require_every_rail(update: Update) -> None:
+    for number, sent in enumerate(update.rail_bytes, 1):
+        if 3 * sent < update.link_bytes:
+            raise BenchError(
+                f"link {number} carried {sent:,} of {update.link_bytes:,} bytes, which is less than a third."
+            )
 
 
 def require(update: Update, mode: str) -> None:

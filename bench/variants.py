@@ -39,6 +39,16 @@ class Setting:
     shaped: bool = False
     avx2: bool = False
     moe: bool = False
+    rails: bool = False
+    """Two more shaped links carry the weights."""
+    distant: bool = False
+    """The shaped link is the long one."""
+
+    @property
+    def link(self) -> str:
+        if not self.shaped:
+            return "loopback"
+        return "two shaped links" if self.rails else "long link" if self.distant else "shaped link"
 
 
 @dataclass(frozen=True)
@@ -47,13 +57,15 @@ class Variant:
     setting: Setting = Setting()
     share: str = "1.5%"
     tls: bool = False
+    rdma: bool = False
 
     @property
     def workload(self) -> str:
         words = [
             f"Delta, {self.share} changed" if self.method is Method.DELTA else "Full",
-            "shaped link" if self.setting.shaped else "loopback",
+            self.setting.link,
             "TLS" * self.tls,
+            "libfabric's tcp provider" * self.rdma,
             "AVX2 alone" * self.setting.avx2,
             "30,000 tensors" * self.setting.moe,
         ]
@@ -80,7 +92,7 @@ class Variant:
             case Method.DELTA:
                 return scenarios.Deltas(tls=self.tls, dense=self.share == "100%")
             case Method.FULL:
-                return scenarios.Fulls(tls=self.tls)
+                return scenarios.Fulls(tls=self.tls, rdma=self.rdma)
             case Method.BROADCAST:
                 return scenarios.broadcasts
             case Method.MOONCAKE:
@@ -95,6 +107,9 @@ BROADCAST, DELTA, FULL = (
     Variant(method, Setting(shaped=True)) for method in (Method.BROADCAST, Method.DELTA, Method.FULL)
 )
 BROADCAST_LOOPBACK, FULL_LOOPBACK = Variant(Method.BROADCAST), Variant(Method.FULL)
+FULL_TLS, FULL_LIBFABRIC = Variant(Method.FULL, tls=True), Variant(Method.FULL, rdma=True)
+FULL_RAILS = Variant(Method.FULL, Setting(shaped=True, rails=True))
+FULL_DISTANT = Variant(Method.FULL, Setting(shaped=True, distant=True))
 
 
 def _on(setting: Setting) -> list[Variant]:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
+from bench.network import inside
 from chaos.judge import Judge
 from chaos.nodes import Node
-from chaos.processes import RankProcess, inside
+from chaos.processes import RankProcess
 from chaos.ranks import Order, Outcome, Placement
 from chaos.weights import Layout, Model
 

@@ -3,38 +3,29 @@
 import contextlib
 import itertools
 import os
-import re
 import signal
 import subprocess
-import urllib.request
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bench.network import Host, hosts
+from bench import metrics
+from bench.network import Host, hosts, inside
 from chaos import wire
 from chaos.judge import Violation
 from chaos.logs import Logs
-from chaos.processes import inside
 from weightsync.cluster import Agent, configure
 from weightsync.demo.cleanup import scratch_folder
 
 _PORT = 7410
-_SCRAPE_SECONDS = 20
-
-
-def _scrape(agent: Agent) -> str:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(agent.metrics_url, timeout=_SCRAPE_SECONDS) as response:
-        return str(response.read().decode())
 
 
 class Node:
     def __init__(self, number: int, host: Host, folder: Path, logs: Logs) -> None:
         self.name = f"node {number} ({host.address})"
         self.host = host
-        self.namespace = host.launcher[-1]
+        self.namespace = host.namespace
         self.up = self.frozen = False
         self.spec: Mapping[str, Any] | None = None
         self.proxy: wire.Proxy | None = None
@@ -86,18 +77,14 @@ class Node:
     def read_metrics(self) -> None:
         if self.running:
             try:
-                with inside(self.namespace):
-                    self._metrics[-1] = _scrape(self.agent)
+                self._metrics[-1] = metrics.scrape(self.agent, self.host)
             except OSError as error:
                 self.check()
                 raise Violation(f"the agent of {self.name} does not serve its metrics: {error}") from None
 
     def counted(self, metric: str, label: str) -> Counter[str]:
         """A counter by one of its labels, over all of the node's agents, as they were last read."""
-        series, counts = rf'^weightsync_{metric}\{{.*\b{label}="(\w+)".*\}} (\S+)$', Counter[str]()
-        for value, count in re.findall(series, "\n".join(self._metrics), re.MULTILINE):
-            counts[value] += int(float(count))
-        return counts
+        return metrics.counted("\n".join(self._metrics), metric, label)
 
     def save_evidence(self) -> None:
         with contextlib.suppress(Violation):

@@ -1,13 +1,12 @@
 """Children that are forked from this process, which spares each the seconds that importing torch takes."""
 
-import contextlib
 import ctypes
 import math
 import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import torch
@@ -20,23 +19,6 @@ FORK = multiprocessing.get_context("fork")
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _PR_SET_PDEATHSIG = 1
-_CLONE_NEWNET = 0x40000000
-
-
-def _enter(descriptor: int) -> None:
-    if _LIBC.setns(descriptor, _CLONE_NEWNET) != 0:
-        raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
-
-
-@contextlib.contextmanager
-def inside(namespace: str) -> Iterator[None]:
-    """Sockets and children that this thread makes in the block belong to the network namespace."""
-    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{namespace}") as there:
-        _enter(there.fileno())
-        try:
-            yield
-        finally:
-            _enter(home.fileno())
 
 
 class Child:

@@ -27,11 +27,31 @@ def sample(pid, time, symbol="f", file="/lib/libtorch_cpu.so", address="7f00"):
         (3, "__memmove_avx_unaligned_erms", "/lib/libc.so.6", Kind.COPIES),
         (3, "[unknown]", "/lib/libgrpc.so.29", Kind.GRPC),
         (3, "weightsync::pb::Report::Clear", "/bin/weightsync-agent", Kind.GRPC),
+        (3, "[unknown]", "/lib/libcrypto.so.3", Kind.OPENSSL),
+        (3, "[unknown]", "/lib/libxxhash.so.0.8.1", Kind.XXHASH),
+        (3, "XXH3_hashLong_64b_withSeed", "/bin/weightsync-agent", Kind.XXHASH),
+        (3, "weightsync::transport::BufferPool::Take", "/bin/weightsync-agent", Kind.TRANSPORT),
+        (3, "asio::detail::epoll_reactor::run", "/bin/weightsync-agent", Kind.TRANSPORT),
         (3, "malloc", "/lib/libc.so.6", Kind.REST),
     ],
 )
 def test_a_sample_has_a_kind(pid, symbol, file, kind):
     assert profile.kind_of(ROLES[pid], sample(pid, 1, symbol, file)) is kind
+
+
+@pytest.mark.parametrize(
+    ("symbol", "kind"),
+    [
+        ("rep_movs_alternative", Kind.LINUX_COPIES),
+        ("_copy_to_iter", Kind.LINUX_COPIES),
+        ("tcp_sendmsg_locked", Kind.LINUX_TCP),
+        ("__skb_datagram_iter", Kind.LINUX_TCP),
+        ("finish_task_switch.isra.0", Kind.LINUX),
+        ("clear_page_erms", Kind.LINUX),
+    ],
+)
+def test_a_sample_in_linux_has_a_kind(symbol, kind):
+    assert profile.kind_of(Role.AGENT, sample(3, 1, symbol, "[kernel.kallsyms]", "ffffffff81000000")) is kind
 
 
 def test_only_samples_inside_the_updates_count():
