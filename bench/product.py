@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import weightsync
 from bench.method import End, EnginePart, TrainerSide
@@ -16,6 +17,18 @@ SNAPSHOT = {"mode": "Delta", "detector": "Snapshot"}
 ADAMW = {"mode": "Delta", "detector": "AdamW"}
 TCP_PROVIDER = ("env", "FI_PROVIDER=tcp")
 """Put before an agent, so that `transport: RDMA` needs no hardware."""
+
+
+def security_flags(folder: Path, *, tls: bool) -> tuple[list[str], list[str]]:
+    """An agent's, and those of `configure`. Certificates go in `folder`."""
+    if not tls:
+        return ["--plaintext"], []
+    authority = Authority(folder)
+    agent, operator = (
+        ["--tls-dir", str(authority.issue(folder / part, f"DNS:weightsync-{part}"))]
+        for part in ("agent", "operator")
+    )
+    return agent, operator
 
 
 @contextmanager
@@ -33,14 +46,7 @@ def fleet(
         "checker": {"verifyEvery": 1},
     }
     with ExitStack() as stack:
-        flags, operator = ["--plaintext"], []
-        if tls:
-            folder = stack.enter_context(scratch_folder())
-            authority = Authority(folder)
-            flags, operator = (
-                ["--tls-dir", str(authority.issue(folder / part, f"DNS:weightsync-{part}"))]
-                for part in ("agent", "operator")
-            )
+        flags, operator = security_flags(stack.enter_context(scratch_folder()), tls=tls)
         started = []
         for host in hosts:
             launcher = host.launcher + TCP_PROVIDER * (transfer.get("transport") == "RDMA")

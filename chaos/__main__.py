@@ -17,6 +17,7 @@ from chaos.logs import Logs
 from chaos.nodes import network
 from chaos.run import NODES, PHASES, TAPPED, Run
 from chaos.summary import summary
+from chaos.transport import Transport
 from weightsync.demo.cleanup import exit_on_signals
 
 
@@ -31,6 +32,13 @@ def _arguments() -> argparse.Namespace:
     add("--gap", type=float, default=1.5, help="mean seconds between faults")
     add("--timeout", type=float, default=2.0, help="spec.transfer.timeout, in seconds")
     add("--phases", type=int, nargs="+", choices=range(1, len(PHASES) + 1), metavar="N", help="only these")
+    add(
+        "--transport",
+        choices=["Auto", "Host", "RDMA"],
+        default="Auto",
+        help="RDMA is libfabric's tcp provider",
+    )
+    add("--tls", action="store_true", help="give the agents certificates")
     add("--logs", type=Path, default=Path("build/chaos"), help="gets a folder for each run that fails")
     add("--keep-logs", action="store_true", help="also of a run that passes")
     arguments = parser.parse_args()
@@ -63,7 +71,8 @@ def _play(run: Run, arguments: argparse.Namespace) -> None:
 
 
 def _passes(arguments: argparse.Namespace, logs: Logs) -> bool:
-    with network(NODES, TAPPED, arguments.seed, logs) as nodes:
+    transport = Transport(arguments.transport, arguments.tls)
+    with network(NODES, TAPPED, transport, arguments.seed, logs) as nodes:
         run, violation = Run(nodes, arguments.seed, arguments.timeout, logs.note), None
         with contextlib.closing(run.fleet):
             try:

@@ -6,15 +6,17 @@ import os
 import signal
 import subprocess
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bench import metrics
 from bench.network import Host, hosts, inside
-from chaos import wire
+from bench.product import security_flags
 from chaos.judge import Violation
 from chaos.logs import Logs
+from chaos.proxy import MARK, PROXY_PORT, Proxy
+from chaos.transport import Transport
 from weightsync.cluster import Agent, configure
 from weightsync.demo.cleanup import scratch_folder
 
@@ -22,14 +24,17 @@ _PORT = 7410
 
 
 class Node:
-    def __init__(self, number: int, host: Host, folder: Path, logs: Logs) -> None:
+    def __init__(
+        self, number: int, host: Host, folder: Path, logs: Logs, transport: Transport, flags: Sequence[str]
+    ) -> None:
         self.name = f"node {number} ({host.address})"
         self.host = host
         self.namespace = host.namespace
         self.up = self.frozen = False
         self.spec: Mapping[str, Any] | None = None
-        self.proxy: wire.Proxy | None = None
+        self.proxy: Proxy | None = None
         self._folder, self._logs, self._stem = folder, logs, f"node-{number}"
+        self._transport, self._flags = transport, flags
         self._metrics: list[str] = []  # the last of each agent that the node has had
         folder.mkdir()
         self.start()
@@ -44,8 +49,8 @@ class Node:
                 self._folder,
                 listen=f"{self.host.address}:{_PORT}",
                 # A frozen agent cannot see for itself that its parent has gone.
-                launcher=[*self.host.launcher, "setpriv", "--pdeathsig", "KILL"],
-                flags=["--plaintext", "--gpu", "off", "--state-dir", str(self._folder / "state")],
+                launcher=[*self.host.launcher, *self._transport.launcher, "setpriv", "--pdeathsig", "KILL"],
+                flags=[*self._flags, "--gpu", "off", "--state-dir", str(self._folder / "state")],
             )
         self._metrics.append("")
         self.up = True
@@ -93,12 +98,12 @@ class Node:
         if self.running:
             self._logs.save_stacks(f"{self._stem}.stacks", self.agent.pid)
 
-    def tap(self, seed: int) -> wire.Proxy:
-        """Leads the node's calls to other agents through a proxy."""
+    def tap(self, seed: int) -> Proxy:
+        """Leads the node's calls to other agents through a proxy, on whichever port."""
         with inside(self.namespace):
-            self.proxy = wire.Proxy(seed)
-        rule = f"ip daddr != {self.host.address} tcp dport {_PORT} meta mark != {wire.MARK}"
-        self.add_rule("tap", "nat hook output priority -100", f"{rule} redirect to :{wire.PORT}")
+            self.proxy = Proxy(seed, _PORT)
+        rule = f"ip daddr != {{ {self.host.address}, 127.0.0.0/8 }} meta l4proto tcp meta mark != {MARK}"
+        self.add_rule("tap", "nat hook output priority -100", f"{rule} redirect to :{PROXY_PORT}")
         return self.proxy
 
     def add_rule(self, table: str, hook: str, rule: str) -> None:
@@ -111,15 +116,16 @@ class Node:
 class Network:
     """The first node coordinates."""
 
-    def __init__(self, nodes: list[Node]) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: list[Node], transport: Transport, operator_flags: Sequence[str]) -> None:
+        self.nodes, self.transport = nodes, transport
+        self._operator_flags = operator_flags
         self.spec: Mapping[str, Any] = {}
         self.memory_limit: str | None = None
         self._cuts: dict[str, tuple[Collection[Node], Collection[Node]]] = {}
         self._names = (f"cut{number}" for number in itertools.count())
 
     def cut(self, deaf: Collection[Node], unheard: Collection[Node]) -> str:
-        """Drops every packet from `unheard` to `deaf`, until `mend` is given the result."""
+        """Drops every packet from `unheard` to `deaf`, on any port, until `mend` is given the result."""
         name, addresses = next(self._names), ", ".join(node.host.address for node in unheard)
         for node in deaf:
             node.add_rule(name, "filter hook input priority 0", f"ip saddr {{ {addresses} }} drop")
@@ -136,7 +142,11 @@ class Network:
         first = self.nodes[0]
         behind = [node for node in self.nodes if node.spec != spec and self._connected(first, node)]
         if behind:
-            configure([node.agent for node in dict.fromkeys([first, *behind])], {"default": spec})
+            configure(
+                [node.agent for node in dict.fromkeys([first, *behind])],
+                {"default": spec},
+                self._operator_flags,
+            )
         for node in behind:
             node.spec = spec
         return bool(behind)
@@ -144,19 +154,29 @@ class Network:
     def counted(self, metric: str, label: str) -> Counter[str]:
         return sum((node.counted(metric, label) for node in self.nodes), Counter())
 
+    def check_transport(self) -> None:
+        self.transport.check(
+            self.counted("transfer_bytes_total", "transport"),
+            self.counted("fallbacks_total", "reason"),
+            {part for node in self.nodes if node.proxy for part in node.proxy.passed},
+        )
+
     def _connected(self, a: Node, b: Node) -> bool:
         cut = any((a in x and b in y) or (b in x and a in y) for x, y in self._cuts.values())
         return a.running and b.running and not cut
 
 
 @contextlib.contextmanager
-def network(count: int, tapped: Collection[int], seed: int, logs: Logs) -> Iterator[Network]:
+def network(
+    count: int, tapped: Collection[int], transport: Transport, seed: int, logs: Logs
+) -> Iterator[Network]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
+        flags, operator_flags = security_flags(folder, tls=transport.tls)
         nodes: list[Node] = []
         for number, host in enumerate(stack.enter_context(hosts(count, shaped=False))):
-            nodes.append(Node(number, host, folder / str(number), logs))
+            nodes.append(Node(number, host, folder / str(number), logs, transport, flags))
             stack.callback(nodes[-1].close)
             if number in tapped:
                 stack.callback(nodes[-1].tap(seed + number).child.kill)
-        yield Network(nodes)
+        yield Network(nodes, transport, operator_flags)

@@ -82,7 +82,11 @@ class Run:
         self._log(f"PHASE {phase}")
         fleet, nodes = self.fleet, self.network.nodes
         self.network.spec = {
-            "transfer": {"mode": phase.mode, "timeout": f"{round(self._timeout * 1000)}ms"},
+            "transfer": {
+                "mode": phase.mode,
+                "transport": self.network.transport.name,
+                "timeout": f"{round(self._timeout * 1000)}ms",
+            },
             "rollouts": [{"name": "default", "keepBase": phase.keep_base}],
             "checker": {"verifyEvery": phase.verify_every},
         }
@@ -135,6 +139,7 @@ class Run:
         self.fleet.settling_since, seconds = None, time.monotonic() - start
         for node in self.network.nodes:
             node.read_metrics()
+        self.network.check_transport()
         return seconds
 
     def relayed_bytes(self) -> int:

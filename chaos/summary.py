@@ -17,13 +17,16 @@ def summary(run: Run) -> str:
         timed, publish, update = (sum(run.faults[k, at] for k in chosen) for at in ("", "publish", "update"))
         lines.append(f"{name:<20}{timed + publish + update:>7}{publish:>13}{update:>12}")
     longest = (f"{call} {s:.1f} of {judge.deadline(call):g} s" for call, s in sorted(judge.longest.items()))
+    moved = network.counted("transfer_bytes_total", "transport")
     facts = {
         "Beside those": _listed(run.changes),
         "Versions": f"{len(judge.steps):,}",
         "Updates": f"{updates.total():,} took a replica to a new version: {_listed(updates)}",
         "Compared": f"{judge.compared:,} updates of single ranks, which is all that returned",
         "Relayed": f"{run.relayed_bytes() / 2**20:,.0f} MiB, by nodes that never had a trainer",
-        "Frames damaged": f"{sum(node.proxy.hits for node in network.nodes if node.proxy):,}",
+        "Transport": f"{network.transport}. Bytes sent and received: {_listed(moved)}",
+        "Bits flipped": f"{sum(node.proxy.hits for node in network.nodes if node.proxy):,}, "
+        f"in {network.transport.exposed}",
         "Fallbacks": _listed(network.counted("fallbacks_total", "reason")),
         "Errors raised": _listed(judge.errors),
         "Longest calls": ", ".join(longest),

@@ -1,97 +1,123 @@
-"""A proxy that flips bits inside the frames that one host receives, and leaves all other bytes alone."""
+"""What agents send each other, as far as it takes to damage weights and leave all other bytes alone."""
 
-import asyncio
 import contextlib
+import io
 import random
 import re
 import socket
 import struct
+import threading
+from collections.abc import Callable, Iterator
+from enum import Enum
 
-from chaos.processes import FORK, Child
-
-PORT = 7500
-MARK = 1
-"""On the proxy's own connections, so that they are not led back to it."""
-
-_SO_ORIGINAL_DST = 80
-_HTTP2_HEADER_BYTES = 9
-_HTTP2_DATA = 0
 # See docs/formats.md.
+_PREAMBLE_BYTES = 6
+_MESSAGE = struct.Struct("<I")
+_SLICE = struct.Struct("<12xI")
 _FRAME_START = re.compile(rb"WSYN\x02\x00[\x00-\x02][\x01\x02\x04\x08]")
-_HEADER = struct.Struct("<6xBB32xII")
+_FRAME = struct.Struct("<6xBB32xII")
+_TLS_RECORD = struct.Struct("!3xH")
+_READ_BYTES = 1 << 20
+
+
+class Part(Enum):
+    """A run of bytes that an agent answers with, without the header that gives its length."""
+
+    SLICE = "slices"
+    SLICE_RECORD = "TLS records of slices"
+    MESSAGE_RECORD = "TLS records of messages"
+    FABRIC = "reads of libfabric's stream"
+
+
+Tamper = Callable[[Part, bytearray], object]
+"""May change the bytes in place, but not their number."""
+
+
+def flip(data: bytearray, start: int, end: int, chance: random.Random) -> None:
+    data[chance.randrange(start, end)] ^= 1 << chance.randrange(8)
+
+
+def frame_starts(data: bytearray) -> list[int]:
+    return [match.start() for match in _FRAME_START.finditer(data)]
+
+
+def damage(data: bytearray, chance: random.Random, *, header_only: bool = False) -> bool:
+    """Flips one bit of one frame that starts in `data`, if there is any."""
+    if not (starts := frame_starts(data)):
+        return False
+    start = chance.choice(starts)
+    end = _frame_end(data, start)
+    if header_only or chance.random() < 0.3:  # Left to its size, the header would hardly ever be hit.
+        end = min(end, start + _FRAME.size)
+    flip(data, start, end, chance)
+    return True
 
 
 def _frame_end(data: bytearray, start: int) -> int:
     """The least that the frame reaches to, or the end of `data` if that comes first."""
     try:
-        encoding, width, elements, count = _HEADER.unpack_from(data, start)
+        encoding, width, elements, count = _FRAME.unpack_from(data, start)
     except struct.error:
         return len(data)
     # A gap takes a bit at least, and so does a sign.
     payload = (elements * width, count // 4, count // 8)[encoding]
-    return min(start + _HEADER.size + int(payload), len(data))
+    return min(start + _FRAME.size + int(payload), len(data))
 
 
-def damage(data: bytearray, chance: random.Random) -> bool:
-    """Flips one bit of one frame that starts in `data`, if there is any."""
-    starts = [match.start() for match in _FRAME_START.finditer(data)]
-    if not starts:
-        return False
-    start = chance.choice(starts)
-    end = _frame_end(data, start)
-    if chance.random() < 0.3:  # Left to its size, the header would hardly ever be hit.
-        end = min(end, start + _HEADER.size)
-    data[chance.randrange(start, end)] ^= 1 << chance.randrange(8)
-    return True
+def relay(caller: socket.socket, callee: socket.socket, tamper: Tamper, *, fabric: bool = False) -> None:
+    """Passes a connection on until either side ends it. It is to an agent's port, unless it is `fabric`."""
+    with caller.makefile("rb") as requests, callee.makefile("rb") as answers:
+        preamble = b""
+        with contextlib.suppress(OSError):
+            if not fabric:  # A caller of gRPC, too, speaks first and says more than this.
+                callee.sendall(preamble := requests.read(_PREAMBLE_BYTES))
+        asking = threading.Thread(target=_send, args=[_reads(requests), callee, caller], daemon=True)
+        asking.start()
+        _send(_fabric(answers, tamper) if fabric else _answers(preamble, answers, tamper), caller, callee)
+        asking.join()
 
 
-class Proxy:
-    """Listens in the present network namespace, for connections that nftables redirects to it."""
+def _send(chunks: Iterator[bytes], target: socket.socket, source: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        for chunk in chunks:
+            target.sendall(chunk)
+    for end in target, source:  # This ends the other direction too.
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
 
-    def __init__(self, seed: int) -> None:
-        self._chance = random.Random(seed)
-        # Each has one writer, so neither needs a lock.
-        self._wanted, self._hits = FORK.RawValue("q"), FORK.RawValue("q")
-        with socket.create_server(("127.0.0.1", PORT)) as listener:
-            self.child = Child(lambda: asyncio.run(self._serve(listener)))
 
-    @property
-    def hits(self) -> int:
-        """The frames damaged so far."""
-        return int(self._hits.value)
+def _reads(stream: io.BufferedReader) -> Iterator[bytes]:
+    while data := stream.read1(_READ_BYTES):
+        yield data
 
-    def damage_next(self, frames: int) -> None:
-        self._wanted.value = self.hits + frames
 
-    async def _serve(self, listener: socket.socket) -> None:
-        await (await asyncio.start_server(self._connect, sock=listener, limit=1 << 20)).serve_forever()
+def _fabric(stream: io.BufferedReader, tamper: Tamper) -> Iterator[bytes]:
+    for data in map(bytearray, _reads(stream)):
+        tamper(Part.FABRIC, data)
+        yield bytes(data)
 
-    async def _connect(self, requests: asyncio.StreamReader, caller: asyncio.StreamWriter) -> None:
-        original = caller.get_extra_info("socket").getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-        port, address = struct.unpack_from("!2xH4s", original)
-        with contextlib.closing(caller), socket.socket() as onward, contextlib.suppress(OSError):
-            onward.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, MARK)
-            onward.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            onward.setblocking(False)
-            caller.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await asyncio.get_running_loop().sock_connect(onward, (socket.inet_ntoa(address), port))
-            answers, callee = await asyncio.open_connection(sock=onward.dup(), limit=1 << 20)
-            # Either direction ends the other, by closing the connection that the other reads.
-            await asyncio.gather(self._pass(requests, callee), self._tamper(answers, caller))
 
-    async def _pass(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while data := await reader.read(1 << 20):
-                writer.write(data)
-                await writer.drain()
+def _answers(preamble: bytes, stream: io.BufferedReader, tamper: Tamper) -> Iterator[bytes]:
+    match preamble:
+        case b"WSYB\x00D":
+            yield _next(stream, _MESSAGE, lambda body: None)
+            header, part = _SLICE, Part.SLICE
+        case b"WSYB\x01D":
+            header, part = _TLS_RECORD, Part.SLICE_RECORD
+        case b"WSYB\x01Q":
+            header, part = _TLS_RECORD, Part.MESSAGE_RECORD
+        case _:
+            yield from _reads(stream)
+            return
+    while data := _next(stream, header, lambda body: tamper(part, body)):
+        yield data
 
-    async def _tamper(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Follows HTTP/2, whose own headers may lie in the middle of a frame."""
-        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
-            while True:
-                header = await reader.readexactly(_HTTP2_HEADER_BYTES)
-                body = bytearray(await reader.readexactly(int.from_bytes(header[:3], "big")))
-                if header[3] == _HTTP2_DATA and self.hits < self._wanted.value:
-                    self._hits.value += damage(body, self._chance)
-                writer.write(header + body)
-                await writer.drain()
+
+def _next(stream: io.BufferedReader, header: struct.Struct, tamper: Callable[[bytearray], object]) -> bytes:
+    """A header and the bytes that it announces, or as much of them as came before the end."""
+    head = stream.read(header.size)
+    if len(head) < header.size:
+        return head
+    if body := bytearray(stream.read(*header.unpack(head))):
+        tamper(body)
+    return head + body

@@ -6,6 +6,8 @@ import mmap
 import os
 import random
 import signal
+import socket
+import struct
 import threading
 import time
 from pathlib import Path
@@ -20,7 +22,9 @@ from chaos.fleet import Fleet
 from chaos.judge import Judge, Violation
 from chaos.processes import FORK, Child
 from chaos.ranks import Order, Outcome, Placement, Rank
+from chaos.transport import Transport
 from chaos.weights import Layout, Memory, Model
+from chaos.wire import Part
 from harness import MIB, cluster
 from weightsync import Subscriber
 
@@ -152,6 +156,68 @@ def test_the_proxy_flips_one_bit_of_a_frame_and_nothing_around_it():
         places.add(bit // 8 - 30)
     assert places == set(range(len(frame)))
     assert not wire.damage(bytearray(100), chance)
+
+
+MESSAGE = struct.pack("<I", 3) + b"abc"
+SLICE, RECORD = struct.pack("<QII", 7, 9, 2), b"\x17\x03\x03\x00\x02"
+
+
+@pytest.mark.parametrize(
+    ("preamble", "answer", "part"),
+    [
+        (b"WSYB\x00D", MESSAGE + (SLICE + b"ab") * 2 + SLICE[:5], Part.SLICE),
+        (b"WSYB\x01D", (RECORD + b"ab") * 2, Part.SLICE_RECORD),
+        (b"WSYB\x01Q", (RECORD + b"ab") * 2, Part.MESSAGE_RECORD),
+        (b"WSYB\x00Q", MESSAGE + SLICE + b"ab", None),
+        (b"PRI * HTTP/2.0", MESSAGE + SLICE + b"ab", None),
+    ],
+    ids=["slices", "slices in TLS", "messages in TLS", "messages", "gRPC"],
+)
+def test_the_relay_offers_only_slices_and_tls_records_for_damage(preamble, answer, part):
+    (caller, near), (far, callee), offered = socket.socketpair(), socket.socketpair(), []
+
+    def tamper(part, data):
+        offered.append((part, bytes(data)))
+        data[:] = data.upper()
+
+    with caller, near, far, callee:
+        relaying = threading.Thread(target=wire.relay, args=[near, far, tamper])
+        relaying.start()
+        caller.sendall(preamble)
+        assert callee.recv(len(preamble), socket.MSG_WAITALL) == preamble
+        callee.sendall(answer)
+        callee.shutdown(socket.SHUT_WR)
+        received = caller.recv(1000, socket.MSG_WAITALL)
+        relaying.join()
+
+    assert offered == ([(part, b"ab")] * 2 if part else [])
+    for header in (SLICE, RECORD) if part else ():
+        answer = answer.replace(header + b"ab", header + b"AB")
+    assert received == answer
+
+
+@pytest.mark.parametrize(
+    ("transport", "moved", "fallbacks", "passed", "complaint"),
+    [
+        (Transport("Auto", False), {"host": 1}, {"damaged_frame": 1}, [Part.SLICE], None),
+        (Transport("Host", True), {"host": 1}, {}, [Part.SLICE_RECORD, Part.MESSAGE_RECORD], None),
+        (Transport("RDMA", True), {"rdma": 1}, {"damaged_frame": 1}, [Part.FABRIC], None),
+        (Transport("Auto", False), {}, {}, [Part.SLICE], "should have gone by TCP"),
+        (
+            Transport("RDMA", False),
+            {"rdma": 9, "host": 1},
+            {},
+            [Part.FABRIC],
+            "should have gone by libfabric",
+        ),
+        (Transport("Auto", False), {"host": 1}, {}, [], "only slices, but saw none"),
+        (Transport("Host", True), {"host": 1}, {}, [Part.SLICE_RECORD, Part.SLICE], "only TLS records"),
+        (Transport("Host", True), {"host": 1}, {"damaged_frame": 1}, [Part.SLICE_RECORD], "TLS should end"),
+    ],
+)
+def test_weights_that_went_another_way_are_a_violation(transport, moved, fallbacks, passed, complaint):
+    with pytest.raises(Violation, match=complaint) if complaint else contextlib.nullcontext():
+        transport.check(moved, fallbacks, passed)
 
 
 def touched_memory():
