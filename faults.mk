@@ -1,6 +1,6 @@
 # The checks that take too long for `make test`. docs/contributing.md describes them.
 
-.PHONY: chaos soak simulate fuzz test-threads test-arm
+.PHONY: chaos soak simulate fuzz test-threads test-arm test-rdma
 
 chaos: build
 	scripts/install-system-packages chaos
@@ -23,6 +23,12 @@ test-threads: build
 test-arm:
 	scripts/install-system-packages build arm
 	JOBS=$(JOBS) scripts/test-arm $(ARGS)
+
+test-rdma: build
+	scripts/install-system-packages guest
+	cmake --build build -j $(JOBS) --target transport_test
+	$(BIN)/python -m testbed.guest.image
+	$(BIN)/pytest -q --timeout 1200 tests/rdma/test_verbs.py $(ARGS)
 
 .PHONY: mutate
 mutate: build

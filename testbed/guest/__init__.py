@@ -1,0 +1,1 @@
+"""Emulated machines with a kernel of their own, for tests that load modules or need devices."""
