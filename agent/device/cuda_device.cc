@@ -1,5 +1,6 @@
 // Device, DeviceMemory and Stream on the CUDA driver.
 
+#include <array>
 #include <atomic>
 #include <numeric>
 #include <set>
@@ -326,6 +327,14 @@ absl::StatusOr<DeviceInfo> InfoOf(const Driver& driver, CUdevice handle) {
   return DeviceInfo{"GPU-" + text, name, 10 * major + minor};
 }
 
+using PciAddress = std::array<int, 3>;
+
+PciAddress PciAddressOf(CUdevice handle) {
+  return {AttributeOf(handle, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID).value_or(0),
+          AttributeOf(handle, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID).value_or(0),
+          AttributeOf(handle, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID).value_or(0)};
+}
+
 // Under MPS, a GPU in exclusive-process mode serves many processes, so only trying tells.
 absl::StatusOr<CUcontext> RetainContext(const Driver& driver, CUdevice handle, const std::string& uuid) {
   CUcontext context = nullptr;
@@ -358,10 +367,15 @@ absl::StatusOr<std::vector<DeviceInfo>> ListDevices() {
   int count = 0;
   RETURN_IF_ERROR(driver.Try(driver.cuDeviceGetCount, &count));
   std::vector<DeviceInfo> devices;
+  std::vector<PciAddress> addresses;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUdevice handle = 0;
     RETURN_IF_ERROR(driver.Try(driver.cuDeviceGet, &handle, ordinal));
     ASSIGN_OR_RETURN(devices.emplace_back(), InfoOf(driver, handle));
+    addresses.push_back(PciAddressOf(handle));
+  }
+  for (int i = 0; i < count; ++i) {
+    for (const PciAddress& other : addresses) devices[i].rail += other < addresses[i] ? 1 : 0;
   }
   return devices;
 }

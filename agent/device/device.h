@@ -70,6 +70,9 @@ struct DeviceInfo {
   std::string uuid;  // As nvidia-smi prints it. Ordinals differ between containers.
   std::string name;
   int capability = 0;  // 90 is sm_90.
+  // Its place in PCI order, among the GPUs that this process sees. On nodes that are built alike, the GPUs
+  // in one place have their network cards on one switch.
+  int rail = 0;
 };
 
 // A GPU on which this process has a context. Thread-safe.

@@ -12,7 +12,7 @@ namespace {
 
 // The oldest that a supported torch comes with.
 constexpr int kOldestNccl = NCCL_VERSION(2, 21, 0);
-// Each NCCL channel takes a multiprocessor from the engine, and memory for its buffers.
+// Each NCCL channel takes a multiprocessor, and memory for its buffers.
 constexpr int kMostChannels = 8;
 
 std::string NcclVersionText(int version) {
@@ -82,6 +82,7 @@ class NcclCommunicator final : public Communicator {
     config.blocking = 0;
     config.minCTAs = 1;
     config.maxCTAs = kMostChannels;
+    config.nChannelsPerNetPeer = kMostChannels;  // A pair of ranks would otherwise use only two.
     stream_.Enter();
     return nccl_.Try(nccl_.ncclCommInitRankConfig, &communicator_, ranks, id, rank, &config);
   }

@@ -20,6 +20,10 @@ using DeviceBuffer = std::shared_ptr<device::DeviceMemory>;
 struct GpuSupport {
   absl::Status windows;
   absl::Status nccl;
+  // What NCCL calls the network that it took in the self-test, such as "IB" or "Socket". Empty if unknown.
+  std::string nccl_network;
+  // Why that network is slower than the node allows.
+  absl::Status nccl_speed;
 };
 
 // For each GPU.

@@ -17,6 +17,8 @@ class GpuAttachment {
   absl::Status Follow(const pb::Call& call, Duration timeout);
 
   bool has_window() const { return has_window_; }
+  // Null unless it has a device window.
+  Gpu* window_gpu() const { return has_window_ ? context_->gpu().get() : nullptr; }
   // Null if the agent cannot use the rank's GPU.
   const std::shared_ptr<transport::GpuContext>& context() const { return context_; }
   // The fallbacks that the rank is on, the slowest first.

@@ -212,7 +212,7 @@ absl::StatusOr<pb::Report> Rank::Run(pb::Call& request, Call& call) {
   request.set_kind(kind);
   call.stopwatch = {};
 
-  if (engine_) return engine_->Run(request, call);
+  if (engine_) return engine_->Run(request, call, attachment_.window_gpu());
   if (trainer_ && kind == pb::Call::PUBLISH) return trainer_->Publish(call);
   // SERVE lasts as long as the client's `with` block, while the PieceServer does the work.
   if (kind == pb::Call::SERVE) stops_.Pop();

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/strings/match.h"
+#include "agent/gpu/nccl_network.h"
 #include "agent/node/stats.h"
 #include "agent/server/self_test.h"
 #include "common/log.h"
@@ -42,6 +43,8 @@ std::optional<SelfTestResults> RecordedResults(const std::string& path, const st
         const auto result = gpu.at("checks").at(check).get<std::string>();
         results[check] = result == "ok" ? absl::OkStatus() : Unavailable(result);
       }
+      results.nccl_network = gpu.value("ncclNetwork", "");
+      if (gpu.contains("ncclWarning")) results.nccl_speed = Unavailable(gpu.value("ncclWarning", ""));
       return results;
     }
   } catch (const std::exception& error) {
@@ -65,13 +68,14 @@ struct GpuRegistry::State {
   struct Entry {
     std::weak_ptr<Gpu> gpu;
     std::shared_ptr<const Opening> underway;
-    bool passed = false;  // It passed every check, so it need not be tested again.
+    std::optional<gpu::GpuSupport> passed;  // Set if it passed every check, and need not be tested again.
     absl::Status failure;
     Time failed_at;
   };
 
-  absl::StatusOr<std::shared_ptr<Gpu>> TestAndOpen(const std::string& uuid, bool& passed) const {
-    if (passed) return Gpu::Open(uuid, options.limits);
+  absl::StatusOr<std::shared_ptr<Gpu>> TestAndOpen(const std::string& uuid,
+                                                   std::optional<gpu::GpuSupport>& passed) const {
+    if (passed) return Gpu::Open(uuid, options.limits, *passed);
     const std::optional<SelfTestResults> recorded = RecordedResults(options.self_test_results, uuid);
     SelfTestResults results = recorded ? *recorded : RunSelfTest(uuid, options.self_test_timeout);
     const auto verdict = [&](const char* check) {
@@ -82,14 +86,16 @@ struct GpuRegistry::State {
     };
     RETURN_IF_ERROR(verdict("context"));
     RETURN_IF_ERROR(verdict("kernels"));
-    passed = true;
-    for (const auto& [check, status] : results) {
-      if (!status.ok())
-        Log(Level::kWarning, "a GPU failed a check",
-            {{"cause", std::string(verdict(check.c_str()).message())}});
-      passed &= status.ok();
+    const gpu::GpuSupport support{verdict("windows"), verdict("nccl"), results.nccl_network,
+                                  results.nccl_speed};
+    passed = support;
+    for (const auto& [check, status] : results.checks) {
+      if (status.ok()) continue;
+      Log(Level::kWarning, "a GPU failed a check",
+          {{"cause", std::string(verdict(check.c_str()).message())}});
+      passed.reset();
     }
-    return Gpu::Open(uuid, options.limits, {verdict("windows"), verdict("nccl")});
+    return Gpu::Open(uuid, options.limits, support);
   }
 
   std::vector<std::shared_ptr<Gpu>> All() const {
@@ -138,7 +144,12 @@ std::shared_ptr<const gpu::Gpus::Opening> GpuRegistry::Open(const std::string& u
   const auto opening = std::make_shared<const Opening>(promise.get_future());
   auto open = [state = state_, uuid, passed = entry.passed, promise = std::move(promise)]() mutable {
     const absl::StatusOr<std::shared_ptr<Gpu>> gpu = state->TestAndOpen(uuid, passed);
-    if (gpu.ok()) Log(Level::kInfo, "opened a GPU", {{"gpu", uuid}, {"model", (*gpu)->device().info().name}});
+    if (gpu.ok()) {
+      Log(Level::kInfo, "opened a GPU",
+          {{"gpu", uuid},
+           {"model", (*gpu)->device().info().name},
+           {"nccl", gpu::NetworkInWords((*gpu)->support().nccl_network)}});
+    }
     absl::MutexLock done(&state->mutex);
     --state->openings;
     state->entries[uuid] = {gpu.value_or(nullptr), nullptr, passed, gpu.status(), Clock::now()};

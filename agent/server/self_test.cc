@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "agent/device/device.h"
 #include "agent/device/nccl.h"
+#include "agent/gpu/nccl_network.h"
 #include "agent/memory/arena.h"
 #include "agent/window/window.h"
 #include "common/thread.h"
@@ -175,7 +176,9 @@ absl::Status CollectResults(const std::string& uuid, Duration limit, SelfTestRes
   // no thread, it stays a zombie, and the results still count.
   if (auto reaper = StartThread("the self-test", [child] { waitpid(child, nullptr, 0); }); reaper.ok())
     reaper->detach();
-  // NCCL_DEBUG writes to the same output.
+  // NCCL writes its log to the same output.
+  results.nccl_network = gpu::NcclNetworkIn(text);
+  results.nccl_speed = gpu::CheckNcclSpeed(results.nccl_network);
   for (const auto& line : std::vector<std::string>(absl::StrSplit(text, '\n'))) {
     const auto result = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!result.is_object() || !result.contains("check")) continue;
@@ -191,12 +194,18 @@ absl::Status CollectResults(const std::string& uuid, Duration limit, SelfTestRes
 SelfTestResults RunSelfTest(const std::string& uuid, Duration limit) {
   SelfTestResults results;
   const absl::Status cut_short = CollectResults(uuid, limit, results);
-  for (const char* check : kGpuChecks) results.try_emplace(check, cut_short);
+  for (const char* check : kGpuChecks) results.checks.try_emplace(check, cut_short);
   return results;
 }
 
 void SelfTestMain(const std::string& uuid) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Only its log says which network NCCL takes. An empty file name also overrides one in nccl.conf.
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment yet.
+  setenv("NCCL_DEBUG", "INFO", /*replace=*/1);
+  setenv("NCCL_DEBUG_SUBSYS", "INIT", /*replace=*/1);
+  setenv("NCCL_DEBUG_FILE", "", /*replace=*/1);
+  // NOLINTEND(concurrency-mt-unsafe)
   const char* const* check = kGpuChecks;
   const auto report = [&](const absl::Status& status) {
     const nlohmann::json result = {{"check", *check++}, {"failure", std::string(status.message())}};

@@ -14,8 +14,15 @@ namespace weightsync::server {
 inline constexpr const char* kGpuChecks[] = {"context", "kernels", "pinning", "windows", "nccl"};
 inline constexpr std::chrono::seconds kSelfTestTimeout(60);
 
-// The result of each of kGpuChecks.
-using SelfTestResults = std::map<std::string, absl::Status>;
+struct SelfTestResults {
+  absl::Status& operator[](const std::string& check) { return checks[check]; }
+
+  // The result of each of kGpuChecks.
+  std::map<std::string, absl::Status> checks;
+  // As in GpuSupport.
+  std::string nccl_network;
+  absl::Status nccl_speed;
+};
 
 // Runs this program's `self-test` command, for at most `limit`.
 SelfTestResults RunSelfTest(const std::string& uuid, Duration limit);

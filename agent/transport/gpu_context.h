@@ -2,65 +2,26 @@
 
 #include <map>
 #include <memory>
-#include <string>
-#include <thread>
 #include <vector>
 
-#include "agent/transport/nccl_link.h"
-#include "agent/transport/transport.h"
-#include "common/backoff.h"
+#include "agent/gpu/gpu.h"
+#include "common/interrupt.h"
 
 namespace weightsync::transport {
 
-// One sync's use of one GPU. Its NCCL links end with it. Thread-safe.
+// One sync's use of one GPU. Thread-safe.
 class GpuContext {
  public:
   explicit GpuContext(std::shared_ptr<Gpu> gpu) : gpu_(std::move(gpu)) {}
-  ~GpuContext();
+  ~GpuContext() { left_->Raise(absl::CancelledError("the sync has left " + gpu_->uuid() + ".")); }
 
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
-
-  absl::StatusOr<std::shared_ptr<NcclLink>> OpenSender();
-
-  // The link from the agent at `address`, which may still be joining. A broken one is made anew.
-  absl::StatusOr<std::shared_ptr<NcclLink>> LinkFrom(const std::string& address,
-                                                     const std::shared_ptr<Remote>& remote,
-                                                     const std::string& sync);
-  // Fails, with the last cause, while NCCL should not be tried with that agent.
-  absl::Status Paused(const std::string& address) const;
-  // Records that `link` broke during a transfer, which pauses NCCL with that agent.
-  void NoteFailure(const std::string& address, NcclLink& link, Duration patience);
-  // Records that a transfer has worked, which resets the back-off.
-  void NoteSuccess(const std::string& address);
+  // Is raised when the context ends. Its links end with it.
+  const std::shared_ptr<Interrupt>& left() const { return left_; }
 
  private:
-  // A time in which NCCL is not tried, and why.
-  struct Pause {
-    void Start(const absl::Status& why, Duration first, Duration longest) {
-      cause = why;
-      backoff.Fail(first, longest);
-    }
-    absl::Status status() const { return backoff.waiting() ? cause : absl::OkStatus(); }
-
-    absl::Status cause;
-    Backoff backoff;
-  };
-  // An agent that this GPU receives from.
-  struct Peer {
-    std::shared_ptr<NcclLink> link;
-    std::jthread pairing;  // Ends when the link breaks.
-    Pause after_refusal;
-    Pause after_failure;
-  };
-
-  absl::Status Paused(const Peer& peer) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void BreakReceivers(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
   const std::shared_ptr<Gpu> gpu_;
-  mutable absl::Mutex mutex_;
-  std::vector<std::weak_ptr<NcclLink>> senders_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Peer> peers_ ABSL_GUARDED_BY(mutex_);
-  Pause after_hang_ ABSL_GUARDED_BY(mutex_);  // For every peer.
+  const std::shared_ptr<Interrupt> left_ = std::make_shared<Interrupt>();
 };
 
 // The GPUs that one sync uses on this node. Thread-safe.

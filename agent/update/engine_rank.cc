@@ -9,11 +9,14 @@ namespace weightsync::update {
 
 // Preparing only saves time, so a source that is silent may hold it up for this share of the timeout.
 constexpr int kPreparingShare = 8;
+// The same for connecting. A link that takes longer goes on being made during the pause.
+constexpr int kConnectingShare = 8;
 
 // One call of update, over all its rounds.
 struct EngineRank::Update {
   const pb::Call& request;
   RankCall& call;
+  Gpu* gpu;
   bool own_load;
   bool asleep;                    // What it has offloaded is not back yet.
   std::optional<Time> paused_at;  // Set from before_update until after_update.
@@ -30,6 +33,8 @@ EngineRank::EngineRank(const EngineServices& services, uint64_t member, const pb
       updater_(services, engine_),
       auditor_(node_.account, engine_, services.store.kernels(), join.rank()),
       offloader_(services, member, join, engine_, updater_, spec) {
+  generation_.MoveTo(join.device().uuid());
+  generation_.Set(!join.offloaded());
   if (!join.offloaded()) Announce();
 }
 
@@ -59,15 +64,18 @@ void EngineRank::Begin(pb::Call& request) {
   scrambled_in_call_ = false;
   if (request.has_layout()) updater_.DropPlan();
   if (request.moved()) engine_.verifier.Forget();
+  if (request.has_device() || !request.offloaded()) generation_.MoveTo(request.device().uuid());
   if (request.kind() != pb::Call::UPDATE) return;
+  // With no hook, the call itself is the pause.
+  if (!request.has_hook()) generation_.Set(false);
   if (!request.offloaded() || !offloader_.has_copy()) Announce();
   // "Nothing has been published" is no answer for an engine whose memory is gone.
   if (request.offloaded() && request.version() == 0 && !offloader_.HoldOwnLoad()) request.set_version(1);
 }
 
-absl::StatusOr<pb::Report> EngineRank::Run(const pb::Call& request, RankCall& call) {
+absl::StatusOr<pb::Report> EngineRank::Run(const pb::Call& request, RankCall& call, Gpu* gpu) {
   if (request.kind() != pb::Call::UPDATE) return RunAlone(request, call);
-  Update update{request, call, request.own_load(), request.offloaded()};
+  Update update{request, call, gpu, request.own_load(), request.offloaded()};
   update.stats.waking = request.offloaded();
   absl::StatusOr<pb::Report> report = RunUpdate(update);
   const std::optional<std::string>& refusal = update.stats.fetch.refusal;
@@ -81,6 +89,10 @@ absl::StatusOr<pb::Report> EngineRank::Run(const pb::Call& request, RankCall& ca
 std::optional<pb::CheckReport> EngineRank::End(const pb::Call& request, const absl::Status& result,
                                                RankCall& call) {
   if (request.kind() == pb::Call::UPDATE) auditor_.EndUpdate(result.ok() && in_round_);
+  // Nothing says that an engine stays paused after an update has failed, so only an offload counts.
+  const bool woke = request.kind() == pb::Call::UPDATE && result.ok();
+  const bool slept = request.kind() == pb::Call::OFFLOAD && result.ok();
+  generation_.Set(woke || !(slept || request.offloaded()));
   updater_.DropPrepared();
   if (std::exchange(in_round_, false) && !result.ok()) Invalidate(call);
   std::optional<pb::CheckReport> check = std::exchange(auditor_.report(), std::nullopt);
@@ -118,6 +130,7 @@ absl::Status EngineRank::RunRound(const pb::Round& directive, Update& update, co
             std::min(call.spec().timeout, wait.deadline - Clock::now()), wait.interrupt);
     call.stopwatch.Lap("prepare");
   }
+  if (directive.has_plan() && !update.paused_at) Connect(directive.plan(), update, wait);
   // Before anything can fail, and on every rank alike, because a hook may be a collective.
   if (mode != pb::Round::CHECK && !update.paused_at) RETURN_IF_ERROR(Pause(update, wait));
   if (directive.has_plan()) RETURN_IF_ERROR(Replan(directive, wait));
@@ -164,11 +177,23 @@ absl::Status EngineRank::Prove(Update& update) {
   return absl::OkStatus();
 }
 
+void EngineRank::Connect(const pb::EnginePlan& plan, Update& update, const Wait& wait) {
+  std::vector<std::string> sources;
+  for (const pb::EnginePlan::Part& part : plan.parts()) {
+    if (part.source() != node_.peers.self()) sources.push_back(part.source());
+  }
+  if (update.gpu == nullptr || sources.empty()) return;
+  const Time deadline = std::min(wait.deadline, Clock::now() + update.call.spec().timeout / kConnectingShare);
+  node_.peers.Connect(memory_.layout->hash, sources, *update.gpu, {deadline, wait.interrupt});
+  update.call.stopwatch.Lap("connect");
+}
+
 absl::Status EngineRank::Pause(Update& update, const Wait& wait) {
   RankCall& call = update.call;
   update.paused_at = Clock::now();
   call.SetVersion(held_, false);
   RETURN_IF_ERROR(RunHook(window::HookOf(&pb::Hook::mutable_before_update), wait));
+  generation_.Set(false);
   call.stopwatch.Lap("before_update");
   if (std::exchange(update.asleep, false)) {
     ASSIGN_OR_RETURN(const bool own_load, offloader_.Wake(call.spec(), wait));
@@ -179,6 +204,12 @@ absl::Status EngineRank::Pause(Update& update, const Wait& wait) {
   ASSIGN_OR_RETURN(const bool healed, auditor_.BeforeWrite(spare, {call.spec(), wait}));
   update.own_load |= healed;
   return absl::OkStatus();
+}
+
+absl::Status EngineRank::Resume(const Update& update, const Wait& wait) {
+  // The engine may start anywhere inside the hook.
+  if (update.request.has_hook()) generation_.Set(true);
+  return RunHook(window::HookOf(&pb::Hook::mutable_after_update), wait);
 }
 
 absl::Status EngineRank::Replan(const pb::Round& round, const Wait& wait) {
@@ -215,7 +246,7 @@ absl::Status EngineRank::BeginAudit(const Round& round, Update& update) {
 absl::Status EngineRank::Finish(Update& update, const Wait& wait) {
   RankCall& call = update.call;
   const Time paused_at = std::exchange(update.paused_at, std::nullopt).value_or(Clock::now());
-  RETURN_IF_ERROR(RunHook(window::HookOf(&pb::Hook::mutable_after_update), wait));
+  RETURN_IF_ERROR(Resume(update, wait));
   call.stopwatch.Lap("after_update");
   call.pauses.push_back(Clock::now() - paused_at);
   pb::Done done;
@@ -244,7 +275,7 @@ absl::StatusOr<pb::Report> EngineRank::Conclude(const pb::Outcome& outcome, Upda
     const Wait wait = call.NewWait();
     RETURN_IF_ERROR(Pause(update, wait));
     if (update.request.offloaded()) RETURN_IF_ERROR(offloader_.Confirm(wait));
-    RETURN_IF_ERROR(RunHook(window::HookOf(&pb::Hook::mutable_after_update), wait));
+    RETURN_IF_ERROR(Resume(update, wait));
   }
   offloader_.OnUpdated();
   const uint64_t version = outcome.version();

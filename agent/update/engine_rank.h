@@ -1,6 +1,7 @@
 #pragma once
 
 #include "agent/audit/auditor.h"
+#include "agent/gpu/generation.h"
 #include "agent/update/offloader.h"
 
 namespace weightsync::update {
@@ -17,7 +18,8 @@ class EngineRank {
   uint64_t plan_key() const { return updater_.plan_key(); }
   // Before the coordinator hears of a call, which it may adjust. The memory has the call's layout.
   void Begin(pb::Call& request);
-  absl::StatusOr<pb::Report> Run(const pb::Call& request, RankCall& call);
+  // `gpu` is that of its device window, or null.
+  absl::StatusOr<pb::Report> Run(const pb::Call& request, RankCall& call, Gpu* gpu);
   // After each call, however it went. Returns what it has checked, if anything.
   std::optional<pb::CheckReport> End(const pb::Call& request, const absl::Status& result, RankCall& call);
   // Undoes the scramble of an audit that the call cut short. If this fails too, the next update tries again.
@@ -34,7 +36,10 @@ class EngineRank {
   absl::StatusOr<pb::Report> RunUpdate(Update& update);
   absl::Status RunRound(const pb::Round& directive, Update& update, const Wait& wait);
   absl::Status Prove(Update& update);
+  // Makes the links that the plan will need. They take seconds, which the pause should not have.
+  void Connect(const pb::EnginePlan& plan, Update& update, const Wait& wait);
   absl::Status Pause(Update& update, const Wait& wait);
+  absl::Status Resume(const Update& update, const Wait& wait);
   absl::Status Replan(const pb::Round& round, const Wait& wait);
   absl::Status BeginAudit(const Round& round, Update& update);
   absl::Status Finish(Update& update, const Wait& wait);
@@ -55,6 +60,7 @@ class EngineRank {
   EngineUpdater updater_;
   audit::Auditor auditor_;
   Offloader offloader_;
+  gpu::Generation generation_;
   uint64_t held_ = 0;
   uint64_t followed_ = 0;     // The last version that it reached.
   bool has_adapter_ = false;  // The last round came with an adapter's configuration.

@@ -28,12 +28,16 @@ void FindDevices() {
   }
 }
 
-int AttributeOf(CUdevice_attribute attribute) {
+int AttributeOf(int device, CUdevice_attribute attribute) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return 9;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+      return device + 1;
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID:
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return 0;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return 9;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
       return FaultOf("compute-mode") == "exclusive" ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS
                                                     : CU_COMPUTEMODE_DEFAULT;
@@ -197,10 +201,7 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
 }
 
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) {
-  return Call(__func__, [&] {
-    ContextOf(dev);
-    *pi = AttributeOf(attrib);
-  });
+  return Call(__func__, [&] { *pi = AttributeOf(ContextOf(dev).device, attrib); });
 }
 
 CUresult cuDeviceCanAccessPeer(int* canAccessPeer, CUdevice dev, CUdevice peerDev) {

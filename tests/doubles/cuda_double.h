@@ -6,12 +6,11 @@
 // "nccl double: violation:". They say nothing about speed, or about races between a kernel's threads.
 //
 // CUDA_DOUBLE_DEVICES   The devices that this process sees, in ordinal order. The default is "0,1". Device N
-//                       has the UUID GPU-00000000-0000-0000-0000-0000000000XX, where XX is N + 1 in hex.
+//                       has the UUID GPU-00000000-0000-0000-0000-0000000000XX, where XX is N + 1 in hex,
+//                       and is on PCI bus N + 1.
 // CUDA_DOUBLE_STATS     A folder. From cuInit on, the file <pid> in it has a line "<counter> <value>" for
-// each
-//                       of kCounterNames. It is overwritten in place, and outlasts the process.
-// CUDA_DOUBLE_FAULTS    A file that may be missing, and may change at any time. It has one fault on each
-// line:
+//                       each of kCounterNames. It is overwritten in place, and outlasts the process.
+// CUDA_DOUBLE_FAULTS    A file that may be missing, and may change at any time. It has one fault a line:
 //
 //   <cuFunction> fail:N|hang|crash    N is a CUresult. Names have no _v2. A crash is SIGKILL.
 //   kernel corrupt                    Fingerprints, and what a kernel stores to weights, are wrong.
@@ -20,6 +19,7 @@
 //   compute-mode exclusive
 //   peer-access none
 //   read-only-pinning none
+//   nccl-network Socket               What NCCL_DEBUG=INFO says that a communicator uses, in place of IB.
 //   nccl-init stall|fail
 //   nccl-transfer stall|fail|corrupt
 //   ncclCommAbort hang
@@ -47,6 +47,7 @@ inline constexpr const char* kCounterNames[] = {
     "device_to_host_bytes",
     "device_to_device_bytes",
     "pageable_bytes",  // Of the copies to and from the host, those whose memory was not registered.
+    "nccl_groups",
     "nccl_sent_bytes",
     "nccl_received_bytes",
     "violations",

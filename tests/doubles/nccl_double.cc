@@ -4,6 +4,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <set>
@@ -145,6 +146,7 @@ ncclResult_t PostGroup() {
     return found == group->routes.end() ? 0 : found->second.size();
   };
   Require(own(true) == own(false), ncclInvalidUsage, "a rank's send to itself has no receive in its group");
+  Count("nccl_groups", 1);
   communicator->posted = group;
   communicator->polled = false;
   return ncclInProgress;
@@ -178,6 +180,20 @@ ncclResult_t AddOperation(const Route& route, const void* buffer, size_t count, 
 uint64_t HostHash() {
   const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
   return std::hash<std::string_view>()(host != nullptr ? host : "");
+}
+
+// As NCCL does, it says so only at the level INFO, and on stdout only if it is given no file.
+void LogNetwork(int device) {
+  const auto setting = [](const char* name) {
+    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    return std::string_view(value != nullptr ? value : "");
+  };
+  const std::string_view subsystems = setting("NCCL_DEBUG_SUBSYS");
+  if (setting("NCCL_DEBUG") != "INFO" || !setting("NCCL_DEBUG_FILE").empty()) return;
+  if (!subsystems.empty() && subsystems.find("INIT") == std::string_view::npos) return;
+  const std::string network = FaultOf("nccl-network");
+  std::printf("double:%d:%d [%d] NCCL INFO Using network %s\n", getpid(), gettid(), device,
+              network.empty() ? "IB" : network.c_str());
 }
 
 }  // namespace
@@ -227,6 +243,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
     Require(Lasting<Communicators>().used.emplace(id.token, rank).second, ncclInvalidUsage,
             "the id has been used before");
 
+    LogNetwork(device);
     const auto communicator =
         std::make_shared<Communicator>(id.token, Mesh::Member{rank, nranks, device, HostHash()});
     std::thread([communicator] {
