@@ -14,6 +14,9 @@
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define WEIGHTSYNC_FUNCTION(name) \
   Function<decltype(::name)> name { library, #name, WEIGHTSYNC_SYMBOL(name) }
+// For a library that keeps several versions of a symbol, each with its own layout of structures.
+#define WEIGHTSYNC_VERSIONED_FUNCTION(name, version) \
+  Function<decltype(::name)> name { library, #name, #name, version }
 // NOLINTEND(bugprone-macro-parentheses)
 
 namespace weightsync::device {
@@ -37,8 +40,9 @@ class Library {
 
   bool found() const { return handle_ != nullptr; }
 
-  void* Find(const char* symbol) {
-    void* found = handle_ == nullptr ? nullptr : dlsym(handle_, symbol);
+  void* Find(const char* symbol, const char* version = nullptr) {
+    if (handle_ == nullptr) return nullptr;
+    void* found = version == nullptr ? dlsym(handle_, symbol) : dlvsym(handle_, symbol, version);
     if (found == nullptr) status_.Update(Unavailable(path_, " is too old: it has no ", symbol, "."));
     return found;
   }
@@ -55,8 +59,8 @@ class Function;
 template <typename Result, typename... Arguments>
 class Function<Result(Arguments...)> {
  public:
-  Function(Library& library, const char* name, const char* symbol)
-      : name_(name), function_(reinterpret_cast<Result (*)(Arguments...)>(library.Find(symbol))) {}
+  Function(Library& library, const char* name, const char* symbol, const char* version = nullptr)
+      : name_(name), function_(reinterpret_cast<Result (*)(Arguments...)>(library.Find(symbol, version))) {}
 
   const char* name() const { return name_; }
 
