@@ -119,31 +119,27 @@ absl::Status Progress::Drive(Group& group, Pass& pass) {
   const bool links_busy = std::ranges::any_of(group.links, &LinkEnd::busy);
   if (group.links.empty() || endpoints.ShouldClose(now, links_busy))
     return absl::CancelledError("the RDMA endpoints were closed, to take back the buffers of another link.");
-  pass.busy |= links_busy || endpoints.awaits_reads();
+  if (links_busy || endpoints.awaits_reads()) {
+    for (const std::unique_ptr<Rail>& rail : endpoints.rails()) pass.busy.push_back(rail.get());
+  }
   pass.deadline = std::min(pass.deadline, endpoints.deadline());
   return absl::OkStatus();
 }
 
+// With nothing in flight only a task can bring work, as a peer says so by a note before it connects or reads.
 void Progress::Sleep(const Pass& pass, Duration since_work) {
   std::vector<pollfd> descriptors;
-  bool can_wake = true;
-  for (const Group& group : groups_) {
-    for (const std::unique_ptr<Rail>& rail : group.endpoints->rails()) {
-      if (rail->wait_descriptor() < 0) {
-        can_wake = false;
-      } else if (rail->ReadyToWait()) {
-        descriptors.push_back({rail->wait_descriptor(), POLLIN});
-      } else {
-        return;
-      }
-    }
-  }
   const Time now = Clock::now();
   Time deadline = pass.deadline;
-  if (pass.busy) {
-    if (!can_wake && since_work < kSpin) return std::this_thread::yield();
-    deadline =
-        std::min(deadline, now + (can_wake ? kLongestBusyWait : std::min(since_work / 16, kLongestNap)));
+  for (const Rail* rail : pass.busy) {
+    if (rail->wait_descriptor() >= 0) {
+      if (!rail->ReadyToWait()) return;
+      descriptors.push_back({rail->wait_descriptor(), POLLIN});
+      deadline = std::min(deadline, now + kLongestBusyWait);
+    } else {
+      if (since_work < kSpin) return std::this_thread::yield();
+      deadline = std::min(deadline, now + std::min(since_work / 16, kLongestNap));
+    }
   }
   const int bell = mailbox_->FallAsleep();
   if (bell < 0) return;

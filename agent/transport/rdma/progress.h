@@ -41,7 +41,7 @@ class Progress final : public memory::Evictable, public std::enable_shared_from_
   // What one pass over the endpoints found.
   struct Pass {
     bool worked = false;
-    bool busy = false;
+    std::vector<const Rail*> busy;
     Time deadline = Time::max();
   };
 

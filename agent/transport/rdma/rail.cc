@@ -252,7 +252,7 @@ absl::Status Rail::PollEvents() {
   return Check(-std::abs(error.err), "go on with an endpoint");
 }
 
-bool Rail::ReadyToWait() {
+bool Rail::ReadyToWait() const {
   fid* queue = &completions_->fid;
   return fi_trywait(fabric_.get(), &queue, 1) != -FI_EAGAIN;
 }

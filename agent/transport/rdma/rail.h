@@ -69,7 +69,7 @@ class Rail {
   // Becomes readable when Poll has work. Negative if the provider has no such thing.
   int wait_descriptor() const { return wait_descriptor_; }
   // Must return true before each wait on that descriptor.
-  bool ReadyToWait();
+  bool ReadyToWait() const;
 
  private:
   class Registry;
