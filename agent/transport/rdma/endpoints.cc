@@ -63,15 +63,22 @@ bool Endpoints::Serves(const Purpose& purpose) const {
          (!rails_[0]->device().follows_host || purpose.local_host == purpose_.local_host);
 }
 
-void Endpoints::AwaitReads(std::weak_ptr<const void> reads, Time due, Time latest) {
+void Endpoints::AwaitReads(std::shared_ptr<const Reads> reads, Time due, Time latest) {
   abandoned_.push_back({std::move(reads), due, latest});
+  CheckAbandoned(Clock::now());
+}
+
+void Endpoints::CheckAbandoned(Time now) {
+  std::erase_if(abandoned_, [&](const Abandoned& each) {
+    const bool finished = each.reads.use_count() == 1;
+    const bool broken = each.reads->failed || (!finished && now >= each.due);
+    if (broken) Retire(each.latest);
+    return finished || broken;
+  });
 }
 
 bool Endpoints::ShouldClose(Time now, bool links_busy) {
-  std::erase_if(abandoned_, [&](const Abandoned& each) {
-    if (!each.reads.expired() && now >= each.due) Retire(each.latest);
-    return each.reads.expired() || now >= each.due;
-  });
+  CheckAbandoned(now);
   return now >= close_by_ || (close_by_ != Time::max() && !links_busy);
 }
 

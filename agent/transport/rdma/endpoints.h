@@ -27,6 +27,11 @@ class Endpoints {
     std::string local_host;
   };
 
+  // Is held by one link, and by each of its reads in flight.
+  struct Reads {
+    bool failed = false;
+  };
+
   // What they take from the ledger.
   static int64_t Footprint(const std::vector<Device>& devices);
   // Slow. It fails only if no rail opens.
@@ -46,8 +51,9 @@ class Endpoints {
 
   // They are to close when no link is busy, and at `latest` even if one is.
   void Retire(Time latest) { close_by_ = std::min(close_by_, latest); }
-  // An ended link has left reads behind, which hold `reads`. Unless they finish by `due`, this retires.
-  void AwaitReads(std::weak_ptr<const void> reads, Time due, Time latest);
+  // Their link has ended. This retires if any is still in flight at `due`, or has failed: that may have left
+  // the connection unusable, and rxm would give it to the next link.
+  void AwaitReads(std::shared_ptr<const Reads> reads, Time due, Time latest);
   bool awaits_reads() const { return !abandoned_.empty(); }
   bool ShouldClose(Time now, bool links_busy);
   // When ShouldClose may next change by time alone.
@@ -55,13 +61,14 @@ class Endpoints {
 
  private:
   struct Abandoned {
-    std::weak_ptr<const void> reads;
+    std::shared_ptr<const Reads> reads;
     Time due;
     Time latest;
   };
 
   Endpoints(Account account, Purpose purpose) : account_(std::move(account)), purpose_(std::move(purpose)) {}
   absl::Status Charge(const std::vector<Device>& devices);
+  void CheckAbandoned(Time now);
 
   const Account account_;
   const Purpose purpose_;

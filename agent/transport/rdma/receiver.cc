@@ -16,6 +16,8 @@ constexpr size_t kMostOffers = 1024;
 constexpr Duration kWaitForVerdict = std::chrono::milliseconds(250);
 // The reads of an ended link nearly always finish at once, which spares the endpoints.
 constexpr Duration kWaitForReads = std::chrono::seconds(1);
+// Once one lane has passed its test, a rail that is down must not hold up the link for long.
+constexpr Duration kWaitForOtherLanes = std::chrono::seconds(2);
 constexpr Duration kShortestRetry = std::chrono::microseconds(50);
 constexpr Duration kLongestRetry = std::chrono::milliseconds(100);
 
@@ -76,7 +78,8 @@ class Receiver final : public LinkEnd {
     }
     ASSIGN_OR_RETURN(test_page_, endpoints()->MapTestPage());
     test_bytes_ = lanes.test_bytes();
-    test_deadline_ = Clock::now() + patience_;
+    test_began_ = Clock::now();
+    test_deadline_ = test_began_ + patience_;
     return absl::OkStatus();
   }
 
@@ -102,8 +105,7 @@ class Receiver final : public LinkEnd {
     for (size_t i = 0; i < lanes_.size(); ++i) {
       Lane& lane = lanes_[i];
       if (!lane.tested && !lane.test_started && IsFree(lane, now)) StartTest(i, now);
-      if (!lane.tested && now >= test_deadline_)
-        lane.tested = Timeout("it took over ", ToString(patience_), ".");
+      if (!lane.tested && now >= test_deadline_) lane.tested = Timeout("it did not finish in time.");
       waiting |= !lane.tested;
     }
     if (!waiting) return KeepLanesThatPassed();
@@ -118,6 +120,9 @@ class Receiver final : public LinkEnd {
       const bool wrong =
           status.ok() && std::memcmp(test_page_.get() + offset, test_bytes_.data(), kTestBytes) != 0;
       lanes_[index].tested = wrong ? Unavailable("it brought the wrong bytes.") : status;
+      if (wrong || !status.ok()) return;
+      const Time passed = Clock::now();
+      test_deadline_ = std::min(test_deadline_, passed + kWaitForOtherLanes + 4 * (passed - test_began_));
     };
     Lane& lane = lanes_[index];
     const absl::StatusOr<bool> started =
@@ -198,8 +203,9 @@ class Receiver final : public LinkEnd {
   absl::StatusOr<bool> Read(Lane& lane, const pb::RdmaPlace& place, int64_t skipped, const Bytes& buffer,
                             ByteRange range, const Finished& finished, Time now) {
     ASSIGN_OR_RETURN(const Region region, Register(*lane.rail, buffer, range.offset + range.bytes));
-    const auto unless_ended = [self = shared_from_this(), token = reads_,
+    const auto unless_ended = [self = shared_from_this(), reads = reads_,
                                finished](const absl::Status& status) {
+      reads->failed |= !status.ok();
       if (self->endpoints() != nullptr) finished(status);
     };
     ASSIGN_OR_RETURN(const bool started, lane.rail->Start({lane.peer, place.address() + skipped, place.key(),
@@ -232,9 +238,10 @@ class Receiver final : public LinkEnd {
   size_t last_lane_ = 0;
   Bytes test_page_;
   std::string test_bytes_;
+  Time test_began_;
   Time test_deadline_;
   std::deque<Pull> pulls_;  // Reads point to them, and a deque moves none.
-  std::shared_ptr<const void> reads_ = std::make_shared<int>();  // Each read in flight holds it.
+  std::shared_ptr<Endpoints::Reads> reads_ = std::make_shared<Endpoints::Reads>();
   absl::Status failure_;
   Time fail_at_;
   Time wake_at_;

@@ -13,7 +13,6 @@
 #include <future>
 #include <thread>
 
-#include "absl/synchronization/notification.h"
 #include "agent/transport/rdma/backend.h"
 #include "rdma.pb.h"
 
@@ -308,6 +307,27 @@ TEST_F(RdmaLinkTest, LeavesOutARailThatFailsItsTest) {
   EXPECT_TRUE(pair.Carries(300'000));
 }
 
+TEST_F(RdmaLinkTest, LeavesOutARailThatDoesNotAnswer) {
+  // An idle endpoint is not polled, so it accepts no connection.
+  std::promise<std::string> silent;
+  Pair idle(from_, to_);
+  idle.receiver.owner->SetFilter([&](pb::RdmaNote& note) {
+    if (note.has_hello()) silent.set_value(note.hello().rails(0).address());
+    return true;
+  });
+  ASSERT_TRUE(idle.Connects());
+  Node from(Rails(2));
+  Node to(Rails(2));
+  Pair pair(from, to);
+  pair.sender.owner->SetFilter([address = silent.get_future().get()](pb::RdmaNote& note) {
+    if (note.has_lanes()) note.mutable_lanes()->mutable_lanes(1)->mutable_sender_rail()->set_address(address);
+    return true;
+  });
+  ASSERT_TRUE(pair.Connects());
+  EXPECT_THAT(pair.receiver.owner->heard().degraded.ToString(), HasSubstr("did not finish in time"));
+  EXPECT_TRUE(pair.Carries(300'000));
+}
+
 TEST_F(RdmaLinkTest, FailsATestReadThatBringsOtherBytes) {
   Pair pair(from_, to_);
   pair.sender.owner->SetFilter([](pb::RdmaNote& note) {
@@ -459,24 +479,24 @@ TEST_F(RdmaLinkTest, NeverWritesToABufferThatItHasLetGo) {
   ASSERT_TRUE(pair.Connects());
   ASSERT_TRUE(other.Connects());
   // While the sender's thread is held, a provider that runs on sockets answers no read.
-  const auto offered = std::make_shared<absl::Notification>();
-  const auto resume = std::make_shared<absl::Notification>();
+  const auto offered = std::make_shared<std::atomic<bool>>(false);
+  const auto resume = std::make_shared<std::atomic<bool>>(false);
   pair.sender.owner->SetFilter([offered, resume, receiver = pair.receiver.link](pb::RdmaNote& note) {
     receiver->Hear(note.SerializeAsString());
-    offered->Notify();
-    resume->WaitForNotification();
+    *offered = true;
+    Soon([&] { return resume->load(); });
     return false;
   });
   const Transfer in = pair.receiver.Move(4096);
   pair.sender.Move(4096, 1);
-  offered->WaitForNotification();
+  ASSERT_TRUE(Soon([&] { return offered->load(); }));
   EXPECT_TRUE(other.Carries(4096));
 
   pair.receiver.link->Abort(Timeout("the link has hung."));
   EXPECT_TRUE(Soon([&] { return in.released(); }));
   EXPECT_TRUE(absl::IsCancelled(other.receiver.owner->AwaitFailure()));
   in.Fill(2);
-  resume->Notify();
+  *resume = true;
   Pair again(from_, to_);
   ASSERT_TRUE(again.Connects());
   EXPECT_TRUE(again.Carries(4096));
