@@ -10,7 +10,7 @@ list(TRANSFORM message_sources REPLACE "\\.cc$" ".h" OUTPUT_VARIABLE message_hea
 add_custom_command(
   OUTPUT ${message_sources} ${message_headers} ${generated}/agent.grpc.pb.cc ${generated}/agent.grpc.pb.h
   COMMAND protobuf::protoc -I ${proto_dir} --cpp_out ${generated} ${protos}
-  COMMAND protobuf::protoc -I ${proto_dir} --grpc_out additional_header_includes=common/batch_slices.h:${generated}
+  COMMAND protobuf::protoc -I ${proto_dir} --grpc_out ${generated}
           --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${proto_dir}/agent.proto
   DEPENDS ${protos})
 
@@ -20,7 +20,19 @@ target_link_libraries(common_proto PUBLIC protobuf::libprotobuf)
 # protoc gives the private names in each file the same spelling.
 set_target_properties(common_proto PROPERTIES UNITY_BUILD OFF)
 
-add_library(common_grpc batch_slices.cc certificate.cc credentials.cc endpoint.cc loopback.cc rpc.cc
+# Adds messages that only `target` and its users speak. The header is included by the file's name alone.
+function(weightsync_add_proto target name)
+  set(generated ${PROJECT_BINARY_DIR}/generated)
+  add_custom_command(
+    OUTPUT ${generated}/${name}.pb.cc ${generated}/${name}.pb.h
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} -I ${PROJECT_SOURCE_DIR}/common/proto --cpp_out ${generated}
+            ${name}.proto
+    DEPENDS ${name}.proto)
+  target_sources(${target} PRIVATE ${generated}/${name}.pb.cc ${generated}/${name}.pb.h)
+  set_source_files_properties(${generated}/${name}.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${cold_code}")
+endfunction()
+
+add_library(common_grpc certificate.cc credentials.cc endpoint.cc loopback.cc rpc.cc
             ${generated}/agent.grpc.pb.cc)
 target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc PRIVATE OpenSSL::Crypto)
 target_compile_options(common_grpc PRIVATE ${cold_code})

@@ -31,6 +31,7 @@ class Credentials {
   static Credentials OwnerOnly();
 
   bool secure() const { return !folder_.empty(); }
+  const std::filesystem::path& folder() const { return folder_; }
   bool owner_only() const { return owner_only_; }
   const std::shared_ptr<grpc::ChannelCredentials>& client() const { return client_; }
   std::shared_ptr<grpc::ServerCredentials> Server() const;

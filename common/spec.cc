@@ -58,7 +58,7 @@ void ReadTransfer(const SpecField& transfer, Spec& spec) {
   transfer["mode"].ReadEnum(spec.mode, {"Delta", "Full"});
   transfer["detector"].ReadEnum(spec.detector, {"Snapshot", "AdamW"});
   transfer["fullEvery"].Read(spec.full_every, 0);
-  transfer["transport"].ReadEnum(spec.transport, {"Auto", "NCCL", "Host"});
+  transfer["transport"].ReadEnum(spec.transport, {"Auto", "NCCL", "Host", "RDMA"});
   transfer["timeout"].Read(spec.timeout, absl::Milliseconds(100));
   ReadGlobs(transfer["exclude"], spec.exclude);
 }

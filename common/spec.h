@@ -18,7 +18,7 @@ struct Spec {
   enum class KeepBase { kAuto, kAlways, kNever };
   enum class Mode { kDelta, kFull };
   enum class Detector { kSnapshot, kAdamW };
-  enum class Transport { kAuto, kNccl, kHost };
+  enum class Transport { kAuto, kNccl, kHost, kRdma };
   enum class Lora { kNone, kAdapter, kMerged };
   enum class Audit { kNever, kStartup, kPeriodic };
   enum class Scope { kAuto, kAll, kAdapter };

@@ -13,11 +13,12 @@ endfunction()
 add_subdirectory(doubles)
 add_subdirectory(agent/executor)
 add_subdirectory(agent/kernels)
+add_subdirectory(agent/transport)
 add_subdirectory(fuzz)
 add_subdirectory(simulation)
 
 weightsync_test(common_test
-  SOURCES common/backoff_test.cc common/batch_slices_test.cc common/cpus_test.cc common/loopback_test.cc
+  SOURCES common/backoff_test.cc common/cpus_test.cc common/loopback_test.cc
     common/spec_test.cc common/thread_test.cc common/timer_test.cc
   LIBRARIES common_grpc)
 weightsync_test(plan_test SOURCES agent/plan/piece_list_test.cc agent/plan/plan_test.cc LIBRARIES agent_plan)

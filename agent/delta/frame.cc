@@ -44,7 +44,7 @@ absl::Status Truncated(std::string_view frame) {
 
 }  // namespace
 
-void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed) {
+void SealFrame(const FrameHeader& header, std::span<char> frame, Checksummed checksummed) {
   kernels::StoreElement(WireHeader{.magic = kMagic,
                                    .version = kFormatVersion,
                                    .encoding = static_cast<uint8_t>(header.encoding),
@@ -57,7 +57,8 @@ void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checks
                                    .count = static_cast<uint32_t>(header.count)},
                         frame.data());
   if (checksummed == Checksummed::kYes)
-    kernels::StoreElement(Checksum(frame), frame.data() + offsetof(WireHeader, checksum));
+    kernels::StoreElement(Checksum({frame.data(), frame.size()}),
+                          frame.data() + offsetof(WireHeader, checksum));
 }
 
 absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed) {

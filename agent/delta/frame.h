@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -69,7 +70,7 @@ inline std::string_view WholePayload(std::string_view frame) { return frame.subs
 absl::Status DecodeSparse(const FrameHeader& header, std::string_view frame, kernels::Changes& changes);
 
 // Writes the header, checksum included, over the first kHeaderBytes of `frame`. The payload follows them.
-void SealFrame(const FrameHeader& header, std::string& frame, Checksummed checksummed = Checksummed::kYes);
+void SealFrame(const FrameHeader& header, std::span<char> frame, Checksummed checksummed = Checksummed::kYes);
 
 // Checks the magic, the format version and the checksum, and not what the fields say.
 absl::StatusOr<FrameHeader> ReadHeader(std::string_view frame, Checksummed checksummed);

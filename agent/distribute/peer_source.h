@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "agent/distribute/fetcher.h"
 #include "agent/distribute/peers.h"
 
@@ -18,18 +16,24 @@ class PeerSource final : public PieceSource {
   bool remote() const override { return true; }
 
  private:
-  // Calls `ask` for each node of the role, with the open requests that it may be able to answer.
-  template <typename Request, typename Ask>
+  // A query of one node, and what to do with its answer.
+  struct Question {
+    pb::PieceQuery query;
+    BatchHandler handler;
+  };
+
+  // Asks each node of the role what `question` makes of the open requests that it may be able to answer.
+  // Trainer nodes are asked all at once.
+  template <typename Request, typename MakeQuestion>
   absl::Status AskNodes(Search& search, std::span<Request* const> requests, pb::PieceQuery::BodyCase kind,
-                        Ask ask);
-  absl::Status Read(const std::string& address, pb::PieceQuery query, Search& search,
-                    const BatchHandler& handler);
-  absl::Status GetFrom(const std::string& address, Search& search, Requests requests, Handler handler);
+                        MakeQuestion question);
+  // Fills in what all of a search's questions share.
+  Question Complete(Question question, Search& search);
+  Question GetFrom(const std::string& address, Search& search, std::vector<PieceRequest*> requests,
+                   Handler handler);
 
   Peers& peers_;
   const pb::PieceQuery::Role role_;
-  // A connection lasts while anything holds it.
-  std::map<std::string, std::shared_ptr<transport::Peer>> dialed_;
   absl::Status reader_failure_;
 };
 

@@ -70,10 +70,10 @@ absl::Status Peers::Read(transport::Peer& peer, const std::string& address, pb::
                          const Wait& wait, const BatchHandler& handler) const {
   query.set_sync(options_.sync);
   std::atomic<Time> heard = Clock::now();
-  const auto take = [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
+  const auto take = [&](pb::PieceBatch&& batch, const Payload& payload) {
     if (address != self()) options_.meter(batch);
     heard = Time::max();  // The handler's own time does not count.
-    absl::Status handled = handler(std::move(batch), buffer);
+    absl::Status handled = handler(std::move(batch), payload);
     heard = Clock::now();
     return handled;
   };
@@ -86,6 +86,29 @@ absl::Status Peers::Read(transport::Peer& peer, const std::string& address, pb::
       end.Raise(Timeout("the agent at ", address, " was silent for ", ToString(limit), "."));
   });
   return peer.Read(query, gpu, {wait.deadline, end}, take);
+}
+
+transport::Reading Peers::ReadingOf(const std::string& address, pb::PieceQuery query,
+                                    BatchHandler handler) const {
+  query.set_sync(options_.sync);
+  return {Dial(address), std::move(query),
+          [this, local = address == self(), handler = std::move(handler)](pb::PieceBatch&& batch,
+                                                                          const Payload& payload) {
+            if (!local) options_.meter(batch);
+            return handler(std::move(batch), payload);
+          }};
+}
+
+void Peers::Connect(uint64_t lane, std::span<const std::string> sources, Gpu& gpu, const Wait& wait) const {
+  const std::optional<std::string> relay = RelayFor(lane, /*fresh=*/true, pb::PieceQuery::kGet);
+  pb::PieceQuery query;
+  query.mutable_connect();
+  std::vector<transport::Reading> readings;
+  for (const std::string& address : relay ? std::span(&*relay, 1) : sources) {
+    if (address != self())
+      readings.push_back(ReadingOf(address, query, [](auto&&...) { return absl::OkStatus(); }));
+  }
+  transport::ReadAll(readings, &gpu, wait);
 }
 
 }  // namespace weightsync::distribute

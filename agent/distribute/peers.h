@@ -6,6 +6,7 @@
 #include <string>
 
 #include "agent/distribute/piece_source.h"
+#include "agent/transport/buffer_pool.h"
 #include "common/backoff.h"
 #include "common/timer.h"
 
@@ -25,12 +26,15 @@ class Peers {
     std::function<void(pb::Reason::Code)> count;
     // Counts a batch that has come from another node.
     std::function<void(const pb::PieceBatch&)> meter = [](const pb::PieceBatch&) {};
+    // For the whole pieces that it relays. It may be null.
+    transport::BufferPool* outgoing = nullptr;
   };
 
   explicit Peers(Options options) : options_(std::move(options)) {}
 
   const std::string& self() const { return options_.self; }
   Duration timeout() const { return options_.timeout(); }
+  transport::BufferPool* outgoing() const { return options_.outgoing; }
   // How long a relay may be silent, and how long one waits for a reader that has not come.
   Duration idle_timeout() const;
   // How long a node goes on sending heartbeats while it hears nothing itself. That lets it pass two silent
@@ -50,6 +54,10 @@ class Peers {
   // Any node but a trainer's is given up once it has been silent for one idle timeout.
   absl::Status Read(transport::Peer& peer, const std::string& address, pb::PieceQuery query, Gpu* gpu,
                     const Wait& wait, const BatchHandler& handler) const;
+  // For a query of a trainer's node, to be read beside others.
+  transport::Reading ReadingOf(const std::string& address, pb::PieceQuery query, BatchHandler handler) const;
+  // Makes the links that a rank on `gpu` is going to use, to the lane's relay or else to those trainer nodes.
+  void Connect(uint64_t lane, std::span<const std::string> sources, Gpu& gpu, const Wait& wait) const;
 
  private:
   const Options options_;

@@ -59,6 +59,7 @@ absl::Status PieceCache::Get(Search& search, PieceSource::Requests requests, Pie
              stats};
   own.gpu = search.gpu;
   own.via_host = true;
+  own.paused = search.paused;
   absl::StatusOr<std::jthread> fetch = std::jthread();
   if (!claimed.empty()) fetch = StartThread("a relay", [&] { Fetch(own, claimed, *upstream); });
   if (!fetch.ok()) {

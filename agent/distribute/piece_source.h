@@ -35,7 +35,7 @@ struct FetchStats {
   int64_t damaged_frames = 0;
   std::optional<std::string> passed_over;  // Which relay was, and why.
   std::optional<std::string> refusal;      // A trainer node's last refusal of memory.
-  std::optional<pb::Reason> fallback;      // Why pieces for a GPU passed through host memory.
+  std::optional<pb::Reason> fallback;      // Why pieces came a slower way than they might have.
   absl::Status unshared;                   // Why the node could not keep pieces for other readers.
 };
 
@@ -57,6 +57,7 @@ struct Search {
   std::function<absl::Status()> idle = [] { return absl::OkStatus(); };
   Gpu* gpu = nullptr;      // That the pieces are bound for.
   bool via_host = false;   // Even so, they must come as frames.
+  bool paused = false;     // The reader is an engine rank that has paused.
   bool may_defer = false;  // The reader can learn fingerprints as it gets the pieces.
 };
 

@@ -8,7 +8,7 @@ namespace weightsync::distribute {
 absl::Status Relay::Read(const pb::PieceQuery& query, Gpu*, const Wait& wait, const BatchHandler& handler) {
   if (query.has_watch()) return node_.subscriptions.Serve(query, wait, handler);
   ASSIGN_OR_RETURN(const transport::QueriedPieces pieces, transport::QueriedPieces::Unpack(query));
-  transport::BatchWriter out(handler);
+  transport::BatchWriter out(handler, node_.peers.outgoing(), transport::RoomFor(pieces.pointers()));
   absl::Status sent;
   FetchStats stats;
   const bool fresh = query.has_describe() || query.get().fresh();
@@ -43,10 +43,11 @@ absl::Status Relay::Read(const pb::PieceQuery& query, Gpu*, const Wait& wait, co
         requests.push_back({list, index, number, held, target});
     }
     const auto send = [&](PieceRequest& request, Delivery&& found) {
+      RETURN_IF_ERROR(sent.ok() ? sent = out.MakeRoom(store::SizeOf(found.frames)) : sent);
       pb::Delivery& delivery = *out.batch().add_deliveries();
       delivery.set_piece(request.number);
-      transport::Deliver(found.frames, delivery);
-      return !sent.ok() ? sent : sent = out.Added(transport::DeliveryBytes(delivery));
+      out.builder().Add(found.frames, delivery);
+      return absl::OkStatus();
     };
     fetcher.Get(search, PointersTo(requests), send).IgnoreError();
     out.batch().set_searched(fetches);

@@ -70,10 +70,7 @@ void Subscription::Run() {
     }
     if (const std::optional<std::string>& relay = streams.relay; relay && !relayed.empty()) {
       const absl::Status ended = Watch(*relay, pb::PieceQuery::RELAY, relayed, streams);
-      // A transport that changes cancels the stream, and that is nobody's failure.
-      if (absl::IsCancelled(ended)) {
-        hang_up.Sleep(transport::kHeartbeat / 8);
-      } else if (hang_up.status().ok()) {
+      if (hang_up.status().ok()) {
         peers_.NoteResult(*relay, pb::PieceQuery::kWatch, ended.ok() ? Unavailable("it hung up.") : ended);
         peers_.Count(pb::Reason::RELAY);
         SetLive(relayed, true, absl::IsDeadlineExceeded(ended) ? &*relay : nullptr);
@@ -127,9 +124,9 @@ absl::Status Subscription::Watch(const std::string& address, pb::PieceQuery::Rol
   owner_.progressed(nullptr);
   query.set_version(after);
   return peers_.Read(*peers_.Dial(address), address, std::move(query), nullptr,
-                     {Time::max(), *streams.hang_up}, [&](pb::PieceBatch&& batch, const DeviceBuffer&) {
+                     {Time::max(), *streams.hang_up}, [&](pb::PieceBatch&& batch, const Payload& payload) {
                        const uint64_t version = batch.version();
-                       if (version != 0) owner_.store(batch);
+                       if (version != 0) owner_.store(batch, payload);
                        advance(batch.closed() || version == 0 ? version : version - 1, version);
                        if (version != 0) owner_.progressed(nullptr);
                        if (batch.closed() && role == pb::PieceQuery::RELAY)

@@ -17,7 +17,7 @@ class Subscription {
   using Lists = std::map<uint64_t, std::pair<std::shared_ptr<const PieceList>, bool>>;
   // These are called from the subscription's threads.
   struct Owner {
-    std::function<void(pb::PieceBatch&)> store;
+    std::function<void(pb::PieceBatch&, const Payload&)> store;
     // Something has come, or a stream has ended. `silent` is the relay, if it was one that fell silent.
     std::function<void(const std::string* silent)> progressed;
     // The share of a whole version that the node has room for, up to 1.

@@ -92,13 +92,13 @@ void Subscriptions::Resubscribe() {
         std::make_unique<Subscription>(peers_, owner_, lane, std::move(lists), changes_.closed());
 }
 
-void Subscriptions::Store(pb::PieceBatch& batch) {
+void Subscriptions::Store(pb::PieceBatch& batch, const Payload& payload) {
   const uint64_t version = batch.version();
   for (pb::Manifest& manifest : *batch.mutable_manifests())
     manifests_.Add(version, std::make_shared<const pb::Manifest>(std::move(manifest)));
   std::vector<uint64_t> stored;
   for (const pb::Delivery& delivery : batch.deliveries()) {
-    for (const std::string_view frame : transport::SplitFrames(delivery)) {
+    for (const std::string_view frame : transport::FramesOf(delivery, payload)) {
       // A frame that is damaged, or that there is no room for, is fetched again by the round.
       const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame);
       if (!header.ok()) peers_.Count(pb::Reason::DAMAGED_FRAME);
@@ -107,7 +107,8 @@ void Subscriptions::Store(pb::PieceBatch& batch) {
     }
   }
   changes_.Record(version, stored);
-  absl::ReaderMutexLock lock(&mutex_);
+  absl::MutexLock lock(&mutex_);
+  if (batch.has_fallback()) fallback_ = {batch.fallback(), version};
   if (version <= dropped_) cache_.prefetched().DropThrough(version);
 }
 
@@ -223,9 +224,10 @@ absl::Status Subscriptions::Serve(const pb::PieceQuery& query, const Wait& wait,
     served_.erase(&query);
     Trim();
   };
-  const auto frames = [this](const PieceList& list, uint32_t index, uint64_t version, pb::Delivery& out) {
+  const auto frames = [this](const PieceList& list, uint32_t index, uint64_t version,
+                             transport::BatchBuilder& builder, pb::Delivery& out) {
     if (const std::optional<Frame> frame = cache_.prefetched().Find(version, list.id(index)))
-      transport::Deliver({&*frame, 1}, out);
+      builder.Add({&*frame, 1}, out);
   };
   const auto manifest = [this](const PieceList& list, uint64_t version) {
     const std::shared_ptr<const pb::Manifest> found = manifests_.Find(version, list);
@@ -244,7 +246,8 @@ absl::Status Subscriptions::Serve(const pb::PieceQuery& query, const Wait& wait,
   };
   std::vector<const PieceList*> lists;
   for (const auto& list : held) lists.push_back(list.get());
-  return transport::ServeWatch({changes_, frames, manifest, check}, query, lists, wait, handler);
+  return transport::ServeWatch({changes_, frames, manifest, check, peers_.outgoing()}, query, lists, wait,
+                               handler);
 }
 
 }  // namespace weightsync::distribute

@@ -33,6 +33,11 @@ class Subscriptions final : public PieceSource {
     absl::ReaderMutexLock lock(&mutex_);
     return silent_ && silent_->second >= after ? std::optional(silent_->first) : std::nullopt;
   }
+  // Why the frames of a version after that one came a slower way than they might have, if any did.
+  std::optional<pb::Reason> Fallback(uint64_t after) const {
+    absl::ReaderMutexLock lock(&mutex_);
+    return fallback_ && fallback_->second > after ? std::optional(fallback_->first) : std::nullopt;
+  }
   // The newest version, up to `version`, for which no more frames are on their way.
   uint64_t Prefetched(uint64_t version) const;
 
@@ -48,7 +53,7 @@ class Subscriptions final : public PieceSource {
   };
 
   void Resubscribe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
-  void Store(pb::PieceBatch& batch);
+  void Store(pb::PieceBatch& batch, const Payload& payload);
   void NoteProgress(const std::string* silent);
   void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until `find` succeeds, no more can come for the list, or it is `until`.
@@ -74,6 +79,7 @@ class Subscriptions final : public PieceSource {
   std::map<const void*, uint64_t> served_ ABSL_GUARDED_BY(mutex_);  // The version that each stream has sent.
   // The last relay that fell silent, and the version that had passed then.
   std::optional<std::pair<std::string, uint64_t>> silent_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::pair<pb::Reason, uint64_t>> fallback_ ABSL_GUARDED_BY(mutex_);  // With its version.
 };
 
 }  // namespace weightsync::distribute

@@ -10,7 +10,7 @@
 #include <atomic>
 #include <bitset>
 #include <fstream>
-#include <mutex>
+#include <map>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -20,14 +20,14 @@ namespace {
 
 // The deleter of an arena, which all its Bytes share.
 struct Mapping {
-  struct Pinning {
-    std::once_flag once;
-    absl::StatusOr<std::shared_ptr<const void>> pin;
+  struct Registrations {
+    absl::Mutex mutex;
+    std::map<uint64_t, Registration> by_key ABSL_GUARDED_BY(mutex);
   };
 
   // A range that stayed registered would be refused when the same address is mapped and pinned again.
   void operator()(std::byte*) {
-    pinning.reset();
+    registrations.reset();
     // A rank that still maps it must not keep pages that the ledger no longer counts.
     if (shared != nullptr) madvise(data, bytes, MADV_REMOVE);
     munmap(data, bytes);
@@ -39,7 +39,7 @@ struct Mapping {
   int64_t bytes;
   Grant grant;
   std::shared_ptr<const SharedArena> shared;
-  std::shared_ptr<Pinning> pinning = std::make_shared<Pinning>();
+  std::shared_ptr<Registrations> registrations = std::make_shared<Registrations>();
 };
 
 uint32_t NextArenaNumber() {
@@ -144,12 +144,20 @@ const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner) {
   return mapping == nullptr ? nullptr : mapping->shared.get();
 }
 
-absl::Status PinArena(const Bytes& bytes, device::Device& device) {
+Registration RegisterArena(const Bytes& bytes, uint64_t key,
+                           absl::FunctionRef<Registration(std::span<std::byte>)> make) {
   const Mapping* mapping = std::get_deleter<Mapping>(bytes);
-  if (mapping == nullptr) return absl::OkStatus();
-  Mapping::Pinning& pinning = *mapping->pinning;
-  std::call_once(pinning.once, [&] { pinning.pin = device.Pin(mapping->data, mapping->bytes); });
-  return pinning.pin.status();
+  if (mapping == nullptr) return std::shared_ptr<const void>();
+  Mapping::Registrations& made = *mapping->registrations;
+  absl::MutexLock lock(&made.mutex);
+  const auto [entry, added] = made.by_key.try_emplace(key);
+  if (added) entry->second = make({mapping->data, static_cast<size_t>(mapping->bytes)});
+  return entry->second;
+}
+
+absl::Status PinArena(const Bytes& bytes, device::Device& device) {
+  const auto pin = [&](std::span<std::byte> arena) { return device.Pin(arena.data(), std::ssize(arena)); };
+  return RegisterArena(bytes, 0, pin).status();
 }
 
 absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes, int64_t arena_bytes) {

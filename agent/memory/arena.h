@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "agent/device/device.h"
 #include "agent/memory/ledger.h"
@@ -43,7 +45,13 @@ absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::strin
 // Null unless `owner` is some Bytes of a shared arena. The result lasts as long as they do.
 const SharedArena* SharedArenaOf(const std::shared_ptr<const void>& owner);
 
-// Pins the whole arena that `bytes` lie in, until it is unmapped. Only the first call for an arena tries.
+// What a device knows of an arena. It is dropped before the arena is unmapped, on whichever thread does that.
+using Registration = absl::StatusOr<std::shared_ptr<const void>>;
+// The registration under `key` of the whole arena that `bytes` lie in. Only the first call for an arena and a
+// key runs `make`. Null if they lie in no arena.
+Registration RegisterArena(const Bytes& bytes, uint64_t key,
+                           absl::FunctionRef<Registration(std::span<std::byte> arena)> make);
+// Registers it with the CUDA driver, under the key zero.
 absl::Status PinArena(const Bytes& bytes, device::Device& device);
 
 // Cuts aligned allocations from arenas, one after another. Not thread-safe.

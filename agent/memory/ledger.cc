@@ -30,7 +30,7 @@ Value Lookup(const std::map<std::string, Value>& by_sync, const std::string& syn
 }  // namespace
 
 const char* ToString(Tag tag) {
-  constexpr const char* kNames[] = {"window", "store", "staging", "offload", "checker", "plan"};
+  constexpr const char* kNames[] = {"window", "store", "staging", "offload", "checker", "plan", "transport"};
   return kNames[static_cast<int>(tag)];
 }
 

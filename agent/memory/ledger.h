@@ -16,9 +16,9 @@
 
 namespace weightsync::memory {
 
-enum class Tag { kWindow, kStore, kStaging, kOffload, kChecker, kPlan };
-inline constexpr Tag kTags[] = {Tag::kWindow,  Tag::kStore,   Tag::kStaging,
-                                Tag::kOffload, Tag::kChecker, Tag::kPlan};
+enum class Tag { kWindow, kStore, kStaging, kOffload, kChecker, kPlan, kTransport };
+inline constexpr Tag kTags[] = {Tag::kWindow,  Tag::kStore, Tag::kStaging,  Tag::kOffload,
+                                Tag::kChecker, Tag::kPlan,  Tag::kTransport};
 const char* ToString(Tag tag);
 
 // The right to touch some bytes, until it is destroyed.

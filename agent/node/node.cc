@@ -37,18 +37,11 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
     : services_(services),
       account_{services.ledger, sync},
       spec_(std::make_shared<Spec>(spec)),
-      chooser_context_{
-          .sync = sync,
-          .gpus = gpu_contexts_,
-          .spec = [this] { return this->spec(); },
-          .allows_nccl = [this] { return AllowsNccl(); },
-          .rerouting =
-              [this] {
-                absl::MutexLock lock(&mutex_);
-                return rerouting_;
-              },
-          .note = [this](const std::string& peer,
-                         const absl::Status& cause) { fallbacks_.OfPeer(peer, cause, version_); }},
+      sync_context_(std::make_shared<transport::SyncContext>(account_, services.trusted_fabric)),
+      network_(services.transport.Join(sync_context_,
+                                       [this](const std::string& peer, const absl::Status& cause) {
+                                         fallbacks_.OfPeer(peer, cause, version_);
+                                       })),
       trainer_store_(account_, services.kernels, services.pool.size(), services.link_rate),
       distribution_(account_,
                     {.sync = sync,
@@ -57,7 +50,8 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
                      .dial = std::bind_front(&Node::Dial, this),
                      .timeout = [this] { return this->spec()->timeout; },
                      .count = std::bind_front(&Stats::CountFallback, &stats_),
-                     .meter = std::bind_front(&Stats::Meter, &stats_, "received")},
+                     .meter = std::bind_front(&Stats::Meter, &stats_, "received"),
+                     .outgoing = &sync_context_->outgoing},
                     trainer_store_,
                     [this](uint64_t member, uint64_t version, bool reached) {
                       pb::Event event;
@@ -75,20 +69,25 @@ Node::Node(const Services& services, const std::string& sync, const std::string&
 Node::~Node() {
   distribution_.host_copy.Stop();
   distribution_.host_copy.Drop(std::nullopt);
+  ReleaseTransport();
+}
+
+void Node::ReleaseTransport() {
+  network_->Release();
+  sync_context_->outgoing.Clear();
+  sync_context_->incoming.Clear();
 }
 
 void Node::SetSpec(const Spec& spec) {
   services_.ledger.SetLimit(account_.sync, spec.memory_limit);
-  absl::ReleasableMutexLock lock(&mutex_);
-  if (std::exchange(spec_, std::make_shared<Spec>(spec))->transport == spec.transport) return;
-  const std::shared_ptr<Interrupt> rerouting = std::exchange(rerouting_, std::make_shared<Interrupt>());
-  lock.Release();
-  rerouting->Raise(absl::CancelledError("its transport changes."));
+  sync_context_->SetSpec(spec);
+  absl::MutexLock lock(&mutex_);
+  spec_ = std::make_shared<Spec>(spec);
 }
 
 void Node::Close(const absl::Status& cause) {
   coordinator_.Close(cause);
-  closing_.Raise(cause);
+  closing().Raise(cause);
 }
 
 absl::Status Node::Read(const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
@@ -99,7 +98,7 @@ absl::Status Node::Read(const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
 
 std::shared_ptr<transport::Peer> Node::Dial(const std::string& address) {
   if (address == this->address()) return {std::shared_ptr<void>(), this};
-  return transport::CreateChooser(chooser_context_, address, services_.transport.Dial(address));
+  return network_->Dial(address);
 }
 
 pb::NodeHello Node::Hello() {
@@ -138,6 +137,7 @@ void Node::OnDirective(const pb::Directive& directive) {
     distribution_.manifests.DropBefore(UINT64_MAX);
     distribution_.cache.KeepOnly([](uint64_t) { return false; });
     trainer_store_.Release();
+    ReleaseTransport();
     absl::MutexLock lock(&mutex_);
     last_commit_.Clear();
   }

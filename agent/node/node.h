@@ -10,8 +10,7 @@
 #include "agent/node/coordinator_client.h"
 #include "agent/node/fallback_reasons.h"
 #include "agent/node/stats.h"
-#include "agent/transport/chooser.h"
-#include "agent/transport/nccl_sender.h"
+#include "agent/transport/sync_context.h"
 #include "agent/update/lookahead.h"
 #include "agent/update/offloader.h"
 
@@ -79,17 +78,18 @@ class Node final : public transport::Peer {
   const Account& account() const { return account_; }
   update::EngineServices parts() { return {distribution_, trainer_store_, piece_server_, offloads_}; }
   publish::PieceServer& piece_server() { return piece_server_; }
-  transport::GpuContexts& gpu_contexts() { return gpu_contexts_; }
-  transport::NcclSender& nccl() { return nccl_; }
+  transport::GpuContexts& gpu_contexts() { return sync_context_->gpus; }
+  const std::shared_ptr<transport::SyncContext>& sync_context() const { return sync_context_; }
   FallbackReasons& fallbacks() { return fallbacks_; }
   Stats& stats() { return stats_; }
   CoordinatorClient& coordinator() { return coordinator_; }
   // Raised by Close.
-  Interrupt& closing() { return closing_; }
+  Interrupt& closing() { return sync_context_->closing; }
 
  private:
   std::shared_ptr<transport::Peer> Dial(const std::string& address);
-  bool AllowsNccl() const { return services_.trusted_fabric || spec()->transport == Spec::Transport::kNccl; }
+  // Closes idle sessions, and frees the buffers.
+  void ReleaseTransport();
   pb::NodeHello Hello();
   void OnDirective(const pb::Directive& directive);
   void OnCommit(const pb::CommitRecord& commit);
@@ -99,20 +99,17 @@ class Node final : public transport::Peer {
   const Account account_;
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Spec> spec_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Interrupt> rerouting_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Interrupt>();
   std::map<uint64_t, ReplicaVersion> replica_versions_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, update::Lookahead*> lookaheads_ ABSL_GUARDED_BY(mutex_);
   pb::CommitRecord last_commit_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> version_ = 0;  // Of the last Retain.
-  Interrupt closing_;
   Stats stats_;
   FallbackReasons fallbacks_;
-  transport::GpuContexts gpu_contexts_;
+  const std::shared_ptr<transport::SyncContext> sync_context_;
   std::set<std::shared_ptr<transport::GpuContext>> inherited_ ABSL_GUARDED_BY(mutex_);
-  transport::NcclSender nccl_{gpu_contexts_, [this] { return AllowsNccl(); }};
-  const transport::ChooserContext chooser_context_;
+  const std::unique_ptr<transport::Network> network_;
   publish::TrainerStore trainer_store_;
-  publish::PieceServer piece_server_{account_, trainer_store_};
+  publish::PieceServer piece_server_{account_, trainer_store_, &sync_context_->outgoing};
   Distribution distribution_;
   distribute::Relay relay_{distribution_};
   update::OffloadCache offloads_;

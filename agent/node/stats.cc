@@ -53,7 +53,7 @@ void CollectCgroup(const memory::Cgroup& cgroup, Scrape& scrape) {
 // A counter that first appears above zero has no rate, so those that alerts need start at zero.
 Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
-    for (bool delta : {false, true}) CountTransfer(direction, delta, /*nccl=*/false, 0);
+    for (bool delta : {false, true}) CountTransfer(direction, delta, pb::HOST, 0);
   }
   for (int code = pb::Reason::NOTE + 1; code <= pb::Reason::Code_MAX; ++code)
     Count(metric::kFallbacks, {{"reason", absl::AsciiStrToLower(pb::Reason::Code_Name(code))}}, 0);
@@ -68,9 +68,11 @@ Stats::Stats() {
     Count(metric::kChecks, {{"kind", kind}, {"result", "failed"}}, 0);
 }
 
-void Stats::CountTransfer(const char* direction, bool delta, bool nccl, double bytes) {
+void Stats::CountTransfer(const char* direction, bool delta, pb::Transport transport, double bytes) {
   Count(metric::kTransferBytes,
-        {{"direction", direction}, {"mode", delta ? "delta" : "full"}, {"transport", nccl ? "nccl" : "host"}},
+        {{"direction", direction},
+         {"mode", delta ? "delta" : "full"},
+         {"transport", absl::AsciiStrToLower(pb::Transport_Name(transport))}},
         bytes);
 }
 
@@ -78,11 +80,10 @@ void Stats::Meter(const char* direction, const pb::PieceBatch& batch) {
   double bytes[2] = {};
   for (const pb::Delivery& delivery : batch.deliveries()) {
     double& sum = bytes[delivery.delta() ? 1 : 0];
-    sum += static_cast<double>(delivery.on_device().bytes());
-    for (const std::string& frame : delivery.frames()) sum += static_cast<double>(frame.size());
+    sum += static_cast<double>(delivery.on_device().bytes() + transport::FrameBytes(delivery));
   }
   for (int delta : {0, 1}) {
-    if (bytes[delta] > 0) CountTransfer(direction, delta == 1, batch.nccl(), bytes[delta]);
+    if (bytes[delta] > 0) CountTransfer(direction, delta == 1, batch.transport(), bytes[delta]);
   }
 }
 

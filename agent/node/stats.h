@@ -111,7 +111,7 @@ class Stats : public Counters {
                    const std::optional<pb::CheckReport>& check);
 
  private:
-  void CountTransfer(const char* direction, bool delta, bool nccl, double bytes);
+  void CountTransfer(const char* direction, bool delta, pb::Transport transport, double bytes);
 };
 
 }  // namespace weightsync::node

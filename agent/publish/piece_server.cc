@@ -17,33 +17,55 @@ std::vector<const store::BlockCopies::Copy*> Written(const store::BlockCopies& c
 }
 
 BatchHandler MeasuringBandwidth(const BatchHandler& handler, BandwidthGauge& gauge) {
-  return [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
+  return [&](pb::PieceBatch&& batch, const Payload& payload) {
     int64_t whole = 0;
     for (const pb::Delivery& delivery : batch.deliveries()) {
-      for (const std::string_view frame : transport::SplitFrames(delivery)) {
+      for (const std::string_view frame : transport::FramesOf(delivery, payload)) {
         const absl::StatusOr<delta::FrameHeader> header = delta::CheckFrame(frame, delta::Checksummed::kNo);
         if (header.ok() && header->encoding == delta::Encoding::kWhole) whole += std::ssize(frame);
       }
     }
     const Time begin = Clock::now();
-    RETURN_IF_ERROR(handler(std::move(batch), buffer));
+    RETURN_IF_ERROR(handler(std::move(batch), payload));
     if (whole > 0) gauge.Note(whole, begin, Clock::now());
     return absl::OkStatus();
   };
 }
 
+View ElementsOf(std::span<char> frame, const Piece& piece) {
+  return View::Dense(reinterpret_cast<std::byte*>(frame.data()) + delta::kHeaderBytes, piece.width,
+                     piece.box.extent);
+}
+
+void SealWhole(const delta::FrameLabel& label, const Piece& piece, std::span<char> frame,
+               delta::Checksummed checksummed) {
+  const int64_t elements = piece.box.elements();
+  delta::SealFrame({label, delta::Encoding::kWhole, piece.width, elements, elements}, frame, checksummed);
+}
+
 }  // namespace
 
 struct PieceServer::PendingBatch {
-  PendingBatch(const PieceServer& server, const Wait& wait) : reader(server.NewReader(wait)) {}
+  using Admit = std::function<std::optional<delta::FrameLabel>(uint64_t fingerprint)>;
+  // A piece that a rank is reading straight into its frame.
+  struct Read {
+    Request request;
+    pb::Delivery& out;
+    std::span<char> frame;
+    Admit admit;
+    std::optional<uint64_t> fingerprint;
+  };
+
+  PendingBatch(const PieceServer& server, const Wait& wait, transport::BufferPool* pool, int64_t most_bytes)
+      : builder(pool, most_bytes), reader(server.NewReader(wait)) {}
 
   size_t first = 0;  // Of the wanted pieces.
-  pb::PieceBatch batch;
-  int64_t host_bytes = 0;  // About what its frames will have.
-  Gpu* sender = nullptr;   // That sends its buffer to another node.
+  transport::BatchBuilder builder;
+  Gpu* sender = nullptr;  // That sends its buffer to another node.
   // What the store was passed over for, and must give after all if the buffer does not get it.
   std::vector<std::pair<Request, pb::Delivery*>> fallbacks;
-  LiveTensorReader reader;
+  std::deque<Read> reads;
+  LiveTensorReader reader;  // Last, as its steps use the rest.
 };
 
 LiveTensorReader PieceServer::NewReader(const Wait& wait) const {
@@ -185,7 +207,8 @@ delta::FrameLabel PieceServer::LabelWhole(const Request& request, pb::Delivery& 
   return {request.piece.id, out.delta() ? request.held.value_or(0) : 0, request.target};
 }
 
-void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& request, pb::Delivery& out) const {
+void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& request,
+                            transport::BatchBuilder& builder, pb::Delivery& out) const {
   const Piece& piece = request.piece;
   const StoredBlock* block = blocks.Holding(piece);
   if (block == nullptr) return;
@@ -193,7 +216,9 @@ void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& reques
     return kernels_.Fingerprint(view, piece.box.offset, piece.salt);
   };
   const auto send = [&](const ConstView& view) {
-    out.add_frames(delta::EncodeWhole(LabelWhole(request, out), view, request.checksummed));
+    const std::span<char> frame = builder.AddWhole(piece.bytes(), out);
+    kernels_.Copy(ElementsOf(frame, piece), view);
+    SealWhole(LabelWhole(request, out), piece, frame, request.checksummed);
   };
 
   absl::ReaderMutexLock lock(&block->copies->mutex);
@@ -221,25 +246,28 @@ void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& reques
   }
 }
 
-void PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
+bool PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
                        std::optional<uint64_t> target, PendingBatch& pending) const {
-  pb::Delivery& out = *pending.batch.add_deliveries();
-  out.set_piece(request.number);
   const uint64_t version = query.version();
   const std::optional<uint64_t> known =
       target ? target : store_.manifests().Fingerprint(version, request.piece.id);
-  if (known) {
-    request.target = *known;
-    if (!target) out.set_target(*known);
-    if (!target && request.held == known) return;
-    const auto route = store_.deltas().Replay(request.piece.id, request.held, request.target);
-    if (route && !route->empty()) {
-      transport::Deliver(*route, out);
-      return void(pending.host_bytes += transport::DeliveryBytes(out));
-    }
-  }
+  const bool held = !target && known && request.held == known;
+  request.target = known.value_or(0);
+  const std::vector<Frame> route = known && !held
+                                       ? store_.deltas()
+                                             .Replay(request.piece.id, request.held, request.target)
+                                             .value_or(std::vector<Frame>())
+                                       : std::vector<Frame>();
+  transport::BatchBuilder& builder = pending.builder;
+  if (!builder.Fits(!route.empty() ? store::SizeOf(route) : delta::WholeFrameBytes(request.piece.bytes())))
+    return false;
+  pb::Delivery& out = *builder.batch().add_deliveries();
+  out.set_piece(request.number);
+  if (known && !target) out.set_target(*known);
+  builder.Add(route, out);
+  if (held || !route.empty()) return true;
   const StoredBlock* block = blocks.Holding(request.piece);
-  if (block == nullptr) return;
+  if (block == nullptr) return true;
 
   // The label under which the rank's piece is sent, unless it is not wanted after all.
   const auto admit = [this, request, block, version, known,
@@ -270,19 +298,32 @@ void PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& quer
          reader.Stage(*block, request.piece, stage)) ||
         (loan && reader.Stage(*pending.sender, *loan, request.piece, stage))) {
       pending.fallbacks.emplace_back(request, &out);
-      return;
+      return true;
     }
-    ReadStore(blocks, request, out);
-    pending.host_bytes += transport::DeliveryBytes(out);
-    if (out.frames_size() > 0) return;
+    ReadStore(blocks, request, builder, out);
+    if (!out.sizes().empty()) return true;
   }
-  if (stages && reader.Stage(*block, request.piece, stage)) return;
-  reader.Read(*block, request.piece.box, request.piece.salt,
-              [admit, request, &out](const Contents& contents) {
-                if (const auto label = admit(contents.fingerprint))
-                  out.add_frames(delta::EncodeWhole(*label, contents.view, request.checksummed));
-              });
-  pending.host_bytes += request.piece.bytes();
+  if (stages && reader.Stage(*block, request.piece, stage)) return true;
+  const std::span<char> frame = builder.AddWhole(request.piece.bytes(), out);
+  PendingBatch::Read& read = pending.reads.emplace_back(PendingBatch::Read{request, out, frame, admit});
+  reader.ReadInto(*block, request.piece, {ElementsOf(frame, request.piece).AsConst(), builder.buffer()},
+                  read.fingerprint);
+  return true;
+}
+
+absl::Status PieceServer::Settle(const store::BlockSet& blocks, PendingBatch& pending) const {
+  const absl::Status finished = pending.reader.Finish();
+  for (const auto& [request, out, frame, admit, fingerprint] : pending.reads) {
+    // A rank that has not answered may yet write there.
+    if (!fingerprint && pool_ != nullptr) pool_->Discard(pending.builder.buffer());
+    const std::optional<delta::FrameLabel> label = fingerprint ? admit(*fingerprint) : std::nullopt;
+    label ? SealWhole(*label, request.piece, frame, request.checksummed) : pending.builder.Drop(out);
+  }
+  RETURN_IF_ERROR(finished);
+  for (const auto& [request, out] : pending.fallbacks) {
+    if (!out->has_on_device()) ReadStore(blocks, request, pending.builder, *out);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::QueriedPieces& pieces, Gpu* gpu,
@@ -290,7 +331,7 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
   const pb::PieceQuery::Get& get = query.get();
   const std::vector<transport::QueriedPieces::Wanted>& wanted = pieces.wanted();
   const std::shared_ptr<const store::BlockSet> blocks = store_.store().blocks();
-  const int64_t most = (get.buffer_bytes() > 0 && !get.local() ? 2 : 1) * transport::kBatchBytes;
+  const int64_t most_bytes = transport::RoomFor(pieces.pointers());
   const auto checksummed = get.local() ? delta::Checksummed::kNo : delta::Checksummed::kYes;
   const BatchHandler send = get.local() ? handler : MeasuringBandwidth(handler, store_.bandwidth());
   // The trainer fills the next batch while this thread sends the last.
@@ -298,30 +339,27 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
   absl::Status fallback;
   for (size_t next = 0; next < wanted.size() || !batches.empty();) {
     while (next < wanted.size() && batches.size() < 2) {
-      PendingBatch& pending = batches.emplace_back(*this, wait);
+      PendingBatch& pending = batches.emplace_back(*this, wait, get.local() ? nullptr : pool_, most_bytes);
       pending.first = next;
       pending.sender = get.local() ? nullptr : gpu;
       pending.reader.AllowBuffer(get.buffer_bytes());
-      while (next < wanted.size() && pending.host_bytes < most && !pending.reader.full() &&
-             pending.batch.deliveries_size() < transport::kBatchPieces) {
-        const auto& [number, held, target] = wanted[next++];
-        Pack(*blocks, query, {pieces[number], held, 0, checksummed, number}, target, pending);
+      for (; next < wanted.size() && !pending.reader.full(); ++next) {
+        const auto& [number, held, target] = wanted[next];
+        if (!Pack(*blocks, query, {pieces[number], held, 0, checksummed, number}, target, pending)) break;
       }
       pending.reader.Start();
     }
-    pb::PieceBatch& batch = batches.front().batch;
     LiveTensorReader& reader = batches.front().reader;
     // A later pass leaves a failed GPU alone, so this happens once for each.
-    if (const absl::Status failed = reader.Finish(); !failed.ok()) {
+    if (const absl::Status failed = Settle(*blocks, batches.front()); !failed.ok()) {
       fallback.Update(failed);
       next = batches.front().first;
       batches.clear();
       continue;
     }
     RETURN_IF_ERROR(wait.interrupt.status());
-    for (const auto& [request, out] : batches.front().fallbacks) {
-      if (!out->has_on_device()) ReadStore(*blocks, request, *out);
-    }
+    auto [batch, payload] = batches.front().builder.Finish();
+    payload.device = reader.buffer();
     fallback.Update(reader.refusal());
     if (!fallback.ok()) {
       batch.mutable_fallback()->set_code(pb::Reason::HOST_TRANSPORT);
@@ -330,7 +368,7 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
     }
     NoteRefusal(batch);
     if (reader.buffer() != nullptr && gpu != nullptr) reader.buffer()->ShareWith(gpu->device());
-    RETURN_IF_ERROR(send(std::move(batch), reader.buffer()));
+    RETURN_IF_ERROR(send(std::move(batch), payload));
     batches.pop_front();
   }
   return absl::OkStatus();
@@ -339,18 +377,18 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
 absl::Status PieceServer::Watch(const pb::PieceQuery& query, const transport::QueriedPieces& pieces,
                                 const Wait& wait, const BatchHandler& handler) {
   const store::VersionManifests& manifests = store_.manifests();
-  const auto frames = [&](const PieceList& list, uint32_t index, uint64_t version, pb::Delivery& out) {
+  const auto frames = [&](const PieceList& list, uint32_t index, uint64_t version,
+                          transport::BatchBuilder& builder, pb::Delivery& out) {
     if (const std::optional<Frame> delta = store_.deltas().Find(version, list.id(index)))
-      return transport::Deliver({&*delta, 1}, out);
+      return builder.Add({&*delta, 1}, out);
     if (const std::optional<uint64_t> target = manifests.Fingerprint(version, list.id(index)))
-      ReadStore(*blocks(), {list[index], manifests.DenseFrom(version, list.id(index)), *target}, out);
+      ReadStore(*blocks(), {list[index], manifests.DenseFrom(version, list.id(index)), *target}, builder,
+                out);
   };
-  std::vector<const PieceList*> lists;
-  for (const PieceList& list : pieces.lists()) lists.push_back(&list);
   return transport::ServeWatch(
       {manifests.changes(), frames, std::bind_front(&store::VersionManifests::Of, &manifests),
-       [](uint64_t) { return absl::OkStatus(); }},
-      query, lists, wait, MeasuringBandwidth(handler, store_.bandwidth()));
+       [](uint64_t) { return absl::OkStatus(); }, pool_},
+      query, pieces.pointers(), wait, MeasuringBandwidth(handler, store_.bandwidth()));
 }
 
 }  // namespace weightsync::publish

@@ -14,7 +14,9 @@ namespace weightsync::publish {
 // the one asked for is never sent.
 class PieceServer final : public transport::Peer {
  public:
-  PieceServer(const Account& account, TrainerStore& store) : account_(account), store_(store) {}
+  // Whole pieces for other nodes are read into the buffers of `pool`, unless it is null.
+  PieceServer(const Account& account, TrainerStore& store, transport::BufferPool* pool = nullptr)
+      : account_(account), store_(store), pool_(pool) {}
 
   // Pieces may be read from `memory`, unless it is null.
   void SetRank(uint64_t member, const RankMemory* memory);
@@ -61,15 +63,18 @@ class PieceServer final : public transport::Peer {
   absl::Status Watch(const pb::PieceQuery& query, const transport::QueriedPieces& pieces, const Wait& wait,
                      const BatchHandler& handler);
   // Fills `out` if the node's store can.
-  void ReadStore(const store::BlockSet& blocks, const Request& request, pb::Delivery& out) const;
+  void ReadStore(const store::BlockSet& blocks, const Request& request, transport::BatchBuilder& builder,
+                 pb::Delivery& out) const;
   // The label of the whole piece that answers `request`. It notes in `out` whether that counts as a delta.
   delta::FrameLabel LabelWhole(const Request& request, pb::Delivery& out) const;
   // For pieces of a layout that joined after `version` was published. False if some cannot be told.
   bool DescribeBlock(const StoredBlock& block, uint64_t version,
                      const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const;
-  // Adds a delivery to the batch. It is filled by the time that the pending's reader has finished.
-  void Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
+  // Adds a delivery to the batch, unless that is too full. It is filled once the batch has been settled.
+  bool Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
             std::optional<uint64_t> target, PendingBatch& pending) const;
+  // Waits for the batch's reads, and makes frames of them. Fails only if a GPU has.
+  absl::Status Settle(const store::BlockSet& blocks, PendingBatch& pending) const;
   // So that an error which the lack of memory has caused says so.
   void NoteRefusal(pb::PieceBatch& batch) const;
   bool HasDeferred(const StoredBlock& block, uint64_t version) const;
@@ -77,6 +82,7 @@ class PieceServer final : public transport::Peer {
 
   const Account account_;
   TrainerStore& store_;
+  transport::BufferPool* const pool_;
   const HostKernels& kernels_ = store_.kernels();
   mutable absl::Mutex mutex_;
   std::map<uint64_t, uint64_t> deferred_ ABSL_GUARDED_BY(mutex_);

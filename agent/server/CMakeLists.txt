@@ -1,6 +1,6 @@
 add_library(agent_server
-  configuration.cc configure.cc coordinator_host.cc doctor.cc dry_run.cc gpu_registry.cc peer_server.cc
-  rank_server.cc roles.cc saved_state.cc self_test.cc serve.cc session.cc syncs.cc token_reviewer.cc)
+  configuration.cc configure.cc coordinator_host.cc doctor.cc dry_run.cc gpu_registry.cc network_doctor.cc
+  peer_server.cc rank_server.cc roles.cc saved_state.cc self_test.cc serve.cc session.cc syncs.cc token_reviewer.cc)
 target_link_libraries(agent_server PUBLIC agent_node common_server)
 target_compile_options(agent_server PRIVATE ${cold_code})
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "agent/transport/agent_transport.h"
 #include "common/kube/api_client.h"
 
 namespace weightsync::server {
@@ -17,6 +18,8 @@ struct ServeOptions {
   std::string tls_dir;
   bool plaintext = false;
   bool trusted_fabric = false;
+  std::vector<std::string> interfaces;
+  int tcp_connections = 4;
   std::string node_name;
   std::string service_account_dir = kube::kServiceAccountDir;
   std::string state_dir;
@@ -32,6 +35,10 @@ struct ServeOptions {
   std::string link_rate;
   int parent = 0;
 };
+
+// These two are for `doctor` too.
+absl::StatusOr<transport::AgentTransport::Options> TransportOptions(const ServeOptions& options);
+absl::StatusOr<std::shared_ptr<Gpu>> OpenFirstGpu(gpu::Gpus& gpus, const Wait& wait);
 
 // Runs the agent until SIGTERM or SIGINT, or until its parent has gone.
 absl::Status Serve(const ServeOptions& options);
@@ -54,7 +61,8 @@ absl::Status PrintOverview(const ConfigureOptions& options);
 // Plans the model that standard input describes. The client's commands/plan/traffic.py has the formats.
 absl::Status DryRun();
 
-// Prints what this machine has, and what each GPU makes of the self-test. It fails if a GPU fails a check.
-absl::Status Doctor(bool json);
+// Prints what this machine has, and what each GPU makes of the self-test. With a `peer`, it measures each
+// transport from that agent. It fails if a GPU fails a check, or the peer cannot be reached.
+absl::Status Doctor(const ServeOptions& options, const std::string& peer, bool json);
 
 }  // namespace weightsync::server

@@ -4,6 +4,7 @@
 #include "agent/device/nccl.h"
 #include "agent/kernels/kernels.h"
 #include "agent/server/commands.h"
+#include "agent/server/network_doctor.h"
 #include "agent/server/self_test.h"
 #include "common/protocol.h"
 #include "common/text.h"
@@ -12,8 +13,6 @@
 
 namespace weightsync::server {
 namespace {
-
-using Findings = nlohmann::ordered_json;
 
 Findings Library(const absl::StatusOr<std::string>& version) {
   return version.ok() ? Findings{{"version", *version}}
@@ -28,10 +27,6 @@ Findings Diagnose(const device::DeviceInfo& device) {
   gpu["window"] = results["windows"].ok() ? "device" : "host";
   gpu["transport"] = results["windows"].ok() && results["nccl"].ok() ? "NCCL" : "Host";
   return gpu;
-}
-
-void PrintRow(const std::string& name, const std::string& value) {
-  std::cout << absl::StrFormat("%-13s%s\n", name, value);
 }
 
 void PrintFindings(const Findings& findings) {
@@ -56,7 +51,9 @@ void PrintFindings(const Findings& findings) {
 
 }  // namespace
 
-absl::Status Doctor(bool json) {
+absl::Status Doctor(const ServeOptions& options, const std::string& peer, bool json) {
+  ASSIGN_OR_RETURN(const transport::AgentTransport::Options network, TransportOptions(options));
+  if (!peer.empty()) RETURN_IF_ERROR(HostPort::Parse(peer).status());
   const absl::StatusOr<std::vector<device::DeviceInfo>> devices = device::ListDevices();
   Findings findings = {{"release", kRelease},
                        {"cpuKernels", kernels::CpuKernels().name()},
@@ -73,10 +70,17 @@ absl::Status Doctor(bool json) {
     findings["gpus"].push_back(gpu);
     for (const Findings& result : gpu["checks"]) failed += result == "ok" ? 0 : 1;
   }
+  findings["network"] = ExamineNetwork(network);
+  if (!peer.empty()) {
+    ASSIGN_OR_RETURN(findings["transports"], MeasureTransports(network, peer));
+    failed += findings["transports"]["Host"].contains("failure") ? 1 : 0;
+  }
   if (json) {
     std::cout << findings.dump(2, ' ', false, Findings::error_handler_t::replace) << "\n";
   } else {
     PrintFindings(findings);
+    PrintNetwork(findings["network"]);
+    if (!peer.empty()) PrintTransports(peer, findings["transports"]);
   }
   return failed == 0 ? absl::OkStatus() : Unavailable(Counted(failed, "check"), " failed.");
 }

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "agent/server/session.h"
+#include "agent/transport/probe.h"
 #include "common/credentials.h"
 #include "common/endpoint.h"
 
@@ -14,8 +15,9 @@ namespace weightsync::server {
 absl::StatusOr<std::unique_ptr<Endpoint>> ServeRanks(const std::filesystem::path& path, mode_t mode,
                                                      const Reception& reception);
 
-// The gRPC service that other agents and the operator call. Close the syncs before destroying it.
+// The port that other agents and the operator call. Close the syncs before destroying it.
 absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, const Credentials& credentials,
-                                                     Syncs& syncs);
+                                                     transport::AgentTransport& transport, Syncs& syncs,
+                                                     transport::ProbeService& probes);
 
 }  // namespace weightsync::server

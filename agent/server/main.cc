@@ -5,6 +5,7 @@
 #include "agent/server/commands.h"
 #include "agent/server/gpu_registry.h"
 #include "agent/server/self_test.h"
+#include "agent/transport/rdma/rdma.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/protocol.h"
@@ -29,7 +30,17 @@ int Main(int argc, char** argv) {
                "Without TLS, trust every user and the whole network. Default: only this user, on loopback")
       ->excludes(tls);
   app.add_flag("--trusted-fabric", serve.trusted_fabric,
-               "With TLS, let transport Auto use NCCL, which does not encrypt");
+               "With TLS, let transport Auto use RDMA and NCCL, which do not encrypt");
+  const auto add_tcp_options = [&serve](CLI::App& to) {
+    to.add_option("--interfaces", serve.interfaces,
+                  "Those that TCP sends weights by, such as eth1,ib*. Default: as for --listen")
+        ->delimiter(',')
+        ->default_str("");
+    to.add_option("--tcp-connections", serve.tcp_connections,
+                  "For each stream of weights, over all the interfaces")
+        ->check(CLI::Range(1, transport::kMostTcpConnections));
+  };
+  add_tcp_options(app);
   app.add_option("--node-name", serve.node_name, "This Kubernetes node. Ranks must then prove their pod");
   app.add_option("--service-account-dir", serve.service_account_dir,
                  "A folder with token and ca.crt, for the API server");
@@ -84,7 +95,14 @@ int Main(int argc, char** argv) {
   CLI::App* plan = app.add_subcommand("plan")->group("");  // For `weightsync plan`.
 
   bool json = false;
-  CLI::App* doctor = app.add_subcommand("doctor", "Test this machine's GPUs, and say which paths they allow");
+  CLI::App* doctor =
+      app.add_subcommand("doctor", "Test this machine's GPUs and network, and say which paths they allow");
+  std::string peer;
+  doctor->add_option("--peer", peer, "host:port of a running agent, to measure each transport from");
+  tls =
+      doctor->add_option("--tls-dir", serve.tls_dir, "A folder with an agent's tls.crt, tls.key and ca.crt");
+  doctor->add_flag("--plaintext", serve.plaintext, "The peer has --plaintext")->excludes(tls);
+  add_tcp_options(*doctor);
   doctor->add_flag("--json", json, "Print JSON");
 
   std::string uuid;
@@ -97,12 +115,13 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kExitBadInput;
   }
   PrepareGpuEnvironment();
+  transport::PrepareFabricEnvironment();
   device::Watchdog::SetLimit(serve.gpu_watchdog);
   StartLogging("weightsync-agent", log);
   if (self_test->parsed()) SelfTestMain(uuid);
   if (observe->parsed()) return ExitCode(PrintOverview(configure));
   if (plan->parsed()) return ExitCode(DryRun());
-  if (doctor->parsed()) return ExitCode(Doctor(json));
+  if (doctor->parsed()) return ExitCode(Doctor(serve, peer, json));
   return ExitCode(command->parsed() ? Configure(configure) : Serve(serve));
 }
 

@@ -12,25 +12,40 @@ using EventStream = grpc::ServerReaderWriter<pb::Directive, pb::Event>;
 
 class PeerServer final : public Endpoint, public pb::Agent::Service {
  public:
-  PeerServer(HostPort listen, Credentials credentials, Syncs& syncs)
-      : bound_(std::move(listen)), credentials_(std::move(credentials)), syncs_(syncs) {
-    grpc::ServerBuilder builder;
-    ConfigureServer(builder);
-    builder.AddListeningPort(bound_.ToString(), credentials_.Server(), &bound_.port);
-    builder.RegisterService(this);
-    server_ = builder.BuildAndStart();
-  }
+  PeerServer(Credentials credentials, Syncs& syncs, transport::ProbeService& probes)
+      : credentials_(std::move(credentials)), syncs_(syncs), probes_(probes) {}
 
   ~PeerServer() override {
+    listener_ = nullptr;
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
 
-  bool started() const { return server_ != nullptr; }
-  std::string address() const override { return bound_.ToString(); }
+  // gRPC and the transport's sessions share one port, whose listener hands gRPC its connections.
+  absl::Status Start(const HostPort& listen, transport::AgentTransport& transport) {
+    grpc::ServerBuilder builder;
+    ConfigureServer(builder);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials_.Server());
+    builder.RegisterService(this);
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) return Unavailable("the agent cannot start its gRPC server.");
+    absl::MutexLock lock(&mutex_);
+    ASSIGN_OR_RETURN(
+        listener_,
+        transport.Listen(listen, std::bind_front(&PeerServer::FindService, this), [this](Descriptor socket) {
+          grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+          connection.fd = socket.release();
+          acceptor_->HandleNewConnection(&connection);
+        }));
+    ASSIGN_OR_RETURN(bound_, HostPort::Parse(listener_->address()));
+    return absl::OkStatus();
+  }
+
+  std::string address() const override { return bound().ToString(); }
 
   grpc::Status Configure(grpc::ServerContext* context, const pb::Configuration* request,
                          pb::Observation* response) override {
-    absl::Status status = credentials_.Require(*context, bound_, kOperatorIdentity, "configure an agent");
+    absl::Status status = credentials_.Require(*context, bound(), kOperatorIdentity, "configure an agent");
     if (status.ok()) status = syncs_.Configure(*request);
     if (status.ok()) *response = syncs_.Observe();
     return ToGrpc(status);
@@ -38,7 +53,8 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
 
   grpc::Status Observe(grpc::ServerContext* context, const pb::ObserveRequest*,
                        pb::Observation* response) override {
-    const absl::Status status = credentials_.Require(*context, bound_, kOperatorIdentity, "observe an agent");
+    const absl::Status status =
+        credentials_.Require(*context, bound(), kOperatorIdentity, "observe an agent");
     if (status.ok()) *response = syncs_.Observe();
     return ToGrpc(status);
   }
@@ -47,45 +63,9 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return ToGrpc(ServeNode(*context, *stream));
   }
 
-  grpc::Status Read(grpc::ServerContext* context, const pb::PieceQuery* query,
-                    grpc::ServerWriter<pb::PieceBatch>* writer) override {
-    return WithNode(*context, query->sync(), [&](node::Node& node, const Wait& wait) {
-      if (query->get().buffer_bytes() != 0) return Unavailable("a device buffer needs an NCCL link.");
-      return node.Read(*query, nullptr, wait, [&](pb::PieceBatch&& batch, const DeviceBuffer&) {
-        if (context->IsCancelled()) return transport::ReceiverGone();
-        node.stats().Meter("sent", batch);
-        return writer->Write(batch) ? absl::OkStatus() : transport::ReceiverGone();
-      });
-    });
-  }
-
-  grpc::Status Pair(grpc::ServerContext* context, const pb::PairRequest* request,
-                    grpc::ServerWriter<pb::Pairing>* writer) override {
-    return WithNode(*context, request->sync(), [&](node::Node& node, const Wait& wait) {
-      const transport::Caller caller{
-          .there = [&] { return !context->IsCancelled(); },
-          .answer = [&](const pb::Pairing& pairing) { return writer->Write(pairing); }};
-      return node.nccl().Pair(*request, caller, transport::NcclPatience(node.spec()->timeout), wait);
-    });
-  }
-
-  grpc::Status Carry(grpc::ServerContext* context,
-                     grpc::ServerReaderWriter<pb::Announcement, pb::Ask>* stream) override {
-    pb::Ask ask;
-    if (!stream->Read(&ask)) return ToGrpc(transport::ReceiverGone());
-    return WithNode(*context, ask.query().sync(), [&](node::Node& node, const Wait& wait) {
-      pb::Ask ready;
-      const transport::Caller caller{
-          .announce = [&](const pb::Announcement& announcement) { return stream->Write(announcement); },
-          .await_receive = [&] { return stream->Read(&ready); }};
-      const auto meter = [&](const pb::PieceBatch& batch) { node.stats().Meter("sent", batch); };
-      return node.nccl().Carry(ask, caller, node, meter, transport::NcclPatience(node.spec()->timeout), wait);
-    });
-  }
-
  private:
   absl::Status ServeNode(grpc::ServerContext& context, EventStream& stream) {
-    RETURN_IF_ERROR(credentials_.Require(context, bound_, kAgentIdentity, "join a sync"));
+    RETURN_IF_ERROR(credentials_.Require(context, bound(), kAgentIdentity, "join a sync"));
     pb::Event first;
     if (!stream.Read(&first) || !first.has_hello())
       return Unavailable("a connection must begin with a hello.");
@@ -106,27 +86,44 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
     return status;
   }
 
-  grpc::Status WithNode(const grpc::ServerContext& context, const std::string& sync,
-                        const std::function<absl::Status(node::Node&, const Wait&)>& serve) {
-    const absl::Status allowed = credentials_.Require(context, bound_, kAgentIdentity, "read weights");
-    if (!allowed.ok()) return ToGrpc(allowed);
-    const absl::StatusOr<std::shared_ptr<node::Node>> node = syncs_.FindNode(sync);
-    if (!node.ok()) return ToGrpc(Unavailable(node.status().message()));
-    return ToGrpc(serve(**node, {DeadlineOf(context), (*node)->closing()}));
+  absl::StatusOr<transport::Service> FindService(const std::string& sync) {
+    if (sync.empty()) return probes_.Find();
+    ASSIGN_OR_RETURN(const std::shared_ptr<node::Node> found, syncs_.FindNode(sync));
+    const auto read = [weak = std::weak_ptr(found)](const pb::PieceQuery& query, pb::Transport by, Gpu* gpu,
+                                                    const Wait& wait, const BatchHandler& handler) {
+      const std::shared_ptr<node::Node> node = weak.lock();
+      if (node == nullptr) return Unavailable("the sync has ended there.");
+      return node->Read(query, gpu, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
+        batch.set_transport(by);
+        node->stats().Meter("sent", batch);
+        return handler(std::move(batch), payload);
+      });
+    };
+    return transport::Service{found->sync_context(), read};
   }
 
-  HostPort bound_;
+  HostPort bound() const {
+    absl::MutexLock lock(&mutex_);
+    return bound_;
+  }
+
   const Credentials credentials_;
   Syncs& syncs_;
+  transport::ProbeService& probes_;
+  mutable absl::Mutex mutex_;
+  HostPort bound_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Endpoint> listener_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Endpoint>> ServePeers(const HostPort& listen, const Credentials& credentials,
-                                                     Syncs& syncs) {
-  auto server = std::make_unique<PeerServer>(listen, credentials, syncs);
-  if (!server->started()) return CannotListen(listen, "--listen");
+                                                     transport::AgentTransport& transport, Syncs& syncs,
+                                                     transport::ProbeService& probes) {
+  auto server = std::make_unique<PeerServer>(credentials, syncs, probes);
+  RETURN_IF_ERROR(server->Start(listen, transport));
   return server;
 }
 

@@ -14,7 +14,6 @@
 #include "agent/server/listeners.h"
 #include "agent/server/self_test.h"
 #include "agent/server/syncs.h"
-#include "agent/transport/grpc_transport.h"
 #include "common/http_server.h"
 #include "common/log.h"
 #include "common/process.h"
@@ -97,6 +96,34 @@ absl::StatusOr<memory::Cgroup> FindCgroup(const std::string& flag) {
 
 }  // namespace
 
+absl::StatusOr<transport::AgentTransport::Options> TransportOptions(const ServeOptions& options) {
+  // Each can copy a few gigabytes a second.
+  constexpr int kMostSocketThreads = 32;
+  ASSIGN_OR_RETURN(const Credentials credentials, options.tls_dir.empty() && !options.plaintext
+                                                      ? Credentials::OwnerOnly()
+                                                      : Credentials::Load(options.tls_dir, kAgentIdentity));
+  ASSIGN_OR_RETURN(const auto interfaces,
+                   ForFlag("--interfaces", transport::ChooseInterfaces(options.interfaces)));
+  for (const transport::Interface& each : interfaces) {
+    if (credentials.owner_only() && !HostPort{each.address}.loopback())
+      return SpecError("--interfaces: ", each.name,
+                       " is not loopback. Pass --tls-dir or, on a network that you trust, --plaintext.");
+  }
+  const int threads = std::min(options.threads > 0 ? options.threads : UsableCpus(), kMostSocketThreads);
+  return transport::AgentTransport::Options{credentials, threads, interfaces, options.tcp_connections};
+}
+
+absl::StatusOr<std::shared_ptr<Gpu>> OpenFirstGpu(gpu::Gpus& gpus, const Wait& wait) {
+  ASSIGN_OR_RETURN(const std::vector<device::DeviceInfo> devices, device::ListDevices());
+  if (devices.empty()) return Unavailable("there is no GPU.");
+  const std::shared_ptr<const gpu::Gpus::Opening> opening = gpus.Open(devices.front().uuid);
+  while (opening->wait_for(transport::kHeartbeat) != std::future_status::ready) {
+    RETURN_IF_ERROR(wait.interrupt.status());
+    if (Clock::now() >= wait.deadline) return Timeout("the GPU's self-test has not ended.");
+  }
+  return opening->get();
+}
+
 absl::Status Serve(const ServeOptions& options) {
   PrepareServer();
   TuneHeap();
@@ -117,9 +144,8 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(const int64_t link_rate,
                    ForFlag("--link-rate", options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate)));
   RETURN_IF_ERROR(ChooseKernels(options.simd));
-  ASSIGN_OR_RETURN(const Credentials credentials, options.tls_dir.empty() && !options.plaintext
-                                                      ? Credentials::OwnerOnly()
-                                                      : Credentials::Load(options.tls_dir, kAgentIdentity));
+  ASSIGN_OR_RETURN(const transport::AgentTransport::Options network, TransportOptions(options));
+  const Credentials& credentials = network.credentials;
   ASSIGN_OR_RETURN(const auto reviewer, ForFlag("--node-name", Reviewer(options)));
   ASSIGN_OR_RETURN(const std::unique_ptr<SavedState> state, SavedState::Open(options.state_dir));
 
@@ -128,7 +154,8 @@ absl::Status Serve(const ServeOptions& options) {
   GpuRegistry gpus(gpu_options);
   ThreadPool pool(threads);
   Timer timer;
-  const std::unique_ptr<transport::Transport> transport = transport::CreateGrpcTransport(credentials);
+  ASSIGN_OR_RETURN(const auto transport, transport::AgentTransport::Start(network));
+  transport::ProbeService probes(*transport, ledger, std::bind_front(OpenFirstGpu, std::ref(gpus)));
   const bool trusted_fabric = options.trusted_fabric || !credentials.secure();
   Syncs syncs(
       {ledger, pool, timer, kernels::CpuKernels(), *transport, *state, gpus, link_rate, trusted_fabric},
@@ -141,7 +168,7 @@ absl::Status Serve(const ServeOptions& options) {
   std::unique_ptr<Endpoint> ranks;
   // The syncs end first, which ends every call that the servers would wait for.
   const absl::Cleanup close = [&] { syncs.Close(); };
-  ASSIGN_OR_RETURN(peers, ServePeers(listen, credentials, syncs));
+  ASSIGN_OR_RETURN(peers, ServePeers(listen, credentials, *transport, syncs, probes));
   const pb::Configuration saved = state->configuration();
   if (!saved.node().empty()) RETURN_IF_ERROR(syncs.Configure(saved));
   // A new pod has a new address, which its peers learn only from the operator. A rollout must wait for that.

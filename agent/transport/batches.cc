@@ -1,6 +1,7 @@
 #include "agent/transport/batches.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -9,24 +10,12 @@
 namespace weightsync::transport {
 namespace {
 
-// Frames up to this size are joined, as copying one costs less than a string of its own.
-constexpr size_t kSmallFrameBytes = 4 << 10;
+// The most that aligning a frame skips.
+constexpr int64_t kFrameSlack = memory::kAlignment;
 
-// A watch's frames name their own pieces, so a run of deltas, or of whole frames, shares a delivery.
-void Append(pb::Delivery& delivery, pb::PieceBatch& batch) {
-  if (batch.deliveries().empty() || batch.deliveries().rbegin()->delta() != delivery.delta())
-    batch.add_deliveries()->set_delta(delivery.delta());
-  pb::Delivery& shared = *batch.mutable_deliveries()->rbegin();
-  for (std::string& frame : *delivery.mutable_frames()) {
-    const bool joins = frame.size() <= kSmallFrameBytes && !shared.sizes().empty() &&
-                       *shared.sizes().rbegin() <= kSmallFrameBytes;
-    shared.add_sizes(frame.size());
-    if (joins) {
-      shared.mutable_frames()->rbegin()->append(frame);
-    } else {
-      shared.add_frames(std::move(frame));
-    }
-  }
+// The first offset from `least` on that is aligned as `like` is.
+int64_t AlignedLike(int64_t least, int64_t like) {
+  return least + ((like - least) % memory::kAlignment + memory::kAlignment) % memory::kAlignment;
 }
 
 }  // namespace
@@ -62,41 +51,120 @@ Piece QueriedPieces::operator[](uint32_t number) const {
   return (*list)[index];
 }
 
-int64_t DeliveryBytes(const pb::Delivery& delivery) {
+std::vector<const PieceList*> QueriedPieces::pointers() const {
+  std::vector<const PieceList*> pointers;
+  pointers.reserve(lists_.size());
+  for (const PieceList& list : lists_) pointers.push_back(&list);
+  return pointers;
+}
+
+int64_t RoomFor(std::span<const PieceList* const> lists) {
   int64_t bytes = 0;
-  for (const std::string& frame : delivery.frames()) bytes += std::ssize(frame);
+  for (const PieceList* list : lists)
+    bytes += list->bytes() + list->size() * (delta::kHeaderBytes + kFrameSlack);
   return bytes;
 }
 
-void Deliver(std::span<const Frame> route, pb::Delivery& out) {
-  for (const Frame& frame : route) out.add_frames(frame.bytes.data(), frame.bytes.size());
-  out.set_delta(!route.empty() && route.front().header.label.from != 0);
+bool BatchBuilder::Fits(int64_t bytes) const {
+  return batch_.deliveries_size() < kBatchPieces && (used_ == 0 || used_ + kFrameSlack + bytes <= capacity_);
 }
 
-absl::Status BatchWriter::Added(int64_t bytes) {
-  return (bytes_ += bytes) >= kBatchBytes || batch_.deliveries_size() >= kBatchPieces ? Send()
-                                                                                      : absl::OkStatus();
+char* BatchBuilder::Place(int64_t offset, int64_t bytes, bool whole) {
+  if (buffer_ == nullptr && whole && pool_ != nullptr) buffer_ = pool_->TakeSpare(offset + bytes);
+  if (buffer_ == nullptr || offset + bytes > capacity_) {
+    const Bytes outgrown =
+        std::exchange(buffer_, HeapBuffer(capacity_ = std::max(capacity_, offset + bytes)));
+    if (outgrown != nullptr) std::memcpy(buffer_.get(), outgrown.get(), used_);
+  }
+  std::memset(buffer_.get() + used_, 0, offset - used_);
+  used_ = offset + bytes;
+  return reinterpret_cast<char*>(buffer_.get()) + offset;
+}
+
+void BatchBuilder::Add(std::span<const Frame> route, pb::Delivery& to) {
+  if (route.empty()) return;
+  const bool whole = route.front().header.encoding == delta::Encoding::kWhole;
+  to.set_offset(whole ? AlignedLike(used_, -delta::kHeaderBytes) : used_);
+  to.set_delta(route.front().header.label.from != 0);
+  char* next = Place(to.offset(), store::SizeOf(route), whole);
+  for (const Frame& frame : route) {
+    next = std::ranges::copy(frame.bytes, next).out;
+    to.add_sizes(frame.bytes.size());
+  }
+}
+
+std::span<char> BatchBuilder::AddWhole(int64_t piece_bytes, pb::Delivery& to) {
+  const int64_t bytes = delta::WholeFrameBytes(piece_bytes);
+  to.set_offset(AlignedLike(used_, -delta::kHeaderBytes));
+  to.add_sizes(bytes);
+  return {Place(to.offset(), bytes, /*whole=*/true), static_cast<size_t>(bytes)};
+}
+
+void BatchBuilder::Drop(pb::Delivery& delivery) {
+  has_holes_ |= !delivery.sizes().empty();
+  delivery.clear_offset();
+  delivery.clear_sizes();
+}
+
+void BatchBuilder::DropLast() {
+  const pb::Delivery& last = *batch_.deliveries().rbegin();
+  if (!last.sizes().empty()) used_ = last.offset();
+  batch_.mutable_deliveries()->RemoveLast();
+}
+
+void BatchBuilder::JoinLast() {
+  const int count = batch_.deliveries_size();
+  const int64_t end_before = std::exchange(joined_end_, used_);
+  if (count < 2) return;
+  pb::Delivery& before = *batch_.mutable_deliveries(count - 2);
+  const pb::Delivery& last = batch_.deliveries(count - 1);
+  if (before.delta() != last.delta() || end_before != last.offset()) return;
+  before.mutable_sizes()->Add(last.sizes().begin(), last.sizes().end());
+  batch_.mutable_deliveries()->RemoveLast();
+}
+
+void BatchBuilder::CloseHoles() {
+  std::vector<pb::Delivery*> placed;
+  for (pb::Delivery& delivery : *batch_.mutable_deliveries()) {
+    if (!delivery.sizes().empty()) placed.push_back(&delivery);
+  }
+  std::ranges::sort(placed, {}, &pb::Delivery::offset);
+  used_ = 0;
+  for (pb::Delivery* delivery : placed) {
+    const int64_t offset = AlignedLike(used_, delivery->offset());
+    std::memmove(buffer_.get() + offset, buffer_.get() + delivery->offset(), FrameBytes(*delivery));
+    Place(offset, FrameBytes(*delivery), /*whole=*/false);
+    delivery->set_offset(offset);
+  }
+}
+
+std::pair<pb::PieceBatch, Payload> BatchBuilder::Finish() {
+  if (std::exchange(has_holes_, false)) CloseHoles();
+  std::pair<pb::PieceBatch, Payload> full{std::exchange(batch_, {}),
+                                          {std::exchange(buffer_, nullptr), std::exchange(used_, 0)}};
+  batch_.set_version(full.first.version());
+  capacity_ = std::min(capacity_, kBufferBytes);
+  return full;
 }
 
 absl::Status BatchWriter::Add(pb::Manifest manifest) {
-  const int64_t bytes = manifest.fingerprints_size() * int64_t{sizeof(uint64_t)};
-  *batch_.add_manifests() = std::move(manifest);
-  return Added(bytes);
+  manifest_bytes_ += manifest.fingerprints_size() * int64_t{sizeof(uint64_t)};
+  *batch().add_manifests() = std::move(manifest);
+  return manifest_bytes_ >= kBufferBytes ? Send() : absl::OkStatus();
 }
 
 absl::Status BatchWriter::Send() {
-  pb::PieceBatch full = std::exchange(batch_, {});
-  batch_.set_version(full.version());
-  bytes_ = 0;
+  auto [batch, payload] = builder_.Finish();
+  manifest_bytes_ = 0;
   heartbeat_ = Clock::now() + kHeartbeat;
-  return handler_(std::move(full), nullptr);
+  return handler_(std::move(batch), payload);
 }
 
 absl::Status BatchWriter::Flush() {
-  if (!batch_.deliveries().empty() || !batch_.manifests().empty()) return Send();
+  if (!batch().deliveries().empty() || !batch().manifests().empty()) return Send();
   if (Clock::now() < heartbeat_) return absl::OkStatus();
   heartbeat_ = Clock::now() + kHeartbeat;
-  return handler_({}, nullptr);
+  return handler_({}, {});
 }
 
 absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& query,
@@ -107,7 +175,7 @@ absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& q
     for (uint32_t i = 0; i < lists[list]->size() && !query.lists(list).no_frames(); ++i)
       wanted.try_emplace(lists[list]->id(i), list, i);
   }
-  BatchWriter out(handler);
+  BatchWriter out(handler, versions.pool, RoomFor(lists));
   std::vector<const PieceList*> undescribed;
   // Manifests overtake the frames that are still to be sent, so that an update can begin on those that came.
   const auto describe = [&] {
@@ -120,7 +188,6 @@ absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& q
     });
     return sent;
   };
-  pb::Delivery delivery;
   int64_t room = 0;
   for (store::ChangeLog::Cursor cursor{query.version() + 1};;) {
     RETURN_IF_ERROR(wait.interrupt.status());
@@ -138,13 +205,16 @@ absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& q
     for (const uint64_t id : news->pieces) {
       const auto piece = wanted.find(id);
       if (piece == wanted.end() || room <= 0) continue;
-      delivery.Clear();
-      versions.frames(*lists[piece->second.first], piece->second.second, news->version, delivery);
-      const int64_t bytes = DeliveryBytes(delivery);
-      if (bytes == 0 || (room -= bytes) < 0) continue;
-      Append(delivery, out.batch());
-      RETURN_IF_ERROR(out.Added(bytes));
-      if (out.batch().deliveries().empty()) RETURN_IF_ERROR(describe());
+      const PieceList& list = *lists[piece->second.first];
+      const uint32_t index = piece->second.second;
+      if (!out.builder().Fits(delta::WholeFrameBytes(list.elements(index) * list.width(index)))) {
+        RETURN_IF_ERROR(out.Send());
+        RETURN_IF_ERROR(describe());
+      }
+      pb::Delivery& delivery = *out.batch().add_deliveries();
+      versions.frames(list, index, news->version, out.builder(), delivery);
+      const int64_t bytes = FrameBytes(delivery);
+      bytes == 0 || (room -= bytes) < 0 ? out.builder().DropLast() : out.builder().JoinLast();
     }
     if (!news->closed) continue;
     out.batch().set_closed(true);

@@ -42,38 +42,4 @@ View BytesIn(const DeviceBuffer& buffer, const ByteRange& range) {
   return View::Dense(buffer->data() + range.offset, 1, {range.bytes}, &buffer->device());
 }
 
-FrameCursor::FrameCursor(std::vector<std::string*> frames, int64_t capacity)
-    : frames_(std::move(frames)), capacity_(capacity) {
-  for (const std::string* frame : frames_) bytes_ += std::ssize(*frame);
-}
-
-absl::Status FrameCursor::CopyNext(Way way, const DeviceBuffer& buffer, const Gpu& gpu) {
-  const ByteRange range{offset_, next_bytes()};
-  offset_ += range.bytes;
-  const bool up = way == Way::kToDevice;
-  std::vector<kernels::Move> moves;
-  int64_t start = 0;
-  for (std::string* frame : frames_) {
-    const int64_t first = std::max(start, range.offset);
-    const int64_t bytes = std::min(start + std::ssize(*frame), range.offset + range.bytes) - first;
-    if (bytes > 0) {
-      const auto host =
-          View::Dense(reinterpret_cast<std::byte*>(frame->data()) + (first - start), 1, {bytes});
-      const View device = BytesIn(buffer, {first - range.offset, bytes});
-      moves.push_back(up ? kernels::Move{device, host.AsConst()} : kernels::Move{host, device.AsConst()});
-    }
-    start += std::ssize(*frame);
-  }
-  gpu.kernels().CopyAll(moves);
-  return gpu.kernels().status();
-}
-
-std::vector<std::string*> FramesOf(pb::PieceBatch& batch) {
-  std::vector<std::string*> frames;
-  for (pb::Delivery& delivery : *batch.mutable_deliveries()) {
-    for (std::string& frame : *delivery.mutable_frames()) frames.push_back(&frame);
-  }
-  return frames;
-}
-
 }  // namespace weightsync::transport

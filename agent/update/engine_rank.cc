@@ -9,7 +9,7 @@ namespace weightsync::update {
 
 // Preparing only saves time, so a source that is silent may hold it up for this share of the timeout.
 constexpr int kPreparingShare = 8;
-// The same for connecting. A link that takes longer goes on being made during the pause.
+// The same for connecting. A link that takes longer is given up, and is made again when it is needed.
 constexpr int kConnectingShare = 8;
 
 // One call of update, over all its rounds.
@@ -283,7 +283,10 @@ absl::StatusOr<pb::Report> EngineRank::Conclude(const pb::Outcome& outcome, Upda
   const bool reached = version != 0 && !proved;
   if (reached) {
     const uint64_t before = std::exchange(followed_, version);
-    if (before != 0 && before != version) update.stats.silent_relay = node_.subscriptions.SilentRelay(before);
+    if (before != 0 && before != version) {
+      update.stats.silent_relay = node_.subscriptions.SilentRelay(before);
+      update.stats.fetch.Merge({.fallback = node_.subscriptions.Fallback(before)});
+    }
     node_.subscriptions.Follow(member_, updater_.table().interest(), version);
   }
   call.SetVersion(held_ = version, version != 0);

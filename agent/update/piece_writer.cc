@@ -3,12 +3,29 @@
 #include "agent/update/write_steps.h"
 
 namespace weightsync::update {
+namespace {
+
+// One of so many shares of the pieces. Each takes some of every trainer node's, so that a search asks them
+// all.
+std::vector<uint32_t> ShareOfEachPart(const PieceTable& table, std::span<const uint32_t> pieces, size_t share,
+                                      size_t shares) {
+  std::vector<uint32_t> taken;
+  for (const auto& [list, first] : table.parts()) {
+    const std::span own(std::ranges::lower_bound(pieces, first),
+                        std::ranges::lower_bound(pieces, first + list->size()));
+    taken.insert(taken.end(), own.begin() + own.size() * share / shares,
+                 own.begin() + own.size() * (share + 1) / shares);
+  }
+  return taken;
+}
+
+}  // namespace
 
 absl::Status PieceWriter::Write(std::span<const uint32_t> pieces, Sending sending) {
   Pass pass(context_.engine.memory.pump, search_.wait);
-  for (size_t first = 0; first < pieces.size() && !missing_; first += distribute::kMostRequests)
-    RETURN_IF_ERROR(WriteSome(
-        pass, pieces.subspan(first, std::min(distribute::kMostRequests, pieces.size() - first)), sending));
+  const size_t searches = (pieces.size() + distribute::kMostRequests - 1) / distribute::kMostRequests;
+  for (size_t search = 0; search < searches && !missing_; ++search)
+    RETURN_IF_ERROR(WriteSome(pass, ShareOfEachPart(context_.table, pieces, search, searches), sending));
   RETURN_IF_ERROR(pass.Finish());
   std::vector<uint32_t> failed;
   for (const auto& [number, delta, counts_on_wire] : std::exchange(lent_, {})) {
@@ -24,6 +41,7 @@ absl::Status PieceWriter::Write(std::span<const uint32_t> pieces, Sending sendin
 }
 
 absl::Status PieceWriter::WriteSome(Pass& pass, std::span<const uint32_t> pieces, Sending sending) {
+  if (pieces.empty()) return absl::OkStatus();
   const PieceTable& table = context_.table;
   std::vector<PieceRequest> requests;
   requests.reserve(pieces.size());
@@ -63,6 +81,7 @@ absl::Status PieceWriter::WriteSome(Pass& pass, std::span<const uint32_t> pieces
   Search search = search_;
   search.reader = sending <= Sending::kWhole ? Search::Reader::kTakesLoans : Search::Reader::kTakesFrames;
   search.gpu = pass.gpu();
+  search.paused = true;
   search.idle = [&pass] { return pass.Flush(); };
   const auto take = [&](PieceRequest& request, distribute::Delivery&& delivery) {
     for (auto [other, end] = other_places.equal_range(request.number); other != end; ++other) {

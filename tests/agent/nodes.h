@@ -176,10 +176,9 @@ struct PeerDouble final : transport::Peer {
   absl::Status Read(const pb::PieceQuery& query, Gpu*, const Wait& wait,
                     const BatchHandler& handler) override {
     ++queries;
-    return read(query, wait, [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
-      for (const pb::Delivery& delivery : batch.deliveries())
-        frames += std::ssize(transport::SplitFrames(delivery));
-      return handler(std::move(batch), buffer);
+    return read(query, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
+      for (const pb::Delivery& delivery : batch.deliveries()) frames += delivery.sizes_size();
+      return handler(std::move(batch), payload);
     });
   }
 

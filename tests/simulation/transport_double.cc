@@ -18,7 +18,11 @@ bool MayFollow(const pb::Event& old, const pb::Event& next) {
 bool MayFollow(const pb::Directive& old, const pb::Directive& next) {
   return old.member() == next.member() && 0 < old.sequence() && old.sequence() < next.sequence();
 }
-bool MayFollow(const pb::PieceBatch& old, const pb::PieceBatch&) { return old.version() != 0; }
+struct WireBatch {
+  pb::PieceBatch batch;
+  std::string frames;
+};
+bool MayFollow(const WireBatch& old, const WireBatch&) { return old.batch.version() != 0; }
 
 // Sends a stream's messages and, in bad weather, some earlier ones again.
 template <typename Message>
@@ -46,10 +50,13 @@ class Repeater {
   std::deque<Message> past_;
 };
 
-void Damage(pb::PieceBatch& batch) {
-  for (pb::Delivery& delivery : *batch.mutable_deliveries()) {
-    for (std::string& frame : *delivery.mutable_frames()) {
-      if (Dice().OneIn(6)) Dice().Pick(frame) ^= static_cast<char>(1 << Dice().Below(8));
+void Damage(WireBatch& sent) {
+  for (const pb::Delivery& delivery : sent.batch.deliveries()) {
+    uint32_t offset = delivery.offset();
+    for (const uint32_t size : delivery.sizes()) {
+      if (Dice().OneIn(6))
+        sent.frames.at(offset + Dice().Below(size)) ^= static_cast<char>(1 << Dice().Below(8));
+      offset += size;
     }
   }
 }
@@ -64,7 +71,7 @@ std::string Brief(const pb::PieceQuery& query) {
 
 std::string Brief(const pb::PieceBatch& batch) {
   size_t frames = 0;
-  for (const pb::Delivery& delivery : batch.deliveries()) frames += transport::SplitFrames(delivery).size();
+  for (const pb::Delivery& delivery : batch.deliveries()) frames += delivery.sizes_size();
   return absl::StrCat("of ", frames, " frames and ", batch.manifests_size(), " manifests",
                       batch.version() == 0 ? "" : absl::StrCat(" of version ", batch.version()),
                       batch.closed() ? ", which is closed" : "");
@@ -118,7 +125,7 @@ class Rpc {
   const std::shared_ptr<StreamDouble<Reply>> down_;
 };
 
-class RemoteDouble final : public transport::Remote {
+class RemoteDouble final : public transport::Peer {
  public:
   RemoteDouble(Cluster& cluster, const Agent& caller, std::string address)
       : cluster_(cluster), caller_(caller), address_(std::move(address)) {}
@@ -127,40 +134,51 @@ class RemoteDouble final : public transport::Remote {
                     const BatchHandler& handler) override {
     if (tracing) Note("asks ", address_, " ", Brief(query));
     const auto serve = [&network = cluster_.network(), query, deadline = wait.deadline](
-                           Agent& agent, Line& up, StreamDouble<pb::PieceBatch>& down) {
+                           Agent& agent, Line& up, StreamDouble<WireBatch>& down) {
       const absl::StatusOr<std::shared_ptr<node::Node>> node = agent.syncs().FindNode(query.sync());
       RETURN_IF_ERROR(node.status());
-      Repeater<pb::PieceBatch> out(network, down);
+      Repeater<WireBatch> out(network, down);
       return (*node)->Read(query, nullptr, {deadline, (*node)->closing()},
-                           [&](pb::PieceBatch&& batch, const DeviceBuffer&) {
+                           [&](pb::PieceBatch&& batch, const Payload& payload) {
                              if (up.ended()) return transport::ReceiverGone();
-                             if (Now() < network.weather().damage) Damage(batch);
-                             out.Send(std::move(batch));
+                             WireBatch sent{std::move(batch),
+                                            {reinterpret_cast<const char*>(payload.host.get()),
+                                             static_cast<size_t>(payload.host_bytes)}};
+                             if (Now() < network.weather().damage) Damage(sent);
+                             out.Send(std::move(sent));
                              return absl::OkStatus();
                            });
     };
-    return Rpc<pb::PieceBatch>(cluster_, caller_, address_, wait, serve).Drain([&](pb::PieceBatch&& batch) {
+    return Rpc<WireBatch>(cluster_, caller_, address_, wait, serve).Drain([&](WireBatch&& came) {
+      pb::PieceBatch& batch = came.batch;
       if (tracing && !transport::IsIdle(batch)) Note("hears from ", address_, " ", Brief(batch));
       for (const pb::Delivery& delivery : batch.deliveries()) {
-        Reach(ReachedByFrames(query), !delivery.frames().empty());
+        Reach(ReachedByFrames(query), !delivery.sizes().empty());
         Reach(kDeferredPiece, delivery.has_target());
       }
-      return handler(std::move(batch), nullptr);
+      const Payload payload{transport::HeapBuffer(std::ssize(came.frames)), std::ssize(came.frames)};
+      std::ranges::copy(std::as_bytes(std::span(came.frames)), payload.host.get());
+      return handler(std::move(batch), payload);
     });
-  }
-
-  absl::Status Pair(const pb::PairRequest&, const Wait&,
-                    const std::function<void(const pb::Pairing&)>&) override {
-    Fail("a node with no GPU asked for an NCCL link.");
-  }
-  absl::Status Carry(const pb::Ask&, const Wait&, const AnnouncementHandler&) override {
-    Fail("a node with no GPU used an NCCL link.");
   }
 
  private:
   Cluster& cluster_;
   const Agent& caller_;
   const std::string address_;
+};
+
+class DialerDouble final : public transport::Network {
+ public:
+  DialerDouble(Cluster& cluster, const Agent& caller) : cluster_(cluster), caller_(caller) {}
+
+  std::shared_ptr<transport::Peer> Dial(const std::string& address) override {
+    return std::make_shared<RemoteDouble>(cluster_, caller_, address);
+  }
+
+ private:
+  Cluster& cluster_;
+  const Agent& caller_;
 };
 
 // The judge must see each event and directive in the coordinator's own order. So these two threads are not
@@ -203,8 +221,9 @@ absl::Status ServeAttend(Cluster& cluster, Agent& agent, StreamDouble<pb::Event>
 
 }  // namespace
 
-std::shared_ptr<transport::Remote> TransportDouble::Dial(const std::string& address) {
-  return std::make_shared<RemoteDouble>(cluster_, agent_, address);
+std::unique_ptr<transport::Network> TransportDouble::Join(const std::shared_ptr<transport::SyncContext>&,
+                                                          transport::Network::NcclNote) {
+  return std::make_unique<DialerDouble>(cluster_, agent_);
 }
 
 absl::Status TransportDouble::Attend(const std::string& address, Queue<pb::Event>& events,

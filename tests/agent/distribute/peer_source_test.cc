@@ -24,9 +24,9 @@ TEST_F(PeerSourceTest, ARelayThatFailsIsPassedOverByName) {
 
 TEST_F(PeerSourceTest, AFrameThatIsDamagedOnItsWayComesAgain) {
   PeerDouble flaky([&](const pb::PieceQuery& query, const Wait& wait, const BatchHandler& handler) {
-    return egress_.Read(query, nullptr, wait, [&](pb::PieceBatch&& batch, const DeviceBuffer& buffer) {
-      if (egress_.queries == 1) batch.mutable_deliveries(2)->mutable_frames(0)->back() ^= 1;
-      return handler(std::move(batch), buffer);
+    return egress_.Read(query, nullptr, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
+      if (egress_.queries == 1) payload.host.get()[batch.deliveries(2).offset() + 100] ^= std::byte{1};
+      return handler(std::move(batch), payload);
     });
   });
   network_["trainer"] = &flaky;
@@ -40,7 +40,7 @@ TEST_F(PeerSourceTest, AnAnswerToNoRequestIsAnError) {
   PeerDouble wrong([](const pb::PieceQuery&, const Wait&, const BatchHandler& handler) {
     pb::PieceBatch batch;
     batch.add_deliveries()->set_piece(4);
-    return handler(std::move(batch), nullptr);
+    return handler(std::move(batch), {});
   });
   network_["trainer"] = &wrong;
   EXPECT_TRUE(Says(node_.Fetch(reader_), "sent more than it was asked for"));

@@ -25,13 +25,13 @@ class SubscriptionTest : public NodesTest {
     pb::PieceBatch batch;
     batch.set_version(2);
     batch.set_closed(true);
-    RETURN_IF_ERROR(handler(std::move(batch), nullptr));
+    RETURN_IF_ERROR(handler(std::move(batch), {}));
     wait.interrupt.Sleep(std::chrono::minutes(1));
     return absl::CancelledError();
   }
   void Follow() {
-    const Subscription::Owner owner{[](pb::PieceBatch&) {}, [](const std::string*) {}, [] { return 1.0; },
-                                    [] { return 1; }};
+    const Subscription::Owner owner{[](pb::PieceBatch&, const Payload&) {}, [](const std::string*) {},
+                                    [] { return 1.0; }, [] { return 1; }};
     const Subscription subscription(node_.parts.peers, owner, kTestLane, lists_, 1);
     for (const auto& [source, progress] : subscription.progress()) {
       EXPECT_TRUE(Eventually([&, &name = source] { return subscription.progress().at(name).closed == 2; }));

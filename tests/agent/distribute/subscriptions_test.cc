@@ -21,14 +21,15 @@ class SubscriptionsTest : public NodesTest {
                                 uint64_t target) const {
     constexpr uint64_t kLast = 99;
     PeerDouble script([&](const pb::PieceQuery&, const Wait& wait, const BatchHandler& handler) {
-      std::vector<pb::PieceBatch> batches;
+      transport::BatchWriter out(handler);
       for (const auto& [version, frame] : frames) {
-        batches.emplace_back().set_version(version);
-        transport::Deliver({&frame, 1}, *batches.back().add_deliveries());
+        out.batch().set_version(version);
+        out.builder().Add({&frame, 1}, *out.batch().add_deliveries());
+        RETURN_IF_ERROR(out.Send());
       }
-      batches.emplace_back().set_version(kLast);
-      batches.back().set_closed(true);
-      for (pb::PieceBatch& batch : batches) RETURN_IF_ERROR(handler(std::move(batch), nullptr));
+      out.batch().set_version(kLast);
+      out.batch().set_closed(true);
+      RETURN_IF_ERROR(out.Send());
       wait.interrupt.Sleep(std::chrono::minutes(1));
       return absl::CancelledError();
     });

@@ -9,7 +9,10 @@ namespace {
 // answer.
 class CoordinatorDouble final : public transport::Transport {
  public:
-  std::shared_ptr<transport::Remote> Dial(const std::string&) override { return nullptr; }
+  std::unique_ptr<transport::Network> Join(const std::shared_ptr<transport::SyncContext>&,
+                                           transport::Network::NcclNote) override {
+    return nullptr;
+  }
   absl::Status Attend(const std::string& address, Queue<pb::Event>& events,
                       const std::function<void(pb::Directive&&)>& handler, Interrupt& interrupt) override {
     const Interrupt::Watch watch(interrupt, [&](const absl::Status&) { events.Close(); });

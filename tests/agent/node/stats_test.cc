@@ -29,9 +29,9 @@ double ValueOf(const Stats& stats, const std::string& series) {
 TEST(Stats, MetersABatchByModeAndTransport) {
   Stats stats;
   pb::PieceBatch batch;
-  batch.set_nccl(true);
+  batch.set_transport(pb::NCCL);
   batch.add_deliveries()->mutable_on_device()->set_bytes(100);
-  batch.add_deliveries()->add_frames("12345");
+  batch.add_deliveries()->add_sizes(5);
   batch.mutable_deliveries(1)->set_delta(true);
   stats.Meter("sent", batch);
   EXPECT_EQ(ValueOf(stats, R"(transfer_bytes_total{direction="sent",mode="full",transport="nccl"})"), 100);

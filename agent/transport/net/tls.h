@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "agent/transport/net/socket.h"
+#include "common/clock.h"
+
+struct ssl_ctx_st;
+
+namespace weightsync::transport {
+
+// Mutual TLS 1.3 from an agent's folder of certificates. OpenSSL works on the socket itself, with no buffer
+// of ours between. As with gRPC, a new connection uses the files as they were a second ago. Thread-safe.
+class Tls {
+ public:
+  explicit Tls(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // A `bulk` connection gives up some memory and latency for fewer system calls.
+  absl::StatusOr<std::unique_ptr<Socket>> Wrap(int descriptor, bool caller, bool bulk);
+
+ private:
+  const std::filesystem::path folder_;
+  absl::Mutex mutex_;
+  std::shared_ptr<ssl_ctx_st> context_ ABSL_GUARDED_BY(mutex_);
+  Time loaded_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace weightsync::transport
