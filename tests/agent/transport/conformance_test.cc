@@ -66,6 +66,17 @@ class TransportConformance : public testing::TestWithParam<BackendCase> {
     EXPECT_EQ(got.sizes, sizes);
     EXPECT_THAT(got.transports, Each(GetParam().transport));
   }
+  // Sends each piece only once the link has let go of the one before, or the query has ended. A back end may
+  // finish several moves together, so one that is lost could otherwise take an earlier one with it.
+  static TestAgent::Script OneAtATime(std::vector<int64_t> sizes) {
+    return [send = Sending(std::move(sizes))](const pb::PieceQuery& query, const Wait& wait, const BatchHandler& handler) {
+      return send(query, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
+        absl::Status sent = handler(std::move(batch), payload);
+        while (sent.ok() && payload.host.use_count() > 1 && wait.interrupt.Sleep(milliseconds(1))) continue;
+        return sent;
+      });
+    };
+  }
   // Sends large pieces until it is stopped, and says how.
   TestAgent::Script Endless() {
     return [this](const pb::PieceQuery&, const Wait&, const BatchHandler& handler) {
@@ -216,7 +227,7 @@ TEST_P(TransportConformance, AReceiverThatDiesDuringATransferFreesTheSenderForAn
 
 TEST_P(TransportConformance, ALinkThatFallsSilentCostsOneTimeoutAtMostAndTheNextWorks) {
   options_.timeout = seconds(3) * SlowMachineFactor();
-  StartSender(Sending({kLarge, kLarge, kLarge}));
+  StartSender(OneAtATime({kLarge, kLarge, kLarge}));
   ExpectPieces({kLarge, kLarge, kLarge});
   sender_->faults.moves_before_silence = 1;
   Interrupt never;
@@ -235,7 +246,7 @@ TEST_P(TransportConformance, ALinkThatFallsSilentCostsOneTimeoutAtMostAndTheNext
 TEST_P(TransportConformance, UnderAutoWhatALinkFailsToBringComesByTcp) {
   options_.automatic = true;
   options_.timeout = seconds(3) * SlowMachineFactor();
-  StartSender(Sending({kLarge, kLarge, kLarge}));
+  StartSender(OneAtATime({kLarge, kLarge, kLarge}));
   ExpectPieces({kLarge, kLarge, kLarge});
   if (GetParam().transport == pb::HOST) return;  // Auto has taken it, and has nothing below it.
   sender_->faults.moves_before_silence = 1;
