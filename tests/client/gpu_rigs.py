@@ -12,12 +12,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness import metric, same
+from harness import background, metric, nudge, same
 from weightsync import Publisher, Subscriber
 from weightsync._rank import devices, native
 from weightsync.cluster import Agent, configure
 
 DOUBLES = Path(__file__).parents[2] / "build" / "doubles"
+SMALL_BUFFERS = ["--device-memory-limit", "64Mi"]
+NO_ROOM = {"hostMemory": {"limit": "16Mi"}, "rollouts": [{"keepBase": "Never"}]}
+STREAMED = {**NO_ROOM, "flags": SMALL_BUFFERS}
 
 
 class Rig:
@@ -151,3 +154,12 @@ def carried(agent, transport):
     total = metric(agent, "transfer_bytes_total", direction="received")
     host = metric(agent, "transfer_bytes_total", direction="received", transport="host")
     return host if transport == "Host" else total - host
+
+
+def stream(job, version):
+    nudge(job.trainer, version)
+    published = background(job.publisher.publish)
+    report = job.subscriber.update(version)
+    published.result()
+    assert in_step(job)
+    return report

@@ -1,4 +1,4 @@
-"""The transports' conformance suite, and what a fault in NCCL costs."""
+"""Updates between GPUs on two nodes by each transport, and what a fault in NCCL costs."""
 
 import functools
 import time
@@ -7,15 +7,13 @@ import pytest
 import torch
 
 import weightsync
-from gpu_rigs import carried, in_step, on_cpu
+from gpu_rigs import NO_ROOM, STREAMED, carried, in_step, on_cpu, stream
 from harness import background, eventually, metric, nudge, part, same, size, together, weights
 from weightsync import Publisher, Subscriber
 
 pytestmark = pytest.mark.sanitized
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["Host", "NCCL"])
-SMALL_BUFFERS = ["--device-memory-limit", "64Mi"]
-STREAMED = {"hostMemory": {"limit": "16Mi"}, "rollouts": [{"keepBase": "Never"}], "flags": SMALL_BUFFERS}
 
 
 def only(agent, transport):
@@ -24,28 +22,30 @@ def only(agent, transport):
     return carried(agent, transport)
 
 
-def stream(job, version):
-    nudge(job.trainer, version)
-    published = background(job.publisher.publish)
-    report = job.subscriber.update(version)
-    published.result()
-    assert in_step(job)
-    return report
+def moved(agent, direction):
+    return metric(agent, "transfer_bytes_total", direction=direction)
 
 
 @TRANSPORTS
 def test_whole_pieces_then_deltas_then_a_late_joiner_after_the_trainer_has_left(gpus, transport):
     with gpus.job(weights(1), weights(0), nodes=2, transfer={"transport": transport}) as job:
-        assert [stream(job, version).mode for version in (1, 2, 3)] == ["full", "delta", "delta"]
-        assert size(job.engine) < only(job.agents[1], transport) < 1.2 * size(job.engine)
+        assert stream(job, 1).mode == "full"
+        assert only(job.agents[1], transport) >= size(job.engine)
+        by_nccl = carried(job.agents[1], "NCCL")
+        assert [stream(job, version).mode for version in (2, 3)] == ["delta", "delta"]
+        assert carried(job.agents[1], "NCCL") == by_nccl, "deltas come while the engine is generating"
+        assert size(job.engine) < moved(job.agents[1], "received") < 1.2 * size(job.engine)
         job.publisher.close()
+        job.subscriber.close()  # Or it would be generating on the late joiner's GPU.
+        if transport == "NCCL":
+            eventually(lambda: metric(job.agents[0], "nccl_links") == 0)
         late = gpus.put(weights(0), 1)
+        before = carried(job.agents[1], transport)
         with Subscriber(late, socket=job.agents[1].socket, replica="late") as subscriber:
             assert subscriber.update().version == 3
         assert same(on_cpu(late), on_cpu(job.trainer))
-        assert only(job.agents[1], transport) == metric(
-            job.agents[0], "transfer_bytes_total", direction="sent"
-        )
+        assert carried(job.agents[1], transport) >= before + size(late)
+        assert moved(job.agents[1], "received") == moved(job.agents[0], "sent")
 
 
 @TRANSPORTS
@@ -108,7 +108,7 @@ def test_auto_streams_from_gpu_to_gpu(doubles):
 
 @TRANSPORTS
 @pytest.mark.parametrize("mode", ["Delta", "Full"])
-def test_rollout_nodes_relay_by_the_same_transport(gpus, transport, mode):
+def test_rollout_nodes_relay_but_not_from_a_gpu_that_is_generating(gpus, transport, mode):
     trainer, engines = gpus.put(weights(1)), [gpus.put(weights(0), node) for node in (1, 2)]
     with gpus.cluster(3, transfer={"mode": mode, "transport": transport}) as agents:
         subscribers = [
@@ -120,21 +120,25 @@ def test_rollout_nodes_relay_by_the_same_transport(gpus, transport, mode):
             publisher.publish()
             assert [subscriber.update().version for subscriber in subscribers] == [version] * 2
             assert all(same(on_cpu(engine), on_cpu(trainer)) for engine in engines)
-        sent = [metric(agent, "transfer_bytes_total", direction="sent") for agent in agents]
-        assert sent == [only(agents[1], transport), only(agents[2], transport), 0]
+        assert carried(agents[1], transport) >= size(trainer)
+        sent = [moved(agent, "sent") for agent in agents]
+        assert sent == [moved(agents[1], "received"), only(agents[2], "Host"), 0]
 
 
 def test_a_relay_is_not_passed_over_while_its_nccl_communicator_is_being_made(doubles):
     with doubles.cluster(3, timeout="12s") as agents:
         subscribers = [Subscriber(doubles.put(weights(0), n), socket=agents[n].socket) for n in (1, 2)]
+        # It gives the relay a GPU on which nothing is generating.
+        asleep = Subscriber(doubles.put(weights(0)), socket=agents[1].socket, replica="asleep")
+        asleep.offload()
         Publisher(doubles.put(weights(1)), socket=agents[0].socket).publish()
         subscribers[0].update()
         doubles.fail(2, "nccl-init stall")
         update = background(subscribers[1].update)
-        time.sleep(2)
+        time.sleep(3.5)  # The first link is given up after 1.5 seconds, before the pause.
         doubles.fail(2)
         assert "passed over" not in update.result().reason
-        assert only(agents[2], "NCCL") == metric(agents[1], "transfer_bytes_total", direction="sent") > 0
+        assert only(agents[2], "NCCL") == moved(agents[1], "sent") > 0
 
 
 def test_communicators_spread_over_the_gpus_of_the_trainer_and_of_a_relay(doubles):
@@ -233,12 +237,14 @@ def test_under_nccl_bytes_that_stay_damaged_are_never_taken_for_the_version(doub
 
 
 def test_a_new_transport_carries_the_very_next_version(doubles):
-    with doubles.job(weights(1), weights(0), nodes=2, transfer={"transport": "Host"}) as job:
+    transfer = {"mode": "Full", "transport": "Host"}
+    with doubles.job(weights(1, 5000), weights(0, 5000), nodes=2, transfer=transfer, **STREAMED) as job:
         stream(job, 1)
         for version, (old, new) in enumerate([("NCCL", "Host"), ("Host", "NCCL"), ("NCCL", "Host")], 2):
-            weightsync.cluster.configure(job.agents, {"default": {"transfer": {"transport": new}}})
+            spec = {"transfer": transfer | {"transport": new}, **NO_ROOM}
+            weightsync.cluster.configure(job.agents, {"default": spec})
             before = carried(job.agents[1], old), carried(job.agents[1], new)
-            assert stream(job, version).mode == "delta"
+            stream(job, version)
             assert carried(job.agents[1], old) == before[0]
             assert carried(job.agents[1], new) > before[1]
 

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 import weightsync
-from gpu_rigs import carried
-from harness import metric, nudge, same, size, weights
+from gpu_rigs import NO_ROOM, carried
+from harness import background, metric, nudge, same, size, together, weights
 from testbed.certificates import Authority
 from weightsync import Publisher, Subscriber
 from weightsync.cluster import Agent, configure
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.sanitized
 class Job(contextlib.ExitStack):
     """A trainer and an engine on two agents with TLS, of which those in `trusting` trust the fabric."""
 
-    def __init__(self, doubles, folder, trusting):
+    def __init__(self, doubles, folder, trusting, **shape):
         super().__init__()
         authority = Authority(folder)
         own, self.operator = (
@@ -30,10 +30,10 @@ class Job(contextlib.ExitStack):
             self.agents.append(
                 self.enter_context(Agent(launcher=["env", *doubles.settings(node)], flags=flags))
             )
-        self.trained, self.served = doubles.put(weights(1)), doubles.put(weights(0), 1)
+        self.trained, self.served = doubles.put(weights(1, **shape)), doubles.put(weights(0, **shape), 1)
 
-    def configure(self, agents=None, **transfer):
-        configure(agents or self.agents, {"default": {"transfer": transfer}}, self.operator)
+    def configure(self, agents=None, spec=None, **transfer):
+        configure(agents or self.agents, {"default": {"transfer": transfer, **(spec or {})}}, self.operator)
 
     def join(self):
         self.publisher = self.enter_context(Publisher(self.trained, socket=self.agents[0].socket))
@@ -74,12 +74,16 @@ def test_the_administrator_or_the_resource_may_choose_nccl(doubles, tmp_path, tr
 
 
 def test_a_sender_goes_by_its_own_spec_even_on_a_link_that_is_open(doubles, tmp_path):
-    with Job(doubles, tmp_path, []) as job:
-        job.configure(transport="NCCL")
+    # Versions must stream. Otherwise they come while the engine is generating, and so not by NCCL.
+    with Job(doubles, tmp_path, [], rows=5000) as job:
+        job.configure(spec=NO_ROOM, mode="Full", transport="NCCL")
         job.join()
-        job.step()
-        job.configure(job.agents[:1], transport="Auto")
+        together(job.publisher.publish, lambda: job.subscriber.update(1))
+        job.configure(job.agents[:1], NO_ROOM, mode="Full", transport="Auto")
         before = carried(job.agents[1], "NCCL")
-        with pytest.raises(weightsync.Unavailable, match="refuses: NCCL does not encrypt"):
-            job.step()
+        assert metric(job.agents[1], "nccl_links") == 1
+        nudge(job.trained, 2)
+        background(job.publisher.publish)
+        with pytest.raises(weightsync.Unavailable, match="NCCL does not encrypt"):
+            job.subscriber.update(2)
         assert carried(job.agents[1], "NCCL") == before
