@@ -9,14 +9,23 @@ std::shared_ptr<LinkOwner> LinkEnd::Disown() {
   return std::move(owner_);
 }
 
-std::shared_ptr<LinkOwner> LinkEnd::owner() const {
+void LinkEnd::AwaitCall() {
   absl::MutexLock lock(&mutex_);
-  return owner_;
+  Await(mutex_, [this, self = std::this_thread::get_id()]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return caller_ == std::thread::id() || caller_ == self;
+  });
 }
 
-void LinkEnd::CallOwner(std::function<void(LinkOwner&)> call) {
-  mailbox_->Post([self = shared_from_this(), call = std::move(call)] {
-    if (const std::shared_ptr<LinkOwner> owner = self->owner()) call(*owner);
+void LinkEnd::CallOwner(std::function<void(LinkOwner&)> call, bool last) {
+  mailbox_->Post([self = shared_from_this(), call = std::move(call), last] {
+    self->mutex_.Lock();
+    std::shared_ptr<LinkOwner> owner = last ? std::move(self->owner_) : self->owner_;
+    self->caller_ = std::this_thread::get_id();
+    self->mutex_.Unlock();
+    if (owner != nullptr) call(*owner);
+    owner = nullptr;
+    absl::MutexLock lock(&self->mutex_);
+    self->caller_ = {};
   });
 }
 
@@ -48,9 +57,8 @@ void LinkEnd::End(const absl::Status& cause) {
   if (endpoints_ != nullptr) OnEnd(cause);
   endpoints_ = nullptr;
   for (Move& move : moves_) move.payload = {};
-  mailbox_->Post([self = shared_from_this(), cause, unfinished = std::exchange(moves_, {})] {
-    if (const std::shared_ptr<LinkOwner> owner = self->Disown()) owner->Fail(cause);
-  });
+  CallOwner([cause, unfinished = std::exchange(moves_, {})](LinkOwner& owner) { owner.Fail(cause); },
+            /*last=*/true);
 }
 
 absl::Status LinkEnd::Malformed(absl::string_view what) {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "agent/transport/link.h"
 #include "agent/transport/rdma/endpoints.h"
@@ -33,6 +34,9 @@ class LinkEnd : public std::enable_shared_from_this<LinkEnd> {
 
   // From any thread. The owner hears nothing more, and no further `done` runs.
   std::shared_ptr<LinkOwner> Disown();
+  // From any thread. Waits out a call of the owner on another thread, which is brief. That call holds the
+  // owner, and through it the sync, which could otherwise outlive its ledger.
+  void AwaitCall();
 
   // `endpoints` must last until the link has ended.
   void Begin(Endpoints& endpoints);
@@ -70,8 +74,7 @@ class LinkEnd : public std::enable_shared_from_this<LinkEnd> {
   std::deque<Move> moves_;
 
  private:
-  std::shared_ptr<LinkOwner> owner() const;
-  void CallOwner(std::function<void(LinkOwner&)> call);
+  void CallOwner(std::function<void(LinkOwner&)> call, bool last = false);
   void EndOnError(const absl::Status& status) {
     if (!status.ok()) End(status);
   }
@@ -79,6 +82,7 @@ class LinkEnd : public std::enable_shared_from_this<LinkEnd> {
   const std::shared_ptr<Mailbox> mailbox_;
   mutable absl::Mutex mutex_;
   std::shared_ptr<LinkOwner> owner_ ABSL_GUARDED_BY(mutex_);
+  std::thread::id caller_ ABSL_GUARDED_BY(mutex_);
   Endpoints* endpoints_ = nullptr;
   bool ready_ = false;
 };

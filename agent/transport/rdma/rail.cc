@@ -139,7 +139,7 @@ Rail::~Rail() {
   if (Needs(FI_MR_ENDPOINT)) registry_->CloseAll();
   if (endpoint_ != nullptr && fi_close(&endpoint_.release()->fid) != 0) {
     // The device may still be at work, so its buffers are never freed.
-    new auto(std::pair(std::move(operations_), std::move(kept_)));
+    new (std::nothrow) auto(std::pair(std::move(operations_), std::move(kept_)));
   }
   registry_->CloseAll();
 }

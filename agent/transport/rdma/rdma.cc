@@ -15,7 +15,7 @@ class RdmaLink final : public Link {
  public:
   RdmaLink(std::shared_ptr<Progress> progress, std::shared_ptr<LinkEnd> end, Endpoints::Purpose purpose)
       : progress_(std::move(progress)), end_(std::move(end)), purpose_(std::move(purpose)) {}
-  ~RdmaLink() override { Abort(absl::CancelledError("the link was dropped.")); }
+  ~RdmaLink() override { Disown(absl::CancelledError("the link was dropped.")); }
 
   void Start() override {
     if (Post(
@@ -33,11 +33,16 @@ class RdmaLink final : public Link {
   }
   void Abort(const absl::Status& cause) override {
     // Dropping the owner may destroy this link, so that comes last.
-    const std::shared_ptr<LinkOwner> owner = end_->Disown();
-    if (owner != nullptr) Post([end = end_, cause] { end->End(cause); });
+    const std::shared_ptr<LinkOwner> owner = Disown(cause);
+    end_->AwaitCall();
   }
 
  private:
+  std::shared_ptr<LinkOwner> Disown(const absl::Status& cause) {
+    std::shared_ptr<LinkOwner> owner = end_->Disown();
+    if (owner != nullptr) Post([end = end_, cause] { end->End(cause); });
+    return owner;
+  }
   bool Post(Mailbox::Task task) { return progress_->mailbox()->Post(std::move(task)); }
 
   const std::shared_ptr<Progress> progress_;

@@ -511,9 +511,23 @@ TEST_F(RdmaLinkTest, AnIdleLinkEndsWithoutDisturbingTheOthers) {
   ASSERT_TRUE(pair.Carries(4096));
   pair.sender.link->Abort(Unavailable("the receiver has gone."));
   pair.receiver.link->Abort(Unavailable("the sender has gone."));
-  EXPECT_TRUE(Soon([&] { return pair.sender.owner.use_count() == 1; }));
+  EXPECT_EQ(pair.sender.owner.use_count(), 1);
   EXPECT_TRUE(other.Carries(4096));
   EXPECT_TRUE(other.Carries(4096));
+}
+
+TEST_F(RdmaLinkTest, HoldsNoOwnerOnceAbortedEvenInTheMiddleOfACall) {
+  Pair pair(from_, to_);
+  std::promise<void> called;
+  pair.receiver.owner->SetFilter([&](pb::RdmaNote&) {
+    called.set_value();
+    std::this_thread::sleep_for(milliseconds(50));
+    return false;
+  });
+  pair.Start();
+  called.get_future().wait();
+  pair.receiver.link->Abort(Unavailable("the agent is shutting down."));
+  EXPECT_EQ(pair.receiver.owner.use_count(), 1);
 }
 
 TEST_F(RdmaLinkTest, CostsNoTimeWhileIdle) {
