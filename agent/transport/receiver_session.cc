@@ -1,5 +1,6 @@
 #include "agent/transport/receiver_session.h"
 
+#include "agent/transport/always_run.h"
 #include "agent/transport/net/channel.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -54,11 +55,11 @@ void ReceiverSession::Connect(Backend* backend) {
 void ReceiverSession::Listen() {
   const auto message = std::make_shared<pb::ToReceiver>();
   ReadMessage(connection_, kMaxPeerMessageBytes, *message,
-              [self = shared_from_this(), message](const absl::Status& read) {
+              AlwaysRun([self = shared_from_this(), message](const absl::Status& read) {
                 if (read.ok()) return self->Hear(std::move(*message));
                 self->Close({pb::Ending::REFUSED, read});
                 self->Abort(read);  // A reactor that is stopping runs no more tasks.
-              });
+              }));
 }
 
 void ReceiverSession::Hear(pb::ToReceiver message) {
@@ -68,10 +69,13 @@ void ReceiverSession::Hear(pb::ToReceiver message) {
       outcome.status =
           Prefixed(absl::StrCat("the agent at ", peer(), state().link == nullptr ? " refuses" : " says"),
                    outcome.status);
-    return Close(outcome);
+    Close(outcome);
   }
   absl::ReleasableMutexLock lock(&mutex_);
-  if (state_.failure) return;
+  if (state_.failure) {
+    lock.Release();
+    return Listen();  // It fails, and so aborts the link even if the reactor has stopped.
+  }
   if (!state_.heard) state_.heard = Clock::now();
   if (message.has_note()) {
     const std::shared_ptr<Link> link = link_;
@@ -82,7 +86,9 @@ void ReceiverSession::Hear(pb::ToReceiver message) {
   message.has_heartbeat() ? void(heartbeat_ = true) : inbox_.push_back(std::move(message));
   Wake();
   inbox_full_ = inbox_.size() >= kMostUnreadMessages;
-  if (!inbox_full_) Listen();
+  if (inbox_full_) return;
+  lock.Release();
+  Listen();
 }
 
 ReceiverSession::State ReceiverSession::state() const {
@@ -104,11 +110,13 @@ void ReceiverSession::Ask(const pb::PieceQuery& query, Time deadline, std::share
 }
 
 std::optional<pb::ToReceiver> ReceiverSession::Next() {
-  absl::MutexLock lock(&mutex_);
+  absl::ReleasableMutexLock lock(&mutex_);
   if (inbox_.empty()) return std::nullopt;
   std::optional<pb::ToReceiver> next = std::move(inbox_.front());
   inbox_.pop_front();
-  if (std::exchange(inbox_full_, false)) Listen();
+  const bool resume = std::exchange(inbox_full_, false);
+  lock.Release();
+  if (resume) Listen();
   return next;
 }
 
@@ -118,13 +126,16 @@ bool ReceiverSession::TakeHeartbeat() {
 }
 
 void ReceiverSession::Close(const Outcome& outcome) {
-  absl::MutexLock lock(&mutex_);
+  absl::ReleasableMutexLock lock(&mutex_);
   if (!state_.failure) state_.failure = outcome;
   Wake();
   const absl::Status cause = state_.failure->status;
   // On the connection's thread, so that the link is never aborted inside a call of its own, or before Start.
   connection_->Post([self = shared_from_this(), cause] { self->Abort(cause); });
   connection_->Close(cause);
+  const bool resume = std::exchange(inbox_full_, false);
+  lock.Release();
+  if (resume) Listen();
 }
 
 void ReceiverSession::Abort(const absl::Status& cause) {

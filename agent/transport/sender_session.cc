@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "agent/transport/always_run.h"
 #include "agent/transport/device_buffer.h"
 #include "agent/transport/net/channel.h"
 #include "common/protocol.h"
@@ -88,11 +89,11 @@ void SenderSession::Connect(pb::Transport transport) {
 void SenderSession::Listen() {
   const auto message = std::make_shared<pb::ToSender>();
   ReadMessage(connection_, kMaxPeerMessageBytes, *message,
-              [self = shared_from_this(), message](const absl::Status& read) {
+              AlwaysRun([self = shared_from_this(), message](const absl::Status& read) {
                 if (!read.ok()) return self->Abort(ReceiverGone());
                 self->Hear(std::move(*message));
                 self->Listen();
-              });
+              }));
 }
 
 void SenderSession::Hear(pb::ToSender message) {
