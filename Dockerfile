@@ -33,6 +33,8 @@ ENV PATH=/opt/weightsync/bin:$PATH
 USER 65532
 
 FROM runtime
+# For RDMA. The agent loads it only when it is needed.
+RUN apt-get update && apt-get install -y --no-install-recommends libfabric1 ibverbs-providers && rm -rf /var/lib/apt/lists/*
 COPY --from=servers /src/build/bin/weightsync-agent /src/build/bin/weightsync-operator /usr/local/bin/
 # The container runtime adds the driver, but not NCCL.
 COPY --from=source /src/.cuda/lib/libnccl.so.2 /usr/local/lib/

@@ -219,11 +219,11 @@ spec:
                     transport:
                       type: string
                       description: >-
-                        How pieces travel between nodes. Host goes through host memory and gRPC. NCCL goes between the
-                        agents' GPUs, and fails if it cannot. Auto takes NCCL for whole pieces that are bound for a GPU,
-                        and otherwise Host, which it also falls back to. NCCL does not encrypt, so Auto takes it only if the
-                        chart's agent.trustedFabric is set. The default is Auto.
-                      enum: [Auto, NCCL, Host]
+                        How pieces travel between nodes. Host is TCP. RDMA reads them through libfabric, and fails if it
+                        cannot. NCCL takes those that a paused engine fetches from GPU to GPU, and fails if it cannot.
+                        Auto takes the fastest that works, and falls back to Host. RDMA and NCCL do not encrypt, so Auto
+                        takes them only if the chart's agent.trustedFabric is set. The default is Auto.
+                      enum: [Auto, RDMA, NCCL, Host]
                       default: Auto
                     timeout:
                       type: string

@@ -24,8 +24,11 @@ agent:
     requests: {cpu: 500m, memory: 512Mi}
   memoryHeadroom: 1Gi
   hostNetwork: false
-  # NCCL does not encrypt. With true, transport Auto may use it between nodes.
+  # RDMA and NCCL do not encrypt. With true, transport Auto may use them between nodes.
   trustedFabric: false
+  # The pod's interfaces that TCP sends weights by, such as [net1, net2] or ["ib*"]. With none, that of the pod's address.
+  interfaces: []
+  tcpConnections: 4
   port: 7410
   metricsPort: 7411
   # Folders on each node. socketDir cannot change while the chart is installed.

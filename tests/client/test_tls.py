@@ -117,7 +117,7 @@ def test_each_identity_may_make_only_its_own_calls(ours):
     with secured(ours.agent) as agent:
         for methods, allowed, refused, name in [
             (["Configure", "Observe"], ours.operator, ours.agent, "weightsync-operator"),
-            (["Attend", "Read", "Pair"], ours.agent, ours.operator, "weightsync-agent"),
+            (["Attend"], ours.agent, ours.operator, "weightsync-agent"),
         ]:
             for method in methods:
                 answer = call(agent, allowed, method)

@@ -194,3 +194,9 @@ def test_restricted_admits_the_operator_and_not_the_agent(plane):
 def test_the_fabric_is_trusted_only_if_the_values_say_so(plane, values):
     (container,) = agent_pod(render(plane, {"agent": values}))["spec"]["containers"]
     assert ("--trusted-fabric" in container["args"]) == bool(values)
+
+
+def test_the_interfaces_for_weights_reach_the_agent_as_text(plane):
+    values = {"agent": {"interfaces": ["net1", "ib*"], "tcpConnections": 8}}
+    (container,) = agent_pod(render(plane, values))["spec"]["containers"]
+    assert {"--interfaces=net1,ib*", "--tcp-connections=8"} <= set(container["args"])

@@ -7,7 +7,7 @@ namespace {
 
 // A seed that the product has come to refuse would leave its fuzzer at the first check.
 TEST(FuzzTargets, AcceptEachSeedAndRefuseItCutShort) {
-  for (const Target* target : {&kFrame, &kList, &kSpec, &kWindow}) {
+  for (const Target* target : {&kFrame, &kList, &kSession, &kSpec, &kWindow}) {
     const std::vector<std::string> seeds = target->seeds();
     ASSERT_FALSE(seeds.empty());
     for (const std::string& seed : seeds) {

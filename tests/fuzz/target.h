@@ -32,6 +32,7 @@ struct Target {
 
 extern const Target kFrame;
 extern const Target kList;
+extern const Target kSession;
 extern const Target kSpec;
 extern const Target kWindow;
 

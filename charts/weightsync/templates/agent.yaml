@@ -54,6 +54,12 @@ spec:
             {{- if $agent.trustedFabric }}
             - --trusted-fabric
             {{- end }}
+            {{- with $agent.interfaces }}
+            - {{ printf "--interfaces=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with $agent.tcpConnections }}
+            - --tcp-connections={{ int . }}
+            {{- end }}
             - --service-account-dir=/var/run/secrets/kubernetes.io/serviceaccount
             - --node-name=$(NODE_NAME)
             - --listen=[$(POD_IP)]:{{ int $agent.port }}

@@ -13,11 +13,18 @@ from weightsync.publisher import Publisher
 from weightsync.subscriber import Subscriber
 from weightsync.version import __version__
 
+_BAD_INPUT = 2
+
 
 def doctor(given: argparse.Namespace) -> None:
-    command = [agent_binary(), "doctor", *(["--json"] if given.json else [])]
+    command = [agent_binary(), "doctor"]
+    for name in ("json", "plaintext", "peer", "tls_dir", "interfaces", "tcp_connections"):
+        if value := getattr(given, name):
+            command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     with progress(lambda: "running the agent's self-test"):
         agent = subprocess.run(command, capture_output=True, text=True, env=agent_environment(), check=False)
+    if agent.returncode == _BAD_INPUT:
+        raise errors.SpecError(agent.stderr.strip())
     if not agent.stdout:
         raise errors.Unavailable(f"{command[0]} ended with code {agent.returncode}: {agent.stderr.strip()}")
     with progress(lambda: "trying an update on each GPU"):

@@ -213,10 +213,21 @@ def _check(commands: _Commands) -> None:
 def _doctor(commands: _Commands) -> None:
     parser = commands.add_parser(
         "doctor",
-        help="test this machine's GPUs, and say which paths they allow",
-        description="Run the agent's self-test on each GPU, and then an update between CUDA tensors. It "
-        "fails if a GPU fails a check. Having no GPU is no failure.",
+        help="test this machine's GPUs and network, and say which paths they allow",
+        description="Run the agent's self-test on each GPU, and then an update between CUDA tensors. List "
+        "the interfaces, libfabric's providers and the limits. It fails if a GPU fails a check, or TCP from "
+        "the peer does. Having no GPU or RDMA is no failure.",
     )
+    parser.add_argument(
+        "--peer", metavar="HOST:PORT", type=filled, help="a running agent, to measure each transport from"
+    )
+    trust = parser.add_mutually_exclusive_group()
+    trust.add_argument(
+        "--tls-dir", metavar="DIR", type=filled, help="an agent's tls.crt and tls.key, and ca.crt"
+    )
+    trust.add_argument("--plaintext", action="store_true", help="the peer has --plaintext")
+    parser.add_argument("--interfaces", metavar="NAME,...", type=filled, help="as for the agent")
+    parser.add_argument("--tcp-connections", metavar="N", type=positive, help="as for the agent")
     _finish(parser, "doctor.doctor")
 
 
