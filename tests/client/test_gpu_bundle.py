@@ -114,7 +114,9 @@ def test_the_rank_library_loads_from_the_bundle(host):
 
 
 def test_the_programs_take_only_the_basic_libraries_from_the_host(host):
-    output, loaded = host.libraries("build/bin/weightsync-agent", "doctor")
+    # As on a host with no libfabric. Where there is one, doctor loads it, as it does the driver.
+    absent = {"WEIGHTSYNC_FABRIC_LIBRARY": "/no/libfabric.so"}
+    output, loaded = host.libraries("build/bin/weightsync-agent", "doctor", **absent)
     assert "There is no GPU" in output
     bundled = {path for path in loaded if path.is_relative_to(host.bundle)}
     assert {"libgrpc++", "libprotobuf"} <= {path.name.partition(".")[0] for path in bundled}
