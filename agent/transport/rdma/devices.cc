@@ -71,7 +71,8 @@ std::vector<Device> DevicesIn(const Libfabric& fabric, const std::shared_ptr<fi_
   std::map<std::string, Device> by_name;
   for (fi_info* info = list.get(); info != nullptr; info = info->next) {
     const std::string ip = IpBytes(SocketAddressOf(*info));
-    if (IsLinkLocal(ip)) continue;
+    // Verbs also lists each port by its GID, at which rxm cannot open a domain.
+    if (IsLinkLocal(ip) || info->addr_format == FI_SOCKADDR_IB) continue;
     if (!by_name.empty() && by_name.begin()->second.provider() != info->fabric_attr->prov_name) continue;
     const std::string name(absl::StripSuffix(info->domain_attr->name, "-xrc"));
     const auto known = by_name.find(name);

@@ -8,6 +8,10 @@
 
 #include "absl/strings/numbers.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace weightsync::transport::rdma {
 namespace {
 
@@ -23,6 +27,15 @@ int OpenInto(Fid<Object>& owner, Make make) {
   const int result = make(&object);
   if (result == 0) owner.reset(object);
   return result;
+}
+
+ssize_t ReadCompletions(fid_cq* queue, std::span<fi_cq_entry> entries) {
+#ifdef __SANITIZE_ADDRESS__
+  // The tcp provider accepts connections in this call, and leaks one that is half made when its endpoint
+  // closes.
+  const __lsan::ScopedDisabler not_ours;
+#endif
+  return fi_cq_read(queue, entries.data(), entries.size());
 }
 
 uint64_t NextRailNumber() {
@@ -185,8 +198,7 @@ absl::StatusOr<std::shared_ptr<Rail::Peer>> Rail::AddPeer(const std::string& add
   });
   // The library is not told the length. It reads to the end of a string, or as much as the family implies.
   const uint32_t format = device_.info->addr_format;
-  const bool has_family = format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6 ||
-                          format == FI_SOCKADDR_IB;
+  const bool has_family = format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6;
   if (format != FI_ADDR_STR &&
       (address.size() != address_.size() ||
        (has_family && !address.starts_with(address_.substr(0, sizeof(sa_family_t))))))
@@ -225,7 +237,7 @@ void Rail::Finish(void* context, const absl::Status& status) {
 
 absl::StatusOr<bool> Rail::Poll() {
   fi_cq_entry entries[32];
-  const ssize_t count = fi_cq_read(completions_.get(), entries, std::size(entries));
+  const ssize_t count = ReadCompletions(completions_.get(), entries);
   for (ssize_t i = 0; i < count; ++i) Finish(entries[i].op_context, absl::OkStatus());
   if (count == -FI_EAVAIL) {
     fi_cq_err_entry error{};
