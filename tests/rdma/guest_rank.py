@@ -59,7 +59,8 @@ def main():
         try:
             answer = {"result": getattr(rank, method)(*arguments)}
         except weightsync.Error as error:
-            answer = {"error": type(error).__name__, "message": str(error)}
+            public = next(kind for kind in type(error).__mro__ if kind.__module__ == "weightsync.errors")
+            answer = {"error": public.__name__, "message": str(error)}
         print(json.dumps(answer), flush=True)
 
 

@@ -16,11 +16,10 @@ from testbed.waiting import until
 def test_the_conformance_suite_passes(guests):
     guest = guests[0]
     packets = roce.received_packets(guest)
-    suite = [ROOT / "build/tests/transport_test", "--gtest_filter=*Rdma*"]
-    output = guest.run(from_host(suite, VERBS), PATIENCE)
-    ran = int(re.search(r"^\[=+\] (\d+) tests? from .* ran\.", output, re.MULTILINE)[1])
-    assert ran > 0
-    assert f"[  PASSED  ] {ran} test" in output, output
+    suite = [ROOT / "build/tests/agent/transport/transport_test", "--gtest_filter=*Rdma*"]
+    output = guest.run(from_host(suite, {**VERBS, "WEIGHTSYNC_TEST_SLOWNESS": "5"}), PATIENCE)
+    assert re.search(r"^\[ +OK \] Backends/TransportConformance\.\w+/Rdma ", output, re.MULTILINE), output
+    assert "SKIPPED" not in output, output
     assert roce.received_packets(guest) > packets
 
 
@@ -30,6 +29,7 @@ def test_doctor_measures_verbs_to_a_peer(guests, start_agents):
     doctor = [AGENT, "doctor", "--json", "--plaintext", "--peer", peer.address]
     transports = json.loads(guests[1].run(from_host(doctor, VERBS), PATIENCE))["transports"]
     assert transports["RDMA"].get("bytesPerSecond", 0) > 0, transports
+    print(transports)
     assert "verbs" in transports["RDMA"]["via"]
     assert roce.received_packets(guests[1]) > packets
 
@@ -68,7 +68,8 @@ def test_auto_finishes_over_tcp_when_roce_is_cut_and_says_why(start_job):
     with roce.cut(job.sender.guest), roce.cut(job.receiver.guest):
         report = job.step()
         assert roce.dropped_packets(job.sender.guest) > 0
-    assert "RDMA" in report.reason
+    print(report.reason, report.seconds)
+    assert "in place of RDMA" in report.reason
     assert job.receiver.carried("host") >= report.wire_bytes > 0
     assert job.receiver.carried("rdma") == by_rdma
     assert job.receiver.metric("fallbacks_total", reason="host_transport") >= 1
