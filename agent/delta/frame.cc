@@ -1,14 +1,12 @@
 #include "agent/delta/frame.h"
 
 #include <xxhash.h>
-#ifdef WEIGHTSYNC_XXHASH_DISPATCH
-#include <xxh_x86dispatch.h>  // Redirects the XXH3 functions to their dispatching twins.
-#endif
 
 #include <bit>
 #include <cstddef>
 
 #include "absl/strings/str_cat.h"
+#include "agent/delta/xxh3_avx2.h"
 #include "agent/kernels/elements.h"
 #include "agent/kernels/runs.h"
 
@@ -34,7 +32,11 @@ static_assert(sizeof(WireHeader) == kHeaderBytes);
 // The eight bytes before the checksum are the seed, so that one call covers all but the checksum itself.
 uint64_t Checksum(std::string_view frame) {
   const std::string_view rest = frame.substr(offsetof(WireHeader, piece));
-  return XXH3_64bits_withSeed(rest.data(), rest.size(), kernels::LoadElement<uint64_t>(frame.data()));
+  const auto seed = kernels::LoadElement<uint64_t>(frame.data());
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return Xxh3WithAvx2(rest.data(), rest.size(), seed);
+#endif
+  return XXH3_64bits_withSeed(rest.data(), rest.size(), seed);
 }
 
 absl::Status Truncated(std::string_view frame) {

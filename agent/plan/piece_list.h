@@ -49,6 +49,7 @@ class PieceList {
   int64_t bytes() const { return bytes_; }
   Piece operator[](uint32_t index) const;
   uint64_t id(uint32_t index) const { return rows_[index].id; }
+  uint64_t block(uint32_t index) const { return rows_[index].block; }
   int width(uint32_t index) const { return rows_[index].width; }
   int64_t elements(uint32_t index) const;
 

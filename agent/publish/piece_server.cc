@@ -46,25 +46,32 @@ void SealWhole(const delta::FrameLabel& label, const Piece& piece, std::span<cha
 }  // namespace
 
 struct PieceServer::PendingBatch {
-  using Admit = std::function<std::optional<delta::FrameLabel>(uint64_t fingerprint)>;
   // A piece that a rank is reading straight into its frame.
   struct Read {
     Request request;
+    const StoredBlock& block;
     pb::Delivery& out;
     std::span<char> frame;
-    Admit admit;
     std::optional<uint64_t> fingerprint;
   };
 
   PendingBatch(const PieceServer& server, const Wait& wait, transport::BufferPool* pool, int64_t most_bytes)
-      : builder(pool, most_bytes), reader(server.NewReader(wait)) {}
+      : builder(pool, most_bytes),
+        stored(server.store_.store().holds_any()),
+        has_deltas(!server.deltas().empty()),
+        reader(server.NewReader(wait)) {
+    reads.reserve(transport::kBatchPieces);
+  }
 
   size_t first = 0;  // Of the wanted pieces.
   transport::BatchBuilder builder;
   Gpu* sender = nullptr;  // That sends its buffer to another node.
   // What the store was passed over for, and must give after all if the buffer does not get it.
   std::vector<std::pair<Request, pb::Delivery*>> fallbacks;
-  std::deque<Read> reads;
+  std::vector<Read> reads;  // They never move.
+  // What the node had when the batch was begun, so that each piece need not ask.
+  const bool stored;
+  const bool has_deltas;
   LiveTensorReader reader;  // Last, as its steps use the rest.
 };
 
@@ -201,10 +208,10 @@ bool PieceServer::DescribeBlock(const StoredBlock& block, uint64_t version,
   return found;
 }
 
-delta::FrameLabel PieceServer::LabelWhole(const Request& request, pb::Delivery& out) const {
+delta::FrameLabel PieceServer::LabelWhole(const Request& request, uint64_t result, pb::Delivery& out) const {
   // A whole frame that names what it starts from is a delta in which most elements changed.
   out.set_delta(ChangedDensely(request.piece.id, request.held));
-  return {request.piece.id, out.delta() ? request.held.value_or(0) : 0, request.target};
+  return {request.piece.id, out.delta() ? request.held.value_or(0) : 0, result};
 }
 
 void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& request,
@@ -218,7 +225,7 @@ void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& reques
   const auto send = [&](const ConstView& view) {
     const std::span<char> frame = builder.AddWhole(piece.bytes(), out);
     kernels_.Copy(ElementsOf(frame, piece), view);
-    SealWhole(LabelWhole(request, out), piece, frame, request.checksummed);
+    SealWhole(LabelWhole(request, request.target, out), piece, frame, request.checksummed);
   };
 
   absl::ReaderMutexLock lock(&block->copies->mutex);
@@ -246,6 +253,18 @@ void PieceServer::ReadStore(const store::BlockSet& blocks, const Request& reques
   }
 }
 
+std::optional<delta::FrameLabel> PieceServer::Admit(const Request& request, const StoredBlock& block,
+                                                    uint64_t fingerprint, pb::Delivery& out) const {
+  if (request.deferred_version != 0) {
+    if (!RecordDeferred(block, request.piece.id, request.deferred_version, fingerprint)) return std::nullopt;
+    out.set_target(fingerprint);
+    if (request.held == fingerprint) return std::nullopt;
+  } else if (fingerprint != request.target) {
+    return std::nullopt;
+  }
+  return LabelWhole(request, fingerprint, out);
+}
+
 bool PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& query, Request request,
                        std::optional<uint64_t> target, PendingBatch& pending) const {
   const uint64_t version = query.version();
@@ -253,11 +272,10 @@ bool PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& quer
       target ? target : store_.manifests().Fingerprint(version, request.piece.id);
   const bool held = !target && known && request.held == known;
   request.target = known.value_or(0);
-  const std::vector<Frame> route = known && !held
-                                       ? store_.deltas()
-                                             .Replay(request.piece.id, request.held, request.target)
-                                             .value_or(std::vector<Frame>())
-                                       : std::vector<Frame>();
+  if (!known) request.deferred_version = version;
+  std::vector<Frame> route;
+  if (known && !held && pending.has_deltas)
+    route = store_.deltas().Replay(request.piece.id, request.held, request.target).value_or(route);
   transport::BatchBuilder& builder = pending.builder;
   if (!builder.Fits(!route.empty() ? store::SizeOf(route) : delta::WholeFrameBytes(request.piece.bytes())))
     return false;
@@ -267,56 +285,49 @@ bool PieceServer::Pack(const store::BlockSet& blocks, const pb::PieceQuery& quer
   builder.Add(route, out);
   if (held || !route.empty()) return true;
   const StoredBlock* block = blocks.Holding(request.piece);
-  if (block == nullptr) return true;
+  if (block == nullptr || (!known && version == 0)) return true;
 
-  // The label under which the rank's piece is sent, unless it is not wanted after all.
-  const auto admit = [this, request, block, version, known,
-                      &out](uint64_t fingerprint) -> std::optional<delta::FrameLabel> {
-    Request read = request;
-    if (!known) {
-      if (!RecordDeferred(*block, request.piece.id, version, fingerprint)) return std::nullopt;
-      out.set_target(read.target = fingerprint);
-      if (request.held == fingerprint) return std::nullopt;
-    }
-    return fingerprint == read.target ? std::optional(LabelWhole(read, out)) : std::nullopt;
-  };
-  const auto stage = [admit, &out](uint64_t fingerprint, const pb::DevicePiece& place) {
-    const std::optional<delta::FrameLabel> label = admit(fingerprint);
-    if (!label) return;
-    pb::DevicePiece& on_device = *out.mutable_on_device() = place;
-    on_device.set_from(label->from);
-    on_device.set_result(label->result);
+  const auto stage = [this, &request, block, &out] {
+    return [this, request, block, &out](uint64_t fingerprint, const pb::DevicePiece& place) {
+      const std::optional<delta::FrameLabel> label = Admit(request, *block, fingerprint, out);
+      if (!label) return;
+      pb::DevicePiece& on_device = *out.mutable_on_device() = place;
+      on_device.set_from(label->from);
+      on_device.set_result(label->result);
+    };
   };
   LiveTensorReader& reader = pending.reader;
   const bool stages = query.get().buffer_bytes() > 0;
-  if (known && Stores(*block)) {
+  if (known && pending.stored && Stores(*block)) {
     // A trainer's own GPU is many times faster than the bus. And a pinned store needs no copy on the host.
     const auto loan = stages && pending.sender != nullptr
                           ? Lend(*block, request.piece, request.target, version)
                           : std::nullopt;
     if ((stages && query.get().local() && ServesOnDevice(*block) &&
-         reader.Stage(*block, request.piece, stage)) ||
-        (loan && reader.Stage(*pending.sender, *loan, request.piece, stage))) {
+         reader.Stage(*block, request.piece, stage())) ||
+        (loan && reader.Stage(*pending.sender, *loan, request.piece, stage()))) {
       pending.fallbacks.emplace_back(request, &out);
       return true;
     }
     ReadStore(blocks, request, builder, out);
     if (!out.sizes().empty()) return true;
   }
-  if (stages && reader.Stage(*block, request.piece, stage)) return true;
+  if (stages && reader.Stage(*block, request.piece, stage())) return true;
   const std::span<char> frame = builder.AddWhole(request.piece.bytes(), out);
-  PendingBatch::Read& read = pending.reads.emplace_back(PendingBatch::Read{request, out, frame, admit});
-  reader.ReadInto(*block, request.piece, {ElementsOf(frame, request.piece).AsConst(), builder.buffer()},
-                  read.fingerprint);
+  PendingBatch::Read& read =
+      pending.reads.emplace_back(PendingBatch::Read{std::move(request), *block, out, frame});
+  const Piece& piece = read.request.piece;
+  reader.ReadInto(*block, piece, {ElementsOf(frame, piece).AsConst(), builder.buffer()}, read.fingerprint);
   return true;
 }
 
 absl::Status PieceServer::Settle(const store::BlockSet& blocks, PendingBatch& pending) const {
   const absl::Status finished = pending.reader.Finish();
-  for (const auto& [request, out, frame, admit, fingerprint] : pending.reads) {
+  for (const auto& [request, block, out, frame, fingerprint] : pending.reads) {
     // A rank that has not answered may yet write there.
     if (!fingerprint && pool_ != nullptr) pool_->Discard(pending.builder.buffer());
-    const std::optional<delta::FrameLabel> label = fingerprint ? admit(*fingerprint) : std::nullopt;
+    const std::optional<delta::FrameLabel> label =
+        fingerprint ? Admit(request, block, *fingerprint, out) : std::nullopt;
     label ? SealWhole(*label, request.piece, frame, request.checksummed) : pending.builder.Drop(out);
   }
   RETURN_IF_ERROR(finished);
@@ -334,6 +345,11 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
   const int64_t most_bytes = transport::RoomFor(pieces.pointers());
   const auto checksummed = get.local() ? delta::Checksummed::kNo : delta::Checksummed::kYes;
   const BatchHandler send = get.local() ? handler : MeasuringBandwidth(handler, store_.bandwidth());
+  constexpr size_t kLookAhead = 8;
+  const auto block_ahead = [&](size_t next, size_t ahead) {
+    const auto [list, index] = pieces.Locate(wanted[std::min(next + ahead, wanted.size() - 1)].number);
+    return list->block(index);
+  };
   // The trainer fills the next batch while this thread sends the last.
   std::deque<PendingBatch> batches;
   absl::Status fallback;
@@ -344,6 +360,8 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
       pending.sender = get.local() ? nullptr : gpu;
       pending.reader.AllowBuffer(get.buffer_bytes());
       for (; next < wanted.size() && !pending.reader.full(); ++next) {
+        blocks->PrefetchEntry(block_ahead(next, 2 * kLookAhead));
+        blocks->PrefetchBlock(block_ahead(next, kLookAhead));
         const auto& [number, held, target] = wanted[next];
         if (!Pack(*blocks, query, {pieces[number], held, 0, checksummed, number}, target, pending)) break;
       }
@@ -358,7 +376,8 @@ absl::Status PieceServer::Get(const pb::PieceQuery& query, const transport::Quer
       continue;
     }
     RETURN_IF_ERROR(wait.interrupt.status());
-    auto [batch, payload] = batches.front().builder.Finish();
+    auto [built, payload] = batches.front().builder.Finish();
+    pb::PieceBatch& batch = *built;
     payload.device = reader.buffer();
     fallback.Update(reader.refusal());
     if (!fallback.ok()) {
@@ -387,7 +406,8 @@ absl::Status PieceServer::Watch(const pb::PieceQuery& query, const transport::Qu
   };
   return transport::ServeWatch(
       {manifests.changes(), frames, std::bind_front(&store::VersionManifests::Of, &manifests),
-       [](uint64_t) { return absl::OkStatus(); }, pool_},
+       [](uint64_t) { return absl::OkStatus(); }, pool_,
+       [this] { return store_.store().holds_any() || !store_.deltas().empty(); }},
       query, pieces.pointers(), wait, MeasuringBandwidth(handler, store_.bandwidth()));
 }
 

@@ -54,7 +54,8 @@ class PieceServer final : public transport::Peer {
     std::optional<uint64_t> held;
     uint64_t target;
     delta::Checksummed checksummed = delta::Checksummed::kYes;
-    uint32_t number = 0;  // In its Get.
+    uint32_t number = 0;            // In its Get.
+    uint64_t deferred_version = 0;  // Unless it is zero, the target is whatever the rank has of that version.
   };
   struct PendingBatch;
 
@@ -66,7 +67,10 @@ class PieceServer final : public transport::Peer {
   void ReadStore(const store::BlockSet& blocks, const Request& request, transport::BatchBuilder& builder,
                  pb::Delivery& out) const;
   // The label of the whole piece that answers `request`. It notes in `out` whether that counts as a delta.
-  delta::FrameLabel LabelWhole(const Request& request, pb::Delivery& out) const;
+  delta::FrameLabel LabelWhole(const Request& request, uint64_t result, pb::Delivery& out) const;
+  // The same for what a rank has read, unless that is not wanted after all.
+  std::optional<delta::FrameLabel> Admit(const Request& request, const StoredBlock& block,
+                                         uint64_t fingerprint, pb::Delivery& out) const;
   // For pieces of a layout that joined after `version` was published. False if some cannot be told.
   bool DescribeBlock(const StoredBlock& block, uint64_t version,
                      const std::vector<std::pair<Piece, uint64_t*>>& pieces, const Wait& wait) const;

@@ -43,7 +43,12 @@ absl::Status SnapshotDetector::Finish() {
   mutex_.Unlock();
   for (const StoredBlock* block : again) RETURN_IF_ERROR(AddWhole(*block, /*screened=*/false));
   RETURN_IF_ERROR(pass_.Finish());
-  for (auto& [block, fingerprints] : unstored_) {
+  constexpr size_t kLookAhead = 4;
+  for (size_t i = 0; i < unstored_.size(); ++i) {
+    const StoredBlock& later = *unstored_[std::min(i + kLookAhead, unstored_.size() - 1)].first;
+    for (uint32_t part = 0; part <= later.pieces; ++part)
+      attempt_.blocks->numbers->prefetch(later.IdOf(part));
+    auto& [block, fingerprints] = unstored_[i];
     if (block->tiled) fingerprints.back() = SumOfPieces(fingerprints);
     RecordWhole(*block, fingerprints, {});
   }
@@ -69,7 +74,7 @@ absl::Status SnapshotDetector::AddWhole(const StoredBlock& block, bool screened)
 
 absl::Status SnapshotDetector::AddFingerprints(const StoredBlock& block) {
   if (LeavesPieces(block) && block.tiled) return absl::OkStatus();
-  std::vector<uint64_t>& fingerprints = unstored_.emplace_back(&block, block.pieces + 1).second;
+  auto& fingerprints = unstored_.emplace_back(&block, block.pieces + 1).second;
   const auto add = [&](uint64_t id, const Box& box, uint64_t salt, uint64_t& fingerprint) -> absl::Status {
     ASSIGN_OR_RETURN(Step step, publication_.StepFor(list::Op::kFingerprint, block, box, salt));
     step.brief = true;

@@ -59,7 +59,7 @@ class SnapshotDetector final : public Detector {
   const HostKernels& kernels_ = publication_.store.kernels();
   const Scope scope_;
   // Each with its parts' fingerprints. Its own is last, and is read only if the pieces do not add up to it.
-  std::deque<std::pair<const StoredBlock*, std::vector<uint64_t>>> unstored_;
+  std::deque<std::pair<const StoredBlock*, absl::InlinedVector<uint64_t, 3>>> unstored_;
   absl::Mutex mutex_;
   std::vector<const StoredBlock*> again_ ABSL_GUARDED_BY(mutex_);  // To be read whole after all.
   Pass pass_;                                                      // Last, as its steps use the rest.

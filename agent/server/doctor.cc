@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "agent/device/nccl.h"
+#include "agent/gpu/nccl_network.h"
 #include "agent/kernels/kernels.h"
 #include "agent/server/commands.h"
 #include "agent/server/network_doctor.h"
@@ -24,6 +25,8 @@ Findings Diagnose(const device::DeviceInfo& device) {
   Findings gpu = {{"uuid", device.uuid}, {"name", device.name}, {"capability", device.capability}};
   for (const char* check : kGpuChecks)
     gpu["checks"][check] = results[check].ok() ? "ok" : std::string(results[check].message());
+  gpu["ncclNetwork"] = results.nccl_network;
+  if (!results.nccl_speed.ok()) gpu["ncclWarning"] = std::string(results.nccl_speed.message());
   gpu["window"] = results["windows"].ok() ? "device" : "host";
   gpu["transport"] = results["windows"].ok() && results["nccl"].ok() ? "NCCL" : "Host";
   return gpu;
@@ -44,6 +47,10 @@ void PrintFindings(const Findings& findings) {
     std::cout << absl::StrFormat("%s (%s, sm_%d)\n", gpu.value("uuid", ""), gpu.value("name", ""),
                                  gpu.value("capability", 0));
     for (const char* check : kGpuChecks) PrintRow(absl::StrCat("  ", check), gpu["checks"][check]);
+    if (const std::string network = gpu["ncclNetwork"]; !network.empty())
+      PrintRow("  NCCL uses",
+               weightsync::gpu::NetworkInWords(network) +
+                   (gpu.contains("ncclWarning") ? ", but " + gpu.value("ncclWarning", "") : ""));
     PrintRow("  Auto takes", absl::StrCat(gpu.value("window", ""), " windows and the ",
                                           gpu.value("transport", ""), " transport"));
   }

@@ -78,6 +78,7 @@ nlohmann::json Decide(const nlohmann::json& request, const Spec& spec, bool firs
 nlohmann::json Sizes(const Spec& spec) {
   return {{"window", window::HostWindowBytes(UsableCpus())},
           {"relay_window", distribute::RelayWindowBytes(spec.memory_limit.value_or(INT64_MAX))},
+          {"buffer", transport::kBufferBytes},
           {"block", store::kTableBytesPerBlock},
           {"source_piece", store::kTableBytesPerSourcePiece},
           {"listed_piece", plan::kTableBytesPerListedPiece},

@@ -75,6 +75,11 @@ class FrameLog final : public memory::Evictable {
 
   std::optional<Frame> Find(uint64_t version, uint64_t piece) const;
 
+  bool empty() const {
+    absl::ReaderMutexLock lock(&mutex_);
+    return versions_.empty();
+  }
+
   void DropThrough(uint64_t version);
   // The ledger may not evict this version or a newer one.
   void Protect(uint64_t version) { protected_ = version; }

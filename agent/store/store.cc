@@ -65,6 +65,12 @@ const StoredBlock* BlockSet::Find(uint64_t key) const {
   return found == index.end() ? nullptr : &blocks[found->second];
 }
 
+void BlockSet::PrefetchBlock(uint64_t key) const {
+  const auto* const block = reinterpret_cast<const char*>(Find(key));
+  for (size_t at = 0; block != nullptr && at < sizeof(StoredBlock); at += memory::kAlignment)
+    __builtin_prefetch(block + at);
+}
+
 const StoredBlock* BlockSet::Holding(const Piece& piece) const {
   const StoredBlock* block = Find(piece.block);
   return block != nullptr && block->box.Contains(piece.box) && piece.width == block->dtype.width ? block

@@ -77,6 +77,10 @@ struct StoredBlock {
 // The blocks of one plan. Immutable, but for their copies.
 struct BlockSet {
   const StoredBlock* Find(uint64_t key) const;
+  // Starts to bring the block's entry into the CPU's cache or, once that has come, the block itself. With
+  // many small tensors, each lookup would otherwise wait for memory three times.
+  void PrefetchEntry(uint64_t key) const { index.prefetch(key); }
+  void PrefetchBlock(uint64_t key) const;
   // The block that the piece lies in, or null. The piece may come from a peer.
   const StoredBlock* Holding(const Piece& piece) const;
 
@@ -103,6 +107,12 @@ class Store final : public memory::Evictable {
   std::shared_ptr<const BlockSet> blocks() const {
     absl::MutexLock lock(&mutex_);
     return blocks_;
+  }
+
+  // Whether any block may have bytes.
+  bool holds_any() const {
+    absl::MutexLock lock(&mutex_);
+    return reserved_[0] || reserved_[1] || kept_bytes_ > 0;
   }
 
   // Where the member's blocks are to lie from now on. It is forgotten with nothing.

@@ -4,6 +4,8 @@
 
 namespace weightsync::store {
 
+constexpr uint32_t kLookAhead = 16;
+
 std::optional<uint64_t> VersionManifests::Version::Find(uint64_t id) const {
   const auto found = numbers->find(id);
   if (found == numbers->end() || !recorded[found->second]) return std::nullopt;
@@ -83,6 +85,7 @@ std::optional<pb::Manifest> VersionManifests::Of(const PieceList& list, uint64_t
   manifest.set_incarnation(held->second.incarnation);
   manifest.mutable_fingerprints()->Reserve(static_cast<int>(list.size()));
   for (uint32_t i = 0; i < list.size(); ++i) {
+    held->second.numbers->prefetch(list.id(std::min(i + kLookAhead, list.size() - 1)));
     const std::optional<uint64_t> fingerprint = held->second.Find(list.id(i));
     if (!fingerprint) return std::nullopt;
     manifest.add_fingerprints(*fingerprint);

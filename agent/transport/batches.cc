@@ -66,7 +66,7 @@ int64_t RoomFor(std::span<const PieceList* const> lists) {
 }
 
 bool BatchBuilder::Fits(int64_t bytes) const {
-  return batch_.deliveries_size() < kBatchPieces && (used_ == 0 || used_ + kFrameSlack + bytes <= capacity_);
+  return batch_->deliveries_size() < kBatchPieces && (used_ == 0 || used_ + kFrameSlack + bytes <= capacity_);
 }
 
 char* BatchBuilder::Place(int64_t offset, int64_t bytes, bool whole) {
@@ -107,25 +107,25 @@ void BatchBuilder::Drop(pb::Delivery& delivery) {
 }
 
 void BatchBuilder::DropLast() {
-  const pb::Delivery& last = *batch_.deliveries().rbegin();
+  const pb::Delivery& last = *batch_->deliveries().rbegin();
   if (!last.sizes().empty()) used_ = last.offset();
-  batch_.mutable_deliveries()->RemoveLast();
+  batch_->mutable_deliveries()->RemoveLast();
 }
 
 void BatchBuilder::JoinLast() {
-  const int count = batch_.deliveries_size();
+  const int count = batch_->deliveries_size();
   const int64_t end_before = std::exchange(joined_end_, used_);
   if (count < 2) return;
-  pb::Delivery& before = *batch_.mutable_deliveries(count - 2);
-  const pb::Delivery& last = batch_.deliveries(count - 1);
+  pb::Delivery& before = *batch_->mutable_deliveries(count - 2);
+  const pb::Delivery& last = batch_->deliveries(count - 1);
   if (before.delta() != last.delta() || end_before != last.offset()) return;
   before.mutable_sizes()->Add(last.sizes().begin(), last.sizes().end());
-  batch_.mutable_deliveries()->RemoveLast();
+  batch_->mutable_deliveries()->RemoveLast();
 }
 
 void BatchBuilder::CloseHoles() {
   std::vector<pb::Delivery*> placed;
-  for (pb::Delivery& delivery : *batch_.mutable_deliveries()) {
+  for (pb::Delivery& delivery : *batch_->mutable_deliveries()) {
     if (!delivery.sizes().empty()) placed.push_back(&delivery);
   }
   std::ranges::sort(placed, {}, &pb::Delivery::offset);
@@ -138,11 +138,12 @@ void BatchBuilder::CloseHoles() {
   }
 }
 
-std::pair<pb::PieceBatch, Payload> BatchBuilder::Finish() {
+std::pair<std::shared_ptr<pb::PieceBatch>, Payload> BatchBuilder::Finish() {
   if (std::exchange(has_holes_, false)) CloseHoles();
-  std::pair<pb::PieceBatch, Payload> full{std::exchange(batch_, {}),
-                                          {std::exchange(buffer_, nullptr), std::exchange(used_, 0)}};
-  batch_.set_version(full.first.version());
+  std::pair<std::shared_ptr<pb::PieceBatch>, Payload> full{
+      std::exchange(batch_, NewPooledMessage<pb::PieceBatch>()),
+      {std::exchange(buffer_, nullptr), std::exchange(used_, 0)}};
+  batch_->set_version(full.first->version());
   capacity_ = std::min(capacity_, kBufferBytes);
   return full;
 }
@@ -157,7 +158,7 @@ absl::Status BatchWriter::Send() {
   auto [batch, payload] = builder_.Finish();
   manifest_bytes_ = 0;
   heartbeat_ = Clock::now() + kHeartbeat;
-  return handler_(std::move(batch), payload);
+  return handler_(std::move(*batch), payload);
 }
 
 absl::Status BatchWriter::Flush() {
@@ -201,8 +202,10 @@ absl::Status ServeWatch(const WatchedVersions& versions, const pb::PieceQuery& q
       room = query.watch().max_bytes();
     }
     RETURN_IF_ERROR(describe());
-    for (const uint64_t id : news->pieces) wanted.prefetch(id);
-    for (const uint64_t id : news->pieces) {
+    const std::span<const uint64_t> changed(news->pieces.data(),
+                                            versions.has_frames() ? news->pieces.size() : 0);
+    for (const uint64_t id : changed) wanted.prefetch(id);
+    for (const uint64_t id : changed) {
       const auto piece = wanted.find(id);
       if (piece == wanted.end() || room <= 0) continue;
       const PieceList& list = *lists[piece->second.first];

@@ -9,6 +9,7 @@
 #include "agent/store/change_log.h"
 #include "agent/store/frame_log.h"
 #include "agent/transport/buffer_pool.h"
+#include "agent/transport/pooled_message.h"
 #include "agent/transport/transport.h"
 
 namespace weightsync::transport {
@@ -56,7 +57,7 @@ class BatchBuilder {
       : pool_(most_bytes >= kLeastPooledBytes ? pool : nullptr),
         capacity_(std::min(most_bytes, kBufferBytes)) {}
 
-  pb::PieceBatch& batch() { return batch_; }
+  pb::PieceBatch& batch() { return *batch_; }
   // Whether another delivery can have so many bytes of frames. If it is given more, the frames move.
   bool Fits(int64_t bytes) const;
   const Bytes& buffer() const { return buffer_; }
@@ -71,7 +72,7 @@ class BatchBuilder {
   // A Watch's frames name their own pieces, so the last delivery can join the one before it.
   void JoinLast();
   // Leaves it empty, but for its version.
-  std::pair<pb::PieceBatch, Payload> Finish();
+  std::pair<std::shared_ptr<pb::PieceBatch>, Payload> Finish();
 
  private:
   // Zeroes the bytes that are skipped, as those are sent too.
@@ -80,7 +81,7 @@ class BatchBuilder {
 
   BufferPool* const pool_;
   int64_t capacity_;
-  pb::PieceBatch batch_;
+  std::shared_ptr<pb::PieceBatch> batch_ = NewPooledMessage<pb::PieceBatch>();
   Bytes buffer_;
   int64_t used_ = 0;
   int64_t joined_end_ = 0;  // Of the frames that JoinLast last saw.
@@ -122,6 +123,8 @@ struct WatchedVersions {
   // watch.
   std::function<absl::Status(uint64_t sent)> check;
   BufferPool* pool = nullptr;
+  // False if no piece has a frame now, as when a version streams.
+  std::function<bool()> has_frames = [] { return true; };
 };
 
 // Answers a Watch, whose lists these are.

@@ -63,28 +63,28 @@ absl::Status Download::PostAll(const std::shared_ptr<Link>& link) {
       if (!posted) return absl::OkStatus();
     }
     if (std::ssize(announced_) >= capabilities_.window) return absl::OkStatus();
-    std::optional<pb::ToReceiver> next = session_->Next();
+    std::shared_ptr<pb::ToReceiver> next = session_->Next();
     if (!next) return absl::OkStatus();
-    announced_.push_back({*std::move(next)});
+    announced_.push_back({std::move(next)});
   }
 }
 
 absl::StatusOr<bool> Download::Post(Announced& next, const std::shared_ptr<Link>& link) {
-  const pb::PieceBatch& batch = next.message.batch();
+  const pb::PieceBatch& batch = next.message->batch();
   const bool on_device = std::ranges::any_of(batch.deliveries(), &pb::Delivery::has_on_device);
-  if (next.message.host_bytes() == 0 && !on_device) {
+  if (next.message->host_bytes() == 0 && !on_device) {
     // A query's end shows that its link works, so that `connect` can wait for one.
-    if (session_->capabilities() && link == nullptr && next.message.has_ending() &&
-        OutcomeOf(next.message.ending()).status.ok())
+    if (session_->capabilities() && link == nullptr && next.message->has_ending() &&
+        OutcomeOf(next.message->ending()).status.ok())
       return false;
     next.arrived = std::make_shared<std::atomic<bool>>(true);
     return true;
   }
-  if (!session_->capabilities() || next.message.host_bytes() > kMaxMessageBytes)
+  if (!session_->capabilities() || next.message->host_bytes() > kMaxMessageBytes)
     return Unavailable("it announced a malformed batch.");
   if (link == nullptr || (posted_ > 0 && group_->in_flight >= kGroupWindow)) return false;
 
-  Payload payload{.host_bytes = next.message.host_bytes()};
+  Payload payload{.host_bytes = next.message->host_bytes()};
   gpu_ = link->gpu();
   if (on_device) {
     if (gpu_ == nullptr) return Unavailable("it announced pieces on a GPU, which its link cannot move.");
@@ -137,13 +137,13 @@ std::optional<Outcome> Download::HandOver(const ReceiverSession::State& state, c
   Forget(first);
   posted_ -= first.payload.empty() ? 0 : 1;
   group_->Wake();
-  if (first.message.has_ending()) {
+  if (first.message->has_ending()) {
     reusable_ = announced_.empty();
-    return OutcomeOf(first.message.ending());
+    return OutcomeOf(first.message->ending());
   }
   // The next are on their way while the reader works on this one.
   if (const absl::Status posted = PostAll(state.link); !posted.ok()) return Break(posted);
-  pb::PieceBatch& batch = *first.message.mutable_batch();
+  pb::PieceBatch& batch = *first.message->mutable_batch();
   if (capabilities_.on_gpu && !first.payload.empty() && !query_.has_probe_millis()) {
     if (const absl::Status sound = CheckOnGpu(batch, first.payload); !sound.ok())
       return Break(Unavailable("what ", NameOf(capabilities_.transport), " delivered on ", gpu_->uuid(),

@@ -26,7 +26,7 @@ class Download {
 
  private:
   struct Announced {
-    pb::ToReceiver message;
+    std::shared_ptr<pb::ToReceiver> message;
     Payload payload;
     bool on_heap = false;
     std::shared_ptr<std::atomic<bool>> arrived;  // Null until it is posted.

@@ -2,6 +2,7 @@
 
 #include "agent/transport/always_run.h"
 #include "agent/transport/net/channel.h"
+#include "agent/transport/pooled_message.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -53,16 +54,17 @@ void ReceiverSession::Connect(Backend* backend) {
 }
 
 void ReceiverSession::Listen() {
-  const auto message = std::make_shared<pb::ToReceiver>();
+  const auto message = NewPooledMessage<pb::ToReceiver>();
   ReadMessage(connection_, kMaxPeerMessageBytes, *message,
               AlwaysRun([self = shared_from_this(), message](const absl::Status& read) {
-                if (read.ok()) return self->Hear(std::move(*message));
+                if (read.ok()) return self->Hear(message);
                 self->Close({pb::Ending::REFUSED, read});
                 self->Abort(read);  // A reactor that is stopping runs no more tasks.
               }));
 }
 
-void ReceiverSession::Hear(pb::ToReceiver message) {
+void ReceiverSession::Hear(const std::shared_ptr<pb::ToReceiver>& heard) {
+  const pb::ToReceiver& message = *heard;
   if (message.has_ending() && message.ending().kind() >= pb::Ending::REFUSED) {
     Outcome outcome = OutcomeOf(message.ending());
     if (outcome.kind != pb::Ending::REFUSED)
@@ -83,7 +85,7 @@ void ReceiverSession::Hear(pb::ToReceiver message) {
     if (link != nullptr) link->Hear(message.note());
     return Listen();
   }
-  message.has_heartbeat() ? void(heartbeat_ = true) : inbox_.push_back(std::move(message));
+  message.has_heartbeat() ? void(heartbeat_ = true) : inbox_.push_back(heard);
   Wake();
   inbox_full_ = inbox_.size() >= kMostUnreadMessages;
   if (inbox_full_) return;
@@ -109,14 +111,14 @@ void ReceiverSession::Ask(const pb::PieceQuery& query, Time deadline, std::share
   SendMessage(*connection_, message);
 }
 
-std::optional<pb::ToReceiver> ReceiverSession::Next() {
+std::shared_ptr<pb::ToReceiver> ReceiverSession::Next() {
   absl::ReleasableMutexLock lock(&mutex_);
-  if (inbox_.empty()) return std::nullopt;
-  std::optional<pb::ToReceiver> next = std::move(inbox_.front());
+  if (inbox_.empty()) return nullptr;
+  std::shared_ptr<pb::ToReceiver> next = std::move(inbox_.front());
   inbox_.pop_front();
-  const bool resume = std::exchange(inbox_full_, false);
+  const bool resumes = std::exchange(inbox_full_, false);
   lock.Release();
-  if (resume) Listen();
+  if (resumes) Listen();
   return next;
 }
 

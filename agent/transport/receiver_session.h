@@ -39,8 +39,8 @@ class ReceiverSession final : public LinkOwner, public std::enable_shared_from_t
 
   // The last query must have ended. `group` is woken by all that happens from now on.
   void Ask(const pb::PieceQuery& query, Time deadline, std::shared_ptr<StreamGroup> group);
-  // The next batch or ending.
-  std::optional<pb::ToReceiver> Next();
+  // The next batch or ending, or null.
+  std::shared_ptr<pb::ToReceiver> Next();
   // Whether a heartbeat has come since the last call. Those overtake batches whose bytes are on their way.
   bool TakeHeartbeat();
   void Close(const Outcome& outcome);
@@ -55,8 +55,8 @@ class ReceiverSession final : public LinkOwner, public std::enable_shared_from_t
 
   // These run on the connection's thread.
   void Connect(Backend* backend);
-  void Listen();
-  void Hear(pb::ToReceiver message);
+  void Listen() ABSL_LOCKS_EXCLUDED(mutex_);
+  void Hear(const std::shared_ptr<pb::ToReceiver>& heard);
   void Abort(const absl::Status& cause);
 
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -69,7 +69,7 @@ class ReceiverSession final : public LinkOwner, public std::enable_shared_from_t
   std::shared_ptr<Link> link_ ABSL_GUARDED_BY(mutex_);
   State state_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<StreamGroup> group_ ABSL_GUARDED_BY(mutex_);
-  std::deque<pb::ToReceiver> inbox_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<pb::ToReceiver>> inbox_ ABSL_GUARDED_BY(mutex_);
   bool inbox_full_ ABSL_GUARDED_BY(mutex_) = false;  // So nothing is being read.
   bool heartbeat_ ABSL_GUARDED_BY(mutex_) = false;
 };

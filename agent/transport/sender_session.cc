@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "absl/cleanup/cleanup.h"
 #include "agent/transport/always_run.h"
 #include "agent/transport/device_buffer.h"
 #include "agent/transport/net/channel.h"
@@ -133,7 +134,7 @@ void SenderSession::Answer(pb::PieceQuery query, Time deadline) {
   absl::Status busy = link != nullptr && !query.has_connect() ? link->Busy() : absl::OkStatus();
   const BatchHandler send = [&](pb::PieceBatch&& batch, const Payload& payload) {
     if (link != nullptr && !batch.deliveries().empty()) RETURN_IF_ERROR(busy = link->Busy());
-    return Send(std::move(batch), payload, link, deadline);
+    return Send(batch, payload, link, deadline);
   };
   const absl::Status answered = query.has_connect() || !busy.ok()
                                     ? absl::OkStatus()
@@ -151,7 +152,7 @@ void SenderSession::Answer(pb::PieceQuery query, Time deadline) {
   if (!drained) End(pb::Ending::REFUSED, Timeout(""));
 }
 
-absl::Status SenderSession::Send(pb::PieceBatch batch, Payload payload, const std::shared_ptr<Link>& link,
+absl::Status SenderSession::Send(pb::PieceBatch& batch, Payload payload, const std::shared_ptr<Link>& link,
                                  Time deadline) {
   const Capabilities capabilities = capabilities_.value_or(Capabilities{.encrypts = true});
   if (const absl::Status permitted = service_.sync->Permits(capabilities); !permitted.ok())
@@ -168,8 +169,10 @@ absl::Status SenderSession::Send(pb::PieceBatch batch, Payload payload, const st
   pb::ToReceiver message;
   message.set_host_bytes(payload.host_bytes);
   batch.clear_transport();
-  batch.deliveries().empty() && batch.ByteSizeLong() == 0 ? void(message.mutable_heartbeat())
-                                                          : void(*message.mutable_batch() = std::move(batch));
+  // The batch is only lent, as moving it would copy it.
+  const bool idle = batch.deliveries().empty() && batch.ByteSizeLong() == 0;
+  idle ? void(message.mutable_heartbeat()) : message.unsafe_arena_set_allocated_batch(&batch);
+  const absl::Cleanup give_back = [&] { message.unsafe_arena_release_batch(); };
   mutex_.Lock();
   ++in_flight_;
   mutex_.Unlock();

@@ -66,7 +66,7 @@ class SenderSession final : public LinkOwner, public std::enable_shared_from_thi
 
   // These run on a query's thread.
   void Answer(pb::PieceQuery query, Time deadline);
-  absl::Status Send(pb::PieceBatch batch, Payload payload, const std::shared_ptr<Link>& link, Time deadline);
+  absl::Status Send(pb::PieceBatch& batch, Payload payload, const std::shared_ptr<Link>& link, Time deadline);
   absl::Status IntoPool(Payload& payload, Time deadline);
   // Waits until the link is ready, with no more than so many batches in flight. It sends heartbeats
   // meanwhile.

@@ -187,10 +187,15 @@ Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
   if (pump_->device_ != nullptr && pump_->device_->kernels().status().ok())
     progress_->device = pump_->device_;
   progress_->on_gpu = pump_->on_gpu_;
+  if (pump_->spare_batches_.empty()) return;
+  batch_ = std::move(pump_->spare_batches_.back());
+  pump_->spare_batches_.pop_back();
 }
 
 Pass::~Pass() {
+  batch_.Clear();
   absl::MutexLock lock(&pump_->mutex_);
+  if (pump_->spare_batches_.size() < pump_->slots_.size()) pump_->spare_batches_.push_back(std::move(batch_));
   progress_->status.Update(absl::CancelledError());
   Await(pump_->mutex_, [this] { return progress_->working == 0; });
 }

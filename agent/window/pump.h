@@ -107,6 +107,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   bool open_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
+  // Empty, but with room for steps. A reader makes a pass for each batch that it sends.
+  std::vector<Batch> spare_batches_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> free_ ABSL_GUARDED_BY(mutex_);
   std::deque<int> unsent_ ABSL_GUARDED_BY(mutex_);  // In the order in which the rank must get them.
   bool on_gpu_ ABSL_GUARDED_BY(mutex_) = false;

@@ -183,6 +183,7 @@ def compare(name, layers, width, command, folder):
                 )
             # The forecast leaves out the indexes of caches, which come and go.
             assert tables[number] == pytest.approx(node["tags"]["plan"], rel=0.15, abs=16 << 10)
+            node["buffers"] = held(agent, "transport")
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
 
@@ -216,7 +217,8 @@ def assert_near(nodes):
         if relayed and node["engine_ranks"]:
             assert peak >= node["peak_bytes"] - node["tags"]["staging"]
         else:
-            assert node["peak_bytes"] == pytest.approx(peak, rel=0.1)
+            # The transport's buffers are a cache, which only `most_bytes` counts. They last, so they are in the peak.
+            assert node["peak_bytes"] == pytest.approx(peak - node["buffers"], rel=0.1)
 
 
 def test_relays_need_no_more_than_the_forecast(command, tmp_path):

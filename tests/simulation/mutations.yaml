@@ -88,8 +88,8 @@ torn-engine-read:
 trainer-moved-on:
   rule: A trainer's weights that have moved on are not served as an older version.
   file: agent/publish/piece_server.cc
-  old: "return fingerprint == read.target ?"
-  new: "return true ?"
+  old: "} else if (fingerprint != request.target) {\n    return std::nullopt;"
+  new: "} else if (fingerprint != request.target) {\n    fingerprint = request.target;"
 
 frame-checksum:
   rule: A frame from another node must pass its checksum.

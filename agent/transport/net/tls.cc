@@ -13,8 +13,6 @@ namespace weightsync::transport {
 namespace {
 
 constexpr std::chrono::seconds kReload(1);
-// A record has at most 16 KiB, and a system call for each would cost as much as the cipher.
-constexpr size_t kBulkReadAhead = 128 << 10;
 
 std::string LastTlsError() {
   const char* const reason = ERR_reason_error_string(ERR_peek_error());
@@ -37,6 +35,8 @@ std::shared_ptr<SSL_CTX> LoadContext(const std::filesystem::path& folder) {
   // Every message says how long it is, so a stream that is cut short is noticed without an alert.
   SSL_CTX_set_options(made, SSL_OP_IGNORE_UNEXPECTED_EOF);
   SSL_CTX_set_mode(made, SSL_MODE_ENABLE_PARTIAL_WRITE);
+  // One system call for each record, and not two. A larger buffer gains nothing: OpenSSL moves all that is
+  // left in it after each record.
   SSL_CTX_set_read_ahead(made, 1);
   return context;
 }
@@ -122,7 +122,6 @@ absl::StatusOr<std::unique_ptr<Socket>> Tls::Wrap(int descriptor, bool caller, b
   if (ssl == nullptr || SSL_set_fd(ssl, descriptor) != 1)
     return Unavailable("TLS cannot start from ", folder_.string(), ": ", LastTlsError(), ".");
   ERR_clear_error();
-  if (bulk && caller) SSL_set_default_read_buffer_len(ssl, kBulkReadAhead);
   caller ? SSL_set_connect_state(ssl) : SSL_set_accept_state(ssl);
   return socket;
 }

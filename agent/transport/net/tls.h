@@ -16,7 +16,7 @@ class Tls {
  public:
   explicit Tls(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  // A `bulk` connection gives up some memory and latency for fewer system calls.
+  // A `bulk` connection gives up some latency for fewer packets.
   absl::StatusOr<std::unique_ptr<Socket>> Wrap(int descriptor, bool caller, bool bulk);
 
  private:

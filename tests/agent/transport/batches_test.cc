@@ -60,7 +60,7 @@ TEST(Batches, APieceThatIsDroppedLeavesNoByteBehindAndTheRestStayAligned) {
   std::erase(sent, '\0');
   EXPECT_EQ(sent, std::string(1048, 'a') + std::string(1048, 'c'));
   EXPECT_LT(payload.host_bytes, 2 * (1048 + memory::kAlignment));
-  const std::string_view last = FramesOf(batch.deliveries(2), payload).at(0);
+  const std::string_view last = FramesOf(batch->deliveries(2), payload).at(0);
   EXPECT_EQ(last, std::string(1048, 'c'));
   EXPECT_EQ(reinterpret_cast<uintptr_t>(delta::WholePayload(last).data()) % memory::kAlignment, 0);
 }
@@ -75,7 +75,7 @@ TEST(Batches, ARouteLongerThanABufferGetsABatchOfItsOwn) {
   ASSERT_TRUE(builder.Fits(store::SizeOf(route)));
   builder.Add(route, *builder.batch().add_deliveries());
   const auto [batch, payload] = builder.Finish();
-  EXPECT_TRUE(FramesOf(batch.deliveries(0), payload) == std::vector<std::string_view>(3, large));
+  EXPECT_TRUE(FramesOf(batch->deliveries(0), payload) == std::vector<std::string_view>(3, large));
 }
 
 TEST(BufferPools, GiveABufferOutAgainOnlyOnceNothingHoldsItAndYieldToWhatIsRequired) {

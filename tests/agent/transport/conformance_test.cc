@@ -69,7 +69,8 @@ class TransportConformance : public testing::TestWithParam<BackendCase> {
   // Sends each piece only once the link has let go of the one before, or the query has ended. A back end may
   // finish several moves together, so one that is lost could otherwise take an earlier one with it.
   static TestAgent::Script OneAtATime(std::vector<int64_t> sizes) {
-    return [send = Sending(std::move(sizes))](const pb::PieceQuery& query, const Wait& wait, const BatchHandler& handler) {
+    return [send = Sending(std::move(sizes))](const pb::PieceQuery& query, const Wait& wait,
+                                              const BatchHandler& handler) {
       return send(query, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
         absl::Status sent = handler(std::move(batch), payload);
         while (sent.ok() && payload.host.use_count() > 1 && wait.interrupt.Sleep(milliseconds(1))) continue;
@@ -168,6 +169,7 @@ TEST_P(TransportConformance, OneThreadReadsFromAllItsSourcesAtOnce) {
   };
   std::list<TestAgent> senders;
   std::vector<Reading> readings;
+  readings.reserve(3);
   for (int i = 0; i < 3; ++i) {
     readings.push_back({receiver().network->Dial(senders.emplace_back(options_, script).address),
                         receiver().Query(),

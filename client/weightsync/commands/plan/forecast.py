@@ -16,6 +16,8 @@ _LAST_ARENA_SHARE = 1 / 16
 _LARGEST_ARENA_BYTES = 16 << 20
 _POSITION_BYTES = 4
 _MOST_DECODED_VERSIONS = 4
+# The transport's: for each stream that a node sends, for each that a rank receives, and in the rank's hands.
+_BUFFERS_TO_SEND, _BUFFERS_TO_RECEIVE, _BUFFERS_IN_RANK = 5, 2, 5
 _TAGS = "window", "store", "staging", "checker", "plan"
 _TAG_OF_KEEP = {"STORE": "store", "BUFFER": "staging"}
 
@@ -61,6 +63,7 @@ class Forecast:
         for node in dict.fromkeys([*self._sources, *self._lanes]):
             first, later = self._memory(node, first=True), self._memory(node, first=False)
             peak = max(first, later, key=Counter.total)
+            caches = Counter(staging=self._most_staging(node), transport=self._most_buffers(node))
             results.append(
                 {
                     "name": node,
@@ -68,7 +71,7 @@ class Forecast:
                     "engine_ranks": self._lanes.get(node, Counter()).total(),
                     "peak_bytes": peak.total(),
                     "later_bytes": later.total(),
-                    "most_bytes": (first | later | Counter(staging=self._most_staging(node))).total(),
+                    "most_bytes": (first | later | caches).total(),
                     "tags": {tag: peak[tag] for tag in _TAGS},
                 }
             )
@@ -160,6 +163,15 @@ class Forecast:
         if job.replicas > 1 and (not prefetches or decision.audit != "none"):
             tags["staging"] += min(sizes.relay_window, round(share * _FRAME_ROOM))
         return tags
+
+    def _most_buffers(self, node: str) -> int:
+        """They are taken only from spare room, and only for whole pieces that cross the network."""
+        own = self._lanes.get(node, Counter())
+        others = {lane for other, lanes in self._lanes.items() if other != node for lane in lanes}
+        streams = len(others if node in self._trainers else others & set(own))
+        sources = len(set(self._sources) - {node})
+        receiving = own.total() * (sources * _BUFFERS_TO_RECEIVE + _BUFFERS_IN_RANK) if sources else 0
+        return (streams * _BUFFERS_TO_SEND + receiving) * self._traffic.sizes.buffer
 
     def _most_staging(self, node: str) -> int:
         """With room to spare, and every replica slow and in the middle of a different version."""

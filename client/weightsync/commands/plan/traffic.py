@@ -57,6 +57,7 @@ class Sizes(NamedTuple):
 
     window: int
     relay_window: int
+    buffer: int
     block: int
     source_piece: int
     listed_piece: int
