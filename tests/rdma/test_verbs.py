@@ -29,7 +29,6 @@ def test_doctor_measures_verbs_to_a_peer(guests, start_agents):
     doctor = [AGENT, "doctor", "--json", "--plaintext", "--peer", peer.address]
     transports = json.loads(guests[1].run(from_host(doctor, VERBS), PATIENCE))["transports"]
     assert transports["RDMA"].get("bytesPerSecond", 0) > 0, transports
-    print(transports)
     assert "verbs" in transports["RDMA"]["via"]
     assert roce.received_packets(guests[1]) > packets
 
@@ -68,7 +67,6 @@ def test_auto_finishes_over_tcp_when_roce_is_cut_and_says_why(start_job):
     with roce.cut(job.sender.guest), roce.cut(job.receiver.guest):
         report = job.step()
         assert roce.dropped_packets(job.sender.guest) > 0
-    print(report.reason, report.seconds)
     assert "in place of RDMA" in report.reason
     assert job.receiver.carried("host") >= report.wire_bytes > 0
     assert job.receiver.carried("rdma") == by_rdma
