@@ -162,6 +162,8 @@ void Node::OnRetain(const pb::Retain& retain) {
   services_.versions.Note(account_.sync, retain.committed());
   if (version_.exchange(retain.committed()) != retain.committed()) {
     ledger.AgeRefusal(account_.sync);
+    sync_context_->outgoing.Age();
+    sync_context_->incoming.Age();
     offloads_.NoteVersion();
   }
   const bool relays = std::ranges::any_of(retain.chains(), &pb::Chain::has_downstream);

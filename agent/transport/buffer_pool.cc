@@ -12,15 +12,17 @@ constexpr int64_t kLeastHeadroom = 16 * kBufferBytes;
 Bytes BufferPool::TakeFree() {
   absl::MutexLock lock(&mutex_);
   // The first that is free, so that a few go round and stay in the CPU's cache.
-  const auto free = std::ranges::find(buffers_, 1, &Bytes::use_count);
-  return free == buffers_.end() ? nullptr : *free;
+  const auto free = std::ranges::find(buffers_, 1, &Buffer::holders);
+  if (free == buffers_.end()) return nullptr;
+  free->age = 0;
+  return free->bytes;
 }
 
 absl::StatusOr<Bytes> BufferPool::Map(Need need, int64_t bytes) {
   ASSIGN_OR_RETURN(Bytes buffer, memory::MapArena(account_.For(need), Tag::kTransport, owner_,
                                                   std::max(bytes, kBufferBytes), sharing_));
   absl::MutexLock lock(&mutex_);
-  if (bytes <= kBufferBytes) buffers_.push_back(buffer);
+  if (bytes <= kBufferBytes) buffers_.push_back({buffer});
   return buffer;
 }
 
@@ -38,11 +40,21 @@ absl::StatusOr<Bytes> BufferPool::Take(int64_t bytes) {
 
 void BufferPool::Discard(const Bytes& buffer) {
   absl::MutexLock lock(&mutex_);
-  std::erase(buffers_, buffer);
+  std::erase_if(buffers_, [&](const Buffer& each) { return each.bytes == buffer; });
+}
+
+void BufferPool::Age() {
+  constexpr int kOldest = 2;
+  std::vector<Bytes> dropped;
+  absl::MutexLock lock(&mutex_);
+  for (Buffer& each : buffers_) {
+    if (++each.age > kOldest) dropped.push_back(std::move(each.bytes));
+  }
+  std::erase_if(buffers_, [](const Buffer& each) { return each.bytes == nullptr; });
 }
 
 void BufferPool::Clear() {
-  std::vector<Bytes> dropped;
+  std::vector<Buffer> dropped;
   absl::MutexLock lock(&mutex_);
   dropped.swap(buffers_);
 }
@@ -56,8 +68,8 @@ bool BufferPool::Evict(Need) {
   Bytes dropped;
   absl::MutexLock lock(&mutex_);
   if (buffers_.empty()) return false;
-  const auto least_used = std::ranges::min_element(buffers_, {}, &Bytes::use_count);
-  dropped = std::move(*least_used);
+  const auto least_used = std::ranges::min_element(buffers_, {}, &Buffer::holders);
+  dropped = std::move(least_used->bytes);
   buffers_.erase(least_used);
   return true;
 }

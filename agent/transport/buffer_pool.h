@@ -28,6 +28,8 @@ class BufferPool final : public memory::Evictable {
   absl::StatusOr<Bytes> Take(int64_t bytes);
   // The buffer is never given out again, as something that does not hold it may yet write there.
   void Discard(const Bytes& buffer);
+  // A version has been committed. Frees the buffers that the two before it did not need.
+  void Age();
   // Those that are in use go once they are dropped.
   void Clear();
 
@@ -35,6 +37,13 @@ class BufferPool final : public memory::Evictable {
   bool Evict(Need) override;
 
  private:
+  struct Buffer {
+    int64_t holders() const { return bytes.use_count(); }
+
+    Bytes bytes;
+    int age = 0;  // In versions since it was taken.
+  };
+
   Bytes TakeFree();
   absl::StatusOr<Bytes> Map(Need need, int64_t bytes);
 
@@ -42,7 +51,7 @@ class BufferPool final : public memory::Evictable {
   const std::string owner_;
   const memory::Sharing sharing_;
   mutable absl::Mutex mutex_;
-  std::vector<Bytes> buffers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Buffer> buffers_ ABSL_GUARDED_BY(mutex_);
   const std::shared_ptr<const void> offer_;  // Last, so that it is withdrawn first.
 };
 

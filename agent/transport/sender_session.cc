@@ -15,6 +15,8 @@ namespace weightsync::transport {
 
 // Closing at once could reset the connection before the receiver has read why. It usually hangs up first.
 constexpr std::chrono::seconds kLinger(2);
+// A query with no deadline gives up a receiver that has stopped for this long, as a coordinator does a node.
+constexpr std::chrono::seconds kLongestStall(40);
 constexpr int64_t kLongestTimeoutMicros = int64_t{1} << 50;
 
 absl::Status QueryThreads::Start(std::function<void()> work) {
@@ -144,6 +146,7 @@ void SenderSession::Answer(pb::PieceQuery query, Time deadline) {
   answering_ = false;
   if (!ending_) busy.ok() ? SendEnding(pb::Ending::ANSWERED, answered) : SendEnding(pb::Ending::BUSY, busy);
   // A receiver that has stopped must not keep buffers for ever. Its next query shows that it has had them.
+  if (deadline == Time::max()) deadline = Clock::now() + kLinger;
   const bool drained =
       AwaitUntil(mutex_, deadline, [this, query = queries_]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
         return in_flight_ == 0 || ending_ || queries_ != query;
@@ -205,6 +208,8 @@ absl::Status SenderSession::IntoPool(Payload& payload, Time deadline) {
 }
 
 absl::Status SenderSession::AwaitLink(int64_t most_in_flight, Time deadline) {
+  if (deadline == Time::max())
+    deadline = Clock::now() + std::max<Duration>(kLongestStall, 3 * service_.sync->patience());
   absl::MutexLock lock(&mutex_);
   const auto over = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return (ready_ && in_flight_ <= most_in_flight) || ending_;

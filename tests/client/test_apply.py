@@ -118,7 +118,7 @@ def test_bad_input_changes_nothing(agents, write, run):
     for bad, cause in [
         (resource("b", "{trainer: {backend: verl, expertParallel: 2}}"), "needs backend: miles"),
         (resource("b", "{transfer: {timeOut: 1s}}"), "Did you mean timeout?"),
-        (resource("b", "{transfer: {transport: RDMA}}"), "spec.transfer.transport"),
+        (resource("b", "{transfer: {transport: Beam}}"), "spec.transfer.transport"),
         (resource("B"), "metadata.name must be"),
     ]:
         code, lines, errors = run("apply", "--prune", "-f", write(resource("new") + bad), agents=agents)

@@ -197,7 +197,7 @@ def test_an_absent_agent(tmp_path, name):
         ({"transfer": {"mod": "Full"}}, 'spec.transfer has no field "mod". Did you mean mode'),
         ({"transfer": {"mode": "delta"}}, 'spec.transfer.mode must be one of Delta, Full, not "delta"'),
         ({"trainer": {"backend": "verl", "expertParallel": 2}}, "FSDP2 only.*backend: miles"),
-        ({"transfer": {"transport": "RDMA"}}, "spec.transfer.transport"),
+        ({"transfer": {"transport": "Beam"}}, "spec.transfer.transport"),
         ({"transfer": {"timeout": float("nan")}}, "cannot be written as JSON"),
         ({"transfer": {"exclude": {"a"}}}, "may hold only mappings"),
         ("Full", "spec must be an object"),

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -98,20 +100,17 @@ def test_four_nodes_limited_to_a_tenth_of_the_model_take_a_first_version_for_one
         assert max(metric(node, "host_memory_peak_bytes") for node in nodes) <= limit
 
 
-def connections(agent):
-    """Those that other agents have open to it."""
-    port = int(agent.address.rpartition(":")[2])
-    rows = [
-        line.split()
-        for table in ("tcp", "tcp6")
-        if (path := Path("/proc/net", table)).exists()
-        for line in path.read_text().splitlines()[1:]
-    ]
-    return sum(int(row[1].rpartition(":")[2], 16) == port and row[3] == "01" for row in rows)
+def callers(agent):
+    """How many other agents have connections open to it. None may have more than two streams' worth."""
+    listed = subprocess.check_output(["ss", "-Htnp", "state", "established", "dst", agent.address], text=True)
+    connections = Counter(re.findall(r"pid=(\d+)", listed))
+    # A session with its four connections for a Watch, the same for a Get, and a session for fingerprints.
+    assert max(connections.values(), default=0) <= 11
+    return len(connections)
 
 
 def costs(trainer_nodes, rollout_nodes):
-    """The threads and the connections of each agent after three versions. The first only coordinates."""
+    """The threads of each agent after three versions. The first only coordinates."""
     trainer, engines = weights(1, rows=64), [weights(0, rows=64) for _ in range(rollout_nodes)]
     with cluster(1 + trainer_nodes + rollout_nodes) as c:
         sources, nodes = c.agents[1 : 1 + trainer_nodes], c.agents[1 + trainer_nodes :]
@@ -134,7 +133,7 @@ def costs(trainer_nodes, rollout_nodes):
             ] * rollout_nodes
             assert all(same(engine, trainer) for engine in engines)
         # A stream to each trainer node, and one between each two neighbours in the chain.
-        eventually(lambda: sum(map(connections, sources + nodes)) == trainer_nodes + rollout_nodes - 1)
+        eventually(lambda: sum(map(callers, sources + nodes)) == trainer_nodes + rollout_nodes - 1)
         return [status(agent, "Threads") for agent in sources], [status(agent, "Threads") for agent in nodes]
 
 

@@ -166,10 +166,13 @@ def compare(name, layers, width, command, folder):
     with weightsync.local(case.spec, nodes=len(plan["nodes"])) as cluster:
         agents = cluster.agents
         idle = [status(agent, "VmRSS") for agent in agents]
-        received = []
+        received, buffers = [], [0] * len(agents)
         for _ in run(case, trained, agents):
             received.append([metric(agent, "transfer_bytes_total", direction="received") for agent in agents])
             tables = [held(agent, "plan") for agent in agents]
+            buffers = [
+                max(most, held(agent, "transport")) for most, agent in zip(buffers, agents, strict=True)
+            ]
         for number, (node, agent) in enumerate(zip(plan["nodes"], agents, strict=True)):
             first, later = (
                 sum(link[key] for link in plan["links"] if link["to"] == node["name"])
@@ -183,7 +186,7 @@ def compare(name, layers, width, command, folder):
                 )
             # The forecast leaves out the indexes of caches, which come and go.
             assert tables[number] == pytest.approx(node["tags"]["plan"], rel=0.15, abs=16 << 10)
-            node["buffers"] = held(agent, "transport")
+            node["buffers"] = buffers[number]
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
 
@@ -217,7 +220,7 @@ def assert_near(nodes):
         if relayed and node["engine_ranks"]:
             assert peak >= node["peak_bytes"] - node["tags"]["staging"]
         else:
-            # The transport's buffers are a cache, which only `most_bytes` counts. They last, so they are in the peak.
+            # The transport's buffers are a cache, which only `most_bytes` counts.
             assert node["peak_bytes"] == pytest.approx(peak - node["buffers"], rel=0.1)
 
 

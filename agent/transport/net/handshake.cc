@@ -71,12 +71,18 @@ struct Call {
     if (!opened.valid() || !Bind(opened.get()) ||
         (connect(opened.get(), end.data(), end.size()) != 0 && errno != EINPROGRESS))
       return Connect(std::move(ends), errno);
-    if (!connection->Attach(std::move(opened))) return;
-    connection->Await(Progress::Awaits::kWritable, [call = *this, ends] {
+    if (connection->Attach(std::move(opened))) AwaitConnected(ends);
+  }
+
+  void AwaitConnected(const Endpoints& others) const {
+    connection->Await(Progress::Awaits::kWritable, [call = *this, others] {
       int failure = 0;
       socklen_t size = sizeof(failure);
       getsockopt(call.connection->descriptor(), SOL_SOCKET, SO_ERROR, &failure, &size);
-      failure == 0 ? call.Greet() : call.Connect(ends, failure);
+      if (failure != 0) return call.Connect(others, failure);
+      // A wait may end early, by an event that was meant for a socket which has since been closed.
+      const bool connected = AddressOf(call.connection->descriptor(), getpeername).port != 0;
+      connected ? call.Greet() : call.AwaitConnected(others);
     });
   }
 

@@ -92,6 +92,13 @@ TEST(BufferPools, GiveABufferOutAgainOnlyOnceNothingHoldsItAndYieldToWhatIsRequi
   EXPECT_EQ(ledger.Held("sync", Tag::kTransport), kBufferBytes);
 
   pool.TakeSpare(1);
+  for (int version = 0; version < 3; ++version) {
+    EXPECT_EQ(ledger.Held("sync", Tag::kTransport), 2 * kBufferBytes);
+    pool.Age();
+  }
+  EXPECT_EQ(ledger.Held("sync", Tag::kTransport), kBufferBytes) << "only the one that is still held";
+
+  pool.TakeSpare(1);
   const absl::StatusOr<Grant> rest =
       account.Acquire(Tag::kStore, "a store", account.Headroom() + kBufferBytes);
   ASSERT_OK(rest.status());
