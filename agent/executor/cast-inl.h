@@ -74,9 +74,13 @@ inline void Float32ToBfloat16(std::byte* __restrict to, const std::byte* __restr
   int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
   auto largest = hn::Zero(Tag16());
-  for (const int64_t step = hn::Lanes(Tag16()); i + step <= count; i += step)
-    RoundToBfloat16(to + 2 * i, from + 4 * i, largest);
+  const int64_t step = hn::Lanes(Tag16());
+  for (; i + step <= count; i += step) RoundToBfloat16(to + 2 * i, from + 4 * i, largest);
+  // The last vector overlaps the one before it. In a short row, a scalar tail would cost more than the rest.
+  if (i > 0 && i < count) RoundToBfloat16(to + 2 * (count - step), from + 4 * (count - step), largest);
+  if (i > 0) i = count;
   if (MayHaveHadNaN(largest)) i = 0;
+  if (i == count) return;
 #endif
   CastElements<list::Type::kFloat32, list::Type::kBfloat16>(to + 2 * i, from + 4 * i, count - i);
 }
