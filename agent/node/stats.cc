@@ -53,7 +53,9 @@ void CollectCgroup(const memory::Cgroup& cgroup, Scrape& scrape) {
 // A counter that first appears above zero has no rate, so those that alerts need start at zero.
 Stats::Stats() {
   for (const char* direction : {"sent", "received"}) {
-    for (bool delta : {false, true}) CountTransfer(direction, delta, pb::HOST, 0);
+    for (const pb::Transport transport : {pb::HOST, pb::NCCL, pb::RDMA}) {
+      for (bool delta : {false, true}) CountTransfer(direction, delta, transport, 0);
+    }
   }
   for (int code = pb::Reason::NOTE + 1; code <= pb::Reason::Code_MAX; ++code)
     Count(metric::kFallbacks, {{"reason", absl::AsciiStrToLower(pb::Reason::Code_Name(code))}}, 0);

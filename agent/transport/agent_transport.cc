@@ -56,9 +56,11 @@ class SessionServer final : public Endpoint {
       if (purpose == Purpose::kData) {
         tcp.Join(connection, allowed);
       } else {
-        SenderSession::Accept(std::move(connection),
-                              takes_sessions ? allowed : Unavailable("that address is only for weights."),
-                              find, threads);
+        SenderSession::Accept(
+            std::move(connection),
+            takes_sessions ? allowed
+                           : Unavailable("that address is only for weights. Use that of its --listen."),
+            find, threads);
       }
     }};
   }
@@ -119,7 +121,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> AgentTransport::Listen(const HostPort&
   ASSIGN_OR_RETURN(const HostPort bound, HostPort::Parse(server->address()));
   tcp_.SetPort(bound.port);
   for (const Interface& each : tcp_.settings().interfaces) {
-    if (bound.host == each.address || bound.host == "0.0.0.0" || bound.host == "::") continue;
+    if (each.IsCoveredBy(bound.host)) continue;
     listener =
         reactor_->Listen({each.address, bound.port}, server->acceptors(tcp_, /*takes_sessions=*/false));
     if (!listener.ok()) return CannotListen({each.address, bound.port}, "--interfaces");

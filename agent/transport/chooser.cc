@@ -8,11 +8,10 @@ namespace {
 // In multiples of SyncContext::patience.
 constexpr int kFirstPause = 5;
 constexpr int kLongestPause = 160;
+constexpr int kLifeOfDegraded = 2;
 // This only has to outlast the gap between two fetches.
 constexpr std::chrono::seconds kFirstPauseAfterRefusal(2);
 constexpr std::chrono::minutes kLongestPauseAfterRefusal(5);
-// After this, a link that lacks an interface or a rail is made anew.
-constexpr std::chrono::minutes kLifeOfDegraded(1);
 
 bool HasFailed(const std::shared_ptr<ReceiverSession>& session) {
   return session->state().failure.has_value();
@@ -62,11 +61,15 @@ std::shared_ptr<ReceiverSession> Chooser::TakeSession(const Way& way) {
                                 .patience = context_.sync->patience()});
 }
 
-void Chooser::KeepSession(const Way& way, std::shared_ptr<ReceiverSession> session) {
+bool Chooser::IsDueForRenewal(const Way& way, const ReceiverSession& session) {
+  const absl::Status degraded = session.state().degraded;
   // A communicator is too costly to make anew for that.
-  if (way.gpu == nullptr && !session->state().degraded.ok() &&
-      Clock::now() > session->opened() + kLifeOfDegraded)
-    return HangUp(*session);
+  return way.gpu == nullptr && !degraded.ok() && !absl::IsPermissionDenied(degraded) &&
+         Clock::now() > session.opened() + kLifeOfDegraded * session.sync().patience();
+}
+
+void Chooser::KeepSession(const Way& way, std::shared_ptr<ReceiverSession> session) {
+  if (IsDueForRenewal(way, *session)) return HangUp(*session);
   absl::MutexLock lock(&mutex_);
   records_[KeyOf(way)].idle.push_back(std::move(session));
 }

@@ -47,6 +47,8 @@ class Chooser final : public Peer {
   // One that was kept, or else a new one.
   std::shared_ptr<ReceiverSession> TakeSession(const Way& way);
   void KeepSession(const Way& way, std::shared_ptr<ReceiverSession> session);
+  // Whether its link has lacked an interface or a rail for long enough to try that again.
+  static bool IsDueForRenewal(const Way& way, const ReceiverSession& session);
   // Fails, with the last cause, while Auto should leave that way alone.
   absl::Status Paused(const Way& way) const;
   // A failure that was quick to find, such as a refusal, is cheap to try again.

@@ -88,6 +88,7 @@ absl::Status ChoosingStream::Begin() {
 
 void ChoosingStream::Track(pb::PieceBatch& batch) {
   if (IsIdle(batch)) return;
+  sessions_ = 0;
   if (rest_.has_get()) {
     for (const pb::Delivery& delivery : batch.deliveries())
       rest_.mutable_get()->add_answered(delivery.piece());
@@ -114,7 +115,7 @@ void ChoosingStream::Track(pb::PieceBatch& batch) {
   if (const absl::Status degraded = download_->session()->state().degraded; !degraded.ok()) {
     sentences.push_back(absl::StrCat(Called(batch.transport()), " from the agent at ", chooser_.address(),
                                      " is slower than it could be: ", degraded.message()));
-    fault = true;
+    fault |= !absl::IsPermissionDenied(degraded);
   }
   if (sentences.empty()) return;
   batch.mutable_fallback()->set_code(fault ? pb::Reason::HOST_TRANSPORT : pb::Reason::NOTE);
@@ -124,8 +125,10 @@ void ChoosingStream::Track(pb::PieceBatch& batch) {
 std::optional<absl::Status> ChoosingStream::Poll(const BatchHandler& handler) {
   RETURN_IF_ERROR(unchosen_);
   // A Watch outlasts the reasons for its way. Between two versions it can change at little cost.
-  if (rest_.has_watch() &&
-      (named_ != sync_.named() || (std::exchange(version_closed_, false) && !passed_over_.empty()))) {
+  const bool between_versions = std::exchange(version_closed_, false);
+  if (between_versions && Chooser::IsDueForRenewal(way_, *download_->session())) {
+    RETURN_IF_ERROR(Begin());
+  } else if (rest_.has_watch() && (named_ != sync_.named() || (between_versions && !passed_over_.empty()))) {
     passed_over_.clear();
     if (const absl::StatusOr<Chooser::Way> best = Choose(); best.value_or(Chooser::Way()) != way_)
       RETURN_IF_ERROR(Begin());
@@ -153,6 +156,8 @@ std::optional<absl::Status> ChoosingStream::Judge(const Outcome& outcome) {
     return std::nullopt;
 
   const pb::Transport transport = session.capabilities().value_or(Capabilities()).transport;
+  if (transport == pb::HOST && kind == pb::Ending::LINK_FAILED && absl::IsDeadlineExceeded(cause))
+    return std::nullopt;
   if (kind == pb::Ending::ANSWERED || kind == pb::Ending::REFUSED || transport == pb::HOST)
     return FromGrpc(ToGrpc(cause), chooser_.address());
   const bool choice =

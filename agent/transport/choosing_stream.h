@@ -37,7 +37,7 @@ class ChoosingStream final : public Stream {
   std::optional<pb::Transport> named_;  // When the way was chosen.
   std::map<pb::Transport, absl::Status> passed_over_;
   std::optional<Chooser::Way> blamed_;  // For a failure that may have been the agent's own.
-  int sessions_ = 0;                    // That have ended through nobody's fault.
+  int sessions_ = 0;                    // That have ended in a row through nobody's fault.
   Chooser::Way way_;
   Time began_;
   bool proved_ = false;  // The way has carried something.

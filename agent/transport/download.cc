@@ -178,12 +178,12 @@ absl::Status Download::CheckOnGpu(const pb::PieceBatch& batch, const Payload& pa
   return sound ? absl::OkStatus() : CheckError("a piece does not have its fingerprint.");
 }
 
-// TCP has nothing to fall back to, so it gets the whole timeout.
+// What has nothing to fall back to gets the whole timeout.
 absl::Status Download::CheckPatience(const ReceiverSession::State& state) const {
   const std::optional<Time> since = state.link == nullptr ? state.heard
                                     : posted_ > 0         ? std::optional(progressed_)
                                                           : std::nullopt;
-  if (capabilities_.transport == pb::HOST || !since) return absl::OkStatus();
+  if ((capabilities_.transport == pb::HOST && !capabilities_.reroutes) || !since) return absl::OkStatus();
   const Duration limit = 2 * session_->sync().patience();
   group_->Wake(*since + limit);
   if (Clock::now() < *since + limit) return absl::OkStatus();

@@ -27,7 +27,7 @@ class LinkOwner {
   virtual void Tell(std::string note) = 0;
   // This end is connected and tested, and takes moves. `via` is for people, such as "verbs on mlx5_0".
   virtual void Ready(std::string via) = 0;
-  // The link works, but not as well as was asked for.
+  // The link works, but not as well as was asked for. With kPermissionDenied a new one would do no better.
   virtual void Degrade(const absl::Status& cause) = 0;
   // Ends the session, and so aborts both ends. With kCancelled nothing is at fault, and a new link is made at
   // once. kPermissionDenied is a choice of this node's, and no fault either.
@@ -69,6 +69,9 @@ struct Capabilities {
   bool on_gpu = false;
   // The host bytes of its payloads must lie in the sync's buffer pools.
   bool needs_pool = false;
+  // A new link may take another route, so one that hangs is replaced even if there is no back end to fall
+  // back to.
+  bool reroutes = false;
   // How many moves it wants in flight.
   int window = 2;
 };

@@ -2,6 +2,7 @@
 
 #include "agent/transport/always_run.h"
 #include "agent/transport/net/channel.h"
+#include "agent/transport/net/socket.h"
 #include "agent/transport/pooled_message.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -58,9 +59,17 @@ void ReceiverSession::Listen() {
   ReadMessage(connection_, kMaxPeerMessageBytes, *message,
               AlwaysRun([self = shared_from_this(), message](const absl::Status& read) {
                 if (read.ok()) return self->Hear(message);
-                self->Close({pb::Ending::REFUSED, read});
+                self->Close({pb::Ending::REFUSED, self->Explained(read)});
                 self->Abort(read);  // A reactor that is stopping runs no more tasks.
               }));
+}
+
+absl::Status ReceiverSession::Explained(const absl::Status& lost) const {
+  absl::MutexLock lock(&mutex_);
+  if (answered_ || lost != SocketError(0)) return lost;
+  return Unavailable(
+      "it closed the connection unanswered, as an agent does if only one of the two has --tls-dir. Its log "
+      "has the reason.");
 }
 
 void ReceiverSession::Hear(const std::shared_ptr<pb::ToReceiver>& heard) {
@@ -78,6 +87,7 @@ void ReceiverSession::Hear(const std::shared_ptr<pb::ToReceiver>& heard) {
     lock.Release();
     return Listen();  // It fails, and so aborts the link even if the reactor has stopped.
   }
+  answered_ = true;
   if (!state_.heard) state_.heard = Clock::now();
   if (message.has_note()) {
     const std::shared_ptr<Link> link = link_;

@@ -57,6 +57,7 @@ class ReceiverSession final : public LinkOwner, public std::enable_shared_from_t
   void Connect(Backend* backend);
   void Listen() ABSL_LOCKS_EXCLUDED(mutex_);
   void Hear(const std::shared_ptr<pb::ToReceiver>& heard);
+  absl::Status Explained(const absl::Status& lost) const;
   void Abort(const absl::Status& cause);
 
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -71,6 +72,7 @@ class ReceiverSession final : public LinkOwner, public std::enable_shared_from_t
   std::shared_ptr<StreamGroup> group_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<pb::ToReceiver>> inbox_ ABSL_GUARDED_BY(mutex_);
   bool inbox_full_ ABSL_GUARDED_BY(mutex_) = false;  // So nothing is being read.
+  bool answered_ ABSL_GUARDED_BY(mutex_) = false;    // Ever.
   bool heartbeat_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -28,8 +28,9 @@ absl::Status QueryThreads::Start(std::function<void()> work) {
     std::exchange(work, nullptr)();
     added.finished = true;
   });
-  started.ok() ? void(added.thread = *std::move(started)) : threads_.pop_back();
-  return started.status();
+  if (!started.ok()) return threads_.pop_back(), started.status();
+  added.thread = *std::move(started);
+  return absl::OkStatus();
 }
 
 void QueryThreads::Close() {

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -139,3 +140,29 @@ def test_an_update_outlives_a_sender_that_stops_and_is_then_killed():
         job.subscribers[0].update()
         assert same(job.served[0], job.trained)
         assert moved(nodes.agents[1], "sent", "rdma") >= size(job.trained)
+
+
+def test_a_receiver_outlives_senders_that_freeze_in_the_middle_of_a_read():
+    with Nodes({"transfer": {**RDMA, "timeout": "1500ms"}}, 3) as nodes:
+        sender, receiver = nodes.agents[1:]
+        job = Job([sender, receiver], rows=20_000)
+        retry(job.step)
+        job.subscribers[0].close()
+        for _ in range(4):
+            engine, before = weights(0, rows=20_000), moved(receiver, "received", "rdma")
+            with Subscriber(engine, socket=receiver.socket) as subscriber:
+                update = background(retry, subscriber.update)
+                while moved(receiver, "received", "rdma") == before and not update.done():
+                    pass
+                os.kill(sender.pid, signal.SIGSTOP)
+                time.sleep(1.2)  # The link is given up, and then its endpoint closed.
+                os.kill(sender.pid, signal.SIGCONT)
+                update.result()
+                assert same(engine, job.trained)
+
+
+def test_a_provider_on_sockets_that_nobody_asked_for_is_named_in_the_report(monkeypatch):
+    monkeypatch.setenv("FI_PROVIDER", "^verbs,efa,cxi,psm2,psm3,opx,net")
+    with cluster(nodes=2, transfer=RDMA) as c:
+        assert "which only imitates RDMA" in Job(c.agents).step().reason
+        assert metric(c.agents[1], "fallbacks_total", reason="host_transport") == 0

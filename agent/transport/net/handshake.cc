@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "common/log.h"
 #include "common/loopback.h"
 #include "common/status.h"
 
@@ -104,7 +105,8 @@ struct Call {
         std::ssize(preamble))
       return connection->Shut(SocketError(errno));
     connection->Secure(*std::move(socket), [connection = connection](const absl::Status& agent) {
-      if (!agent.ok()) connection->Shut(Unavailable("its certificate is not an agent's."));
+      if (absl::IsPermissionDenied(agent))
+        connection->Shut(Unavailable("its certificate is not an agent's."));
     });
   }
 
@@ -136,14 +138,24 @@ struct Answer {
       return connection->Await(read->awaits, [=, answer = *this] { answer.ReadPreamble(preamble, have); });
     const Purpose purpose =
         preamble.back() == static_cast<char>(Purpose::kData) ? Purpose::kData : Purpose::kQueries;
-    if (preamble != PreambleFor(trust.credentials.secure(), purpose))
+    if (preamble != PreambleFor(trust.credentials.secure(), purpose)) {
+      const bool of_agent = preamble == PreambleFor(!trust.credentials.secure(), purpose);
+      LogRefusal(of_agent ? "only one of the two agents has --tls-dir." : "it is not an agent's.");
       return connection->Shut(absl::CancelledError());
+    }
     absl::StatusOr<std::unique_ptr<Socket>> socket =
         Prepare(connection->descriptor(), purpose, /*caller=*/false, trust);
     if (!socket.ok()) return connection->Shut(socket.status());
     connection->Secure(*std::move(socket), [answer = *this, purpose](const absl::Status& agent) {
+      if (!agent.ok() && !absl::IsPermissionDenied(agent)) return answer.LogRefusal(agent.message());
       answer.acceptors.transfer(answer.connection, purpose, agent.ok() ? answer.RequireOwnUser() : agent);
     });
+  }
+
+  void LogRefusal(absl::string_view cause) const {
+    LogSparingly(
+        Level::kWarning, "refused a connection for weights",
+        {{"from", AddressOf(connection->descriptor(), getpeername).host}, {"cause", std::string(cause)}});
   }
 
   absl::Status RequireOwnUser() const {

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <netdb.h>
 
 #include <algorithm>
 #include <array>
@@ -24,6 +25,12 @@ std::span<const uint8_t> AddressBytes(const sockaddr* address) {
   return reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr.s6_addr;
 }
 
+std::string TextOf(const sockaddr* address) {
+  char text[INET6_ADDRSTRLEN] = "";
+  inet_ntop(address->sa_family, AddressBytes(address).data(), text, sizeof(text));
+  return text;
+}
+
 }  // namespace
 
 bool Interface::Reaches(const std::string& other) const {
@@ -39,6 +46,18 @@ bool Interface::Reaches(const std::string& other) const {
   return true;
 }
 
+bool Interface::IsCoveredBy(const std::string& host) const {
+  addrinfo* first = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, nullptr, &first) != 0) return false;
+  bool covered = false;
+  for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
+    const std::string text = TextOf(each->ai_addr);
+    covered |= text == address || text == "0.0.0.0" || text == "::";
+  }
+  freeaddrinfo(first);
+  return covered;
+}
+
 std::vector<Interface> ListInterfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return {};
@@ -50,9 +69,7 @@ std::vector<Interface> ListInterfaces() {
       if (family == AF_INET6 &&
           IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<const sockaddr_in6*>(each->ifa_addr)->sin6_addr))
         continue;
-      char text[INET6_ADDRSTRLEN] = "";
-      inet_ntop(family, AddressBytes(each->ifa_addr).data(), text, sizeof(text));
-      Interface found{each->ifa_name, text};
+      Interface found{each->ifa_name, TextOf(each->ifa_addr)};
       for (const uint8_t byte : AddressBytes(each->ifa_netmask)) found.prefix += std::popcount(byte);
       by_name.try_emplace(each->ifa_name, found);
     }

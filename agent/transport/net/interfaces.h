@@ -10,6 +10,8 @@ namespace weightsync::transport {
 struct Interface {
   // Whether a numeric address is in its subnet.
   bool Reaches(const std::string& other) const;
+  // Whether listening at `host`, which may be a name or a wildcard, takes in its address.
+  bool IsCoveredBy(const std::string& host) const;
 
   std::string name;
   std::string address;

@@ -100,7 +100,7 @@ void LoopConnection::Secure(std::unique_ptr<Socket> socket, const Done& next) {
 
 void LoopConnection::Handshake(const Done& next) {
   const absl::StatusOr<Progress> progress = socket_->Handshake();
-  if (!progress.ok()) return Shut(progress.status());
+  if (!progress.ok()) return next(progress.status()), Shut(progress.status());
   if (progress->awaits != Progress::Awaits::kNothing)
     return Await(progress->awaits, [this, next] { Handshake(next); });
   next(socket_->RequireAgent());

@@ -33,7 +33,8 @@ class LoopConnection final : public Connection,
   int descriptor() { return descriptor_.native_handle(); }
   // `next` does not run if the connection is shut first.
   void Await(Progress::Awaits event, std::function<void()> next);
-  // Runs the handshake. If it succeeds, `next` is told whether the other end is an agent.
+  // Runs the handshake, and tells `next` how it went. kPermissionDenied means that it has succeeded, and that
+  // the other end is not an agent. Any other failure shuts the connection.
   void Secure(std::unique_ptr<Socket> socket, const Done& next);
 
  private:

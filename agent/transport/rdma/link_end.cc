@@ -91,6 +91,10 @@ void LinkEnd::BecomeReady(const std::vector<Rail*>& rails) {
   for (const Rail* rail : rails) names.insert(rail->device().name);
   ready_ = true;
   Degrade(endpoints_->left_out());
+  // A spec that names RDMA gets what libfabric gives, but is not left to think that this is a fabric.
+  if (const absl::Status real = CheckSuitsAuto(endpoints_->provider()); !real.ok())
+    CallOwner(
+        [note = absl::PermissionDeniedError(real.message())](LinkOwner& owner) { owner.Degrade(note); });
   CallOwner([via = Describe(endpoints_->provider(), {names.begin(), names.end()})](LinkOwner& owner) {
     owner.Ready(via);
   });

@@ -2,11 +2,16 @@
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
+#include <sys/socket.h>
 
 #include <atomic>
+#include <filesystem>
 #include <random>
+#include <thread>
 
 #include "absl/strings/numbers.h"
+#include "common/clock.h"
+#include "common/descriptor.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
@@ -48,6 +53,24 @@ uint64_t RandomKey(size_t key_bytes) {
   std::random_device source;
   const uint64_t most = key_bytes == 0 || key_bytes >= 8 ? FI_KEY_NOTAVAIL - 1 : (1ULL << 8 * key_bytes) - 1;
   return std::uniform_int_distribution<uint64_t>(0, most)(source);
+}
+
+// The provider does not show its sockets, so they are found by the address that they are connected to.
+void EndStreamsFrom(const std::string& address) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator each("/proc/self/fd", error), end; each != end;
+       each.increment(error)) {
+    int number = 0;
+    sockaddr_storage peer{};
+    const auto is_peers = [&](int socket) {
+      socklen_t size = sizeof(peer);
+      return getpeername(socket, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+             address == std::string_view(reinterpret_cast<const char*>(&peer), size);
+    };
+    if (!absl::SimpleAtoi(each->path().filename().string(), &number) || !is_peers(number)) continue;
+    // Another thread may close that number, and open something else under it.
+    if (const Descriptor held(dup(number)); is_peers(held.get())) shutdown(held.get(), SHUT_RD);
+  }
 }
 
 }  // namespace
@@ -147,7 +170,21 @@ absl::Status Rail::OpenEndpoint() {
   return absl::OkStatus();
 }
 
+// libfabric 1.17's tcp provider crashes if an endpoint closes while a read is half received, as it reports
+// that read twice. It fails one properly at the end of a stream.
+void Rail::FailReadsOnSockets() {
+  constexpr std::chrono::seconds kLongestDrain(1);
+  for (const auto& [address, peer] : peers_) {
+    if (peer->reads > 0) EndStreamsFrom(address);
+  }
+  for (const auto& [context, operation] : operations_) operation->read.finished = [](const absl::Status&) {};
+  for (const Time end = Clock::now() + kLongestDrain;
+       !operations_.empty() && Clock::now() < end && Poll().ok();)
+    std::this_thread::yield();
+}
+
 Rail::~Rail() {
+  if (!operations_.empty() && device_.provider() == "tcp;ofi_rxm") FailReadsOnSockets();
   // An endpoint cannot close while registrations are bound to it.
   if (Needs(FI_MR_ENDPOINT)) registry_->CloseAll();
   if (endpoint_ != nullptr && fi_close(&endpoint_.release()->fid) != 0) {

@@ -84,6 +84,7 @@ class Rail {
   absl::StatusOr<Fid<fid_mr>> RegisterRange(std::span<std::byte> range);
   void Finish(void* context, const absl::Status& status);
   absl::Status PollEvents();
+  void FailReadsOnSockets();
   absl::Status Check(int64_t result, absl::string_view action) const;
   bool Needs(int mr_mode) const { return (device_.info->domain_attr->mr_mode & mr_mode) != 0; }
 

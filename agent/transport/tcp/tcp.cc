@@ -21,7 +21,10 @@ class TcpBackend final : public Backend {
     // A move has about four slices, and every connection should have one while the next move is made ready.
     const int connections =
         std::max<int>(links_.settings().connections, std::ssize(links_.settings().interfaces));
-    return {.transport = pb::HOST, .encrypts = true, .window = 1 + (connections + 3) / 4};
+    return {.transport = pb::HOST,
+            .encrypts = true,
+            .reroutes = !links_.settings().interfaces.empty(),
+            .window = 1 + (connections + 3) / 4};
   }
   absl::StatusOr<std::shared_ptr<Link>> Connect(const LinkOptions& options,
                                                 std::shared_ptr<LinkOwner> owner) override {
@@ -44,7 +47,10 @@ absl::StatusOr<std::shared_ptr<Link>> TcpLinks::Connect(const LinkOptions& optio
   offer.mutable_key()->resize(kKeyBytes);
   if (RAND_bytes(reinterpret_cast<unsigned char*>(offer.mutable_key()->data()), kKeyBytes) != 1)
     return Unavailable("OpenSSL has no random bytes for a key.");
-  for (const Interface& each : settings_.interfaces) offer.add_hosts(each.address);
+  for (const Interface& each : settings_.interfaces) {
+    if (!HostPort{each.address}.loopback() || HostPort{options.local_host}.loopback())
+      offer.add_hosts(each.address);
+  }
   offer.set_port(port_);
   auto sender = std::make_shared<TcpSender>(offer, std::move(owner));
   absl::MutexLock lock(&mutex_);

@@ -78,6 +78,8 @@ void TcpReceiver::Welcomed(const std::shared_ptr<Stripe>& stripe, const absl::St
   if (owner_ == nullptr) return;
   if (joined.ok()) {
     stripe->connection->CloseAt(Time::max(), absl::OkStatus());
+    stripe->connection->Write(std::string(1, '\0'), {}, nullptr);
+    stripe->welcome = {};
     ReadHeader(stripe);
   } else {
     stripe->connection->Close(joined);

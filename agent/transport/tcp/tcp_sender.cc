@@ -5,6 +5,9 @@
 
 namespace weightsync::transport {
 
+// More than two jumbo frames.
+constexpr size_t kPaddingBytes = 24 << 10;
+
 void TcpSender::Start() {
   mutex_.Lock();
   const std::shared_ptr<LinkOwner> owner = owner_;
@@ -17,22 +20,34 @@ void TcpSender::Hear(std::string_view) { Fail(Unavailable("it sent a note that T
 absl::Status TcpSender::Join(const std::shared_ptr<Connection>& connection) {
   absl::ReleasableMutexLock lock(&mutex_);
   if (owner_ == nullptr) return Unavailable("that link has ended.");
-  if (connections_.size() >= kMostTcpConnections)
+  // A receiver that gives its routes up dials as many again.
+  if (connections_.size() >= 2 * kMostTcpConnections)
     return Unavailable("a link takes at most ", kMostTcpConnections, " connections.");
+  connections_.push_back(connection);
+  pb::TcpWelcome welcome;
+  welcome.mutable_padding()->resize(kPaddingBytes);
+  SendMessage(*connection, welcome);
+  const auto byte = std::make_shared<std::byte>();
+  connection->Read({byte.get(), 1}, [self = shared_from_this(), connection, byte](const absl::Status& read) {
+    if (read.ok()) self->Use(connection);
+  });
+  return absl::OkStatus();
+}
+
+void TcpSender::Use(const std::shared_ptr<Connection>& connection) {
   connection->CloseAt(Time::max(), absl::OkStatus());
-  SendMessage(*connection, pb::TcpWelcome());
   // The receiver sends nothing more, so this only sees the connection end.
   const auto stray = std::make_shared<std::byte>();
   connection->Read({stray.get(), 1}, [self = shared_from_this(), stray](const absl::Status& read) {
     self->Fail(read.ok() ? Unavailable("it sent bytes the wrong way.") : read);
   });
-  connections_.push_back(connection);
+  absl::ReleasableMutexLock lock(&mutex_);
+  if (owner_ == nullptr) return;
   idle_.push_back(connection);
   Dispatch();
   const std::shared_ptr<LinkOwner> owner = owner_;
   lock.Release();
   owner->Ready("TCP");
-  return absl::OkStatus();
 }
 
 void TcpSender::Move(Payload payload, Done done) {

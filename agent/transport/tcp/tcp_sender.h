@@ -29,6 +29,8 @@ class TcpSender final : public Link, public std::enable_shared_from_this<TcpSend
     int64_t unwritten;  // Slices.
   };
 
+  // The receiver has confirmed it.
+  void Use(const std::shared_ptr<Connection>& connection);
   // Gives the queued slices to the idle connections.
   void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Written(const std::shared_ptr<Connection>& connection, Sending& sending);

@@ -63,7 +63,7 @@ TEST_F(TcpTest, OnlyAnAgentOfTheSameAuthorityIsServed) {
   const Credentials plain = options_.network.credentials;
   options_.network.credentials = ours.Issue(kAgentIdentity);
   const TestAgent sender(options_, Sending({1}));
-  EXPECT_TRUE(Says(read_as(plain, sender), "closed the connection"));
+  EXPECT_TRUE(Says(read_as(plain, sender), "only one of the two has --tls-dir"));
   EXPECT_TRUE(Says(read_as(ours.Issue(kOperatorIdentity), sender),
                    "refuses: only a certificate for weightsync-agent"));
   const Credentials stranger = theirs.Issue(kAgentIdentity);
@@ -163,7 +163,8 @@ TEST_F(TcpTest, WeightsTakeEveryInterfaceThatTheSenderOffers) {
   const RawEnd session(
       reactor_->Dial({{"127.0.0.2", HostPort::Parse(sender.address)->port}}, Purpose::kQueries));
   session.Send(HelloFor("sync"));
-  EXPECT_EQ(session.Read<pb::ToReceiver>()->ending().message(), "that address is only for weights.");
+  EXPECT_EQ(session.Read<pb::ToReceiver>()->ending().message(),
+            "that address is only for weights. Use that of its --listen.");
 }
 
 TEST_F(TcpTest, IfNoInterfaceCanBeReachedWeightsGoWhereQueriesDoAndTheBatchSaysSo) {
@@ -175,6 +176,84 @@ TEST_F(TcpTest, IfNoInterfaceCanBeReachedWeightsGoWhereQueriesDoAndTheBatchSaysS
   ASSERT_OK(receiver.Read(sender.address, std::ref(got_)));
   EXPECT_THAT(got_.sizes, ElementsAre(5 << 20));
   EXPECT_THAT(got_.fallback, HasSubstr("slower than it could be: its address 127.0.0.2"));
+}
+
+TEST_F(TcpTest, ALinkOverInterfacesThatHangsIsReplacedAndTheQueryGoesOn) {
+  options_.timeout = std::chrono::seconds(1);
+  options_.network.interfaces = {{"lo", "127.0.0.2", 8}};
+  TestAgent* self = nullptr;
+  TestAgent sender(options_, [&](const pb::PieceQuery& query, const Wait& wait, const BatchHandler& handler) {
+    self->faults.moves_before_silence = query.get().answered().empty() ? 1 : INT_MAX;
+    return Sending({1, 2, 3})(query, wait, handler);
+  });
+  self = &sender;
+  ASSERT_OK(TestAgent(options_, nullptr).Read(sender.address, std::ref(got_)));
+  EXPECT_THAT(got_.pieces, ElementsAre(0, 1, 2));
+  EXPECT_GE(sender.faults.made, 2);
+}
+
+TEST_F(TcpTest, AConnectionThatTheReceiverGivesUpDoesNotFailTheLink) {
+  const TestAgent sender(options_, Sending({1}));
+  const RawEnd session = Dial(sender, Purpose::kQueries);
+  session.Send(HelloFor("sync"));
+  pb::TcpOffer offer;
+  ASSERT_TRUE(offer.ParseFromString(session.Read<pb::ToReceiver>()->note()));
+  pb::TcpJoin join;
+  join.set_sync("sync");
+  join.set_key(offer.key());
+  const RawEnd given_up = Dial(sender, Purpose::kData);
+  const RawEnd kept = Dial(sender, Purpose::kData);
+  for (const RawEnd* data : {&given_up, &kept}) {
+    data->Send(join);
+    EXPECT_GT(data->Read<pb::TcpWelcome>()->padding().size(), 2 * 9000);
+  }
+  given_up.Close();
+  kept.Write("y");
+  pb::ToSender ask;
+  *ask.mutable_query() = sender.Query();
+  session.Send(ask);
+  pb::ToReceiver heard;
+  while (!(heard = session.Read<pb::ToReceiver>().value()).has_ending()) {
+  }
+  EXPECT_EQ(OutcomeOf(heard.ending()).status, absl::OkStatus());
+}
+
+TEST_F(TcpTest, AWatchTriesAnInterfaceThatItLackedAgainBetweenVersions) {
+  options_.timeout = std::chrono::milliseconds(600);
+  options_.network.interfaces = {{"lo", "127.0.0.2", 8}};
+  const TestAgent sender(options_,
+                         [](const pb::PieceQuery& query, const Wait& wait, const BatchHandler& handler) {
+                           for (uint64_t version = query.version() + 1;
+                                wait.interrupt.Sleep(std::chrono::milliseconds(20)); ++version) {
+                             pb::PieceBatch batch;
+                             batch.set_version(version);
+                             batch.set_closed(true);
+                             RETURN_IF_ERROR(handler(std::move(batch), {}));
+                           }
+                           return wait.interrupt.status();
+                         });
+  options_.network.interfaces = {{"gone", "192.0.2.1", 24}};
+  const TestAgent receiver(options_, nullptr);
+  pb::PieceQuery watch = receiver.Query();
+  watch.mutable_watch();
+  uint64_t last = 0;
+  const absl::Status ended =
+      receiver.network->Dial(sender.address)
+          ->Read(watch, nullptr, LongWait(), [&](pb::PieceBatch&& batch, const Payload&) {
+            if (!IsIdle(batch)) {
+              EXPECT_EQ(batch.version(), ++last);
+            }
+            return sender.faults.made >= 3 ? Unavailable("enough.") : absl::OkStatus();
+          });
+  EXPECT_TRUE(Says(ended, "enough.")) << ended;
+}
+
+TEST_F(TcpTest, AnInterfaceThatTheNameInListenCoversIsNotListenedOnTwice) {
+  options_.network.interfaces = {{"lo", "127.0.0.1", 8}};
+  options_.address = "localhost:0";
+  const TestAgent sender(options_, Sending({1}));
+  ASSERT_OK(TestAgent(options_, nullptr).Read(sender.address, std::ref(got_)));
+  EXPECT_EQ(got_.fallback, "");
 }
 
 TEST(TcpRoutes, PairInterfacesBySubnetAndOtherwiseByOrder) {
