@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from weightsync._rank.sources.module_state import ModuleState, Value
 from weightsync._rank.sources.overlap import Region, find_overlap, overlaps_itself
 from weightsync._rank.sources.parts import Held, Part
 from weightsync._rank.sources.pending import Work, collect
-from weightsync._rank.sources.survey import Survey, local_tensors, survey, without_collections
+from weightsync._rank.sources.survey import Survey, in_runs, local_tensors, survey, without_collections
 from weightsync._rank.sources.traits import traits_of
 from weightsync.errors import LayoutError
 
@@ -89,7 +90,7 @@ class Views:
         """What the source needs done before a publish."""
         self._whole = layout.whole
         self._contents, self._given = contents, given
-        self._storages: tuple[list[torch.UntypedStorage], object] | None = None
+        self._storages: list[tuple[list[torch.UntypedStorage], object]] | None = None  # by run
 
     @cached_property
     def found(self) -> Found:
@@ -111,43 +112,51 @@ class Views:
         """
         if self._storages is None:
             self.hold()
-        else:
-            self._require_unmoved()
+        elif not self._unmoved():
+            raise _moved()
         with without_collections(), torch._C.DisableTorchFunctionSubclass():
             return plain_tensors(self.shards, self._local, self._whole)
 
     def hold(self) -> None:
         """Keeps the storages from now on, as the executors go by address."""
-        if self._storages is None:
-            self._require_unmoved()
-            with without_collections(), torch._C.DisableTorchFunctionSubclass():
-                storages = list(map(torch.Tensor.untyped_storage, self._local))
-            self._storages = storages, _allocations(storages)
+        if self._storages is not None:
+            return
+        pointers: list[int] = []
+        held = []
+        with without_collections(), torch._C.DisableTorchFunctionSubclass():
+            for run in in_runs(self._local):
+                pointers += map(torch.Tensor.data_ptr, run)
+                storages = list(map(torch.Tensor.untyped_storage, run))
+                held.append((storages, _allocations(storages)))
+        if pointers != self.addresses[0]:
+            raise _moved()
+        self._storages = held
 
     def count_write(self) -> None:
         """Writes go by address, and an engine's caches may go by the tensors' version counters."""
-        torch._C._increment_version([*self.found.tensors, *self._local])
+        tensors = self.found.tensors
+        wrappers = itertools.compress(tensors, map(operator.is_not, tensors, self._local))
+        torch._C._increment_version([*wrappers, *self._local])
 
     def is_unmoved(self) -> bool:
         """Whether the memory is still allocated where it was. Any thread may ask."""
         if self._storages is None:
             return self._unmoved()
-        storages, allocations = self._storages
-        return _allocations(storages) == allocations
+        return all(_allocations(storages) == allocations for storages, allocations in self._storages)
 
     def _unmoved(self) -> bool:
         with torch._C.DisableTorchFunctionSubclass():
             return bool(list(map(torch.Tensor.data_ptr, self._local)) == self.addresses[0])
-
-    def _require_unmoved(self) -> None:
-        if not self._unmoved():
-            raise LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
 
     def _follow(self, contents: Contents, state: ModuleState, given: Given) -> None:
         """The source may hold the same memory in new objects."""
         self._contents, self.state, self._given = contents, state, given
         for listed in "found", "_local":
             vars(self).pop(listed, None)
+
+
+def _moved() -> LayoutError:
+    return LayoutError("A tensor was moved or freed during the call. Change tensors between calls.")
 
 
 def _allocations(storages: Sequence[torch.UntypedStorage]) -> object:

@@ -14,7 +14,6 @@ from weightsync._rank.sources import checks
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.lineage import is_dtensor
 
-# Each question is one `map`, which keeps the loop in C. This many tensors stay in cache through all of them.
 _RUN = 256
 _DTYPE, _DEVICE, _REQUIRES_GRAD, _IDENTITY = map(attrgetter, ("dtype", "device", "requires_grad", "_cdata"))
 
@@ -41,6 +40,11 @@ def without_collections() -> Iterator[None]:
         gc.enable()
 
 
+def in_runs(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
+    """A run stays in cache through all the questions about it. Each is one `map`, so the loop is in C."""
+    return (tensors[start : start + _RUN] for start in range(0, len(tensors), _RUN))
+
+
 def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
     """The tensors with each DTensor's local tensor in its place, and how those are placed."""
     local: list[Any] = list(found.tensors)
@@ -64,16 +68,15 @@ def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]
     roles = found.loaded, found.buffers, found.adapters, found.trained_copies, found.dummies
     adapted = [layer.frozen for layer in found.adapted]
     result = Survey([found.names, found.boxes, roles, adapted, found.strategy, modules, placements])
-    for start in range(0, len(local), _RUN):
-        run = local[start : start + _RUN]
+    for run, given in zip(in_runs(local), in_runs(found.tensors), strict=True):
         strides = list(chain.from_iterable(map(torch.Tensor.stride, run)))
         result.form += (
             list(map(torch.Tensor.dim, run)),
             list(chain.from_iterable(map(torch.Tensor.size, run))),
             strides,
             list(map(_DTYPE, run)),
-            list(map(type, found.tensors[start : start + _RUN])),
-            list(map(_REQUIRES_GRAD, found.tensors[start : start + _RUN])),
+            list(map(type, given)),
+            list(map(_REQUIRES_GRAD, given)),
             any(map(torch.Tensor.is_conj, run)) or any(map(torch.Tensor.is_neg, run)),
         )
         storages = list(map(torch.Tensor.untyped_storage, run))
