@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.errors import BenchError
 
 _HERTZ = 1999
-_LINE = re.compile(r" *(\d+) +([\d.]+): +(\d+) +([0-9a-f]+) (.*) \((.*?)(?: \(deleted\))?\)$")
+_LINE = re.compile(r" *(-?\d+) +([\d.]+): +(\d+) +([0-9a-f]+) (.*) \((.*?)(?: \(deleted\))?\)$")
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,10 @@ def require() -> None:
 
 
 @contextmanager
-def recording(pids: Iterable[int], path: Path) -> Iterator[None]:
-    """Samples all the threads of `pids` during the block, those that begin in it too."""
+def recording(path: Path) -> Iterator[None]:
+    """Samples the whole machine during the block. Attaching to a process fails if a thread ends just then."""
     command = ["perf", "record", "--quiet", "--event", "cpu-clock", "--freq", str(_HERTZ), "--period"]
-    command += [
-        "--clockid",
-        "monotonic",
-        "--no-buildid",
-        "--output",
-        str(path),
-        "--pid",
-        ",".join(map(str, pids)),
-    ]
+    command += ["--all-cpus", "--clockid", "monotonic", "--no-buildid", "--output", str(path)]
     # perf starts the shell once it is sampling, and stops when the shell's input ends, however we end.
     command += ["--", "sh", "-c", "echo; read -r _ || true"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as recorder:

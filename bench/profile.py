@@ -141,7 +141,7 @@ def measure(started: rig.Rig, scenario: scenarios.Scenario) -> Profile:
                 roles |= dict.fromkeys(started.workers.call(ranks, Timed.pid), role)
             cold, *warm = range(1, len(started.recording))
             scenario.update(started, cold)
-            with perf.recording(roles, folder / "perf.data"):
+            with perf.recording(folder / "perf.data"):
                 updates = [scenario.update(started, step) for step in warm]
         return summarize(perf.samples(folder / "perf.data"), roles, updates)
 
