@@ -223,7 +223,7 @@ spec:
                         cannot. NCCL takes those that a paused engine fetches from GPU to GPU, and fails if it cannot.
                         Auto takes the fastest that works, and falls back to Host. RDMA and NCCL do not encrypt, so Auto
                         takes them only if the chart's agent.trustedFabric is set. The default is Auto.
-                      enum: [Auto, RDMA, NCCL, Host]
+                      enum: [Auto, NCCL, Host, RDMA]
                       default: Auto
                     timeout:
                       type: string

@@ -12,6 +12,7 @@ constexpr int64_t kEntryBytes = 384;
 constexpr int64_t kLeastRoom = kBlockBytes + kBlockBytes / 8;
 // Memory comes free as ranks and peers finish with frames, and nothing announces that.
 constexpr std::chrono::milliseconds kLookAgain(2);
+constexpr std::chrono::seconds kWaitForEnd(1);
 
 int64_t RelayWindowBytes(int64_t limit) { return std::clamp<int64_t>(limit / 16, 3 * kBlockBytes, 32 << 20); }
 
@@ -60,13 +61,25 @@ absl::Status PieceCache::Get(Search& search, PieceSource::Requests requests, Pie
   own.gpu = search.gpu;
   own.via_host = true;
   own.paused = search.paused;
+  bool fetched = claimed.empty();
   absl::StatusOr<std::jthread> fetch = std::jthread();
-  if (!claimed.empty()) fetch = StartThread("a relay", [&] { Fetch(own, claimed, *upstream); });
+  if (!claimed.empty()) {
+    fetch = StartThread("a relay", [&] {
+      Fetch(own, claimed, *upstream);
+      absl::MutexLock lock(&mutex_);
+      fetched = true;
+    });
+  }
   if (!fetch.ok()) {
     absl::MutexLock lock(&mutex_);
     for (const PieceRequest& request : claimed) Settle(KeyOf(search, request), {}, /*searched=*/false);
   }
   absl::Status consumed = Consume(search, *lease, !claimed.empty(), handler);
+  if (consumed.ok() && fetch.ok()) {
+    // A query's end comes just after its last piece. Giving it up before then would cost its link.
+    absl::MutexLock lock(&mutex_);
+    AwaitUntil(mutex_, Clock::now() + kWaitForEnd, [&] { return fetched || lease->pending > 0; });
+  }
   stop.Raise(absl::CancelledError());
   fetch = std::jthread();
   search.stats.Merge(stats);

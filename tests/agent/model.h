@@ -187,6 +187,7 @@ struct SourceDouble final : distribute::PieceSource {
       tamper(delivery);
       RETURN_IF_ERROR(handler(*request, std::move(delivery)));
     }
+    at_end(search);
     return result;
   }
   bool remote() const override { return !address.empty(); }
@@ -196,6 +197,7 @@ struct SourceDouble final : distribute::PieceSource {
   std::string address;
   absl::Status result;
   std::function<void(distribute::Delivery&)> tamper = [](distribute::Delivery&) {};
+  std::function<void(distribute::Search&)> at_end = [](distribute::Search&) {};
   std::atomic<int> calls = 0;
   std::atomic<int> sent = 0;
 };

@@ -6,18 +6,26 @@
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
+#include <fstream>
+#include <sstream>
+
 #include "common/certificate.h"
 #include "common/status.h"
 
 namespace weightsync::transport {
 namespace {
 
-constexpr std::chrono::seconds kReload(1);
-
 std::string LastTlsError() {
   const char* const reason = ERR_reason_error_string(ERR_peek_error());
   ERR_clear_error();
   return reason != nullptr ? reason : "an unknown error";
+}
+
+std::string ContentsOf(const std::filesystem::path& folder) {
+  std::ostringstream contents;
+  for (const char* file : {kCertificateFile, kKeyFile, kAuthorityFile})
+    contents << std::ifstream(folder / file).rdbuf();
+  return std::move(contents).str();
 }
 
 std::shared_ptr<SSL_CTX> LoadContext(const std::filesystem::path& folder) {
@@ -112,10 +120,10 @@ class TlsSocket final : public Socket {
 
 absl::StatusOr<std::unique_ptr<Socket>> Tls::Wrap(int descriptor, bool caller, bool bulk) {
   absl::MutexLock lock(&mutex_);
-  if (context_ == nullptr || Clock::now() > loaded_ + kReload) {
+  if (std::string contents = ContentsOf(folder_); context_ == nullptr || contents != loaded_) {
     // Files that are half rotated leave the last good ones in use.
     if (std::shared_ptr<SSL_CTX> fresh = LoadContext(folder_)) context_ = std::move(fresh);
-    loaded_ = Clock::now();
+    loaded_ = std::move(contents);
   }
   SSL* const ssl = context_ != nullptr ? SSL_new(context_.get()) : nullptr;
   auto socket = std::make_unique<TlsSocket>(ssl, bulk);

@@ -57,9 +57,7 @@ spec:
             {{- with $agent.interfaces }}
             - {{ printf "--interfaces=%s" (join "," .) | quote }}
             {{- end }}
-            {{- with $agent.tcpConnections }}
-            - --tcp-connections={{ int . }}
-            {{- end }}
+            - --tcp-connections={{ int ($agent.tcpConnections | default 4) }}
             - --service-account-dir=/var/run/secrets/kubernetes.io/serviceaccount
             - --node-name=$(NODE_NAME)
             - --listen=[$(POD_IP)]:{{ int $agent.port }}

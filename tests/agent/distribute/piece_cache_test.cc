@@ -75,6 +75,18 @@ TEST_F(PieceCacheTest, FramesStayForALateReaderUntilItHasHadThem) {
   EXPECT_EQ(node_.ledger.Held("sync", Tag::kStaging), 0);
 }
 
+TEST_F(PieceCacheTest, AFetchThatHasGivenEverythingIsLeftToEndAndSoKeepsItsLink) {
+  node_.ledger.SetLimit("sync", std::nullopt);
+  absl::Status interrupted = absl::UnknownError("it never ended.");
+  upstream_.at_end = [&](Search& search) {
+    Eventually([&] { return first_.pieces == kPieces; });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    interrupted = search.wait.interrupt.status();
+  };
+  Read(first_);
+  EXPECT_EQ(interrupted, absl::OkStatus());
+}
+
 TEST_F(PieceCacheTest, AReaderThatNeverComesIsGivenUpAndMemoryIsBlamed) {
   node_.timeout = std::chrono::seconds(1);
   Read(first_);

@@ -80,6 +80,21 @@ TEST_F(TcpTest, OnlyAnAgentOfTheSameAuthorityIsServed) {
   EXPECT_EQ(read_as(ours.Issue(kAgentIdentity), sender), absl::OkStatus());
 }
 
+TEST_F(TcpTest, TheNextConnectionUsesRotatedFiles) {
+  const TestAuthority before;
+  const TestAuthority after;
+  const Credentials rotated = after.Issue(kAgentIdentity);
+  const Credentials mounted = options_.network.credentials = before.Issue(kAgentIdentity);
+  const TestAgent sender(options_, Sending({1}));
+  options_.network.credentials = rotated;
+  const auto read = [&] { return TestAgent(options_, nullptr).Read(sender.address, std::ref(got_)); };
+  EXPECT_TRUE(Says(read(), "its certificate does not verify"));
+  std::filesystem::copy(
+      rotated.folder(), mounted.folder(),
+      std::filesystem::copy_options::overwrite_existing | std::filesystem::copy_options::recursive);
+  EXPECT_EQ(read(), absl::OkStatus());
+}
+
 TEST_F(TcpTest, AConnectionJoinsOnlyWithItsOwnSyncsKey) {
   const TestAgent sender(options_, Sending({1}));
   const RawEnd session = Dial(sender, Purpose::kQueries);
