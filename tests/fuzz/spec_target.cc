@@ -51,7 +51,7 @@ Json Print(const Spec& spec) {
   out["transfer"] = {{"mode", NameOf(spec.mode, {"Delta", "Full"})},
                      {"detector", NameOf(spec.detector, {"Snapshot", "AdamW"})},
                      {"fullEvery", spec.full_every},
-                     {"transport", NameOf(spec.transport, {"Auto", "NCCL", "Host"})},
+                     {"transport", NameOf(spec.transport, {"Auto", "NCCL", "Host", "RDMA"})},
                      {"timeout", Print(spec.timeout)},
                      {"exclude", spec.exclude}};
   out["lora"]["mode"] = NameOf(spec.lora, {"None", "Adapter", "Merged"});
@@ -121,6 +121,7 @@ std::vector<std::string> SpecSeeds() {
       R"({"trainer": {"backend": "trl", "strategy": "ddp"}, "lora": {"mode": "Merged"},
           "transfer": {"detector": "AdamW", "transport": "NCCL", "timeout": "1h2m3s4ms"},
           "hostMemory": {"limit": "12e+6"}})",
+      R"({"transfer": {"transport": "RDMA"}})",
   };
 }
 
