@@ -89,17 +89,16 @@ class PeerServer final : public Endpoint, public pb::Agent::Service {
   absl::StatusOr<transport::Service> FindService(const std::string& sync) {
     if (sync.empty()) return probes_.Find();
     ASSIGN_OR_RETURN(const std::shared_ptr<node::Node> found, syncs_.FindNode(sync));
-    const auto read = [weak = std::weak_ptr(found)](const pb::PieceQuery& query, pb::Transport by, Gpu* gpu,
-                                                    const Wait& wait, const BatchHandler& handler) {
+    const auto read = [weak = std::weak_ptr(found)](const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
+                                                    const BatchHandler& handler) {
       const std::shared_ptr<node::Node> node = weak.lock();
       if (node == nullptr) return Unavailable("the sync has ended there.");
-      return node->Read(query, gpu, wait, [&](pb::PieceBatch&& batch, const Payload& payload) {
-        batch.set_transport(by);
-        node->stats().Meter("sent", batch);
-        return handler(std::move(batch), payload);
-      });
+      return node->Read(query, gpu, wait, handler);
     };
-    return transport::Service{found->sync_context(), read};
+    const auto meter = [weak = std::weak_ptr(found)](const pb::PieceBatch& batch) {
+      if (const std::shared_ptr<node::Node> node = weak.lock()) node->stats().Meter("sent", batch);
+    };
+    return transport::Service{found->sync_context(), read, meter};
   }
 
   HostPort bound() const {

@@ -70,7 +70,7 @@ Service ProbeService::Find() {
     state->sync = ProbeContext(ledger_, Spec::Transport::kRdma);
     transport_.Equip(state->sync, nullptr);
   }
-  const auto read = [this, state](const pb::PieceQuery& query, pb::Transport, Gpu* gpu, const Wait& wait,
+  const auto read = [this, state](const pb::PieceQuery& query, Gpu* gpu, const Wait& wait,
                                   const BatchHandler& handler) {
     if (!query.has_probe_millis()) return Unavailable("a query must name its sync.");
     const std::chrono::milliseconds time(query.probe_millis());

@@ -141,8 +141,7 @@ void SenderSession::Answer(pb::PieceQuery query, Time deadline) {
   };
   const absl::Status answered = query.has_connect() || !busy.ok()
                                     ? absl::OkStatus()
-                                    : service_.read(query, capabilities_.value_or(Capabilities()).transport,
-                                                    gpu.get(), {deadline, ended_}, send);
+                                    : service_.read(query, gpu.get(), {deadline, ended_}, send);
   mutex_.Lock();
   answering_ = false;
   if (!ending_) busy.ok() ? SendEnding(pb::Ending::ANSWERED, answered) : SendEnding(pb::Ending::BUSY, busy);
@@ -172,6 +171,8 @@ absl::Status SenderSession::Send(pb::PieceBatch& batch, Payload payload, const s
 
   pb::ToReceiver message;
   message.set_host_bytes(payload.host_bytes);
+  batch.set_transport(capabilities.transport);
+  service_.meter(batch);
   batch.clear_transport();
   // The batch is only lent, as moving it would copy it.
   const bool idle = batch.deliveries().empty() && batch.ByteSizeLong() == 0;

@@ -14,9 +14,10 @@ namespace weightsync::transport {
 // One sync, as sessions serve it.
 struct Service {
   std::shared_ptr<SyncContext> sync;
-  // As Peer::Read. It is told what will move the batches.
-  std::function<absl::Status(const pb::PieceQuery&, pb::Transport, Gpu*, const Wait&, const BatchHandler&)>
-      read;
+  // As Peer::Read.
+  std::function<absl::Status(const pb::PieceQuery&, Gpu*, const Wait&, const BatchHandler&)> read;
+  // Sees each batch, with its transport, as it leaves: not one that the session turns away.
+  std::function<void(const pb::PieceBatch&)> meter = [](const pb::PieceBatch&) {};
 };
 // It must not wait.
 using FindService = std::function<absl::StatusOr<Service>(const std::string& sync)>;

@@ -99,7 +99,7 @@ struct SessionRig {
   }
 
   bool Send() {
-    const auto read = [](const pb::PieceQuery& query, pb::Transport, Gpu*, const Wait&, const BatchHandler&) {
+    const auto read = [](const pb::PieceQuery& query, Gpu*, const Wait&, const BatchHandler&) {
       REQUIRE(query.sync() == "sync");
       return QueriedPieces::Unpack(query).status();
     };

@@ -227,6 +227,22 @@ TEST_P(TransportConformance, AReceiverThatDiesDuringATransferFreesTheSenderForAn
   ExpectPieces({kLarge});
 }
 
+TEST_P(TransportConformance, WhatIsOfferedAfterTheReceiverHasHungUpIsNotCountedAsSent) {
+  StartSender([this](const pb::PieceQuery&, const Wait& wait, const BatchHandler& handler) {
+    RETURN_IF_ERROR(SendPiece(0, kLarge, handler));
+    while (wait.interrupt.Sleep(milliseconds(1))) continue;
+    absl::Status late = SendPiece(1, kLarge, handler);
+    stopped_ = !late.ok();
+    return late;
+  });
+  const absl::Status ended = receiver().Read(address_, [](pb::PieceBatch&& batch, const Payload&) {
+    return IsIdle(batch) ? absl::OkStatus() : Unavailable("it hangs up.");
+  });
+  EXPECT_TRUE(Says(ended, "it hangs up."));
+  ASSERT_TRUE(Eventually([&] { return stopped_.load(); }));
+  EXPECT_EQ(sender_->metered, 1);
+}
+
 TEST_P(TransportConformance, ALinkThatFallsSilentCostsOneTimeoutAtMostAndTheNextWorks) {
   options_.timeout = seconds(3) * SlowMachineFactor();
   StartSender(OneAtATime({kLarge, kLarge, kLarge}));

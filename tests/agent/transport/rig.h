@@ -127,12 +127,13 @@ class TestAgent {
     });
     sync->backends.front() = std::make_unique<FaultyBackendDouble>(std::move(sync->backends.front()), faults);
     if (options.transport == pb::NCCL) gpu = sync->gpus.Take(OpenTestGpu(OnDoubles() ? options.gpu : 0));
-    const auto read = [script](const pb::PieceQuery& query, pb::Transport, Gpu*, const Wait& wait,
+    const auto read = [script](const pb::PieceQuery& query, Gpu*, const Wait& wait,
                                const BatchHandler& handler) { return script(query, wait, handler); };
-    const auto find = [read, weak = std::weak_ptr(sync),
+    const auto meter = [this](const pb::PieceBatch& batch) { metered += batch.deliveries_size(); };
+    const auto find = [read, meter, weak = std::weak_ptr(sync),
                        name = options.sync](const std::string& asked) -> absl::StatusOr<Service> {
       if (asked != name || weak.expired()) return Unavailable("it has no such sync.");
-      return Service{weak.lock(), read};
+      return Service{weak.lock(), read, meter};
     };
     if (script == nullptr) return;
     listener_ = transport_->Listen(HostPort::Parse(options.address).value(), find, nullptr).value();
@@ -166,6 +167,7 @@ class TestAgent {
 
   memory::Ledger ledger{int64_t{4} << 30};
   LinkFaults faults;
+  std::atomic<int> metered = 0;  // The pieces that it has counted as sent.
 
  private:
   std::unique_ptr<AgentTransport> transport_;
