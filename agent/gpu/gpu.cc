@@ -16,6 +16,8 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const std::string& uuid, const Gp
   std::shared_ptr<Gpu> gpu(new Gpu(std::move(device), limits.links, std::move(support)));
   ASSIGN_OR_RETURN(gpu->kernels_, CreateDeviceKernels(gpu->device()));
   ASSIGN_OR_RETURN(gpu->zeros_, AllocateZeros(gpu->device(), device::DeviceTag::kScratch, kLeastUnit));
+  ASSIGN_OR_RETURN(gpu->slots_,
+                   gpu->device().Allocate(device::DeviceTag::kScratch, limits.links * kWarmUpBytes));
   return gpu;
 }
 
@@ -65,17 +67,20 @@ std::shared_ptr<const void> Gpu::TakeTurn(Use use, Time deadline) {
           }};
 }
 
-absl::StatusOr<std::shared_ptr<const void>> Gpu::CountLink() {
+absl::StatusOr<std::shared_ptr<const Gpu::LinkSlot>> Gpu::TakeLinkSlot() {
   RETURN_IF_ERROR(support_.nccl);
   RETURN_IF_ERROR(device_->status());
   absl::MutexLock lock(&mutex_);
-  if (links_ >= most_links_)
-    return Unavailable(uuid(), " has all the ", most_links_, " links that --nccl-links allows.");
-  ++links_;
-  return std::shared_ptr<const void>(this, [self = shared_from_this()](const void*) {
-    absl::MutexLock release(&self->mutex_);
-    --self->links_;
-  });
+  const int64_t index = std::find(slots_taken_.begin(), slots_taken_.end(), false) - slots_taken_.begin();
+  if (index == std::ssize(slots_taken_))
+    return Unavailable(uuid(), " has all the ", index, " links that --nccl-links allows.");
+  slots_taken_[index] = true;
+  const auto slot = std::make_shared<LinkSlot>(LinkSlot{slots_, index * kWarmUpBytes});
+  return std::shared_ptr<const LinkSlot>(slot.get(),
+                                         [self = shared_from_this(), slot, index](const LinkSlot*) {
+                                           absl::MutexLock release(&self->mutex_);
+                                           self->slots_taken_[index] = false;
+                                         });
 }
 
 void Gpu::Pin(const Bytes& arena) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <future>
 #include <memory>
 #include <string>
@@ -36,6 +37,12 @@ struct GpuLimits {
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
   enum class Use { kSend, kReceive, kStage };
+  static constexpr int64_t kWarmUpBytes = 4096;
+  // Where one link receives its warm-up, which no other link writes and nothing reads.
+  struct LinkSlot {
+    DeviceBuffer buffer;
+    int64_t offset;
+  };
 
   static absl::StatusOr<std::shared_ptr<Gpu>> Open(const std::string& uuid, const GpuLimits& limits,
                                                    GpuSupport support = {});
@@ -50,17 +57,17 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   // Returns a buffer with unknown contents, or fails at once if too many are in use. Each Use leaves two
   // buffers for those listed before it, because sending and receiving are what free the others.
   absl::StatusOr<DeviceBuffer> TakeBuffer(Use use);
-  // What a new NCCL link sends to warm up.
+  // What a new NCCL link sends to warm up, and a probe to measure. Nothing may write to it.
   const DeviceBuffer& zeros() const { return zeros_; }
 
   // One link may send, and one receive, at a time. The turn lasts until the result is dropped, which is null
   // if the deadline came first.
   std::shared_ptr<const void> TakeTurn(Use use, Time deadline);
   // Counts an NCCL communicator until the result is dropped, or says why there may be none.
-  absl::StatusOr<std::shared_ptr<const void>> CountLink();
+  absl::StatusOr<std::shared_ptr<const LinkSlot>> TakeLinkSlot();
   int links() const {
     absl::MutexLock lock(&mutex_);
-    return links_;
+    return static_cast<int>(std::ranges::count(slots_taken_, true));
   }
 
   // Copies work without pinning, only more slowly, so a failure is just recorded for `unpinned` to report.
@@ -72,16 +79,16 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
  private:
   Gpu(std::shared_ptr<Device> device, int most_links, GpuSupport support)
-      : device_(std::move(device)), most_links_(most_links), support_(std::move(support)) {}
+      : device_(std::move(device)), support_(std::move(support)), slots_taken_(most_links) {}
 
   const std::shared_ptr<Device> device_;
-  const int most_links_;
   const GpuSupport support_;
   std::unique_ptr<kernels::Kernels> kernels_;
   DeviceBuffer zeros_;
+  DeviceBuffer slots_;
   mutable absl::Mutex mutex_;
   bool turns_[2] ABSL_GUARDED_BY(mutex_) = {};
-  int links_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<bool> slots_taken_ ABSL_GUARDED_BY(mutex_);
   // Freeing device memory waits for running kernels, so buffers stay until the GPU is closed.
   std::vector<DeviceBuffer> idle_ ABSL_GUARDED_BY(mutex_);
   int64_t in_use_ ABSL_GUARDED_BY(mutex_) = 0;

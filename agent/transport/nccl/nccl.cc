@@ -20,8 +20,8 @@ constexpr int kPauseAfterHang = 4;
 constexpr const char* kNoGpu = "no rank of this sync on this node is on a GPU that the agent can use.";
 
 absl::StatusOr<GpuLease> LeaseOf(const GpuContext& context) {
-  ASSIGN_OR_RETURN(std::shared_ptr<const void> counted, context.gpu()->CountLink());
-  return GpuLease{context.gpu(), context.left(), std::move(counted)};
+  ASSIGN_OR_RETURN(std::shared_ptr<const Gpu::LinkSlot> slot, context.gpu()->TakeLinkSlot());
+  return GpuLease{context.gpu(), context.left(), std::move(slot)};
 }
 
 absl::Status CheckPair(const Gpu& own, const pb::NcclHello& other) {

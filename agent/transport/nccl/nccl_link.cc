@@ -141,7 +141,7 @@ void NcclLink::Run(const GpuLease& lease) {
   });
   const absl::StatusOr<std::unique_ptr<device::Stream>> stream = lease.gpu->device().NewStream();
   if (!stream.ok()) return Fail(stream.status());
-  Worker worker{*lease.gpu, **stream};
+  Worker worker{*lease.gpu, *lease.slot, **stream};
   Fail(Serve(worker));
   (*stream)->Finish().IgnoreError();
 }
@@ -175,13 +175,13 @@ absl::StatusOr<std::string> NcclLink::AgreeOnId(Worker& worker) {
   return id;
 }
 
-// NCCL makes its connections on first use. This takes no turn, as the two ends could not agree on an order,
-// and it runs even beside an engine, so that the link is ready before the pause. The session's deadline
-// covers it.
+// NCCL connects all of a pair's channels on first use, however small. This takes no turn, as the two ends could
+// not agree on an order, and it runs even beside an engine, so that the link is ready before the pause. The
+// session's deadline covers it.
 absl::Status NcclLink::WarmUp(Worker& worker) {
   RETURN_IF_ERROR(Poll(Time::max(), [&] { return worker.communicator->Ready(); }).status());
-  const DeviceBuffer& zeros = worker.gpu.zeros();
-  RETURN_IF_ERROR(worker.group.emplace(worker.gpu, end_).Add({zeros, {{0, zeros->bytes()}}}).status());
+  const auto [buffer, offset] = end_ == End::kSender ? Gpu::LinkSlot{worker.gpu.zeros(), 0} : worker.slot;
+  RETURN_IF_ERROR(worker.group.emplace(worker.gpu, end_).Add({buffer, {{offset, Gpu::kWarmUpBytes}}}).status());
   return Exchange(worker, Time::max());
 }
 

@@ -18,7 +18,7 @@ std::string HostId();
 struct GpuLease {
   std::shared_ptr<Gpu> gpu;
   std::shared_ptr<Interrupt> left;      // See GpuContext.
-  std::shared_ptr<const void> counted;  // See Gpu::CountLink.
+  std::shared_ptr<const Gpu::LinkSlot> slot;
 };
 
 // One end of a communicator of two ranks. All its NCCL calls are made on a thread of its own, so that one
@@ -60,6 +60,7 @@ class NcclLink final : public Link, public std::enable_shared_from_this<NcclLink
   // and the stream is idle.
   struct Worker {
     Gpu& gpu;
+    const Gpu::LinkSlot& slot;
     device::Stream& stream;
     device::Communicator* communicator = nullptr;
     std::optional<Group> group;

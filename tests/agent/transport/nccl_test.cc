@@ -283,6 +283,22 @@ TEST_F(NcclLinkTest, OnlyTheWarmUpRunsOnAGpuThatIsGenerating) {
   EXPECT_EQ(*pair->done, 2);
 }
 
+TEST_F(NcclLinkTest, AWarmUpLandsInASlotOfItsOwnAndNeverInTheZerosThatGoToOthers) {
+  const std::shared_ptr<Gpu> from = from_.Add(0);
+  const std::shared_ptr<Gpu> to = to_.Add(1);
+  const std::vector<std::byte> noise = RandomBytes(Gpu::kWarmUpBytes, 1);
+  WriteBytes(&from->device(), from->zeros()->data(), noise);
+  const std::shared_ptr<const Gpu::LinkSlot> other = to->TakeLinkSlot().value();
+  const std::vector<std::byte> zeros(Gpu::kWarmUpBytes);
+  WriteBytes(&to->device(), other->buffer->data() + other->offset, zeros);
+
+  const std::unique_ptr<LinkPair> pair = Connect(to);
+  ASSERT_EQ(pair->failure(), absl::OkStatus());
+  EXPECT_EQ(ReadBytes(&to->device(), to->zeros()->data(), Gpu::kWarmUpBytes), zeros);
+  EXPECT_EQ(ReadBytes(&to->device(), other->buffer->data() + other->offset, Gpu::kWarmUpBytes), zeros);
+  EXPECT_EQ(ReadBytes(&to->device(), other->buffer->data() + Gpu::kWarmUpBytes, Gpu::kWarmUpBytes), noise);
+}
+
 TEST_F(NcclLinkTest, ALinkThatHangsLetsGoOfHostBytesAndTurnsAndPausesItsGpu) {
   SKIP_WITHOUT_DOUBLES();
   const std::shared_ptr<Gpu> from = from_.Add(0);
