@@ -175,13 +175,14 @@ absl::StatusOr<std::string> NcclLink::AgreeOnId(Worker& worker) {
   return id;
 }
 
-// NCCL connects all of a pair's channels on first use, however small. This takes no turn, as the two ends could
-// not agree on an order, and it runs even beside an engine, so that the link is ready before the pause. The
-// session's deadline covers it.
+// NCCL connects all of a pair's channels on first use, however small. This takes no turn, as the two ends
+// could not agree on an order, and it runs even beside an engine, so that the link is ready before the pause.
+// The session's deadline covers it.
 absl::Status NcclLink::WarmUp(Worker& worker) {
   RETURN_IF_ERROR(Poll(Time::max(), [&] { return worker.communicator->Ready(); }).status());
   const auto [buffer, offset] = end_ == End::kSender ? Gpu::LinkSlot{worker.gpu.zeros(), 0} : worker.slot;
-  RETURN_IF_ERROR(worker.group.emplace(worker.gpu, end_).Add({buffer, {{offset, Gpu::kWarmUpBytes}}}).status());
+  RETURN_IF_ERROR(
+      worker.group.emplace(worker.gpu, end_).Add({buffer, {{offset, Gpu::kWarmUpBytes}}}).status());
   return Exchange(worker, Time::max());
 }
 

@@ -17,7 +17,7 @@ std::string HostId();
 // A link's hold on its GPU.
 struct GpuLease {
   std::shared_ptr<Gpu> gpu;
-  std::shared_ptr<Interrupt> left;      // See GpuContext.
+  std::shared_ptr<Interrupt> left;  // See GpuContext.
   std::shared_ptr<const Gpu::LinkSlot> slot;
 };
 
