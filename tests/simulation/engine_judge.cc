@@ -51,7 +51,10 @@ void EngineJudge::CheckLoaderInput() const {
     const char* const name = kTensorNames[input.tensor];
     Require(std::ranges::any_of(observed_.commits, has_it), "the loader was given a ", name,
             " that no version has.");
-    const bool in_place = engine_.target() == Target::kPartial || observed_.lora();
+    // All of a replica's loaders get what any of them fills, and a restart can mix the ranks of two jobs.
+    const bool in_place =
+        (engine_.target() == Target::kPartial && !observed_.loader_fills.contains(replica_)) ||
+        observed_.lora();
     Require(!in_place || input.tensor != kFrozenTensor, "the loader was given ", name,
             ", which is not for it.");
   }

@@ -10,8 +10,14 @@ namespace weightsync::simulation {
 // Acts as the user of one engine rank, and holds what that user sees to the invariants.
 class EngineJudge {
  public:
-  EngineJudge(CallJudge& calls, EngineDouble& engine)
-      : calls_(calls), observed_(calls.observed()), engine_(engine), intact_(engine.weights()) {}
+  EngineJudge(CallJudge& calls, EngineDouble& engine, std::string replica)
+      : calls_(calls),
+        observed_(calls.observed()),
+        engine_(engine),
+        replica_(std::move(replica)),
+        intact_(engine.weights()) {
+    if (engine.target() == Target::kLoaderFills) observed_.loader_fills.insert(replica_);
+  }
 
   // `faulted` says whether a fault has touched the rank's replica. It is read when the call has ended.
   void Update(uint64_t min_version, const bool& faulted);
@@ -42,6 +48,7 @@ class EngineJudge {
   CallJudge& calls_;
   Observations& observed_;
   EngineDouble& engine_;
+  const std::string replica_;
   int connections_ = 0;  // The client's count, when it last took a version.
   // What the engine must hold after an update that reports no version, if that is known.
   std::optional<Weights> intact_;

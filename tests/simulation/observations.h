@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <utility>
 
 #include "common/spec.h"
@@ -37,7 +38,8 @@ struct Observations {
   bool only_engine_faults = true;
   // A coordinator may lack the highest version: it has moved, or an agent has lost its saved state.
   bool may_reuse_versions = false;
-  std::map<uint64_t, Time> deaths;  // Of clients, by token.
+  std::set<std::string> loader_fills;  // The replicas in which a rank has had Target::kLoaderFills.
+  std::map<uint64_t, Time> deaths;     // Of clients, by token.
   std::map<Trigger, Signal> triggers;
   std::string relay;  // Of the last node that began a round and has one.
   Signal relay_named;

@@ -24,7 +24,7 @@ Worker::Worker(Cluster& cluster, const Options& options, Signal& finished)
              [this] { return std::max(process_.frozen_until, agent_process_->frozen_until); }),
       finished_(finished) {
   if (trainer_ != nullptr) trainer_judge_ = std::make_unique<TrainerJudge>(calls_, *trainer_);
-  if (engine_ != nullptr) engine_judge_ = std::make_unique<EngineJudge>(calls_, *engine_);
+  if (engine_ != nullptr) engine_judge_ = std::make_unique<EngineJudge>(calls_, *engine_, options.replica);
   Note("starts ", options.name, " on ", Cluster::AddressOf(options.node),
        engine_ != nullptr ? absl::StrCat(", with ", NameOf(options.target)) : "");
   Scheduler::current()->Spawn(process_, [this] { Run(); });
