@@ -46,9 +46,15 @@ def test_a_standby_takes_over_from_a_killed_leader_and_writes_nothing(cluster, j
 
 
 def test_a_leader_that_is_asked_to_stop_hands_over_at_once(cluster):
-    first = leader(cluster)
+    first, before = leader(cluster), lease(cluster)
+
+    def released():
+        # Restarted, it may win the Lease back between two looks. That is a transition only after a release.
+        now = lease(cluster)
+        return now["holderIdentity"] != first.name or now["leaseTransitions"] > before["leaseTransitions"]
+
     first.signal(signal.SIGTERM)
-    until(lambda: lease(cluster)["holderIdentity"] != first.name, "the Lease to be released", timeout=2)
+    until(released, "the Lease to be released", timeout=2)
     cluster.wait_for_release()
 
 
