@@ -6,9 +6,9 @@ import torch
 
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.checkpoint_names import to_checkpoint
-from weightsync._rank.sources.dtensor import dtensor_parts
 from weightsync._rank.sources.found import Found
-from weightsync._rank.sources.parts import Held, Ints, Part, whole
+from weightsync._rank.sources.parts import Held, Ints, Part
+from weightsync._rank.sources.sharding import parts_of
 
 
 def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
@@ -16,7 +16,7 @@ def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Pa
     tensors = []
     for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
         checks.check_name(name)
-        parts = whole(leaf, tensor) if tensor is local[leaf] else dtensor_parts(name, leaf, tensor)
+        parts = parts_of(name, leaf, tensor)
         shape: Ints = tuple(tensor.shape)
         if found.boxes:
             offset, shape = checks.checked_box(name, shape, *found.boxes[leaf])
