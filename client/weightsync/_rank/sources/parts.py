@@ -23,6 +23,14 @@ class Part(NamedTuple):
         return self._replace(offset=tuple(a + b for a, b in zip(self.offset, by, strict=True)))
 
 
+class Spelling(NamedTuple):
+    """How a tensor figures in its model's other spellings. See pb.Shard."""
+
+    absent: int = 0
+    aliases: tuple[tuple[str, int], ...] = ()
+    family: int = 0
+
+
 class Held(NamedTuple):
     """What this rank holds of one tensor. It may have no parts."""
 
@@ -32,6 +40,7 @@ class Held(NamedTuple):
     parts: Sequence[Part]
     leaf: int  # gives the device when there are no parts
     scalar: bool = False  # it has no axes in torch, and one here
+    spelling: Spelling = Spelling()
 
 
 def whole(leaf: int, tensor: torch.Tensor) -> list[Part]:
