@@ -11,16 +11,18 @@ from weightsync.version import __version__
 if TYPE_CHECKING:
     from weightsync import layouts
     from weightsync._rank.checker.skip_marks import skip_check
+    from weightsync._rank.computed.formulas import Offset, Permuted
     from weightsync.flat_ranges import FlatRange, FlatRanges
     from weightsync.publisher import Publisher
     from weightsync.rollouts import Delivery, Driver, SGLangServer, VLLMInProcess, VLLMServer
-    from weightsync.shard import Shard
+    from weightsync.shard import Computed, Shard
     from weightsync.subscriber import Subscriber
 
 __all__ = [
     "BudgetError",
     "CheckError",
     "CheckReport",
+    "Computed",
     "Delivery",
     "Driver",
     "Error",
@@ -28,6 +30,8 @@ __all__ = [
     "FlatRanges",
     "LayoutError",
     "Mismatch",
+    "Offset",
+    "Permuted",
     "Publisher",
     "Report",
     "SGLangServer",
@@ -48,8 +52,9 @@ __all__ = [
 _LATER = {
     **dict.fromkeys(("FlatRange", "FlatRanges"), "flat_ranges"),
     **dict.fromkeys(("Delivery", "Driver", "SGLangServer", "VLLMInProcess", "VLLMServer"), "rollouts"),
+    **dict.fromkeys(("Offset", "Permuted"), "_rank.computed.formulas"),
+    **dict.fromkeys(("Computed", "Shard"), "shard"),
     "Publisher": "publisher",
-    "Shard": "shard",
     "Subscriber": "subscriber",
     "skip_check": "_rank.checker.skip_marks",
 }

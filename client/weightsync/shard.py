@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from weightsync._rank.computed.formulas import Formula
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -19,6 +21,16 @@ class Shard:
     shape: Sequence[int]
     dummy: bool = field(default=False, kw_only=True)
     """The engine started without this tensor's real values, so it may not be excluded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Shard):
+    """A trainer's shard whose canonical values are `formula` of its `tensor`.
+
+    They are computed box by box as they are read, and `tensor` is never written.
+    """
+
+    formula: Formula = field(kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

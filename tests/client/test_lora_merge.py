@@ -25,10 +25,14 @@ def look(source):
     return Resolver(source, writable=False).resolve()
 
 
+def on_box(formula):
+    return lambda box, offset: formula.evaluate(lambda *_: box, offset, tuple(box.shape))
+
+
 def assert_merges_as_peft(model):
     views, before = look(model), frozen(model)
     expected = assemble(look(copy.deepcopy(model).merge_and_unload()))
-    merges = merged.prepare(views)
+    merges = {number: on_box(formula) for number, formula in merged.prepare(views).items()}
     assert merges
     for number, merge in merges.items():
         info, tensor = views.infos[number], views.tensors[number]
@@ -77,7 +81,7 @@ def one_layer(rows, columns, rank, dtype=torch.float32, **options):
 def merge_of(model):
     views = look(model)
     ((number, merge),) = merged.prepare(views).items()
-    return views.tensors[number], merge
+    return views.tensors[number], on_box(merge)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)

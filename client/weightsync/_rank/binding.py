@@ -6,7 +6,8 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync._rank.executors.portable import Merge, ShardMarks
+from weightsync._rank.computed.computation import Computation
+from weightsync._rank.executors.portable import ShardMarks
 from weightsync._rank.executors.runner import NOTHING, Bound
 from weightsync._rank.executors.table import Table, Tensors, table_of
 from weightsync._rank.views import Resolver, ShardInfo, Source, Views
@@ -32,8 +33,8 @@ class Binding:
         self._bound: Bound | None = None
         self._table: tuple[tuple[object, ...], Table] | None = None  # and what it was made from
         self._resident: list[torch.Tensor] = []
-        self.merges: Mapping[int, Merge] = {}
-        """The LoRA merges of the last publish. They outlast the call, so its version can be served."""
+        self.computed: Mapping[int, Computation] = {}
+        """The computed shards of the last publish. They outlast the call, so its version can be served."""
         self.marks: ShardMarks | None = None
         self.offloaded = False
         """Whether the engine's memory may be gone."""
@@ -114,7 +115,7 @@ class Binding:
 
     def accept_layout(self) -> None:
         if self.changed:
-            self.merges = {}
+            self.computed = {}
             self._infos, self._traits = self.views.infos, self.views.traits
 
     def accept(self) -> None:
@@ -132,7 +133,7 @@ class Binding:
         if self._bound is not None or (views := self._views) is None:
             return self._bound or NOTHING
         resident = self._resident
-        return Bound(self._table_of(views), lambda: views.tensors + resident, self.merges, self.marks)
+        return Bound(self._table_of(views), lambda: views.tensors + resident, self.computed, self.marks)
 
     def hold(self) -> None:
         """Keeps what is bound alive, whatever is assigned to the tensors' `data`."""
@@ -155,9 +156,9 @@ class Binding:
 
     def _table_of(self, views: Views) -> Table:
         """The rank library's table of tensors, which is cached until something changes."""
-        key = views.addresses, views.infos, [*self.merges]
+        key = views.addresses, views.infos, [*self.computed]
         if self._table is None or self._table[0] != key:
-            self._table = key, table_of(views.tensors + self._resident, self.merges)
+            self._table = key, table_of(views.tensors + self._resident, self.computed)
             self.device = self._table[1].main_device
         return self._table[1]
 

@@ -6,7 +6,8 @@ from weightsync._proto import window_pb2 as pb
 from weightsync._rank.adamw.detector import Detector, Optimizers
 from weightsync._rank.binding import Binding
 from weightsync._rank.checker.samples import take_samples
-from weightsync._rank.executors.portable import Merge
+from weightsync._rank.computed.computation import with_merges
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.lora import adapter, merged
 from weightsync._rank.session import unexpected_hook
 from weightsync._rank.views import Views
@@ -19,7 +20,7 @@ class TrainerHooks:
         binding: Binding,
         optimizer: Optimizers | None,
         describe: Callable[[Views], bytes] = adapter.describe,
-        merge: Callable[[Views], dict[int, Merge]] = merged.prepare,
+        merge: Callable[[Views], dict[int, Formula]] = merged.prepare,
     ) -> None:
         """`describe` and `merge` read the adapter, by default from the source's PEFT layers."""
         self._binding = binding
@@ -66,14 +67,14 @@ class TrainerHooks:
 
     def _prepare(self, hook: pb.Hook.Prepare, out: pb.Ack.Prepared) -> None:
         binding = self._binding
-        binding.merges = {}
+        binding.computed = binding.views.computed
         if hook.lora == hook.MERGED:
-            binding.merges = self._merge(binding.views)
+            binding.computed = with_merges(binding.views.computed, self._merge(binding.views))
         described = self._describe(binding.views) if hook.lora == hook.ADAPTER else b""
         out.adapter = adapter.with_state(
             described, binding.views, tuple(hook.exclude), merged=hook.lora == hook.MERGED
         )
         if hook.adamw:
-            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.merges, out.marks)
+            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.computed, out.marks)
         else:
             self.detector.close()

@@ -5,13 +5,15 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from weightsync._rank.computed.computation import Computation, Stored
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.cache import Contents, SourceCache
 from weightsync._rank.sources.describe import describe
@@ -40,7 +42,7 @@ class ShardInfo(NamedTuple):
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     extent: tuple[int, ...]
-    view: int  # the first shard with the identical view of memory; an empty shard's is itself
+    view: int  # the first shard with the identical view of memory and formula; an empty shard's is itself
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class _Layout:
     traits: tuple[int, ...] = ()
     strategy: str = ""
     placeholder: str = ""
+    computed: Mapping[int, Computation] = field(default_factory=dict)
 
 
 class Views:
@@ -80,6 +83,8 @@ class Views:
         """It is "fsdp2", "ddp", or "" if the source does not show it."""
         self.shards = layout.shards
         """Where in `found` each shard is from."""
+        self.computed = layout.computed
+        """The shards whose values are not those of their `tensors`, by number."""
         self.placeholder = layout.placeholder
         """The name of a tensor that only stands for one of ZeRO-3's, if there is one."""
         self.state = state
@@ -244,10 +249,15 @@ class Resolver:
             _reuse_if_equal(old.addresses, (seen.pointers, seen.memory)),
             shards,
             [_is_whole(held, part, local[part.leaf]) for held, part in shards],
-            _reuse_if_equal(old.infos, _infos(shards, local, self._writable)),
+            _reuse_if_equal(old.infos, _infos(shards, local, found.formulas, self._writable)),
             _reuse_if_equal(old.traits, traits_of(found, shards, trainer=not self._writable)),
             found.strategy,
             checks.find_placeholder(found, shards),
+            {
+                number: Computation(Stored(number), found.formulas[part.leaf])
+                for number, (_, part) in enumerate(shards)
+                if part.leaf in found.formulas
+            },
         )
 
 
@@ -267,7 +277,10 @@ def memory_key(tensor: torch.Tensor, address: int, extent: Sequence[int], stride
 
 
 def _infos(
-    shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], writable: bool
+    shards: Sequence[tuple[Held, Part]],
+    local: Sequence[torch.Tensor],
+    formulas: Mapping[int, Formula],
+    writable: bool,
 ) -> tuple[ShardInfo, ...]:
     infos = []
     first: dict[object, int] = {}
@@ -275,7 +288,7 @@ def _infos(
     for index, (held, part) in enumerate(shards):
         tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
         address = tensor.data_ptr() + part.start * itemsize
-        key = memory_key(tensor, address, part.extent, part.strides)
+        key = memory_key(tensor, address, part.extent, part.strides), formulas.get(part.leaf)
         view = index if empty else first.setdefault(key, index)
         dtype = str(held.dtype).removeprefix("torch.")
         infos.append(ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view))

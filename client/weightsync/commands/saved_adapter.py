@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightsync._rank.executors.portable import Merge
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.lora import adapter
 from weightsync._rank.lora.active import KNOWN_OPTIONS
 from weightsync._rank.lora.config import REWRITING_STARTS, look_up, tidy
@@ -107,18 +107,18 @@ class SavedAdapter:
         if faults:
             raise SpecError(f"{self._folder} {faults[0]}, so push cannot merge it. Merge it with PEFT first.")
 
-    def merge(self, views: Views) -> dict[int, Merge]:
+    def merge(self, views: Views) -> dict[int, Formula]:
         """Requires `check_mergeable`."""
-        merges: dict[int, Merge] = {}
+        merges: dict[int, Formula] = {}
         for number, info in enumerate(views.infos):
             layer, _, kind = info.name.rpartition(".")
             if layer in self._layers and kind == "weight":
                 a, b = (self.tensors[name] for name in self._layers[layer])
                 term = Term(number, self._scaling[layer], b, a, layer in self._transposed)
-                merges[number] = ShardMerge(term.gather(), (0, 1)).merge
+                merges[number] = ShardMerge(term.gather(), (0, 1))
             elif kind == "bias" and (bias := self.tensors.get(f"{layer}.lora_B.bias")) is not None:
                 term = Term(number, self._scaling[layer], bias, None)
-                merges[number] = ShardMerge(term.gather(), (0, None)).merge
+                merges[number] = ShardMerge(term.gather(), (0, None))
         return merges
 
     def _is_trained(self, name: str) -> bool:

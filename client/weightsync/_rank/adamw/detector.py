@@ -53,9 +53,9 @@ class Detector:
         self._watches: list[StepWatch] = []
 
     def prepare(
-        self, views: Views, casts: Sequence[pb.Cast], merges: Collection[int], out: pb.Marks
+        self, views: Views, casts: Sequence[pb.Cast], computed: Collection[int], out: pb.Marks
     ) -> "Marked":
-        """`casts` has each dtype in which this rank fills each shard. `merges` are LoRA-merged shards."""
+        """`casts` has each dtype in which this rank fills each shard."""
         self._next = None
         wanted: dict[int, set[torch.dtype]] = defaultdict(set)
         for cast in casts:
@@ -67,8 +67,10 @@ class Detector:
         places: dict[int, tuple[_Box, _Place]] = {}
         dtypes: dict[Owned, set[torch.dtype]] = defaultdict(set)
         for shard, (info, view) in enumerate(zip(views.infos, views.tensors, strict=True)):
-            if shard in merges:
-                reasons[shard] = "an adapter is merged into it"
+            if shard in computed:
+                reasons[shard] = (
+                    "it is computed" if shard in views.computed else "an adapter is merged into it"
+                )
             elif isinstance(found := owners.find(view), str):
                 reasons[shard] = found
             elif shard not in wanted:

@@ -7,14 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from weightsync._rank.sources.sharding import local_of
+
 T = TypeVar("T")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part, outside autograd."""
     with torch._C.DisableTorchFunctionSubclass():
-        part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-        return part.detach()
+        return local_of(tensor).detach()
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -3,19 +3,18 @@
 import math
 import mmap
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 
 from weightsync._rank import devices, native
+from weightsync._rank.computed.computation import Computation
 from weightsync._rank.executors.lists import FLOATS, INTEGERS, Op, aligned
 from weightsync._rank.executors.table import Tensors
 from weightsync._rank.sources.parts import Ints
 from weightsync._rank.threads import OneThread
 
-# Takes a box of a shard and its offset there, and gives the values to send in its place, in the box's dtype.
-Merge = Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]
 # As in agent/executor/cast.h. torch's own differ from one of its code paths to another.
 _NANS = {
     torch.float16: 0x7E00,
@@ -48,7 +47,11 @@ class TorchCopier:
             )
 
     def copy(
-        self, copy: native.Copy, tensors: Tensors, merges: Mapping[int, Merge], marks: ShardMarks | None
+        self,
+        copy: native.Copy,
+        tensors: Tensors,
+        computed: Mapping[int, Computation],
+        marks: ShardMarks | None,
     ) -> None:
         tensor = tensors[copy.shard]
         offset, extent = tuple(copy.offset[: copy.axes]), tuple(copy.extent[: copy.axes])
@@ -64,9 +67,9 @@ class TorchCopier:
             elif copy.op == Op.MARKED and marks is not None:
                 marks.write(copy.shard, offset, extent, self.inbound[: -(-box.numel() // 8)])
             if copy.read:
-                merge = merges.get(copy.shard)
-                values = merge(box.view(tensor.dtype), offset).view(box.dtype) if merge else box
-                self._read(values, tensor.dtype, FLOATS.get(copy.type, tensor.dtype))
+                if copy.shard in computed:
+                    box = computed[copy.shard].read(tensors, offset, extent).view(box.dtype)
+                self._read(box, tensor.dtype, FLOATS.get(copy.type, tensor.dtype))
             elif not box.is_cpu:
                 devices.await_stream(box.device)
 

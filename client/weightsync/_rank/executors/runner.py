@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from weightsync import errors
 from weightsync._rank import devices, native
-from weightsync._rank.executors.portable import Merge, ShardMarks, TorchCopier
+from weightsync._rank.computed.computation import Computation
+from weightsync._rank.executors.portable import ShardMarks, TorchCopier
 from weightsync._rank.executors.table import EMPTY, Table, Tensors
 
 
@@ -18,8 +19,12 @@ class Bound(NamedTuple):
     table: Table
     tensors: Callable[[], Tensors]
     """Called only if torch has to copy some."""
-    merges: Mapping[int, Merge] = MappingProxyType({})
+    computed: Mapping[int, Computation] = MappingProxyType({})
     marks: ShardMarks | None = None
+
+    @property
+    def merges(self) -> Mapping[int, Computation]:
+        return self.computed
 
 
 NOTHING = Bound(EMPTY, list)
@@ -89,6 +94,6 @@ class Runner:
             return
         tensors = bound.tensors()
         while True:
-            self._copier.copy(copy, tensors, bound.merges, bound.marks)
+            self._copier.copy(copy, tensors, bound.computed, bound.marks)
             if native.check(self._library.ws_resume(self._handle, copy)) == native.OK:
                 return

@@ -2,17 +2,15 @@
 
 import collections
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 
 from weightsync._rank import devices, native
+from weightsync._rank.computed.computation import Tensors as Tensors
 from weightsync._rank.executors.lists import TYPES
 from weightsync._rank.sources.checks import MAX_AXES
-
-# By shard number.
-Tensors = Sequence[torch.Tensor] | Mapping[int, torch.Tensor]
 
 _SHARD = struct.Struct(f"<Qi3Bx{2 * MAX_AXES}q")
 MARKS = struct.Struct("<Qq")

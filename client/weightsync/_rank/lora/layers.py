@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from weightsync._rank.sources.found import AdaptedLayer
+from weightsync._rank.sources.sharding import local_of
 from weightsync._rank.sources.watch import AttributeWatch
 from weightsync._rank.views import Views
 
@@ -54,8 +55,7 @@ def _prefix(layer: Any, names: dict[int, str]) -> str | None:
     holders = vars(layer).get("_modules", {}) if layer is not None else {}
     for key in "lora_A", "lora_embedding_A":
         for factor in holders[key].parameters() if key in holders else ():
-            local = getattr(factor, "_local_tensor", factor)
-            if name := names.get(local.data_ptr()):
+            if name := names.get(local_of(factor).data_ptr()):
                 return name.partition(key)[0].replace("base_layer.", "")
     return None
 

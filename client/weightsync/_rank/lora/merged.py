@@ -1,11 +1,11 @@
 """Prepares, for each shard of an adapted tensor, a function that gives W + sBA for any box of it."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
-from weightsync._rank.executors.portable import Merge
+from weightsync._rank.computed.formulas import Formula, Read
 from weightsync._rank.lora.active import find_active
 from weightsync._rank.lora.factors import find_terms
 from weightsync._rank.lora.product import add_product
@@ -15,13 +15,15 @@ from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
 
 
-class ShardMerge(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ShardMerge(Formula):
     # For the live tensor's rows and its columns: the shard's part of the factor, and the shard's axis
     # that runs along it, if one does.
     factors: tuple[torch.Tensor, ...]
     axes: tuple[int | None, ...]
 
-    def merge(self, box: torch.Tensor, offset: Ints) -> torch.Tensor:
+    def evaluate(self, read: Read, offset: Ints, extent: Ints) -> torch.Tensor:
+        box = read(offset, extent)
         left, right = (
             factor if axis is None else factor.narrow(0, offset[axis], box.shape[axis])
             for factor, axis in zip(self.factors, self.axes, strict=True)
@@ -32,7 +34,7 @@ class ShardMerge(NamedTuple):
         return add_product(box.reshape(len(left), len(right)), left, right).view(box.shape)
 
 
-def prepare(views: Views) -> dict[int, Merge]:
+def prepare(views: Views) -> dict[int, Formula]:
     """By shard number. Every rank calls it at once. The result holds none of the trainer's memory."""
     active = find_active(views.found, "trainer")
     if active is None:
@@ -46,7 +48,7 @@ def prepare(views: Views) -> dict[int, Merge]:
         if 0 not in part.extent:
             numbers[part.leaf].append(number)
 
-    merges: dict[int, Merge] = {}
+    merges: dict[int, Formula] = {}
     for term in terms:
         factors = term.gather()
         for number in numbers[term.leaf]:
@@ -56,7 +58,7 @@ def prepare(views: Views) -> dict[int, Merge]:
                 factor.narrow(0, at, 1 if axis is None else part.extent[axis]).to(device, copy=True)
                 for factor, at, axis in zip(factors, corner, axes, strict=True)
             )
-            merges[number] = ShardMerge(own, axes).merge
+            merges[number] = ShardMerge(own, axes)
     return merges
 
 

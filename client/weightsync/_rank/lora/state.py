@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from weightsync._rank.lora import scales
 from weightsync._rank.sources.module_state import Value
+from weightsync._rank.sources.sharding import local_of
 from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
 
@@ -105,7 +106,7 @@ def _digest(value: Any) -> str:
 def _comparable(value: Any) -> Any:
     """Its `repr` is the same in any process, and on any device."""
     if isinstance(value, torch.Tensor):
-        local = getattr(value, "_local_tensor", value).detach().cpu()
+        local = local_of(value).detach().cpu()
         dense = local.dequantize() if local.is_quantized else local.to_dense()
         data = bytearray(dense.nbytes)
         if data:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.checkpoint_names import to_checkpoint
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held, Ints, Part
 from weightsync._rank.sources.sharding import parts_of
+from weightsync.errors import LayoutError
 
 
 def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
@@ -23,6 +25,8 @@ def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Pa
             parts = [part.moved(offset) for part in parts]
             if not parts and tensor is local[leaf]:
                 parts = [Part(leaf, offset, tuple(tensor.shape), tensor.stride(), 0)]
+        if leaf in found.formulas:
+            _check_formula(name, found.formulas[leaf], parts, tensor)
         tensors.append(Held(name, local[leaf].dtype, shape, parts, leaf))
     if not found.boxes:
         checks.check_distinct(found.names)
@@ -38,3 +42,10 @@ def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Pa
         zeros = (0,) * len(held.shape)
         shards += [(held, part) for part in held.parts or [Part(held.leaf, zeros, zeros, zeros, 0)]]
     return shards
+
+
+def _check_formula(name: str, formula: Formula, parts: Sequence[Part], tensor: torch.Tensor) -> None:
+    """A formula is applied to each of a rank's parts by itself."""
+    for extent in dict.fromkeys(part.extent for part in parts):
+        if fault := formula.fault(tensor.dtype, extent):
+            raise LayoutError(f"The formula of a shard of {name} does not fit its tensor: {fault}.")

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from weightsync._rank.computed.formulas import Formula
+
 
 class AdaptedLayer(NamedTuple):
     prefix: str
@@ -29,6 +31,7 @@ class Found:
     # The indices of what the engine's loader fills, each with whether it only stands for a canonical name.
     loaded: dict[int, bool] = field(default_factory=dict)
     dummies: set[int] = field(default_factory=set)
+    formulas: dict[int, Formula] = field(default_factory=dict)  # of the `Computed` shards
     # The layers that PEFT has wrapped.
     adapted: list[AdaptedLayer] = field(default_factory=list)
     # The modules that are not wrappers, parents first, and the prefix of each one's names.

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources import fsdp
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.state_dict import canonical_names
 from weightsync.errors import LayoutError
-from weightsync.shard import Loaded, Shard
+from weightsync.shard import Computed, Loaded, Shard
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
 Source: TypeAlias = Tensors | Callable[[], Tensors]
@@ -37,7 +38,7 @@ def find(given: Given, *, writable: bool) -> Found:
     if isinstance(given, nn.Module):
         return find_in_module(given, writable=writable)
     if not isinstance(given, dict):
-        return _find_in_shards(given)
+        return _find_in_shards(given, writable=writable)
     found = _find_in_mapping(given)
     if writable:  # The engine would go on computing with a gathered copy.
         found.sharded = fsdp.owners(found.tensors)
@@ -60,7 +61,7 @@ def _find_in_mapping(mapping: Mapping[Any, Any]) -> Found:
     return found
 
 
-def _find_in_shards(shards: Sequence[Any]) -> Found:
+def _find_in_shards(shards: Sequence[Any], *, writable: bool) -> Found:
     found = Found()
     for index, shard in enumerate(shards):
         if not isinstance(shard, Shard):
@@ -77,8 +78,24 @@ def _find_in_shards(shards: Sequence[Any]) -> Found:
             ) from None
         if isinstance(shard, Loaded):
             found.loaded[index] = shard.wanted
+        if isinstance(shard, Computed):
+            found.formulas[index] = _formula_of(shard, writable=writable)
         if shard.dummy:
             found.dummies.add(index)
         found.names.append(shard.name)
         found.tensors.append(shard.tensor)
     return found
+
+
+def _formula_of(shard: Computed, *, writable: bool) -> Formula:
+    if writable:
+        raise LayoutError(
+            f"The engine's {shard.name} is a Computed shard, which only a trainer may have: updates are "
+            "written as they arrive. Register it as a Shard, or have a loader convert it with load=."
+        )
+    if not isinstance(shard.formula, Formula):
+        raise LayoutError(
+            f"A shard of {shard.name} has a formula of type {type(shard.formula).__name__}. Use "
+            "weightsync.Offset or weightsync.Permuted, and join several with their then()."
+        )
+    return shard.formula
