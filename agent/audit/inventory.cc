@@ -44,12 +44,15 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
     const bool own = i < coverage.own_shards;
     // The loader's input is not the engine's memory, and tells nothing about it.
     if (shard.box.elements() == 0 || (!own && i < listed)) continue;
+    if (shard.alternate() || shard.relations().within) continue;  // Other shards cover the memory.
+    const bool unsourced = shard.Is(pb::Shard::OPTIONAL) && !coverage.planned.optional.contains(i);
+    if (unsourced && shard.Is(pb::Shard::SELF_KEPT)) continue;
     const auto [entry, first] = views.try_emplace(shard.view, Subject{i});
     Subject& subject = entry->second;
     const bool unproven =
         shard.Is(pb::Shard::LOADED) && !shard.Is(pb::Shard::REWRITTEN) && spec.lora != Spec::Lora::kAdapter;
     // A shard that the engine has renamed may be one that spec.transfer.exclude keeps from the loader.
-    const bool excluded = plan::MatchesAny(spec.exclude, shard.name) ||
+    const bool excluded = plan::MatchesAny(spec.exclude, shard.name) || unsourced ||
                           (unproven && !spec.exclude.empty() && !given.contains(shard.name)) ||
                           std::ranges::binary_search(coverage.planned.unwritten, shard.view);
     subject.names.push_back(shard);

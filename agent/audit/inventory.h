@@ -37,6 +37,8 @@ enum class Purpose {
 
 // What the present plan does with a rank's shards. Empty if it has none.
 struct PlannedShards {
+  // The OPTIONAL ones that it writes.
+  absl::flat_hash_set<uint32_t> optional;
   // Those that it writes and, under lora.mode Adapter, does not hold frozen.
   absl::flat_hash_set<uint32_t> trained;
   // In order, the views of memory that it writes neither themselves nor through a tie.

@@ -34,6 +34,7 @@ const std::vector<pb::Matches>& Exclusions::Match(const std::vector<std::string>
   for (const auto& [hash, ranks] : distinct) {
     for (const auto& layout : ranks->layouts()) {
       for (const Shard& shard : layout->shards) {
+        if (shard.alternate() || shard.Is(pb::Shard::IGNORED)) continue;
         if (names.insert(shard.name).second && plan::MatchesAny(globs, shard.name)) count(shard);
       }
     }

@@ -351,8 +351,9 @@ void Replica::Begin(const SyncState& sync, const Commit& commit, bool prepare) {
 
 absl::Status Replica::JudgeSamples(const SyncState& sync) {
   Plans& plans = *commit_.plans;
+  ASSIGN_OR_RETURN(const plan::ReplicaPlan* plan, plans.For(ranks_));
   const std::string misplaced =
-      plans.samples()->FindMisplaced(ranks_.layouts(), ranks_.answers(&pb::Done::samples), sync.spec.skip);
+      plans.samples()->FindMisplaced(*plan, ranks_.answers(&pb::Done::samples), sync.spec.skip);
   if (misplaced.empty()) return absl::OkStatus();
   plans.WantSamples();  // The trainer may have moved its own tensors about since the last.
   const std::string message = absl::StrCat(

@@ -17,6 +17,7 @@ int64_t SetAsideFor(const Member& member, const plan::ReplicaPlan& plan, const S
   bytes += plan.pieces[member.rank] * (plan::kTableBytesPerListedPiece + plan::kTableBytesPerRankPiece);
   if (spec.audit != Spec::Audit::kStartup) return bytes;
   for (const Shard& shard : member.layout->shards) {
+    if (shard.alternate()) continue;
     if (!spec.audits_adapter_only() || shard.Is(pb::Shard::ADAPTER)) bytes += shard.bytes();
   }
   return bytes;

@@ -57,6 +57,7 @@ struct CopyPlanner {
 std::vector<pb::SourcePlan> PlanCopies(const TrainerPlan& trainer, const Layouts& layouts) {
   CopyPlanner planner{layouts, std::vector<pb::SourcePlan>(layouts.size())};
   for (const CanonicalTensor& tensor : trainer.tensors) {
+    if (tensor.alternate) continue;  // The trainer's own tensors are the same memory.
     for (uint32_t i = 0; i + 1 < tensor.starts.size(); ++i) {
       const std::span<const Holder> holders = tensor.HoldersOf(i);
       if (holders.size() > 1 && tensor.shared) planner.AddShared(holders);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
+#include <utility>
 
 #include "agent/plan/piece.h"
 #include "common/protocol.h"
@@ -15,12 +17,17 @@ namespace {
 
 constexpr size_t kMaxDtypeName = 64;
 
+absl::Status CheckName(const std::string& name) {
+  if (!name.empty() && name.size() <= kMaxTensorName) return absl::OkStatus();
+  return LayoutError("a tensor's name has ", name.size(), " bytes; it must have 1 to ", kMaxTensorName, ".");
+}
+
 // Comes first, so that nothing long is copied or quoted.
 absl::Status CheckLengths(const pb::Shard& shard) {
-  if (shard.name().empty() || shard.name().size() > kMaxTensorName) {
-    return LayoutError("a tensor's name has ", shard.name().size(), " bytes; it must have 1 to ",
-                       kMaxTensorName, ".");
-  }
+  RETURN_IF_ERROR(CheckName(shard.name()));
+  if (shard.aliases_size() > std::numeric_limits<Spellings>::digits)
+    return LayoutError(shard.name(), " has more names than a model has spellings.");
+  for (const pb::Shard::Alias& alias : shard.aliases()) RETURN_IF_ERROR(CheckName(alias.name()));
   if (shard.dtype().size() > kMaxDtypeName) {
     return LayoutError("the name of the dtype of ", shard.name(), " has ", shard.dtype().size(),
                        " bytes; the limit is ", kMaxDtypeName, ".");
@@ -54,6 +61,15 @@ absl::Status CheckShard(const Shard& shard) {
   return absl::OkStatus();
 }
 
+std::shared_ptr<const Relations> ParseRelations(const pb::Shard& in) {
+  if (in.absent() == 0 && in.aliases().empty() && in.family() == 0 && !in.has_within()) return nullptr;
+  Relations relations{.absent = in.absent(), .family = in.family()};
+  for (const pb::Shard::Alias& alias : in.aliases())
+    relations.aliases.push_back({alias.name(), alias.spellings() & ~(in.absent() | kOwnSpelling)});
+  if (in.has_within()) relations.within = {in.within().shard(), in.within().placement()};
+  return std::make_shared<Relations>(std::move(relations));
+}
+
 }  // namespace
 
 std::optional<Dtype> PlainFloat(const std::string& name) {
@@ -73,14 +89,17 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
   for (const pb::Shard& in : message.shards()) {
     RETURN_IF_ERROR(CheckLengths(in));
     const Dtype dtype{in.dtype(), static_cast<int>(in.width())};
-    const Shard& shard = layout.shards.emplace_back(
-        Shard{in.name(), dtype, ToDims(in.shape()), FromProto(in), in.view(), in.traits()});
+    const Shard& shard = layout.shards.emplace_back(Shard{in.name(), dtype, ToDims(in.shape()), FromProto(in),
+                                                          in.view(), in.traits(), ParseRelations(in)});
     RETURN_IF_ERROR(CheckShard(shard));
     if (shard.view >= layout.shards.size() || layout.shards[shard.view].box.extent != shard.box.extent ||
         layout.shards[shard.view].dtype != shard.dtype) {
       return LayoutError(shard.name, " is said to share its memory with a shard that is not like it.");
     }
-    bytes += shard.bytes();
+    if (std::cmp_greater_equal(in.within().shard(), message.shards_size()))
+      return LayoutError(shard.name, " is said to lie in a shard that the rank does not have.");
+    layout.aliases += in.aliases_size();
+    bytes += shard.alternate() ? 0 : shard.bytes();
     if (bytes > kMaxRankBytes) return LayoutError("a rank holds more than ", HumanBytes(kMaxRankBytes), ".");
   }
   layout.hash = HashText(message.SerializeAsString());
@@ -89,6 +108,27 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
   if (!layout.loader_dtype && !message.loader_dtype().empty())
     return LayoutError("a loader's dtype must be a 16-, 32- or 64-bit float.");
   return layout;
+}
+
+const Relations& Shard::relations() const {
+  static const Relations kNone;
+  return related != nullptr ? *related : kNone;
+}
+
+const std::string* Shard::NameIn(Spellings spelling) const {
+  for (const Alias& alias : relations().aliases) {
+    if ((alias.spellings & spelling) != 0) return &alias.name;
+  }
+  return (relations().absent & spelling) != 0 ? nullptr : &name;
+}
+
+void Shard::ForEachName(absl::FunctionRef<void(const std::string&, Spellings)> visit) const {
+  Spellings left = ~relations().absent;
+  for (const Alias& alias : relations().aliases) {
+    visit(alias.name, alias.spellings & left);
+    left &= ~alias.spellings;
+  }
+  visit(name, left);
 }
 
 pb::Shard Shard::ToMessage() const {

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "agent/tensor/box.h"
 #include "window.pb.h"
@@ -38,6 +40,28 @@ struct Dtype {
 std::optional<Dtype> PlainFloat(const std::string& name);
 bool IsPlainFloat(const Dtype& dtype);
 
+// A set of a model's spellings, as bits. See pb::Shard.
+using Spellings = uint32_t;
+inline constexpr Spellings kOwnSpelling = 1;
+
+struct Alias {
+  std::string name;
+  Spellings spellings;
+};
+
+struct Enclosure {
+  uint32_t shard;
+  uint64_t placement;
+};
+
+// What few shards have. See pb::Shard.
+struct Relations {
+  Spellings absent = 0;
+  std::vector<Alias> aliases;
+  uint64_t family = 0;
+  std::optional<Enclosure> within;
+};
+
 struct Shard {
   std::string name;
   Dtype dtype;
@@ -45,7 +69,13 @@ struct Shard {
   Box box;
   uint32_t view = 0;  // The first shard of the layout with the identical view of memory.
   uint32_t traits = 0;
+  std::shared_ptr<const Relations> related;  // Often null.
 
+  const Relations& relations() const;
+  bool alternate() const { return (relations().absent & kOwnSpelling) != 0; }
+  // Null if it has no part in that one spelling.
+  const std::string* NameIn(Spellings spelling) const;
+  void ForEachName(absl::FunctionRef<void(const std::string&, Spellings)> visit) const;
   bool Is(pb::Shard::Trait trait) const { return (traits & trait) != 0; }
   int64_t bytes() const { return box.elements() * dtype.width; }
   pb::Shard ToMessage() const;
@@ -54,10 +84,14 @@ struct Shard {
 // The shards that one rank holds.
 struct Layout {
   std::vector<Shard> shards;
+  int64_t aliases = 0;  // Of all the shards.
   uint64_t hash = 0;
   bool loader = false;  // See pb::Layout.
   std::optional<Dtype> loader_dtype;
 };
+
+// The layouts of a trainer or a replica, by rank.
+using Layouts = std::vector<std::shared_ptr<const Layout>>;
 
 // Checks everything that a client could have got wrong. Fails with a LayoutError.
 absl::StatusOr<Layout> ParseLayout(const pb::Layout& message);

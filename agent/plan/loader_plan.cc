@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "absl/container/flat_hash_set.h"
 #include "common/protocol.h"
 #include "common/status.h"
 
@@ -15,18 +16,26 @@ constexpr int64_t kMostResidentBytes = 16 << 20;
 struct Places {
   std::vector<bool> in_place;                            // By tensor.
   absl::flat_hash_map<absl::string_view, Dtype> loaded;  // By name.
+  absl::flat_hash_set<absl::string_view> declined;       // Names that the engine takes nothing for.
+  bool any_shard = false;
+  bool wants_optional = false;
 };
 
-absl::StatusOr<Places> FindPlaces(const TrainerPlan& trainer, const Layouts& layouts) {
+absl::StatusOr<Places> FindPlaces(const Counterparts& counterparts, const Layouts& layouts) {
+  const TrainerPlan& trainer = counterparts.trainer();
   Places places{std::vector<bool>(trainer.tensors.size())};
   for (const auto& layout : layouts) {
     if (!layout->loader) return LayoutError("passes load= on some of its ranks and not on others.");
     if (layout->loader_dtype != layouts.front()->loader_dtype)
       return LayoutError("passes another load_dtype= on some of its ranks than on others.");
     for (const Shard& shard : layout->shards) {
-      const auto found = trainer.index.find(shard.name);
-      if (found == trainer.index.end()) continue;
-      const Dims& shape = trainer.tensors[found->second].shape;
+      places.any_shard = true;
+      places.wants_optional |= shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::OPTIONAL);
+      const std::string* name = counterparts.NameOf(shard);
+      const std::optional<size_t> source = counterparts.SourceOf(shard);
+      if (name != nullptr && !source) places.declined.insert(*name);
+      if (name == nullptr || !source) continue;
+      const Dims& shape = trainer.tensors[*source].shape;
       // A loader may well take part of a tensor that is too large, or leave part of its own unwritten.
       if (shard.Is(pb::Shard::WANTED) && shard.shape != shape) {
         return LayoutError("loads ", shard.name, " in the shape ", ToString(shard.shape),
@@ -34,9 +43,9 @@ absl::StatusOr<Places> FindPlaces(const TrainerPlan& trainer, const Layouts& lay
                            ". Were both started from the same model?");
       }
       if (IsLoaders(trainer, shard)) {
-        places.loaded.try_emplace(shard.name, shard.dtype);
+        places.loaded.try_emplace(*name, shard.dtype);
       } else {
-        places.in_place[found->second] = true;
+        places.in_place[*source] = true;
       }
     }
   }
@@ -60,19 +69,22 @@ std::vector<LoaderBatch> CutIntoBatches(std::span<const Shard> tensors) {
   return batches;
 }
 
-absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts) {
-  ASSIGN_OR_RETURN(const Places places, FindPlaces(trainer, layouts));
+absl::StatusOr<LoaderPlan> PlanLoader(const Counterparts& counterparts, const Layouts& layouts) {
+  const TrainerPlan& trainer = counterparts.trainer();
+  ASSIGN_OR_RETURN(const Places places, FindPlaces(counterparts, layouts));
   const bool adapter = trainer.lora == Spec::Lora::kAdapter;
   LoaderPlan plan;
   std::vector<Shard>& shards = plan.tensors.shards;
   int64_t bytes = 0;
   int64_t listed_bytes = 0;
-  for (const auto& [name, place] : std::map(trainer.index.begin(), trainer.index.end())) {
+  for (const auto& [name, place] : std::map(counterparts.index().begin(), counterparts.index().end())) {
     const CanonicalTensor& tensor = trainer.tensors[place];
     const bool buffer = (tensor.traits & pb::Shard::BUFFER) != 0;
     const auto loaded = places.loaded.find(name);
     const bool named = loaded != places.loaded.end();
-    if ((places.in_place[place] && !named) || (adapter && (tensor.frozen || buffer))) continue;
+    const bool unwanted =
+        places.in_place[place] || places.declined.contains(name) || (tensor.optional && places.any_shard);
+    if ((unwanted && !named) || (adapter && (tensor.frozen || buffer)) || trainer.Excludes(name)) continue;
     Dtype dtype = tensor.dtype;
     if (IsPlainFloat(dtype) && !buffer) dtype = layouts.front()->loader_dtype.value_or(dtype);
     if (IsPlainFloat(dtype) && named && IsPlainFloat(loaded->second)) dtype = loaded->second;
@@ -81,6 +93,7 @@ absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts&
     bytes += shards.back().bytes();
     listed_bytes += static_cast<int64_t>(shards.back().ToMessage().ByteSizeLong());
   }
+  if (shards.empty() && places.wants_optional) return LoaderPlan{.loading = pb::EnginePlan::RESIDENT};
   if (shards.empty()) {
     return LayoutError("passes load=, which would never be called: its target has a place for all of the ",
                        adapter ? "adapter" : "model", ". Leave load= out, or pass a target without the ",

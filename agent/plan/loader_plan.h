@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "agent/plan/counterparts.h"
 #include "agent/plan/trainer_plan.h"
 #include "peer.pb.h"
 
@@ -30,6 +31,6 @@ inline bool IsLoaders(const TrainerPlan& trainer, const Shard& shard) {
 
 // Lists the trainer's tensors that no rank holds in place, or that some rank's loader fills. Fails with a
 // LayoutError that goes on from the replica's name.
-absl::StatusOr<LoaderPlan> PlanLoader(const TrainerPlan& trainer, const Layouts& layouts);
+absl::StatusOr<LoaderPlan> PlanLoader(const Counterparts& counterparts, const Layouts& layouts);
 
 }  // namespace weightsync::plan

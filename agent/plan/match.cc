@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_join.h"
 #include "agent/plan/cover.h"
 #include "agent/plan/loader_plan.h"
 #include "agent/plan/replica_plan.h"
@@ -32,6 +33,10 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
   return absl::OkStatus();
 }
 
+bool IsOptional(const Shard& shard) {
+  return shard.Is(pb::Shard::OPTIONAL) || shard.Is(pb::Shard::IGNORED) || shard.relations().within;
+}
+
 // Sorts a replica's shards by whether the trainer has a tensor of their name.
 struct Census {
   // The boxes that the replica holds under one of the trainer's names.
@@ -40,24 +45,38 @@ struct Census {
     std::vector<const Box*> boxes;
   };
 
+  // Of a name that has no source: whether some shard is tied, and whether some is not.
+  struct Ties {
+    bool tied = false;
+    bool untied = false;
+    bool excluded = false;
+  };
+
   absl::Status Add(const Layout& layout) {
     std::vector<const Shard*> written(layout.shards.size());  // By view.
     std::vector<const Shard*> unmatched;
     absl::Status aliasing;
     for (const Shard& shard : layout.shards) {
-      const auto found = trainer.index.find(shard.name);
+      const std::string* name = counterparts.NameOf(shard);
+      if (name == nullptr) continue;
+      const std::optional<size_t> source = counterparts.SourceOf(shard);
+      if (const std::optional<size_t> declined = source ? std::nullopt : counterparts.Find(shard)) {
+        RETURN_IF_ERROR(CheckView(shard, layout, trainer.tensors[*declined]));
+        reached[*declined] = true;
+      }
+      if (!source && IsOptional(shard)) continue;
       if (IsLoaders(trainer, shard)) {
-        if (shard.Is(pb::Shard::WANTED) && found == trainer.index.end()) others[shard.name].untied = true;
+        if (shard.Is(pb::Shard::WANTED) && !source) Note(shard).untied = true;
         if (shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::DUMMY)) dummies.insert(shard.name);
         continue;
       }
-      if (found == trainer.index.end()) {
+      if (!source) {
         unmatched.push_back(&shard);
         continue;
       }
-      RETURN_IF_ERROR(CheckShard(trainer.tensors[found->second], shard));
-      reached[found->second] = true;
-      const auto [place, added] = places.try_emplace(&found->first, held.size());
+      RETURN_IF_ERROR(CheckShard(trainer.tensors[*source], shard));
+      reached[*source] = true;
+      const auto [place, added] = places.try_emplace(*name, held.size());
       if (added) held.push_back({&shard});
       if (shard.box.elements() > 0) held[place->second].boxes.push_back(&shard.box);
 
@@ -70,7 +89,7 @@ struct Census {
     }
     for (const Shard* shard : unmatched) {
       if (shard->Is(pb::Shard::DUMMY) && shard->box.elements() > 0) dummies.insert(shard->name);
-      Ties& ties = others[shard->name];
+      Ties& ties = Note(*shard);
       if (shard->box.elements() > 0) (written[shard->view] != nullptr ? ties.tied : ties.untied) = true;
     }
     return aliasing;
@@ -82,44 +101,89 @@ struct Census {
     std::vector<std::string> unknown;
     for (const auto& [view, ties] : others) {
       if (ties.tied && !ties.untied) continue;
-      if (std::string name(view); dummies.contains(view) || !trainer.Excludes(name))
-        unknown.push_back(std::move(name));
+      if (dummies.contains(view) || !ties.excluded) unknown.emplace_back(view);
     }
     std::ranges::sort(unknown);
     return unknown;
   }
 
-  // Whether some shard of a name is tied, and whether some is not.
-  struct Ties {
-    bool tied = false;
-    bool untied = false;
-  };
+  // A view is right once the tensor around it is, provided that the trainer's is the same view.
+  absl::Status CheckView(const Shard& shard, const Layout& layout, const CanonicalTensor& tensor) const {
+    const std::optional<Enclosure>& within = shard.relations().within;
+    if (!within || counterparts.Excludes(shard)) return absl::OkStatus();
+    const Shard& outer = layout.shards[within->shard];
+    if (tensor.placement == within->placement && !counterparts.Excludes(outer)) return absl::OkStatus();
+    return LayoutError("holds ", shard.name, " inside the memory of ", outer.name,
+                       ", so it cannot be written ",
+                       "apart from that. Give it memory of its own or, if it only has to follow ", outer.name,
+                       ", add it to spec.transfer.exclude.");
+  }
 
-  const TrainerPlan& trainer;
+  Ties& Note(const Shard& shard) {
+    const auto [entry, added] = others.try_emplace(shard.name);
+    if (added) entry->second.excluded = counterparts.Excludes(shard);
+    return entry->second;
+  }
+
+  const Counterparts& counterparts;
+  const TrainerPlan& trainer = counterparts.trainer();
   std::vector<bool> reached = std::vector<bool>(trainer.tensors.size());  // By tensor.
   std::vector<Held> held;
-  absl::flat_hash_map<const std::string*, size_t> places;  // In `held`, by key of the trainer's index.
+  absl::flat_hash_map<absl::string_view, size_t> places;  // In `held`.
   absl::flat_hash_map<absl::string_view, Ties> others;
   absl::flat_hash_set<absl::string_view> dummies;  // Among `others`.
 };
 
+// The fewest globs such as `model.visual.*` that cover `unknown` and nothing that is synced.
+std::vector<std::string> GlobsFor(const std::vector<std::string>& unknown,
+                                  const std::vector<Census::Held>& held) {
+  absl::flat_hash_set<absl::string_view> taken;
+  for (const Census::Held& each : held) {
+    const absl::string_view name = each.first->name;
+    for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1))
+      taken.insert(name.substr(0, dot));
+  }
+  std::vector<std::string> globs;
+  for (const absl::string_view name : unknown) {
+    size_t dot = name.find('.');
+    while (dot != name.npos && taken.contains(name.substr(0, dot))) dot = name.find('.', dot + 1);
+    std::string glob = dot == name.npos ? std::string(name) : absl::StrCat(name.substr(0, dot), ".*");
+    if (globs.empty() || globs.back() != glob) globs.push_back(std::move(glob));
+  }
+  return globs;
+}
+
+// A whole tower that the trainer lacks, as a text-only one does, is best excluded.
+std::string Advice(const std::vector<std::string>& unknown, const std::vector<Census::Held>& held) {
+  constexpr size_t kMostGlobs = 5;
+  const std::vector<std::string> globs = GlobsFor(unknown, held);
+  if (held.empty() || globs.size() > kMostGlobs || globs.size() == unknown.size())
+    return " Register it on the trainer, or add it to spec.transfer.exclude.";
+  return absl::StrCat(" Register them on the trainer or, if the engine is to keep its own, add ",
+                      absl::StrJoin(globs, ", "), " to spec.transfer.exclude.");
+}
+
 }  // namespace
 
-absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter) {
-  Census census{trainer};
+absl::Status CheckMatch(const Counterparts& counterparts, const Layouts& replica, bool only_adapter) {
+  const TrainerPlan& trainer = counterparts.trainer();
+  Census census{counterparts};
   for (const auto& layout : replica) RETURN_IF_ERROR(census.Add(*layout));
 
+  std::vector<bool> required(trainer.tensors.size());
+  for (const auto& [name, tensor] : counterparts.index())
+    required[tensor] = !trainer.tensors[tensor].optional;
   std::vector<std::string> lacking;
   bool lacks_adapter = false;
   for (size_t i = 0; i < trainer.tensors.size(); ++i) {
-    if (census.reached[i] || only_adapter) continue;
+    if (census.reached[i] || !required[i] || only_adapter) continue;
     lacking.push_back(trainer.tensors[i].name);
     lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
     if (census.dummies.contains(unknown.front())) {
       return LayoutError("started on dummy weights, and ", Listed(unknown), " would stay random: ",
-                         trainer.Excludes(unknown.front())
+                         census.others.at(unknown.front()).excluded
                              ? "take it out of spec.transfer.exclude"
                              : "no trainer rank holds it. Register it on the trainer",
                          ", or start the engine from its checkpoint.", Suggestion(unknown.front(), lacking));
@@ -128,7 +192,7 @@ absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool
                        Suggestion(unknown.front(), lacking),
                        trainer.lora == Spec::Lora::kMerged && absl::StrContains(unknown.front(), "lora_")
                            ? " Under spec.lora.mode: Merged, the engine must be the plain model."
-                           : " Register it on the trainer, or add it to spec.transfer.exclude.");
+                           : Advice(unknown, census.held));
   }
   if (!lacking.empty()) {
     return LayoutError("has no place for the trainer's ", Listed(lacking),

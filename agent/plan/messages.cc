@@ -109,7 +109,9 @@ std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer, const Layout
                                         const std::vector<const ReplicaPlan*>& replicas) {
   SourceWriter writer(PlanCopies(trainer, layouts));
   if (replicas.empty()) {
-    for (const CanonicalTensor& tensor : trainer.tensors) writer.Write(tensor, tensor.dtype, {});
+    for (const CanonicalTensor& tensor : trainer.tensors) {
+      if (!tensor.alternate) writer.Write(tensor, tensor.dtype, {});
+    }
   }
   std::vector<NeededBox> needed;
   for (const ReplicaPlan* replica : replicas)

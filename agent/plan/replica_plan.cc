@@ -27,9 +27,9 @@ absl::Status AddRank(const Layout& layout, absl::flat_hash_map<NeededBox, int64_
   int64_t packed_bytes = 0;
   for (uint32_t i = 0; i < layout.shards.size(); ++i) {
     const Shard& shard = layout.shards[i];
-    const auto found = trainer.index.find(shard.name);
-    if (found == trainer.index.end() || shard.box.elements() == 0 || IsLoaders(trainer, shard)) continue;
-    const auto tensor = static_cast<uint32_t>(found->second);
+    const std::optional<size_t> source = plan.counterparts.SourceOf(shard);
+    if (!source || shard.box.elements() == 0 || IsLoaders(trainer, shard)) continue;
+    const auto tensor = static_cast<uint32_t>(*source);
     uint32_t& first = written[shard.view];
     if (first == tensor) continue;
     const bool twin = first != kUnwritten;
@@ -61,7 +61,9 @@ absl::Status AddRank(const Layout& layout, absl::flat_hash_map<NeededBox, int64_
 
 Load Load::OfOwnBlocks(const TrainerPlan& trainer) {
   Load load(trainer.ranks);
-  for (const CanonicalTensor& tensor : trainer.tensors) load.AddBlocks(tensor, tensor.dtype);
+  for (const CanonicalTensor& tensor : trainer.tensors) {
+    if (!tensor.alternate) load.AddBlocks(tensor, tensor.dtype);
+  }
   return load;
 }
 
@@ -111,14 +113,15 @@ void ReplicaPlan::ForEachPiece(size_t rank, absl::FunctionRef<void(const Planned
 }
 
 absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layouts) {
-  ReplicaPlan plan{.trainer = &trainer, .load = Load(trainer.ranks)};
+  ReplicaPlan plan{
+      .trainer = &trainer, .counterparts = Counterparts(trainer, layouts), .load = Load(trainer.ranks)};
   const bool empty = std::ranges::all_of(layouts, [](const auto& layout) { return layout->shards.empty(); });
   const bool loader = std::ranges::any_of(layouts, &Layout::loader);
   if (loader) {
-    ASSIGN_OR_RETURN(plan.loader, PlanLoader(trainer, layouts));
+    ASSIGN_OR_RETURN(plan.loader, PlanLoader(plan.counterparts, layouts));
     for (auto& layout : layouts) layout = std::make_shared<Layout>(Concatenate(*layout, plan.loader.tensors));
   }
-  RETURN_IF_ERROR(CheckMatch(trainer, layouts, /*only_adapter=*/loader && empty));
+  RETURN_IF_ERROR(CheckMatch(plan.counterparts, layouts, /*only_adapter=*/loader && empty));
   plan.layouts = std::move(layouts);
   absl::flat_hash_map<NeededBox, int64_t> counts;
   int64_t all_pieces = 0;

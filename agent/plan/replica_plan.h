@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "agent/plan/counterparts.h"
 #include "agent/plan/loader_plan.h"
 #include "agent/plan/piece.h"
 #include "agent/plan/trainer_plan.h"
@@ -75,6 +76,7 @@ struct ReplicaPlan {
   void ForEachPiece(size_t rank, absl::FunctionRef<void(const PlannedPiece&)> visit) const;
 
   const TrainerPlan* trainer;
+  Counterparts counterparts;
   Layouts layouts;                         // With the loader's shards.
   std::vector<std::vector<Target>> ranks;  // Each by tensor.
   std::vector<NeededBox> needed;           // Distinct, by cast.
@@ -91,6 +93,6 @@ absl::StatusOr<ReplicaPlan> PlanReplica(const TrainerPlan& trainer, Layouts layo
 // Whether a replica holds exactly the trainer's tensors: all of them, wholly, in the same shapes, and in
 // dtypes that they can be cast to. The LayoutError's message goes on from the replica's name.
 // With `only_adapter`, it need not hold all of them.
-absl::Status CheckMatch(const TrainerPlan& trainer, const Layouts& replica, bool only_adapter);
+absl::Status CheckMatch(const Counterparts& counterparts, const Layouts& replica, bool only_adapter);
 
 }  // namespace weightsync::plan

@@ -97,17 +97,18 @@ Sample Reordered(const Sample& sample, const Sample& right) {
 }
 
 // Visits each finite value with its shard, tensor and point, and its place in the untrusted message.
-template <typename Visit>
-void ForEachValue(const TrainerPlan& trainer, const Layout& layout, const pb::Samples& message, Visit visit) {
+// `tensor_of` gives the tensor of a shard's number, if it has one.
+template <typename TensorOf, typename Visit>
+void ForEachValue(const Layout& layout, const pb::Samples& message, TensorOf tensor_of, Visit visit) {
   int next = 0;
   for (int i = 0; i < std::min(message.shards_size(), message.points_size()); ++i) {
     int at = std::exchange(next, next + std::popcount(message.points(i)));
     if (next > message.values_size() || message.shards(i) >= layout.shards.size()) return;
     const Shard& shard = layout.shards[message.shards(i)];
-    const auto tensor = trainer.index.find(shard.name);
-    if (tensor == trainer.index.end()) continue;
+    const std::optional<size_t> tensor = tensor_of(message.shards(i));
+    if (!tensor) continue;
     ForEachBit(message.points(i), [&](int point) {
-      if (std::isfinite(message.values(at))) visit(shard, tensor->second, point, at);
+      if (std::isfinite(message.values(at))) visit(shard, *tensor, point, at);
       ++at;
     });
   }
@@ -179,16 +180,23 @@ std::map<const EngineTensor*, const EngineTensor*> FindExchanged(const std::vect
 TrainerSamples::TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
                                const std::vector<const pb::Samples*>& messages)
     : trainer_(trainer), samples_(trainer.tensors.size()) {
+  std::vector<std::vector<std::optional<size_t>>> tensors;  // By rank and shard.
+  tensors.reserve(layouts.size());
+  for (const auto& layout : layouts) tensors.emplace_back(layout->shards.size());
+  for (size_t tensor = 0; tensor < trainer.tensors.size(); ++tensor) {
+    for (const auto& [rank, shard] : trainer.tensors[tensor].holders) tensors[rank][shard] = tensor;
+  }
   for (size_t rank = 0; rank < messages.size(); ++rank) {
     const pb::Samples& message = *messages[rank];
-    ForEachValue(trainer, *layouts[rank], message, [&](const Shard&, size_t tensor, int point, int at) {
+    const auto tensor_of = [&](uint32_t shard) { return tensors[rank][shard]; };
+    ForEachValue(*layouts[rank], message, tensor_of, [&](const Shard&, size_t tensor, int point, int at) {
       samples_[tensor].points |= uint64_t{1} << point;
       samples_[tensor].values[point] = message.values(at);
     });
   }
 }
 
-std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
+std::string TrainerSamples::FindMisplaced(const ReplicaPlan& replica,
                                           const std::vector<const pb::Samples*>& messages,
                                           const std::vector<std::string>& skip) const {
   std::map<size_t, EngineTensor> held;
@@ -209,7 +217,11 @@ std::string TrainerSamples::FindMisplaced(const Layouts& layouts,
       if (std::isfinite(message.transposed(at))) own.transposed.points |= bit;
       own.transposed.values[point] = message.transposed(at);
     };
-    ForEachValue(trainer_, *layouts[rank], message, add);
+    const Layout& layout = *replica.layouts[rank];
+    const auto tensor_of = [&](uint32_t shard) {
+      return replica.counterparts.SourceOf(layout.shards[shard]);
+    };
+    ForEachValue(layout, message, tensor_of, add);
   }
   std::erase_if(held, [&](const auto& entry) { return MatchesAny(skip, *entry.second.name); });
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "agent/plan/trainer_plan.h"
+#include "agent/plan/replica_plan.h"
 
 namespace weightsync::plan {
 
@@ -27,7 +27,7 @@ class TrainerSamples {
 
   // Says which of a replica's tensors hold one another's values, or their own transposed or reordered. It
   // says nothing without such evidence, as for an engine that starts from random weights.
-  std::string FindMisplaced(const Layouts& layouts, const std::vector<const pb::Samples*>& messages,
+  std::string FindMisplaced(const ReplicaPlan& replica, const std::vector<const pb::Samples*>& messages,
                             const std::vector<std::string>& skip) const;
 
  private:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+#include "agent/plan/exclusion.h"
 #include "agent/plan/piece.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -15,7 +17,8 @@ constexpr int64_t kSmallVectorBytes = 64 << 10;
 // always come from the lowest rank, a difference costs no second try and the other tensors stay shared.
 bool MayWellDiffer(const CanonicalTensor& tensor) {
   return (tensor.traits & pb::Shard::BUFFER) != 0 ||
-         (tensor.shape.size() == 1 && tensor.shape[0] * tensor.dtype.width <= kSmallVectorBytes);
+         (tensor.shape.size() == 1 &&
+          (tensor.alternate || tensor.shape[0] * tensor.dtype.width <= kSmallVectorBytes));
 }
 
 // All the shards of one name.
@@ -28,6 +31,21 @@ struct Named {
   bool frozen = true;  // On every rank.
 };
 
+// Tells an alternate from other tensors of its name, whose values may lie in another order.
+std::string AlternateKey(const Shard& shard) {
+  return absl::StrCat(shard.name, "\n", shard.relations().absent);
+}
+
+void AddNames(const Shard& shard, std::optional<size_t> tensor, TrainerPlan& plan) {
+  shard.ForEachName([&](const std::string& name, Spellings spellings) {
+    plan.names.push_back({name, spellings, tensor});
+  });
+}
+
+bool HasSpellings(const std::shared_ptr<const Layout>& layout) {
+  return layout->aliases > 0 || std::ranges::any_of(layout->shards, &Shard::alternate);
+}
+
 absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t rank) {
   const Shard& first = *named.first;
   if (shard.shape != first.shape) {
@@ -39,18 +57,24 @@ absl::Status CheckAgreement(const Named& named, const Shard& shard, uint32_t ran
                      ", and rank ", rank, " holds it in ", shard.dtype.name, ".");
 }
 
-absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const TrainerPlan& plan) {
+absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, bool spelt, TrainerPlan& plan) {
   constexpr size_t kExcluded = SIZE_MAX;
   const bool merged = plan.lora == Spec::Lora::kMerged;
   std::vector<Named> names;
-  absl::flat_hash_map<absl::string_view, size_t> index;
+  absl::flat_hash_map<std::pair<absl::string_view, Spellings>, size_t> index;
+  const Exclusion exclusion(plan.exclude, layouts);
   for (uint32_t rank = 0; rank < layouts.size(); ++rank) {
     const std::vector<Shard>& shards = layouts[rank]->shards;
     for (uint32_t i = 0; i < shards.size(); ++i) {
       const Shard& shard = shards[i];
       if (merged && shard.Is(pb::Shard::ADAPTER)) continue;
-      const auto [entry, added] = index.try_emplace(shard.name, names.size());
-      if (added && plan.Excludes(shard.name)) entry->second = kExcluded;
+      if (shard.Is(merged ? pb::Shard::QUANTIZED : pb::Shard::DEQUANTIZED)) continue;
+      const Spellings absent = shard.alternate() ? shard.relations().absent : 0;
+      const auto [entry, added] = index.try_emplace({shard.name, absent}, names.size());
+      if (const Excluded excluded = added ? exclusion.Of(shard) : Excluded::kNo; excluded != Excluded::kNo) {
+        entry->second = kExcluded;
+        if (spelt && excluded == Excluded::kWholly) AddNames(shard, std::nullopt, plan);
+      }
       if (entry->second == kExcluded) continue;
       if (added) names.push_back({&shard, rank});
       if (names.size() > kMaxTensors) {
@@ -65,8 +89,8 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
       const Shard& twin = shards[shard.view];
       // Two layers may share a base weight, and each add its own adapter to it.
       const bool apart = merged && (twin.Is(pb::Shard::ADAPTED) || shard.Is(pb::Shard::ADAPTED));
-      const bool tied =
-          twin.name != shard.name && twin.shape == shard.shape && twin.box == shard.box && !apart;
+      const bool tied = twin.name != shard.name && twin.shape == shard.shape && twin.box == shard.box &&
+                        !apart && !shard.alternate() && !twin.alternate();
       named.frozen &= shard.Is(pb::Shard::FROZEN);
       const bool always = named.holders.empty() || (named.tied_to != nullptr && *named.tied_to == twin.name);
       named.tied_to = tied && always ? &twin.name : nullptr;
@@ -78,7 +102,11 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, const Tra
 
 absl::StatusOr<CanonicalTensor> Assemble(Named& named, const Layouts& layouts, Surveyor& surveyor) {
   const Shard& first = *named.first;
-  CanonicalTensor tensor{first.name, SaltOf(first.name), first.shape, first.dtype};
+  const uint64_t salt = SaltOf(first.alternate() ? AlternateKey(first) : first.name);
+  CanonicalTensor tensor{first.name, salt, first.shape, first.dtype};
+  tensor.alternate = first.alternate();
+  if (const std::optional<Enclosure>& within = first.relations().within) tensor.placement = within->placement;
+  tensor.optional = first.Is(pb::Shard::OPTIONAL) || tensor.placement;
   tensor.holders = std::move(named.holders);
   const auto box_of = [&](const Holder& holder) -> const Box& {
     return layouts[holder.rank]->shards[holder.shard].box;
@@ -120,18 +148,22 @@ void CanonicalTensor::ForEachHolding(const Box& box, const Dtype& as,
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
                                         Spec::Lora lora, bool may_share) {
   TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
-  ASSIGN_OR_RETURN(std::vector<Named> names, GroupByName(layouts, plan));
+  const bool spelt = std::ranges::any_of(layouts, HasSpellings);
+  ASSIGN_OR_RETURN(std::vector<Named> names, GroupByName(layouts, spelt, plan));
   plan.tensors.reserve(names.size());
   plan.index.reserve(names.size());
   Surveyor surveyor;
   for (Named& named : names) {
-    ASSIGN_OR_RETURN(CanonicalTensor tensor, Assemble(named, layouts, surveyor));
+    absl::StatusOr<CanonicalTensor> assembled = Assemble(named, layouts, surveyor);
+    if (!assembled.ok() && named.first->alternate()) continue;  // Some rank does not know that spelling.
+    ASSIGN_OR_RETURN(CanonicalTensor tensor, std::move(assembled));
     tensor.traits = named.first->traits;
     tensor.frozen = lora == Spec::Lora::kAdapter && named.frozen;
     tensor.shared = may_share && !MayWellDiffer(tensor);
     const auto tie = named.tied_to == nullptr ? plan.index.end() : plan.index.find(*named.tied_to);
     const size_t place = tie == plan.index.end() ? plan.tensors.size() : tie->second;
-    plan.index[tensor.name] = place;
+    if (!tensor.alternate) plan.index[tensor.name] = place;
+    if (spelt) AddNames(*named.first, place, plan);
     if (place == plan.tensors.size()) plan.tensors.push_back(std::move(tensor));
   }
   if (plan.tensors.empty()) {

@@ -14,9 +14,6 @@
 
 namespace weightsync::plan {
 
-// The layouts of a trainer or a replica, by rank.
-using Layouts = std::vector<std::shared_ptr<const Layout>>;
-
 struct Holder {
   uint32_t rank;
   uint32_t shard;
@@ -54,13 +51,24 @@ struct CanonicalTensor {
   bool frozen = false;
   bool shared = true;        // The holders of a box each send a part. Otherwise the lowest rank sends it all.
   bool overlapping = false;  // Some of the distinct boxes share elements.
+  bool alternate = false;    // It is published only for replicas of another spelling. See pb::Shard.
+  bool optional = false;     // A replica need not have a place for it.
+  std::optional<uint64_t> placement;  // If it lies within another tensor.
 };
 
 // Where every element of the model is to be had. It grows with the shards, and lists no block.
 struct TrainerPlan {
+  // Numbers of tensors, by name. Tied names lead to the same one.
+  using Index = absl::flat_hash_map<std::string, size_t>;
+  struct Name {
+    std::string name;
+    Spellings spellings;
+    std::optional<size_t> tensor;  // None if it is excluded.
+  };
+
   std::vector<CanonicalTensor> tensors;
-  // Tied names lead to the same tensor.
-  absl::flat_hash_map<std::string, size_t> index;
+  Index index;              // In the trainer's own spelling.
+  std::vector<Name> names;  // In all its spellings. Empty if it has only one.
   std::vector<std::string> exclude;
   Spec::Lora lora = Spec::Lora::kNone;
   size_t ranks = 0;

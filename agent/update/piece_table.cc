@@ -60,12 +60,19 @@ PieceRequest PieceTable::RequestFor(uint32_t number) const {
 audit::PlannedShards PieceTable::Planned(const RankMemory& memory) const {
   const std::vector<Shard>& shards = layout_->shards;
   audit::PlannedShards planned;
-  std::vector<bool> written(shards.size());  // By view.
+  std::vector<bool> written(shards.size());      // By view.
+  absl::flat_hash_map<uint64_t, bool> families;  // That are written through alternates: whether trained.
   for (uint32_t i = 0; i < size_; ++i) {
     written[shard(i).view] = true;
     if (!frozen(i)) planned.trained.insert(shards_[i]);
+    if (shard(i).Is(pb::Shard::OPTIONAL)) planned.optional.insert(shards_[i]);
+    if (shard(i).alternate()) families[shard(i).relations().family] = !frozen(i);
   }
   for (uint32_t i = 0; i < shards.size(); ++i) {
+    const auto family = families.find(shards[i].relations().family);
+    if (family != families.end() && family->second) planned.trained.insert(i);
+    if (family != families.end() || shards[i].alternate() || shards[i].relations().within) continue;
+    if (shards[i].Is(pb::Shard::SELF_KEPT)) continue;
     if (shards[i].view == i && !written[i] && shards[i].box.elements() > 0 && !memory.IsLoaders(shards[i]))
       planned.unwritten.push_back(i);
   }

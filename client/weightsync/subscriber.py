@@ -11,7 +11,7 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
-from weightsync._rank import arguments
+from weightsync._rank import arguments, own_hooks
 from weightsync._rank.binding import Binding
 from weightsync._rank.engine_hooks import EngineHooks
 from weightsync._rank.loader import Load
@@ -63,6 +63,7 @@ class Subscriber:
                 raise errors.SpecError(
                     f"{name} must be a function of no arguments that is not async: {hook!r}."
                 )
+        before_update, after_update = own_hooks.around(target, before_update, after_update)
         self.rank, self.world_size = arguments.place(rank, world_size)
         self.sync = arguments.sync_name(sync)
         join = pb.Join(sync=self.sync, role=pb.Join.ENGINE, rank=self.rank, world_size=self.world_size)

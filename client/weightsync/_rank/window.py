@@ -70,7 +70,7 @@ class Window:
         copied = [
             torch.device("cuda", gpu)
             for gpu in table.held
-            if gpu >= 0 and (bound.merges or gpu not in executors)
+            if gpu >= 0 and (bound.computed or gpu not in executors)
         ]
         for device in (*copied, *table.foreign):
             devices.await_stream(device)
