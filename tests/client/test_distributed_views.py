@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from full_scans import counting_full_scans
@@ -25,9 +25,9 @@ def group():
         yield group
 
 
-def resolve(source):
+def resolve(source, writable=True):
     """Without the modules, which cannot be sent between processes."""
-    views = Resolver(source, writable=True).resolve()
+    views = Resolver(source, writable=writable).resolve()
     return SimpleNamespace(infos=views.infos, tensors=views.tensors, strategy=views.strategy)
 
 
@@ -97,8 +97,6 @@ def refusals(_):
         resolve({"w": dt.DTensor.from_local(torch.ones(2), mesh, [dt.Partial()])})
     with pytest.raises(LayoutError, match=r"w has shape \(8,\).*local tensor has shape \(3,\)"):
         resolve({"w": dt.DTensor.from_local(torch.ones(3), mesh, [dt.Shard(0)], shape=(8,), stride=(1,))})
-    with pytest.raises(LayoutError, match="fully_shard instead"):
-        resolve(FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu")))
     model = fully_shard(nn.Sequential(nn.Linear(4, 4)), mesh=mesh)
     resolve(model[0])
     model.unshard()

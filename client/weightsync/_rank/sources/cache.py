@@ -4,6 +4,7 @@ The cache tests everything that `find` and `survey` read. It never says what cha
 """
 
 import dataclasses
+import functools
 import weakref
 from array import array
 from collections import OrderedDict
@@ -17,20 +18,35 @@ from weightsync._rank.sources import fsdp, pattern
 from weightsync._rank.sources.found import AdaptedLayer, Found
 from weightsync._rank.sources.kinds import Given
 from weightsync._rank.sources.lineage import is_dtensor
+from weightsync._rank.sources.modules import FLAT_STRATEGIES
 from weightsync._rank.sources.pattern import ANY, AT, ATTRIBUTE, ENTRIES, GRAD, ITEMS, KEEP, Draft, Pattern
 from weightsync._rank.sources.state_dict import canonical_names
-from weightsync.shard import Loaded
+from weightsync._rank.sources.subclasses import weight_attribute
+
+# How each field of a `Shard` or of a subclass is tested, apart from its tensor.
+_SHARD_FIELDS: dict[str, Callable[[Draft, Any], None]] = {
+    **dict.fromkeys(("offset", "shape"), Draft.collection),
+    **dict.fromkeys(("name", "dummy", "optional", "wanted", "formula"), Draft.equal),
+}
 
 
 class Contents(NamedTuple):
     """Each is listed on demand. With many tensors that takes long, and most calls need only `local`."""
 
     found: Callable[[], Found]
-    local: Callable[[], list[torch.Tensor]]  # its tensors, with each DTensor's local tensor in its place
+    local: Callable[[], list[torch.Tensor]]  # the plain memory behind each of its tensors
 
 
 class _Unsupported(Exception):
     """No pattern can follow this source."""
+
+
+@functools.lru_cache(maxsize=64)
+def _settings_of(cls: type) -> list[str]:
+    names = [field.name for field in dataclasses.fields(cls) if field.name != "tensor"]
+    if not _SHARD_FIELDS.keys() >= set(names):
+        raise _Unsupported
+    return names
 
 
 class SourceCache:
@@ -52,7 +68,8 @@ class SourceCache:
     @staticmethod
     def record(given: Given, found: Found) -> "SourceCache | None":
         """Requires that `found` is what `given` holds, and that its tensors have passed their checks."""
-        if not pattern.available():
+        # What FSDP1 and ZeRO-3 leave in their modules does not show where the partitions are.
+        if not pattern.available() or found.strategy in FLAT_STRATEGIES:
             return None
         writer = _Writer(found)
         try:
@@ -101,6 +118,7 @@ class _Writer:
         self.places: dict[int, int] = {}  # by id
         self._found = found
         self._captured = 0
+        self._plain: dict[int, int] = {}  # by a tensor's place, that of the memory behind it
         self._synced = set(map(id, found.tensors))
         self._asked = set(map(id, found.asked_for_adapters))
 
@@ -116,12 +134,7 @@ class _Writer:
             self._mapping(given)
         else:
             self._shards(given)
-        # A DTensor's local tensor is captured right after it.
-        distributed = set(filter(is_dtensor, set(map(type, found.tensors))))
-        self.local = [
-            place + (type(tensor) in distributed)
-            for place, tensor in zip(self.leaves, found.tensors, strict=True)
-        ]
+        self.local = list(map(self._plain.__getitem__, self.leaves))
 
     def _mapping(self, mapping: dict[Any, Any]) -> None:
         draft = self.draft
@@ -140,19 +153,11 @@ class _Writer:
         draft.instance(shards, 1)
         draft.words += ITEMS, len(shards)
         for shard in shards:
-            loaded = isinstance(shard, Loaded)
-            draft.instance(shard, 5 + loaded)
-            draft.field("name")
-            draft.equal(shard.name)
-            draft.field("offset")
-            draft.collection(shard.offset)
-            draft.field("shape")
-            draft.collection(shard.shape)
-            draft.field("dummy")
-            draft.equal(shard.dummy)
-            if loaded:
-                draft.field("wanted")
-                draft.equal(shard.wanted)
+            names = _settings_of(type(shard))
+            draft.instance(shard, len(names) + 1)
+            for name in names:
+                draft.field(name)
+                _SHARD_FIELDS[name](draft, getattr(shard, name))
             draft.field("tensor")
             self.leaves.append(self._captured)
             self._tensor(shard.tensor, same=False)
@@ -194,7 +199,7 @@ class _Writer:
             self.draft.words.append(ANY)
 
     def _tensor(self, tensor: Any, *, same: bool) -> None:
-        draft, distributed = self.draft, is_dtensor(type(tensor))
+        draft, distributed, place = self.draft, is_dtensor(type(tensor)), self._captured
         self._capture(tensor, 2 + distributed, same=same)
         draft.words += GRAD, 0
         if distributed:
@@ -205,10 +210,17 @@ class _Writer:
             for name in "mesh", "placements", "tensor_meta":
                 draft.field(name)
                 draft.equal(getattr(spec, name))
-            draft.field("_local_tensor")
-            tensor = tensor._local_tensor
-            self._capture(tensor, 1, same=False)
+            tensor = self._inner(tensor, "_local_tensor")
+        if attribute := weight_attribute(type(tensor)):
+            tensor = self._inner(tensor, attribute)
+        self._plain[place] = self._captured - 1
         draft.memory(tensor)
+
+    def _inner(self, tensor: Any, attribute: str) -> Any:
+        self.draft.field(attribute)
+        inner = getattr(tensor, attribute)
+        self._capture(inner, 1, same=False)
+        return inner
 
     def _capture(self, value: object, tests: int, *, same: bool) -> None:
         """Has a match capture `value`. The caller must write `tests` more tests of it."""

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from weightsync._rank.sources import deepspeed
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held, Ints, Part
+from weightsync._rank.sources.subclasses import is_opaque
 from weightsync.errors import LayoutError
 
 MAX_AXES = 8
@@ -44,10 +46,11 @@ def check_type(name: str, cls: type) -> None:
         raise LayoutError(f"{name} has type {cls.__name__} and is not a tensor. Leave it out of the source.")
     if issubclass(cls, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise LayoutError(f"{name} belongs to a lazy module and is uninitialised. Run a forward pass first.")
-    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_opaque(cls):
         raise LayoutError(
             f"{name} is of the tensor subclass {cls.__name__}, which has no plain storage. "
-            "Register the tensors inside it with weightsync.Shard."
+            "Publish the plain weights that it was made from, or register the tensors inside it with "
+            "weightsync.Shard."
         )
 
 
@@ -81,14 +84,27 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
 
 def find_placeholder(found: Found, shards: Sequence[tuple[Held, Part]]) -> str:
-    """ZeRO-3 leaves each parameter with the shape (0,). In a state dict, nothing else shows it."""
+    """Why the source cannot be published as it is now, or nothing.
+
+    ZeRO-3 leaves each parameter with the shape (0,). In a state dict, nothing else shows it.
+    """
     empty = [held for held, _ in shards if held.shape == (0,)]
     for held in empty:
-        if math.prod(getattr(found.tensors[held.leaf], "ds_shape", (0,))) or (
+        tensor = found.tensors[held.leaf]
+        if found.modules and deepspeed.is_partitioned(tensor) and (reason := deepspeed.unreadable(tensor)):
+            return f"{held.name} cannot be published: {reason}"
+        if math.prod(getattr(tensor, "ds_shape", (0,))) or (
             held.dtype.is_floating_point and held.name.rpartition(".")[2] == "weight"
         ):
-            return held.name
-    return empty[0].name if empty and len(empty) == len(shards) > 1 else ""
+            return _placeholder(held.name)
+    return _placeholder(empty[0].name) if empty and len(empty) == len(shards) > 1 else ""
+
+
+def _placeholder(name: str) -> str:
+    return (
+        f"{name} is empty, as DeepSpeed's ZeRO-3 and FSDP1 leave a parameter whose values are elsewhere. "
+        "Pass the DeepSpeed engine or the FullyShardedDataParallel module itself, and no mapping of tensors."
+    )
 
 
 def checked_box(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from weightsync._rank.sources.parts import Part
+from weightsync._rank.sources.subclasses import unwrapped
 from weightsync.errors import LayoutError
 
 # The global indices that a rank holds along one axis, in local order.
@@ -14,7 +15,7 @@ Runs = list[range]
 
 def dtensor_parts(name: str, leaf: int, tensor: Any) -> list[Part]:
     """One part for each run of consecutive indices on every axis. Needs no collective."""
-    mesh, local = tensor.device_mesh, tensor._local_tensor
+    mesh, local = tensor.device_mesh, unwrapped(tensor._local_tensor)
     for placement in tensor.placements:
         if placement.is_partial():
             raise LayoutError(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from weightsync._rank.sources.lineage import is_dtensor, lineage
+from weightsync._rank.sources.sharding import local_of
 from weightsync.errors import LayoutError
 
 
@@ -37,7 +38,7 @@ def owners(tensors: Sequence[Any]) -> list[nn.Module]:
 
 
 def _storage(tensor: Any) -> int:
-    return int(tensor._local_tensor.untyped_storage()._cdata)
+    return int(local_of(tensor).untyped_storage()._cdata)
 
 
 def _groups(module: Any) -> list[Any]:
@@ -46,9 +47,15 @@ def _groups(module: Any) -> list[Any]:
     return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group is not None]
 
 
+def is_fragment(module: nn.Module) -> bool:
+    """Whether it lies inside a module that either FSDP has sharded."""
+    sharding = {"torch.FSDPModule", "torch.FullyShardedDataParallel"}
+    return "_is_fsdp_managed_module" in vars(module) and sharding.isdisjoint(lineage(module.__class__))
+
+
 def check_not_a_fragment(module: nn.Module) -> None:
     """Refuses gathered parameters whose FSDP2 module lies outside the source, out of reach."""
-    if "_is_fsdp_managed_module" not in vars(module) or "torch.FSDPModule" in lineage(module.__class__):
+    if not is_fragment(module):
         return
     for name, parameter in module.named_parameters():
         if not is_dtensor(parameter.__class__):

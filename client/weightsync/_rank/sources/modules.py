@@ -2,22 +2,26 @@
 
 import enum
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from weightsync._rank.sources import fsdp
+from weightsync._rank.sources import deepspeed, fsdp, fsdp1
 from weightsync._rank.sources.found import AdaptedLayer, Found
-from weightsync._rank.sources.lineage import lineage
+from weightsync._rank.sources.lineage import is_dtensor, lineage
 from weightsync.errors import LayoutError
 
+FLAT_STRATEGIES = {"fsdp1": "FullyShardedDataParallel", "zero3": "ZeRO-3"}
 # The attribute in which each kind of wrapper keeps what it wraps.
 _WRAPPED = {
     "torch.OptimizedModule": "_orig_mod",
     "torch.ActivationWrapper": "_checkpoint_wrapped_module",
     "torch.DistributedDataParallel": "module",
     "torch.DataParallel": "module",
+    "torch.FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "deepspeed.DeepSpeedEngine": "module",
     "peft.PeftModel": "base_model",
     "peft.PeftMixedModel": "base_model",
     "peft.BaseTuner": "model",
@@ -29,7 +33,7 @@ class _Role(enum.Enum):
     ADAPTED_LAYER = enum.auto()
     TRAINED_COPY = enum.auto()
     TRAINED_TOKENS = enum.auto()
-    FLATTENED = enum.auto()
+    SPLIT = enum.auto()
 
 
 _ROLES = {
@@ -37,33 +41,59 @@ _ROLES = {
     "peft.BaseTunerLayer": _Role.ADAPTED_LAYER,
     "peft.ModulesToSaveWrapper": _Role.TRAINED_COPY,
     "peft.TrainableTokensWrapper": _Role.TRAINED_TOKENS,
-    "torch.FullyShardedDataParallel": _Role.FLATTENED,
+    **dict.fromkeys(deepspeed.SPLIT_LAYERS, _Role.SPLIT),
 }
 
 
 @functools.lru_cache(maxsize=4096)
 def _classify(cls: type) -> tuple[_Role | None, str, str, bool]:
-    """A class's role, its wrapped attribute, the strategy that it shows, and whether FSDP2 manages it."""
+    """A class's role, the attribute for it, the strategy that it shows, and whether FSDP2 manages it."""
     bases = lineage(cls)
     known = next((name for name in _ROLES if name in bases), "")
     sharded = "torch.FSDPModule" in bases
     replicated = bases & {"torch.DistributedDataParallel", "torch.DDP", "torch.ReplicateModule"}
     strategy = "ddp" if replicated else "fsdp2" if sharded else ""
-    return _ROLES.get(known), _WRAPPED.get(known, ""), strategy, sharded
+    if known == "torch.FullyShardedDataParallel":
+        strategy = "fsdp1"
+    return _ROLES.get(known), (_WRAPPED | deepspeed.SPLIT_LAYERS).get(known, ""), strategy, sharded
 
 
 def find_in_module(module: nn.Module, *, writable: bool) -> Found:
     """Also puts FSDP2 modules back in their sharded state."""
-    walk = _Walk(writable)
+    flattened = fsdp1.Flattened()
+    if fsdp.is_fragment(module) and not any(is_dtensor(type(each)) for each in module.parameters()):
+        flattened.add_enclosing()
+    walk = _Walk(flattened, writable)
     walk.visit(module, "")
-    fsdp.check_not_a_fragment(module)
-    return walk.found
+    if not flattened.first:
+        fsdp.check_not_a_fragment(module)
+    return walk.finish()
 
 
 class _Walk:
-    def __init__(self, writable: bool) -> None:
+    def __init__(self, flattened: fsdp1.Flattened, writable: bool) -> None:
         self.found = Found()
         self._writable = writable
+        self._flattened = flattened
+
+    def finish(self) -> Found:
+        found, name = self.found, self._flattened.first
+        if name:
+            found.strategy = "fsdp1"
+        elif "deepspeed" in sys.modules:
+            leaves = [leaf for leaf, each in enumerate(found.tensors) if deepspeed.is_partitioned(each)]
+            if leaves:
+                found.strategy, name = "zero3", found.names[leaves[0]]
+            entries = deepspeed.entries([found.tensors[leaf] for leaf in leaves])
+            for leaf, entry in zip(leaves, entries, strict=True):
+                found.tensors[leaf] = entry
+        if name and self._writable:
+            raise LayoutError(
+                f"{name} is flattened by {FLAT_STRATEGIES[found.strategy]}, which only a trainer may use: "
+                "the engine would go on with gathered copies of the old weights. Shard the engine with "
+                "torch.distributed.fsdp.fully_shard, or pass {} as the target and a loader as load=."
+            )
+        return found
 
     def visit(self, module: Any, prefix: str, nesting: str = "") -> None:
         """`nesting` tells apart the adapters of PEFT layers that wrap one another, as PEFT's files do."""
@@ -74,8 +104,12 @@ class _Walk:
         if sharded:
             fsdp.reshard(module, writable=self._writable)
             found.sharded.append(module)
+        elif strategy == "fsdp1" and module._handle is not None:
+            self._flattened.add(module._handle)
+        if role is _Role.SPLIT and not self._writable:
+            deepspeed.check_not_split(prefix[:-1] or "The module", module, wrapped)
 
-        if role is None:
+        if role is None or role is _Role.SPLIT:
             found.modules.append(module)
             found.prefixes.append(prefix)
             self._add_own(module, prefix)
@@ -92,17 +126,12 @@ class _Walk:
             self._add_adapters(module, prefix + nesting, "base_layer")
         elif role is _Role.TRAINED_TOKENS:
             self.visit(module.token_adapter, prefix, nesting + "token_adapter.")
-        elif role is _Role.TRAINED_COPY:
-            self._add_trained_copy(module, prefix)
         else:
-            raise LayoutError(
-                f"{prefix[:-1] or 'The module'} is wrapped in FullyShardedDataParallel, which flattens its "
-                "parameters. Shard it with torch.distributed.fsdp.fully_shard instead."
-            )
+            self._add_trained_copy(module, prefix)
 
     def _add_own(self, module: nn.Module, prefix: str) -> None:
         found = self.found
-        for key, parameter in module._parameters.items():
+        for key, parameter in self._flattened.parameters(module, prefix):
             if parameter is not None:
                 found.names.append(prefix + key)
                 found.tensors.append(parameter)

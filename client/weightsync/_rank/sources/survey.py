@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from weightsync._rank.sources import checks
+from weightsync._rank.sources.flat_slice import FlatSlice
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.lineage import is_dtensor
+from weightsync._rank.sources.sharding import local_of
+from weightsync._rank.sources.subclasses import weight_attribute
 
 _RUN = 256
 _DTYPE, _DEVICE, _REQUIRES_GRAD, _IDENTITY = map(attrgetter, ("dtype", "device", "requires_grad", "_cdata"))
@@ -46,7 +49,7 @@ def in_runs(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]
 
 
 def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
-    """The tensors with each DTensor's local tensor in its place, and how those are placed."""
+    """The plain memory behind each tensor, and how that is placed in the sharded ones."""
     local: list[Any] = list(found.tensors)
     placements: list[object] = []
     types = list(map(type, local))
@@ -57,6 +60,13 @@ def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
                 placements += index, spec.mesh, spec.placements, spec.shape
                 local[index] = inner = tensor._local_tensor  # type: ignore[attr-defined]
                 types[index] = type(inner)
+    if indirect := {cls for cls in set(types) if cls is FlatSlice or weight_attribute(cls)}:
+        for index, tensor in enumerate(found.tensors):
+            if types[index] in indirect:
+                if isinstance(entry := local[index], FlatSlice):
+                    placements += index, entry.shape, entry.strides, entry.first
+                local[index] = inner = local_of(tensor)
+                types[index] = type(inner)
     for cls in dict.fromkeys(types):
         checks.check_type(found.names[types.index(cls)], cls)
     return local, placements
@@ -65,7 +75,7 @@ def local_tensors(found: Found) -> tuple[list[torch.Tensor], list[object]]:
 def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]) -> Survey:
     """Raises RuntimeError for a tensor that has no strided memory."""
     modules = list(map(type, found.modules))
-    roles = found.loaded, found.buffers, found.adapters, found.trained_copies, found.dummies
+    roles = found.loaded, found.buffers, found.adapters, found.trained_copies, found.dummies, found.formulas
     adapted = [layer.frozen for layer in found.adapted]
     result = Survey([found.names, found.boxes, roles, adapted, found.strategy, modules, placements])
     for run, given in zip(in_runs(local), in_runs(found.tensors), strict=True):
