@@ -36,11 +36,8 @@ class TrainerHooks:
             return
         views = self._binding.views
         # This is not checked on joining, as a trainer may gather its parameters only to publish.
-        if name := views.placeholder:
-            raise LayoutError(
-                f"{name} is empty, as DeepSpeed's ZeRO-3 leaves a partitioned parameter. Publish inside "
-                "deepspeed.zero.GatheredParameters, or shard the model with FSDP2."
-            )
+        if views.placeholder:
+            raise LayoutError(views.placeholder)
         self._prepared_publish = call.publishes
         for work in views.pending:
             work()

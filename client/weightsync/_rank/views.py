@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from weightsync._rank.computed.computation import Computation, Stored
+from weightsync._rank.computed.computation import Computation
 from weightsync._rank.computed.formulas import Formula
+from weightsync._rank.computed.sources import FloatPart, computations_of
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.cache import Contents, SourceCache
 from weightsync._rank.sources.describe import describe
@@ -23,6 +24,7 @@ from weightsync._rank.sources.module_state import ModuleState, Value
 from weightsync._rank.sources.overlap import Region, find_overlap, overlaps_itself
 from weightsync._rank.sources.parts import Held, Part
 from weightsync._rank.sources.pending import Work, collect
+from weightsync._rank.sources.subclasses import open_target
 from weightsync._rank.sources.survey import Survey, in_runs, local_tensors, survey, without_collections
 from weightsync._rank.sources.traits import traits_of
 from weightsync.errors import LayoutError
@@ -80,13 +82,13 @@ class Views:
         It starts with the pointers of the local tensors, by leaf.
         """
         self.strategy = layout.strategy
-        """It is "fsdp2", "ddp", or "" if the source does not show it."""
+        """It is "fsdp1", "fsdp2", "zero3", "ddp", or "" if the source does not show it."""
         self.shards = layout.shards
         """Where in `found` each shard is from."""
         self.computed = layout.computed
         """The shards whose values are not those of their `tensors`, by number."""
         self.placeholder = layout.placeholder
-        """The name of a tensor that only stands for one of ZeRO-3's, if there is one."""
+        """Why the source cannot be published as it is now, if a tensor only stands for a partitioned one."""
         self.state = state
         """It stays the same object while nothing in the source changes."""
         self.notes = notes
@@ -221,7 +223,8 @@ class Resolver:
             raise LayoutError(
                 "The source has no tensors. Pass the model, or a mapping or list that has some."
             )
-        registered = found
+        listed = found
+        registered = found = open_target(found) if self._writable else found
         self._state = ModuleState(given, found, writable=self._writable)
         found = self._state.add_to(found)
         # Parameter subclasses would otherwise see, and could answer, every question asked below.
@@ -232,12 +235,14 @@ class Resolver:
             except RuntimeError:
                 _check_memory(found, local)
                 raise
+            seen.form.append(found.quantized)
             old = self._layout
             if seen.form != old.form or (seen.pointers, seen.memory) != old.addresses:
                 _check_memory(found, local)
                 self._layout, self._views = self._describe(found, local, seen), None
             self._misses += 1
-            if self._misses <= _EAGER_RECORDINGS or self._misses % _RECORDING_PERIOD == 0:
+            due = self._misses <= _EAGER_RECORDINGS or self._misses % _RECORDING_PERIOD == 0
+            if due and registered is listed:  # No pattern follows the tensors inside a subclass.
                 self._cache = SourceCache.record(given, registered)
         return Contents(lambda: found, lambda: local)
 
@@ -253,11 +258,7 @@ class Resolver:
             _reuse_if_equal(old.traits, traits_of(found, shards, trainer=not self._writable)),
             found.strategy,
             checks.find_placeholder(found, shards),
-            {
-                number: Computation(Stored(number), found.formulas[part.leaf])
-                for number, (_, part) in enumerate(shards)
-                if part.leaf in found.formulas
-            },
+            computations_of(found, shards, local),
         )
 
 
@@ -289,7 +290,7 @@ def _infos(
         tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
         address = tensor.data_ptr() + part.start * itemsize
         key = memory_key(tensor, address, part.extent, part.strides), formulas.get(part.leaf)
-        view = index if empty else first.setdefault(key, index)
+        view = index if empty or isinstance(part, FloatPart) else first.setdefault(key, index)
         dtype = str(held.dtype).removeprefix("torch.")
         infos.append(ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view))
         if writable and view == index and not empty:
@@ -331,7 +332,9 @@ def plain_tensors(
     with torch.inference_mode(False):
         for (held, part), is_whole in zip(shards, whole or itertools.repeat(False), strict=False):
             root = local[part.leaf]
-            if is_whole and not root.is_inference():
+            if isinstance(part, FloatPart):  # Only its form and its device mean anything.
+                tensors.append(torch.empty((), dtype=held.dtype, device=root.device).expand(part.extent))
+            elif is_whole and not root.is_inference():
                 tensors.append(_data_of(root))
             elif 0 in part.extent:
                 tensors.append(torch.empty(part.extent, dtype=held.dtype, device=root.device))

@@ -11,8 +11,8 @@ from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.lora import adapter
 from weightsync._rank.lora.active import KNOWN_OPTIONS
 from weightsync._rank.lora.config import REWRITING_STARTS, look_up, tidy
-from weightsync._rank.lora.factors import Term
-from weightsync._rank.lora.merged import ShardMerge
+from weightsync._rank.lora.placement import Placement
+from weightsync._rank.lora.term import Merge, Term
 from weightsync._rank.views import Views
 from weightsync._safetensors.file import read_file
 from weightsync._safetensors.folder import read_json
@@ -114,11 +114,13 @@ class SavedAdapter:
             layer, _, kind = info.name.rpartition(".")
             if layer in self._layers and kind == "weight":
                 a, b = (self.tensors[name] for name in self._layers[layer])
-                term = Term(number, self._scaling[layer], b, a, layer in self._transposed)
-                merges[number] = ShardMerge(term.gather(), (0, 1))
+                term = Term(info.shape, self._scaling[layer], b, a, layer in self._transposed)
             elif kind == "bias" and (bias := self.tensors.get(f"{layer}.lora_B.bias")) is not None:
-                term = Term(number, self._scaling[layer], bias, None)
-                merges[number] = ShardMerge(term.gather(), (0, None))
+                term = Term(info.shape, self._scaling[layer], bias)
+            else:
+                continue
+            product = term.gather([(info.offset, info.extent)], torch.device("cpu"))
+            merges[number] = Merge(product, Placement.of_box(info.offset, info.shape))
         return merges
 
     def _is_trained(self, name: str) -> bool:

@@ -22,10 +22,6 @@ class Bound(NamedTuple):
     computed: Mapping[int, Computation] = MappingProxyType({})
     marks: ShardMarks | None = None
 
-    @property
-    def merges(self) -> Mapping[int, Computation]:
-        return self.computed
-
 
 NOTHING = Bound(EMPTY, list)
 

@@ -1,6 +1,7 @@
 """Finds the one adapter that a PEFT model computes with, and refuses what neither mode implements."""
 
 import dataclasses
+from collections import Counter
 from typing import Any, NamedTuple, cast
 
 from weightsync._rank.lora.layers import layer_name
@@ -30,6 +31,7 @@ class Layer(NamedTuple):
     name: str
     module: Any
     frozen: range  # the indices of the wrapped layer's tensors
+    holder: str  # the prefix of its adapter's tensors
 
 
 class Active(NamedTuple):
@@ -57,9 +59,11 @@ def find_active(found: Found, side: str) -> Active | None:
     root, configs = configs_of(found, name)
     if name in configs:
         _check_options(configs[name], side)
-    layers = []
-    for adapted in found.adapted:
-        layer = Layer(layer_name(adapted), adapted.module, adapted.frozen)
+    layers, around = [], Counter(adapted.prefix for adapted in found.adapted)
+    for adapted in found.adapted:  # Of layers that wrap one another, the innermost comes first.
+        around[adapted.prefix] -= 1
+        holder = adapted.prefix + "base_layer." * around[adapted.prefix]
+        layer = Layer(layer_name(adapted), adapted.module, adapted.frozen, holder)
         _check_layer(layer, name, side)
         if name in layer.module.scaling:
             layers.append(layer)

@@ -150,7 +150,7 @@ def _adopt(ranks: list[_Description], active: Active, changing: Callable[[], Non
             )
         scalings.append(scaling)
 
-    for (_, module, _), scaling in zip(active.layers, scalings, strict=True):
+    for module, scaling in zip((layer.module for layer in active.layers), scalings, strict=True):
         if module.scaling[name] != scaling:
             changing()
         module.scaling[name] = scaling

@@ -1,56 +1,42 @@
-"""Reads, from each PEFT layer, the two factors whose product it adds to a tensor of the base."""
+"""Reads, from each live PEFT layer, what it adds to a tensor of the base."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
+from torch import nn
 
+from weightsync._rank.computed.sources import floats_of
 from weightsync._rank.lora.active import Active, Layer
-from weightsync._rank.lora.product import on_grid
+from weightsync._rank.lora.term import Term
 from weightsync._rank.sources.found import Found
-from weightsync._rank.sources.lineage import is_dtensor, lineage
+from weightsync._rank.sources.lineage import lineage
+from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync.errors import LayoutError
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
+# PEFT's layers for other quantised and parallel bases have the same class names, in other modules.
+_LAYERS = {
+    "peft.tuners.lora.layer": ("Linear", "Embedding", "ParamWrapper", *_CONVOLUTIONS),
+    "peft.tuners.lora.bnb": ("Linear4bit", "Linear8bitLt"),
+}
+_ELSEWHERE = "Leave it out of the adapter's targets, or use lora.mode Adapter with an engine that runs it."
 
 
-class Term(NamedTuple):
-    """The tensor number `leaf` gains `scale * b @ a`, or its transpose. A bias has no `a`."""
-
-    leaf: int
-    scale: float
-    b: torch.Tensor
-    a: torch.Tensor | None
-    transposed: bool = False
-
-    def gather(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A factor for the tensor's rows and one for its columns. For DTensors, this is a collective."""
-        b = _whole(self.b).double() * self.scale
-        if self.a is None:
-            return on_grid(b.unsqueeze(1)), b.new_ones((1, 1), dtype=torch.float32)
-        left, right = on_grid(b), on_grid(_whole(self.a).T)
-        return (right, left) if self.transposed else (left, right)
-
-
-def _whole(factor: Any) -> torch.Tensor:
-    factor = factor.detach()
-    if is_dtensor(factor.__class__):
-        # An offloaded shard is on the CPU, where its mesh's collectives may not run.
-        factor = factor.to(factor.device_mesh.device_type).full_tensor()
-    whole: torch.Tensor = factor
-    return whole
-
-
-def find_terms(found: Found, active: Active) -> list[Term]:
-    """Looks only at what all ranks share, so that they all refuse or all go on to gather."""
-    terms = [term for layer in active.layers for term in _terms(found, layer, active.name)]
-    consumed = {id(factor) for term in terms for factor in (term.a, term.b)}
+def find_terms(found: Found, active: Active) -> dict[int, Term]:
+    """By leaf. Looks only at what all ranks share, so that they all refuse or all go on to gather."""
+    # Where parameters are flattened, a layer's own attributes have neither their shapes nor their values.
+    unused = {found.names[leaf]: found.tensors[leaf] for leaf in sorted(found.adapters)}
+    terms: dict[int, Term] = {}
+    for layer in active.layers:
+        for leaf, term in _terms(found, layer, active.name, lambda name: unused.pop(name, None)):
+            if terms.setdefault(leaf, term) is not term:
+                raise _refusal(found.names[leaf], "is adapted twice", "Target it in only one way.")
     idle = {name for layer in found.adapted for name in vars(layer.module)["scaling"]} | set(active.configs)
     idle.discard(active.name)
-    for leaf in sorted(found.adapters):
-        if id(found.tensors[leaf]) not in consumed and not _belongs_to(found.names[leaf], idle):
-            raise _refusal(found.names[leaf], "is a tensor of the adapter that is no part of W + sBA")
+    for name in unused:
+        if not _belongs_to(name, idle):
+            raise _refusal(name, "is a tensor of the adapter that is no part of W + sBA")
     return terms
 
 
@@ -61,44 +47,78 @@ def _belongs_to(name: str, adapters: set[str]) -> bool:
     )
 
 
-def _terms(found: Found, layer: Layer, name: str) -> Iterator[Term]:
-    module, wrapped = layer.module, layer.module.get_base_layer()
-    kinds = lineage(module.__class__)
-    if "peft.ParamWrapper" in kinds:
-        raise _refusal(layer.name, "is adapted through target_parameters")
-    if module.use_dora.get(name):
-        raise _refusal(layer.name, "has use_dora")
-    leaves = {found.names[leaf].removeprefix(layer.name).removeprefix("."): leaf for leaf in layer.frozen}
-    weight = found.tensors[leaves["weight"]] if "weight" in leaves else None
-    if getattr(module, "quantization_backend", None) or (weight is not None and weight.dtype not in _FLOATS):
-        raise _refusal(layer.name, "has a quantised base")
-    # PEFT's layers for quantised and parallel bases have the same class names, in other modules.
-    own = next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
-    if own.__module__ != "peft.tuners.lora.layer" or own.__name__ not in ("Linear", "Embedding"):
-        raise _refusal(layer.name, f"is a {own.__module__}.{own.__name__}")
-    if weight is None:
-        raise _refusal(layer.name, "computes its weight from other tensors")
+def _terms(
+    found: Found, layer: Layer, adapter: str, take: Callable[[str], Any]
+) -> Iterator[tuple[int, Term]]:
+    """`take` gives the adapter's tensor of a name, or None."""
+    module, kind = layer.module, _kind(layer)
+    leaves = {found.names[leaf]: leaf for leaf in layer.frozen}
+    own = f"{layer.name}." if layer.name else ""
+    leaf = leaves.get(layer.name if kind == "ParamWrapper" else own + "weight")
+    if leaf is None:
+        raise _refusal(layer.name, "has no weight of its own, as when that is parametrised or packed")
+    weight = floats_of(found, leaf)
+    if weight.dtype not in PLAIN_FLOATS or (
+        getattr(module, "quantization_backend", None) and leaf not in found.quantized
+    ):
+        advice = "Load it as floats or with bitsandbytes, or use lora.mode Adapter."
+        raise _refusal(layer.name, f"has a quantised base of {weight.dtype}", advice)
 
-    scale, bias = float(module.scaling[name]), None
-    if own.__name__ == "Embedding":
-        if wrapped.max_norm is not None:
-            raise _refusal(layer.name, "has max_norm")
-        a, b, transposed = module.lora_embedding_A[name], module.lora_embedding_B[name], True
-    else:
-        a, b, bias = module.lora_A[name].weight, module.lora_B[name].weight, module.lora_B[name].bias
-        transposed = "transformers.Conv1D" in lineage(wrapped.__class__) or (
-            "torch.Linear" not in lineage(wrapped.__class__) and module.fan_in_fan_out
+    keys = (
+        ("lora_embedding_A", "lora_embedding_B")
+        if kind == "Embedding"
+        else ("lora_A.weight", "lora_B.weight")
+    )
+    a, b, bias, magnitude = (
+        take(layer.holder + key) for key in (*keys, "lora_B.bias", "lora_magnitude_vector")
+    )
+    if a is None or b is None or (magnitude is None) == bool(module.use_dora.get(adapter)):
+        raise _refusal(layer.name, "computes its factors from other tensors")
+    scale, shape = float(module.scaling[adapter]), tuple(weight.shape)
+    term = Term(shape, scale, b, a, _is_transposed(module, kind, shape), magnitude)
+    if not term.fits:
+        raise _refusal(
+            layer.name, f"has a weight of shape {shape} and factors of {tuple(b.shape)} and {tuple(a.shape)}"
         )
-    product = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
-    if tuple(weight.shape) != product or a.shape[0] != b.shape[1]:
-        shapes = f"{tuple(b.shape)} and {tuple(a.shape)}"
-        raise _refusal(layer.name, f"has a weight of shape {tuple(weight.shape)} and factors of {shapes}")
-    yield Term(leaves["weight"], scale, b, a, transposed)
+    yield leaf, term
     if bias is not None:
-        if "bias" not in leaves:
-            raise _refusal(layer.name, "has lora_bias and no bias of its own")
-        yield Term(leaves["bias"], scale, bias, None)
+        if own + "bias" not in leaves:
+            raise _refusal(layer.name, "has lora_bias and no bias of its own", "Unset lora_bias.")
+        yield leaves[own + "bias"], Term(tuple(bias.shape), scale, bias)
 
 
-def _refusal(name: str, fault: str) -> LayoutError:
-    return LayoutError(f"{name} {fault}, which lora.mode Merged does not implement. Use lora.mode Adapter.")
+def _kind(layer: Layer) -> str:
+    """The name of PEFT's class, if the layer's output is that of a merged weight."""
+    own = next(cls for cls in type(layer.module).__mro__ if not cls.__module__.startswith("torch."))
+    if own.__name__ not in _LAYERS.get(own.__module__, ()):
+        raise _refusal(layer.name, f"is a {own.__module__}.{own.__name__}")
+    if fault := fault_of(layer.module.get_base_layer()) if own.__name__ != "ParamWrapper" else "":
+        raise _refusal(layer.name, fault)
+    return own.__name__
+
+
+def fault_of(wrapped: Any) -> str:
+    """Why a layer with an adapter does not compute what it would with a merged weight, or nothing."""
+    if isinstance(wrapped, nn.Embedding) and wrapped.max_norm is not None:
+        return "has max_norm"
+    for cls in (getattr(nn, name) for name in _CONVOLUTIONS):
+        if isinstance(wrapped, cls) and wrapped.groups > 1:
+            return "is a convolution in groups"
+        # PEFT makes both factors of the layer's own class.
+        if isinstance(wrapped, cls) and type(wrapped).forward is not cls.forward:
+            return "is a convolution with a forward pass of its own"
+    return ""
+
+
+def _is_transposed(module: Any, kind: str, shape: tuple[int, ...]) -> bool:
+    """Whether the weight has its inputs before its outputs."""
+    if kind == "ParamWrapper":
+        return len(shape) == 3 and shape[0] > 1 and not getattr(module, "_did_swap_in_out_features", False)
+    if kind != "Linear":
+        return kind == "Embedding"
+    wrapped = lineage(module.get_base_layer().__class__)
+    return "transformers.Conv1D" in wrapped or ("torch.Linear" not in wrapped and module.fan_in_fan_out)
+
+
+def _refusal(name: str, fault: str, advice: str = _ELSEWHERE) -> LayoutError:
+    return LayoutError(f"{name} {fault}, so lora.mode Merged cannot merge it. {advice}")

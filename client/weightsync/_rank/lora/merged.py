@@ -1,88 +1,70 @@
-"""Prepares, for each shard of an adapted tensor, a function that gives W + sBA for any box of it."""
+"""Prepares, for each shard of an adapted tensor, the formula that merges its adapter into it."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from functools import partial
 
-import torch
-
+from weightsync._rank.computed.computation import Stored
+from weightsync._rank.computed.dequantize import Dequantized
 from weightsync._rank.computed.formulas import Formula, Read
+from weightsync._rank.computed.sources import FloatPart, floats_of
 from weightsync._rank.lora.active import find_active
+from weightsync._rank.lora.dora import Piece, with_gains
 from weightsync._rank.lora.factors import find_terms
-from weightsync._rank.lora.product import add_product
-from weightsync._rank.sources.dtensor import dtensor_parts
-from weightsync._rank.sources.parts import Ints, Part, whole
+from weightsync._rank.lora.placement import Placement, locate
+from weightsync._rank.lora.term import Merge
+from weightsync._rank.sources.parts import Part
+from weightsync._rank.sources.sharding import local_of, parts_of, summed
 from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
 
 
-@dataclass(frozen=True, eq=False)
-class ShardMerge(Formula):
-    # For the live tensor's rows and its columns: the shard's part of the factor, and the shard's axis
-    # that runs along it, if one does.
-    factors: tuple[torch.Tensor, ...]
-    axes: tuple[int | None, ...]
-
-    def evaluate(self, read: Read, offset: Ints, extent: Ints) -> torch.Tensor:
-        box = read(offset, extent)
-        left, right = (
-            factor if axis is None else factor.narrow(0, offset[axis], box.shape[axis])
-            for factor, axis in zip(self.factors, self.axes, strict=True)
-        )
-        rows, columns = self.axes
-        if rows is not None and columns is not None and columns < rows:
-            left, right = right, left
-        return add_product(box.reshape(len(left), len(right)), left, right).view(box.shape)
-
-
 def prepare(views: Views) -> dict[int, Formula]:
     """By shard number. Every rank calls it at once. The result holds none of the trainer's memory."""
-    active = find_active(views.found, "trainer")
+    found = views.found
+    active = find_active(found, "trainer")
     if active is None:
         raise LayoutError(
             "lora.mode is Merged, but the trainer has no PEFT LoRA layers to take the scaling from. Pass "
             "the PEFT model itself, not its state dict, or set lora.mode to None."
         )
-    terms = find_terms(views.found, active)
+    terms = find_terms(found, active)
     numbers = defaultdict(list)
     for number, (_, part) in enumerate(views.shards):
-        if 0 not in part.extent:
+        if 0 not in part.extent and isinstance(part, FloatPart) == (part.leaf in found.quantized):
             numbers[part.leaf].append(number)
+    # They last as long as the shards do. With many experts they take long to find.
+    shards, placements = views.notes.get("placements", (None, {}))
+    if shards is not views.shards:
+        views.notes["placements"] = views.shards, (placements := {})
 
     merges: dict[int, Formula] = {}
-    for term in terms:
-        factors = term.gather()
-        for number in numbers[term.leaf]:
-            part, device = views.shards[number][1], views.tensors[number].device
-            corner, axes = _locate(views.found.names[term.leaf], views.found.tensors[term.leaf], part)
-            own = tuple(
-                factor.narrow(0, at, 1 if axis is None else part.extent[axis]).to(device, copy=True)
-                for factor, at, axis in zip(factors, corner, axes, strict=True)
-            )
-            merges[number] = ShardMerge(own, axes)
+    for leaf, term in terms.items():
+        name, tensor = found.names[leaf], found.tensors[leaf]
+        live = parts_of(name, leaf, floats_of(found, leaf))
+        product = term.gather([(part.offset, part.extent) for part in live], local_of(tensor).device)
+        if term.magnitude is not None:
+            pieces = [
+                Piece(
+                    _reader(views, numbers[leaf], part),
+                    part.extent,
+                    Placement.of_box(part.offset, term.shape),
+                )
+                for part in live
+            ]
+            product = with_gains(term, product, pieces, partial(summed, tensor))
+        for number in numbers[leaf]:
+            if number not in placements:
+                placements[number] = locate(name, term.shape, live, views.shards[number][1])
+            merges[number] = Merge(product, placements[number])
     return merges
 
 
-def _locate(name: str, tensor: torch.Tensor, part: Part) -> tuple[Ints, tuple[int | None, ...]]:
-    """Where a shard starts in the live tensor, and which of its axes run along that one's rows and columns.
-
-    A checkpoint may slice or transpose the live tensor, so this goes by where the shard lies in memory.
-    """
-    local = getattr(tensor, "_local_tensor", tensor)
-    steps = {stride: axis for axis, stride in enumerate(local.stride()) if local.shape[axis] > 1}
-    if 0 in steps or len(steps) != sum(size > 1 for size in local.shape):
-        raise LayoutError(f"{name} overlaps itself in memory, so it cannot be merged. Make it contiguous.")
-
-    def index_of(start: int) -> list[int]:
-        index = [0] * local.ndim
-        for stride in sorted(steps, reverse=True):
-            index[steps[stride]], start = divmod(start, stride)
-        return index
-
-    along = {steps[stride]: axis for axis, stride in enumerate(part.strides) if part.extent[axis] > 1}
-    first = index_of(part.start)
-    for live in whole(part.leaf, tensor) if local is tensor else dtensor_parts(name, part.leaf, tensor):
-        inside = [a - b for a, b in zip(first, index_of(live.start), strict=True)]
-        if all(0 <= at < size for at, size in zip(inside, live.extent, strict=True)):
-            # A bias is a single column.
-            return (*live.moved(inside).offset, 0)[:2], (along.get(0), along.get(1))
-    raise AssertionError(f"a shard of {name} lies outside it")
+def _reader(views: Views, shards: list[int], live: Part) -> Read:
+    """Reads a part of the live tensor, from which `shards` are cut."""
+    if live.leaf in views.found.quantized:
+        origin = views.computed[shards[0]].origin
+        assert isinstance(origin, Dequantized)
+        return partial(origin._replace(start=live.start, strides=live.strides).read, views.tensors)
+    local = local_of(views.found.tensors[live.leaf]).detach()
+    view = local.as_strided(live.extent, live.strides, int(local.storage_offset()) + live.start)
+    return partial(Stored(0).read, [view])

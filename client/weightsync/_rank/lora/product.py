@@ -14,20 +14,22 @@ _DEVICE_TILE = (2048, 4096)
 
 
 def on_grid(factor: torch.Tensor) -> torch.Tensor:
-    """A copy of `factor`, of shape [n, rank], with each row rounded to a few bits below its largest element.
+    """A copy of `factor`, [..., rank], with each row rounded to a few bits below its largest element.
 
     That is 24 bits up to rank 32, and one fewer each time the rank is four times as large.
     """
-    bits = min(24, (53 - (factor.shape[1] - 1).bit_length()) // 2)
+    bits = min(24, (53 - (factor.shape[-1] - 1).bit_length()) // 2)
     factor = factor.double()
-    exponent = torch.frexp(factor.abs().amax(dim=1, keepdim=True)).exponent.clamp(-120, 128)
+    exponent = torch.frexp(factor.abs().amax(dim=-1, keepdim=True)).exponent.clamp(-120, 128)
     # Built from its bits, because pow is not exact on every device.
     step = ((exponent.long() + (1023 - bits)) << 52).view(torch.float64)
     return (factor / step).round_().mul_(step).float()
 
 
-def add_product(box: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`box + left @ right.T` in the box's dtype, for factors from `on_grid`."""
+def add_product(
+    box: torch.Tensor, left: torch.Tensor, right: torch.Tensor, gains: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`(box + left @ right.T) * gains` in the box's dtype, for factors from `on_grid`."""
     result = torch.empty(box.shape, dtype=box.dtype, device=box.device)
     working = torch.promote_types(box.dtype, torch.float32)
     height, width = _CPU_TILE if box.device.type == "cpu" else _DEVICE_TILE
@@ -42,9 +44,12 @@ def add_product(box: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> t
             # Subtracting +0.0 leaves both zeros as they are, and adding it first turns -0.0 into that.
             negated = torch.mm(left[rows].to(box.device, torch.float64), across).to(working).add_(0.0)
             merged = frozen.to(working, copy=True).sub_(negated)
+            if gains is not None:
+                merged.mul_(gains.expand(box.shape)[rows, columns].to(merged))
             target.copy_(merged)
             if math.isnan(merged.sum()):
                 # Which NaN an operation gives depends on whether a vector or a scalar loop reached it.
                 target.masked_fill_(merged.isnan(), math.nan)
-                target.copy_(torch.where(negated == 0, frozen, target))
+                if gains is None:
+                    target.copy_(torch.where(negated == 0, frozen, target))
     return result

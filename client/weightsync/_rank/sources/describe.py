@@ -1,20 +1,38 @@
 """Turns what was found in a source into checked boxes of canonical tensors."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
 from weightsync._rank.computed.formulas import Formula
+from weightsync._rank.computed.sources import FloatPart, floats_of
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.checkpoint_names import to_checkpoint
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held, Ints, Part
-from weightsync._rank.sources.sharding import parts_of
+from weightsync._rank.sources.sharding import local_of, parts_of
 from weightsync.errors import LayoutError
 
 
 def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
-    """One entry per shard, each with at least one axis. `local` has the DTensors' local tensors."""
+    """One entry per shard, each with at least one axis. `local` has the DTensors' local tensors.
+
+    A quantised weight is listed twice, as it is stored and then as floats. lora.mode decides which counts.
+    """
+    shards = _describe(found, local)
+    if found.quantized:
+        tensors, boxes = [floats_of(found, leaf) for leaf in range(len(local))], list(found.boxes)
+        for leaf in found.quantized if boxes else ():
+            boxes[leaf] = (0,) * tensors[leaf].ndim, tuple(tensors[leaf].shape)
+        floats = _describe(
+            dataclasses.replace(found, tensors=tensors, boxes=boxes), [*map(local_of, tensors)]
+        )
+        shards += [(held, FloatPart(*part)) for held, part in floats if part.leaf in found.quantized]
+    return shards
+
+
+def _describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
     tensors = []
     for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
         checks.check_name(name)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from weightsync._rank.computed.dequantize import Quantization
 from weightsync._rank.computed.formulas import Formula
 
 
@@ -32,6 +33,8 @@ class Found:
     loaded: dict[int, bool] = field(default_factory=dict)
     dummies: set[int] = field(default_factory=set)
     formulas: dict[int, Formula] = field(default_factory=dict)  # of the `Computed` shards
+    # The weights of a trainer with an adapter that lora.mode Merged sends as the floats they stand for.
+    quantized: dict[int, Quantization] = field(default_factory=dict)
     # The layers that PEFT has wrapped.
     adapted: list[AdaptedLayer] = field(default_factory=list)
     # The modules that are not wrappers, parents first, and the prefix of each one's names.

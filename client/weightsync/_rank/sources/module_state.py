@@ -18,7 +18,8 @@ from weightsync._rank.sources.bnb import Quantized
 from weightsync._rank.sources.cache import Contents
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.kinds import Given
-from weightsync._rank.sources.lineage import is_dtensor, lineage
+from weightsync._rank.sources.lineage import lineage
+from weightsync._rank.sources.sharding import saves_collectively
 from weightsync._rank.sources.state_dict import canonical_names
 
 EXTRA_STATE = "_extra_state"
@@ -84,7 +85,7 @@ class ModuleState:
             if list(saved) != saver.keys or any(_place(saved[key]) != at for key, at in saver.live.items()):
                 return None
             tensors += (saved[key] for key in saver.live)
-        if not tensors:
+        if not tensors and not self._quantized.weights:
             return contents
         return Contents(lambda: self._extended(contents.found(), tensors), lambda: contents.local() + tensors)
 
@@ -100,7 +101,7 @@ class ModuleState:
         return values
 
     def _extended(self, found: Found, tensors: list[torch.Tensor]) -> Found:
-        if not tensors:
+        if not tensors and not self._quantized.weights:
             return found
         first = len(found.names)
         scales = dict(enumerate(self._weights, first))
@@ -115,6 +116,7 @@ class ModuleState:
             buffers=found.buffers.union(buffers),
             adapters=found.adapters | {leaf for leaf, weight in scales.items() if weight in found.adapters},
             loaded=found.loaded | dict.fromkeys(loaded, False),
+            quantized=self._quantized.weights,
         )
 
     def _find_savers(self, named: list[tuple[str, Any]], found: Found) -> Iterator[_Saver]:
@@ -156,7 +158,7 @@ def _saves_more(module: Any) -> bool:
 def _has_hooks(module: Any) -> bool:
     """A sharded model's hooks do not count: they may be collectives, and ranks scan at different times."""
     hooked = module._state_dict_hooks or "state_dict" in _overrides(module.__class__)
-    return bool(hooked) and not any(map(is_dtensor, set(map(type, module.parameters()))))
+    return bool(hooked) and not saves_collectively(module)
 
 
 def _saved(module: Any) -> dict[str, Any]:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from torch import nn
 
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.computed.sources import FloatPart
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held, Part
 
 
 def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: bool) -> tuple[int, ...]:
     adapted = {leaf for layer in found.adapted for leaf in layer.frozen}
+    quantized = {leaf for weight, each in found.quantized.items() for leaf in (weight, *each.scales.values())}
     traits = []
     for held, part in shards:
         leaf = part.leaf
@@ -25,8 +27,13 @@ def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: boo
             + pb.Shard.LOADED * (leaf in found.loaded)
             + pb.Shard.WANTED * found.loaded.get(leaf, False)
             + pb.Shard.DUMMY * (leaf in found.dummies)
+            + (_form(part) if leaf in quantized else 0)
         )
     return tuple(traits)
+
+
+def _form(part: Part) -> int:
+    return pb.Shard.DEQUANTIZED if isinstance(part, FloatPart) else pb.Shard.QUANTIZED
 
 
 def _frozen(found: Found, leaf: int) -> bool:
