@@ -29,7 +29,8 @@ void ReadTrainer(const SpecField& trainer, Spec& spec) {
   trainer.Object({"selector", "backend", "strategy", "expertParallel"});
   trainer["selector"].Read(spec.trainer_selector);
   trainer["backend"].ReadEnum(spec.backend, {"torch", "trl", "verl", "miles", "areal"});
-  if (trainer["strategy"].Choice({"ddp", "fsdp2", "megatron"})) trainer["strategy"].Read(spec.strategy);
+  if (trainer["strategy"].Choice({"ddp", "fsdp1", "fsdp2", "zero3", "megatron"}))
+    trainer["strategy"].Read(spec.strategy);
   trainer["expertParallel"].Read(spec.expert_parallel, 1);
 }
 

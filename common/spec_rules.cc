@@ -18,7 +18,7 @@ constexpr Rule kRules[] = {
      },
      "spec.trainer.strategy: verl is supported with FSDP2 only; set strategy: fsdp2"},
     {[](const Spec& s) { return s.backend == Spec::Backend::kTrl && s.strategy == "megatron"; },
-     "spec.trainer.strategy: trl has no Megatron trainer; set strategy: ddp or fsdp2"},
+     "spec.trainer.strategy: trl has no Megatron trainer; set strategy: ddp, fsdp1, fsdp2 or zero3"},
     {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW && s.mode == Spec::Mode::kFull; },
      "spec.transfer.detector: AdamW finds deltas, so it needs mode: Delta"},
     {[](const Spec& s) { return s.detector == Spec::Detector::kAdamW && s.verify_every != 1; },

@@ -70,7 +70,7 @@ spec:
                       message: "verl is supported with FSDP2 only; set strategy: fsdp2"
                     - rule: self.backend != 'trl' || !has(self.strategy) || self.strategy != 'megatron'
                       fieldPath: .strategy
-                      message: "trl has no Megatron trainer; set strategy: ddp or fsdp2"
+                      message: "trl has no Megatron trainer; set strategy: ddp, fsdp1, fsdp2 or zero3"
                   properties:
                     selector:
                       type: object
@@ -134,7 +134,7 @@ spec:
                       description: >-
                         How the trainer shards the model. A module that shows another strategy is refused when it joins.
                         If unset, any that the backend supports.
-                      enum: [ddp, fsdp2, megatron]
+                      enum: [ddp, fsdp1, fsdp2, zero3, megatron]
                     expertParallel:
                       type: integer
                       description: How many ranks share out the experts of a layer. The default is 1.

@@ -23,10 +23,11 @@ absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {
   if (join.role() == pb::Join::TRAINER) {
     if (spec.detector == Spec::Detector::kAdamW && !join.optimizer())
       return SpecError("spec.transfer.detector is AdamW, and ", RankName(join), " passed no optimizer=.");
-    // A plain module may be what DDP or Megatron wraps, but FSDP2 would show in it.
+    // A plain module may be what DDP or Megatron wraps, but sharding would show in it.
     const bool implied = spec.strategy.empty() && spec.backend == Spec::Backend::kVerl;
     const std::string strategy = implied ? "fsdp2" : spec.strategy;
-    const bool unknown = join.strategy().empty() || (join.strategy() == "plain" && strategy != "fsdp2");
+    const bool unknown = join.strategy().empty() ||
+                         (join.strategy() == "plain" && (strategy == "ddp" || strategy == "megatron"));
     if (strategy.empty() || unknown || join.strategy() == strategy) return absl::OkStatus();
     return SpecError(implied ? "verl is supported with FSDP2 only" : "spec.trainer.strategy is " + strategy,
                      ", and ", RankName(join), " gave a ",

@@ -17,7 +17,7 @@ struct Places {
   std::vector<bool> in_place;                            // By tensor.
   absl::flat_hash_map<absl::string_view, Dtype> loaded;  // By name.
   absl::flat_hash_set<absl::string_view> declined;       // Names that the engine takes nothing for.
-  bool any_shard = false;
+  bool lists_wanted = false;                             // So it is known what the loader needs.
   bool wants_optional = false;
 };
 
@@ -29,7 +29,7 @@ absl::StatusOr<Places> FindPlaces(const Counterparts& counterparts, const Layout
     if (layout->loader_dtype != layouts.front()->loader_dtype)
       return LayoutError("passes another load_dtype= on some of its ranks than on others.");
     for (const Shard& shard : layout->shards) {
-      places.any_shard = true;
+      places.lists_wanted |= shard.Is(pb::Shard::WANTED);
       places.wants_optional |= shard.Is(pb::Shard::WANTED) && shard.Is(pb::Shard::OPTIONAL);
       const std::string* name = counterparts.NameOf(shard);
       const std::optional<size_t> source = counterparts.SourceOf(shard);
@@ -82,8 +82,8 @@ absl::StatusOr<LoaderPlan> PlanLoader(const Counterparts& counterparts, const La
     const bool buffer = (tensor.traits & pb::Shard::BUFFER) != 0;
     const auto loaded = places.loaded.find(name);
     const bool named = loaded != places.loaded.end();
-    const bool unwanted =
-        places.in_place[place] || places.declined.contains(name) || (tensor.optional && places.any_shard);
+    const bool unwanted = places.in_place[place] || places.declined.contains(name) ||
+                          (places.lists_wanted && (tensor.traits & pb::Shard::OPTIONAL) != 0);
     if ((unwanted && !named) || (adapter && (tensor.frozen || buffer)) || trainer.Excludes(name)) continue;
     Dtype dtype = tensor.dtype;
     if (IsPlainFloat(dtype) && !buffer) dtype = layouts.front()->loader_dtype.value_or(dtype);

@@ -62,6 +62,8 @@ absl::Status Screen::Judge(Pass& pass) {
 
 absl::Status Screen::Examine(const StoredBlock& block, const Box& box, const ConstView& contents) const {
   const Shard& shard = memory_.layout->shards[block.shard];
+  // Four-bit weights may be packed in a float dtype, and then look like any number. Their scales are vectors.
+  if (shard.Is(pb::Shard::QUANTIZED) && shard.shape.size() > 1) return absl::OkStatus();
   const kernels::NumberFormat format = kernels::NumberFormat::OfParts(shard.dtype.name, shard.dtype.width);
   const double limit = block.dtype == shard.dtype
                            ? INFINITY

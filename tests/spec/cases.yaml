@@ -20,13 +20,13 @@
 - at: trainer.strategy
   with: {trainer.backend: verl}
   valid: [fsdp2, null]
-  invalid: [ddp, megatron]
+  invalid: [ddp, fsdp1, zero3, megatron]
   says: "verl is supported with FSDP2 only; set strategy: fsdp2"
 - at: trainer.strategy
   with: {trainer.backend: trl}
-  valid: [ddp, fsdp2]
+  valid: [ddp, fsdp1, fsdp2, zero3]
   invalid: [megatron]
-  says: "trl has no Megatron trainer; set strategy: ddp or fsdp2"
+  says: "trl has no Megatron trainer; set strategy: ddp, fsdp1, fsdp2 or zero3"
 - at: transfer.detector
   with: {transfer.mode: Full}
   valid: [Snapshot]
