@@ -6,8 +6,8 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from weightsync import errors
 from weightsync._rank import arguments
+from weightsync._rank.sources.lineage import lineage
 from weightsync.frameworks import patching, releases
 from weightsync.frameworks.vllm import BACKEND
 from weightsync.publisher import Publisher
@@ -40,6 +40,14 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def _source(model: Any, accelerator: Any) -> Any:
+    """TRL keeps the module that FSDP1 has wrapped. Finding the wrapper from it would search the heap."""
+    for prepared in getattr(accelerator, "_models", ()):
+        if "torch.FullyShardedDataParallel" in lineage(type(prepared)) and prepared.module is model:
+            return prepared
+    return model
+
+
 class _Generation:
     """Goes in front of TRL's `VLLMGeneration`."""
 
@@ -50,11 +58,6 @@ class _Generation:
     _sync: str
 
     def _init_vllm(self: Any) -> None:
-        if (
-            self.accelerator.state.deepspeed_plugin
-            and self.accelerator.state.deepspeed_plugin.zero_stage == 3
-        ):
-            raise errors.SpecError("ZeRO-3 flattens the parameters. Train with FSDP2, DDP or ZeRO-2.")
         if self.mode == "server":
             change = _replaced(self._module.VLLMClient, "init_communicator", lambda *_, **__: None)
         else:
@@ -71,7 +74,7 @@ class _Generation:
                 engines.append(VLLMInProcess(self.llm))
             elif self.accelerator.is_main_process:
                 engines.append(VLLMServer(self.vllm_client.base_url))
-            self._driver = Driver(Publisher(self.model, self._sync), engines)
+            self._driver = Driver(Publisher(_source(self.model, self.accelerator), self._sync), engines)
         if self.mode == "colocate" and self.enable_sleep_mode:
             self._module.empty_cache()
             self.llm.wake_up(tags=["weights"])

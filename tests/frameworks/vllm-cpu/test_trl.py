@@ -3,34 +3,15 @@
 import contextlib
 import itertools
 
-import datasets
-import peft
 import pytest
-import torch
-import trl
+from trl_ranks import STEPS, distance, train_sharded, trainer_of
 
 import weightsync
-import weightsync.frameworks.trl
 from harness import background
+from ranks import Group
 from restartable import Nodes
-from rigs import PROMPT, SPEC, build, save, save_tokenizer
+from rigs import SPEC, build, save, save_tokenizer
 from vllm_servers import serve
-
-STEPS = 3
-
-
-def low_words(completion_ids, **_):
-    return [sum(token < 500 for token in ids) / len(ids) for ids in completion_ids]
-
-
-def distance(model, generation):
-    """Between the model's log-probabilities and the engine's, for tokens that the engine draws."""
-    prompt = PROMPT[:8]
-    _, (tokens, *_), (theirs, *_), *_ = generation.generate([prompt], None, 1)
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    ours = logits.float().log_softmax(-1)[range(len(tokens)), tokens]
-    return (ours - torch.tensor(theirs).flatten()).abs().mean().item()
 
 
 @pytest.mark.parametrize(("mode", "lora"), [("server", False), ("server", True), ("colocate", False)])
@@ -51,28 +32,8 @@ def test_grpo_trains_through_an_agent_that_is_killed_in_a_pause(mode, lora, tmp_
 
         monkeypatch.setattr(engine, "update", update_after_a_kill)
         url = stack.enter_context(serve(folder)) if mode == "server" else None
-        weightsync.frameworks.trl.enable()
-        trainer = trl.GRPOTrainer(
-            folder,
-            low_words,
-            trl.GRPOConfig(
-                tmp_path / "out",
-                use_cpu=True,
-                use_vllm=True,
-                vllm_mode=mode,
-                vllm_server_base_url=url,
-                vllm_max_model_length=64,
-                max_steps=STEPS,
-                learning_rate=1e-2,
-                per_device_train_batch_size=4,
-                num_generations=4,
-                max_completion_length=16,
-                report_to="none",
-                save_strategy="no",
-            ),
-            datasets.Dataset.from_dict({"prompt": ["w5 w6 w7", "w8 w9"] * STEPS}),
-            peft_config=peft.LoraConfig(r=8, lora_alpha=64, target_modules="all-linear") if lora else None,
-        )
+        options = {"use_cpu": True, "vllm_mode": mode, "vllm_server_base_url": url}
+        trainer = trainer_of(folder, tmp_path / "out", lora=lora, **options)
         trainer.train()
         generation = trainer.vllm_generation
         assert (trainer.state.global_step, next(updates)) == (STEPS, STEPS + 2)
@@ -83,3 +44,18 @@ def test_grpo_trains_through_an_agent_that_is_killed_in_a_pause(mode, lora, tmp_
         assert report.version == version + 1
         assert distance(trainer.model, generation) < min(0.05, stale / 3)
         assert distance(build("llama", 0), generation) > 0.3
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_grpo_trains_on_two_ranks_of_zero_3_and_of_fsdp1(lora, tmp_path):
+    model = build("llama", 0)
+    folder = save(model, save_tokenizer(tmp_path / "model"))
+    spec = SPEC | {"lora": {"mode": "Merged" if lora else "None"}}
+    with weightsync.local(spec) as running, serve(folder) as url:
+        for syncs, sharding in enumerate(["zero3", "fsdp1"], start=1):
+            with Group(2) as ranks:
+                results = ranks.run(train_sharded, sharding, lora, folder, url, running.agents[0].socket)
+            for report, stale, fresh, held in results:
+                assert report.version == syncs * (STEPS + 1)
+                assert fresh < min(0.05, stale / 3)
+                assert held < 0.6 * model.num_parameters()
