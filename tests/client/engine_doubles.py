@@ -9,6 +9,7 @@ from torch import nn
 
 import weightsync
 from harness import background
+from weightsync.frameworks.models import Model
 from weightsync.frameworks.receiver import Host, Receiver
 from weightsync.layouts.discovery import alone, discover
 from weightsync.layouts.manifest import Manifest
@@ -61,12 +62,17 @@ class ModelDouble(nn.Module):
                 self.get_parameter(kind).copy_(tensor)
 
 
-def receiver(model, *, reason="", dummy=False, **parts):
+def receiver(model, files=None, *, reason="", dummy=False, finalise=None, **parts):
     """The real thing, around a `ModelDouble` of one rank."""
-    layout = discover(
-        model, Manifest(checkpoint(0), dummy=dummy), torch.bfloat16, model.load_weights, reason=reason
-    )
-    return Receiver(Host(layout, torch.bfloat16, 0, alone, model.load_weights, model.load_weights, **parts))
+
+    def reload(weights):
+        model.load_weights(weights)
+        if finalise:
+            finalise()
+
+    manifest = Manifest(files or checkpoint(0), dummy=dummy)
+    layout = discover(model, manifest, torch.bfloat16, model.load_weights, finalise=finalise, reason=reason)
+    return Receiver(Host(Model(layout, model.load_weights, reload), torch.bfloat16, 0, alone, **parts))
 
 
 class EngineDouble(weightsync.rollouts.Engine):

@@ -85,6 +85,8 @@ QUIRKS = {
     "rounds_to_half": lambda tensor: tensor.half(),
     "reinterprets": lambda tensor: tensor.view(torch.float16),
     "through_a_buffer": lambda tensor: torch.empty(tensor.shape).copy_(tensor),
+    "zeroes_a_view": lambda tensor: (tensor := tensor.clone(), tensor[0].zero_())[0],
+    "joins_a_constant": lambda tensor: torch.cat([tensor[:2], torch.ones(2, 16).bfloat16()]),
     "reads_values": lambda tensor: tensor / tensor.abs().max().item(),
 }
 
@@ -99,6 +101,32 @@ def test_what_is_not_a_plain_copy_takes_the_loader(quirk):
     assert sync_twice([engine], [layout]).verified == "loader-input"
 
 
+JOINS = {
+    "rows": lambda tensor: torch.cat([tensor[12:], tensor[:3], tensor[3:12]]),
+    "columns": lambda tensor: torch.cat(tensor.chunk(2, 1)[::-1], -1),
+    "stacked": lambda tensor: torch.stack([tensor[row] for row in reversed(range(16))], 1),
+    "twice": lambda tensor: torch.cat(
+        [torch.cat([tensor[5:, 9:], tensor[5:, :9]], 1).float(), tensor[:5].float()]
+    ),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_boxes_that_the_loader_joins_are_written_in_place(join):
+    engines = [ModelDouble(checkpoint(0), rank, 2, q=JOINS[join]) for rank in range(2)]
+    assert sync_twice(engines, [found(engine) for engine in engines]).verified == "memory"
+
+
+def test_a_tensor_that_the_loader_zeroes_on_one_rank_is_padding_there():
+    engines = [
+        ModelDouble(checkpoint(0), 0, 2),
+        ModelDouble(checkpoint(0), 1, 2, norm=lambda x: x.clone().zero_()),
+    ]
+    layouts = [found(engine) for engine in engines]
+    poison(engines[1])
+    assert sync_twice(engines, layouts).verified == "memory"
+
+
 def test_ranks_agree_on_what_takes_the_loader():
     engines = [ModelDouble(checkpoint(0), 0, 2), ModelDouble(checkpoint(0), 1, 2, norm=QUIRKS["adds"])]
     layouts = together(
@@ -108,26 +136,35 @@ def test_ranks_agree_on_what_takes_the_loader():
     sync_twice(engines, layouts)
 
 
-def test_a_loader_on_other_threads_is_followed():
-    engine = ModelDouble(checkpoint(0))
+@pytest.mark.parametrize("how", ["own_pool", "lasting_pool", "thread"])
+def test_a_loader_on_other_threads_is_followed(how):
+    engine, lasting = ModelDouble(checkpoint(0)), ThreadPoolExecutor(2)
+
+    def load(weights):
+        if how == "thread":
+            (thread := threading.Thread(target=engine.load_weights, args=[weights])).start()
+            return thread.join()
+        with ThreadPoolExecutor(2) as own:
+            list(
+                (own if how == "own_pool" else lasting).map(lambda pair: engine.load_weights([pair]), weights)
+            )
+
+    poison(engine)  # A write of the padding that was not seen would show in `found`, and be missing after.
+    with lasting:
+        layout = found(engine, load=load)
+        lasting.submit(engine.norm.fill_, 3).result()
+    assert (engine.norm == 3).all()
+    assert sync_twice([engine], [layout]).verified == "memory"
+
+
+def test_a_failure_on_another_thread_takes_only_that_tensor_to_the_loader():
+    engine = ModelDouble(checkpoint(0), norm=QUIRKS["reads_values"])
 
     def load(weights):
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda pair: engine.load_weights([pair]), weights))
 
-    assert sync_twice([engine], [found(engine, load=load)]).verified == "memory"
-
-
-def test_a_tensor_that_the_loader_derives_from_takes_the_loader():
-    engine = ModelDouble(checkpoint(0))
-    engine.derived = derived = engine.out0 * 2
-
-    def load(weights):
-        engine.load_weights(weights)
-        engine.derived = engine.out0 * 2
-
-    assert list(found(engine, load=load).loaded) == ["0.out"]
-    assert engine.derived is derived
+    assert list(found(engine, load=load).loaded) == ["norm"]
 
 
 FINALISERS = {
@@ -135,7 +172,6 @@ FINALISERS = {
     "transposes_onto_itself": lambda engine: engine.out1.copy_(engine.out1.t()),
     "replaces_data": lambda engine: setattr(engine.out1, "data", torch.zeros(3)),
     "replaces_parameter": lambda engine: setattr(engine, "out1", torch.nn.Parameter(torch.empty(0))),
-    "packs": lambda engine: setattr(engine, "packed", engine.out1.t().contiguous()),
 }
 
 
@@ -145,7 +181,6 @@ def test_an_engine_that_reworks_a_tensor_is_loaded_whole(how):
     layout = found(engine, finalise=lambda: FINALISERS[how](engine))
     assert "out1" in layout.reason
     assert layout.loaded.keys() == checkpoint(0).keys()
-    assert not hasattr(engine, "packed")
 
 
 def test_an_engine_that_has_emptied_a_tensor_is_loaded_whole():

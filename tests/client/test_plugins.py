@@ -11,8 +11,7 @@ import torch
 
 import weightsync
 from engine_doubles import ModelDouble, checkpoint, receiver
-from harness import background, cluster, poison, same, snapshot
-from restartable import Nodes
+from harness import cluster, poison, same
 from weightsync import Publisher
 from weightsync.frameworks import patching, releases
 from weightsync.frameworks.receiver import Settings
@@ -182,21 +181,4 @@ def test_weights_that_were_discarded_before_any_sync_do_not_wake_until_one():
         assert rank.wake(weights=True, generating=True)
         assert rank.state()["restored"] == 1
         assert same(model.state_dict(), ModelDouble(checkpoint(1)).state_dict())
-        rank.close()
-
-
-def test_a_draft_model_survives_a_sleep_during_which_the_agent_restarts():
-    model, draft = ModelDouble(checkpoint(0)), ModelDouble(checkpoint(2))
-    draft.embed = model.embed
-    rank, before = receiver(model, drafts=lambda: [draft]), snapshot(draft.state_dict())
-    with Nodes({"transfer": {"timeout": "20s"}}) as nodes:
-        rank.join(Settings())
-        nodes.kill(0)
-        started = background(nodes.start, 0, after=0.3)
-        rank.sleep(discard=True)
-        started.result()
-        poison(model), poison(draft)
-        Publisher(checkpoint(1)).publish()
-        rank.wake(weights=True, generating=True)
-        assert same(draft.state_dict(), before | {"embed": ModelDouble(checkpoint(1)).embed})
         rank.close()

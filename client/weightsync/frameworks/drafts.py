@@ -1,31 +1,32 @@
-"""Keeps draft models, which no sync carries, while an engine's weights are discarded."""
+"""Draft models. A sync carries those of their tensors that the trainer has, and the rest are kept."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable
 
-import torch
 from torch import nn
 
+from weightsync import errors
+from weightsync._rank.loader import Load
+from weightsync.frameworks.models import Model
+from weightsync.layouts.discovery import EngineLayout
 
-class SavedDrafts:
-    def __init__(self, drafts: Iterable[nn.Module], target: nn.Module) -> None:
-        own = _storages(drafts)
-        shared = _storages([target]) if own else {}
-        self._copies = [(data, data.to("cpu", copy=True)) for key, data in own.items() if key not in shared]
+PREFIX = "draft."
+"""What the names of a draft with a checkpoint of its own begin with. They could be the target's otherwise."""
 
-    def write_back(self) -> None:
-        while self._copies:
-            data, copy = self._copies.pop()
-            data.copy_(copy)
+_log = logging.getLogger("weightsync")
 
 
-def _storages(models: Iterable[nn.Module]) -> dict[int, torch.Tensor]:
-    """As bytes, by address. Engines keep some derived weights in plain attributes."""
-    found = {}
-    for module in (module for model in models for module in model.modules()):
-        for name, value in (vars(module) | module._parameters | module._buffers).items():
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided and name != "kv_cache":
-                storage = value.untyped_storage()
-                with torch.inference_mode(False):
-                    data = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
-                found[storage.data_ptr()] = data
-    return found
+def find(layout: Callable[[], EngineLayout], load: Load, reload: Load, *, separate: bool) -> list[Model]:
+    """The draft, unless no sync could carry it. `separate` says that it has a checkpoint of its own."""
+    try:
+        return [Model(layout(), load, reload, PREFIX * separate)]
+    except errors.LayoutError as error:
+        _log.warning("The draft model keeps the weights that it started with. %s", error)
+        return []
+
+
+class Absent(nn.Module):
+    """The draft of a pipeline stage that has none, which must still join the others' collectives."""
+
+    def load_weights(self, weights: object) -> None:
+        pass

@@ -16,11 +16,12 @@ import torch
 
 from weightsync import errors
 from weightsync._rank import arguments
-from weightsync._rank.loader import Load, Weights
+from weightsync._rank.loader import Weights
 from weightsync.frameworks import faults
 from weightsync.frameworks.adapter_folder import Adapter
-from weightsync.frameworks.drafts import SavedDrafts
-from weightsync.layouts.discovery import EngineLayout, Gather
+from weightsync.frameworks.host_copies import HostCopies
+from weightsync.frameworks.models import Model, Models
+from weightsync.layouts.discovery import Gather
 from weightsync.report import Report
 from weightsync.subscriber import Subscriber
 
@@ -40,15 +41,13 @@ class Settings:
 class Host:
     """What the engine provides."""
 
-    layout: EngineLayout
+    model: Model
     dtype: torch.dtype
     rank: int
     gather: Gather
-    load: Load  # some tensors, into the live model
-    reload: Load  # all of them, and finalise
-    refresh: Callable[[], object] | None = None  # what it derives from tensors that were written in place
     save_adapter: Callable[[Adapter, Path], object] | None = None  # raises if it could not be served as it is
-    drafts: Callable[[], list[torch.nn.Module]] = list
+    drafts: list[Model] = dataclasses.field(default_factory=list)  # those that a sync can carry
+    unsaved: list[torch.nn.Module] = dataclasses.field(default_factory=list)  # drafts that a sleep discards
 
 
 class Receiver:
@@ -63,7 +62,7 @@ class Receiver:
         self._settings = Settings()
         self._folder: Path | None = None
         self._report: Report | None = None
-        self._drafts: SavedDrafts | None = None
+        self._copies = HostCopies()
         self._asleep = asleep
         self._torn = False  # on any rank
         self.lost = lost
@@ -76,7 +75,7 @@ class Receiver:
 
     def join(self, settings: Settings) -> None:
         """Does nothing if the replica has joined with these settings."""
-        host, layout, names = self._host, self._host.layout, self._names
+        host, layout, names = self._host, self._host.model.layout, self._names
         if self._subscriber is not None and settings == self._settings:
             return
         if self.offloaded:
@@ -88,18 +87,17 @@ class Receiver:
                 "Start it from the checkpoint, or use spec.lora.mode: Merged."
             )
         self.close()
-        load = None if not layout.loaded else host.reload if layout.reason else host.load
+        models = Models(host.model, [] if settings.adapter else host.drafts)
+        load = self._save_adapter if settings.adapter else models.load if models.needs_loader else None
         self._subscriber = Subscriber(
-            {} if settings.adapter and layout.loaded else layout,
+            {} if settings.adapter and layout.loaded else models,
             settings.sync or arguments.DEFAULT_SYNC,
             group=settings.group,
             replica=names[0],
             rank=host.rank,
             world_size=len(names),
-            load=self._save_adapter if settings.adapter else load,
-            load_dtype=host.dtype if load or settings.adapter else None,
-            before_update=layout.fill_padding,
-            after_update=None if layout.reason else host.refresh,
+            load=load,
+            load_dtype=host.dtype if load else None,
         )
         self._settings = settings
         if settings.adapter:
@@ -123,7 +121,7 @@ class Receiver:
                 "the engine's weights are asleep. Wake the tag 'weights' before an update."
             )
         self.restored, report = 0, None
-        self._prove_layout()
+        self._prove_layouts()
         try:
             report = self._subscriber.update(min_version)
         finally:
@@ -138,17 +136,23 @@ class Receiver:
 
     def sleep(self, *, discard: bool) -> None:
         """Call it before the weights' memory is unmapped. If it raises, keep the memory."""
+        if not self._asleep:
+            for model in self._host.model, *self._host.drafts:
+                model.layout.casts.look()
         if discard and self._subscriber is not None and not self.offloaded:
             if self._asleep:
                 raise errors.SpecError("the engine's weights are asleep. Wake them before discarding them.")
-            if self._settings.adapter and self._host.layout.loaded:
+            if self._settings.adapter and self._host.model.layout.loaded:
                 raise errors.SpecError(
                     "only the adapter is synced to this engine, so nothing could restore its base. Keep the "
                     "weights when it sleeps."
                 )
             self._offload(self._subscriber)
         if discard and not self._asleep:
-            self._drafts = SavedDrafts(self._host.drafts(), self._host.layout.model)
+            layout = self._host.model.layout
+            self._copies.save(self._host.unsaved, but=layout.model)
+            if layout.loaded and not (self._report and self._report.version):
+                self._copies.save_derived(layout.model)  # A wake to its own weights runs no loader.
         self.lost |= discard and self._subscriber is None
         self._asleep = True
 
@@ -156,8 +160,8 @@ class Receiver:
         """Call it once memory is mapped again. Returns whether it restored the engine for generating."""
         self._asleep &= not weights
         self.restored = 0
-        if not self._asleep and self._drafts is not None:
-            self._drafts.write_back()
+        if not self._asleep:
+            self._copies.write_back()
         if self._asleep or not generating or all(self._host.gather(self.state()["intact"])):
             return False
         if self._subscriber is not None or not self.lost:
@@ -177,18 +181,22 @@ class Receiver:
         self._subscriber = self._folder = None
 
     def _warn_of_loader(self) -> None:
-        if self._host.layout.reason and self._host.rank == 0:
-            _log.warning("Every update will go through the engine's loader: %s.", self._host.layout.reason)
+        if (reason := self._host.model.layout.reason) and self._host.rank == 0:
+            _log.warning("Every update will go through the engine's loader: %s.", reason)
 
-    def _prove_layout(self) -> None:
+    def _prove_layouts(self) -> None:
         """Waits for the first update, as only then is the engine sure to be awake and not generating."""
-        host = self._host
-        if host.layout.proven:
-            return
-        self._torn |= host.layout.dummy
-        layout = host.layout.prove(host.reload, host.gather)
-        if layout is not host.layout:
-            host.layout, self.offloaded = layout, False
+        host, changed = self._host, False
+        if not host.model.layout.proven:
+            self._torn |= host.model.layout.dummy
+            changed = host.model.prove(host.gather)
+        for draft in (draft for draft in host.drafts if not draft.layout.proven):
+            if draft.layout.dummy:  # It may have been loaded since, and the trainer may not have it.
+                self._copies.save([draft.layout.model], but=host.model.layout.model)
+            changed |= draft.prove(host.gather)
+            self._copies.write_back()
+        if changed:
+            self.offloaded = False
             self._warn_of_loader()
             self.close()
             self.join(self._settings)

@@ -1,5 +1,6 @@
 """SGLang's plug-in. It changes nothing until a request names the load format `weightsync`."""
 
+import functools
 import importlib
 import json
 import re
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 
 from weightsync import errors, layouts
-from weightsync._rank.loader import Weights
-from weightsync.frameworks import faults, releases, sglang_front
+from weightsync._rank.loader import Load, Weights
+from weightsync.frameworks import drafts, faults, releases, sglang_front
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
+from weightsync.frameworks.models import Model
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 from weightsync.frameworks.sglang_front import NAME, messages
+from weightsync.layouts.discovery import EngineLayout
 
 _MANAGERS = "sglang.srt.managers"
 _UPDATER = f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -51,35 +54,19 @@ def _unfit() -> str | None:
 def _make_receiver(manager: Any) -> Receiver:
     releases.check("sglang")
     runner = manager.tp_worker.model_runner
-    model, updater = runner.model, runner.weight_updater
     if _context().get_parallel().pp_size > 1:
         raise errors.SpecError(
             "SGLang gives a request to its pipeline stages in turn. Start it with --pp-size 1."
         )
     # With no tensors, this only runs SGLang's own checks of whether the model can be updated.
-    possible, why = updater.update_weights_from_tensor([], "direct")
+    possible, why = runner.weight_updater.update_weights_from_tensor([], "direct")
     if not possible:
         raise errors.SpecError(why)
-
-    def load(weights: Weights) -> None:
-        with torch.no_grad():
-            model.load_weights(weights)
-
-    def reload(weights: Weights) -> None:
-        updater.begin_weight_update()
-        try:
-            load(weights)
-        finally:
-            updater.end_weight_update(run_post_load=False)
-
-    def drafts() -> list[torch.nn.Module]:
-        backed_up = manager.draft_worker is None or features.enable_draft_weights_cpu_backup
-        return [] if backed_up else [draft.model for _, draft in manager.draft_worker.weight_update_runners()]
 
     def save_adapter(adapter: Adapter, folder: Path) -> None:
         if other := next((layer for layer in adapter.layers if not _ADAPTABLE.fullmatch(layer)), None):
             raise errors.LayoutError(f"SGLang adapts only the language model, and not {other}. {MERGE}")
-        adapter = adapter.uniform(layout.checkpoint)
+        adapter = adapter.uniform(main.layout.checkpoint)
         _check_room(runner, adapter)
         adapter.save(folder, rank)
 
@@ -87,11 +74,39 @@ def _make_receiver(manager: Any) -> Receiver:
     rank, gather = gather_over(manager.tp_cpu_group)
     asleep = "weights" in manager.offload_tags
     discarded = _Rank.released and not features.enable_weights_cpu_backup
-    dummy = discarded or "dummy" in str(runner.load_config.load_format).lower()
-    layout = layouts.sglang(model, runner.model_config, loaded=not dummy, asleep=asleep, gather=gather)
-    refresh = getattr(model, "post_load_weights", None)
-    host = Host(layout, runner.model_config.dtype, rank, gather, load, reload, refresh, save_adapter, drafts)
+
+    def layout(of: Any, *, discarded: bool, target: Any = None) -> EngineLayout:
+        loaded = not discarded and "dummy" not in str(of.load_config.load_format).lower()
+        return layouts.sglang(
+            of.model, of.model_config, loaded=loaded, asleep=asleep, gather=gather, target=target
+        )
+
+    main = Model(layout(runner, discarded=discarded), *_loaders(runner))
+    host = Host(main, runner.model_config.dtype, rank, gather, save_adapter)
+    backed_up = features.enable_weights_cpu_backup or features.enable_draft_weights_cpu_backup
+    for _, draft in manager.draft_worker.weight_update_runners() if manager.draft_worker else ():
+        host.unsaved += [] if backed_up else [draft.model]
+        host.drafts += drafts.find(
+            functools.partial(layout, draft, discarded=_Rank.released and not backed_up, target=runner.model),
+            *_loaders(draft),
+            separate=draft.model_config.model_path != runner.model_config.model_path,
+        )
     return Receiver(host, asleep=asleep, lost=discarded and bool(manager.offload_tags))
+
+
+def _loaders(runner: Any) -> tuple[Load, Load]:
+    def load(weights: Weights) -> None:
+        with torch.no_grad():
+            runner.model.load_weights(weights)
+
+    def reload(weights: Weights) -> None:
+        runner.weight_updater.begin_weight_update()
+        try:
+            load(weights)
+        finally:
+            runner.weight_updater.end_weight_update(run_post_load=False)
+
+    return load, reload
 
 
 def _check_room(runner: Any, adapter: Adapter) -> None:

@@ -1,6 +1,8 @@
 """vLLM's weight-transfer backend `weightsync`. Only a worker that was asked for it imports this."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,10 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.v1.worker.worker_base import WorkerBase
 
 from weightsync import errors, layouts
-from weightsync._rank.loader import Weights
-from weightsync.frameworks import faults, patching, releases, vllm_core
+from weightsync._rank.loader import Load, Weights
+from weightsync.frameworks import drafts, faults, patching, releases, vllm_core
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
+from weightsync.frameworks.models import Model
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 
 _TAGS = frozenset({"weights", "kv_cache"})
@@ -44,15 +47,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         # The expert group spans the data-parallel ranks, which for a dense model are replicas of their own.
         inner = parallel_state.get_ep_group() if config.model_config.is_moe else parallel_state.get_tp_group()
         rank, gather = gather_over(inner.cpu_group, parallel_state.get_pp_group().cpu_group)
-        layout = layouts.vllm(self.model, config, gather=gather)
-        dtype = config.model_config.dtype
-        self.receiver = Receiver(
-            Host(
-                layout, dtype, rank, gather, self._load, self._reload, None, self._save_adapter, self._drafts
-            )
+        model = Model(
+            layouts.vllm(self.model, config, gather=gather), *self._loaders(self.model, self.model_config)
         )
+        self._host = Host(model, config.model_config.dtype, rank, gather, self._save_adapter)
+        self.receiver = Receiver(self._host)
         self.worker: Any = None
-        self._rank = rank
+        self._drafts_found = False
         self.sleeping: frozenset[str] = frozenset()
         self.restoring = False
         groups = parallel_state.get_tp_group(), parallel_state.get_pcp_group(), parallel_state.get_pp_group()
@@ -97,15 +98,27 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
     def shutdown(self) -> None:
         self.receiver.close()
 
-    def _drafts(self) -> list[torch.nn.Module]:
-        draft = self.worker.get_draft_model() if self.vllm_config.speculative_config else None
-        return [] if draft is None else [draft]
+    def find_drafts(self) -> None:
+        """Every worker calls it before it first generates."""
+        config, gather = self.vllm_config, self._host.gather
+        if self._drafts_found or not config.speculative_config:
+            return
+        self._drafts_found = True
+        if not any(gather((draft := self.worker.get_draft_model()) is not None)):
+            return
+        draft, own = drafts.Absent() if draft is None else draft, config.speculative_config.draft_model_config
+        self._host.unsaved = [draft]
+        self._host.drafts = drafts.find(
+            lambda: layouts.vllm(draft, config, gather=gather, target=self.model),
+            *self._loaders(draft, own),
+            separate=own.model != config.model_config.model,
+        )
 
     def _save_adapter(self, adapter: Adapter, folder: Path) -> None:
         """Also tries the adapter, as one that fails to load for a request would end the engine."""
         if not self.vllm_config.lora_config:
             raise errors.SpecError("vLLM cannot serve an adapter. Start it with --enable-lora.")
-        adapter.save(folder, self._rank)
+        adapter.save(folder, self._host.rank)
         try:
             self.worker.add_lora(LoRARequest("weightsync", _TRIAL_ADAPTER, str(folder)))
             self._check_applied(self.worker.model_runner.lora_manager._adapter_manager)
@@ -126,31 +139,46 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                     f"--enable-tower-connector-lora for a tower. Otherwise: {MERGE}"
                 )
 
-    def _load(self, weights: Weights) -> None:
-        with torch.inference_mode():
-            self.model.load_weights(weights)
+    def _loaders(self, model: Any, model_config: Any) -> tuple[Load, Load]:
+        return functools.partial(_load, model), functools.partial(self._reload, model, model_config)
 
-    def _reload(self, weights: Weights) -> Any:
+    def _reload(self, model: Any, model_config: Any, weights: Weights) -> Any:
         lifecycle = hasattr(reload, "start_reload")
-        for module in self.model.modules() if self.device.type == "cpu" else ():
-            # vLLM repacks experts for a CPU only when it makes their kernel, and so not on a reload.
-            if getattr(method := getattr(module, "quant_method", None), "moe_kernel", None):
-                vars(method)["moe_kernel"] = None
-        with set_current_vllm_config(self.vllm_config), torch.no_grad(), torch.device(self.device):
-            (reload.start_reload if lifecycle else reload.initialize_layerwise_reload)(self.model)
+        with (
+            set_current_vllm_config(self.vllm_config),
+            torch.no_grad(),
+            torch.device(self.device),
+            _repacking(model, self.device),
+        ):
+            (reload.start_reload if lifecycle else reload.initialize_layerwise_reload)(model)
             # A reload that was left open would mix what it had buffered into the next.
             try:
-                return self.model.load_weights(weights)
+                return model.load_weights(weights)
             finally:
                 if lifecycle:
-                    reload.finish_reload(self.model, self.model_config, self.device)
+                    reload.finish_reload(model, model_config, self.device)
                 else:
-                    reload.finalize_layerwise_reload(self.model, self.model_config)
-                self._repack_heads()
+                    reload.finalize_layerwise_reload(model, model_config)
 
-    def _repack_heads(self) -> None:
-        """A CPU's kernel may keep a packed copy of the head. If that is tied, a reload does not renew it."""
-        for module in self.model.modules():
+
+def _load(model: Any, weights: Weights) -> None:
+    with torch.inference_mode():
+        model.load_weights(weights)
+
+
+@contextlib.contextmanager
+def _repacking(model: Any, device: torch.device) -> Iterator[None]:
+    """Makes a reload renew what vLLM packs for a CPU only at its first load: experts, and a tied head."""
+    methods = [getattr(module, "quant_method", None) for module in model.modules() if device.type == "cpu"]
+    kernels = [(method, kernel) for method in methods if (kernel := getattr(method, "moe_kernel", None))]
+    for method, _ in kernels:
+        vars(method)["moe_kernel"] = None
+    try:
+        yield
+    finally:
+        for method, kernel in kernels:  # A layer that was given nothing has made no new kernel.
+            vars(method)["moe_kernel"] = vars(method)["moe_kernel"] or kernel
+        for module in model.modules():
             if hasattr(module, "cpu_linear") and module.weight.numel() > 0:
                 module.quant_method.process_weights_after_loading(module)
 
@@ -162,7 +190,7 @@ def _workers(cls: type[object]) -> Iterator[type]:
 
 
 def _attach_to_workers() -> None:
-    """A backend is not told of its worker, nor of its sleep."""
+    """A backend is not told of its worker, its draft model or its sleep."""
     for name, hook in _HOOKS.items():
         owners = [cls for cls in _workers(WorkerBase) if name in vars(cls)]
         if not owners:
@@ -179,6 +207,12 @@ def _backend(worker: Any) -> Backend | None:
         return None
     engine.worker = worker
     return engine
+
+
+def _warm_up(warm_up: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    if backend := _backend(worker):
+        backend.find_drafts()
+    return warm_up(worker, *args, **kwargs)
 
 
 def _start(start: Callable[..., Any], worker: Any) -> Any:
@@ -214,6 +248,8 @@ def _wake_up(wake_up: Callable[..., Any], worker: Any, tags: list[str] | None = 
     def restore() -> None:
         if backend.receiver.wake(weights="weights" not in backend.sleeping, generating=not backend.sleeping):
             _forget_adapters(worker)  # Their slots were discarded too.
+            # What a draft derives from the model. vLLM 0.35 calls it at the end of any other update.
+            getattr(worker.model_runner, "on_target_weights_replaced", lambda: None)()
 
     if backend.together(restore):
         backend.restoring = False
@@ -248,6 +284,7 @@ def _forget_adapters(worker: Any) -> None:
 
 
 _HOOKS: dict[str, Callable[..., Any]] = {
+    "compile_or_warm_up_model": _warm_up,
     "sleep": _sleep,
     "wake_up": _wake_up,
     "start_weight_update": _start,

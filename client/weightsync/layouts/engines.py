@@ -1,46 +1,71 @@
 """What discovery needs to know of vLLM and SGLang. None of it depends on the model."""
 
+import contextlib
+import functools
 import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from weightsync._rank.loader import Weights
 from weightsync.errors import LayoutError
 from weightsync.layouts.discovery import EngineLayout, Gather, alone, discover
 from weightsync.layouts.manifest import Manifest
 
 
-def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone) -> EngineLayout:
-    """The layout of a vLLM worker's model, straight after it has been loaded."""
-    config = vllm_config.model_config
+def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone, target: Any = None) -> EngineLayout:
+    """The layout of a vLLM worker's model, straight after it has been loaded.
+
+    With `target`, which is that model, it is the layout of the draft `model`.
+    """
+    config, load_config = vllm_config.model_config, vllm_config.load_config
+    if target is not None:
+        speculation = vllm_config.speculative_config
+        config, load_config = speculation.draft_model_config, speculation.draft_load_config or load_config
+        for option in "prefill_context_kv_only", "draft_lm_head_quantization":
+            if getattr(speculation, option, None):
+                raise LayoutError(f"With {option}, vLLM frees or replaces some of the draft's weights.")
     _check_not_quantised(config.hf_config, "--quantization fp8")
     if vllm_config.parallel_config.enable_eplb:
         raise LayoutError("vLLM's expert load balancer moves experts between ranks. Turn off --enable-eplb.")
     loading = importlib.import_module("vllm.model_executor.model_loader.utils")
+    configured = importlib.import_module("vllm.config").set_current_vllm_config
+
+    def load(weights: Weights) -> None:
+        with configured(vllm_config):
+            model.load_weights(weights)
 
     def finalise() -> None:
         for module in model.modules():
             vars(module).pop("_already_called_process_weights_after_loading", None)
-        loading.process_weights_after_loading(model, config, torch.device(vllm_config.device_config.device))
-        for module in model.modules():  # vLLM runs these at the first load alone.
-            if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
-                kernel.fused_experts.process_weights_after_loading(module)
+        device = torch.device(vllm_config.device_config.device)
+        with configured(vllm_config):
+            loading.process_weights_after_loading(model, config, device)
+            for module in model.modules():  # vLLM runs these at the first load alone.
+                if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+                    kernel.fused_experts.process_weights_after_loading(module)
 
-    loaded = vllm_config.load_config.load_format != "dummy"
+    loaded = load_config.load_format != "dummy"
     manifest = Manifest.read(config.model, config.hf_config, loaded=loaded, revision=config.revision)
     reason = f"the engine quantises to {config.quantization}" if config.quantization else ""
-    with importlib.import_module("vllm.config").set_current_vllm_config(vllm_config):
-        return discover(
-            model, manifest, config.dtype, model.load_weights, finalise=finalise, reason=reason, gather=gather
-        )
+    return discover(
+        model, manifest, config.dtype, load, finalise=finalise, target=target, reason=reason, gather=gather
+    )
 
 
 def sglang(
-    model: Any, model_config: Any, *, loaded: bool = True, asleep: bool = False, gather: Gather = alone
+    model: Any,
+    model_config: Any,
+    *,
+    loaded: bool = True,
+    asleep: bool = False,
+    gather: Gather = alone,
+    target: Any = None,
 ) -> EngineLayout:
     """The layout of an SGLang rank's model. `loaded` says whether it still holds its checkpoint.
 
-    After an update in place, call the model's `post_load_weights` if it has one.
+    For a draft model, `target` is the model that it drafts for.
     """
     _check_not_quantised(model_config.hf_config, "--quantization fp8 --load-format flash_rl")
     _check_weights_stay(importlib.import_module("sglang.srt.runtime_context"))
@@ -52,11 +77,17 @@ def sglang(
         )
     loader = importlib.import_module("sglang.srt.model_loader.loader").DefaultModelLoader
     device = next(model.parameters()).device
+    derive = getattr(model, "post_load_weights", None)
 
-    def load(weights: Any) -> None:
-        if hasattr(model, "post_load_weights"):
-            vars(model)["post_load_weights"] = lambda *_, **__: None
-        model.load_weights(weights)
+    def load(weights: Weights) -> None:
+        """Without `derive`, and without the quantiser that flash_rl puts in front of it."""
+        with contextlib.ExitStack() as stack:
+            if derive is not None:
+                stack.enter_context(_replaced(model, "post_load_weights", lambda *_, **__: None))
+            if requantises:
+                plain = functools.partial(type(model).load_weights, model)
+                stack.enter_context(_replaced(model, "load_weights", plain))
+            model.load_weights(weights)
 
     def finalise() -> None:
         loader.restore_weights_before_loading(model, device)
@@ -72,10 +103,24 @@ def sglang(
         model_config.dtype,
         load,
         finalise=finalise,
+        derive=derive,
+        target=target,
         reason=reason,
         asleep=asleep,
         gather=gather,
     )
+
+
+@contextlib.contextmanager
+def _replaced(model: Any, method: str, function: Callable[..., object]) -> Iterator[None]:
+    own = vars(model).get(method)
+    vars(model)[method] = function
+    try:
+        yield
+    finally:
+        del vars(model)[method]
+        if own is not None:
+            vars(model)[method] = own
 
 
 def _check_weights_stay(context: Any) -> None:

@@ -1,7 +1,8 @@
 """Runs an engine's own code on tensors that have no data, and notes the writes that it would have made."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,17 +13,32 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync._rank.sources.tracing import NotBoxes, locate
+from weightsync.layouts.attributes import (
+    Table,
+    all_tables,
+    entries,
+    held_in,
+    same_view,
+    spans,
+    storage_of,
+    tensors_of,
+)
 from weightsync.layouts.cuts import Cut, Spot
+from weightsync.layouts.threads import on_every_thread
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default)
+_JOINS = (aten.cat.default, aten.stack.default)
 _FILLS = (aten.fill_.Scalar, aten.zero_.default)
 
 
 class _Origin(NamedTuple):
     names: frozenset[str]
-    root: torch.Tensor | None  # the checkpoint's tensor, while this is still a view of it
+    root: torch.Tensor | None  # the checkpoint's tensor or a join of some, while this is still a view of it
     dtypes: frozenset[torch.dtype] = frozenset()  # that it has been cast to
+    keys: frozenset[str] = frozenset()  # of the model's tensors that it was computed from
+    joined: tuple[int, Sequence["Probe"]] | None = None  # the root's axis and pieces
+    zeroed: bool = False  # as a bias is on all ranks but one
 
 
 class Probe(torch.Tensor):
@@ -63,15 +79,14 @@ class Notes:
     fills: list[tuple[Spot, Any]] = field(default_factory=list)
     computed: set[str] = field(default_factory=set)  # canonical names that were not just copied
     written: set[str] = field(default_factory=set)  # keys that were given something other than a copy
+    derived: set[str] = field(default_factory=set)  # keys that were computed from the model's tensors alone
     read: set[str] = field(default_factory=set)  # keys
+    routes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each canonical name that was used at all, the keys that it was seen to reach."""
 
-
-def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_buffers()), **dict(model.named_parameters())}
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    def route(self, names: Iterable[str], keys: Iterable[str]) -> None:
+        for name in names:
+            self.routes[name].update(keys)
 
 
 def _mutated(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -89,90 +104,175 @@ class WriteWatch(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.notes = Notes()
+        self.open = True
+        self.failure: tuple[Exception, frozenset[str]] | None = None
+        """The last error of an operation on probes, and their names."""
         self._tensors = {key: tensor.data for key, tensor in tensors_of(model).items()}
+        self._parameters = {key for key, _ in model.named_parameters()}
         self._keys: dict[int, list[str]] = {}
         for key, tensor in self._tensors.items():
-            self._keys.setdefault(_storage(tensor), []).append(key)
+            if tensor.layout == torch.strided:
+                self._keys.setdefault(storage_of(tensor), []).append(key)
+        self._overwritten: set[str] = set()  # canonical names of which a view was zeroed
+        self._attributes = {
+            storage_of(tensor): tensor for table in all_tables(model) for tensor in held_in(table).values()
+        }
 
     def probe(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Probe:
         root = torch.empty(shape, dtype=dtype, device="meta")
         return Probe.make(self, root, _Origin(frozenset([name]), root))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _disable_current_modes():
-            return self._dispatch(func, args, kwargs or {})
-
-    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         tensors = [leaf for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         probes = [tensor for tensor in tensors if isinstance(tensor, Probe)]
-        keys = {id(tensor): key for tensor in tensors if (key := self._key(tensor)) is not None}
-        if not probes and (not keys or func.is_view):
-            return func(*args, **kwargs)
-        if func is aten.copy_.default and not probes and _same(*args[:2]):
-            return args[0]
+        with _disable_current_modes():
+            if not probes and (func.is_view or not self.open):
+                return func(*args, **kwargs)
+            try:
+                return self._dispatch(func, args, kwargs, tensors, probes)
+            except Exception as error:
+                self.failure = error, _names(probes)
+                raise
+
+    def _dispatch(
+        self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor], probes: list[Probe]
+    ) -> Any:
         if func.is_view:
             return self._wrap(self._on_meta(func, args, kwargs), probes[0].origin, probes[0].dtype)
+        keys = {id(tensor): key for tensor in tensors if (key := self._key(tensor)) is not None}
+        mutated = _mutated(func, args, kwargs)
+        if not probes and not keys and not any(map(self._is_attribute, mutated)):
+            return func(*args, **kwargs)
+        if func is aten.copy_.default and not probes and same_view(*args[:2]):
+            return args[0]
         if func in _COPIES and probes:
             (probe,), dtype = probes, kwargs.get("dtype") or probes[0].dtype
             origin = probe.origin._replace(dtypes=probe.origin.dtypes | {dtype} - {probe.dtype})
             return Probe.make(self, probe.meta, origin, dtype)
-        if (
-            func is aten.copy_.default
-            and id(args[0]) in keys
-            and self._note_copy(keys[id(args[0])], *args[:2])
-        ):
-            return args[0]
-        if func in _FILLS and keys:
-            self.notes.fills.append((self._spot(keys[id(args[0])], args[0]), args[1] if args[1:] else 0))
+        if func in _JOINS and (joined := self._join(func, *args, **kwargs)) is not None:
+            return joined
+        if func in _FILLS and (keys or probes) and self._note_fill(args[0], args[1] if args[1:] else 0):
             return args[0]
 
-        names = frozenset[str]().union(*(probe.origin.names for probe in probes))
-        mutated = _mutated(func, args, kwargs)
-        self.notes.computed |= names
-        self.notes.written |= {keys.pop(id(tensor)) for tensor in mutated if id(tensor) in keys}
-        self.notes.read.update(keys.values())
+        names, targets = _names(probes), {keys.pop(id(tensor)) for tensor in mutated if id(tensor) in keys}
+        self.notes.route(names, targets)
+        copies = func is aten.copy_.default and targets
+        if copies and probes and probes[0].origin.zeroed:
+            self._note_fill(args[0], 0)
+            return args[0]
+        if copies and (cuts := self._cuts(min(targets), *args[:2])) is not None:
+            self.notes.cuts += cuts
+            return args[0]
+        sources = frozenset(keys.values()).union(*(probe.origin.keys for probe in probes))
+        self._note_computation(names, sources, targets)
         if mutated:
             return mutated[0] if func._schema.returns else None
         if func is aten._local_scalar_dense.default and not probes:
             return func(*args, **kwargs)
-        return self._wrap(self._on_meta(func, args, kwargs), _Origin(names, None))
+        return self._wrap(self._on_meta(func, args, kwargs), _Origin(names, None, keys=sources))
+
+    def _note_fill(self, tensor: torch.Tensor, value: Any) -> bool:
+        if (key := self._key(tensor)) is not None:
+            self.notes.fills.append((self._spot(key, tensor), value))
+            return True
+        if not isinstance(tensor, Probe) or tensor.origin.root is None or value != 0:
+            return False
+        self._overwritten |= tensor.origin.names
+        tensor.origin = _Origin(tensor.origin.names, None, zeroed=True)
+        return True
+
+    def _note_computation(self, names: frozenset[str], sources: frozenset[str], targets: set[str]) -> None:
+        notes = self.notes
+        notes.computed |= names
+        notes.read |= sources
+        if names:
+            notes.written |= targets | sources
+        elif sources:
+            notes.derived |= targets
+        else:
+            notes.written |= targets - notes.derived
+
+    def _is_attribute(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and storage_of(tensor) in self._attributes
 
     def _key(self, tensor: torch.Tensor) -> str | None:
-        """The model's tensor that this is a view of."""
+        """The model's tensor that this is a view of. Of nested ones, it is the outermost."""
         if isinstance(tensor, Probe) or tensor.layout != torch.strided:
             return None
-        keys = self._keys.get(_storage(tensor), [])
-        before = [key for key in keys if self._tensors[key].data_ptr() <= tensor.data_ptr()] or keys
-        return max(before, key=lambda key: self._tensors[key].data_ptr(), default=None)
+        keys = self._keys.get(storage_of(tensor), [])
+        if len(keys) < 2:
+            return keys[0] if keys else None
+
+        def fit(key: str) -> tuple[int, ...]:
+            whole = self._tensors[key]
+            if spans(whole, tensor):
+                return 2, whole.dtype == tensor.dtype, key in self._parameters, whole.numel()
+            return whole.data_ptr() <= tensor.data_ptr(), whole.data_ptr()
+
+        return max(keys, key=fit)
+
+    def _join(self, func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> Probe | None:
+        pieces = [each for each in tensors if isinstance(each, Probe) and each.origin.root is not None]
+        if len(pieces) < len(tensors) or len({(piece.dtype, piece.ndim) for piece in pieces}) != 1:
+            return None
+        if func is aten.stack.default:
+            pieces = [Probe.make(self, each.meta.unsqueeze(dim), each.origin, each.dtype) for each in pieces]
+        shape = torch.cat([piece.meta for piece in pieces], dim).shape
+        root = torch.empty(shape, dtype=pieces[0].dtype, device="meta")
+        return Probe.make(self, root, _Origin(_names(pieces), root, joined=(dim % root.ndim, pieces)))
 
     def _spot(self, key: str, view: torch.Tensor) -> Spot:
         if view.dtype != self._tensors[key].dtype:
             self.notes.written.add(key)
         return Spot.of(key, self._tensors[key], view)
 
-    def _note_copy(self, key: str, to: torch.Tensor, source: torch.Tensor) -> bool:
-        """Returns whether it copies a box, and rounds at most as a cast from the trainer would."""
+    def _cuts(self, key: str, to: torch.Tensor, source: torch.Tensor) -> list[Cut] | None:
+        """What a copy writes, if that is boxes and it rounds at most as a cast from the trainer would."""
         if to.numel() == 0:
-            return True
+            return []
         if not isinstance(source, Probe) or (root := source.origin.root) is None:
-            return False
+            return None
+        if source.origin.names & self._overwritten:
+            return None
         floats = root.dtype in PLAIN_FLOATS and to.dtype in PLAIN_FLOATS
         exact = {to.dtype, *(wide for wide in PLAIN_FLOATS if floats and wide.itemsize > to.dtype.itemsize)}
         if source.numel() != to.numel() or not source.origin.dtypes <= exact:
-            return False
+            return None
         if not floats and root.dtype != to.dtype:
-            return False
+            return None
         try:
             corner, sizes, axes = locate(source.meta.expand(to.shape), root)
         except NotBoxes:
-            return False
+            return None
         strides = [1] * root.ndim
         for axis, stride in zip(axes, to.stride(), strict=True):
             if axis is not None:
                 strides[axis] = stride
+        if source.origin.joined is not None:
+            return self._cuts_of_pieces(key, to.as_strided(sizes, strides), corner, *source.origin.joined)
         spot = self._spot(key, to)._replace(extent=sizes, strides=tuple(strides))
-        self.notes.cuts.append(Cut(spot, min(source.origin.names), corner, tuple(root.shape)))
-        return True
+        return [Cut(spot, min(source.origin.names), corner, tuple(root.shape))]
+
+    def _cuts_of_pieces(
+        self, key: str, to: torch.Tensor, corner: Sequence[int], axis: int, pieces: Sequence[Probe]
+    ) -> list[Cut] | None:
+        """`to` takes the box at `corner` of the pieces, which are joined along `axis`."""
+        cuts: list[Cut] = []
+        at = 0  # where the piece begins
+        for piece in pieces:
+            begin, end = max(at, corner[axis]), min(at + piece.shape[axis], corner[axis] + to.shape[axis])
+            if begin < end:
+                box = [slice(low, low + size) for low, size in zip(corner, to.shape, strict=True)]
+                box[axis] = slice(begin - at, end - at)
+                part = Probe.make(self, piece.meta[tuple(box)], piece.origin, piece.dtype)
+                if (
+                    more := self._cuts(key, to.narrow(axis, begin - corner[axis], end - begin), part)
+                ) is None:
+                    return None
+                cuts += more
+            at += piece.shape[axis]
+        return cuts
 
     @staticmethod
     def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -195,35 +295,55 @@ class WriteWatch(TorchDispatchMode):
         return _pytree.tree_map_only(torch.Tensor, wrap, result)
 
 
+def _names(probes: Iterable[Probe]) -> frozenset[str]:
+    return frozenset[str]().union(*(probe.origin.names for probe in probes))
+
+
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
-    """Watches the block, and then puts back every attribute and tensor that it replaced."""
+    """Watches the block and its threads, and then puts back every attribute and tensor that it replaced."""
     modules, tensors = list(model.modules()), tensors_of(model)
-    owners = [*modules, *tensors.values(), *(getattr(module, "quant_method", None) for module in modules)]
-    tables: list[Any] = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-    for module in modules:
-        tables += module._parameters, module._buffers, module._modules, module._non_persistent_buffers_set
+    methods = (getattr(module, "quant_method", None) for module in modules)
+    tables = all_tables(model) + [module._modules for module in modules]
+    tables += (vars(owner) for owner in (*tensors.values(), *methods) if hasattr(owner, "__dict__"))
     saved = [table.copy() for table in tables]
+    transient = [set(module._non_persistent_buffers_set) for module in modules]
     data = {key: tensor.data for key, tensor in tensors.items()}
     watch = WriteWatch(model)
     try:
         # Inference mode hides composite operations' parts from a dispatch mode.
-        with torch.inference_mode(False), torch.no_grad(), watch:
+        with torch.inference_mode(False), torch.no_grad(), on_every_thread(watch):
             yield watch
     finally:
-        now = tensors_of(model)
-        watch.notes.written |= {key for key in data if key not in now or not _same(now[key], data[key])}
+        watch.open, notes, now = False, watch.notes, tensors_of(model)
+        for key, before in data.items():
+            if isinstance(new := now.get(key), Probe) and not new.origin.names:
+                notes.derived.add(key)
+            elif new is None or not same_view(new, before):
+                notes.written.add(key)
+                notes.route(new.origin.names if isinstance(new, Probe) else (), [key])
         for table, was in zip(tables, saved, strict=True):
-            for value in table.values() if isinstance(table, dict) else ():
-                watch.notes.computed |= value.origin.names if isinstance(value, Probe) else set()
-            table.clear()
-            table.update(was)
+            kept = _names(value for value in entries(table).values() if isinstance(value, Probe))
+            notes.computed |= kept
+            notes.route(kept, ())
+            _put_back(table, was)
+        for module, names in zip(modules, transient, strict=True):
+            module._non_persistent_buffers_set = names
         for key, tensor in tensors.items():
-            if not _same(tensor, data[key]):
+            if not same_view(tensor, data[key]):
                 tensor.data = data[key]
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if isinstance(a, Probe):
-        return False
-    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
+def _put_back(table: Table, was: Table) -> None:
+    """Other threads may be reading the table, so it touches only what has changed."""
+    now, before = entries(table), entries(was)
+    if list(now) == list(before) and all(now[name] is value for name, value in before.items()):
+        return
+    if isinstance(table, list):
+        table[:] = was
+        return
+    if [name for name in now if name in before] != list(before):  # The order of parameters matters.
+        table.clear()
+    for name in table.keys() - before.keys():
+        del table[name]
+    table.update(before)

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from weightsync._rank.loader import Load
+from weightsync.layouts.attributes import tensors_of
 from weightsync.layouts.cuts import Cut
 from weightsync.layouts.manifest import Manifest
-from weightsync.layouts.probe import tensors_of
 
 
 def against_checkpoint(model: nn.Module, cuts: Sequence[Cut], manifest: Manifest) -> str:
@@ -45,10 +45,13 @@ def against_generated(
         return f"the engine's loader does not take generated values ({type(error).__name__}: {error})"
     tensors = tensors_of(model)
     for cut in cuts:
-        box = tuple(slice(at, at + size) for at, size in zip(cut.offset, cut.spot.extent, strict=True))
-        if not _same(cut.spot.view(tensors), values(cut.name, box)):
+        if not _same(cut.spot.view(tensors), values(cut.name, box_of(cut))):
             return _misplaced(cut)
     return ""
+
+
+def box_of(cut: Cut) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(cut.offset, cut.spot.extent, strict=True))
 
 
 def _same(held: torch.Tensor, expected: torch.Tensor) -> bool:
