@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 import torch
 
 from weightsync._rank.computed.formulas import Formula
+from weightsync._rank.sources.parts import Spelling
+
+# One for all, as new storage would look like an engine that has moved.
+_NO_MEMORY = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +25,10 @@ class Shard:
     shape: Sequence[int]
     dummy: bool = field(default=False, kw_only=True)
     """The engine started without this tensor's real values, so it may not be excluded."""
+    optional: bool = field(default=False, kw_only=True)
+    """The other side need not have `name`."""
+    self_kept: bool = field(default=False, kw_only=True)
+    """With `optional`: unless updates write it, offloads do not save it and audits leave it alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,3 +47,19 @@ class Loaded(Shard):
 
     wanted: bool = False
     """It has no memory, and says that the loader needs the trainer's `name`, in this shape and dtype."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ignored(Shard):
+    """It has no memory, and says that the engine needs no place for the trainer's `name`."""
+
+    @classmethod
+    def named(cls, name: str) -> "Ignored":
+        return cls(name, _NO_MEMORY, (0,), (1,))
+
+
+@dataclass(frozen=True, eq=False)
+class Spelt(Shard):
+    """A shard of a model whose spellings are known."""
+
+    spelling: Spelling = field(kw_only=True)

@@ -1,4 +1,4 @@
-"""Targets may share memory only as identical views. The decision is compared with listing every byte."""
+"""A target's shards may share memory only as identical views. The decision is compared with listing every byte."""
 
 import random
 
@@ -10,8 +10,9 @@ from weightsync._rank.views import Resolver
 
 
 def accepted(tensors, writable=True):
+    shards = [Shard(f"t{index}", each, (0,) * each.ndim, each.shape) for index, each in enumerate(tensors)]
     try:
-        Resolver({f"t{index}": tensor for index, tensor in enumerate(tensors)}, writable=writable).resolve()
+        Resolver(shards, writable=writable).resolve()
     except LayoutError as error:
         if "overlap" not in str(error):
             raise
@@ -48,6 +49,24 @@ def test_overlap_is_decided_exactly(make):
         outcomes.append(len(every) == len(set(every)))
         assert accepted(tensors) == outcomes[-1], [(t.storage_offset(), t.shape, t.stride()) for t in tensors]
     assert 200 < sum(outcomes) < 1800
+
+
+@pytest.mark.parametrize("make", [strided_view, sliced_view])
+def test_a_mappings_inner_views_lie_wholly_in_a_tensor_that_is_written(make):
+    rng, memory, inner = random.Random(0), torch.zeros(4096, dtype=torch.uint8), 0
+    for _ in range(1000):
+        dense = memory[rng.randrange(16) : rng.randrange(100, 720)]
+        tensors = [make(rng, memory), make(rng, memory), dense]
+        try:
+            infos = Resolver(dict(zip("abc", tensors, strict=True)), writable=True).resolve().infos
+        except LayoutError:
+            continue
+        for info, tensor in zip(infos, tensors, strict=True):
+            if info.within:
+                inner += 1
+                assert infos[info.within.shard].is_own
+                assert set(byte_numbers(tensor)) <= set(byte_numbers(tensors[info.within.shard]))
+    assert inner > 200
 
 
 def test_a_source_may_overlap_in_any_way():

@@ -16,7 +16,21 @@ from weightsync._rank.views import Resolver, ShardInfo, Source, Views
 def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
     layout = pb.Layout()
     for info, its_traits in zip(infos, traits, strict=True):
-        layout.shards.add(**info._asdict(), width=getattr(torch, info.dtype).itemsize, traits=its_traits)
+        absent, aliases, family = info.spelling
+        layout.shards.add(
+            name=info.name,
+            dtype=info.dtype,
+            width=getattr(torch, info.dtype).itemsize,
+            shape=info.shape,
+            offset=info.offset,
+            extent=info.extent,
+            view=info.view,
+            traits=its_traits,
+            absent=absent,
+            aliases=[pb.Shard.Alias(name=name, spellings=mask) for name, mask in aliases],
+            family=family,
+            within=info.within and pb.Shard.Within(**info.within._asdict()),
+        )
     return layout
 
 
@@ -27,7 +41,9 @@ class Binding:
         self, source: Source, *, writable: bool, alone: bool, loader: bool = False, loader_dtype: str = ""
     ) -> None:
         # One rank of several may hold nothing. The agent checks that together they hold everything.
-        self._resolver = Resolver(source, writable=writable, may_be_empty=loader or not alone, loader=loader)
+        self._resolver = Resolver(
+            source, writable=writable, may_be_empty=loader or not alone, loader=loader, spelt=True
+        )
         self._loader, self._loader_dtype = loader, loader_dtype
         self._views: Views | None = None
         self._bound: Bound | None = None

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from weightsync._rank.computed.computation import Computation
-from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.computed.sources import FloatPart, computations_of
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.cache import Contents, SourceCache
 from weightsync._rank.sources.describe import describe
+from weightsync._rank.sources.enclosed import Enclosure, find_enclosed
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.kinds import Given, Source, evaluate, find
 from weightsync._rank.sources.module_state import ModuleState, Value
 from weightsync._rank.sources.overlap import Region, find_overlap, overlaps_itself
-from weightsync._rank.sources.parts import Held, Part
+from weightsync._rank.sources.parts import Held, Part, Spelling
 from weightsync._rank.sources.pending import Work, collect
 from weightsync._rank.sources.subclasses import open_target
 from weightsync._rank.sources.survey import Survey, in_runs, local_tensors, survey, without_collections
@@ -45,6 +45,13 @@ class ShardInfo(NamedTuple):
     offset: tuple[int, ...]
     extent: tuple[int, ...]
     view: int  # the first shard with the identical view of memory and formula; an empty shard's is itself
+    spelling: Spelling = Spelling()
+    within: Enclosure | None = None
+
+    @property
+    def is_own(self) -> bool:
+        """If not, it is an alternate or an inner view: other shards describe its memory."""
+        return self.within is None and not self.spelling.is_alternate
 
 
 @dataclass(frozen=True)
@@ -176,12 +183,19 @@ class Resolver:
     """Follows one source. It keeps no tensor alive, other than through the source itself."""
 
     def __init__(
-        self, source: Source, *, writable: bool, may_be_empty: bool = False, loader: bool = False
+        self,
+        source: Source,
+        *,
+        writable: bool,
+        may_be_empty: bool = False,
+        loader: bool = False,
+        spelt: bool = False,
     ) -> None:
         self._source = source
         self._may_be_empty = may_be_empty
         self._writable = writable
         self._loader = loader
+        self._spelt = spelt
         self._layout = _Layout()
         self._cache: SourceCache | None = None
         self._state: ModuleState | None = None
@@ -248,13 +262,13 @@ class Resolver:
 
     def _describe(self, found: Found, local: Sequence[torch.Tensor], seen: Survey) -> _Layout:
         old = self._layout
-        shards = old.shards if seen.form == old.form else describe(found, local)
+        shards = old.shards if seen.form == old.form else describe(found, local, spelt=self._spelt)
         return _Layout(
             seen.form,
             _reuse_if_equal(old.addresses, (seen.pointers, seen.memory)),
             shards,
             [_is_whole(held, part, local[part.leaf]) for held, part in shards],
-            _reuse_if_equal(old.infos, _infos(shards, local, found.formulas, self._writable)),
+            _reuse_if_equal(old.infos, _infos(found, shards, local, self._writable)),
             _reuse_if_equal(old.traits, traits_of(found, shards, trainer=not self._writable)),
             found.strategy,
             checks.find_placeholder(found, shards),
@@ -278,22 +292,23 @@ def memory_key(tensor: torch.Tensor, address: int, extent: Sequence[int], stride
 
 
 def _infos(
-    shards: Sequence[tuple[Held, Part]],
-    local: Sequence[torch.Tensor],
-    formulas: Mapping[int, Formula],
-    writable: bool,
+    found: Found, shards: Sequence[tuple[Held, Part]], local: Sequence[torch.Tensor], writable: bool
 ) -> tuple[ShardInfo, ...]:
     infos = []
+    enclosed = find_enclosed(found, local, [part.leaf for _, part in shards])
     first: dict[object, int] = {}
     written: dict[torch.device, list[tuple[ShardInfo, Region]]] = defaultdict(list)
     for index, (held, part) in enumerate(shards):
         tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
         address = tensor.data_ptr() + part.start * itemsize
-        key = memory_key(tensor, address, part.extent, part.strides), formulas.get(part.leaf)
-        view = index if empty or isinstance(part, FloatPart) else first.setdefault(key, index)
+        key = memory_key(tensor, address, part.extent, part.strides), found.formulas.get(part.leaf)
+        within = enclosed.get(part.leaf)
+        view = index if empty or within or isinstance(part, FloatPart) else first.setdefault(key, index)
         dtype = str(held.dtype).removeprefix("torch.")
-        infos.append(ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view))
-        if writable and view == index and not empty:
+        infos.append(
+            ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view, held.spelling, within)
+        )
+        if writable and view == index and not empty and infos[-1].is_own:
             written[tensor.device].append(
                 (infos[-1], Region.of(address, itemsize, part.extent, part.strides))
             )

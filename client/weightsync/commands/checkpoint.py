@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from weightsync._rank.names.files import Files
 from weightsync._safetensors.folder import find_checkpoint, read_checkpoint, read_json
 from weightsync.errors import SpecError
+from weightsync.shard import Shard, Spelt
 
 Tensors = dict[str, torch.Tensor]
 
@@ -20,6 +22,25 @@ def read_model(path: Path, prefix: str = "") -> Tensors:
         raise SpecError(f"{path} holds no tensor.")
     _check_layers(path, tensors)
     return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def spelt_shards(path: Path, tensors: Tensors) -> list[Shard]:
+    """The tensors under every spelling of their model.
+
+    An engine need not have a place for one that the model does not load.
+    """
+    files, leaves = Files(_config_of(path).parent, tensors), list(tensors.values())
+    optional = {name for name in files.unloaded if ".lora_" not in name}
+    shards: list[Shard] = []
+    for held in files.spell():
+        if not held.spelling.is_alternate:
+            box = leaves[held.leaf], (0,) * len(held.shape), held.shape
+            shards.append(Spelt(held.name, *box, spelling=held.spelling, optional=held.name in optional))
+        else:
+            for leaf, offset, extent, strides, start in held.parts:
+                view = leaves[leaf].as_strided(extent, strides, leaves[leaf].storage_offset() + start)
+                shards.append(Spelt(held.name, view, offset, held.shape, spelling=held.spelling))
+    return shards
 
 
 def _check_layers(path: Path, tensors: Tensors) -> None:

@@ -13,7 +13,7 @@ from weightsync._rank import arguments
 from weightsync._rank.binding import Binding
 from weightsync._rank.timeline import TimelinePath
 from weightsync._rank.trainer_hooks import TrainerHooks
-from weightsync.commands.checkpoint import Tensors
+from weightsync.commands.checkpoint import Tensors, spelt_shards
 from weightsync.commands.output import counted, duration, plain, print_json, progress, size
 from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
 from weightsync.commands.status.overview import Status, ask_node, find_misfit
@@ -72,11 +72,21 @@ def push(given: argparse.Namespace) -> None:
         tensors = _as_parameters(tensors, trained=False) | _as_parameters(saved.tensors, trained=True)
 
     shards = [Shard(key, tensor, [0] * tensor.ndim, tensor.shape) for key, tensor in tensors.items()]
+
+    def try_shards() -> str | None:
+        return find_misfit(socket, name, Binding(shards, writable=False, alone=True).layout())
+
     with progress(lambda: "matching its tensors with the engines'"):
         for engine in engines:
             engine.join(Settings(str(name), given.group, given.adapter_name is not None))
         # Merely to join with the wrong tensors would fail the engines that are waiting for a version.
-        if misfit := find_misfit(socket, name, Binding(shards, writable=False, alone=True).layout()):
+        misfit = try_shards()
+        # It takes seconds to import transformers, so the files' own names are tried first.
+        if misfit or not (engines or before["replicas"]):
+            model = given.folder if saved is None else saved.base_path
+            shards = spelt_shards(model, tensors)
+            misfit = try_shards()
+        if misfit:
             raise errors.SpecError(
                 f"{given.folder} does not fit, and nothing was published. With it as the trainer: {misfit}"
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from weightsync._rank.sources.checkpoint_names import to_checkpoint
+from weightsync._rank.names.models import spell
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, whole
 from weightsync._safetensors.file import list_tensors, read_box
@@ -93,6 +93,6 @@ def _from_config(config: Any) -> dict[str, torch.Tensor]:
     first = {id(tensor): leaf for leaf, tensor in reversed(list(enumerate(found.tensors)))}
     return {
         held.name: torch.empty(held.shape, dtype=held.dtype, device="meta")
-        for held in to_checkpoint(found, live)
+        for held in spell(found, live, others=False)[0]
         if first[id(found.tensors[held.leaf])] == held.leaf
     }

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from weightsync._rank.lora import scales, settings, state
+from weightsync._rank.lora import renaming, scales, settings, state
 from weightsync._rank.lora.active import Active, find_active
 from weightsync._rank.lora.config import alpha_of, rewrites_base, saved_config
 from weightsync._rank.lora.layers import adapted_layers, forget_dora, remember
@@ -34,6 +34,7 @@ class _Description(NamedTuple):
     layers: int
     own_base: bool  # whether the adapter fits only the trainer's base, and not the checkpoint's
     blocks: list[str] | None = None  # the model's blocks that the describing rank adapts
+    starts: renaming.Starts | None = None
 
 
 def describe(views: Views) -> bytes:
@@ -50,13 +51,24 @@ def describe(views: Views) -> bytes:
     for name, scale in by_layer.items():
         if not math.isfinite(scale):
             raise LayoutError(f"the trainer's {name} has the scaling {scale}. Give it a finite one.")
-    return encode(saved_config(active), by_layer, own_base=rewrites_base(active.config))
+    return encode(
+        saved_config(active),
+        by_layer,
+        own_base=rewrites_base(active.config),
+        starts=renaming.starts_of(views),
+    )
 
 
-def encode(config: dict[str, Any], scaling: dict[str, float], *, own_base: bool) -> bytes:
+def encode(
+    config: dict[str, Any],
+    scaling: dict[str, float],
+    *,
+    own_base: bool,
+    starts: renaming.Starts | None = None,
+) -> bytes:
     """`scaling` is by layer."""
     table, blocks = scales.tabulate(scaling), scales.blocks_of(scaling)
-    return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks))
+    return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks, starts))
 
 
 def with_state(adapter: bytes, views: Views, exclude: tuple[str, ...], *, merged: bool) -> bytes:
@@ -116,7 +128,7 @@ def _apply_adapter(ranks: list[_Description], views: Views, changing: Callable[[
             "Pass the engine's base model as the target, so that the base is synced too."
         )
     if active := find_active(dataclasses.replace(views.found, adapted=adapted_layers(views)), "engine"):
-        _adopt(ranks, active, changing)
+        _adopt(ranks, active, views, changing)
     elif any(
         rank.config[key] != ranks[0].config[key] for rank in ranks for key in (*_ADOPTED, "rank_pattern")
     ):
@@ -126,9 +138,13 @@ def _apply_adapter(ranks: list[_Description], views: Views, changing: Callable[[
         )
 
 
-def _adopt(ranks: list[_Description], active: Active, changing: Callable[[], None]) -> None:
+def _adopt(ranks: list[_Description], active: Active, views: Views, changing: Callable[[], None]) -> None:
     config, name = ranks[0].config, active.name
-    blocks = set(scales.blocks_of(layer.name for layer in active.layers))
+    tables = [(rank.scales, set(rank.blocks or ())) for rank in ranks]
+    names = renaming.trainers_names(
+        [layer.name for layer in active.layers], views, (rank.starts or [] for rank in ranks), tables
+    )
+    blocks = set(scales.blocks_of(names))
     described = {block for rank in ranks for block in rank.blocks or blocks}
     unseen = len(active.layers) > sum(rank.layers for rank in ranks) or not blocks <= described
     if unseen and (config["alpha_pattern"] or config["rank_pattern"]):
@@ -136,14 +152,14 @@ def _adopt(ranks: list[_Description], active: Active, changing: Callable[[], Non
             f"the engine adapts {len(active.layers)} layers, not all of which the trainer has, so the "
             "scaling that alpha_pattern and rank_pattern give them is unknown. Use one model for both."
         )
-    scalings, tables = [], [(rank.scales, set(rank.blocks or ())) for rank in ranks]
-    for layer in active.layers:
+    scalings = []
+    for layer, theirs in zip(active.layers, names, strict=True):
         if bool(layer.module.use_dora.get(name)) != config["use_dora"]:
             raise LayoutError(
                 f"the trainer's adapter has use_dora={config['use_dora']}, and the engine's {layer.name} "
                 "does not. Build both from the same LoraConfig."
             )
-        if (scaling := scales.look_up_among(tables, layer.name)) is None:
+        if (scaling := scales.look_up_among(tables, theirs)) is None:
             raise LayoutError(
                 f"the engine adapts {layer.name}, and the trainer does not. Build both from the same "
                 "LoraConfig."
@@ -192,6 +208,7 @@ def _is_sound(description: _Description) -> bool:
     return (
         description.format == _FORMAT
         and all(type(block) is str for block in description.blocks or ())
+        and all(list(map(type, pair)) == [str, str] for pair in description.starts or ())
         and all(type(number) in (int, float) and abs(number) < 1e100 for number in numbers)
         and all(type(flag) is bool for flag in flags)
     )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from weightsync._rank.lora import scales
+from weightsync._rank.lora import renaming, scales
 from weightsync._rank.lora.active import KNOWN_OPTIONS, configs_of
 from weightsync._rank.lora.config import plain
 from weightsync._rank.lora.layers import SCALING, adapted_layers, forget_dora, layer_name
@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     layers: dict[str, str]  # a table of JSON, as `scales` makes it
     blocks: list[str]
     options: dict[str, dict[str, Any]]  # by active adapter
+    starts: renaming.Starts
 
 
 def describe(views: Views) -> Settings | None:
@@ -33,7 +34,7 @@ def describe(views: Views) -> Settings | None:
     by_layer = {layer_name(layer): json.dumps(_of_layer(layer.module), sort_keys=True) for layer in layers}
     table, configs = scales.tabulate(by_layer), _active_configs(views, layers)
     options = {name: _options(config) for name, config in configs.items()}
-    return Settings(table, scales.blocks_of(by_layer), options)
+    return Settings(table, scales.blocks_of(by_layer), options, renaming.starts_of(views))
 
 
 def apply(ranks: list[Settings], views: Views, changing: Callable[[], None]) -> None:
@@ -48,9 +49,10 @@ def apply(ranks: list[Settings], views: Views, changing: Callable[[], None]) -> 
                     "from the same configuration."
                 )
     adopted, tables = [], [(rank.layers, set(rank.blocks)) for rank in ranks]
-    for layer in layers:
-        name = layer_name(layer)
-        if (text := scales.look_up_among(tables, name)) is None:
+    names = list(map(layer_name, layers))
+    spelt = renaming.trainers_names(names, views, (rank.starts for rank in ranks), tables)
+    for layer, name, key in zip(layers, names, spelt, strict=True):
+        if (text := scales.look_up_among(tables, key)) is None:
             continue  # Its tensors are excluded, or the agent would have refused.
         theirs, own = json.loads(text), _of_layer(layer.module)
         for switch, call in _SWITCHES.items():

@@ -7,32 +7,33 @@ import torch
 
 from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.computed.sources import FloatPart, floats_of
+from weightsync._rank.names.models import spell
 from weightsync._rank.sources import checks
-from weightsync._rank.sources.checkpoint_names import to_checkpoint
 from weightsync._rank.sources.found import Found
-from weightsync._rank.sources.parts import Held, Ints, Part
+from weightsync._rank.sources.parts import Held, Ints, Part, Spelling
 from weightsync._rank.sources.sharding import local_of, parts_of
 from weightsync.errors import LayoutError
 
 
-def describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
+def describe(found: Found, local: Sequence[torch.Tensor], *, spelt: bool = False) -> list[tuple[Held, Part]]:
     """One entry per shard, each with at least one axis. `local` has the DTensors' local tensors.
 
+    With `spelt`, a transformers model has its other spellings too, whose alternates follow its own shards.
     A quantised weight is listed twice, as it is stored and then as floats. lora.mode decides which counts.
     """
-    shards = _describe(found, local)
+    shards = _describe(found, local, spelt)
     if found.quantized:
         tensors, boxes = [floats_of(found, leaf) for leaf in range(len(local))], list(found.boxes)
         for leaf in found.quantized if boxes else ():
             boxes[leaf] = (0,) * tensors[leaf].ndim, tuple(tensors[leaf].shape)
         floats = _describe(
-            dataclasses.replace(found, tensors=tensors, boxes=boxes), [*map(local_of, tensors)]
+            dataclasses.replace(found, tensors=tensors, boxes=boxes), [*map(local_of, tensors)], spelt
         )
         shards += [(held, FloatPart(*part)) for held, part in floats if part.leaf in found.quantized]
     return shards
 
 
-def _describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, Part]]:
+def _describe(found: Found, local: Sequence[torch.Tensor], spelt: bool) -> list[tuple[Held, Part]]:
     tensors = []
     for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
         checks.check_name(name)
@@ -45,12 +46,14 @@ def _describe(found: Found, local: Sequence[torch.Tensor]) -> list[tuple[Held, P
                 parts = [Part(leaf, offset, tuple(tensor.shape), tensor.stride(), 0)]
         if leaf in found.formulas:
             _check_formula(name, found.formulas[leaf], parts, tensor)
-        tensors.append(Held(name, local[leaf].dtype, shape, parts, leaf))
+        spelling = found.spellings.get(leaf, Spelling())
+        tensors.append(Held(name, local[leaf].dtype, shape, parts, leaf, spelling=spelling))
     if not found.boxes:
         checks.check_distinct(found.names)
-        tensors = to_checkpoint(found, tensors)
+        tensors, alternates = spell(found, tensors, others=spelt)
         checks.check_distinct(held.name for held in tensors)
-    checks.check_canonical(tensors)
+        tensors += alternates
+    checks.check_canonical(held for held in tensors if not held.spelling.is_alternate)
 
     shards = []
     for held in tensors:

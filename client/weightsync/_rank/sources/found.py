@@ -8,6 +8,7 @@ from torch import nn
 
 from weightsync._rank.computed.dequantize import Quantization
 from weightsync._rank.computed.formulas import Formula
+from weightsync._rank.sources.parts import Spelling
 
 
 class AdaptedLayer(NamedTuple):
@@ -32,6 +33,10 @@ class Found:
     # The indices of what the engine's loader fills, each with whether it only stands for a canonical name.
     loaded: dict[int, bool] = field(default_factory=dict)
     dummies: set[int] = field(default_factory=set)
+    optional: set[int] = field(default_factory=set)
+    self_kept: set[int] = field(default_factory=set)
+    ignored: set[int] = field(default_factory=set)
+    spellings: dict[int, Spelling] = field(default_factory=dict)  # of the `Spelt` shards
     formulas: dict[int, Formula] = field(default_factory=dict)  # of the `Computed` shards
     # The weights of a trainer with an adapter that lora.mode Merged sends as the floats they stand for.
     quantized: dict[int, Quantization] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.state_dict import canonical_names
 from weightsync.errors import LayoutError
-from weightsync.shard import Computed, Loaded, Shard
+from weightsync.shard import Computed, Ignored, Loaded, Shard, Spelt
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
 Source: TypeAlias = Tensors | Callable[[], Tensors]
@@ -80,6 +80,14 @@ def _find_in_shards(shards: Sequence[Any], *, writable: bool) -> Found:
             found.loaded[index] = shard.wanted
         if isinstance(shard, Computed):
             found.formulas[index] = _formula_of(shard, writable=writable)
+        if isinstance(shard, Ignored):
+            found.ignored.add(index)
+        if isinstance(shard, Spelt):
+            found.spellings[index] = shard.spelling
+        if shard.optional:
+            found.optional.add(index)
+        if shard.self_kept:
+            found.self_kept.add(index)
         if shard.dummy:
             found.dummies.add(index)
         found.names.append(shard.name)

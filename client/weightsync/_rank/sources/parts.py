@@ -30,6 +30,11 @@ class Spelling(NamedTuple):
     aliases: tuple[tuple[str, int], ...] = ()
     family: int = 0
 
+    @property
+    def is_alternate(self) -> bool:
+        """It is memory of the rank's own tensors, cut as another spelling has it."""
+        return bool(self.absent & 1)
+
 
 class Held(NamedTuple):
     """What this rank holds of one tensor. It may have no parts."""

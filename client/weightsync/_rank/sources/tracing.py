@@ -1,4 +1,4 @@
-"""Follows boxes through code that slices, transposes and joins tensors, by running it on meta tensors."""
+"""Follows boxes through code that slices, transposes, reshapes and joins, by running it on meta tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from weightsync._rank.sources.parts import Held, Ints, Part
+from weightsync._rank.sources.reshaping import reshaped
 
 _COPIES = (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone)
+_RESHAPES = (
+    torch.Tensor.view,
+    torch.Tensor.reshape,
+    torch.Tensor.flatten,
+    torch.Tensor.unflatten,
+    torch.reshape,
+)
 
 
 class NotBoxes(Exception):
@@ -22,6 +30,8 @@ class Trace(TorchFunctionMode):
         super().__init__()
         # Each entry holds its tensor, so that the id stays taken.
         self._roots: dict[int, tuple[torch.Tensor, Sequence[Part]]] = {}
+        self.reshaped = False
+        """Whether axes were split or merged, which may leave many small parts."""
 
     def stand_in(self, held: Held) -> torch.Tensor:
         return self._root(held.shape, held.dtype, held.parts)
@@ -45,15 +55,25 @@ class Trace(TorchFunctionMode):
             return self._cat(*args, **kwargs)
         if func is torch.stack:
             return self._stack(*args, **kwargs)
+        if func in _RESHAPES:
+            return self._reshape(args[0], func(_dense(args[0].shape, args[0].dtype), *args[1:], **kwargs))
         name = getattr(func, "__name__", "")
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             raise NotBoxes
         return func(*args, **kwargs)
 
     def _root(self, shape: Sequence[int], dtype: torch.dtype, parts: Sequence[Part]) -> torch.Tensor:
-        root = torch.empty(shape, dtype=dtype, device="meta")
+        root = _dense(shape, dtype)
         self._roots[id(root)] = root, parts
         return root
+
+    def _reshape(self, tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if like.dtype != tensor.dtype:
+            raise NotBoxes
+        old, new = tuple(tensor.shape), tuple(like.shape)
+        self.reshaped |= [size for size in old if size > 1] != [size for size in new if size > 1]
+        parts = [each for part in self.parts(tensor) for each in reshaped(part, old, new)]
+        return self._root(new, tensor.dtype, parts)
 
     def _stack(self, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
         return self._cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
@@ -68,6 +88,10 @@ class Trace(TorchFunctionMode):
             at[dim] += tensor.shape[dim]
         shape[dim] = at[dim]
         return self._root(shape, tensors[0].dtype, parts)
+
+
+def _dense(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def locate(view: torch.Tensor, root: torch.Tensor) -> tuple[Ints, Ints, list[int | None]]:

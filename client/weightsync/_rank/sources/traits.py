@@ -6,6 +6,7 @@ from torch import nn
 
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.computed.sources import FloatPart
+from weightsync._rank.names.tables import is_table
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held, Part
 
@@ -27,9 +28,17 @@ def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: boo
             + pb.Shard.LOADED * (leaf in found.loaded)
             + pb.Shard.WANTED * found.loaded.get(leaf, False)
             + pb.Shard.DUMMY * (leaf in found.dummies)
+            + pb.Shard.OPTIONAL * (leaf in found.optional or _is_table(found, leaf, held))
+            + pb.Shard.SELF_KEPT * (leaf in found.self_kept)
+            + pb.Shard.IGNORED * (leaf in found.ignored)
             + (_form(part) if leaf in quantized else 0)
         )
     return tuple(traits)
+
+
+def _is_table(found: Found, leaf: int, held: Held) -> bool:
+    real = leaf not in found.dummies and not found.tensors[leaf].requires_grad
+    return real and is_table(held.name, len(held.shape))
 
 
 def _form(part: Part) -> int:
