@@ -154,7 +154,7 @@ def tiny_settings(name):
         for size in (size for size in (4, 32, 256) if size < value):
             if (elements or 1e18) < _SMALL_ENOUGH or attempt(lambda nodes: nodes[number].update({key: size})):  # noqa: B023
                 break
-    assert elements is not None and elements < _TOO_LARGE, f"{name} has {elements} elements: add to _STARTS."
+    assert (elements or _TOO_LARGE) < _TOO_LARGE, f"{name} has {elements} elements: add to _STARTS."
     return settings
 
 

@@ -6,6 +6,7 @@ They run on meta tensors, which shows where each box goes.
 import copy
 import importlib
 import math
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ class Converted(NamedTuple):
 
     def named(self, name: str) -> "Converted":
         return self if name == self.held.name else self._replace(held=self.held._replace(name=name))
+
+
+def available() -> bool:
+    """Call it once a model has been built. Releases before 5 have no conversions."""
+    return "transformers.core_model_loading" in sys.modules
 
 
 def is_model(module: nn.Module) -> bool:

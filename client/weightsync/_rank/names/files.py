@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import math
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from weightsync._rank.names import conversions
+from weightsync._rank.names import before_5, conversions
 from weightsync._rank.names.conversions import Converted
 from weightsync._rank.names.merging import merge
 from weightsync._rank.names.spellings import Speller
@@ -54,7 +53,7 @@ class Files:
             model for model in _meta_models(folder) if set(modules) <= dict(model.named_modules()).keys()
         )
         self.model: Any = next(models, None)
-        self._live = [] if self.model is None else list(conversions.load(self.model, self._files))
+        self._live = [] if self.model is None else list(_load(self.model, self._files))
         loaded = {name for each in self._live for name in each.sources}
         self._others = [Converted.unchanged(*item) for item in self._files.items() if item[0] not in loaded]
 
@@ -102,6 +101,10 @@ class Files:
         return Converted(held, tuple(map(str, leaves)), (held.shape, parts or held.leaf))
 
 
+def _load(model: Any, files: Mapping[str, Held]) -> Iterator[Converted]:
+    return (conversions.load if conversions.available() else before_5.load)(model, files)
+
+
 def _meta_models(folder: Path) -> Iterator[Any]:
     """The model that was saved, and then its language model alone. No code of the folder's is run."""
     if not (folder / "config.json").exists():
@@ -119,8 +122,7 @@ def _meta_models(folder: Path) -> Iterator[Any]:
                 )
         except Exception:  # transformers refuses a configuration in many ways.
             continue
-        if "transformers.core_model_loading" in sys.modules:
-            yield model
+        yield model
 
 
 def _whole(leaf: int, shape: Ints) -> list[Part]:

@@ -4,12 +4,10 @@ Each is a bit of a mask, as in pb.Shard. The agent takes the lowest of those tha
 """
 
 import enum
-import re
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from weightsync._rank.names import conversions
+from weightsync._rank.names import before_5, conversions
 from weightsync._rank.names.conversions import Converted, Saver, is_prefix_change
 from weightsync._rank.sources.parts import Held
 
@@ -41,8 +39,7 @@ class Speller:
         self._saver = Saver(model, live)
         self._unchanged = [Converted.unchanged(name, held) for name, held in live.items()]
         self._known: dict[Hashable, Spelt] = {(False, ()): self._unchanged}
-        # Releases before 5 have no conversions, and only rename.
-        self._converts = "transformers.core_model_loading" in sys.modules
+        self._converts = conversions.available()
         self._published = conversions.transforms_of(model) if self._converts else []
         self._saved = [each for each in self._published if not is_prefix_change(each)]
 
@@ -77,7 +74,10 @@ class Speller:
 
     def _kinds(self) -> dict[Kind, tuple[Spelt, Sequence[Any]]]:
         if not self._converts:
-            return {Kind.LIVE: (self._unchanged, ()), Kind.SAVED: (self._saved_before_5(), ())}
+            return {
+                Kind.LIVE: (self._unchanged, ()),
+                Kind.SAVED: (before_5.save(self._model, self._unchanged), ()),
+            }
         loaded = vars(self._model).get("_weight_conversions") or ()
         # A quantiser's conversions have no reverse.
         loaded = [each for each in loaded if getattr(each, "quantization_operation", None) is None]
@@ -104,18 +104,6 @@ class Speller:
         if key not in self._known:
             self._known[key] = self._saver.save(transforms, transposed=transposed)
         return self._known[key]
-
-    def _saved_before_5(self) -> Spelt:
-        """Those releases list patterns for the start of a file's names, each with the live start."""
-        starts = [
-            (live, re.sub(r"^\^|\(.*\)|\\", "", pattern))
-            for pattern, live in getattr(self._model, "_checkpoint_conversion_mapping", {}).items()
-        ]
-
-        def saved(name: str) -> str:
-            return next((old + name[len(live) :] for live, old in starts if name.startswith(live)), name)
-
-        return [each.named(saved(each.held.name)) for each in self._unchanged]
 
     def _rebase(self) -> tuple[str, str] | None:
         """The start of a name to drop, and the one to add, as loading does between a model and its base."""
