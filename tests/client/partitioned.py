@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import weightsync
-from harness import cluster
+from harness import cluster, same
 from lora_models import PROMPT, adapt, base, logits
 
 # Odd sizes, so that the ranks' slices need padding and end inside a row.
@@ -132,6 +132,14 @@ def assert_follows(trainers, engine, sync, *, exchanged=0, tolerance=0.0, sharde
             assert (stale - theirs).abs().max() > max(0.01, 2 * tolerance)
             assert sharded == any("gather" in name for name, _ in seen)
     return report
+
+
+def assert_tied_reaches_the_base_model(trainers, build, *arguments):
+    """The engine's names lack the prefix, which only a trainer whose head is tied may drop."""
+    engine = model_of("tied", seed=1).model.state_dict()
+    with job(trainers, engine, build, "tied", None, *arguments) as sync:
+        sync()
+    assert same(engine, model_of("tied").model.state_dict())
 
 
 FACTOR_BYTES = 4 * 3 * 64  # of the largest factor

@@ -73,6 +73,11 @@ def test_an_engine_follows_the_steps_and_nothing_is_gathered(trainers, kind, str
 
 
 @ORIGINAL
+def test_tied_slices_reach_a_model_with_no_head(trainers, original):
+    partitioned.assert_tied_reaches_the_base_model(trainers, trainer, original)
+
+
+@ORIGINAL
 def test_the_module_inside_the_wrapper_is_enough_and_adamw_marks_its_slices(trainers, original):
     engine = model_of(seed=1)
     with job(
@@ -81,7 +86,7 @@ def test_the_module_inside_the_wrapper_is_enough_and_adamw_marks_its_slices(trai
         assert assert_follows(trainers, engine, sync).reason == ""
 
 
-@ORIGINAL
+@pytest.mark.parametrize("original", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize("case", partitioned.LORA)
 def test_lora_exchanges_only_its_factors(trainers, case, original):
     assert_lora_follows(trainers, case, trainer, original)
@@ -129,6 +134,30 @@ def test_one_rank_may_publish_what_it_has_summoned(trainers, original):
     assert_same(engine.state_dict(), model_of().state_dict())
 
 
+def merge_with_one_rank_summoned(state):
+    with (
+        summoned(state, writeback=False, rank0_only=True),
+        pytest.raises(weightsync.Error, match="rank0_only"),
+    ):
+        partitioned.publish(state)
+
+
+def test_a_merge_that_one_rank_would_miss_is_refused_on_all(trainers):
+    engine = model_of(seed=1)
+    with job(trainers, engine, trainer, "dense", {}, True, lora={"mode": "Merged"}) as sync:
+        trainers.run(merge_with_one_rank_summoned)
+        sync()
+    torch.testing.assert_close(logits(engine), logits(model_of()))
+
+
+def test_verl_is_still_refused_with_fsdp1(trainers):
+    with (
+        cluster(1, trainer={"backend": "verl"}) as running,
+        pytest.raises(AssertionError, match="FSDP2 only"),
+    ):
+        trainers.run(partitioned.join, [running.agents[0].socket] * 2, trainer, ("dense", None, True))
+
+
 def odd_model():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Flatten(), nn.Linear(5, 7), nn.Linear(7, 1))
@@ -137,7 +166,7 @@ def odd_model():
 
 
 # Doubles of what offloading needs a GPU for.
-@mock.patch.object(torch.cpu.Stream, "synchronize", lambda _: None, create=True)
+@mock.patch.object(torch.cpu.Stream, "synchronize", mock.Mock(), create=True)
 @mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone)
 def at_each_moment(_, original, options):
     """The views, and the whole tensors, before a step and at each point of one."""

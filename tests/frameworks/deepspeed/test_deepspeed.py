@@ -42,6 +42,10 @@ def test_an_engine_follows_the_steps_and_nothing_is_gathered(trainers, case):
     assert engine.model.steps.tolist() == [3, 3, 3]
 
 
+def test_tied_slices_reach_a_model_with_no_head(trainers):
+    partitioned.assert_tied_reaches_the_base_model(trainers, trainer, {}, {})
+
+
 @pytest.mark.parametrize("case", partitioned.LORA)
 def test_lora_exchanges_only_its_factors(trainers, case):
     some_factors = {"stage3_param_persistence_threshold": 60}
@@ -87,6 +91,23 @@ def test_inside_gathered_parameters_the_callers_edits_are_published(trainers):
         for publishing in publish_an_edit, partitioned.publish:
             sync(publishing)
             assert torch.equal(logits(engine), -before)
+
+
+def publish_gathered(state):
+    publisher = state["rank"].publisher
+    with gathering(state["rank"].model):
+        published = partitioned.publish(state)
+    publisher.wait(published[0].version, staged=True)
+    return published
+
+
+def test_a_trainer_that_gathers_only_to_publish_still_sends_deltas(trainers):
+    engine = model_of(seed=1)
+    with job(trainers, engine, trainer, "dense", None, {}, {}) as sync:
+        for mode in "full", "delta":
+            trainers.run(partitioned.train)
+            assert sync(publish_gathered)[0].mode == mode
+            assert torch.equal(logits(engine), trainers.run(partitioned.forward)[0][0])
 
 
 def publish_alone(_, socket):

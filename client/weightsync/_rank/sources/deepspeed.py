@@ -37,10 +37,11 @@ def entries(parameters: Sequence[Any]) -> list[Any]:
         whole = [all(whole)] * len(whole)
     else:
         whole = [there and getattr(each, depth, 0) > 0 for there, each in zip(whole, parameters, strict=True)]
-    return [
-        each if gathered or unreadable(each) else _slice(each)
+    by_id = {  # Tied names get one object, as in a plain module.
+        id(each): each if gathered or unreadable(each) else _slice(each)
         for each, gathered in zip(parameters, whole, strict=True)
-    ]
+    }
+    return [by_id[id(each)] for each in parameters]
 
 
 def unreadable(parameter: Any) -> str:

@@ -10,6 +10,8 @@ from weightsync._rank.sources.lineage import is_dtensor, lineage
 from weightsync._rank.sources.sharding import local_of
 from weightsync.errors import LayoutError
 
+_SHARDING = frozenset({"torch.FSDPModule", "torch.FullyShardedDataParallel"})
+
 
 def reshard(module: Any, *, writable: bool) -> None:
     """Drops the gathered parameters, so that the next forward gathers again. Starts no collective."""
@@ -49,8 +51,7 @@ def _groups(module: Any) -> list[Any]:
 
 def is_fragment(module: nn.Module) -> bool:
     """Whether it lies inside a module that either FSDP has sharded."""
-    sharding = {"torch.FSDPModule", "torch.FullyShardedDataParallel"}
-    return "_is_fsdp_managed_module" in vars(module) and sharding.isdisjoint(lineage(module.__class__))
+    return "_is_fsdp_managed_module" in vars(module) and _SHARDING.isdisjoint(lineage(module.__class__))
 
 
 def check_not_a_fragment(module: nn.Module) -> None:

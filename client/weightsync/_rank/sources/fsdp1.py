@@ -30,6 +30,7 @@ class Flattened:
         # By id, as modules and tensors may compare in their own way.
         self._by_module: dict[int, dict[str, tuple[Any, int]]] = defaultdict(dict)
         self._by_parameter: dict[int, tuple[Any, int]] = {}
+        self._listed: dict[tuple[Any, int], Any] = {}  # Tied names get one object, as in a plain module.
 
     def add(self, handle: Any) -> None:
         flat = handle.flat_param
@@ -69,7 +70,9 @@ class Flattened:
                 yield key, parameter
             elif place[1] != _FLAT:
                 self.first = self.first or prefix + key
-                yield key, _entry(prefix + key, *place)
+                if place not in self._listed:
+                    self._listed[place] = _entry(prefix + key, *place)
+                yield key, self._listed[place]
 
     def _knows(self, module: nn.Module, key: str, parameter: object) -> bool:
         return id(parameter) in self._by_parameter or key in self._by_module.get(id(module), ())
