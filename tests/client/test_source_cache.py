@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 from full_scans import counting_full_scans
 from weightsync import LayoutError, Shard
 from weightsync._rank.sources import abi, pattern
+from weightsync._rank.sources.parts import Spelling
 from weightsync._rank.views import Resolver
-from weightsync.shard import Loaded
+from weightsync.shard import Ignored, Loaded, Spelt
 
 
 def plain():
@@ -163,6 +164,8 @@ def change_shards(rng, held):
         lambda: put(Shard(old.name + "x", old.tensor, old.offset, old.shape)),
         lambda: put(Shard(old.name, torch.zeros(4, 4), [0, 0], (8, rng.choice([8, 9])))),
         lambda: put(Loaded(old.name, old.tensor, old.offset, old.shape, rng.random() < 0.5)),
+        lambda: put(Shard(old.name, old.tensor, old.offset, old.shape, optional=not old.optional)),
+        lambda: put(Ignored(old.name, old.tensor, old.offset, old.shape)),
         lambda: isinstance(old.offset, list) and old.offset.__setitem__(0, rng.randrange(4)),
         lambda: held.append(Shard(f"n{rng.random()}", torch.zeros(2), (0,), (2,))),
         lambda: len(held) > 2 and held.pop(),
@@ -205,6 +208,23 @@ def test_a_resolver_agrees_with_a_fresh_one_after_random_changes(kind):
                 undo()
                 outcome(resolver)
     assert quick > 50
+
+
+def test_a_shards_spelling_is_cached_and_followed():
+    tensor, aliases = torch.zeros(4), ["old"]
+    resolver = Resolver(
+        lambda: [
+            Spelt("w", tensor, (0,), (4,), spelling=Spelling(aliases=((aliases[0], 2),))),
+            Ignored.named("unused"),
+        ],
+        writable=True,
+    )
+    first = resolver.resolve()
+    with counting_full_scans() as scans:
+        assert resolver.resolve() is first
+    assert not scans
+    aliases[0] = "new"
+    assert resolver.resolve().infos[0].spelling.aliases == (("new", 2),)
 
 
 class Counter(TorchFunctionMode):

@@ -35,7 +35,8 @@ def take_inventory(views: Views, loader: Loader, out: pb.Inventory, *, to_save: 
     synced = _Spans(views.tensors)
     first: dict[object, int] = {}
     for index, tensor in enumerate(views.tensors):
-        first.setdefault(_key(tensor), index)
+        if views.infos[index].is_own:  # The agent passes over the others, so they can stand for no buffer.
+            first.setdefault(_key(tensor), index)
     for name, buffer in buffers.items():
         buffer = _local(buffer)
         if not _readable(buffer):

@@ -33,7 +33,13 @@ def take_samples(views: Views, shards: Iterable[int], out: pb.Samples, *, transp
             indices.append([_flat(_mirrored(place), _mirrored(extent)) for place in places])
         index = torch.tensor(indices, device=device)
         readable = dtype if dtype in PLAIN_FLOATS else torch.uint8
-        values = torch.stack([views.tensors[n].view(readable).take(index) for n in numbers], 1).cpu()
+        taken = [
+            views.computed[n].take(views.tensors, extent, index).view(readable)
+            if n in views.computed
+            else views.tensors[n].view(readable).take(index)
+            for n in numbers
+        ]
+        values = torch.stack(taken, 1).cpu()
         out.shards.extend(numbers)
         out.points.extend([points] * len(numbers))
         for field, read in zip((out.values, out.transposed), values.float(), strict=False):

@@ -68,5 +68,5 @@ class LoaderCoverage:
         return {
             (views.infos[n].name, views.infos[n].offset): views.tensors[n]
             for n in loaded
-            if views.tensors[n].numel()
+            if views.infos[n].is_own and views.tensors[n].numel()
         }

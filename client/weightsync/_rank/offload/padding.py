@@ -18,7 +18,7 @@ def add_padding(views: Views, layout: pb.Layout) -> list[torch.Tensor]:
         return []
     by_storage: dict[int, list[int]] = defaultdict(list)
     for index, (info, tensor) in enumerate(zip(views.infos, views.tensors, strict=True)):
-        if info.view == index and tensor.numel() > 0:
+        if info.is_own and info.view == index and tensor.numel() > 0:
             by_storage[tensor.untyped_storage()._cdata].append(index)
 
     padding = []

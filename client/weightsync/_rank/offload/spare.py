@@ -8,13 +8,16 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.sources.parts import Spelling
 
 # Rotary tables and padding fit. More than this is for the ledger alone to hold.
 MAX_BYTES = 64 << 20
 
 
 def _key(shard: pb.Shard) -> object:
-    return shard.name, shard.dtype, tuple(shard.offset), tuple(shard.extent)
+    """An alternate may be a square tensor's transpose, under the same name."""
+    alternate = Spelling(shard.absent).is_alternate
+    return shard.name, shard.dtype, tuple(shard.offset), tuple(shard.extent), alternate
 
 
 def _is_loaders(shard: pb.Shard) -> bool:
