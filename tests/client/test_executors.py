@@ -140,3 +140,9 @@ def test_writes_and_patches_keep_every_bit_and_touch_nothing_else(run):
 
         case.whole = expected.view(dtype)
         assert run(case, case.step(Op.FINGERPRINT, dtype), {})[0][0] == fingerprint
+
+
+def test_the_self_test_runs_in_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create")
+    with self_test.scratch(Runner(writable=True), SIZE) as memory:
+        assert len(memory) == SIZE

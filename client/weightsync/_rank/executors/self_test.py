@@ -1,6 +1,7 @@
 """Runs a native executor against torch's copies, on a few small tensors of its own."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import struct
@@ -19,12 +20,17 @@ MEMORY = 2**32 - 1
 _ROWS, _COLUMNS = 12, 200
 _PART = 16 << 10  # of the memory, which has a list, changes, and then a part for each step's data
 _CHANGES = 3, 77, 1200
+_MFD_CLOEXEC = 1
 
 
 @contextlib.contextmanager
 def scratch(runner: Runner, size: int) -> Iterator[mmap.mmap]:
     """Memory that lists can name, as `MEMORY`."""
-    with open(os.memfd_create("weightsync-self-test"), "r+b") as file:
+    # Some builds of Python, such as conda-forge's, have no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"weightsync-self-test", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "r+b") as file:
         file.truncate(size)
         runner.map(MEMORY, file.fileno(), size, writable=True)
         try:
