@@ -153,7 +153,8 @@ class _Writer:
         draft.instance(shards, 1)
         draft.words += ITEMS, len(shards)
         for shard in shards:
-            names = _settings_of(type(shard))
+            cls: type = type(shard)
+            names = _settings_of(cls)
             draft.instance(shard, len(names) + 1)
             for name in names:
                 draft.field(name)
