@@ -1,10 +1,14 @@
-"""Installs etcd, Kubernetes and Helm from conda-forge into build/kubernetes/."""
+"""Installs programs from conda-forge: `python -m testbed.tools [FOLDER PACKAGE...]`.
+
+The default is etcd, Kubernetes and Helm, into build/kubernetes/.
+"""
 
 import asyncio
 import fcntl
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,27 +24,27 @@ def tool(name: str) -> Path:
     return PREFIX / "bin" / name
 
 
-def install(prefix: Path = PREFIX) -> None:
+def install(prefix: Path = PREFIX, packages: Sequence[str] = PACKAGES) -> None:
     """Does nothing if `prefix` is complete, and otherwise starts it afresh."""
-    receipt, wanted = prefix / "installed", "\n".join(PACKAGES)
+    receipt, wanted = prefix / "installed", "\n".join(packages)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with prefix.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if receipt.exists() and receipt.read_text() == wanted:
             return
-        print(f"Installing {', '.join(PACKAGES)} from conda-forge", file=sys.stderr)
+        print(f"Installing {', '.join(packages)} from conda-forge", file=sys.stderr)
         shutil.rmtree(prefix, ignore_errors=True)
         try:
-            asyncio.run(_download(prefix))
+            asyncio.run(_download(prefix, packages))
         except Exception as error:
             raise Error(f"Could not install into {prefix}: {error}. Check the network and retry.") from error
         receipt.write_text(wanted)
 
 
-async def _download(prefix: Path) -> None:
+async def _download(prefix: Path, packages: Sequence[str]) -> None:
     import rattler
 
-    records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
     # The server's package depends on the kubelet's, which the testbed must never run.
     records = [record for record in records if record.name.normalized != "kubernetes-node"]
     await rattler.install(records, prefix, show_progress=False)
@@ -54,7 +58,10 @@ def _leave(status: int) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        install()
+        if sys.argv[1:]:
+            install(Path(sys.argv[1]).resolve(), sys.argv[2:])
+        else:
+            install()
     except Error as failure:
         print(failure, file=sys.stderr)
         _leave(1)

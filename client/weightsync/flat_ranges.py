@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from weightsync._proto import window_pb2 as pb
 from weightsync._rank.adamw.memory import Directory, flat, local, span
+from weightsync._rank.sources.pending import before_publish
 from weightsync._rank.views import Resolver, Source
 from weightsync.errors import LayoutError, SpecError
-from weightsync.shard import Shard
+from weightsync.shard import Computed, Shard
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,18 +62,31 @@ class FlatRanges:
                 )
 
     def own(self, source: Source) -> Callable[[], list[Shard]]:
-        """`source` without the elements that other ranks step, for which only they have marks."""
+        """`source` without the elements that other ranks step, for which only they have marks.
+
+        A computed shard has no marks, and stays whole.
+        """
         resolver = Resolver(source, writable=False, may_be_empty=True)
 
         def shards() -> list[Shard]:
             views = resolver.resolve()
+            for work in views.pending:
+                before_publish(work)
             directory = Directory(
                 (values, entry) for entry in self.ranges if (values := flat(entry.parameter)) is not None
             )
             if directory.overlapping():
                 raise LayoutError("Two ranges' parameters share memory. Give tied weights one range.")
             owned = []
-            for info, view in zip(views.infos, views.tensors, strict=True):
+            for number, (info, view) in enumerate(zip(views.infos, views.tensors, strict=True)):
+                if views.traits[number] & pb.Shard.DEQUANTIZED:  # It has no memory.
+                    continue
+                optional = bool(views.traits[number] & pb.Shard.OPTIONAL)
+                if number in views.computed and (formula := views.computed[number].formula):
+                    owned.append(
+                        Computed(info.name, view, info.offset, info.shape, formula=formula, optional=optional)
+                    )
+                    continue
                 origin = (0,) * view.ndim
                 boxes: Iterable[_Box] = [(view, origin)]
                 if found := directory.find(view):
@@ -82,7 +97,8 @@ class FlatRanges:
                     offset = tuple(a + b for a, b in zip(info.offset, at, strict=True))
                     # A plain matrix would be taken for a frozen one.
                     trained = bool(found) and box.is_floating_point()
-                    owned.append(Shard(info.name, box.detach().requires_grad_(trained), offset, info.shape))
+                    box = box.detach().requires_grad_(trained)
+                    owned.append(Shard(info.name, box, offset, info.shape, optional=optional))
             return owned
 
         return shards

@@ -441,6 +441,19 @@ def test_flat_ranges_cut_any_view_into_exactly_their_elements():
         assert (seen == 1).all()
 
 
+def test_flat_ranges_keep_a_computed_shard_whole_and_an_optional_one_optional():
+    parameter, master, formula = torch.zeros(10), torch.zeros(4), weightsync.Offset(1)
+    ranges = weightsync.FlatRanges(AdamW([master]), [weightsync.FlatRange(parameter, 0, master)])
+    computed, plain = ranges.own(
+        [
+            weightsync.Computed("norm", parameter[:6], [0], [6], formula=formula),
+            weightsync.Shard("mtp", parameter, [0], [10], optional=True),
+        ]
+    )()
+    assert (len(computed.tensor), computed.formula, computed.optional) == (6, formula, False)
+    assert (len(plain.tensor), plain.optional) == (4, True)
+
+
 @pytest.mark.parametrize("edited", ["parameter", "master"])
 def test_flat_ranges_notice_an_edit_on_either_side(edited):
     model = network()

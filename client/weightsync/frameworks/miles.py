@@ -8,6 +8,7 @@ import torch
 
 from weightsync import errors, layouts
 from weightsync.frameworks import patching, releases
+from weightsync.layouts import mcore_bridge
 from weightsync.publisher import Publisher
 from weightsync.rollouts import Driver, SGLangServer
 
@@ -43,7 +44,15 @@ class Updater:
         self._args, self._model, self._backup = args, model, weights_getter
         self._actor = importlib.import_module(f"{_BACKEND}.actor")
         config = patching.need("miles", self._actor, "load_hf_config")(args.hf_checkpoint)
-        self._publisher = Publisher(layouts.megatron(model, config, read=self._host_copies))
+        source = layouts.megatron(
+            model,
+            config,
+            converter=mcore_bridge.find(config) if args.megatron_to_hf_mode == "bridge" else None,
+            checkpoint=args.hf_checkpoint,
+            process_group=self._actor.get_gloo_group(),
+            read=self._host_copies,
+        )
+        self._publisher = Publisher(source)
         self._driver: Driver | None = None
         self._metrics: dict[str, float] = {}
 

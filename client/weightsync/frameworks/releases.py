@@ -11,7 +11,8 @@ TESTED = {
     "sglang": ("0.5.23",),
     "trl": ("1.20.0",),
     "verl": ("0.9.1",),
-    "megatron-core": ("0.16.1",),
+    "megatron-core": ("0.21.0",),
+    "megatron-bridge": ("0.8.0",),
 }
 
 

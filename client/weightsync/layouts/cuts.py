@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources.parts import Ints
 from weightsync.errors import LayoutError
-from weightsync.shard import Shard
+from weightsync.shard import Computed, Shard
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,12 +36,22 @@ class Spot(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The spot holds the box at `offset` of canonical `name`."""
+    """The spot holds the box at `offset` of canonical `name`, or what `formula` turns into that box."""
 
     spot: Spot
     name: str
     offset: Ints
     shape: Ints
+    formula: Formula | None = None
+    optional: bool = False
+
+    def shard(self, tensors: Mapping[str, torch.Tensor], *, dummy: bool = False) -> Shard:
+        view = self.spot.view(tensors)
+        if self.formula is None:
+            return Shard(self.name, view, self.offset, self.shape, dummy=dummy, optional=self.optional)
+        return Computed(
+            self.name, view, self.offset, self.shape, formula=self.formula, optional=self.optional
+        )
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -63,4 +74,4 @@ class Cuts:
                 raise LayoutError(
                     f"{key} is gone, or has changed its shape, strides or dtype, since its layout was found."
                 )
-        return [Shard(cut.name, cut.spot.view(now), cut.offset, cut.shape, dummy=dummy) for cut in self.cuts]
+        return [cut.shard(now, dummy=dummy) for cut in self.cuts]

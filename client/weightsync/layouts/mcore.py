@@ -1,178 +1,146 @@
-"""Maps a megatron-core GPT model's tensors to those of its Hugging Face checkpoint."""
+"""Maps a megatron-core model's tensors to those of its Hugging Face checkpoint."""
 
-import importlib
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from weightsync._rank.sources.pending import before_publish
 from weightsync.errors import LayoutError
 from weightsync.frameworks import releases
-from weightsync.layouts.cuts import Cut, Cuts, Spot
+from weightsync.layouts import mcore_bridge, mcore_llama
+from weightsync.layouts.converter.learn import Learner, on_all_ranks
+from weightsync.layouts.cuts import Cut, Cuts
+from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.mcore_gather import Gather
-from weightsync.layouts.mcore_options import check_options
+from weightsync.layouts.mcore_options import unexpected
 
-_OUTER = {
-    "embedding.word_embeddings.weight": "model.embed_tokens.weight",
-    "output_layer.weight": "lm_head.weight",
-    "decoder.final_layernorm.weight": "model.norm.weight",
-}
-# Whole on every rank. Transformer Engine keeps a norm inside the linear layer that follows it.
-_WHOLE = {
-    "input_layernorm.weight": "input_layernorm.weight",
-    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
-    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
-    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
-    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
-    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
-    "self_attention.linear_proj.bias": "self_attn.o_proj.bias",
-    "mlp.router.weight": "mlp.gate.weight",
-    "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
-    "mlp.shared_experts.gate_weight": "mlp.shared_expert_gate.weight",
-}
-_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-_MLP = re.compile(
-    r"mlp\.(?:(shared_experts\.)|experts\.(?:local_experts\.(\d+)\.)?)?linear_fc([12])\.weight(\d*)"
-)
+_PADDED = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+# An engine that runs no draft has no place for these.
+_MTP = re.compile(r"\bmtp\.")
 
-
-class _Box(NamedTuple):
-    name: str
-    view: torch.Tensor
-    axis: int
-    at: int
-    size: int  # of the canonical tensor, on that axis
-
-
-class _Place(NamedTuple):
-    rank: int
-    size: int
+Checkpoint = str | os.PathLike[str] | Manifest | None
 
 
 def megatron(
-    model: Any, config: Any, *, read: Callable[[], Mapping[int, torch.Tensor]] | None = None
+    model: Any,
+    config: Any,
+    *,
+    converter: Any = None,
+    checkpoint: Checkpoint = None,
+    process_group: dist.ProcessGroup | None = None,
+    read: Callable[[], Mapping[int, torch.Tensor]] | None = None,
 ) -> Cuts:
-    """A `Publisher`'s source. `model` is a `GPTModel` or a list of chunks, wrapped or not.
+    """A `Publisher`'s source. `model` is a megatron-core model or a list of chunks, wrapped or not.
 
-    `config` is the checkpoint's. `read` may give other tensors to publish, by the `id` of the model's.
+    `config` is the checkpoint's, and `checkpoint` its folder, if the configuration was not read from there.
+    `converter` is an `AutoBridge`, or a function that loads `(tensors, chunks)`, with the chunks unwrapped.
+    `read` may give other tensors to publish, by the `id` of the model's.
+    Every rank of `process_group` must call it, unless the model is like Llama or Qwen and has no `converter`.
     """
     given = list(model) if isinstance(model, Sequence) else [model]
     chunks = list(map(_unwrap, given))
     gather = Gather(given, chunks)
     releases.check("megatron-core")
-    state = importlib.import_module("megatron.core.parallel_state")
-    dense = _Place(state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size())
-    expert = dense
-    if chunks[0].config.num_moe_experts:
-        expert = _Place(
-            state.get_expert_tensor_parallel_rank(), state.get_expert_tensor_parallel_world_size()
-        )
+    for module in (module for chunk in chunks for module in chunk.modules()):
+        # The router's first forward pass would otherwise widen its bias, after the layout is found.
+        if widen := getattr(module, "_maintain_float32_expert_bias", None):
+            widen()
 
     def tensors() -> dict[str, torch.Tensor]:
         others = read() if read else {}
         before_publish(lambda: gather.force(copies=bool(others)))
-        return {
-            f"{number}.{key}": others.get(id(tensor), tensor)
-            for number, chunk in enumerate(chunks)
-            for key, tensor in _trained(chunk)
-        }
+        return {key: others.get(id(tensor), tensor) for key, tensor in _tensors(chunks).items()}
 
-    cuts = []
-    for number, chunk in enumerate(chunks):
-        check_options(chunk.config, config)
-        for key, tensor in _trained(chunk):
-            for name, view, axis, at, size in _Mapper(chunk, config, dense, expert).boxes(key, tensor.data):
-                offset, shape = [0] * view.ndim, list(view.shape)
-                offset[axis], shape[axis] = at, size
-                cuts.append(Cut(Spot.of(f"{number}.{key}", tensor, view), name, tuple(offset), tuple(shape)))
-    return Cuts(tensors, cuts)
+    if converter is None and not _needs_bridge(chunks, config, checkpoint):
+        mcore_bridge.refuse_adapters(chunks)
+        try:
+            return Cuts(tensors, _built_in(chunks, config))
+        except mcore_llama.Unmapped as what:
+            raise LayoutError(f"{what} {mcore_bridge.advice(config)}") from None
+    with on_all_ranks(process_group):
+        mcore_bridge.refuse_adapters(chunks)
+        if converter is None:
+            converter = mcore_bridge.find(config)
+            for chunk in chunks:
+                mcore_bridge.check_options(converter, chunk.config, config)
+        if mcore_bridge.is_bridge(converter):
+            checkpoint = checkpoint or getattr(converter.hf_pretrained, "model_name_or_path", None)
+            converter = mcore_bridge.BridgeConverter(converter)
+        elif not callable(converter):
+            raise LayoutError(
+                f"`converter` is a {type(converter).__name__}. Pass an AutoBridge, or a function that loads "
+                "(tensors, chunks)."
+            )
+        own = _tensors(chunks)
+        learner = Learner(chunks, own, _manifest(checkpoint, config), process_group)
+    trained = [key for key, tensor in own.items() if tensor.requires_grad or key.endswith(".expert_bias")]
+    padded = [key for key in own if key.endswith(_PADDED)]
+    cuts = learner.learn(lambda values: converter(values, chunks), trained, padded)
+    return Cuts(tensors, [cut._replace(optional=bool(_MTP.search(cut.spot.key))) for cut in cuts])
 
 
 def _unwrap(chunk: Any) -> Any:
-    while not hasattr(chunk, "decoder"):
-        if not hasattr(chunk, "module"):
-            raise LayoutError(
-                f"A {type(chunk).__name__} is not a megatron-core GPTModel, and does not wrap one."
-            )
+    while not hasattr(chunk, "decoder") and isinstance(getattr(chunk, "module", None), torch.nn.Module):
         chunk = chunk.module
+    options = type(getattr(chunk, "config", None)).__mro__
+    if not any(cls.__module__.startswith("megatron.core.") for cls in options):
+        raise LayoutError(f"A {type(chunk).__name__} is not a megatron-core model, and does not wrap one.")
     return chunk
 
 
-def _trained(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from chunk.named_parameters()
-    yield from ((key, buffer) for key, buffer in chunk.named_buffers() if key.endswith(".expert_bias"))
+def _prefix(chunks: Sequence[Any], number: int) -> str:
+    return f"chunk {number}'s " if len(chunks) > 1 else ""
 
 
-def _overlap(name: str, tensor: torch.Tensor, first: int, rows: range, at: int, size: int) -> Iterator[_Box]:
-    """`tensor` starts at row `first` of a matrix, whose `rows` are the canonical tensor's from row `at`."""
-    begin, end = max(first, rows.start), min(first + len(tensor), rows.stop)
-    if begin < end:
-        yield _Box(name, tensor[begin - first : end - first], 0, at + begin - rows.start, size)
+def _own(chunk: Any) -> dict[str, torch.Tensor]:
+    """Without a later stage's copy of the embedding, which Megatron marks and keeps equal to the first's."""
+    named = [*chunk.named_parameters(), *chunk.named_buffers()]
+    return {key: tensor for key, tensor in named if not getattr(tensor, "shared", False)}
 
 
-def _split(name: str, tensor: torch.Tensor, axis: int, place: _Place) -> _Box:
-    return _Box(name, tensor, axis, place.rank * tensor.shape[axis], place.size * tensor.shape[axis])
+def _tensors(chunks: Sequence[Any]) -> dict[str, torch.Tensor]:
+    return {
+        _prefix(chunks, number) + key: tensor
+        for number, chunk in enumerate(chunks)
+        for key, tensor in _own(chunk).items()
+    }
 
 
-class _Mapper(NamedTuple):
-    chunk: Any
-    config: Any
-    dense: _Place
-    expert: _Place
+def _manifest(checkpoint: Checkpoint, config: Any) -> Manifest:
+    if isinstance(checkpoint, Manifest):
+        return checkpoint
+    # An empty name would be taken for the working directory.
+    return Manifest.read(os.fspath(checkpoint or getattr(config, "name_or_path", "") or os.devnull), config)
 
-    def boxes(self, key: str, tensor: torch.Tensor) -> Iterator[_Box]:
-        if key in _OUTER:
-            return self._outer(key, tensor)
-        if found := _LAYER.fullmatch(key):
-            layer, rest = self.chunk.decoder.layers[int(found[1])], found[2]
-            prefix = f"model.layers.{layer.layer_number - 1}."
-            if rest in _WHOLE:
-                return iter([_split(prefix + _WHOLE[rest], tensor, 0, _Place(0, 1))])
-            if rest == "self_attention.linear_proj.weight":
-                return iter([_split(prefix + "self_attn.o_proj.weight", tensor, 1, self.dense)])
-            if rest in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
-                return self._qkv(prefix, rest.rpartition(".")[2], tensor)
-            if mlp := _MLP.fullmatch(rest):
-                return self._mlp(prefix + "mlp.", layer, mlp, tensor)
-        raise LayoutError(
-            f"Megatron's {key} has no known place in a Hugging Face checkpoint. Publish a list of "
-            "weightsync.Shard instead."
-        )
 
-    def _outer(self, key: str, tensor: torch.Tensor) -> Iterator[_Box]:
-        if tensor.ndim == 1:
-            yield _split(_OUTER[key], tensor, 0, _Place(0, 1))
-        # The last stage's copy of a tied embedding is left out.
-        elif key != "output_layer.weight" or not self.chunk.share_embeddings_and_output_weights:
-            size = self.config.vocab_size
-            yield from _overlap(_OUTER[key], tensor, self.dense.rank * len(tensor), range(size), 0, size)
+def _needs_bridge(chunks: Sequence[Any], config: Any, checkpoint: Checkpoint) -> bool:
+    """It goes by what all ranks have alike, as they must take the same way."""
+    if not mcore_bridge.is_installed():
+        return False
+    if not any(unexpected(chunk.config, config) for chunk in chunks):
+        try:
+            if mcore_llama.knows(_manifest(checkpoint, config).tensors):
+                return False
+        except LayoutError:  # Without its names, the checkpoint cannot be probed either.
+            return False
+    return mcore_bridge.find(config) is not None
 
-    def _qkv(self, prefix: str, kind: str, tensor: torch.Tensor) -> Iterator[_Box]:
-        """Each query group has its queries, then its key and its value."""
-        config = self.chunk.config
-        head, groups = config.kv_channels, config.num_query_groups
-        heights = {"q": config.num_attention_heads // groups * head, "k": head, "v": head}
-        row = 0
-        for group in range(groups):
-            for letter, height in heights.items():
-                name, rows = f"{prefix}self_attn.{letter}_proj.{kind}", range(row, row + height)
-                yield from _overlap(
-                    name, tensor, self.dense.rank * len(tensor), rows, group * height, groups * height
-                )
-                row += height
 
-    def _mlp(self, prefix: str, layer: Any, found: re.Match[str], tensor: torch.Tensor) -> Iterator[_Box]:
-        shared, sequential, which, grouped = found.groups()
-        place = self.dense
-        if shared:
-            prefix += "shared_expert." if self.chunk.config.moe_shared_expert_gate else "shared_experts."
-        elif local := sequential or grouped:
-            prefix, place = f"{prefix}experts.{layer.mlp.local_expert_indices[int(local)]}.", self.expert
-        if which == "2":
-            yield _split(prefix + "down_proj.weight", tensor, 1, place)
-        else:
-            gate, up = tensor.chunk(2)
-            yield _split(prefix + "gate_proj.weight", gate, 0, place)
-            yield _split(prefix + "up_proj.weight", up, 0, place)
+def _built_in(chunks: Sequence[Any], config: Any) -> list[Cut]:
+    cuts: list[Cut] = []
+    for number, chunk in enumerate(chunks):
+        if option := unexpected(chunk.config, config):
+            raise mcore_llama.Unmapped(
+                f"Megatron's {option} is not mapped as it is set, and may change what the weights mean."
+            )
+        trained = {
+            key: tensor
+            for key, tensor in _own(chunk).items()
+            if isinstance(tensor, torch.nn.Parameter) or key.endswith(".expert_bias")
+        }
+        cuts += mcore_llama.cuts(chunk, config, trained, _prefix(chunks, number))
+    return cuts

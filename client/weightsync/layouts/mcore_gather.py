@@ -19,6 +19,8 @@ class Gather:
         first, self._first = self._first, False
         for wrapper in self._wrappers():
             groups = wrapper.bucket_groups + wrapper.expert_parallel_bucket_groups
+            # The layer-wise optimizer gathers some groups itself, in its step.
+            groups = [group for group in groups if getattr(group, "param_sync_via_bucket_group", True)]
             due = [group for group in groups if not group.param_gather_dispatched]
             if not due and all(group.param_gather_handle is None for group in groups):
                 continue

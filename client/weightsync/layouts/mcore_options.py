@@ -1,10 +1,9 @@
-"""Refuses each megatron-core option that is set, unless it is known to leave the weights' layout alone."""
+"""Finds the megatron-core options that a mapping does not expect, unless they are known to be harmless."""
 
 import dataclasses
 import fnmatch
+from types import SimpleNamespace
 from typing import Any
-
-from weightsync.errors import LayoutError
 
 # As of megatron-core 0.16 and 0.21.
 _HARMLESS = (
@@ -26,7 +25,9 @@ _HARMLESS = (
     layernorm_epsilon gated_linear_unit activation_func add_bias_linear add_qkv_bias qk_layernorm
     softmax_scale window_size window_attn_skip_freq no_rope_freq mrope_section num_moe_experts
     moe_ffn_hidden_size moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate
-    moe_router_*
+    moe_router_* *_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim attention_latent_norm_epsilon
+    rope_type rotary_base rotary_percent rotary_scaling_factor original_max_position_embeddings beta_fast
+    beta_slow mscale mscale_all_dim
     """,
     # How it starts and is trained.
     """
@@ -34,7 +35,7 @@ _HARMLESS = (
     timers barrier_with_L1_time config_logger_dir test_mode calculate_per_token_loss qk_clip*
     log_max_attention_logit *_rng_tracker moe_*_loss_coeff moe_input_jitter_eps moe_enable_routing_replay
     moe_per_layer_logging moe_token_drop* moe_expert_*capacity_factor moe_pad_*
-    hetereogenous_dist_checkpoint
+    hetereogenous_dist_checkpoint mtp_detach_heads mtp_kd_* mtp_standalone freeze_base_model_for_mtp
     """,
     # Precision, kernels and memory.
     """
@@ -48,7 +49,8 @@ _HARMLESS = (
     *cuda_graph* *recompute* distribute_saved_activations *offload* inference_*
     use_inference_optimized_layers moe_grouped_gemm moe_shared_expert_overlap moe_token_dispatcher_type
     moe_flex_dispatcher_* moe_*deepep* moe_*hybridep* moe_ncclep_* moe_paged_stash* moe_dispatch_fwd_dtype
-    moe_combine_bwd_dtype moe_ep_invariant_combine
+    moe_combine_bwd_dtype moe_ep_invariant_combine rmsnorm_impl use_fused_* keep_mtp_in_bf16
+    mla_proj_use_quantization num_microbatches_with_partial_activation_checkpoints
     """,
     # The settings of features whose own switch is refused.
     """
@@ -59,20 +61,19 @@ _HARMLESS = (
 _INTERLEAVED_ROTARY = ("ernie4_5", "ernie4_5_moe", "helium")
 
 
-def check_options(config: Any, checkpoint: Any) -> None:
+def unexpected(config: Any, checkpoint: Any, expected: Any = None) -> str:
+    """The first option of `config` that differs from those `expected`, or from the defaults."""
     harmless = " ".join(_HARMLESS).split()
-    if getattr(checkpoint, "model_type", None) in _INTERLEAVED_ROTARY:
-        harmless.append("rotary_interleaved")
+    if expected is not None:
+        harmless.append("mtp_num_layers")  # A trainer may leave out the checkpoint's.
+    elif getattr(checkpoint, "model_type", None) in _INTERLEAVED_ROTARY:
+        expected = SimpleNamespace(rotary_interleaved=True)
     # Subclasses such as Megatron-Bridge's add fields for their own use, which megatron-core does not read.
     own = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("megatron.core."))
     for field in dataclasses.fields(own):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        value = getattr(config, field.name)
-        is_set = value != default and bool(value or default)
-        if is_set and not any(fnmatch.fnmatchcase(field.name, each) for each in harmless):
-            raise LayoutError(
-                f"Megatron's {field.name} is not mapped, and may change what the weights mean. Unset it, or "
-                "publish a list of weightsync.Shard instead."
-            )
-    if not config.gated_linear_unit:
-        raise LayoutError("Only Megatron models with gated_linear_unit are mapped. Publish a list of shards.")
+        value, usual = getattr(config, field.name), getattr(expected, field.name, default)
+        differs = value != usual and bool(value or usual)
+        if differs and not any(fnmatch.fnmatchcase(field.name, each) for each in harmless):
+            return field.name
+    return ""
