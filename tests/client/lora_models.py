@@ -39,6 +39,15 @@ def train(model, steps=1, tokens=PROMPT):
 
 
 @torch.no_grad()
+def perturb(model):
+    """Stands in for training, and takes less time."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+@torch.no_grad()
 def logits(model):
     return model(input_ids=PROMPT).logits
 
@@ -87,6 +96,10 @@ def peft_loader(model, prefix="base_model.model."):
     return load
 
 
+MOE = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GPT_OSS = {"kind": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
+LLAMA4 = {"kind": "llama4_text", "num_local_experts": 4, "intermediate_size_mlp": 40, "head_dim": 8}
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 # By name: the base's kind and options, and the adapter's.
 OPTIONS = {
     "plain": ({}, {}),
@@ -101,5 +114,11 @@ OPTIONS = {
     "modules_to_save": ({}, {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "tied_head": ({"tie_word_embeddings": True}, {}),
     "pissa": ({}, {"init_lora_weights": "pissa"}),
+    "dora": ({"attention_bias": True}, {"use_dora": True}),
+    "dora_conv1d": ({"kind": "gpt2"}, {"use_dora": True, "target_modules": ["c_attn", "c_proj"]}),
+    "dora_embedding": ({}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]}),
+    "experts": (MOE, EXPERTS),
+    "interleaved_experts": (GPT_OSS, EXPERTS),
+    "transposed_experts": (LLAMA4, EXPERTS),
     "renamed_in_checkpoint": ({"kind": "gpt_neox"}, {"target_modules": ["dense", "lm_head", "embed_out"]}),
 }

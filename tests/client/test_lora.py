@@ -200,7 +200,7 @@ def test_training_reaches_the_engine(mode, case):
     ],
     ids=["dora", "target_parameters"],
 )
-def test_adapter_mode_carries_what_merged_mode_refuses(kind, options):
+def test_an_engine_takes_the_scaling_of_each_wrapper_and_forgets_doras_cache(kind, options):
     trainer = adapt(base(**kind), **options)
     engine = adapt(base(**kind), **options | {"alpha_pattern": {}})
     with pair("Adapter", trainer, engine) as job, peft.helpers.DoraCaching():
@@ -211,9 +211,6 @@ def test_adapter_mode_carries_what_merged_mode_refuses(kind, options):
                 expected = logits(trainer)
             job.sync()
             assert torch.equal(logits(engine), expected)
-    refused = pytest.raises(weightsync.LayoutError, match=next(iter(options)))
-    with pair("Merged", trainer, base(**kind)) as job, refused:
-        job.publisher.publish()
 
 
 @MODES

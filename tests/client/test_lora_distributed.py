@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
@@ -15,7 +16,7 @@ import lora_models as models
 import weightsync
 from harness import cluster
 from lora_models import OPTIONS, PROMPT, Line, adapt, adapted_line, answer, base, frozen, logits, nbytes
-from ranks import Group, assert_same
+from ranks import Group, Job, assert_same
 
 NODES = pytest.mark.parametrize("nodes", [1, 2], ids=["one_node", "two_nodes"])
 
@@ -27,10 +28,10 @@ def trainers():
 
 
 @contextlib.contextmanager
-def job(trainers, mode, engine, build, *arguments, nodes=2, checker=None, **options):
+def job(trainers, mode, engine, build, *arguments, nodes=2, checker=None, transfer=None, **options):
     """Yields a function that syncs one version. With two nodes, the trainer has a rank on each."""
     with (
-        cluster(nodes, lora={"mode": mode}, checker=checker or {}) as running,
+        cluster(nodes, transfer=transfer, lora={"mode": mode}, checker=checker or {}) as running,
         weightsync.Subscriber(engine, socket=running.agents[-1].socket, **options) as subscriber,
     ):
 
@@ -176,6 +177,9 @@ def test_an_audit_resends_frozen_weights_from_fsdp2_only_if_it_scrambled_them(tr
     [
         *((sharded, (case,)) for case in ("patterns", "embedding", "lora_bias", "modules_to_save")),
         (sharded, ("conv1d_and_linear", 1)),
+        (sharded, ("dora_embedding",)),
+        (sharded, ("experts",)),
+        (sharded, ("interleaved_experts", 1)),
         (replicated, ("embedding",)),
     ],
     ids=lambda value: getattr(value, "__name__", None) or value[0],
@@ -192,6 +196,49 @@ def test_training_reaches_the_engine(trainers, mode, build, arguments):
             torch.testing.assert_close(logits(engine), expected, rtol=0, atol=1e-5)
         if mode == "Adapter":
             assert_same(engine.state_dict(), trainers.run(gathered)[0])
+
+
+def trained(case):
+    if case != "four_bit":
+        return models.perturb(adapt(base(**OPTIONS[case][0]), **OPTIONS[case][1]))
+    import bitsandbytes as bnb
+
+    model = base()
+    for attention in (layer.self_attn for layer in model.model.layers):
+        for name in "q_proj", "o_proj":
+            # FSDP can only shard what is stored as floats.
+            packed = bnb.nn.Linear4bit(32, 32, bias=False, quant_type="nf4", quant_storage=torch.float32)
+            packed.weight.data = getattr(attention, name).weight.data
+            setattr(attention, name, packed.to("cpu"))
+    model.is_loaded_in_4bit = True
+    return models.perturb(adapt(model, use_dora=True))
+
+
+def trained_and_cut(case, way):
+    model, mesh = trained(case), init_device_mesh("cpu", (2,))
+    if way == "flat":  # With an odd number before them, the weights are cut inside rows.
+        model.get_base_model().register_parameter("odd", torch.nn.Parameter(torch.zeros(7)))
+        return FSDP(model, use_orig_params=True, device_id=torch.device("cpu"))
+    axis = ["rows", "columns"].index(way)
+    return fully_shard(model, mesh=mesh, shard_placement_fn=lambda each: dt.Shard(min(axis, each.ndim - 1)))
+
+
+@pytest.mark.parametrize(
+    ("case", "way"),
+    [
+        *(("dora_embedding", "rows"), ("dora_conv1d", "columns"), ("dora", "columns"), ("dora", "flat")),
+        *(("experts", "flat"), ("interleaved_experts", "flat"), ("four_bit", "rows"), ("four_bit", "flat")),
+    ],
+)
+def test_merged_bits_do_not_depend_on_the_sharding(trainers, case, way):
+    alone, engine = (base(seed=1, **OPTIONS.get(case, [{}])[0]) for _ in range(2))
+    if case == "experts":  # It has only the live spelling, so the trainer sends its alternates.
+        engine = engine.state_dict()
+    with Job([trained(case)], [alone], lora={"mode": "Merged"}) as whole:
+        whole.sync()
+    with job(trainers, "Merged", engine, trained_and_cut, case, way, transfer={"exclude": ["odd"]}) as sync:
+        sync()
+    assert_same(engine if case == "experts" else engine.state_dict(), alone.state_dict())
 
 
 def test_a_frozen_base_in_several_runs_is_merged(trainers):

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import math
+import random
 import weakref
 
 import peft
@@ -15,9 +16,13 @@ from transformers import core_model_loading as loading
 
 import weightsync
 from harness import bits
-from lora_models import OPTIONS, adapt, base, frozen, train
-from ranks import assemble, assert_same, slices
+from lora_models import OPTIONS, adapt, base, frozen, perturb, train
+from ranks import assert_same, slices
 from weightsync._rank.lora import merged
+from weightsync._rank.lora.placement import locate
+from weightsync._rank.lora.term import Merge, Term
+from weightsync._rank.sources.flat_slice import FlatSlice
+from weightsync._rank.sources.parts import Part
 from weightsync._rank.views import Resolver
 
 
@@ -31,19 +36,19 @@ def on_box(formula):
 
 def assert_merges_as_peft(model):
     views, before = look(model), frozen(model)
-    expected = assemble(look(copy.deepcopy(model).merge_and_unload()))
+    theirs = look(copy.deepcopy(model).merge_and_unload())
+    expected = {info[:5]: tensor for info, tensor in zip(theirs.infos, theirs.tensors, strict=True)}
     merges = {number: on_box(formula) for number, formula in merged.prepare(views).items()}
-    assert merges
+    moved = False
     for number, merge in merges.items():
         info, tensor = views.infos[number], views.tensors[number]
         result = merge(tensor, (0,) * tensor.ndim)
-        assert not torch.equal(result, tensor), info.name
-        torch.testing.assert_close(
-            result, expected[info.name][slices(info.offset, info.extent)], rtol=0, atol=2e-7
-        )
+        moved |= not torch.equal(result, tensor)
+        torch.testing.assert_close(result, expected[info[:5]], rtol=3e-7, atol=2e-7)
         corner = tuple(size // 3 for size in tensor.shape)
         box = tuple(slice(at, None) for at in corner)
         assert torch.equal(merge(tensor[box], corner), result[box]), info.name
+    assert moved
     assert_same(frozen(model), before)
     return {views.infos[number].name for number in merges}
 
@@ -142,6 +147,66 @@ def holding(layer, **options):
     return adapt(nn.ModuleDict({"proj": layer}), target_modules=["proj"], **options)
 
 
+@pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Conv1d(3, 5, 2),
+        lambda: nn.Conv2d(3, 5, (2, 3), stride=2),
+        lambda: nn.Conv3d(3, 5, 2),
+    ],
+    ids=["1d", "2d", "3d"],
+)
+def test_convolutions(build, use_dora):
+    torch.manual_seed(0)
+    assert assert_merges_as_peft(perturb(holding(build(), use_dora=use_dora))) == {"proj.weight"}
+
+
+def random_view(tensor, choose):
+    """As a checkpoint may cut it: sliced, with steps, transposed, and with axes split or joined."""
+    for _ in range(choose.randint(0, 5)):
+        axis, other = choose.randrange(tensor.ndim), choose.randrange(tensor.ndim)
+        size, step = tensor.shape[axis], choose.choice(["slice", "transpose", "split", "join"])
+        if step == "slice":
+            cut = slice(choose.randrange((size + 1) // 2), None, choose.randint(1, 3))
+            tensor = tensor[(slice(None),) * axis + (cut,)]
+        elif step == "transpose":
+            tensor = tensor.transpose(axis, other)
+        elif step == "split" and size % 2 == 0:
+            tensor = tensor.unflatten(axis, choose.choice([(2, -1), (-1, 2)]))
+        elif axis and tensor.stride(axis - 1) == size * tensor.stride(axis):
+            tensor = tensor.flatten(axis - 1, axis)
+    return tensor
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_any_strided_view_of_a_ranks_run_of_a_stack_has_the_bits_of_the_whole(transposed):
+    torch.manual_seed(0)
+    choose, shape, strides, cpu = random.Random(0), (4, 6, 8), (48, 8, 1), torch.device("cpu")
+    outputs, inputs = shape[:0:-1] if transposed else shape[1:]
+    weight, a, b = torch.randn(shape), torch.randn(4 * 3, inputs), torch.randn(outputs, 3 * 4)
+    term, origin = Term(shape, 0.5, b, a, transposed), (0, 0, 0)
+
+    def merge(live, shard):
+        product = term.gather([(part.offset, part.extent) for part in live], cpu)
+        return on_box(Merge(product, locate("w", shape, live, shard)))
+
+    everything = Part(0, origin, shape, strides, 0)
+    whole = merge([everything], everything)(weight, origin)
+    delta = torch.einsum("ore,eri->eio" if transposed else "ore,eri->eoi", b.view(-1, 3, 4), a.view(4, 3, -1))
+    torch.testing.assert_close(whole, weight + delta / 2)
+    for _ in range(300):
+        first, last = choose.choice([(0, 192), sorted(choose.sample(range(193), 2))])
+        live = FlatSlice(weight.shape, strides, False, weight.view(-1)[first:last], first, None, cpu).parts(0)
+        part = choose.choice(live)
+        view = random_view(weight[slices(part.offset, part.extent)], choose)
+        form = view.shape, view.stride(), view.storage_offset()
+        shard = Part(0, (), tuple(view.shape), view.stride(), view.storage_offset() - first)
+        offset = tuple(choose.randrange((size + 1) // 2) for size in view.shape)
+        box = tuple(slice(at, None) for at in offset)
+        assert torch.equal(merge(live, shard)(view[box], offset), whole.as_strided(*form)[box]), form
+
+
 def quantised():
     model = adapt(base())
     layer = model.base_model.model.model.layers[1].self_attn.v_proj.base_layer
@@ -155,19 +220,22 @@ def with_a_stray_tensor():
     return model
 
 
-def experts():
-    model = base("mixtral", num_local_experts=2)
-    return adapt(model, target_modules=[], target_parameters=["experts.down_proj"])
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (1, 0)))
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: adapt(base(), use_dora=True), "q_proj has use_dora"),
-        (experts, "experts.down_proj is adapted through target_parameters"),
-        (lambda: holding(nn.Conv2d(4, 4, 1)), r"proj is a .*Conv2d"),
+        (lambda: holding(nn.Conv2d(4, 4, 1, groups=2)), "proj is a convolution in groups"),
+        (lambda: holding(Causal(4, 4, 2)), "proj is a convolution with a forward pass of its own"),
+        (lambda: holding(nn.MultiheadAttention(4, 2)), r"proj is a .*MultiheadAttention"),
         (lambda: holding(nn.Embedding(4, 4, max_norm=1.0)), "proj has max_norm"),
-        (lambda: holding(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))), "proj computes its weight"),
+        (
+            lambda: holding(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))),
+            "proj has no weight of its own",
+        ),
         (lambda: adapt(base(), lora_bias=True), "q_proj has lora_bias and no bias"),
         (quantised, "layers.1.self_attn.v_proj has a quantised base"),
         (with_a_stray_tensor, "proj.gate is a tensor of the adapter"),

@@ -8,22 +8,20 @@ import warnings
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import weightsync
 from harness import cluster, same
-from lora_models import OPTIONS, adapt, base, logits, peft_loader
+from lora_models import EXPERTS, GPT_OSS, MOE, OPTIONS, adapt, base, logits, peft_loader, perturb
 from weightsync._rank.threads import OneThread
 
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
-MOE = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+SQUARE = MOE | {"moe_intermediate_size": 32}
 TYING = {"ensure_weight_tying": True}
 CASES = {
-    # Files do not show a base that was rewritten, or which name of a renamed module is meant.
-    **{name: case for name, case in OPTIONS.items() if name not in ("pissa", "renamed_in_checkpoint")},
+    # Files do not show a base that was rewritten.
+    **{name: case for name, case in OPTIONS.items() if name != "pissa"},
     "overlapping_patterns": ({}, {"alpha_pattern": {"q_proj|v_proj": 2, "v_proj": 32}}),
-    "dora": ({}, {"use_dora": True}),
-    "dora_embedding": ({}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]}),
     "all_linear": ({}, {"target_modules": "all-linear", "exclude_modules": ["o_proj"]}),
     "one_layer": ({}, {"layers_to_transform": [1], "lora_dropout": 0.1}),
     "orthogonal": ({}, {"init_lora_weights": "orthogonal"}),
@@ -33,12 +31,17 @@ CASES = {
     "lora_bias_alone": ({}, {"lora_bias": True}),
     "biases_and_copies": (BIASED, {"bias": "all", "modules_to_save": ["o_proj"]}),
     "square_conv1d": ({"kind": "gpt2", **TIED}, {"target_modules": ["attn.c_proj"]}),
-    "experts": (MOE, EXPERTS),
     "expert_patterns": (
         MOE,
         EXPERTS | {"alpha_pattern": {"down_proj": 3}, "rank_pattern": {"gate_up_proj": 2}},
     ),
     "experts_by_module": (MOE, {"target_modules": "all-linear"}),
+    "experts_copied": (MOE, {"modules_to_save": ["experts"]}),
+    "one_square_stack": (SQUARE, {"target_parameters": ["experts.down_proj"]}),
+    "one_square_transposed_stack": (
+        GPT_OSS | {"intermediate_size": 32},
+        {"target_parameters": ["experts.down_proj"]},
+    ),
     "router": (MOE, {"target_parameters": ["gate.weight"], "alpha_pattern": {"gate.weight": 3}}),
     "tied_embedding_adapted": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied_head_adapted": (TIED, {"target_modules": ["lm_head"]}),
@@ -47,14 +50,14 @@ CASES = {
     "tied_embedding_copied": (TIED, {"modules_to_save": ["embed_tokens"]}),
     "tied_head_copied": (TIED, {"modules_to_save": ["lm_head"]}),
     "tied_copies": (TIED, {"modules_to_save": ["embed_tokens"], **TYING}),
+    "tied_to_another_name": ({"kind": "biogpt", **TIED}, {"target_modules": ["embed_tokens"]}),
     "tied_adapted_and_copied": (TIED, {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
 }
 ENGINES = {"peft": "Adapter", "loader": "Adapter", "merged": "Merged", "merged_untied": "Merged"}
 # Where both must refuse. Everywhere else, both must give PEFT's logits.
 REFUSED = {
     *itertools.product(["mica", "tokens"], ENGINES),
-    *itertools.product(["dora", "dora_embedding", "lora_bias_alone", "router"], ["merged"]),
-    *itertools.product(["experts", "expert_patterns", "experts_by_module"], ["merged"]),
+    ("lora_bias_alone", "merged"),
     *(
         (case, "merged")
         for case in CASES
@@ -70,8 +73,12 @@ QUICK = {
     ("embedding", "loader"),
     ("conv1d_and_linear", "merged"),
     ("lora_bias", "merged"),
+    ("dora_embedding", "merged"),
+    ("expert_patterns", "merged"),
+    ("one_square_transposed_stack", "merged"),
     ("tied_embedding_adapted", "merged"),
     ("tied_head_adapted", "merged_untied"),
+    ("tied_to_another_name", "merged_untied"),
     ("tied_embedding_copied", "peft"),
     ("tied_embedding_copied", "merged"),
 }
@@ -85,12 +92,7 @@ def quiet_and_on_one_thread():
 
 
 def trained(kind, options):
-    model = adapt(base(**kind), **copy.deepcopy(options))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(torch.randn_like(parameter) * 0.1)
-    return model
+    return perturb(adapt(base(**kind), **copy.deepcopy(options)))
 
 
 def serve(case, way, publish):
@@ -153,6 +155,56 @@ def test_push_gives_what_a_live_publisher_gives(case, way, command, tmp_path):
         torch.testing.assert_close(result[0], logits(trainer), rtol=0, atol=1e-4)
     assert torch.equal(results[0][0], results[1][0])
     assert same(results[0][1], results[1][1])
+
+
+def save(model, folder, *, fused):
+    model.save_pretrained(folder, save_original_format=not fused)
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["separate_to_fused", "fused_to_separate"])
+@pytest.mark.parametrize(
+    "case", ["experts", pytest.param("experts_copied", marks=pytest.mark.long), "one_square_stack"]
+)
+def test_the_engine_may_cut_the_experts_otherwise_than_the_bases_files(case, fused, command, tmp_path):
+    trainer = trained(*CASES[case])
+    files = save(base(**CASES[case][0]), tmp_path / "base", fused=fused)
+    trainer.save_pretrained(tmp_path / "adapter")
+    expected = save(trainer.merge_and_unload(), tmp_path / "merged", fused=not fused)
+    assert files.keys() != expected.keys()
+    engine = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    with cluster(lora={"mode": "Merged"}), weightsync.Subscriber(engine) as served:
+        code, _, errors = command("push", tmp_path / "adapter", "--base", tmp_path / "base", "--no-wait")
+        assert code == 0, errors
+        served.update(1)
+    torch.testing.assert_close(engine, expected, rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("case", "fused", "refusal"),
+    [
+        ("tied_head", True, None),
+        ("interleaved_experts", True, None),
+        ("one_square_stack", True, "in several ways"),
+        ("experts", False, "which the base's files do not have"),
+    ],
+)
+def test_a_model_that_transformers_does_not_know_is_merged_if_shapes_tell_how(
+    case, fused, refusal, command, tmp_path
+):
+    trainer, engine = trained(*CASES[case]), base(**CASES[case][0], seed=5)
+    save(base(**CASES[case][0]), tmp_path / "base", fused=fused)
+    trainer.save_pretrained(tmp_path / "adapter")
+    path = tmp_path / "base" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "made_up"}))
+    with cluster(lora={"mode": "Merged"}), weightsync.Subscriber(engine) as served:
+        code, _, errors = command("push", tmp_path / "adapter", "--base", tmp_path / "base", "--no-wait")
+        if refusal:
+            assert (code, refusal in errors) == (2, True), errors
+            return
+        assert code == 0, errors
+        served.update(1)
+    torch.testing.assert_close(logits(engine), logits(trainer), rtol=0, atol=1e-4)
 
 
 def test_patterns_that_an_older_peft_has_sorted_are_refused(command, tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.lora import adapter
 from weightsync._rank.lora.active import KNOWN_OPTIONS
 from weightsync._rank.lora.config import REWRITING_STARTS, look_up, tidy
-from weightsync._rank.lora.placement import Placement
-from weightsync._rank.lora.term import Merge, Term
+from weightsync._rank.names.files import Files, LiveBox, LiveTensor
+from weightsync._rank.sources.bnb import saved_formats
+from weightsync._rank.sources.flat_slice import dense_strides
+from weightsync._rank.sources.parts import Ints
 from weightsync._rank.views import Views
 from weightsync._safetensors.file import read_file
 from weightsync._safetensors.folder import read_json
 from weightsync.commands.checkpoint import Tensors, read_model
-from weightsync.commands.frozen_weights import HEAD, is_conv1d, tied_embedding
+from weightsync.commands.frozen_weights import guess_ties, ties_of
+from weightsync.commands.saved_merge import SavedLayer, SavedMerge, Unmergeable, slices
 from weightsync.errors import SpecError
 
 CONFIG = "adapter_config.json"
@@ -52,7 +56,9 @@ class SavedAdapter:
         }
         self._check_factors()
         self._scaling: dict[str, float] = {}  # by the name of a live layer
-        self._transposed: set[str] = set()
+        self._live: dict[str, LiveTensor] = {}  # the base, under the names that the adapter's file has
+        self._inseparable: dict[str, str] = {}  # live tensors whose ties push cannot undo, each with a twin
+        self._merge: SavedMerge | None = None
 
         named = self.config.get("base_model_name_or_path")
         if base_path is None and not (isinstance(named, str) and named and Path(named).is_dir()):
@@ -65,77 +71,132 @@ class SavedAdapter:
     def read_frozen(self, prefix: str) -> Tensors:
         """The frozen tensors, as the trainer had them. `tensors` loses those that are only saved along."""
         files = read_model(self.base_path, prefix)
-        embedding = tied_embedding(self.base_path, files, self.config.get("task_type"))
-        frozen = files | self._originals
-        for name in [name for name in self.tensors if ".lora_" not in name and not self._is_trained(name)]:
-            saved, stock = self.tensors[name], files.get(embedding if embedding and name == HEAD else name)
+        ties = self._follow(files)
+        frozen = files | self._in_files(self._originals, files)
+        others = {name: self.tensors.pop(name) for name in list(self.tensors) if ".lora_" not in name}
+        trained = {name: others.pop(name) for name in list(others) if self._is_trained(name)}
+        self.tensors |= self._in_files(trained, files)
+        for name, saved in self._in_files(others, files | self.tensors).items():
+            stock = files.get(ties.get(name, name))
             # An embedding is saved if it is adapted or was resized, or else because the user trained it.
             if stock is not None and saved.shape != stock.shape:
-                frozen[name] = self.tensors.pop(name)
+                frozen[name] = saved
             elif stock is not None and torch.equal(saved, stock.to(saved.dtype)):
-                del self.tensors[name]
                 frozen[name] = stock if stock.dtype == saved.dtype else saved
             else:
-                frozen[name] = saved
-        if embedding is not None:
-            self._add_head(frozen, embedding, files[embedding], prefix)
+                frozen[name] = self.tensors[name] = saved
+        self._add_tied(frozen, ties, files, prefix)
+        for name in frozen.keys() - files.keys():
+            module = self._live[name].module if name in self._live else None
+            self._live[name] = _whole(name, tuple(frozen[name].shape), module)
         for layer in self._layers:
-            self._scale(layer, frozen)
+            self._scale(layer)
         return frozen
 
     def describe(self, views: Views) -> bytes:
         return adapter.encode(self.config | {"inference_mode": True}, self._scaling, own_base=False)
 
     def check_mergeable(self, frozen: Tensors) -> None:
-        used = {name for pair in self._layers.values() for name in pair}
-        used |= {f"{layer}.lora_B.bias" for layer in self._layers}
-        faults = [f"sets {key}" for key in ("use_dora", "target_parameters") if self.config.get(key)]
-        faults += [f"has {name}" for name in self.tensors if ".lora_" in name and name not in used]
-        for layer, (a, b) in self._layers.items():
-            weight = frozen.get(f"{layer}.weight")
-            if weight is None or weight.ndim != 2 or not weight.is_floating_point() or weight.itemsize < 2:
-                faults.append(f"adapts {layer}, which is not a plain matrix of the base")
-            elif f"{layer}.lora_B.bias" in self.tensors and f"{layer}.bias" not in frozen:
-                faults.append(f"sets lora_bias, and {layer} has no bias of its own")
-            elif "lora_embedding_A" in a or len(self.tensors[b]) != len(weight):
-                self._transposed.add(layer)
-            elif weight.shape[0] == weight.shape[1]:
-                # PEFT's flag is that of the last layer that it adapted.
-                conv1d = is_conv1d(layer, frozen)
-                if self.config.get("fan_in_fan_out") if conv1d is None else conv1d:
-                    self._transposed.add(layer)
-        if faults:
-            raise SpecError(f"{self._folder} {faults[0]}, so push cannot merge it. Merge it with PEFT first.")
+        merge = SavedMerge(self._live, _as_floats(frozen), self._scaling)
+        unused = {name: tensor for name, tensor in self.tensors.items() if ".lora_" in name}
+        wrappers = defaultdict(list)
+        try:
+            for name in sorted(self._layers, key=len, reverse=True):  # So the innermost wrapper comes first.
+                layer = self._take_layer(name, unused)
+                if self._parameters_of(_module_of(name)):
+                    wrappers[_module_of(name)].append(layer)
+                else:
+                    merge.add_module(name, layer, fan_in_fan_out=self.config["fan_in_fan_out"])
+            for module, layers in wrappers.items():
+                merge.add_parameters(self._parameters_of(module), layers)
+            if tied := self._adapted() & self._inseparable.keys():
+                twin = self._inseparable[min(tied)]
+                raise Unmergeable(f"adapts {min(tied)}, which is tied to {twin}. Use lora.mode Adapter")
+            if unused:
+                raise Unmergeable(f"has {min(unused)}, which is no part of W + sBA. Merge it with PEFT first")
+        except Unmergeable as fault:
+            raise SpecError(f"push cannot merge {self._folder}, as it {fault}.") from None
+        self._merge = merge
 
     def merge(self, views: Views) -> dict[int, Formula]:
         """Requires `check_mergeable`."""
-        merges: dict[int, Formula] = {}
-        for number, info in enumerate(views.infos):
-            layer, _, kind = info.name.rpartition(".")
-            if layer in self._layers and kind == "weight":
-                a, b = (self.tensors[name] for name in self._layers[layer])
-                term = Term(info.shape, self._scaling[layer], b, a, layer in self._transposed)
-            elif kind == "bias" and (bias := self.tensors.get(f"{layer}.lora_B.bias")) is not None:
-                term = Term(info.shape, self._scaling[layer], bias)
+        assert self._merge is not None
+        return self._merge.formulas(views)
+
+    def _follow(self, files: Tensors) -> dict[str, str]:
+        """Finds the live tensors. Returns the names that the files leave out, each with its twin in them."""
+        folder = self.base_path if self.base_path.is_dir() else self.base_path.parent
+        known = Files(folder, _as_floats(files), set(map(_module_of, self._layers)))
+        self._live, task = known.live_tensors(), self.config.get("task_type")
+        if known.model is None:
+            return guess_ties(self.base_path, files, task)
+        ties = {}
+        for name, source in ties_of(known.model, self._live, task).items():
+            shape, boxes, *_ = self._live[source]
+            if len(boxes) == 1 and files[boxes[0].name].shape == shape and _is_dense(boxes[0]):
+                ties[name] = boxes[0].name
+                self._live[name] = _whole(name, shape, known.model.get_submodule(name.rpartition(".")[0]))
             else:
-                continue
-            product = term.gather([(info.offset, info.extent)], torch.device("cpu"))
-            merges[number] = Merge(product, Placement.of_box(info.offset, info.shape))
-        return merges
+                self._inseparable[source] = name
+        return ties
+
+    def _adapted(self) -> set[str]:
+        """The live names of the weights."""
+        modules = set(map(_module_of, self._layers))
+        return {name for module in modules for name in self._parameters_of(module) or [f"{module}.weight"]}
+
+    def _take_layer(self, name: str, unused: Tensors) -> SavedLayer:
+        a, b = self._layers[name]
+        magnitude = unused.pop(f"{name}.lora_magnitude_vector", None) if self.config["use_dora"] else None
+        if self.config["use_dora"] and magnitude is None:
+            raise Unmergeable(f"sets use_dora, and has no magnitudes for {name}. Save it again")
+        bias = unused.pop(f"{name}.lora_B.bias", None)
+        return SavedLayer(unused.pop(a), unused.pop(b), bias, magnitude, a.endswith("lora_embedding_A"))
+
+    def _in_files(self, saved: Tensors, files: Tensors) -> Tensors:
+        """Live tensors that take the place of the base's, as the base's files have those."""
+        result: Tensors = {}
+        for name, tensor in saved.items():
+            live = self._live.get(name)
+            if live is None or not live.boxes:
+                result[name] = tensor
+            elif live.shape != tensor.shape:  # It was resized.
+                result[live.boxes[0].name] = tensor
+                self._live[name] = _whole(live.boxes[0].name, tuple(tensor.shape), live.module)
+            else:
+                dense = tensor.contiguous()
+                for file, offset, extent, start, strides in live.boxes:
+                    view = dense.as_strided(extent, strides, int(dense.storage_offset()) + start)
+                    if file not in files or extent == files[file].shape:
+                        result[file] = view.contiguous()
+                    else:
+                        if file not in result:
+                            result[file] = files[file].to(tensor.dtype, copy=True)
+                        result[file][slices(offset, extent)] = view
+        return result
 
     def _is_trained(self, name: str) -> bool:
         wholes = self.config.get("modules_to_save") or ()
         return name.endswith(".bias") or any(f"{module}." in name for module in wholes)
 
-    def _add_head(self, frozen: Tensors, embedding: str, stock: torch.Tensor, prefix: str) -> None:
-        """Adds the head that is tied to the embedding. Adapting or training either one unties them."""
-        layers = {embedding.removesuffix(".weight"), HEAD.removesuffix(".weight")}
-        tensor = frozen[embedding]
-        if layers & self._layers.keys():
-            # Shards at one address count as tied. A second mapping has another, and takes no memory.
-            again = read_model(self.base_path, prefix)[embedding]
-            tensor = again if tensor is stock else tensor.clone()
-        frozen[HEAD] = tensor
+    def _add_tied(self, frozen: Tensors, ties: dict[str, str], files: Tensors, prefix: str) -> None:
+        """Adds the tensors that the files leave out. Adapting or training one of two twins unties them."""
+        adapted = self._adapted()
+        adapted |= {box.name for name in adapted & self._live.keys() for box in self._live[name].boxes}
+        mappings: list[Tensors] = []
+        uses: Counter[str] = Counter()
+        for name, twin in ties.items():
+            tensor = frozen[twin]
+            if adapted.isdisjoint((name, twin)):
+                frozen[name] = tensor
+            elif tensor is not files[twin]:
+                frozen[name] = tensor.clone()
+            else:
+                # Shards at one address count as tied. A second mapping has another, and takes no memory.
+                if uses[twin] == len(mappings):
+                    mappings.append(read_model(self.base_path, prefix))
+                frozen[name] = mappings[uses[twin]][twin]
+                uses[twin] += 1
 
     def _check_factors(self) -> None:
         paired = {b for _, b in self._layers.values()}
@@ -148,17 +209,22 @@ class SavedAdapter:
             if b not in self.tensors:
                 raise SpecError(f"{self._folder} has {a}, and not {b}.")
 
-    def _scale(self, layer: str, frozen: Tensors) -> None:
-        """Checks the layer against the base and the configuration, and notes its scaling."""
-        config, module = self.config, layer.replace(".base_layer", "")
-        weight = frozen.get(f"{module}.weight")
-        # The file does not say which of a module's parameters a layer adapts, so each gets its scaling.
-        parameters = [
+    def _parameters_of(self, module: str) -> list[str]:
+        """Those that target_parameters names, in the module's order if the base shows that."""
+        names = dict.fromkeys(
             name
-            for target in config.get("target_parameters") or ()
+            for target in self.config.get("target_parameters") or ()
             if f".{(name := module + '.' + target.rpartition('.')[2])}".endswith(f".{target}")
-            and (weight is None or name in frozen)
-        ]
+        )
+        known = [name for name in self._live if name in names] if names else []
+        return known if known or f"{module}.weight" in self._live else list(names)
+
+    def _scale(self, layer: str) -> None:
+        """Checks the layer against the base and the configuration, and notes its scaling."""
+        config, module = self.config, _module_of(layer)
+        weight = self._live.get(f"{module}.weight")
+        # The file does not say which of a module's parameters a layer adapts, so each gets its scaling.
+        parameters = self._parameters_of(module)
         names = parameters or [module]
         ranks, alphas = (
             self._look_up("r", "rank_pattern", names),
@@ -172,7 +238,7 @@ class SavedAdapter:
                 f"{a} and {b}."
             )
         sides = sorted((a[1], b[0]))
-        if not parameters and (weight is None or (weight.ndim == 2 and sorted(weight.shape) != sides)):
+        if not parameters and (weight is None or (len(weight.shape) == 2 and sorted(weight.shape) != sides)):
             fault = (
                 "has none. Do its names need a --prefix?"
                 if weight is None
@@ -197,6 +263,29 @@ class SavedAdapter:
                         "lost their order. Edit them so that only the one that it was trained with does."
                     )
         return values
+
+
+def _module_of(layer: str) -> str:
+    return layer.replace(".base_layer", "")
+
+
+def _as_floats(tensors: Tensors) -> Tensors:
+    """With the form of its floats in the place of each bitsandbytes weight and its scales."""
+    result = dict(tensors)
+    for name, (form, scales) in saved_formats(tensors).items():
+        result[name] = torch.empty(form.shape, dtype=form.dtype, device="meta")
+        for scale in scales.values():
+            del result[scale]
+    return result
+
+
+def _is_dense(box: LiveBox) -> bool:
+    strides = zip(box.extent, box.strides, dense_strides(box.extent), strict=True)
+    return all(size == 1 or own == dense for size, own, dense in strides)
+
+
+def _whole(name: str, shape: Ints, module: torch.nn.Module | None) -> LiveTensor:
+    return LiveTensor(shape, [LiveBox(name, (0,) * len(shape), shape, 0, dense_strides(shape))], module)
 
 
 def read_folder(folder: Path, base_path: Path | None, prefix: str) -> tuple[SavedAdapter | None, Tensors]:

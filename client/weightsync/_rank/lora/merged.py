@@ -12,7 +12,7 @@ from weightsync._rank.lora.dora import Piece, with_gains
 from weightsync._rank.lora.factors import find_terms
 from weightsync._rank.lora.placement import Placement, locate
 from weightsync._rank.lora.term import Merge
-from weightsync._rank.sources.parts import Part
+from weightsync._rank.sources.parts import Ints, Part
 from weightsync._rank.sources.sharding import local_of, parts_of, summed
 from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
@@ -54,9 +54,18 @@ def prepare(views: Views) -> dict[int, Formula]:
             product = with_gains(term, product, pieces, partial(summed, tensor))
         for number in numbers[leaf]:
             if number not in placements:
-                placements[number] = locate(name, term.shape, live, views.shards[number][1])
+                placements[number] = _place(name, term.shape, live, views.shards[number][1])
             merges[number] = Merge(product, placements[number])
     return merges
+
+
+def _place(name: str, shape: Ints, live: list[Part], shard: Part) -> Placement:
+    if (placement := locate(name, shape, live, shard)) is None:
+        raise LayoutError(
+            f"the checkpoint's tensors are not evenly spaced in the trainer's {name}, so its adapter cannot "
+            "be merged. Make it contiguous, and shard it along its first axis."
+        )
+    return placement
 
 
 def _reader(views: Views, shards: list[int], live: Part) -> Read:

@@ -48,8 +48,11 @@ class _Axis(NamedTuple):
     live_stride: int
 
 
-def locate(name: str, shape: Ints, live: Sequence[Part], shard: Part) -> Placement:
-    """`live` is what the rank holds of the tensor, which has this shape. `shard` is a view of its memory."""
+def locate(name: str, shape: Ints, live: Sequence[Part], shard: Part) -> Placement | None:
+    """`live` is what some memory holds of the tensor, which has this shape. `shard` is a view of that memory.
+
+    None if the shard is not an evenly spaced view of one of the parts.
+    """
     for part in live:
         whole = Placement.of_box(part.offset, shape)
         axes = _axes(name, part, whole.strides)
@@ -64,10 +67,7 @@ def locate(name: str, shape: Ints, live: Sequence[Part], shard: Part) -> Placeme
         else:
             if all(at < axis.size for at, axis in zip(last, axes, strict=True)):
                 return Placement(whole.start + _position(corner, axes), tuple(strides))
-    raise LayoutError(
-        f"the checkpoint's tensors are not evenly spaced in the trainer's {name}, so its adapter cannot be "
-        "merged. Make it contiguous, and shard it along its first axis."
-    )
+    return None
 
 
 def _axes(name: str, part: Part, live_strides: Ints) -> list[_Axis]:
