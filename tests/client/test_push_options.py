@@ -17,6 +17,13 @@ from weightsync._rank.threads import OneThread
 
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 SQUARE = MOE | {"moe_intermediate_size": 32}
+# Both of its layers have the same attention weights.
+ZAMBA = TIED | {
+    "kind": "zamba2",
+    "layers_block_type": ["hybrid"] * 2,
+    "use_mamba_kernels": False,
+    "chunk_size": 8,
+}
 TYING = {"ensure_weight_tying": True}
 CASES = {
     # Files do not show a base that was rewritten.
@@ -51,6 +58,8 @@ CASES = {
     "tied_head_copied": (TIED, {"modules_to_save": ["lm_head"]}),
     "tied_copies": (TIED, {"modules_to_save": ["embed_tokens"], **TYING}),
     "tied_to_another_name": ({"kind": "biogpt", **TIED}, {"target_modules": ["embed_tokens"]}),
+    "tied_layers": (ZAMBA, {"target_modules": ["q_proj"]}),
+    "tied_layer": (ZAMBA, {"target_modules": ["q_proj"], "layers_to_transform": [0]}),
     "tied_adapted_and_copied": (TIED, {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
 }
 ENGINES = {"peft": "Adapter", "loader": "Adapter", "merged": "Merged", "merged_untied": "Merged"}
@@ -63,10 +72,11 @@ REFUSED = {
         for case in CASES
         if case.startswith("tied") and case not in ("tied_head", "tied_adapters", "tied_copies")
     ),
-    ("tied_adapters", "peft"),
     # This loader does not map a trained bias to PEFT's name for it.
     *itertools.product(["all_biases", "own_biases", "biases_and_copies"], ["loader"]),
 }
+# The head's factors are views of the embedding's, which a file cannot show.
+EXCLUDED = {("tied_adapters", "peft"): ["lm_head.lora_*"]}
 QUICK = {
     ("expert_patterns", "peft"),
     ("experts", "loader"),
@@ -109,7 +119,7 @@ def serve(case, way, publish):
 
     try:
         with (
-            cluster(lora={"mode": ENGINES[way]}),
+            cluster(lora={"mode": ENGINES[way]}, transfer={"exclude": EXCLUDED.get((case, way), [])}),
             weightsync.Subscriber({}, load=load)
             if way == "loader"
             else weightsync.Subscriber(engine) as served,
@@ -128,6 +138,8 @@ def serve(case, way, publish):
         pytest.param(case, way, marks=() if (case, way) in QUICK else pytest.mark.long)
         for case, way in itertools.product(CASES, ENGINES)
         if way != "merged_untied" or case.startswith("tied")
+        # A loader gets whole modules as the base's files have them, and PEFT's wants the experts fused.
+        if (case, way) != ("experts_copied", "loader")
     ],
 )
 def test_push_gives_what_a_live_publisher_gives(case, way, command, tmp_path):
