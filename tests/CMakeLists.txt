@@ -21,7 +21,9 @@ weightsync_test(common_test
   SOURCES common/backoff_test.cc common/cpus_test.cc common/loopback_test.cc
     common/spec_test.cc common/thread_test.cc common/timer_test.cc
   LIBRARIES common_grpc)
-weightsync_test(plan_test SOURCES agent/plan/piece_list_test.cc agent/plan/plan_test.cc LIBRARIES agent_plan)
+weightsync_test(plan_test
+  SOURCES agent/plan/counterparts_test.cc agent/plan/piece_list_test.cc agent/plan/plan_test.cc
+  LIBRARIES agent_plan)
 set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
   agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/batch_test.cc
   agent/window/message_limits_test.cc agent/window/shares_test.cc)

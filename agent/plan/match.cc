@@ -13,15 +13,22 @@
 namespace weightsync::plan {
 namespace {
 
+const char* CastAdvice(const CanonicalTensor& tensor) {
+  if ((tensor.traits & pb::Shard::DEQUANTIZED) != 0)
+    return ". lora.mode Merged sends a quantised base as floats. Load the engine unquantised, or use "
+           "Adapter.";
+  return IsPlainFloat(tensor.dtype) ? ". For an engine that quantises, pass its own loader as load=." : ".";
+}
+
 absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
   // Before the shape, which quantising often changes too.
   if (shard.dtype != tensor.dtype && !(IsPlainFloat(shard.dtype) && IsPlainFloat(tensor.dtype))) {
-    return LayoutError(
-        "holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ", tensor.dtype.name,
-        ". Only 16-, 32- and 64-bit floats are cast",
-        absl::StartsWith(shard.dtype.name, "float8") ? "; a cast to an 8-bit float would lose its scales"
-                                                     : "",
-        IsPlainFloat(tensor.dtype) ? ". For an engine that quantises, pass its own loader as load=." : ".");
+    return LayoutError("holds ", shard.name, " in ", shard.dtype.name, ", and the trainer holds it in ",
+                       tensor.dtype.name, ". Only 16-, 32- and 64-bit floats are cast",
+                       absl::StartsWith(shard.dtype.name, "float8")
+                           ? "; a cast to an 8-bit float would lose its scales"
+                           : "",
+                       CastAdvice(tensor));
   }
   if (shard.shape != tensor.shape) {
     return LayoutError("gives ", shard.name, " the shape ", ToString(shard.shape),

@@ -46,13 +46,18 @@ _TIMM = {"architecture": "vit_pe_core_tiny_patch16_384", "model_args": {"embed_d
 # By model type, for defaults that do not build, or whose sizes only shrink together.
 _STARTS = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 1}},
     "cohere_compass": {"text_config": _ROPE},
     "cohere_compass_text": _ROPE,
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "deepseek_ocr2": {"text_config": _TWO_LAYERS | {"mlp_layer_types": ["dense", "sparse"]}},
     "diffusion_gemma": {"text_config": {"num_experts": 3, "top_k_experts": 1, "moe_intermediate_size": 24}},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 3, "num_experts_per_tok": 1},
-    "dots3_note": {"text_config": _DOTS3 | {"vocab_size": 67}},
+    "dots3_note": {
+        "text_config": _DOTS3 | {"vocab_size": 67, "hidden_size": 128},
+        "vision_config": {"hidden_size": 48, "adapter_in_dim": 48, "adapter_out_dim": 128},
+        "audio_config": {"hidden_size": 40, "adapter_input_size": 40, "adapter_out_dim": 128},
+    },
     "dots3_note_text": _DOTS3,
     "emu3": {"vocabulary_map": {"<|extra_200|>": 1}},
     "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [24, 8], "head_dim": 128}},

@@ -1,7 +1,9 @@
 """Every causal and image-text architecture of transformers, through every way to sync it."""
 
+import collections
 import copy
 import functools
+import re
 import warnings
 
 import huggingface_hub
@@ -17,8 +19,22 @@ from harness import background, cluster
 from weightsync import Publisher, Subscriber
 
 LAYOUTS = "saved", "live", "published"
+TO_FILES = (
+    "live to saved names",
+    "live to published names",
+    "push live to published names",
+    "Merged to saved names",
+)
 # By architecture and way, what the error must say. Any other refusal fails the test.
-REFUSED = {}
+# Inkling2's files pad the head with rows that no trainer has.
+REFUSED = {
+    f"Inkling2{loop}For{task}": dict.fromkeys(
+        TO_FILES, "model.llm.unembed.weight, which no trainer rank holds"
+    )
+    for loop in ("", "Loop")
+    for task in ("CausalLM", "ConditionalGeneration")
+}
+QUICK = ["GptOssForCausalLM"]
 
 
 @pytest.fixture(autouse=True)
@@ -72,8 +88,17 @@ def assert_holds(engine, expected, tolerance=0):
 
 def adapt(model, seed):
     """Every linear layer, and fused experts too. For some families PEFT needs those named."""
-    stacks = {".".join(name.split(".")[-2:]) for name, p in model.named_parameters() if is_experts(name, p)}
-    linear = {name for name, module in model.named_modules() if is_linear(module)} - heads_of(model)
+    # An adapter would untie a tied weight.
+    holders = collections.Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    untied = {name: each for name, each in model.named_parameters() if holders[id(each)] == 1}
+    stacks = {".".join(name.split(".")[-2:]) for name, each in untied.items() if is_experts(name, each)}
+    linear = {
+        name for name, module in model.named_modules() if is_linear(module) and f"{name}.weight" in untied
+    }
+    # Heads are left out, and so is what PEFT refuses in a Mamba layer.
+    linear = {name for name in linear if "." in name and not re.search(r"(mixer|mamba)\.out_proj$", name)}
+    if model.config.model_type == "pp_formulanet":  # PEFT asks for it, and the model has no answer.
+        model.get_input_embeddings = model.model.decoder.get_input_embeddings
     config = peft.LoraConfig(
         r=2, lora_alpha=3, target_modules=linear, target_parameters=sorted(stacks) or None
     )
@@ -88,19 +113,11 @@ def adapt(model, seed):
 
 
 def is_linear(module):
-    return type(module) is torch.nn.Linear or type(module).__name__ == "Conv1D"
+    return type(module).__name__ in ("Linear", "FalconLinear", "Conv1D")
 
 
 def is_experts(name, parameter):
     return parameter.ndim == 3 and name.split(".")[-2:][0] == "experts"
-
-
-def heads_of(model):
-    """And any other layer whose weight is tied: an adapter would untie it."""
-    names = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name.removesuffix(".weight"))
-    return {"lm_head"} | {name for tied in names.values() if len(tied) > 1 for name in tied}
 
 
 class Ways:
@@ -157,9 +174,13 @@ class Ways:
         assert_holds(engine, load_file(self.merged_files / "model.safetensors"), 1e-5)
 
 
-def check(architecture, command, folder):
+@pytest.mark.parametrize(
+    "architecture",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in architectures.ALL],
+)
+def test_an_architecture_syncs_in_every_way(architecture, command, tmp_path):
     faults = []
-    for name, way in Ways(architecture, command, folder).all():
+    for name, way in Ways(architecture, command, tmp_path).all():
         expected = REFUSED.get(architecture, {}).get(name)
         try:
             way()
@@ -171,9 +192,3 @@ def check(architecture, command, folder):
         else:
             faults += [f"{name} is no longer refused"] * (expected is not None)
     assert not faults, "\n".join(faults)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("architecture", architectures.ALL)
-def test_an_architecture_syncs_in_every_way(architecture, command, tmp_path):
-    check(architecture, command, tmp_path)

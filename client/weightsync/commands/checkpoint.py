@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from weightsync._rank.names.files import Files
+from weightsync._rank.names.files import Files, has_layer
 from weightsync._safetensors.folder import find_checkpoint, read_checkpoint, read_json
 from weightsync.errors import SpecError
 from weightsync.shard import Shard, Spelt
@@ -47,7 +47,7 @@ def _check_layers(path: Path, tensors: Tensors) -> None:
     layers = {int(found[1]) for name in tensors if (found := re.match(r"(?:model\.)?layers\.(\d+)\.", name))}
     count = read_count(path, "num_hidden_layers") if layers else None
     missing = min(set(range(len(layers) + 1)) - layers)
-    if count and missing < count:
+    if count and missing < count and has_layer(_config_of(path).parent, missing):
         config = _config_of(path)
         raise SpecError(f"{config} gives the model {count} layers, and {path.name} has no layer {missing}.")
 

@@ -244,8 +244,7 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix",
         default="",
-        help="put in front of the model's names, for a checkpoint that was saved without its head, such as "
-        "'transformer.'",
+        help="put in front of the files' names, for an engine that wraps the model in a module of its own",
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from weightsync import errors
 from weightsync._rank import arguments
 from weightsync._rank.binding import Binding
+from weightsync._rank.names.tables import is_table
 from weightsync._rank.timeline import TimelinePath
 from weightsync._rank.trainer_hooks import TrainerHooks
 from weightsync.commands.checkpoint import Tensors, spelt_shards
@@ -81,8 +82,10 @@ def push(given: argparse.Namespace) -> None:
             engine.join(Settings(str(name), given.group, given.adapter_name is not None))
         # Merely to join with the wrong tensors would fail the engines that are waiting for a version.
         misfit = try_shards()
-        # It takes seconds to import transformers, so the files' own names are tried first.
-        if misfit or not (engines or before["replicas"]):
+        # It takes seconds to import transformers, so the files' own names are tried first. A table would
+        # be passed over if only its name differed.
+        tables = any(is_table(key, tensor.ndim) for key, tensor in tensors.items())
+        if misfit or tables or not (engines or before["replicas"]):
             model = given.folder if saved is None else saved.base_path
             shards = spelt_shards(model, tensors)
             misfit = try_shards()

@@ -7,7 +7,7 @@ import copy
 import importlib
 import math
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 
 from weightsync._rank.sources.lineage import lineage
 from weightsync._rank.sources.parts import Held
-from weightsync._rank.sources.tracing import NotBoxes, Trace
+from weightsync._rank.sources.tracing import Trace
 
 # Names of the inputs, each with the pattern of the converter that it matched.
 _Inputs = list[tuple[str, str]]
@@ -116,9 +116,17 @@ class Saver:
         key = signature(converter), target
         if key not in self._traced:
             self._traced[key] = _trace(self._model, converter, target, inputs, self._live)
-        if (outputs := self._traced[key]) is None:
+        outputs = self._traced[key] or []
+        # Loading may drop a file's padding, but nothing that lives may go unsynced.
+        if not outputs or _elements(each.held for each in outputs) != _elements(
+            self._live[name] for name, _ in inputs
+        ):
             return [Converted.unchanged(name, self._live[name]) for name, _ in inputs]
         return [each.named(renamed(each.held.name, renamings)) for each in outputs]
+
+
+def _elements(tensors: Iterable[Held]) -> int:
+    return sum(math.prod(held.shape) for held in tensors)
 
 
 def load(model: Any, files: Mapping[str, Held]) -> Iterator[Converted]:
@@ -144,7 +152,7 @@ def load(model: Any, files: Mapping[str, Held]) -> Iterator[Converted]:
 def _trace(
     model: Any, converter: Any, target: str, inputs: _Inputs, tensors: Mapping[str, Held]
 ) -> list[Converted] | None:
-    """None for a conversion that computes values, or that leaves some out."""
+    """None for a conversion that computes values."""
     trace, steps, converter = Trace(), signature(converter), copy.deepcopy(converter)
     sources = tuple(name for name, _ in inputs)
     results = []
@@ -161,8 +169,6 @@ def _trace(
             held = Held(name, view.dtype, tuple(view.shape), trace.parts(view), tensors[sources[0]].leaf)
             origin = sources[0] if view is stand_ins[0] else (steps, name)
             results.append(Converted(held, sources, origin, trace.reshaped))
-        if sum(math.prod(each.held.shape) for each in results) != sum(each.numel() for each in stand_ins):
-            raise NotBoxes
     except Exception:  # Conversions that read values fail on meta tensors, each in its own way.
         return None
     return results

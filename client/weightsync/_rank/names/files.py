@@ -101,6 +101,12 @@ class Files:
         return Converted(held, tuple(map(str, leaves)), (held.shape, parts or held.leaf))
 
 
+def has_layer(folder: Path, number: int) -> bool:
+    """Some models have fewer layers than their configuration counts. An unknown one is taken at its word."""
+    model = next(_meta_models(folder), None)
+    return model is None or any(f".layers.{number}." in f".{name}" for name in model.state_dict())
+
+
 def _load(model: Any, files: Mapping[str, Held]) -> Iterator[Converted]:
     return (conversions.load if conversions.available() else before_5.load)(model, files)
 
