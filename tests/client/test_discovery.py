@@ -86,6 +86,7 @@ QUIRKS = {
     "reinterprets": lambda tensor: tensor.view(torch.float16),
     "through_a_buffer": lambda tensor: torch.empty(tensor.shape).copy_(tensor),
     "zeroes_a_view": lambda tensor: (tensor := tensor.clone(), tensor[0].zero_())[0],
+    "adds_to_zeros": lambda tensor: torch.zeros_like(tensor).add_(tensor),
     "joins_a_constant": lambda tensor: torch.cat([tensor[:2], torch.ones(2, 16).bfloat16()]),
     "reads_values": lambda tensor: tensor / tensor.abs().max().item(),
 }
@@ -117,11 +118,11 @@ def test_boxes_that_the_loader_joins_are_written_in_place(join):
     assert sync_twice(engines, [found(engine) for engine in engines]).verified == "memory"
 
 
-def test_a_tensor_that_the_loader_zeroes_on_one_rank_is_padding_there():
-    engines = [
-        ModelDouble(checkpoint(0), 0, 2),
-        ModelDouble(checkpoint(0), 1, 2, norm=lambda x: x.clone().zero_()),
-    ]
+@pytest.mark.parametrize(
+    "zero", [lambda tensor: tensor.clone().zero_(), torch.zeros_like], ids=["it", "like_it"]
+)
+def test_a_tensor_that_the_loader_zeroes_on_one_rank_is_padding_there(zero):
+    engines = [ModelDouble(checkpoint(0), 0, 2), ModelDouble(checkpoint(0), 1, 2, norm=zero)]
     layouts = [found(engine) for engine in engines]
     poison(engines[1])
     assert sync_twice(engines, layouts).verified == "memory"

@@ -107,6 +107,19 @@ def test_a_draft_whose_loader_cannot_be_followed_is_kept_with_a_warning(caplog):
     assert "keeps the weights that it started with" in caplog.text
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_part_of_a_draft_is_taken_only_if_it_can_be_written_in_place(path, caplog):
+    main, draft, rank = engine("mtp", draft_reason=PATHS[path])
+    part = {"0.q": checkpoint(3)["0.q"]}
+    with cluster():
+        rank.join(Settings())
+        Publisher(checkpoint(1) | under("mtp.", part)).publish()
+        rank.update()
+        assert_hold(main, draft, checkpoint(1), checkpoint(2) | (part if path == "in_place" else {}))
+        rank.close()
+    assert ("the trainer has no mtp.0.k" in caplog.text) == (path == "loader")
+
+
 def test_an_audit_leaves_a_kept_draft_alone():
     main, draft, rank = engine("mtp")
     with cluster(checker={"audit": "Periodic", "auditEvery": 1}):

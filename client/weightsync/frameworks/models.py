@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from weightsync._rank.own_hooks import OwnHooks
 from weightsync.layouts.attributes import keeping_addresses
 from weightsync.layouts.discovery import EngineLayout, Gather
 from weightsync.shard import Ignored, Shard
+
+_log = logging.getLogger("weightsync")
 
 
 @dataclasses.dataclass
@@ -56,7 +59,7 @@ class Models(OwnHooks):
         shards = [shard for shard in self._main.layout() if shard.name not in self._for_drafts]
         for draft in self._drafts:
             shards += (
-                dataclasses.replace(shard, name=draft.prefix + shard.name, optional=True)
+                dataclasses.replace(shard, name=draft.prefix + shard.name, optional=True, self_kept=True)
                 for shard in draft.layout.taken()
             )
         return shards + self._dropped
@@ -80,7 +83,12 @@ class Models(OwnHooks):
         if (first := next(rest, None)) is not None:
             result = self._main.take(itertools.chain([first], rest))
         for draft, held in zip(self._drafts, waiting, strict=True):
-            if held:
+            if held and draft.layout.reason and (missing := draft.layout.loaded.keys() - held.keys()):
+                _log.warning(
+                    "The draft model keeps its weights. It must be loaded whole, and the trainer has no %s.",
+                    draft.prefix + min(missing),
+                )
+            elif held:
                 draft.take((name, held.pop(name)) for name in list(held))
         return result
 

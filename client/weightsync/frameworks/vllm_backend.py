@@ -1,6 +1,5 @@
 """vLLM's weight-transfer backend `weightsync`. Only a worker that was asked for it imports this."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -8,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.model_loader import reload
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -22,6 +19,7 @@ from weightsync.frameworks import drafts, faults, patching, releases, vllm_core
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.models import Model
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
+from weightsync.frameworks.vllm_reload import reload_model
 
 _TAGS = frozenset({"weights", "kv_cache"})
 _TRIAL_ADAPTER = 2**31 - 2  # a number that the server will not reach
@@ -140,47 +138,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                 )
 
     def _loaders(self, model: Any, model_config: Any) -> tuple[Load, Load]:
-        return functools.partial(_load, model), functools.partial(self._reload, model, model_config)
-
-    def _reload(self, model: Any, model_config: Any, weights: Weights) -> Any:
-        lifecycle = hasattr(reload, "start_reload")
-        with (
-            set_current_vllm_config(self.vllm_config),
-            torch.no_grad(),
-            torch.device(self.device),
-            _repacking(model, self.device),
-        ):
-            (reload.start_reload if lifecycle else reload.initialize_layerwise_reload)(model)
-            # A reload that was left open would mix what it had buffered into the next.
-            try:
-                return model.load_weights(weights)
-            finally:
-                if lifecycle:
-                    reload.finish_reload(model, model_config, self.device)
-                else:
-                    reload.finalize_layerwise_reload(model, model_config)
+        reload = functools.partial(reload_model, model, model_config, self.vllm_config, self.device)
+        return functools.partial(_load, model), reload
 
 
 def _load(model: Any, weights: Weights) -> None:
     with torch.inference_mode():
         model.load_weights(weights)
-
-
-@contextlib.contextmanager
-def _repacking(model: Any, device: torch.device) -> Iterator[None]:
-    """Makes a reload renew what vLLM packs for a CPU only at its first load: experts, and a tied head."""
-    methods = [getattr(module, "quant_method", None) for module in model.modules() if device.type == "cpu"]
-    kernels = [(method, kernel) for method in methods if (kernel := getattr(method, "moe_kernel", None))]
-    for method, _ in kernels:
-        vars(method)["moe_kernel"] = None
-    try:
-        yield
-    finally:
-        for method, kernel in kernels:  # A layer that was given nothing has made no new kernel.
-            vars(method)["moe_kernel"] = vars(method)["moe_kernel"] or kernel
-        for module in model.modules():
-            if hasattr(module, "cpu_linear") and module.weight.numel() > 0:
-                module.quant_method.process_weights_after_loading(module)
 
 
 def _workers(cls: type[object]) -> Iterator[type]:

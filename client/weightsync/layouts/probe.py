@@ -150,6 +150,8 @@ class WriteWatch(TorchDispatchMode):
             (probe,), dtype = probes, kwargs.get("dtype") or probes[0].dtype
             origin = probe.origin._replace(dtypes=probe.origin.dtypes | {dtype} - {probe.dtype})
             return Probe.make(self, probe.meta, origin, dtype)
+        if func is aten.zeros_like.default and probes:
+            return self._wrap(self._on_meta(func, args, kwargs), _Origin(_names(probes), None, zeroed=True))
         if func in _JOINS and (joined := self._join(func, *args, **kwargs)) is not None:
             return joined
         if func in _FILLS and (keys or probes) and self._note_fill(args[0], args[1] if args[1:] else 0):
@@ -158,7 +160,7 @@ class WriteWatch(TorchDispatchMode):
         names, targets = _names(probes), {keys.pop(id(tensor)) for tensor in mutated if id(tensor) in keys}
         self.notes.route(names, targets)
         copies = func is aten.copy_.default and targets
-        if copies and probes and probes[0].origin.zeroed:
+        if copies and probes and probes[0].origin.zeroed and not names & self.notes.computed:
             self._note_fill(args[0], 0)
             return args[0]
         if copies and (cuts := self._cuts(min(targets), *args[:2])) is not None:
