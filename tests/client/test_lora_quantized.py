@@ -117,7 +117,7 @@ def test_a_quantised_engine_is_refused(checkpoint):
         weightsync.Subscriber(engine),
         weightsync.Publisher(trainer) as publisher,
         pytest.raises(
-            weightsync.LayoutError, match=r"_proj\.weight in uint8, and the trainer holds it in float32"
+            weightsync.LayoutError, match=r"_proj\.weight in uint8, .* Load the engine unquantised"
         ),
     ):
         publisher.publish()
