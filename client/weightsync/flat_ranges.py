@@ -77,7 +77,7 @@ class FlatRanges:
             )
             if directory.overlapping():
                 raise LayoutError("Two ranges' parameters share memory. Give tied weights one range.")
-            owned = []
+            owned: list[Shard] = []
             for number, (info, view) in enumerate(zip(views.infos, views.tensors, strict=True)):
                 if views.traits[number] & pb.Shard.DEQUANTIZED:  # It has no memory.
                     continue

@@ -248,6 +248,13 @@ def test_a_converter_that_cannot_be_followed_is_told_why():
     assert [shard.name for shard in source()] == ["a"]
 
 
+@pytest.mark.parametrize("to", [torch.float8_e4m3fn, "meta"])
+def test_a_model_without_plain_weights_is_refused(to):
+    checkpoint = random_checkpoint({"a": (8, 8)})
+    with pytest.raises(LayoutError, match=rf"^a is a Parameter of .*{to}"):
+        layouts.converted(model_of(checkpoint).to(to), loading(dict), layouts.Manifest(checkpoint))
+
+
 def learn_scattered(state, fault):
     rank = dist.get_rank()
 

@@ -12,7 +12,7 @@ from weightsync._rank.sources.pending import before_publish
 from weightsync.errors import LayoutError
 from weightsync.frameworks import releases
 from weightsync.layouts import mcore_bridge, mcore_llama
-from weightsync.layouts.converter.learn import Learner, on_all_ranks
+from weightsync.layouts.converter.learn import Learner, is_wrapper, not_plain, on_all_ranks
 from weightsync.layouts.cuts import Cut, Cuts
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.mcore_gather import Gather
@@ -113,8 +113,15 @@ def _tensors(chunks: Sequence[Any]) -> dict[str, torch.Tensor]:
 def _manifest(checkpoint: Checkpoint, config: Any) -> Manifest:
     if isinstance(checkpoint, Manifest):
         return checkpoint
-    # An empty name would be taken for the working directory.
-    return Manifest.read(os.fspath(checkpoint or getattr(config, "name_or_path", "") or os.devnull), config)
+    folder = os.fspath(checkpoint or getattr(config, "name_or_path", ""))
+    try:
+        # An empty name would be taken for the working directory.
+        return Manifest.read(folder or os.devnull, config)
+    except LayoutError as error:
+        raise LayoutError(
+            f"The checkpoint's tensors cannot be listed from {folder or 'its configuration'}. Pass a folder "
+            "with its safetensors files as `checkpoint`."
+        ) from error
 
 
 def _needs_bridge(chunks: Sequence[Any], config: Any, checkpoint: Checkpoint) -> bool:
@@ -142,5 +149,8 @@ def _built_in(chunks: Sequence[Any], config: Any) -> list[Cut]:
             for key, tensor in _own(chunk).items()
             if isinstance(tensor, torch.nn.Parameter) or key.endswith(".expert_bias")
         }
+        for key, tensor in trained.items():
+            if is_wrapper(tensor):
+                raise not_plain(key, tensor)
         cuts += mcore_llama.cuts(chunk, config, trained, _prefix(chunks, number))
     return cuts

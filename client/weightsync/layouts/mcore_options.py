@@ -65,7 +65,8 @@ def unexpected(config: Any, checkpoint: Any, expected: Any = None) -> str:
     """The first option of `config` that differs from those `expected`, or from the defaults."""
     harmless = " ".join(_HARMLESS).split()
     if expected is not None:
-        harmless.append("mtp_num_layers")  # A trainer may leave out the checkpoint's.
+        # A trainer may leave out the checkpoint's MTP layers. Bridge sets the others as it builds a model.
+        harmless += "mtp_num_layers", "mtp_hybrid_override_pattern", "is_hybrid_model"
     elif getattr(checkpoint, "model_type", None) in _INTERLEAVED_ROTARY:
         expected = SimpleNamespace(rotary_interleaved=True)
     # Subclasses such as Megatron-Bridge's add fields for their own use, which megatron-core does not read.

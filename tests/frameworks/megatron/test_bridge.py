@@ -71,7 +71,10 @@ VISION = {
     "patch_size": 4,
     "out_hidden_size": 128,
     "num_position_embeddings": 16,
-    "deepstack_visual_indexes": [0],
+}
+QWEN3_5 = {
+    "shared_expert_intermediate_size": 64,
+    "rope_parameters": SECTIONS | {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
 }
 MODELS = {
     "qwen3": DENSE | {"tie_word_embeddings": True},
@@ -82,7 +85,11 @@ MODELS = {
     "qwen3_next": DENSE | EXPERTS | DELTA_NET | {"shared_expert_intermediate_size": 64},
     "gpt_oss": DENSE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "nemotron_h": DENSE | MAMBA,
-    "qwen3_vl": {"text_config": DENSE | {"rope_parameters": SECTIONS}, "vision_config": VISION},
+    "qwen3_vl": {
+        "text_config": DENSE | {"rope_parameters": SECTIONS},
+        "vision_config": VISION | {"deepstack_visual_indexes": [0]},
+    },
+    "qwen3_5_moe": {"text_config": DENSE | EXPERTS | DELTA_NET | QWEN3_5, "vision_config": VISION},
 }
 ON_THE_CPU = {
     "use_cpu_initialization": True,
@@ -102,7 +109,8 @@ def saved(kind, folder, dtype=torch.float32, **changes):
     """A transformers engine, and the folder that it was started from."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
-    auto = transformers.AutoModelForImageTextToText if "vl" in kind else transformers.AutoModelForCausalLM
+    sees = "vision_config" in MODELS[kind]
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model = auto.from_config(config, dtype=dtype).eval()
     model.save_pretrained(folder)
     return model, str(folder)
@@ -181,6 +189,7 @@ CASES = {
     "gemma3_tp_pp_with_no_converter_given": ("gemma3_text", {TP: 2, PP: 2}, False),
     "qwen3_next_tp_pp_ep": ("qwen3_next", ALL, True),
     "qwen3_vl_tp": ("qwen3_vl", {TP: 2}, True),
+    "qwen3_5_moe_tp_pp_ep_with_no_converter_given": ("qwen3_5_moe", ALL, False),
 }
 
 

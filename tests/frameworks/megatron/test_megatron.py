@@ -410,6 +410,27 @@ def test_an_option_is_refused_unless_it_is_known_to_be_harmless(groups):
     assert ranks.run(map_with, config, "seq_length", 32, "megatron.bridge") == ["", ""]
 
 
+def shard_the_output_layer(state):
+    from torch.distributed import device_mesh, tensor
+
+    layer, mesh = state["chunks"][0].output_layer, device_mesh.init_device_mesh("cpu", (2,))
+    layer.weight = torch.nn.Parameter(tensor.distribute_tensor(layer.weight.data, mesh, [tensor.Shard(0)]))
+
+
+def test_parameters_that_are_sharded_as_by_fsdp_are_refused(groups):
+    groups[2].run(start, config := CONFIGS["llama"](architectures=["LlamaForCausalLM"]), {})
+    groups[2].run(shard_the_output_layer)
+    for converter in None, functools.partial(load_by_hand, (1, 32)):
+        with pytest.raises(AssertionError, match=r"LayoutError: output_layer\.weight is a DTensor"):
+            groups[2].run(join, config, None, converter)
+
+
+def test_a_converter_needs_the_checkpoints_names(groups):
+    groups[2].run(start, config := CONFIGS["llama"](), {})
+    with pytest.raises(AssertionError, match=r"cannot be listed from its configuration\. Pass a folder"):
+        groups[2].run(join, config, None, functools.partial(load_by_hand, (1, 32)))
+
+
 def update_as_miles(state, engine, folder, mode, socket):
     """Miles' actor and the engine are doubles, so this shows only that the hook's own code runs."""
     actor = types.SimpleNamespace(

@@ -73,6 +73,18 @@ def on_all_ranks(group: dist.ProcessGroup | None) -> Iterator[None]:
             raise LayoutError(each if len(set(messages)) == 1 else f"On rank {rank}: {each}") from failure
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def not_plain(key: str, tensor: torch.Tensor) -> LayoutError:
+    return LayoutError(
+        f"{key} is a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, and a layout can be found "
+        "only for plain tensors of 16 bits or more. Train without quantised or FSDP parameters, or publish a "
+        "list of weightsync.Shard."
+    )
+
+
 def _unquantised(tensors: Checkpoint) -> dict[str, torch.Tensor]:
     """A trainer holds the weights of a block-FP8 checkpoint in a wider type, without their scales."""
     narrow = {name for name, each in tensors.items() if each.is_floating_point() and each.itemsize == 1}
@@ -136,13 +148,8 @@ class Learner:
 
     def _check_kinds(self, trained: Collection[str]) -> None:
         for key, tensor in self._all.items():
-            wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[comparison-overlap]
-            if wraps or tensor.is_meta or (key in trained and key not in self._tensors):
-                raise LayoutError(
-                    f"{key} is a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, and a "
-                    "converter can be followed only into plain tensors of 16 bits or more. Train without "
-                    "quantised or FSDP parameters, or publish a list of weightsync.Shard."
-                )
+            if is_wrapper(tensor) or tensor.is_meta or (key in trained and key not in self._tensors):
+                raise not_plain(key, tensor)
 
     def _sample(
         self, convert: Callable[[Checkpoint], object], stand_ins: StandIns
@@ -201,9 +208,11 @@ class _Check:
             expected = views[cut.name][box]
             # Adding an offset rounds, and so does taking it away.
             slack = _offset(cut) / 64
-            right = int((sent.isclose(expected, 1 / 64, slack) if slack else sent == expected).sum())
+            right = int(
+                (sent.isclose(expected, 1 / 64, slack) if slack else sent == expected).count_nonzero()
+            )
             self._right[key, number] += right
-            if right + int(sent.isnan().sum()) < sent.numel():
+            if right + int(sent.isnan().count_nonzero()) < sent.numel():
                 self._wrong.add((key, number))
 
     def finish(self) -> None:

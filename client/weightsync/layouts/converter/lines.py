@@ -146,7 +146,7 @@ def _cover(stretch: Sequence[int], points: Sequence[_Point], axis: int) -> list[
     if len(runs) <= _FEW_RUNS:
         return runs
     # Each gapless block of the model's indices must hold a gapless one of the checkpoint's.
-    starts = {}
+    starts: dict[int, int] = {}
     for index in sorted(stretch):
         starts[index] = starts.get(index - 1, index)
     blocks = [(start, list(block)) for start, block in itertools.groupby(stretch, starts.__getitem__)]

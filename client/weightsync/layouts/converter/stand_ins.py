@@ -66,7 +66,7 @@ class StandIns:
     def __init__(self, roots: Sequence[nn.Module], watched: Mapping[str, torch.Tensor]) -> None:
         self._modules = [module for root in roots for module in root.modules()]
         self._keys = {id(tensor): key for key, tensor in watched.items()}
-        self._slots = [
+        self._slots: list[tuple[dict[str, Any], str, torch.Tensor]] = [
             (table, name, tensor)
             for module in self._modules
             for table in (module._parameters, module._buffers)
@@ -92,7 +92,8 @@ class StandIns:
         for _, _, real in self._slots:
             meta = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
             with torch.inference_mode(False):
-                stand_in = _StandIn.make(self, real, meta).requires_grad_(real.requires_grad)
+                stand_in = _StandIn.make(self, real, meta)
+                stand_in.requires_grad_(real.requires_grad)
             # Converters read how a tensor is split from its attributes.
             vars(stand_in).update(vars(real), _is_param=isinstance(real, nn.Parameter))
             self._stand_ins.setdefault(id(real), stand_in)
