@@ -56,7 +56,9 @@ absl::StatusOr<Inventory> SelectSubjects(const pb::Inventory& message, const Cov
                           (unproven && !spec.exclude.empty() && !given.contains(shard.name)) ||
                           std::ranges::binary_search(coverage.planned.unwritten, shard.view);
     subject.names.push_back(shard);
-    subject.synced |= own && !excluded && !(offload && unproven);
+    // The version that it wakes to may be from a trainer that lacks an optional tensor.
+    const bool uncertain = unproven || (shard.Is(pb::Shard::OPTIONAL) && !shard.Is(pb::Shard::SELF_KEPT));
+    subject.synced |= own && !excluded && !(offload && uncertain);
     subject.trained |= spec.lora == Spec::Lora::kAdapter &&
                        (shard.Is(pb::Shard::ADAPTER) || coverage.planned.trained.contains(i));
     // Nothing would bring an excluded tensor back.

@@ -121,4 +121,10 @@ bool Counterparts::Excludes(const Shard& shard) const {
   return name != nullptr && (index_ ? excluded_.contains(*name) : trainer_->Excludes(*name));
 }
 
+bool Counterparts::ExcludesPartOf(const Shard& shard) const {
+  const std::string* name = NameOf(shard);
+  return exclusion_.Of(shard) == Excluded::kPartly ||
+         (name != nullptr && trainer_->partly_excluded.contains(*name));
+}
+
 }  // namespace weightsync::plan

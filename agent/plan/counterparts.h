@@ -31,6 +31,8 @@ class Counterparts {
   std::optional<size_t> SourceOf(const Shard& shard) const;
   // By its own name, or by the trainer's own for it.
   bool Excludes(const Shard& shard) const;
+  // It is fused, and only some of what it is fused from is excluded.
+  bool ExcludesPartOf(const Shard& shard) const;
 
  private:
   // Whether the shard's name has a say in the choice.

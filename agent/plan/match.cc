@@ -40,6 +40,12 @@ absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
   return absl::OkStatus();
 }
 
+absl::Status PartlyExcluded(const std::string& name) {
+  return LayoutError("needs ", name,
+                     ", of which spec.transfer.exclude covers only a part. One side has it "
+                     "fused, so exclude all of it or none.");
+}
+
 bool IsOptional(const Shard& shard) {
   return shard.Is(pb::Shard::OPTIONAL) || shard.Is(pb::Shard::IGNORED) || shard.relations().within;
 }
@@ -57,6 +63,7 @@ struct Census {
     bool tied = false;
     bool untied = false;
     bool excluded = false;
+    bool partly_excluded = false;
   };
 
   absl::Status Add(const Layout& layout) {
@@ -120,15 +127,23 @@ struct Census {
     if (!within || counterparts.Excludes(shard)) return absl::OkStatus();
     const Shard& outer = layout.shards[within->shard];
     if (tensor.placement == within->placement && !counterparts.Excludes(outer)) return absl::OkStatus();
+    std::string remedy =
+        absl::StrCat("if it only has to follow ", outer.name, ", add it to spec.transfer.exclude");
+    if (!counterparts.SourceOf(outer) && !IsLoaders(trainer, outer)) {
+      remedy = absl::StrCat("as ", outer.name, " is not synced, leave that out of the target");
+    } else if (trainer.lora == Spec::Lora::kMerged && (tensor.traits & pb::Shard::ADAPTED) != 0) {
+      remedy = "as the trainer merges an adapter into it alone, use spec.lora.mode: Adapter";
+    }
     return LayoutError("holds ", shard.name, " inside the memory of ", outer.name,
-                       ", so it cannot be written ",
-                       "apart from that. Give it memory of its own or, if it only has to follow ", outer.name,
-                       ", add it to spec.transfer.exclude.");
+                       ", so it cannot be written apart from that. Give it memory of its own or, ", remedy,
+                       ".");
   }
 
   Ties& Note(const Shard& shard) {
     const auto [entry, added] = others.try_emplace(shard.name);
-    if (added) entry->second.excluded = counterparts.Excludes(shard);
+    if (added)
+      entry->second = {.excluded = counterparts.Excludes(shard),
+                       .partly_excluded = counterparts.ExcludesPartOf(shard)};
     return entry->second;
   }
 
@@ -160,9 +175,17 @@ std::vector<std::string> GlobsFor(const std::vector<std::string>& unknown,
   return globs;
 }
 
-// A whole tower that the trainer lacks, as a text-only one does, is best excluded.
-std::string Advice(const std::vector<std::string>& unknown, const std::vector<Census::Held>& held) {
+// A whole tower that the trainer lacks, as a text-only one does, is best excluded. To exclude what the two
+// sides only name differently would leave it unsynced.
+std::string Advice(const std::vector<std::string>& unknown, const std::vector<std::string>& lacking,
+                   const std::vector<Census::Held>& held) {
   constexpr size_t kMostGlobs = 5;
+  if (!lacking.empty()) {
+    return absl::StrCat(
+        " It also has no place for the trainer's ", Listed(lacking),
+        ". If those are the same weights, name them alike, or pass one side's transformers "
+        "model, which knows its other names. Add to spec.transfer.exclude only what is not to be synced.");
+  }
   const std::vector<std::string> globs = GlobsFor(unknown, held);
   if (held.empty() || globs.size() > kMostGlobs || globs.size() == unknown.size())
     return " Register it on the trainer, or add it to spec.transfer.exclude.";
@@ -188,6 +211,11 @@ absl::Status CheckMatch(const Counterparts& counterparts, const Layouts& replica
     lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
+    const auto is_partly_excluded = [&](const std::string& name) {
+      return census.others.at(name).partly_excluded;
+    };
+    if (const auto fused = std::ranges::find_if(unknown, is_partly_excluded); fused != unknown.end())
+      return PartlyExcluded(*fused);
     if (census.dummies.contains(unknown.front())) {
       return LayoutError("started on dummy weights, and ", Listed(unknown), " would stay random: ",
                          census.others.at(unknown.front()).excluded
@@ -199,7 +227,7 @@ absl::Status CheckMatch(const Counterparts& counterparts, const Layouts& replica
                        Suggestion(unknown.front(), lacking),
                        trainer.lora == Spec::Lora::kMerged && absl::StrContains(unknown.front(), "lora_")
                            ? " Under spec.lora.mode: Merged, the engine must be the plain model."
-                           : Advice(unknown, census.held));
+                           : Advice(unknown, lacking, census.held));
   }
   if (!lacking.empty()) {
     return LayoutError("has no place for the trainer's ", Listed(lacking),

@@ -1,6 +1,7 @@
 #include "agent/plan/trainer_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "agent/plan/exclusion.h"
@@ -28,18 +29,40 @@ struct Named {
   std::vector<Holder> holders;  // Of the shards that are not empty.
   // The one earlier name whose memory every such shard is, if there is one.
   const std::string* tied_to = nullptr;
-  bool frozen = true;  // On every rank.
+  bool frozen = true;            // On every rank.
+  const Shard* outer = nullptr;  // The shard that it lies within, unless that is excluded.
 };
 
-// Tells an alternate from other tensors of its name, whose values may lie in another order.
-std::string AlternateKey(const Shard& shard) {
-  return absl::StrCat(shard.name, "\n", shard.relations().absent);
+// Tells an alternate from other tensors of its name, whose values may lie in another order. Ranks may differ
+// in their later spellings, as when only one has loaded the checkpoint.
+int FirstSpelling(const Shard& shard) { return std::countr_one(shard.relations().absent); }
+
+const Shard* SyncedOuter(const Shard& shard, const Layout& layout, const Exclusion& exclusion) {
+  const std::optional<Enclosure>& within = shard.relations().within;
+  const Shard* outer = within ? &layout.shards[within->shard] : nullptr;
+  return outer != nullptr && exclusion.Of(*outer) == Excluded::kNo ? outer : nullptr;
+}
+
+// A merge changes what is sent of one tensor, and not of those that share its memory.
+void FollowOuter(const Named& named, bool merged, CanonicalTensor& tensor) {
+  const std::optional<Enclosure>& within = named.first->relations().within;
+  if (!within || named.outer == nullptr || (merged && named.first->Is(pb::Shard::ADAPTED))) return;
+  tensor.optional = true;
+  if (!merged || !named.outer->Is(pb::Shard::ADAPTED)) tensor.placement = within->placement;
 }
 
 void AddNames(const Shard& shard, std::optional<size_t> tensor, TrainerPlan& plan) {
   shard.ForEachName([&](const std::string& name, Spellings spellings) {
     plan.names.push_back({name, spellings, tensor});
   });
+}
+
+void AddExcludedNames(const Shard& shard, Excluded excluded, TrainerPlan& plan) {
+  if (excluded == Excluded::kWholly) {
+    AddNames(shard, std::nullopt, plan);
+  } else {
+    shard.ForEachName([&](const std::string& name, Spellings) { plan.partly_excluded.insert(name); });
+  }
 }
 
 bool HasSpellings(const std::shared_ptr<const Layout>& layout) {
@@ -61,7 +84,7 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, bool spel
   constexpr size_t kExcluded = SIZE_MAX;
   const bool merged = plan.lora == Spec::Lora::kMerged;
   std::vector<Named> names;
-  absl::flat_hash_map<std::pair<absl::string_view, Spellings>, size_t> index;
+  absl::flat_hash_map<std::pair<absl::string_view, int>, size_t> index;
   const Exclusion exclusion(plan.exclude, layouts);
   for (uint32_t rank = 0; rank < layouts.size(); ++rank) {
     const std::vector<Shard>& shards = layouts[rank]->shards;
@@ -69,14 +92,15 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, bool spel
       const Shard& shard = shards[i];
       if (merged && shard.Is(pb::Shard::ADAPTER)) continue;
       if (shard.Is(merged ? pb::Shard::QUANTIZED : pb::Shard::DEQUANTIZED)) continue;
-      const Spellings absent = shard.alternate() ? shard.relations().absent : 0;
-      const auto [entry, added] = index.try_emplace({shard.name, absent}, names.size());
+      const auto [entry, added] = index.try_emplace({shard.name, FirstSpelling(shard)}, names.size());
       if (const Excluded excluded = added ? exclusion.Of(shard) : Excluded::kNo; excluded != Excluded::kNo) {
         entry->second = kExcluded;
-        if (spelt && excluded == Excluded::kWholly) AddNames(shard, std::nullopt, plan);
+        if (spelt) AddExcludedNames(shard, excluded, plan);
       }
       if (entry->second == kExcluded) continue;
-      if (added) names.push_back({&shard, rank});
+      if (added)
+        names.push_back(
+            {.first = &shard, .first_rank = rank, .outer = SyncedOuter(shard, *layouts[rank], exclusion)});
       if (names.size() > kMaxTensors) {
         return LayoutError("the trainer has more than ", kMaxTensors,
                            " tensors, which is the limit. Register small ones together, or add some to "
@@ -102,11 +126,11 @@ absl::StatusOr<std::vector<Named>> GroupByName(const Layouts& layouts, bool spel
 
 absl::StatusOr<CanonicalTensor> Assemble(Named& named, const Layouts& layouts, Surveyor& surveyor) {
   const Shard& first = *named.first;
-  const uint64_t salt = SaltOf(first.alternate() ? AlternateKey(first) : first.name);
+  const uint64_t salt =
+      SaltOf(first.alternate() ? absl::StrCat(first.name, "\n", FirstSpelling(first)) : first.name);
   CanonicalTensor tensor{first.name, salt, first.shape, first.dtype};
   tensor.alternate = first.alternate();
-  if (const std::optional<Enclosure>& within = first.relations().within) tensor.placement = within->placement;
-  tensor.optional = first.Is(pb::Shard::OPTIONAL) || tensor.placement;
+  tensor.optional = first.Is(pb::Shard::OPTIONAL);
   tensor.holders = std::move(named.holders);
   const auto box_of = [&](const Holder& holder) -> const Box& {
     return layouts[holder.rank]->shards[holder.shard].box;
@@ -158,6 +182,7 @@ absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vecto
     if (!assembled.ok() && named.first->alternate()) continue;  // Some rank does not know that spelling.
     ASSIGN_OR_RETURN(CanonicalTensor tensor, std::move(assembled));
     tensor.traits = named.first->traits;
+    FollowOuter(named, lora == Spec::Lora::kMerged, tensor);
     tensor.frozen = lora == Spec::Lora::kAdapter && named.frozen;
     tensor.shared = may_share && !MayWellDiffer(tensor);
     const auto tie = named.tied_to == nullptr ? plan.index.end() : plan.index.find(*named.tied_to);

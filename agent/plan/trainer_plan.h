@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "agent/plan/cover.h"
 #include "agent/plan/layout.h"
@@ -53,7 +54,7 @@ struct CanonicalTensor {
   bool overlapping = false;  // Some of the distinct boxes share elements.
   bool alternate = false;    // It is published only for replicas of another spelling. See pb::Shard.
   bool optional = false;     // A replica need not have a place for it.
-  std::optional<uint64_t> placement;  // If it lies within another tensor.
+  std::optional<uint64_t> placement;  // If it is sent with the values that it has within another tensor.
 };
 
 // Where every element of the model is to be had. It grows with the shards, and lists no block.
@@ -70,6 +71,7 @@ struct TrainerPlan {
   Index index;              // In the trainer's own spelling.
   std::vector<Name> names;  // In all its spellings. Empty if it has only one.
   std::vector<std::string> exclude;
+  absl::flat_hash_set<std::string> partly_excluded;  // The names of alternates that are left out for that.
   Spec::Lora lora = Spec::Lora::kNone;
   size_t ranks = 0;
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from harness import cluster, nudge, poison, same, snapshot
+from lora_models import adapt
 from weightsync import LayoutError, Publisher, Shard, Subscriber
 from weightsync.shard import Ignored
 
@@ -67,6 +68,40 @@ def test_a_view_that_would_not_get_the_trainers_values_is_refused(trainer, exclu
         with pytest.raises(LayoutError, match=r"holds keys_view inside the memory of kv\.weight"):
             Publisher(trainer()).publish(), subscriber.update()
     assert same(engine.state_dict(), attention(2, "buffer").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("adapted", "advice"), [("outer", "only has to follow"), ("inner", "merges an adapter")]
+)
+def test_a_merge_into_one_of_two_weights_that_share_memory_is_refused(adapted, advice):
+    def build():
+        model = nn.ModuleDict({"outer": nn.Linear(8, 8, bias=False), "inner": nn.Linear(8, 4, bias=False)})
+        model.inner.weight.data = model.outer.weight.data[:4]
+        return model
+
+    trainer = adapt(build(), target_modules=[adapted], init_lora_weights=False)
+    with cluster(lora={"mode": "Merged"}):
+        subscriber = Subscriber(build())
+        with pytest.raises(LayoutError, match=rf"holds inner\.weight inside the memory.*{advice}"):
+            Publisher(trainer).publish(), subscriber.update()
+
+
+@pytest.mark.parametrize("self_kept", [False, True])
+def test_an_optional_shard_sleeps_through_a_change_to_a_trainer_that_lacks_it(self_kept):
+    first, second = {"target": torch.randn(8), "draft": torch.randn(8)}, {"target": torch.randn(8)}
+    engine = {name: torch.zeros(8) for name in first}
+    draft = Shard("draft", engine["draft"], (0,), (8,), optional=True, self_kept=self_kept)
+    with cluster():
+        subscriber = Subscriber([Shard("target", engine["target"], (0,), (8,)), draft])
+        with Publisher(first) as publisher:
+            publisher.publish()
+            subscriber.update()
+        subscriber.offload()
+        for tensor in engine.values():
+            tensor.fill_(7)
+        Publisher(second).publish()
+        subscriber.update()
+    assert same(engine, second | {"draft": torch.full((8,), 7.0) if self_kept else first["draft"]})
 
 
 @pytest.mark.parametrize("trained", [["draft"], []])

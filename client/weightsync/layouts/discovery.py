@@ -176,7 +176,7 @@ def discover(
             derive()
         notes.derived |= watch.notes.derived - filled
 
-    steps = []
+    steps: list[Callable[[], object]] = []
     if sources := {cut.name for cut in notes.cuts if cut.spot.key in notes.read}:
         cuts = [cut for cut in notes.cuts if cut.name in sources]
         steps.append(functools.partial(derived.load_again, model, cuts, load))

@@ -89,7 +89,21 @@ TEST(Counterparts, AnAlternateIsUsedOnlyWhereTheOwnCutDoesNotFit) {
   EXPECT_THAT(Sources(both, both).value(), ElementsAre(Pair("gate", "gate"), Pair("up", "up")));
   EXPECT_THAT(Sources(both, fused).value(), ElementsAre(Pair("gate_up", "gate_up")));
   EXPECT_THAT(Sources(fused, both).value(), ElementsAre(Pair("gate_up", "gate_up")));
-  EXPECT_FALSE(Sources(both, fused, {"up"}).ok());
+  EXPECT_THAT(Sources(both, fused, {"up"}).status().message(), HasSubstr("covers only a part"));
+}
+
+TEST(Counterparts, RanksShareAnAlternateThoughTheirLaterSpellingsDiffer) {
+  Layouts layouts;
+  for (const int64_t rank : {0, 1}) {
+    pb::Layout half = Side({{"gate", {4}}, {"up", {4}}, {"gate_up", {8}}}).Fused().message();
+    pb::Shard& fused = *half.mutable_shards(2);
+    fused.set_offset(0, 4 * rank);
+    fused.set_extent(0, 4);
+    if (rank == 1) fused.set_absent(fused.absent() & ~(kSecond << 1));
+    layouts.push_back(std::make_shared<Layout>(ParseLayout(half).value()));
+  }
+  const TrainerPlan trainer = PlanTrainer(layouts, {}).value();
+  EXPECT_EQ(PlanReplica(trainer, Side({{"gate_up", {8}}}).layouts()).status(), absl::OkStatus());
 }
 
 TEST(Counterparts, AViewIsNeverWrittenAndMustLieAlike) {
@@ -97,6 +111,14 @@ TEST(Counterparts, AViewIsNeverWrittenAndMustLieAlike) {
   EXPECT_THAT(Sources(side(1), side(1)).value(), ElementsAre(Pair("w", "w")));
   EXPECT_THAT(Sources(Side({{"w", {8}}}), side(1)).value(), ElementsAre(Pair("w", "w")));
   EXPECT_THAT(Sources(side(3), side(1)).status().message(), HasSubstr("holds v inside the memory of w"));
+}
+
+TEST(Counterparts, AViewOfWhatIsNotSyncedNeedsAPlaceOfItsOwn) {
+  const Side flat = Side({{"w", {8}}, {"v", {4}}, {"x", {4}}}).Within(1, 0, 1);
+  EXPECT_THAT(Sources(flat, Side({{"x", {4}}}), {"w"}).status().message(),
+              HasSubstr("no place for the trainer's v"));
+  EXPECT_THAT(Sources(Side({{"v", {4}}, {"x", {4}}}), flat).status().message(),
+              HasSubstr("as w is not synced, leave that out of the target"));
 }
 
 TEST(Counterparts, OptionalAndIgnoredNamesNeedNoCounterpart) {
@@ -113,6 +135,13 @@ TEST(Counterparts, AMissingTowerIsNamedByAGlob) {
   const Side engine({{"model.text.w", {4}}, {"model.visual.a", {4}}, {"model.visual.b", {4}}});
   EXPECT_THAT(Sources(Side({{"model.text.w", {4}}}), engine).status().message(),
               HasSubstr("add model.visual.* to spec.transfer.exclude"));
+}
+
+TEST(Counterparts, NoGlobIsOfferedForWhatMayOnlyHaveOtherNames) {
+  const Side engine({{"w", {4}}, {"experts.0", {4}}, {"experts.1", {4}}});
+  EXPECT_THAT(Sources(Side({{"w", {4}}, {"experts.all", {8}}}), engine).status().message(),
+              testing::AllOf(HasSubstr("also has no place for the trainer's experts.all"),
+                             testing::Not(HasSubstr("*"))));
 }
 
 TEST(Counterparts, RelationsThatCannotHoldAreRefused) {

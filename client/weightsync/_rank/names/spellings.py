@@ -18,15 +18,19 @@ class Kind(enum.IntEnum):
     OWN = 0
     LIVE = 1
     SAVED = 2  # by a model that was built from its configuration
-    LOADED = 3  # the files that this one came from
-    PUBLISHED = 4  # with every prefix that loading would drop
-    SAVED_UNCONVERTED = 5  # with the live shapes, such as fused experts
-    PUBLISHED_UNCONVERTED = 6
-    PUBLISHED_TRANSPOSED = 7
+    PUBLISHED = 3  # with every prefix that loading would drop
+    SAVED_UNCONVERTED = 4  # with the live shapes, such as fused experts
+    PUBLISHED_UNCONVERTED = 5
+    PUBLISHED_TRANSPOSED = 6
+    LOADED = 7  # the files that this one came from; last, as it may differ from rank to rank
 
 
 # Added to a kind: the base model's prefix is dropped or added; an adapter keeps its live names.
 _REBASED, _LIVE_ADAPTER = 8, 16
+
+
+def _outer_prefixes(transforms: Sequence[Any]) -> list[Any]:
+    return [each for each in transforms if is_prefix_change(each) and not each.scope_prefix]
 
 
 class Speller:
@@ -62,7 +66,7 @@ class Speller:
         made: dict[Hashable, Spelt] = {}
         rebase = self._rebase()
         for kind, (tensors, transforms) in self._kinds().items():
-            outer = [each for each in transforms if is_prefix_change(each) and not each.scope_prefix]
+            outer = _outer_prefixes(transforms)
             for number in kind, kind + _REBASED, kind + _LIVE_ADAPTER, kind + _REBASED + _LIVE_ADAPTER:
                 rebased = rebase if number & _REBASED else None
                 follows = bool(self._adapters) and not number & _LIVE_ADAPTER
@@ -71,6 +75,10 @@ class Speller:
                 if key not in made:
                     made[key] = self._finish(tensors, rebased, outer if follows else None)
         return ((masks[key], tensors) for key, tensors in made.items())
+
+    def outer_prefixes(self) -> list[Any]:
+        """The renamings by which this model loads from the files of a larger one."""
+        return _outer_prefixes(self._published)
 
     def _kinds(self) -> dict[Kind, tuple[Spelt, Sequence[Any]]]:
         if not self._converts:
@@ -84,11 +92,11 @@ class Speller:
         transforms = {
             Kind.LIVE: [],
             Kind.SAVED: self._saved,
-            Kind.LOADED: loaded,
             Kind.PUBLISHED: self._published,
             Kind.SAVED_UNCONVERTED: conversions.split(self._saved)[0],
             Kind.PUBLISHED_UNCONVERTED: conversions.split(self._published)[0],
             Kind.PUBLISHED_TRANSPOSED: self._published,
+            Kind.LOADED: loaded,
         }
         kinds: dict[Kind, tuple[Spelt, Sequence[Any]]] = {}
         for kind, used in transforms.items():

@@ -55,7 +55,8 @@ class Spare:
             if _key(shard) not in self._saved:
                 raise errors.CheckError(
                     f"there is no source for {shard.name}: the offload did not save it, and the newest "
-                    "version excludes it. Take it out of spec.transfer.exclude and publish again."
+                    "version excludes it. Take it out of spec.transfer.exclude and publish again. To keep "
+                    "it out, list it there by this name before the offload."
                 )
 
     def write_back(self, tensors: Iterable[tuple[pb.Shard, torch.Tensor]]) -> list[pb.Shard]:
