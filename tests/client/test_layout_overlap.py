@@ -1,4 +1,4 @@
-"""A target's shards may share memory only as identical views. The decision is compared with listing every byte."""
+"""A target's shards may share memory only as identical views. Listing every byte checks the decision."""
 
 import random
 

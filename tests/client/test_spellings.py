@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import peft
 import pytest
 import torch
 import transformers
@@ -155,12 +156,46 @@ def test_a_text_trainers_adapter_reaches_the_vision_language_engine(tmp_path):
     for mode, engine in ("Merged", qwen35(2)), ("Adapter", adapt(qwen35(2), lora_alpha=1)):
         sync(trainer, engine, lora={"mode": mode}, **options)
         torch.testing.assert_close(lora_models.logits(engine), lora_models.logits(trainer))
-    given = {}
-    with cluster(lora={"mode": "Adapter"}, transfer=options):
-        subscriber = Subscriber(qwen35(1), load=given.update)
-        Publisher(trainer).publish()
-        subscriber.update()
-    assert "model.language_model.layers.1.self_attn.q_proj.lora_A.weight" in given
+
+
+@pytest.mark.parametrize("pushed", [False, True])
+@pytest.mark.parametrize("loader", [False, True])
+def test_a_renamed_adapter_comes_with_a_configuration_for_its_new_names(loader, pushed, tmp_path, command):
+    qwen35(1).save_pretrained(tmp_path / "base")
+    targets = {"target_modules": r"model\.layers\.\d\.self_attn\.[qv]_proj", **lora_models.EXPERTS}
+    trainer = adapt(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+        alpha_pattern={
+            r"^model\.layers\.1\.self_attn\.q_proj": 40,
+            "model.layers.0.mlp.experts.down_proj": 2,
+        },
+        init_lora_weights=False,
+        **targets,
+    )
+    trainer.save_pretrained(tmp_path / "adapter")
+    given, own = {}, adapt(qwen35(1), **lora_models.EXPERTS)
+    with cluster(lora={"mode": "Adapter"}, transfer={"exclude": ["*visual*"]}):
+        subscriber = Subscriber(qwen35(1), load=given.update) if loader else Subscriber(own)
+        with following(subscriber):
+            assert command("push", tmp_path / "adapter")[0] == 0 if pushed else Publisher(trainer).publish()
+    config = peft.LoraConfig.from_peft_type(**subscriber.adapter_config)
+    rebuilt = peft.get_peft_model(qwen35(1), config).eval()
+    if loader:
+        lora_models.peft_loader(rebuilt)(given.items())
+    else:
+        rebuilt.load_state_dict(own.state_dict())
+    for engine in [rebuilt] if loader else [rebuilt, own]:
+        torch.testing.assert_close(lora_models.logits(engine), lora_models.logits(trainer))
+
+
+def test_a_language_model_that_was_taken_out_of_gemma3_feeds_it(tmp_path):
+    published = files(gemma3(1), tmp_path, as_published)
+    names = {r"^language_model\.model\.": "model."}
+    trainer = transformers.Gemma3ForCausalLM.from_pretrained(tmp_path, key_mapping=names)
+    text = {name: tensor for name, tensor in published.items() if name.startswith("language_model.")}
+    tower = ["vision_tower.*", "multi_modal_projector.*"]
+    sync(torch.nn.ModuleDict({"language_model": trainer}), engine := zeros(published), exclude=tower)
+    assert same(engine, zeros(published) | text)
 
 
 def test_gpt2s_old_files_need_no_prefix_and_no_exclusion(tmp_path, command):
@@ -193,6 +228,21 @@ def test_push_passes_over_layers_that_the_model_does_not_load_and_gives_them_to_
     assert same(drafting, whole)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "score.0.weight",
+        "model.layers.1.self_attn.q_proj.bias",
+        "model.layers.0.self_attn.q_proj.weight_scale",
+    ],
+)
+def test_push_passes_over_no_other_tensor(extra, tmp_path, command):
+    save_file(files(moe(1), tmp_path) | {extra: torch.ones(32)}, tmp_path / "model.safetensors")
+    with cluster(), Subscriber(moe(2)):
+        code, _, errors = command("push", tmp_path)
+    assert (code, f"has no place for the trainer's {extra}" in errors) == (2, True), errors
+
+
 def test_a_loader_gets_the_names_that_it_asks_for():
     trainer, given = moe(1), {}
     wanted = [
@@ -220,7 +270,7 @@ def test_a_glob_may_have_either_sides_names(glob, module):
 def test_part_of_a_fused_tensor_cannot_be_excluded(module):
     trainer, engine = moe(1), moe(2)
     sides = (trainer, engine.state_dict()) if module == "trainer" else (trainer.state_dict(), engine)
-    with pytest.raises(LayoutError, match="experts"):
+    with pytest.raises(LayoutError, match=r"experts.* covers only a part"):
         sync(*sides, exclude=["*.experts.0.down_proj.weight"])
     assert same(engine.state_dict(), moe(2).state_dict())
 

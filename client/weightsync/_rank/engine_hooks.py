@@ -103,8 +103,11 @@ class EngineHooks:
             case "after_update":
                 self._finish()
             case "adopt":
+                loaded = [
+                    shard.name for shard in self._loader.layout.shards if shard.traits & pb.Shard.ADAPTER
+                ]
                 self.adapter_config = adapter.apply(
-                    hook.adopt.adapter, binding.views, tuple(hook.adopt.exclude), self._note_change
+                    hook.adopt.adapter, binding.views, tuple(hook.adopt.exclude), self._note_change, loaded
                 )
             case "sample":
                 if not (self.offloaded or self.scrambled):

@@ -1,6 +1,7 @@
 """A model as `save_pretrained` leaves it: its tensors, checked against its config.json."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,15 @@ def read_model(path: Path, prefix: str = "") -> Tensors:
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
-def spelt_shards(path: Path, tensors: Tensors) -> list[Shard]:
-    """The tensors under every spelling of their model.
+def spelt_shards(
+    path: Path, tensors: Tensors, trained: Collection[str] = (), adapted: Collection[str] = ()
+) -> list[Shard]:
+    """The tensors under every spelling of their model, which has the modules `adapted`.
 
-    An engine need not have a place for one that the model does not load.
+    An engine need not have a place for one that the model does without, unless it is among `trained`.
     """
-    files, leaves = Files(_config_of(path).parent, tensors), list(tensors.values())
-    optional = {name for name in files.unloaded if ".lora_" not in name}
+    files, leaves = Files(_config_of(path).parent, tensors, adapted), list(tensors.values())
+    optional = files.unused().difference(trained)
     shards: list[Shard] = []
     for held in files.spell():
         if not held.spelling.is_alternate:

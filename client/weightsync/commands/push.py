@@ -83,11 +83,14 @@ def push(given: argparse.Namespace) -> None:
         # Merely to join with the wrong tensors would fail the engines that are waiting for a version.
         misfit = try_shards()
         # It takes seconds to import transformers, so the files' own names are tried first. A table would
-        # be passed over if only its name differed.
+        # be passed over if only its name differed, and a loader takes an adapter under any names.
         tables = any(is_table(key, tensor.ndim) for key, tensor in tensors.items())
-        if misfit or tables or not (engines or before["replicas"]):
-            model = given.folder if saved is None else saved.base_path
-            shards = spelt_shards(model, tensors)
+        adapted = saved.modules if saved is not None and before["lora"] == "Adapter" else set()
+        if misfit or tables or adapted or not (engines or before["replicas"]):
+            if saved is None:
+                shards = spelt_shards(given.folder, tensors)
+            else:
+                shards = spelt_shards(saved.base_path, tensors, saved.tensors, adapted)
             misfit = try_shards()
         if misfit:
             raise errors.SpecError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightsync._rank.computed.formulas import Formula
-from weightsync._rank.lora import adapter
+from weightsync._rank.lora import adapter, renaming
 from weightsync._rank.lora.active import KNOWN_OPTIONS
 from weightsync._rank.lora.config import REWRITING_STARTS, look_up, tidy
 from weightsync._rank.names.files import Files, LiveBox, LiveTensor
@@ -55,6 +55,8 @@ class SavedAdapter:
             if (found := _FACTOR.fullmatch(name))
         }
         self._check_factors()
+        self.modules = set(map(_module_of, self._layers))
+        """Those that it adapts."""
         self._scaling: dict[str, float] = {}  # by the name of a live layer
         self._live: dict[str, LiveTensor] = {}  # the base, under the names that the adapter's file has
         self._inseparable: dict[str, str] = {}  # live tensors whose ties push cannot undo, each with a twin
@@ -94,7 +96,8 @@ class SavedAdapter:
         return frozen
 
     def describe(self, views: Views) -> bytes:
-        return adapter.encode(self.config | {"inference_mode": True}, self._scaling, own_base=False)
+        config = self.config | {"inference_mode": True}
+        return adapter.encode(config, self._scaling, own_base=False, starts=renaming.starts_of(views))
 
     def check_mergeable(self, frozen: Tensors) -> None:
         merge = SavedMerge(self._live, _as_floats(frozen), self._scaling)
@@ -126,7 +129,7 @@ class SavedAdapter:
     def _follow(self, files: Tensors) -> dict[str, str]:
         """Finds the live tensors. Returns the names that the files leave out, each with its twin in them."""
         folder = self.base_path if self.base_path.is_dir() else self.base_path.parent
-        known = Files(folder, _as_floats(files), set(map(_module_of, self._layers)))
+        known = Files(folder, _as_floats(files), self.modules)
         self._live, task = known.live_tensors(), self.config.get("task_type")
         if known.model is None:
             return guess_ties(self.base_path, files, task)
@@ -142,8 +145,9 @@ class SavedAdapter:
 
     def _adapted(self) -> set[str]:
         """The live names of the weights."""
-        modules = set(map(_module_of, self._layers))
-        return {name for module in modules for name in self._parameters_of(module) or [f"{module}.weight"]}
+        return {
+            name for module in self.modules for name in self._parameters_of(module) or [f"{module}.weight"]
+        }
 
     def _take_layer(self, name: str, unused: Tensors) -> SavedLayer:
         a, b = self._layers[name]

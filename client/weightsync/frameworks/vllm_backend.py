@@ -15,6 +15,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from weightsync import errors, layouts
 from weightsync._rank.loader import Load, Weights
+from weightsync._rank.lora.scales import block_of
 from weightsync.frameworks import drafts, faults, patching, releases, vllm_core
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.models import Model
@@ -126,9 +127,14 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             _forget_adapters(self.worker)
 
     def _check_applied(self, manager: Any) -> None:
-        """vLLM passes over the factors of a layer that it has not wrapped."""
+        """vLLM passes over the factors of a layer that it has not wrapped, or does not have."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
         for name in manager.get_adapter(_TRIAL_ADAPTER).loras:
+            if block_of(name) not in modules:
+                raise errors.LayoutError(
+                    f"vLLM's model has no {block_of(name)}, so it would not apply the adapter to {name}. "
+                    f"Train the model that it serves, with any tower. Otherwise: {MERGE}"
+                )
             here = modules.get(name, modules.get(name.rpartition(".")[0]))
             wrapped = name in manager.modules or name.removesuffix(".base_layer") in manager.modules
             if here is not None and not isinstance(here, PPMissingLayer) and not wrapped:

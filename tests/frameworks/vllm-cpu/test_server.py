@@ -130,6 +130,17 @@ def test_with_an_adapter_a_server_sleeps_wakes_and_is_audited(scope, with_lora):
     cluster.configure({"default": ADAPTER_SPEC})
 
 
+def test_an_adapter_for_a_layer_that_the_model_lacks_is_refused(with_lora):
+    cluster, _, url = with_lora
+    model = build("llama", 0)
+    model.other = build("llama", 0, num_hidden_layers=1).model.layers
+    unsynced = {"exclude": ["other.*_proj.weight", "other.*norm.weight"]}
+    cluster.configure({"default": ADAPTER_SPEC | {"transfer": SPEC["transfer"] | unsynced}})
+    with pytest.raises(weightsync.LayoutError, match=r"has no other\.0, so it would not apply"):
+        sync_adapter(url, with_adapter(model))
+    cluster.configure({"default": ADAPTER_SPEC})
+
+
 def test_an_adapters_options_are_honoured_or_refused(with_lora):
     url = with_lora[2]
     for options, cause in UNSERVED_ADAPTERS:

@@ -9,13 +9,13 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from weightsync._rank.lora import renaming, scales, settings, state
 from weightsync._rank.lora.active import Active, find_active
-from weightsync._rank.lora.config import alpha_of, rewrites_base, saved_config
+from weightsync._rank.lora.config import alpha_of, renamed_config, rewrites_base, saved_config
 from weightsync._rank.lora.layers import adapted_layers, forget_dora, remember
 from weightsync._rank.views import Views
 from weightsync.errors import LayoutError
@@ -35,6 +35,7 @@ class _Description(NamedTuple):
     own_base: bool  # whether the adapter fits only the trainer's base, and not the checkpoint's
     blocks: list[str] | None = None  # the model's blocks that the describing rank adapts
     starts: renaming.Starts | None = None
+    root: str = ""  # the prefix that the configuration's names lack
 
 
 def describe(views: Views) -> bytes:
@@ -56,6 +57,7 @@ def describe(views: Views) -> bytes:
         by_layer,
         own_base=rewrites_base(active.config),
         starts=renaming.starts_of(views),
+        root=active.root,
     )
 
 
@@ -65,10 +67,11 @@ def encode(
     *,
     own_base: bool,
     starts: renaming.Starts | None = None,
+    root: str = "",
 ) -> bytes:
     """`scaling` is by layer."""
     table, blocks = scales.tabulate(scaling), scales.blocks_of(scaling)
-    return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks, starts))
+    return _line(b"", _Description(_FORMAT, config, table, len(scaling), own_base, blocks, starts, root))
 
 
 def with_state(adapter: bytes, views: Views, exclude: tuple[str, ...], *, merged: bool) -> bytes:
@@ -85,10 +88,12 @@ def apply(
     views: Views,
     exclude: tuple[str, ...] = (),
     changing: Callable[[], None] = lambda: None,
+    loaded: Sequence[str] = (),
 ) -> dict[str, Any] | None:
     """Gives the engine the trainer's settings, or refuses. Returns the adapter's configuration.
 
-    `changing` is called before anything is changed that decides the engine's outputs.
+    `changing` is called before anything is changed that decides the engine's outputs. `loaded` names the
+    tensors that its loader is given.
     """
     lines = description.splitlines()
     own, other = (
@@ -105,10 +110,11 @@ def apply(
     if own:
         remember(views, "settings", own, apply_settings)
     if adapters:
-        remember(views, "adapter", description, partial(_apply_adapter, adapters, views, changing))
+        apply_adapter = partial(_apply_adapter, adapters, views, changing, loaded)
+        config = remember(views, "adapter", (description, loaded), apply_adapter)
     if other:
         _unless_known(views, (other, exclude), apply_state)
-    return adapters[0].config if adapters else None
+    return copy.deepcopy(config) if adapters else None
 
 
 def _unless_known(views: Views, key: object, compute: Callable[[], _T]) -> _T:
@@ -121,14 +127,17 @@ def _line(tag: bytes, part: _Description | settings.Settings | state.State | Non
     return tag + json.dumps(part._asdict(), sort_keys=True, separators=(",", ":")).encode()
 
 
-def _apply_adapter(ranks: list[_Description], views: Views, changing: Callable[[], None]) -> None:
+def _apply_adapter(
+    ranks: list[_Description], views: Views, changing: Callable[[], None], loaded: Sequence[str]
+) -> dict[str, Any]:
     if ranks[0].own_base and not views.found.tensors:
         raise LayoutError(
             "the trainer's init_lora_weights changed its base, so the adapter does not fit the checkpoint. "
             "Pass the engine's base model as the target, so that the base is synced too."
         )
+    config = _engines_config(ranks, views, loaded)
     if active := find_active(dataclasses.replace(views.found, adapted=adapted_layers(views)), "engine"):
-        _adopt(ranks, active, views, changing)
+        _adopt(ranks, config, active, views, changing)
     elif any(
         rank.config[key] != ranks[0].config[key] for rank in ranks for key in (*_ADOPTED, "rank_pattern")
     ):
@@ -136,14 +145,41 @@ def _apply_adapter(ranks: list[_Description], views: Views, changing: Callable[[
             "the trainer's ranks scale their layers differently, and the engine's loader takes one "
             "configuration. Call set_scale on every rank alike, or use lora.mode Merged."
         )
+    return config
 
 
-def _adopt(ranks: list[_Description], active: Active, views: Views, changing: Callable[[], None]) -> None:
-    config, name = ranks[0].config, active.name
-    tables = [(rank.scales, set(rank.blocks or ())) for rank in ranks]
-    names = renaming.trainers_names(
-        [layer.name for layer in active.layers], views, (rank.starts or [] for rank in ranks), tables
+def _scalings(ranks: list[_Description]) -> Callable[[str], float | None]:
+    """By the trainer's name for a layer."""
+    return partial(scales.look_up_among, [(rank.scales, set(rank.blocks or ())) for rank in ranks])
+
+
+def _trainers_names(names: Sequence[str], ranks: list[_Description], views: Views) -> Sequence[str]:
+    blocks = {block for rank in ranks for block in rank.blocks or ()}
+    return renaming.trainers_names(names, views, (rank.starts or [] for rank in ranks), blocks)
+
+
+def _engines_config(ranks: list[_Description], views: Views, loaded: Sequence[str]) -> dict[str, Any]:
+    """The trainer's configuration, for the names that the engine has for the factors."""
+    config, root, scaling_of = ranks[0].config, ranks[0].root, _scalings(ranks)
+    tensors = (*loaded, *(info.name for info in views.infos))
+    modules = sorted(
+        {name.partition(".lora_")[0].replace(".base_layer", "") for name in tensors if ".lora_" in name}
     )
+    if (theirs := _trainers_names(modules, ranks, views)) == modules:
+        return config
+    pairs = {new.removeprefix(root): old.removeprefix(root) for new, old in zip(modules, theirs, strict=True)}
+    return renamed_config(config, pairs, lambda name: scaling_of(root + name) is not None)
+
+
+def _adopt(
+    ranks: list[_Description],
+    config: dict[str, Any],
+    active: Active,
+    views: Views,
+    changing: Callable[[], None],
+) -> None:
+    name, scaling_of = active.name, _scalings(ranks)
+    names = _trainers_names([layer.name for layer in active.layers], ranks, views)
     blocks = set(scales.blocks_of(names))
     described = {block for rank in ranks for block in rank.blocks or blocks}
     unseen = len(active.layers) > sum(rank.layers for rank in ranks) or not blocks <= described
@@ -159,7 +195,7 @@ def _adopt(ranks: list[_Description], active: Active, views: Views, changing: Ca
                 f"the trainer's adapter has use_dora={config['use_dora']}, and the engine's {layer.name} "
                 "does not. Build both from the same LoraConfig."
             )
-        if (scaling := scales.look_up_among(tables, theirs)) is None:
+        if (scaling := scaling_of(theirs)) is None:
             raise LayoutError(
                 f"the engine adapts {layer.name}, and the trainer does not. Build both from the same "
                 "LoraConfig."
@@ -207,7 +243,7 @@ def _is_sound(description: _Description) -> bool:
     flags = description.own_base, config["use_rslora"], config["use_dora"]
     return (
         description.format == _FORMAT
-        and all(type(block) is str for block in description.blocks or ())
+        and all(type(name) is str for name in (description.root, *(description.blocks or ())))
         and all(list(map(type, pair)) == [str, str] for pair in description.starts or ())
         and all(type(number) in (int, float) and abs(number) < 1e100 for number in numbers)
         and all(type(flag) is bool for flag in flags)

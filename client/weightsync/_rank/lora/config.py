@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from weightsync._rank.lora.active import Active
@@ -38,6 +38,33 @@ def saved_config(active: Active) -> dict[str, Any]:
         # PEFT takes the first pattern that matches, and a file may have them sorted.
         patterns = tuple(sorted((config[special] or {}).items()))
         config[usual], patterns = _fit(config[usual], patterns, names, values)
+        config[special] = dict(patterns)
+    return config
+
+
+def renamed_config(
+    config: dict[str, Any], modules: Mapping[str, str], is_layer: Callable[[str], bool]
+) -> dict[str, Any]:
+    """For other names than it was written for. `modules` has each adapted module's old name, by its new one.
+
+    `is_layer` tells the old names of the modules and parameters that are adapted.
+    """
+    leaves = sorted({target.rpartition(".")[2] for target in config.get("target_parameters") or ()})
+    whole = {new: old for new, old in modules.items() if is_layer(old)}
+    parameters = {
+        f"{new}.{leaf}": f"{old}.{leaf}"
+        for new, old in modules.items()
+        for leaf in leaves
+        if is_layer(f"{old}.{leaf}")
+    }
+    if not (layers := whole | parameters):
+        return config
+    config = config | dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+    config |= {"target_modules": sorted(whole), "target_parameters": sorted(parameters) or None}
+    for usual, special in ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"):
+        patterns = tuple(config[special].items())
+        values = look_up(config[usual], patterns, layers.values())
+        config[usual], patterns = _fit(config[usual], tuple(sorted(patterns)), tuple(layers), tuple(values))
         config[special] = dict(patterns)
     return config
 

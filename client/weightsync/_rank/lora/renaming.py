@@ -1,9 +1,9 @@
 """Finds the trainer's name for an engine's adapted layer, where one side's model lies inside the other's."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from weightsync._proto import window_pb2 as pb
-from weightsync._rank.lora import scales
+from weightsync._rank.lora.scales import block_of
 from weightsync._rank.views import Views
 
 # How a layer's name starts on one side, and how it starts in another spelling.
@@ -21,15 +21,15 @@ def starts_of(views: Views) -> Starts:
 
 
 def trainers_names(
-    names: Sequence[str],
-    views: Views,
-    theirs: Iterable[Starts],
-    tables: Sequence[tuple[Mapping[str, Hashable], set[str]]],
+    names: Sequence[str], views: Views, theirs: Iterable[Starts], blocks: set[str]
 ) -> Sequence[str]:
-    """As with tensors, one spelling serves for all: the one under which the trainer knows the most."""
+    """As with tensors, one spelling serves for all: the one under which the trainer knows the most.
+
+    `blocks` are those that the trainer adapts.
+    """
 
     def known(name: str) -> bool:
-        return scales.look_up_among(tables, name) is not None
+        return block_of(name) in blocks
 
     if all(map(known, names)):
         return names

@@ -50,7 +50,8 @@ def apply(ranks: list[Settings], views: Views, changing: Callable[[], None]) -> 
                 )
     adopted, tables = [], [(rank.layers, set(rank.blocks)) for rank in ranks]
     names = list(map(layer_name, layers))
-    spelt = renaming.trainers_names(names, views, (rank.starts for rank in ranks), tables)
+    blocks = {block for rank in ranks for block in rank.blocks}
+    spelt = renaming.trainers_names(names, views, (rank.starts for rank in ranks), blocks)
     for layer, name, key in zip(layers, names, spelt, strict=True):
         if (text := scales.look_up_among(tables, key)) is None:
             continue  # Its tensors are excluded, or the agent would have refused.

@@ -3,6 +3,8 @@
 import importlib
 import itertools
 import math
+import re
+import string
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from weightsync._rank.lora.scales import block_of
 from weightsync._rank.names import before_5, conversions
 from weightsync._rank.names.conversions import Converted
 from weightsync._rank.names.merging import merge
@@ -53,24 +56,42 @@ class Files:
             model for model in _meta_models(folder) if set(modules) <= dict(model.named_modules()).keys()
         )
         self.model: Any = next(models, None)
+        self._adapted = bool(modules)
         self._live = [] if self.model is None else list(_load(self.model, self._files))
         loaded = {name for each in self._live for name in each.sources}
         self._others = [Converted.unchanged(*item) for item in self._files.items() if item[0] not in loaded]
 
-    @property
-    def unloaded(self) -> set[str]:
-        """The tensors that the model has no place for, such as the layers that only a draft model takes."""
-        return {each.held.name for each in self._others} if self._live else set()
+    def unused(self) -> set[str]:
+        """The tensors that the model is known to do without: those that it says so of, and further layers.
+
+        Both are usually for a draft model. Any other that it has no place for may be another model's.
+        """
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        blocks = {block_of(name) for each in self._live for name in each.sources}
+        stacks = {block.rstrip(string.digits) for block in blocks}
+        return {
+            name
+            for name in (each.held.name for each in self._others)
+            if any(re.search(pattern, name) for pattern in patterns)
+            or (block_of(name) not in blocks and block_of(name).rstrip(string.digits) in stacks)
+        }
 
     def spell(self) -> list[Held]:
         """The files' tensors, with their aliases, and then the alternates. A leaf is a place in `tensors`."""
         if self.model is None:
             return list(self._files.values())
         live = {each.held.name: each.held for each in self._live}
-        speller = Speller(self.model, live, (), {name: name for name in live})
-        own = [self._by_memory(held) for held in self._files.values()]
+        factors = [each.held for each in self._others if ".lora_" in each.held.name]
+        rest = [each for each in self._others if ".lora_" not in each.held.name]
+        speller = Speller(self.model, live, factors, {name: name for name in live})
+        # An adapter has the model's own prefix, so beside one the files lose that of a larger model.
+        outer = speller.outer_prefixes() if self._adapted else []
+        own = [
+            self._by_memory(held).named(conversions.renamed(name, outer))
+            for name, held in self._files.items()
+        ]
         others = (
-            (mask, [self._by_memory(each.held) for each in (*spelt, *self._others)])
+            (mask, [self._by_memory(each.held) for each in (*spelt, *rest)])
             for mask, spelt in speller.others()
         )
         return list(itertools.chain(*merge(own, others)))
