@@ -1,5 +1,7 @@
 """A worker extension through which tests reach into a real vLLM worker."""
 
+import hashlib
+
 import torch
 
 from vllm import _custom_ops
@@ -19,3 +21,11 @@ class Probes:
         return sum(
             parameter.to(torch.float64).sum().item() for parameter in self.get_draft_model().parameters()
         )
+
+    def digest_of_draft(self):
+        """Without what it shares with the model."""
+        shared, digest = set(self.get_model().parameters()), hashlib.sha256()
+        for parameter in self.get_draft_model().parameters():
+            if parameter not in shared:
+                digest.update(parameter.data.flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()

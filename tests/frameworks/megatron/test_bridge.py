@@ -21,6 +21,7 @@ from test_megatron import (
 )
 
 import weightsync
+from families import ROUTED
 from ranks import Group, assert_same
 from rigs import EXPERTS, SIZES, SPEC
 from weightsync import Publisher, Subscriber, layouts
@@ -28,16 +29,7 @@ from weightsync.layouts.converter import checkpoints
 
 ETP = "expert_tensor_parallel_size"
 DENSE = SIZES | {"num_key_value_heads": 2, "pad_token_id": None}
-SHARED = {
-    "n_routed_experts": 4,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
-    "first_k_dense_replace": 1,
-    "n_group": 1,
-    "topk_group": 1,
-    "num_nextn_predict_layers": 0,
-}
+SHARED = ROUTED | {"num_nextn_predict_layers": 0}
 LATENT = {
     "num_key_value_heads": 4,
     "head_dim": 16,

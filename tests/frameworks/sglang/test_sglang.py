@@ -1,8 +1,6 @@
 """A real SGLang server on the CPU, with a double in place of its compiled kernels."""
 
-import sys
 import urllib.error
-from pathlib import Path
 
 import pytest
 
@@ -19,31 +17,13 @@ from rigs import (
     distance,
     refusal,
     save,
-    server,
     step,
     stream,
     with_adapter,
 )
+from sglang_servers import release, serve, with_plugin
 from weightsync import Driver, Publisher, SGLangServer
 from weightsync.frameworks.receiver import Settings
-
-OPTIONS = (
-    "--device cpu --attention-backend torch_native --skip-tokenizer-init --skip-server-warmup "
-    "--max-total-tokens 512 --disable-overlap-schedule"
-)
-ON_CPU = {
-    "PYTHONPATH": str(Path(__file__).with_name("kernels_double")),
-    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
-    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
-    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
-    "SGLANG_NCCL_SO_PATH": "absent.so",
-    "SGLANG_USE_CPU_ENGINE": "1",
-}
-
-
-def serve(folder, *flags, **environment):
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *OPTIONS.split(), *flags]
-    return server(command, Path(f"{folder}.log"), "/model_info", **ON_CPU | environment)
 
 
 def assert_holds(url, folder):
@@ -116,20 +96,10 @@ def stamp(url):
     return int(call(f"{url}/model_info")["weight_version"])
 
 
-def release(url):
-    """On the CPU a release frees nothing, so SGLang's checker overwrites the weights."""
-    call(f"{url}/flush_cache?timeout=30", {})  # It waits until the server is idle, as a release needs.
-    call(f"{url}/release_memory_occupation", {})
-    call(f"{url}/weights_checker", {"action": "reset_tensors"})
-
-
 @pytest.fixture(scope="module")
 def with_lora(tmp_path_factory):
     folder = save(build("llama", 0), tmp_path_factory.mktemp("lora") / "base")
-    (metadata := Path(folder, "probe-1.dist-info")).mkdir()
-    (metadata / "METADATA").write_text("Name: probe\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = embedding_probe:register\n")
-    paths = f"{ON_CPU['PYTHONPATH']}:{folder}"
+    paths = with_plugin(folder, "embedding_probe")
     flags = "--enable-lora --lora-backend torch_native --max-lora-rank 8 --lora-target-modules all"
     with (
         Nodes({"transfer": {"timeout": "3s"}, "lora": {"mode": "Adapter"}}, 2) as nodes,

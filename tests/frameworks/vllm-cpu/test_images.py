@@ -49,8 +49,8 @@ def test_an_image_is_encoded_again_after_an_update(tmp_path, monkeypatch):
         num_additional_image_tokens=1,
     ).save_pretrained(folder)
 
-    # vLLM builds the tower without its last norm, which Llava does not use.
-    with weightsync.local({"transfer": SPEC["transfer"] | {"exclude": ["*.post_layernorm.*"]}}):
+    # vLLM builds the tower without its last norm, which Llava does not use. That needs no exclusion.
+    with weightsync.local(SPEC):
         llm = vllm.LLM(
             folder,
             enforce_eager=True,

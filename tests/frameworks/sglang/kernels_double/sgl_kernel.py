@@ -37,6 +37,27 @@ def __getattr__(name):
     return _Kernel(name)
 
 
+# Qwen3.5's modules and the attention backend intel_amx look these up as they start.
+for _name in (
+    "decode_attention_cpu",
+    "extend_attention_cpu",
+    "flash_attn_varlen_func",
+    "fused_gdn_gating_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+    "fused_sigmoid_gating_delta_rule_update_cpu",
+    "fused_sigmoid_mul_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _name, _Kernel(_name))
+
+
+def copy_all_layer_kv_cache_cpu(_pointers, _strides, targets, sources):
+    """A server with a draft warms this up with a copy of one slot onto itself."""
+    if not torch.equal(targets, sources):
+        raise NotImplementedError("sgl_kernel.copy_all_layer_kv_cache_cpu is a double")
+
+
 class _Submodules:
     def find_spec(self, name, *_):
         return (
