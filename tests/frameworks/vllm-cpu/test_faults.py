@@ -74,10 +74,10 @@ def test_a_draft_is_updated_by_a_trainer_that_has_it(url, trainer):
     driver.publisher.close()
     model.draft = build("llama", 8, num_hidden_layers=1)
     expected = pytest.approx(sum(each.double().sum().item() for each in model.draft.parameters()), rel=1e-12)
-    assert probe(url, "sum_of_draft") != expected
+    assert float(probe(url, "sum_of_draft")) != expected
     with Publisher(model) as publisher:
         Driver(publisher, [VLLMServer(url)]).sync()
-        assert probe(url, "sum_of_draft") == expected
+        assert float(probe(url, "sum_of_draft")) == expected
 
 
 def test_a_server_whose_trainer_falls_silent_in_the_pause_resumes(url, trainer):
