@@ -144,6 +144,110 @@ def test_a_loader_that_would_do_harm_if_run_again_is_given_the_trainers_tensors(
     assert same(engine.state_dict() | engine.copies(), fresh.state_dict() | fresh.copies())
 
 
+class AtTheEnd(ModelDouble):
+    def load_weights(self, weights):
+        weights = dict(weights)
+        super().load_weights(weights.items())
+        if weights.keys() == checkpoint(0).keys():
+            self.made = self.norm * 2
+
+
+class Strict(ModelDouble):
+    def load_weights(self, weights):
+        weights = dict(weights)
+        super().load_weights((name, weights[name]) for name in checkpoint(0))
+        self.made = self.norm * 2
+
+
+class InTwoSteps(ModelDouble):
+    """`finalise` reads no parameter, but only what the loader has derived."""
+
+    def load_weights(self, weights):
+        super().load_weights(weights)
+        self.halfway = self.norm * 2
+
+    def finalise(self):
+        self.made = self.halfway + 1
+
+
+class InTwoStepsInPlace(InTwoSteps):
+    def load_weights(self, weights):
+        ModelDouble.load_weights(self, weights)
+        if not hasattr(self, "halfway"):
+            self.register_buffer("halfway", torch.empty_like(self.norm), persistent=False)
+        self.halfway.copy_(self.norm)
+
+
+class Nested(ModelDouble):
+    def load_weights(self, weights):
+        super().load_weights(weights)
+        kernel = vars(self).setdefault("kernel", types.SimpleNamespace(caches=({"norm": [None]},)))
+        kernel.caches[0]["norm"][0] = self.norm * 2
+
+    @property
+    def made(self):
+        return self.kernel.caches[0]["norm"][0]
+
+
+class KeepsItsInput(ModelDouble):
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            super().load_weights([(name, tensor)])
+            if name == "norm":
+                self.inputs = {"norm": (tensor,)}
+
+    @property
+    def made(self):
+        return self.inputs["norm"][0]
+
+
+@pytest.mark.parametrize("quirks", [{}, {"norm": torch.neg}], ids=["copied", "computed"])
+@pytest.mark.parametrize("kind", [AtTheEnd, Strict, InTwoSteps, InTwoStepsInPlace, Nested, KeepsItsInput])
+def test_however_an_engine_derives_a_tensor_it_is_as_a_fresh_engines(kind, quirks):
+    def started(seed):
+        engine = kind(checkpoint(seed), **quirks)
+        getattr(engine, "finalise", bool)()
+        return engine
+
+    engine = started(0)
+    rank = receiver(engine, finalise=getattr(engine, "finalise", None))
+    assert torch.equal(engine.made, started(0).made)
+    with cluster(), Publisher(trainer := checkpoint(0)) as publisher:
+        rank.join(Settings())
+        for seed in 1, 2:
+            trainer.update(checkpoint(seed))
+            publisher.publish()
+            rank.update()
+            assert same(engine.state_dict(), started(seed).state_dict())
+            assert torch.equal(engine.made, started(seed).made)
+        rank.close()
+
+
+def test_casts_of_constants_buffers_and_childrens_weights_and_transposes_are_refreshed():
+    def build(state):
+        model = nn.ModuleDict({"proj": nn.Linear(3, 4, dtype=torch.bfloat16)})
+        model.register_buffer("bias", torch.empty(5).bfloat16())
+        model.load_state_dict(state)
+        return model
+
+    def first_forward(model):
+        model.proj.wide = model.proj.bias.detach().float()
+        model.casts = model.bias.float(), model.proj.weight.detach().t().contiguous()
+        return {"constant": model.proj.wide, "buffer": model.casts[0], "child": model.casts[1]}
+
+    trainer = {"proj.weight": torch.randn(4, 3), "proj.bias": torch.ones(4), "bias": torch.randn(5)}
+    engine = build(trainer)
+    layout = discover(
+        engine, Manifest(trainer), torch.bfloat16, lambda w: engine.load_state_dict(dict(w), strict=False)
+    )
+    copies = first_forward(engine)
+    trainer = {name: torch.randn_like(tensor) for name, tensor in trainer.items()}
+    with cluster(), Subscriber(layout) as subscriber:
+        Publisher(trainer).publish()
+        subscriber.update()
+    assert same(copies, first_forward(build(trainer)))
+
+
 def test_a_tensor_that_only_happens_to_equal_a_parameter_is_no_copy():
     state = checkpoint(0) | {"norm": torch.ones(16).bfloat16()}
     engine = ModelDouble(state)

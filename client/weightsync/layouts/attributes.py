@@ -11,7 +11,7 @@ from torch import nn
 
 from weightsync._rank.sources.overlap import Region, overlaps_itself
 
-Table = dict[Any, Any] | list[Any]
+Table = dict[Any, Any] | list[Any] | tuple[Any, ...]
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
@@ -21,15 +21,25 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def tables_of(module: nn.Module) -> Iterator[Table]:
-    """Its attributes, the containers among them, and the attributes of helpers such as a kernel's."""
+    """Its attributes, those of its helpers such as a kernel's, and the containers in both at any depth."""
+    seen: set[int] = set()
+
+    def nested(table: Table) -> Iterator[Table]:
+        if id(table) not in seen:
+            seen.add(id(table))
+            yield table
+            for value in entries(table).values():
+                if isinstance(value, dict | list | tuple):
+                    yield from nested(value)
+
     yield vars(module)
     for name, value in list(vars(module).items()):
         if name in _TORCHS_OWN or isinstance(value, torch.Tensor | nn.Module | ModuleType):
             continue
-        if isinstance(value, dict | list):
-            yield value
+        if isinstance(value, dict | list | tuple):
+            yield from nested(value)
         elif isinstance(table := getattr(value, "__dict__", None), dict):
-            yield table
+            yield from nested(table)
 
 
 def all_tables(model: nn.Module) -> list[Table]:
@@ -112,4 +122,5 @@ def keeping_addresses(model: nn.Module, *, parameters: bool = True) -> Iterator[
                 memory.copy_(new)
             if new is tensor:
                 tensor.data = memory
-            table[name] = tensor
+            if not isinstance(table, tuple):
+                table[name] = tensor

@@ -1,6 +1,8 @@
 """Brings up to date what an engine has copied or computed from its own weights."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -19,6 +21,9 @@ from weightsync.layouts.cuts import Cut
 from weightsync.layouts.proof import box_of
 
 Step = Callable[[], object]
+Form = Callable[[torch.Tensor], torch.Tensor]
+
+_FORMS: tuple[Form, ...] = torch.detach, lambda weight: (weight.mT if weight.ndim > 1 else weight).detach()
 
 
 def refresh(model: nn.Module, steps: Sequence[Step]) -> None:
@@ -51,29 +56,31 @@ def load_again(model: nn.Module, cuts: Sequence[Cut], load: Load) -> None:
 
 
 class Casts:
-    """Copies of a parameter that its module made at its first forward pass. They are found by value."""
+    """Casts and transposes that a module made of its weights at its first forward pass, found by value."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._found: dict[tuple[int, object], Callable[[], None]] = {}
+        self._early = {(id(table), name) for table in all_tables(model) for name in held_in(table)}
 
     def look(self) -> None:
         """Call it while the engine's memory is as the engine left it."""
-        saved = (
-            tensor
-            for module in self._model.modules()
-            for name, tensor in (held_in(module._parameters) | held_in(module._buffers)).items()
-            if name not in module._non_persistent_buffers_set
-        )
-        weights = set(map(storage_of, saved))
+        weights = {storage_of(tensor) for _, _, tensor in _weights(self._model)}
         for module in self._model.modules():
-            sources = held_in(module._parameters)
-            for table in tables_of(module) if sources else ():
+            for table in tables_of(module):
                 for name, copy in held_in(table).items():
-                    if storage_of(copy) in weights or (id(table), name) in self._found:
-                        continue
-                    if key := next((key for key in sources if _is_cast(copy, sources[key])), None):
-                        self._found[id(table), name] = _copier(table, name, module, key)
+                    if storage_of(copy) not in weights and (id(table), name) not in self._found:
+                        self._match(module, table, name, copy)
+
+    def _match(self, module: nn.Module, table: Table, name: object, copy: torch.Tensor) -> None:
+        for (owner, key, weight), form in itertools.product(_weights(module), _FORMS):
+            if not _is_cast(copy, form(weight)):
+                continue
+            # Constants are equal by chance, unless much else speaks for a cast.
+            late = owner is module and copy.dtype != weight.dtype and (id(table), name) not in self._early
+            if late or copy.min() != copy.max():
+                self._found[id(table), name] = functools.partial(_copy, table, name, owner, key, form)
+                return
 
     def refresh(self) -> None:
         with torch.inference_mode():
@@ -81,18 +88,21 @@ class Casts:
                 copy()
 
 
+def _weights(root: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """Parameters and persistent buffers, with the root's own first."""
+    for module in root.modules():
+        for key, tensor in (held_in(module._parameters) | held_in(module._buffers)).items():
+            if key not in module._non_persistent_buffers_set:
+                yield module, key, tensor
+
+
 def _is_cast(copy: torch.Tensor, source: torch.Tensor) -> bool:
     if copy.shape != source.shape or not (copy.is_floating_point() and source.is_floating_point()):
         return False
-    if min(copy.itemsize, source.itemsize) == 1 or not torch.equal(copy, source.detach().to(copy)):
-        return False
-    return bool(copy.min() != copy.max())  # Constants are equal by chance.
+    return min(copy.itemsize, source.itemsize) > 1 and torch.equal(copy, source.to(copy))
 
 
-def _copier(table: Table, name: object, module: nn.Module, key: str) -> Callable[[], None]:
-    def copy() -> None:
-        held, source = held_in(table).get(name), module.get_parameter(key)
-        if held is not None and held.shape == source.shape:
-            held.copy_(source)
-
-    return copy
+def _copy(table: Table, name: object, owner: nn.Module, key: str, form: Form) -> None:
+    held, source = held_in(table).get(name), form(getattr(owner, key))
+    if held is not None and held.shape == source.shape:
+        held.copy_(source)

@@ -169,6 +169,9 @@ def discover(
     if not all(gather(_derives_again(model, tensors, load, notes))):
         notes.written |= notes.read | notes.derived
     _agree_on_loaded(notes, gather)
+    if notes.computed and not all(gather(_takes_part(model, tensors, load, notes))):
+        reason = f"its loader must be given {min(notes.computed)}, and does not do its work on a part"
+        return EngineLayout(model, manifest, tensors, unused, reason=reason)
     notes.derived = (notes.derived - notes.written) | finalised.derived
     filled, parameters = set[str]().union(*notes.routes.values()), dict(model.named_parameters())
     if derive is not None and parameters.keys() - filled:
@@ -180,7 +183,10 @@ def discover(
     if sources := {cut.name for cut in notes.cuts if cut.spot.key in notes.read}:
         cuts = [cut for cut in notes.cuts if cut.name in sources]
         steps.append(functools.partial(derived.load_again, model, cuts, load))
-    steps += filter(None, [derive, finalise if finalised.read & (filled | parameters.keys()) else None])
+    outdated = finalised.read & (filled | parameters.keys()) or (
+        (steps or notes.computed) and finalised.used & notes.changed
+    )
+    steps += filter(None, [derive, finalise if outdated else None])
     layout = EngineLayout(model, manifest, tensors, unused, notes, steps)
     return layout if asleep or manifest.dummy else layout.prove(load, gather)
 
@@ -247,6 +253,18 @@ def _derives_again(model: nn.Module, tensors: Metas, load: Load, notes: Notes) -
     changed = again.derived | {spot.key for spot, _ in again.fills} - sources
     harmed = again.computed or again.written or changed & set[str]().union(*notes.routes.values())
     return sources <= again.read and not harmed
+
+
+def _takes_part(model: nn.Module, tensors: Metas, load: Load, notes: Notes) -> bool:
+    """Whether the loader, given only the tensors that it must place, derives as much from them."""
+    try:
+        again = loading.trace(
+            model, {name: tensors[name] for name in tensors if name in notes.computed}, load
+        )
+    except NotFollowed:
+        return False
+    loaded = set[str]().union(*(notes.routes[name] for name in notes.computed))
+    return loaded & notes.read <= again.read and _derives_again(model, tensors, load, notes)
 
 
 def _agree_on_loaded(notes: Notes, gather: Gather) -> None:

@@ -81,6 +81,8 @@ class Notes:
     written: set[str] = field(default_factory=set)  # keys that were given something other than a copy
     derived: set[str] = field(default_factory=set)  # keys that were computed from the model's tensors alone
     read: set[str] = field(default_factory=set)  # keys
+    used: set[int] = field(default_factory=set)  # storages of the model's tensors, plain attributes too
+    changed: set[int] = field(default_factory=set)  # those of them that were written to or replaced
     routes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each canonical name that was used at all, the keys that it was seen to reach."""
 
@@ -89,7 +91,7 @@ class Notes:
             self.routes[name].update(keys)
 
 
-def _mutated(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def mutated_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     given = [
         args[place] if place < len(args) else kwargs.get(argument.name)
         for place, argument in enumerate(func._schema.arguments)
@@ -141,8 +143,10 @@ class WriteWatch(TorchDispatchMode):
         if func.is_view:
             return self._wrap(self._on_meta(func, args, kwargs), probes[0].origin, probes[0].dtype)
         keys = {id(tensor): key for tensor in tensors if (key := self._key(tensor)) is not None}
-        mutated = _mutated(func, args, kwargs)
-        if not probes and not keys and not any(map(self._is_attribute, mutated)):
+        mutated = mutated_by(func, args, kwargs)
+        self.notes.used |= self._attributes_among(tensors)
+        self.notes.changed |= (changed := self._attributes_among(mutated))
+        if not probes and not keys and not changed:
             return func(*args, **kwargs)
         if func is aten.copy_.default and not probes and same_view(*args[:2]):
             return args[0]
@@ -195,8 +199,9 @@ class WriteWatch(TorchDispatchMode):
         else:
             notes.written |= targets - notes.derived
 
-    def _is_attribute(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and storage_of(tensor) in self._attributes
+    def _attributes_among(self, tensors: Iterable[torch.Tensor]) -> set[int]:
+        real = (each for each in tensors if not isinstance(each, Probe) and each.layout == torch.strided)
+        return {storage for storage in map(storage_of, real) if storage in self._attributes}
 
     def _key(self, tensor: torch.Tensor) -> str | None:
         """The model's tensor that this is a view of. Of nested ones, it is the outermost."""
@@ -308,7 +313,7 @@ def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
     methods = (getattr(module, "quant_method", None) for module in modules)
     tables = all_tables(model) + [module._modules for module in modules]
     tables += (vars(owner) for owner in (*tensors.values(), *methods) if hasattr(owner, "__dict__"))
-    saved = [table.copy() for table in tables]
+    saved = [entries(table) for table in tables]
     transient = [set(module._non_persistent_buffers_set) for module in modules]
     data = {key: tensor.data for key, tensor in tensors.items()}
     watch = WriteWatch(model)
@@ -324,11 +329,12 @@ def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
             elif new is None or not same_view(new, before):
                 notes.written.add(key)
                 notes.route(new.origin.names if isinstance(new, Probe) else (), [key])
+        held = (value for table in (*tables, *all_tables(model)) for value in entries(table).values())
+        kept = _names(value for value in held if isinstance(value, Probe))
+        notes.computed |= kept
+        notes.route(kept, ())
         for table, was in zip(tables, saved, strict=True):
-            kept = _names(value for value in entries(table).values() if isinstance(value, Probe))
-            notes.computed |= kept
-            notes.route(kept, ())
-            _put_back(table, was)
+            notes.changed.update(map(storage_of, held_in(_put_back(table, was)).values()))
         for module, names in zip(modules, transient, strict=True):
             module._non_persistent_buffers_set = names
         for key, tensor in tensors.items():
@@ -336,16 +342,18 @@ def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
                 tensor.data = data[key]
 
 
-def _put_back(table: Table, was: Table) -> None:
-    """Other threads may be reading the table, so it touches only what has changed."""
-    now, before = entries(table), entries(was)
-    if list(now) == list(before) and all(now[name] is value for name, value in before.items()):
-        return
+def _put_back(table: Table, before: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns the entries that had been replaced. It touches no others, as threads may be reading them."""
+    now = entries(table)
+    replaced = {name: value for name, value in before.items() if now.get(name) is not value}
+    if isinstance(table, tuple) or (list(now) == list(before) and not replaced):
+        return {}
     if isinstance(table, list):
-        table[:] = was
-        return
+        table[:] = before.values()
+        return replaced
     if [name for name in now if name in before] != list(before):  # The order of parameters matters.
         table.clear()
     for name in table.keys() - before.keys():
         del table[name]
     table.update(before)
+    return replaced
