@@ -164,6 +164,54 @@ def test_however_a_converter_writes_the_model_is_left_alone(converter):
     assert_carried(model, converter, checkpoint)
 
 
+@pytest.mark.parametrize("thread", [False, True])
+def test_master_weights_and_other_tensors_that_hang_on_the_model_are_left_alone(thread):
+    checkpoint = random_checkpoint({"a": (4, 3)})
+    model = model_of(checkpoint)
+    weight, model.caches = model["a"], [torch.full((4, 3), 7.0), torch.full((3,), 7.0)]
+    weight.main_param = torch.full((12,), 7.0)
+
+    @torch.no_grad()
+    def write(tensors, model):
+        model["a"].copy_(tensors["a"])
+        model["a"].main_param.copy_(model["a"].flatten())
+        model.caches[0].zero_().add_(tensors["a"])
+        model.caches[1].data = tensors["a"][0].float()
+
+    def running(work):
+        def converter(*arguments):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(work, *arguments).result() if thread else work(*arguments)
+
+        return converter
+
+    layouts.converted(model, running(write), layouts.Manifest(checkpoint))
+    stale = running(lambda tensors, _: weight.data.copy_(tensors["a"]))
+    with pytest.raises(LayoutError, match="took from the model before"):
+        layouts.converted(model, stale, layouts.Manifest(checkpoint))
+    assert all((each == 7).all() for each in (weight, weight.main_param, *model.caches))
+
+
+@pytest.mark.parametrize("second", [slice(None), slice(3, 5)], ids=["untied_head", "one_row"])
+def test_two_tensors_that_are_loaded_from_the_same_elements_are_refused(second):
+    checkpoint = random_checkpoint({"a": (8, 4)})
+
+    def arrange(tensors):
+        return {"first": tensors["a"][:4], "second": tensors["a"][second]}
+
+    with pytest.raises(LayoutError, match=r"first and second are both loaded from a.* Tie them"):
+        layouts.converted(model_of(arrange(checkpoint)), loading(arrange), layouts.Manifest(checkpoint))
+
+
+def test_tensors_may_share_a_checkpoints_tensor_by_columns():
+    checkpoint = random_checkpoint({"a": (8, 4)})
+
+    def arrange(tensors):
+        return dict(zip("lr", tensors["a"].chunk(2, 1), strict=True))
+
+    assert_carried(model_of(arrange(checkpoint)), loading(arrange), checkpoint)
+
+
 PADDINGS = {
     "zeros": lambda rows: torch.zeros_like(rows[:3]),
     "last_row": lambda rows: rows[-1:].expand(3, -1),
@@ -179,8 +227,9 @@ def test_padding_is_left_out_only_where_it_is_declared(padding):
         return {"w": torch.cat([tensors["words"], padding(tensors["words"])]), "x": padding(tensors["words"])}
 
     model = model_of(arrange(checkpoint))
-    with pytest.raises(LayoutError, match="w cannot be published"):
-        layouts.converted(model, loading(arrange), layouts.Manifest(checkpoint), padded=["x"])
+    for padded, message in ("x", "w cannot be published.* Name it in `padded`"), ("wxy", "names 'y'"):
+        with pytest.raises(LayoutError, match=message):
+            layouts.converted(model, loading(arrange), layouts.Manifest(checkpoint), padded=list(padded))
     assert len(assert_carried(model, loading(arrange), checkpoint, padded=["w", "x"])) == 1
 
 

@@ -42,8 +42,38 @@ def converted(
         return {**dict(model.named_buffers()), **dict(model.named_parameters())}
 
     trained = [key for key, parameter in model.named_parameters() if parameter.requires_grad]
-    learner = Learner([model], tensors(), checkpoint, process_group)
-    return Cuts(tensors, learner.learn(lambda given: converter(given, model), trained, padded))
+    with on_all_ranks(process_group):
+        for key in sorted(set(padded) - tensors().keys()):
+            raise LayoutError(f"`padded` names {key!r}, which is no parameter or buffer of the model.")
+    learner = Learner([model], tensors(), checkpoint, process_group, "Name it in `padded`.")
+    cuts = learner.learn(lambda given: converter(given, model), trained, padded)
+    with on_all_ranks(process_group):
+        _check_apart(cuts, set(trained))
+    return Cuts(tensors, cuts)
+
+
+def _check_apart(cuts: Sequence[Cut], trained: set[str]) -> None:
+    """Training would part two tensors that were loaded from the same elements."""
+
+    def meet(a: Cut, b: Cut) -> bool:
+        sides = zip(a.offset, a.spot.extent, b.offset, b.spot.extent, strict=True)
+        return all(at < other + reach and other < at + size for at, size, other, reach in sides)
+
+    reaching: list[Cut] = []  # to the first row of the next
+    for cut in sorted(cuts, key=lambda cut: (cut.name, cut.offset)):
+        reaching = [
+            each
+            for each in reaching
+            if each.name == cut.name
+            and (not cut.offset or each.offset[0] + each.spot.extent[0] > cut.offset[0])
+        ]
+        for each in reaching:
+            if len(keys := {each.spot.key, cut.spot.key}) > 1 and keys & trained and meet(each, cut):
+                raise LayoutError(
+                    f"{each.spot.key} and {cut.spot.key} are both loaded from {cut.name}, and training would "
+                    "move them apart. Tie them, or use a checkpoint that has a tensor for each."
+                )
+        reaching.append(cut)
 
 
 def _gathered(value: _T, group: dist.ProcessGroup | None) -> list[_T]:
@@ -96,7 +126,7 @@ def _unquantised(tensors: Checkpoint) -> dict[str, torch.Tensor]:
 
 
 class Learner:
-    """`tensors` are those of the `roots` that may be published, by key."""
+    """`tensors` are those of the `roots` that may be published. `on_padding` is advice for an error."""
 
     def __init__(
         self,
@@ -104,8 +134,9 @@ class Learner:
         tensors: Mapping[str, torch.Tensor],
         checkpoint: Manifest,
         group: dist.ProcessGroup | None,
+        on_padding: str = _ADVICE,
     ) -> None:
-        self._roots, self._group = roots, group
+        self._roots, self._group, self._on_padding = roots, group, on_padding
         self._all = {key: tensor for key, tensor in tensors.items() if tensor.numel()}
         self._tensors = {key: tensor for key, tensor in self._all.items() if tensor.dtype in PLAIN_FLOATS}
         largest = max(self._all.values(), key=torch.numel, default=torch.empty(0))
@@ -185,7 +216,11 @@ class Learner:
             try:
                 cuts[key] = lines.cuts(key, tensor, rows, padded=key in padded)
             except Unplaced as what:
-                raise LayoutError(f"{key} cannot be published: the converter {what}. {_ADVICE}") from None
+                why = f"{what}. {_ADVICE}"
+                with contextlib.suppress(Unplaced):
+                    if tensor.ndim and lines.cuts(key, tensor, rows, padded=True):
+                        why = f"ends it in rows that the checkpoint does not have. {self._on_padding}"
+                raise LayoutError(f"{key} cannot be published: the converter {why}") from None
         return cuts
 
 

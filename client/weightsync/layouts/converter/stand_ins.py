@@ -12,6 +12,9 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from weightsync.errors import LayoutError
+from weightsync.layouts.attributes import all_tables, held_in, storage_of
+from weightsync.layouts.probe import mutated_by
+from weightsync.layouts.threads import on_every_thread
 
 aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_)
@@ -73,6 +76,8 @@ class StandIns:
             for name, tensor in table.items()
             if tensor is not None
         ]
+        tables = [*(vars(real) for _, _, real in self._slots), *all_tables(nn.ModuleList(roots))]
+        self._attached = [tensor for table in tables for tensor in held_in(table).values()]
         self._stand_ins: dict[int, _StandIn] = {}
         self._lock = threading.Lock()
         self._scratch: dict[int, torch.Tensor] = {}
@@ -88,7 +93,7 @@ class StandIns:
             for table in (vars(each), each._parameters, each._buffers, each._modules)
         ]
         self._saved: list[tuple[Any, Any]] = [(table, table.copy()) for table in tables]
-        self._data = [(real, real.data) for _, _, real in self._slots]
+        self._data = [(real, real.data) for real in self._attached]
         for _, _, real in self._slots:
             meta = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
             with torch.inference_mode(False):
@@ -115,10 +120,14 @@ class StandIns:
         for table, name, real in self._slots:
             table[name] = self._stand_ins[id(real)]
         gpus = {real.device for _, _, real in self._slots if real.is_cuda}
-        guard = _Guard({_storage(data) for _, data in self._data}, rehearsal)
+        weights = {storage_of(real) for _, _, real in self._slots}
+        guard = _Guard(weights, set(map(storage_of, self._attached)), rehearsal)
         with torch.random.fork_rng(list(gpus)), torch.inference_mode(False), torch.no_grad():
-            with guard:
-                yield
+            try:
+                with on_every_thread(guard):
+                    yield
+            finally:
+                guard.open = False
             for table, name, real in self._slots:
                 if table.get(name) is not (stand_in := self._stand_ins[id(real)]):  # It was assigned.
                     stand_in.copy_(table[name])
@@ -157,28 +166,34 @@ class StandIns:
                 self._sink(self._keys[real], scratch)
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def _any_in(storages: set[int], tensors: Sequence[torch.Tensor]) -> bool:
+    return any(each.layout == torch.strided and storage_of(each) in storages for each in tensors)
 
 
 class _Guard(TorchDispatchMode):
-    def __init__(self, storages: set[int], rehearsal: bool) -> None:
+    """Refuses any use of the real `weights`, and skips writes to `attached` ones, such as masters."""
+
+    def __init__(self, weights: set[int], attached: set[int], rehearsal: bool) -> None:
         super().__init__()
-        self._storages, self._rehearsal = storages, rehearsal
+        self._weights, self._attached, self._rehearsal = weights, attached, rehearsal
+        self.open = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or not self.open:
+            return func(*args, **kwargs)
         tensors = [leaf for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if not func.is_view and any(
-            each.layout == torch.strided and _storage(each) in self._storages for each in tensors
-        ):
+        if _any_in(self._weights, tensors):
             raise LayoutError(
                 "The converter uses a tensor that it took from the model before it was called, and would "
                 "overwrite the trainer's weights. Have it look its tensors up in the model at each call."
             )
+        if _any_in(self._attached, mutated := mutated_by(func, args, kwargs)):
+            return mutated[0] if func._schema.returns else None
         # Collectives of objects send integers, and cannot do without them.
         if self._rehearsal and func.namespace == "c10d" and all(map(torch.is_floating_point, tensors)):
             done: torch.futures.Future[None] = torch.futures.Future()
             done.set_result(None)
             work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
             return (args[0], work) if len(func._schema.returns) == 2 else work
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
