@@ -97,6 +97,16 @@ def test_replicas_with_fused_and_separate_experts_share_each_publish(tmp_path):
             assert same(separate, files(trainer, tmp_path))
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_draft_is_spelt_as_its_own_files_are_and_not_as_its_targets(kind, tmp_path):
+    trainer, draft = lora_models.base("mixtral", 1), lora_models.base(kind, 2)
+    expected = files(trainer, tmp_path / "target")
+    expected |= {f"draft.{name}": tensor for name, tensor in files(draft, tmp_path / "draft").items()}
+    trainer.draft = draft
+    sync(trainer, engine := zeros(expected))
+    assert same(engine, expected)
+
+
 def test_a_spelling_that_no_replica_has_costs_no_bytes():
     trainer = moe(1)
     with cluster():

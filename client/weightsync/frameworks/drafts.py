@@ -7,11 +7,9 @@ from torch import nn
 
 from weightsync import errors
 from weightsync._rank.loader import Load
+from weightsync._rank.names.models import DRAFT
 from weightsync.frameworks.models import Model
 from weightsync.layouts.discovery import EngineLayout
-
-PREFIX = "draft."
-"""What the names of a draft with a checkpoint of its own begin with. They could be the target's otherwise."""
 
 _log = logging.getLogger("weightsync")
 
@@ -19,7 +17,7 @@ _log = logging.getLogger("weightsync")
 def find(layout: Callable[[], EngineLayout], load: Load, reload: Load, *, separate: bool) -> list[Model]:
     """The draft, unless no sync could carry it. `separate` says that it has a checkpoint of its own."""
     try:
-        return [Model(layout(), load, reload, PREFIX * separate)]
+        return [Model(layout(), load, reload, DRAFT * separate)]
     except errors.LayoutError as error:
         _log.warning("The draft model keeps the weights that it started with. %s", error)
         return []

@@ -12,14 +12,15 @@ from weightsync._rank.names.spellings import Speller
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.parts import Held
 
+DRAFT = "draft."
+"""What the names of a draft with a checkpoint of its own begin with. They could be the target's otherwise."""
+
 
 def spell(found: Found, live: list[Held], *, others: bool = True) -> tuple[list[Held], list[Held]]:
     """The canonical tensors, in the order of `live`, and the alternates. Other tensors pass through."""
     tensors, alternates = live, []
     for prefix, modules in _outermost_models(found):
-        inside = [
-            held._replace(name=held.name[len(prefix) :]) for held in live if held.name.startswith(prefix)
-        ]
+        inside = [held._replace(name=held.name[len(prefix) :]) for held in live if _is_in(prefix, held.name)]
         own = {held.name: held for held in inside if held.leaf not in found.adapters}
         adapters = [held for held in inside if held.leaf in found.adapters]
         ties = {name: id(found.tensors[held.leaf]) for name, held in own.items()}
@@ -34,11 +35,16 @@ def spell(found: Found, live: list[Held], *, others: bool = True) -> tuple[list[
 def _outermost_models(found: Found) -> Iterator[tuple[str, dict[str, nn.Module]]]:
     """Each model's prefix, and its modules by path, starting with itself."""
     named = list(zip(found.prefixes, found.modules, strict=True))
-    outer = None
+    outer: list[str] = []
     for prefix, module in named:
-        if is_model(module) and (outer is None or not prefix.startswith(outer)):
-            outer = prefix
-            yield prefix, {path[len(prefix) : -1]: inner for path, inner in named if path.startswith(prefix)}
+        if is_model(module) and not any(_is_in(each, prefix) for each in outer):
+            outer.append(prefix)
+            yield prefix, {path[len(prefix) : -1]: inner for path, inner in named if _is_in(prefix, path)}
+
+
+def _is_in(model: str, name: str) -> bool:
+    """A model's conversions do not apply to the draft that hangs on it."""
+    return name.startswith(model) and not name.startswith(model + DRAFT)
 
 
 def _unwrapped(modules: dict[str, nn.Module], tensors: Mapping[str, Held]) -> Any:
