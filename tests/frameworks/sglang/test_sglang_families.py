@@ -12,6 +12,7 @@ TWO = "--tp-size", "2"
 # On a CPU, drafts and gpt-oss need intel_amx. Its kernels are doubles, so those servers cannot generate.
 MTP = "--speculative-algorithm", "NEXTN", "--speculative-draft-attention-backend", "intel_amx"
 GPT_OSS = "--attention-backend", "intel_amx", "--moe-runner-backend", "triton"
+TABLE = "axis_map"  # A constant of Qwen3.5's. SGLang's checker would scramble it, and no loader writes it.
 
 
 def holdings(url):
@@ -67,7 +68,7 @@ def test_prefill_and_decode_equal_a_fresh_servers(family, flags, tmp_path):
 
 def assert_holds(url, folder):
     held = holdings(url)[0]
-    call(f"{url}/weights_checker", {"action": "reset_tensors"})
+    call(f"{url}/weights_checker", {"action": "reset_tensors", "skip_tensor_list": [TABLE]})
     assert holdings(url)[0] != held
     assert call(f"{url}/update_weights_from_disk", {"model_path": folder, "load_format": "auto"})["success"]
     assert holdings(url)[0] == held
@@ -87,9 +88,10 @@ def test_a_family_and_its_draft_hold_what_their_own_loader_gives(family, flags, 
     first = families.publish(families.build(family, 0), mtp, tmp_path / "0")
     paths = with_plugin(first, "holdings_probe")
     with weightsync.local(SPEC) as cluster, serve(first, *flags, PYTHONPATH=paths) as url:
-        addresses = holdings(url)[1]
+        started, addresses = holdings(url)
         sync_twice(url, trainer)
         assert holdings(url)[1] == addresses
+        assert all(digest == started[key] for key, digest in holdings(url)[0].items() if TABLE in key)
         assert_holds(url, families.publish(trainer, mtp, tmp_path / "1"))
         if mtp:
             pushed = families.publish(trainer, mtp := families.mtp_layer(family, 3), tmp_path / "2")
