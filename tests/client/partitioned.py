@@ -116,6 +116,16 @@ def forward(state):
         return logits(state["rank"].model), collectives.seen
 
 
+def on_one_thread(engine):
+    """Its logits, computed as a trainer's rank computes them. More threads change the last bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return logits(engine)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def assert_follows(trainers, engine, sync, *, exchanged=0, tolerance=0.0, sharded=True):
     """A full update and two deltas, each straight after a step, give the engine the trainer's logits.
 
@@ -128,7 +138,7 @@ def assert_follows(trainers, engine, sync, *, exchanged=0, tolerance=0.0, sharde
         assert (report.mode, report.verified) == (mode, "memory")
         assert [each for each in collectives if "allreduce" not in each[0] or each[1] > exchanged] == []
         for theirs, seen in trainers.run(forward):
-            torch.testing.assert_close(logits(engine), theirs, rtol=0, atol=tolerance)
+            torch.testing.assert_close(on_one_thread(engine), theirs, rtol=0, atol=tolerance)
             assert (stale - theirs).abs().max() > max(0.01, 2 * tolerance)
             assert sharded == any("gather" in name for name, _ in seen)
     return report
