@@ -1,5 +1,6 @@
 """Turning `--model` into a checkpoint folder, and loading it."""
 
+import logging
 import string
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,9 @@ from weightsync.errors import Error
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FALLBACK = "distilbert/distilgpt2"
+
+# transformers imports torchao where it is installed, and torch then logs what is deprecated in that.
+logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
 
 
 class ModelError(Error):
