@@ -96,6 +96,7 @@ std::vector<PieceRequest> PieceCache::Register(const Search& search, PieceSource
   absl::MutexLock lock(&mutex_);
   // A replica that is still on an older version must not cost this node a second copy.
   DropUnless([&](uint64_t version) { return version >= search.version.number; });
+  if (search.version.number < newest_ && !entries_.empty()) readers = 1;
   if (readers < 2 && entries_.empty()) return claimed;
   // With no room at all, each reader fetches for itself.
   if (leases_.empty() && entries_.empty() && account_.Headroom() < kLeastRoom) {
@@ -110,6 +111,7 @@ std::vector<PieceRequest> PieceCache::Register(const Search& search, PieceSource
     if (entry == entries_.end()) {
       if (readers < 2) continue;
       entry = entries_.emplace(KeyOf(search, *request), Entry{search.version.number, readers}).first;
+      newest_ = search.version.number;
       claimed.push_back(*request);
     }
     --entry->second.unread;

@@ -82,6 +82,7 @@ class PieceCache final : public memory::Evictable {
   mutable absl::Mutex mutex_;
   std::map<uint64_t, Reader> readers_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  uint64_t newest_ ABSL_GUARDED_BY(mutex_) = 0;  // The version of the last entry to be made.
   // For readers to come, the oldest first. Some may have gone.
   std::deque<Key> kept_ ABSL_GUARDED_BY(mutex_);
   Wanted wanted_ ABSL_GUARDED_BY(mutex_) = [](uint64_t) { return true; };

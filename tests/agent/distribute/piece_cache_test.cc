@@ -75,6 +75,17 @@ TEST_F(PieceCacheTest, FramesStayForALateReaderUntilItHasHadThem) {
   EXPECT_EQ(node_.ledger.Held("sync", Tag::kStaging), 0);
 }
 
+TEST_F(PieceCacheTest, AnOlderVersionIsNotKeptBesideANewerOne) {
+  node_.ledger.SetLimit("sync", std::nullopt);
+  ReaderDouble newer{model_, 0, 2};
+  Read(newer);
+  const int64_t one_copy = node_.ledger.Held("sync", Tag::kStaging);
+  ASSERT_GE(one_copy, kPieces * kBlockBytes);
+  Read(first_);
+  EXPECT_EQ(direct_.sent, kPieces);
+  EXPECT_EQ(node_.ledger.Held("sync", Tag::kStaging), one_copy);
+}
+
 TEST_F(PieceCacheTest, AFetchThatHasGivenEverythingIsLeftToEndAndSoKeepsItsLink) {
   node_.ledger.SetLimit("sync", std::nullopt);
   absl::Status interrupted = absl::UnknownError("it never ended.");
