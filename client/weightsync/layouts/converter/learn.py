@@ -1,6 +1,7 @@
 """Probes a converter with addresses, and checks the layout that they show on other values."""
 
 import contextlib
+import functools
 import hashlib
 import math
 from collections import Counter
@@ -14,6 +15,7 @@ from torch import nn
 from weightsync._rank.computed.computation import Computation, Stored
 from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync.errors import LayoutError
+from weightsync.layouts.attributes import tensors_of
 from weightsync.layouts.converter.checkpoints import Catalog, Digits, Noise
 from weightsync.layouts.converter.lines import Lines, Unplaced, sample
 from weightsync.layouts.converter.stand_ins import StandIns
@@ -37,10 +39,7 @@ def converted(
 
     `padded` names the model's tensors that may end in rows of padding. Every rank of the group must call it.
     """
-
-    def tensors() -> dict[str, torch.Tensor]:
-        return {**dict(model.named_buffers()), **dict(model.named_parameters())}
-
+    tensors = functools.partial(tensors_of, model)
     trained = [key for key, parameter in model.named_parameters() if parameter.requires_grad]
     with on_all_ranks(process_group):
         for key in sorted(set(padded) - tensors().keys()):
