@@ -80,7 +80,6 @@ void Subscription::Run() {
     }
     hang_up.Raise(absl::CancelledError());
   }
-  SetLive(sources, false);
 }
 
 // A trainer node's failures are the next round's to report.

@@ -35,6 +35,8 @@ class Subscription {
   // It begins after that version.
   Subscription(Peers& peers, const Owner& owner, uint64_t lane, Lists lists, uint64_t after);
   ~Subscription() { Stop(); }
+  // Its progress stays as it was. The next node would take a stream that is no longer live for a failure, and
+  // turn to the trainer, though another subscription is about to carry on.
   void Stop();
   // The lane's chain has changed.
   void ReconnectIfChanged();

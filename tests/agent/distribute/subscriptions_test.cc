@@ -111,6 +111,33 @@ TEST_F(SubscriptionsTest, TheNextNodeFollowsItsRelayAndTurnsToTheTrainerWhenThat
   EXPECT_EQ(second.fallbacks[pb::Reason::RELAY], 1);
 }
 
+TEST_F(SubscriptionsTest, TheNextNodeStaysWithARelayThatIsReplacingItsOwnStreams) {
+  const auto hanging_up_after = [](Duration delay) {
+    return PeerDouble([delay](const pb::PieceQuery&, const Wait& wait, const BatchHandler&) {
+      wait.interrupt.Sleep(std::chrono::minutes(1));
+      std::this_thread::sleep_for(delay);
+      return absl::CancelledError();
+    });
+  };
+  PeerDouble quick = hanging_up_after({});
+  PeerDouble slow = hanging_up_after(3 * transport::kHeartbeat);
+  const auto other = std::make_shared<PieceList>(PieceList::Unpack(model_.list().Pack(), "slow").value());
+  TestNetwork network = {{"trainer", &egress_}, {"quick", &quick}, {"slow", &slow}};
+  TestNode first("first", network);
+  PeerDouble relay(first.relay);
+  network["first"] = &relay;
+  TestNode second("second", network);
+  first.SetChain({"quick"});
+  first.parts.subscriptions.Follow(1, interest_, 1);
+  first.parts.subscriptions.Follow(2, std::make_shared<Interest>(Interest{kTestLane + 1, {other}}), 1);
+  second.SetChain({"first"});
+  second.parts.subscriptions.Follow(1, interest_, 1);
+  ASSERT_TRUE(Eventually([&] { return slow.queries == 1 && relay.queries == 1; }));
+  first.SetChain({});  // Its two lanes now have the same relays, so one subscription replaces two.
+  EXPECT_EQ(second.fallbacks[pb::Reason::RELAY], 0);
+  EXPECT_EQ(relay.queries, 1);
+}
+
 TEST_F(SubscriptionsTest, ANodeWithNoRoomGetsFingerprintsAndFramesOnceItHasSome) {
   node_.ledger.SetLimit("sync", 0);
   node_.parts.subscriptions.Follow(1, interest_, 1);
