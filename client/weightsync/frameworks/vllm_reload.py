@@ -16,8 +16,8 @@ from vllm.model_executor.model_loader.reload import layerwise
 
 from weightsync import errors
 from weightsync._rank.loader import Weights
+from weightsync._rank.sources.overlap import storage_of
 from weightsync.frameworks import patching
-from weightsync.layouts.attributes import storage_of
 
 _local = threading.local()
 

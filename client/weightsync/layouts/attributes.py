@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from weightsync._rank.sources.overlap import Region, overlaps_itself
+from weightsync._rank.sources.overlap import Region, overlaps_itself, storage_of
+from weightsync._rank.sources.subclasses import is_opaque
 
 Table = dict[Any, Any] | list[Any] | tuple[Any, ...]
 
@@ -58,12 +59,7 @@ def held_in(table: Table) -> dict[Any, torch.Tensor]:
 def _has_memory(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
         return False
-    plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return plain and value.numel() > 0 and value.data_ptr() != 0
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return not is_opaque(type(value)) and value.numel() > 0 and value.data_ptr() != 0
 
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:

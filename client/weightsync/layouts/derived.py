@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from weightsync._rank.loader import Load, Weights
+from weightsync._rank.sources.overlap import storage_of
 from weightsync.layouts.attributes import (
     Table,
     all_tables,
     held_in,
     keeping_addresses,
-    storage_of,
     tables_of,
     tensors_of,
 )

@@ -12,9 +12,10 @@ from torch import nn
 from weightsync._rank.loader import Load
 from weightsync._rank.names.tables import is_table
 from weightsync._rank.own_hooks import OwnHooks
+from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
 from weightsync.layouts import derived, loading, proof
-from weightsync.layouts.attributes import storage_of, tensors_of, views_among
+from weightsync.layouts.attributes import tensors_of, views_among
 from weightsync.layouts.cuts import Cuts, plain
 from weightsync.layouts.derived import Step
 from weightsync.layouts.loading import Metas, NotFollowed

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from weightsync._rank.sources.pending import before_publish
+from weightsync._rank.sources.subclasses import is_opaque
 from weightsync.errors import LayoutError
 from weightsync.frameworks import releases
 from weightsync.layouts import mcore_bridge, mcore_llama
-from weightsync.layouts.converter.learn import Learner, is_wrapper, not_plain, on_all_ranks
+from weightsync.layouts.converter.learn import Learner, not_plain, on_all_ranks
 from weightsync.layouts.cuts import Cut, Cuts
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.mcore_gather import Gather
@@ -150,7 +151,7 @@ def _built_in(chunks: Sequence[Any], config: Any) -> list[Cut]:
             if isinstance(tensor, torch.nn.Parameter) or key.endswith(".expert_bias")
         }
         for key, tensor in trained.items():
-            if is_wrapper(tensor):
+            if is_opaque(type(tensor)):
                 raise not_plain(key, tensor)
         cuts += mcore_llama.cuts(chunk, config, trained, _prefix(chunks, number))
     return cuts

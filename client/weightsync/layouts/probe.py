@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from weightsync._rank.sources.overlap import storage_of
 from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync._rank.sources.tracing import NotBoxes, locate
 from weightsync.layouts.attributes import (
@@ -20,7 +21,6 @@ from weightsync.layouts.attributes import (
     held_in,
     same_view,
     spans,
-    storage_of,
     tensors_of,
 )
 from weightsync.layouts.cuts import Cut, Spot

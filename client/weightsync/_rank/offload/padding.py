@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.sources.overlap import storage_of
 from weightsync._rank.views import Views
 
 _LONGEST_AXIS = 1 << 30
@@ -19,7 +20,7 @@ def add_padding(views: Views, layout: pb.Layout) -> list[torch.Tensor]:
     by_storage: dict[int, list[int]] = defaultdict(list)
     for index, (info, tensor) in enumerate(zip(views.infos, views.tensors, strict=True)):
         if info.is_own and info.view == index and tensor.numel() > 0:
-            by_storage[tensor.untyped_storage()._cdata].append(index)
+            by_storage[storage_of(tensor)].append(index)
 
     padding = []
     for indices in by_storage.values():

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from weightsync._rank.sources.lineage import is_dtensor, lineage
+from weightsync._rank.sources.overlap import storage_of
 from weightsync._rank.sources.sharding import local_of
 from weightsync.errors import LayoutError
 
@@ -40,7 +41,7 @@ def owners(tensors: Sequence[Any]) -> list[nn.Module]:
 
 
 def _storage(tensor: Any) -> int:
-    return int(local_of(tensor).untyped_storage()._cdata)
+    return storage_of(local_of(tensor))
 
 
 def _groups(module: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from weightsync._rank.sources.kinds import Given
 from weightsync._rank.sources.lineage import lineage
 from weightsync._rank.sources.sharding import saves_collectively
 from weightsync._rank.sources.state_dict import canonical_names
+from weightsync._rank.sources.subclasses import is_opaque
 
 EXTRA_STATE = "_extra_state"
 
@@ -174,10 +175,7 @@ def _saved(module: Any) -> dict[str, Any]:
 
 def _storage(value: Any) -> int | None:
     """None unless it is a plain tensor with memory."""
-    if (
-        not isinstance(value, torch.Tensor)
-        or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
+    if not isinstance(value, torch.Tensor) or is_opaque(type(value)):
         return None
     if nn.parameter.is_lazy(value) or value.layout != torch.strided or value.is_quantized or value.is_nested:
         return None

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 # Stands for stride * x, where x is any integer from 0 to `last`.
 Term = tuple[int, int]
 
@@ -22,6 +24,11 @@ class Region(NamedTuple):
         ]
         terms = [*sorted(axes, reverse=True), (1, itemsize - 1)]
         return cls(address, terms, address + _reach(terms) + 1)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for all the views of one storage, even if it is empty or has no memory."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def overlaps_itself(region: Region) -> bool:

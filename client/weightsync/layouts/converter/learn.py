@@ -14,6 +14,7 @@ from torch import nn
 
 from weightsync._rank.computed.computation import Computation, Stored
 from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync._rank.sources.subclasses import is_opaque
 from weightsync.errors import LayoutError
 from weightsync.layouts.attributes import tensors_of
 from weightsync.layouts.converter.checkpoints import Catalog, Digits, Noise
@@ -102,10 +103,6 @@ def on_all_ranks(group: dist.ProcessGroup | None) -> Iterator[None]:
             raise LayoutError(each if len(set(messages)) == 1 else f"On rank {rank}: {each}") from failure
 
 
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 def not_plain(key: str, tensor: torch.Tensor) -> LayoutError:
     return LayoutError(
         f"{key} is a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, and a layout can be found "
@@ -178,7 +175,7 @@ class Learner:
 
     def _check_kinds(self, trained: Collection[str]) -> None:
         for key, tensor in self._all.items():
-            if is_wrapper(tensor) or tensor.is_meta or (key in trained and key not in self._tensors):
+            if is_opaque(type(tensor)) or tensor.is_meta or (key in trained and key not in self._tensors):
                 raise not_plain(key, tensor)
 
     def _sample(

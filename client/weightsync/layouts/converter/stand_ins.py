@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
-from weightsync.layouts.attributes import all_tables, held_in, storage_of
+from weightsync.layouts.attributes import all_tables, held_in
 from weightsync.layouts.probe import mutated_by
 from weightsync.layouts.threads import on_every_thread
 
