@@ -90,6 +90,7 @@ void Subscriptions::Resubscribe() {
   for (auto& [lane, lists] : wanted)
     subscriptions_[lane] =
         std::make_unique<Subscription>(peers_, owner_, lane, std::move(lists), changes_.closed());
+  CloseVersions();  // One that has ended may have been the slowest.
 }
 
 void Subscriptions::Store(pb::PieceBatch& batch, const Payload& payload) {
@@ -115,13 +116,17 @@ void Subscriptions::Store(pb::PieceBatch& batch, const Payload& payload) {
 void Subscriptions::NoteProgress(const std::string* silent) {
   absl::MutexLock lock(&mutex_);
   ++news_;
+  CloseVersions();
+  if (silent != nullptr) silent_ = {*silent, changes_.closed()};
+}
+
+void Subscriptions::CloseVersions() {
   uint64_t closed = UINT64_MAX;
   for (const auto& [lane, subscription] : subscriptions_) {
     for (const auto& [source, progress] : subscription->progress())
       closed = std::min(closed, progress.closed);
   }
   if (!subscriptions_.empty()) changes_.CloseThrough(closed);
-  if (silent != nullptr) silent_ = {*silent, changes_.closed()};
 }
 
 void Subscriptions::Trim() {

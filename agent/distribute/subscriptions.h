@@ -55,6 +55,8 @@ class Subscriptions final : public PieceSource {
   void Resubscribe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
   void Store(pb::PieceBatch& batch, const Payload& payload);
   void NoteProgress(const std::string* silent);
+  // Those of which every subscription has had all.
+  void CloseVersions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until `find` succeeds, no more can come for the list, or it is `until`.
   absl::Status Await(Search& search, const PieceList& list, Time until, absl::FunctionRef<bool()> find) const;

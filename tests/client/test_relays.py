@@ -171,8 +171,10 @@ def test_replicas_that_straddle_nodes_cost_the_trainers_one_copy(mode):
             copy = publisher.publish().wire_bytes
             assert [report.version for report in together(*[s.update for s in subscribers])] == [version] * 16
             assert all(same(engine, trainer) for engine in engines)
-            assert sent(c.agents[0]) - before == pytest.approx(copy, rel=0.02)
-            time.sleep(0.3)  # The nodes' feeds move to their feeders.
+            passed_over = [fallbacks(agent, "relay") for agent in c.agents]
+            assert sent(c.agents[0]) - before == pytest.approx(copy, rel=0.02), (version, passed_over)
+            if version == 1:
+                time.sleep(1)  # The nodes' streams move to their relays, and no state tells when they have.
 
 
 def test_a_relay_that_fell_silent_is_named_in_the_next_report_only():

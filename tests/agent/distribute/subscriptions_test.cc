@@ -16,6 +16,20 @@ class SubscriptionsTest : public NodesTest {
     return reader.Describe(source) && reader.Get({&source}).ok() && reader.pieces == 4;
   }
 
+  std::shared_ptr<Interest> InterestIn(const std::string& source, uint64_t lane) const {
+    const auto list = std::make_shared<PieceList>(PieceList::Unpack(model_.list().Pack(), source).value());
+    return std::make_shared<Interest>(Interest{lane, {list}});
+  }
+
+  // A node that sends nothing, and whose streams take so long to end.
+  static PeerDouble Silent(Duration to_end = {}) {
+    return PeerDouble([to_end](const pb::PieceQuery&, const Wait& wait, const BatchHandler&) {
+      wait.interrupt.Sleep(std::chrono::minutes(1));
+      std::this_thread::sleep_for(to_end);
+      return absl::CancelledError();
+    });
+  }
+
   // What an engine at version 1 gets of the first piece, after its node has been sent these frames.
   std::vector<Frame> RouteAfter(const std::vector<std::pair<uint64_t, Frame>>& frames,
                                 uint64_t target) const {
@@ -112,16 +126,8 @@ TEST_F(SubscriptionsTest, TheNextNodeFollowsItsRelayAndTurnsToTheTrainerWhenThat
 }
 
 TEST_F(SubscriptionsTest, TheNextNodeStaysWithARelayThatIsReplacingItsOwnStreams) {
-  const auto hanging_up_after = [](Duration delay) {
-    return PeerDouble([delay](const pb::PieceQuery&, const Wait& wait, const BatchHandler&) {
-      wait.interrupt.Sleep(std::chrono::minutes(1));
-      std::this_thread::sleep_for(delay);
-      return absl::CancelledError();
-    });
-  };
-  PeerDouble quick = hanging_up_after({});
-  PeerDouble slow = hanging_up_after(3 * transport::kHeartbeat);
-  const auto other = std::make_shared<PieceList>(PieceList::Unpack(model_.list().Pack(), "slow").value());
+  PeerDouble quick = Silent();
+  PeerDouble slow = Silent(3 * transport::kHeartbeat);
   TestNetwork network = {{"trainer", &egress_}, {"quick", &quick}, {"slow", &slow}};
   TestNode first("first", network);
   PeerDouble relay(first.relay);
@@ -129,13 +135,33 @@ TEST_F(SubscriptionsTest, TheNextNodeStaysWithARelayThatIsReplacingItsOwnStreams
   TestNode second("second", network);
   first.SetChain({"quick"});
   first.parts.subscriptions.Follow(1, interest_, 1);
-  first.parts.subscriptions.Follow(2, std::make_shared<Interest>(Interest{kTestLane + 1, {other}}), 1);
+  first.parts.subscriptions.Follow(2, InterestIn("slow", kTestLane + 1), 1);
   second.SetChain({"first"});
   second.parts.subscriptions.Follow(1, interest_, 1);
   ASSERT_TRUE(Eventually([&] { return slow.queries == 1 && relay.queries == 1; }));
   first.SetChain({});  // Its two lanes now have the same relays, so one subscription replaces two.
   EXPECT_EQ(second.fallbacks[pb::Reason::RELAY], 0);
   EXPECT_EQ(relay.queries, 1);
+}
+
+TEST_F(SubscriptionsTest, AVersionClosesForTheNextNodeWhenTheLaneThatLaggedLeaves) {
+  PeerDouble silent = Silent();
+  TestNetwork network = {{"trainer", &egress_}, {"silent", &silent}};
+  TestNode first("first", network);
+  network["first"] = &first.relay;
+  TestNode second("second", network);
+  first.SetChain({"silent"});
+  first.parts.subscriptions.Follow(1, InterestIn("silent", kTestLane), 1);
+  first.parts.subscriptions.Follow(2, InterestIn("trainer", kTestLane + 1), 1);
+  second.SetChain({"first"});
+  second.parts.subscriptions.Follow(1, interest_, 1);
+  trainer_.Publish(2);
+  ASSERT_TRUE(Brings(second, 1, 2));
+  std::this_thread::sleep_for(transport::kHeartbeat);  // The trainer's stream closes the version.
+  EXPECT_EQ(second.parts.subscriptions.Prefetched(2), 1);
+  first.parts.subscriptions.Unfollow(1);
+  EXPECT_TRUE(Eventually([&] { return second.parts.subscriptions.Prefetched(2) == 2; }));
+  EXPECT_EQ(second.fallbacks[pb::Reason::RELAY], 0);
 }
 
 TEST_F(SubscriptionsTest, ANodeWithNoRoomGetsFingerprintsAndFramesOnceItHasSome) {
