@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -13,7 +12,22 @@ namespace weightsync::update {
 // equal share one. Thread-safe.
 class OffloadCache {
  public:
-  using Item = std::atomic<std::shared_ptr<const audit::Snapshot>>;
+  // Not a std::atomic<std::shared_ptr>, whose load in libstdc++ 12 races with a later store.
+  class Item {
+   public:
+    std::shared_ptr<const audit::Snapshot> load() const {
+      absl::MutexLock lock(&mutex_);
+      return snapshot_;
+    }
+    void store(std::shared_ptr<const audit::Snapshot> snapshot) {
+      absl::MutexLock lock(&mutex_);
+      snapshot_.swap(snapshot);  // So the old one is freed without the lock.
+    }
+
+   private:
+    mutable absl::Mutex mutex_;
+    std::shared_ptr<const audit::Snapshot> snapshot_ ABSL_GUARDED_BY(mutex_);
+  };
 
   // The item lasts as long as some rank holds it. `key` stands for its contents. One that is kept
   // `until_version` is a copy of an engine's own load, and is emptied once there is a version to wake to.
