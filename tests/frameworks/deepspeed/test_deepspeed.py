@@ -72,7 +72,7 @@ def test_the_adamw_detector_falls_back_and_says_why(trainers, stage, given, reas
         for _ in range(2):
             trainers.run(partitioned.train)
             report, _ = sync()
-            assert torch.equal(logits(engine), trainers.run(partitioned.forward)[0][0])
+            assert torch.equal(partitioned.on_one_thread(engine), trainers.run(partitioned.forward)[0][0])
     assert reason in report.reason
 
 
@@ -107,7 +107,7 @@ def test_a_trainer_that_gathers_only_to_publish_still_sends_deltas(trainers):
         for mode in "full", "delta":
             trainers.run(partitioned.train)
             assert sync(publish_gathered)[0].mode == mode
-            assert torch.equal(logits(engine), trainers.run(partitioned.forward)[0][0])
+            assert torch.equal(partitioned.on_one_thread(engine), trainers.run(partitioned.forward)[0][0])
 
 
 def publish_alone(_, socket):
