@@ -5,6 +5,6 @@
 namespace weightsync {
 
 // Of the window protocol, its lists, and the messages between agents.
-inline constexpr uint32_t kProtocol = 6;
+inline constexpr uint32_t kProtocol = 7;
 
 }  // namespace weightsync

@@ -1,5 +1,6 @@
 """The unit in which a rank describes its memory."""
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -47,6 +48,47 @@ class Loaded(Shard):
 
     wanted: bool = False
     """It has no memory, and says that the loader needs the trainer's `name`, in this shape and dtype."""
+    reason: str = field(default="", kw_only=True)
+    """With `wanted`: why the tensor goes whole to the loader, for reports."""
+
+
+@dataclass(frozen=True, eq=False)
+class Arranged(Shard):
+    """An engine's shard whose elements its kernel keeps in another order: `tensor.reshape(extent)` is the box.
+
+    `tensor` is a strided view with more axes, a run of which makes each axis of the box. It is written and
+    verified in place.
+    """
+
+    extent: Sequence[int] = field(kw_only=True)
+    reason: str = field(default="", kw_only=True)
+
+
+class Stage(abc.ABC):
+    """Memory that a module of the engine has only while it is being updated."""
+
+    @abc.abstractmethod
+    def open(self) -> Sequence[torch.Tensor]:
+        """Makes that memory. Returns a view for each of the stage's `Sliced` shards, in the target's order."""
+
+    @abc.abstractmethod
+    def finalise(self) -> None:
+        """The views are written and verified. Brings the module's own tensors up to date from them."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Frees the memory. It follows every `open`, whether or not `finalise` has run."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sliced(Shard):
+    """A box that the engine computes with before it keeps it. `tensor` gives only its extent and dtype.
+
+    The tensors that the stage's `finalise` writes are listed as `Loaded`.
+    """
+
+    stage: Stage = field(kw_only=True)
+    reason: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

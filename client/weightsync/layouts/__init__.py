@@ -2,8 +2,9 @@
 
 from weightsync.layouts.converter.learn import converted
 from weightsync.layouts.discovery import EngineLayout, discover
-from weightsync.layouts.engines import sglang, vllm
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.mcore import megatron
+from weightsync.layouts.sglang_engine import sglang
+from weightsync.layouts.vllm_engine import vllm
 
 __all__ = ["EngineLayout", "Manifest", "converted", "discover", "megatron", "sglang", "vllm"]
