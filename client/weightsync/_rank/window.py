@@ -10,7 +10,7 @@ from weightsync._rank import devices, native
 from weightsync._rank.executors import self_test
 from weightsync._rank.executors.lists import DEVICE_WINDOW, HOST_WINDOW
 from weightsync._rank.executors.runner import NOTHING, Bound, Runner
-from weightsync._rank.executors.table import Table
+from weightsync._rank.executors.table import Measured, Table
 
 
 def _wants_native() -> bool:
@@ -84,6 +84,15 @@ class Window:
     def run(self, batch: pb.Batch) -> None:
         """When this returns, the agent may have the slot back."""
         self._runner.run(HOST_WINDOW, batch.list_offset, batch.list_bytes)
+
+    def measure(self, bound: Bound, measured: Measured) -> None:
+        """Writes the largest size in each block to its table. It then binds what was bound before."""
+        before = self._runner.bound
+        try:
+            self.bind(bound)
+            self._runner.measure(measured)
+        finally:
+            self._runner.bind(before)
 
     def _equip(self, table: Table) -> None:
         """Gives each device its executor when it is first used, if that passes its test."""

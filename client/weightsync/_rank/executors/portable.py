@@ -2,28 +2,23 @@
 
 import math
 import mmap
-import operator
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
 import torch
 
 from weightsync._rank import devices, native
-from weightsync._rank.computed.computation import Computation
+from weightsync._rank.computed.computation import Computation, Stored
+from weightsync._rank.executors import portable_codes
+from weightsync._rank.executors.arranged import locate_box
+from weightsync._rank.executors.casts import cast
+from weightsync._rank.executors.codes import Blocks, Encoded
 from weightsync._rank.executors.lists import FLOATS, INTEGERS, Op, aligned
-from weightsync._rank.executors.table import Tensors
+from weightsync._rank.executors.table import Table, Tensors
 from weightsync._rank.sources.parts import Ints
 from weightsync._rank.threads import OneThread
-
-# As in agent/executor/cast.h. torch's own differ from one of its code paths to another.
-_NANS = {
-    torch.float16: 0x7E00,
-    torch.bfloat16: 0x7FC0,
-    torch.float32: 0x7FC << 20,
-    torch.float64: 0x7FF8 << 48,
-}
-# See RoundToOdd there. Older versions of torch round a float64 twice on its way to 16 bits.
-_CUT = (1 << 37) - 1
 
 
 class ShardMarks(Protocol):
@@ -36,6 +31,31 @@ class ShardMarks(Protocol):
         """Packs a box's marks into a CPU tensor, eight to a byte."""
 
 
+class Bound(NamedTuple):
+    """What shard numbers stand for. Whoever binds it must keep their memory alive."""
+
+    table: Table
+    tensors: Callable[[], Tensors]
+    """Called only if torch has to copy some."""
+    computed: Mapping[int, Computation] = MappingProxyType({})
+    marks: ShardMarks | None = None
+    arranged: Mapping[int, Ints] = MappingProxyType({})
+    """As `table_of` was given it."""
+    encoded: Mapping[int, Encoded] = MappingProxyType({})
+
+    def reader(self, tensors: Tensors, shard: int) -> portable_codes.ReadFloats:
+        return partial((self.computed.get(shard) or Stored(shard)).read, tensors)
+
+
+def measure(bound: Bound, boxes: Sequence[Blocks]) -> None:
+    tensors = bound.tensors()
+    with OneThread():
+        for blocks in boxes:
+            portable_codes.measure(blocks, bound.reader(tensors, blocks.shard))
+    for device in {blocks.table.device for blocks in boxes if not blocks.table.is_cpu}:
+        devices.await_stream(device)
+
+
 class TorchCopier:
     """Has the two buffers that it shares with the library. Their pages are taken only when they are used."""
 
@@ -46,40 +66,36 @@ class TorchCopier:
                 for size in (native.INBOUND_BYTES, native.OUTBOUND_BYTES)
             )
 
-    def copy(
-        self,
-        copy: native.Copy,
-        tensors: Tensors,
-        computed: Mapping[int, Computation],
-        marks: ShardMarks | None,
-    ) -> None:
-        tensor = tensors[copy.shard]
+    def copy(self, copy: native.Copy, bound: Bound, tensors: Tensors) -> None:
         offset, extent = tuple(copy.offset[: copy.axes]), tuple(copy.extent[: copy.axes])
-        start = int(tensor.storage_offset()) + sum(map(operator.mul, offset, tensor.stride()))
-        # Bytes that need no cast move as integers: every bit survives, as does a dtype that torch can hold
-        # but not compute with.
-        box = tensor.view(INTEGERS[tensor.itemsize]).as_strided(extent, tensor.stride(), start)
+        tensor = tensors[copy.shard]
         with OneThread():
-            if copy.op == Op.WRITE:
-                box.copy_(_dense(self.inbound, box.dtype, extent))
-            elif copy.op in (Op.ADD, Op.SET):
-                self._patch(box, copy.count, add=copy.op == Op.ADD)
-            elif copy.op == Op.MARKED and marks is not None:
-                marks.write(copy.shard, offset, extent, self.inbound[: -(-box.numel() // 8)])
+            if copy.op >= Op.WRITE:
+                self._write(copy, _bits(tensor), bound.arranged.get(copy.shard), offset, extent)
+            elif copy.op == Op.MARKED and bound.marks is not None:
+                bound.marks.write(copy.shard, offset, extent, self.inbound[: -(-math.prod(extent) // 8)])
             if copy.read:
-                if copy.shard in computed:
-                    box = computed[copy.shard].read(tensors, offset, extent).view(box.dtype)
-                self._read(box, tensor.dtype, FLOATS.get(copy.type, tensor.dtype))
-            elif not box.is_cpu:
-                devices.await_stream(box.device)
+                box = _read(bound, tensors, copy.shard, offset, extent)
+                if copy.type:  # On the device, so that only the narrower bytes cross the bus.
+                    box = cast(box.view(tensor.dtype), FLOATS[copy.type])
+                _dense(self.outbound, INTEGERS[box.itemsize], extent).copy_(_bits(box))
+            elif not tensor.is_cpu:
+                devices.await_stream(tensor.device)
 
-    def _read(self, box: torch.Tensor, held: torch.dtype, wanted: torch.dtype) -> None:
-        if wanted != held:  # On the device, so that only the narrower bytes cross the bus.
-            if held == torch.float64 and wanted.itemsize == 2:
-                box = (box | (box & _CUT) + _CUT) & ~_CUT
-            cast = box.view(held).to(wanted)
-            box = cast.view(INTEGERS[wanted.itemsize]).masked_fill_(cast.isnan(), _NANS[wanted])
-        _dense(self.outbound, box.dtype, box.shape).copy_(box)
+    def _write(
+        self, copy: native.Copy, tensor: torch.Tensor, arranged: Ints | None, offset: Ints, extent: Ints
+    ) -> None:
+        if arranged is None:
+            box = Stored(0).read([tensor], offset, extent)
+        else:
+            memory, index = locate_box(tensor, arranged, offset, extent)
+            box = memory[index]
+        if copy.op == Op.WRITE:
+            box.copy_(_dense(self.inbound, box.dtype, extent))
+        else:
+            self._patch(box, copy.count, add=copy.op == Op.ADD)
+        if arranged is not None:
+            memory[index] = box
 
     def _patch(self, box: torch.Tensor, count: int, *, add: bool) -> None:
         positions = _dense(self.inbound, torch.int32, (count,)).to(box.device, torch.int64)
@@ -89,6 +105,22 @@ class TorchCopier:
         (flat.scatter_add_ if add else flat.scatter_)(0, positions, numbers)
         if dense is not box:
             box.copy_(dense)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers every bit survives, as does a dtype that torch can hold but not compute with."""
+    return tensor.view(INTEGERS[tensor.itemsize])
+
+
+def _read(bound: Bound, tensors: Tensors, shard: int, offset: Ints, extent: Ints) -> torch.Tensor:
+    if encoded := bound.encoded.get(shard):
+        return portable_codes.read_codes(encoded, bound.reader(tensors, encoded.blocks.shard), offset, extent)
+    if shard in bound.computed:
+        return bound.computed[shard].read(tensors, offset, extent)
+    if shard in bound.arranged:
+        memory, index = locate_box(_bits(tensors[shard]), bound.arranged[shard], offset, extent)
+        return memory[index]
+    return Stored(0).read([_bits(tensors[shard])], offset, extent)
 
 
 def _dense(buffer: torch.Tensor, dtype: torch.dtype, extent: Ints) -> torch.Tensor:

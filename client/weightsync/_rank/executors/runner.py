@@ -2,26 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import NamedTuple
 
 from weightsync import errors
 from weightsync._rank import devices, native
-from weightsync._rank.computed.computation import Computation
-from weightsync._rank.executors.portable import ShardMarks, TorchCopier
-from weightsync._rank.executors.table import EMPTY, Table, Tensors
-
-
-class Bound(NamedTuple):
-    """What shard numbers stand for. Whoever binds it must keep their memory alive."""
-
-    table: Table
-    tensors: Callable[[], Tensors]
-    """Called only if torch has to copy some."""
-    computed: Mapping[int, Computation] = MappingProxyType({})
-    marks: ShardMarks | None = None
-
+from weightsync._rank.executors import portable
+from weightsync._rank.executors.portable import Bound as Bound
+from weightsync._rank.executors.portable import TorchCopier
+from weightsync._rank.executors.table import EMPTY, Measured
 
 NOTHING = Bound(EMPTY, list)
 
@@ -48,7 +35,7 @@ class Runner:
             raise errors.SpecError(str(native.failure())) if simd else native.failure()
         weakref.finalize(self, _close, self._handle, os.getpid(), copier).atexit = False
         self._copy = native.Copy()
-        self._bound = NOTHING
+        self.bound = NOTHING
         self._marks: bytes | None = None
 
     def map(self, memory: int, descriptor: int, size: int, *, writable: bool) -> None:
@@ -78,18 +65,22 @@ class Runner:
         table = bound.table
         marks = None if bound.marks is None else bound.marks.table(table.size)
         self._library.ws_bind(self._handle, table.shards, marks, table.size)
-        self._bound, self._marks = bound, marks
+        self.bound, self._marks = bound, marks
         for device in table.held:
             if device != native.CPU and device in self.executors:
                 native.check(self._library.ws_follow(self._handle, device, devices.current_stream(device)))
 
     def run(self, memory: int, offset: int, size: int) -> None:
         """Carries out the list at `offset` in the mapped `memory`."""
-        bound, copy = self._bound, self._copy
+        bound, copy = self.bound, self._copy
         if native.check(self._library.ws_run(self._handle, memory, offset, size, copy)) == native.OK:
             return
         tensors = bound.tensors()
         while True:
-            self._copier.copy(copy, tensors, bound.computed, bound.marks)
+            self._copier.copy(copy, bound, tensors)
             if native.check(self._library.ws_resume(self._handle, copy)) == native.OK:
                 return
+
+    def measure(self, measured: Measured) -> None:
+        """Fills the tables of boxes of the bound shards."""
+        portable.measure(self.bound, measured.boxes)

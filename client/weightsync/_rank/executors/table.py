@@ -2,15 +2,18 @@
 
 import collections
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
 from weightsync._rank import devices, native
 from weightsync._rank.computed.computation import Tensors as Tensors
+from weightsync._rank.executors.codes import Blocks
 from weightsync._rank.executors.lists import TYPES
 from weightsync._rank.sources.checks import MAX_AXES
+from weightsync._rank.sources.parts import Ints
 
 _SHARD = struct.Struct(f"<Qi3Bx{2 * MAX_AXES}q")
 MARKS = struct.Struct("<Qq")
@@ -35,8 +38,13 @@ class Table(NamedTuple):
         )
 
 
-def table_of(tensors: Tensors, copied: Collection[int] = ()) -> Table:
-    """The shards in `copied` are left to torch, wherever they are."""
+def table_of(
+    tensors: Tensors, copied: Collection[int] = (), arranged: Mapping[int, Ints] = MappingProxyType({})
+) -> Table:
+    """The shards in `copied` are left to torch, wherever they are.
+
+    A shard in `arranged` is its tensor reshaped to that extent.
+    """
     numbered = tensors if isinstance(tensors, Mapping) else dict(enumerate(tensors))
     size = max(numbered, default=-1) + 1
     shards = bytearray(size * _SHARD.size)
@@ -49,13 +57,22 @@ def table_of(tensors: Tensors, copied: Collection[int] = ()) -> Table:
         held[device] += tensor.nbytes
         if device == native.OTHER:
             foreign.add(tensor.device)
+        if number in arranged:
+            tensor = torch.empty(arranged[number], dtype=tensor.dtype, device="meta")
         axes = [0] * (2 * MAX_AXES)
         end = 2 * tensor.ndim
         axes[0:end:2], axes[1:end:2] = tensor.shape, tensor.stride()
         form = tensor.ndim, TYPES.get(tensor.dtype, 0), tensor.itemsize
-        place = tensor.data_ptr(), native.OTHER if number in copied else device
+        place = tensor.data_ptr(), native.OTHER if number in copied or tensor.is_meta else device
         _SHARD.pack_into(shards, number * _SHARD.size, *place, *form, *axes)
     return Table(bytes(shards), size, held, frozenset(foreign))
 
 
 EMPTY = table_of([])
+
+
+class Measured:
+    """Boxes to measure. It holds their tables, and stays valid when the float shards move."""
+
+    def __init__(self, boxes: Sequence[Blocks]) -> None:
+        self.boxes = boxes
