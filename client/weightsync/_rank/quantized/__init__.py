@@ -1,0 +1,1 @@
+"""Quantised formats: an engine declares one, and a trainer produces it as its floats are read."""

@@ -1,0 +1,108 @@
+"""All that decides the tensors of a quantised weight, apart from the trainer's choice of a scale rule."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from weightsync._proto import window_pb2 as pb
+
+# Places in a format's outputs. INT4's third is the weight's shape, and NVFP4's its global scale.
+CODES, SCALES, WHOLE = range(3)
+
+
+class Kind(NamedTuple):
+    title: str
+    element: str
+    largest: float  # of its codes
+    dtype: str  # of the tensor that holds them
+    packed: int  # the codes in one element of that
+
+
+KINDS = {
+    "fp8": Kind("FP8", "e4m3", 448.0, "float8_e4m3fn", 1),
+    "mxfp8": Kind("MXFP8", "e4m3", 448.0, "float8_e4m3fn", 1),
+    "int4": Kind("INT4", "int4", 7.0, "int32", 8),
+    "mxfp4": Kind("MXFP4", "e2m1", 6.0, "uint8", 2),
+    "nvfp4": Kind("NVFP4", "e2m1", 6.0, "uint8", 2),
+}
+EXPONENTS = "uint8", "float8_e8m0fnu"
+"""The dtypes of scales that are kept as a biased exponent."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: str
+    rows: int
+    columns: int
+    """Of a block, which has one scale. 0 is all."""
+    dtype: str
+    """The checkpoint's float type. Weights are rounded to it first."""
+    rule: str
+    """The scale rule that holds unless the trainer chooses another."""
+    scale_suffix: str
+    scale_dtype: str
+    codes_suffix: str = ""
+    power_of_two: bool = False
+    scale_axes: int = 2
+    """Of a whole tensor's one scale."""
+    global_suffix: str = ""
+    """NVFP4's. `_global_scale` divides the blocks' scales, and `_scale_2` multiplies them."""
+    transposed: bool = False
+    """As in gpt-oss: a block runs down a column, and its bytes have an axis of their own."""
+
+    @classmethod
+    def of(cls, format_: pb.Format) -> "Recipe":
+        return cls(**json.loads(format_.recipe))
+
+    @property
+    def name(self) -> str:
+        if self.kind != "fp8":
+            return KINDS[self.kind].title
+        return "block FP8" if self.columns else "FP8 by channel" if self.rows else "FP8 by tensor"
+
+    @property
+    def float_type(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def cell(self) -> int:
+        """How many neighbouring floats make one cell of the codes."""
+        return self.columns if self.transposed else KINDS[self.kind].packed
+
+    def format(self, targets: Sequence[str], ignored: Sequence[str]) -> pb.Format:
+        kind = KINDS[self.kind]
+        tail = self.columns // kind.packed if self.transposed else 0
+        outputs = [_output(self.codes_suffix, kind.dtype, rows=1, columns=self.cell, tail=tail)]
+        if self.rows or self.columns or self.scale_axes == 2:
+            outputs.append(_output(self.scale_suffix, self.scale_dtype, rows=self.rows, columns=self.columns))
+        else:
+            outputs.append(
+                _output(self.scale_suffix, self.scale_dtype, shape=[1], scalar=not self.scale_axes)
+            )
+        if self.kind == "int4":
+            outputs.append(_output("_shape", "int64", shape=[2]))
+        elif self.global_suffix:
+            scalar = self.global_suffix == "_scale_2"
+            outputs.append(_output(self.global_suffix, "float32", shape=[1], scalar=scalar))
+        return pb.Format(
+            name=self.name,
+            recipe=json.dumps(dataclasses.asdict(self), separators=(",", ":")).encode(),
+            outputs=outputs,
+            transposed=self.transposed,
+            column_multiple=1 if self.kind == "fp8" else self.columns or kind.packed,
+            targets=targets,
+            ignored=ignored,
+        )
+
+
+def _output(suffix: str, dtype: str, **geometry: object) -> pb.Format.Output:
+    return pb.Format.Output(suffix=suffix, dtype=dtype, width=getattr(torch, dtype).itemsize, **geometry)  # type: ignore[arg-type]
