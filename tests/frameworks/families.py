@@ -48,12 +48,12 @@ TOKENS = {
 }
 
 
-def deepseek_v3(layers):
+def deepseek_v3(layers, **changes):
     sizes = {name: size for name, size in SIZES.items() if name != "head_dim"}
     sizes |= {"num_hidden_layers": layers, "num_key_value_heads": 4}
     rope = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
     return transformers.DeepseekV3Config(
-        **sizes | ROUTED | LATENT,
+        **sizes | ROUTED | LATENT | changes,
         rope_parameters=rope,
         topk_method="noaux_tc",
         scoring_func="sigmoid",
@@ -132,10 +132,10 @@ WITHOUT_TOWER = {"transfer": SPEC["transfer"] | {"exclude": ["model.visual.*"]}}
 WITH_MTP = "deepseek_v3", "glm4_moe", "qwen3_5"
 
 
-def build(family, seed, layers=2):
+def build(family, seed, layers=2, **changes):
     """A transformers model, which has no MTP layer."""
     torch.manual_seed(seed)
-    config = FAMILIES[family](layers)
+    config = FAMILIES[family](layers, **changes)
     sees = hasattr(config, "vision_config")
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model = auto.from_config(config, dtype=torch.bfloat16)
@@ -155,11 +155,11 @@ def saved(model):
         }
 
 
-def mtp_layer(family, seed):
+def mtp_layer(family, seed, **changes):
     """Under the names that the published files have."""
     if family not in WITH_MTP:
         return {}
-    deeper, width = saved(build(family, seed, layers=3)), SIZES["hidden_size"]
+    deeper, width = saved(build(family, seed, layers=3, **changes)), (SIZES | changes)["hidden_size"]
     layer = {
         found[1]: each for name, each in deeper.items() if (found := re.search(r"layers\.2\.(.*)", name))
     }

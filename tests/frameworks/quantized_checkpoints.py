@@ -16,9 +16,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-# For `rigs.build` and the families: each of two ranks then has whole 128 x 128 blocks.
+# For `rigs.build`, and for the family deepseek_v3: each of two ranks then has whole 128 x 128 blocks.
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_key_value_heads": 2}
 EXPERTS = SIZES | {"moe_intermediate_size": 256}
+LATENT = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
+LATENT |= {"q_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128}
 
 _BLOCKS = {
     "quant_method": "fp8",
@@ -49,6 +51,7 @@ FORMATS = {
         "float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | {"strategy": "token", "dynamic": True}
     ),
     "mxfp8": _compressed("mxfp8-quantized", _FP8 | _MX, _FP8 | _MX | {"dynamic": True}),
+    "mxfp8_sglang": _BLOCKS | {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"},
     "int4": _compressed("pack-quantized", _FP4 | {"type": "int", "strategy": "group", "group_size": 32}),
     "mxfp4": _compressed("mxfp4-pack-quantized", _FP4 | _MX),
     "nvfp4": _compressed(
@@ -101,7 +104,9 @@ def _by_transformers(weight, config):
     settings = types.SimpleNamespace(**{"scale_fmt": None} | config)
     padded = torch.nn.functional.pad(weight, (0, -columns % wide, 0, -rows % high))  # It takes whole blocks.
     made = Fp8Quantize(types.SimpleNamespace(quantization_config=settings)).convert({".weight": padded})
-    return {"weight": made[".weight"][:rows, :columns], "weight_scale_inv": made[".weight_scale_inv"].float()}
+    scales = made[".weight_scale_inv"]
+    scales = scales.view(torch.uint8) if config["quant_method"] == "mxfp8" else scales.float()
+    return {"weight": made[".weight"][:rows, :columns], "weight_scale_inv": scales}
 
 
 def _by_compressed_tensors(weight, config, fused):
@@ -141,13 +146,13 @@ def _convert(folder, config, kept):
             state |= {f"{name}_{part}": made for part, made in _by_torchao(state.pop(name)).items()}
         chosen = {}
     else:
-        config = {"modules_to_not_convert" if config["quant_method"] == "fp8" else "ignore": floats} | config
+        config = {"ignore" if "config_groups" in config else "modules_to_not_convert": floats} | config
 
     def fused(name):
         return re.sub(_FUSED, lambda found: "gate_up" if found[1] else "qkv", name)
 
     for name, weight in chosen.items():
-        if config["quant_method"] == "fp8":
+        if "weight_block_size" in config:
             made = _by_transformers(weight, config)
         else:
             together = [other for key, other in chosen.items() if fused(key) == fused(name)]
