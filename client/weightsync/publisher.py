@@ -1,6 +1,7 @@
 """The trainer's side."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from weightsync import errors
@@ -9,6 +10,7 @@ from weightsync._rank import arguments
 from weightsync._rank.adamw.detector import Optimizers
 from weightsync._rank.binding import Binding
 from weightsync._rank.cleanup import with_cleanup
+from weightsync._rank.quantized.rules import Rules, ScaleRule
 from weightsync._rank.serving import Serving
 from weightsync._rank.session import Session
 from weightsync._rank.timeline import TimelinePath, recording
@@ -22,6 +24,9 @@ class Publisher:
 
     `source` is a module, a mapping of canonical names to tensors, a list of `Shard`, or a callable that
     returns one of these. `optimizer`, or a list of them, is for the `AdamW` detector.
+
+    `scale_rule` chooses the scales for quantised engines: a rule's name, a function from the blocks' largest
+    sizes to their scales, or a mapping of formats to these. It defaults to `WEIGHTSYNC_SCALE_RULE`.
     """
 
     def __init__(
@@ -30,11 +35,13 @@ class Publisher:
         sync: str = arguments.DEFAULT_SYNC,
         *,
         optimizer: Optimizers | None = None,
+        scale_rule: ScaleRule | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         socket: arguments.SocketPath = None,
     ) -> None:
         self.optimizer = optimizer
+        rules = Rules(scale_rule)
         self.rank, self.world_size = arguments.place(rank, world_size)
         self.sync = arguments.sync_name(sync)
         join = pb.Join(sync=self.sync, role=pb.Join.TRAINER, rank=self.rank, world_size=self.world_size)
@@ -42,7 +49,9 @@ class Publisher:
         binding = Binding(source, writable=False, alone=self.world_size == 1)
         join.optimizer = optimizer is not None
         self._hooks = self._make_hooks(binding)
-        self._session = Session(binding, join, path, self._hooks)
+        self._session = Session(
+            binding, join, path, self._hooks, functools.partial(self._hooks.measure, rules)
+        )
         self._publishes = 0
         self._serving: Serving | None = None
         self._blocks: set[object] = set()  # of `serving`, that are open
@@ -63,7 +72,7 @@ class Publisher:
         call.timeline = timeline is not None
         with recording(timeline, "publish", self.rank) as messages:
             report = self._call(call, messages)
-        self._hooks.detector.published(report.version)
+        self._hooks.published(report.version)
         return report
 
     def wait(self, version: int, *, staged: bool = False) -> None:
@@ -101,7 +110,7 @@ class Publisher:
         self._blocks.clear()
         with contextlib.suppress(errors.Error):
             self._stop_serving()
-        self._hooks.detector.close()
+        self._hooks.close()
         self._session.close()
 
     def __enter__(self) -> "Publisher":

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from weightsync import errors
@@ -24,6 +24,9 @@ from weightsync.report import Report, from_message
 from weightsync.version import __version__
 
 _LEAST_TIMEOUT = 0.5
+
+# A trainer's answer to the one hook that runs the executors itself.
+Measure = Callable[[pb.Hook.Measure, Window, pb.Maxima], None]
 
 
 class Hooks(Protocol):
@@ -67,14 +70,16 @@ def _receive(connection: Connection, window: Window) -> pb.ToRank:
 class Session:
     """A call is `begin`, `finish` and `release`. After a lost connection, it joins again."""
 
-    def __init__(self, binding: Binding, join: pb.Join, path: str, hooks: Hooks) -> None:
+    def __init__(
+        self, binding: Binding, join: pb.Join, path: str, hooks: Hooks, measure: Measure | None = None
+    ) -> None:
         self._writable = join.role == pb.Join.ENGINE
         self._binding = binding
         self._join = join
         self._join.token = secrets.randbits(64)
         self.path = path
         self._pod_token = PodToken()
-        self._hooks = hooks
+        self._hooks, self._measure = hooks, measure
         self._channel: tuple[Connection, Window] | None = None
         # The next call frees it. Freeing it on the rejoin thread could break a CUDA graph capture.
         self._old_window: Window | None = None
@@ -398,7 +403,10 @@ class Session:
             self._join.holds = 0
         window.unbind()
         try:
-            self._hooks.handle(hook, ack)
+            if hook.HasField("measure") and self._measure is not None:
+                self._measure(hook.measure, window, ack.measured)
+            else:
+                self._hooks.handle(hook, ack)
         finally:
             window.bind(self._binding.bound())
 

@@ -9,8 +9,11 @@ from weightsync._rank.checker.samples import take_samples
 from weightsync._rank.computed.computation import with_merges
 from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.lora import adapter, merged
+from weightsync._rank.quantized.quantizer import Quantizer
+from weightsync._rank.quantized.rules import Rules
 from weightsync._rank.session import unexpected_hook
 from weightsync._rank.views import Views
+from weightsync._rank.window import Window
 from weightsync.errors import LayoutError
 
 
@@ -26,7 +29,10 @@ class TrainerHooks:
         self._binding = binding
         self._describe, self._merge = describe, merge
         self._prepared_publish = 0  # the last publish that the source was made ready for
-        self.detector = Detector(optimizer)
+        self._detector = Detector(optimizer)
+        self._plan = pb.Quantizing()  # the last that the agent sent
+        self._quantizer: Quantizer | None = None
+        self._measured = False  # whether its tables await a `prepare`
 
     def before_call(self, call: pb.Call) -> None:
         if not call.offloaded:
@@ -53,6 +59,30 @@ class TrainerHooks:
         else:
             raise unexpected_hook()
 
+    def measure(self, rules: Rules, hook: pb.Hook.Measure, window: Window, out: pb.Maxima) -> None:
+        binding, quantizer = self._binding, self._quantizer
+        self._measured = False
+        if hook.HasField("quantizing"):
+            self._plan = hook.quantizing
+        self._compute(hook.lora)
+        same = quantizer and (quantizer.plan is self._plan or quantizer.plan == self._plan)
+        if quantizer is None or not same or quantizer.infos is not binding.views.infos:
+            quantizer = self._quantizer = binding.extension = None  # Frees the old tables first.
+            quantizer = self._quantizer = Quantizer(self._plan, binding.views, rules)
+        self._plan, binding.extension = quantizer.plan, quantizer.extend
+        out.SetInParent()
+        quantizer.measure(window, binding.bound(), out)
+        self._measured = True
+
+    def published(self, version: int) -> None:
+        self._detector.published(version)
+        if self._quantizer is not None:
+            self._quantizer.published()
+
+    def close(self) -> None:
+        self._detector.close()
+        self._quantizer = self._binding.extension = None
+
     def _hold_memory(self, call: pb.Call) -> None:
         """Keeps the weights alive for the call, whatever other threads assign to the tensors meanwhile."""
         # Views are slow to make, so only two calls make them in advance. Serving reads them on another
@@ -62,16 +92,33 @@ class TrainerHooks:
         else:
             self._binding.views.hold()
 
-    def _prepare(self, hook: pb.Hook.Prepare, out: pb.Ack.Prepared) -> None:
+    def _compute(self, lora: int) -> None:
+        """Once in each publish, as merging may take collectives."""
         binding = self._binding
         binding.computed = binding.views.computed
-        if hook.lora == hook.MERGED:
+        if lora == pb.Hook.Prepare.MERGED:
             binding.computed = with_merges(binding.views.computed, self._merge(binding.views))
+
+    def _prepare(self, hook: pb.Hook.Prepare, out: pb.Ack.Prepared) -> None:
+        binding = self._binding
+        measured, self._measured = self._measured, False
+        if not hook.HasField("maxima"):
+            self._quantizer = binding.extension = None
+            self._compute(hook.lora)
+        elif self._quantizer is None or not measured:
+            raise unexpected_hook()
+        else:
+            self._quantizer.prepare(hook.maxima, adamw=hook.adamw)
         described = self._describe(binding.views) if hook.lora == hook.ADAPTER else b""
         out.adapter = adapter.with_state(
             described, binding.views, tuple(hook.exclude), merged=hook.lora == hook.MERGED
         )
-        if hook.adamw:
-            binding.marks = self.detector.prepare(binding.views, hook.casts, binding.computed, out.marks)
+        if not hook.adamw:
+            self._detector.close()
+        elif (quantizer := self._quantizer) is None:
+            binding.marks = self._detector.prepare(binding.views, hook.casts, binding.computed, out.marks)
         else:
-            self.detector.close()
+            casts = quantizer.float_casts(hook.casts)
+            binding.marks = self._detector.prepare(
+                binding.views, casts, binding.computed, out.marks, quantizer.marks
+            )

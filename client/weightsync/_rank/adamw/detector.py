@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,7 +19,18 @@ from weightsync._rank.executors.table import MARKS
 from weightsync._rank.sources.parts import Ints
 from weightsync._rank.views import Views
 
-__all__ = ["Detector", "Optimizers"]
+__all__ = ["NOT_FOLLOWED", "Detector", "Optimizers", "Placed"]
+
+NOT_FOLLOWED = "its steps have not been followed since the last version"
+
+
+class Placed(NamedTuple):
+    """Where a shard's elements lie in some marks."""
+
+    marks: Marks
+    start: int
+    strides: Ints
+    device: int  # of the shard
 
 
 class _Place(NamedTuple):
@@ -53,9 +64,17 @@ class Detector:
         self._watches: list[StepWatch] = []
 
     def prepare(
-        self, views: Views, casts: Sequence[pb.Cast], computed: Collection[int], out: pb.Marks
+        self,
+        views: Views,
+        casts: Sequence[pb.Cast],
+        computed: Collection[int],
+        out: pb.Marks,
+        derive: Callable[[Sequence[Placed | str]], Sequence[Placed | str]] | None = None,
     ) -> "Marked":
-        """`casts` has each dtype in which this rank fills each shard."""
+        """`casts` has each dtype in which this rank fills each shard.
+
+        `derive` is given each shard's marks, or why it has none, and gives the same for further shards.
+        """
         self._next = None
         wanted: dict[int, set[torch.dtype]] = defaultdict(set)
         for cast in casts:
@@ -83,21 +102,25 @@ class Detector:
                 places[shard] = (info.name, info.offset, info.extent), _Place(owned.key, start, view.stride())
 
         upcoming = _FromVersion(owners.optimizers, _fresh_tracks(dtypes), set(places.values()))
-        marked = {}
+        marked: dict[int, Placed] = {}
         for shard, (box, place) in places.items():
             if reason := self._why_unmarked(box, place, wanted[shard], upcoming.tracks[place.key]):
                 reasons[shard] = reason
             else:
-                marked[shard] = self._from.tracks[place.key].marks, place
+                device = devices.device_of(views.tensors[shard])
+                marked[shard] = Placed(self._from.tracks[place.key].marks, place.start, place.strides, device)
+        shards = [marked.get(shard) or reasons[shard] for shard in range(len(views.infos))]
+        if derive is not None:
+            shards += derive(shards)
 
-        numbers = {reason: number for number, reason in enumerate(dict.fromkeys(reasons.values()), start=1)}
-        out.since = self._from.version
-        out.reasons[:] = numbers
+        numbers: dict[str, int] = {}
         out.unmarked[:] = [
-            0 if shard in marked else numbers[reasons[shard]] for shard in range(len(views.infos))
+            numbers.setdefault(each, len(numbers) + 1) if isinstance(each, str) else 0 for each in shards
         ]
+        out.reasons[:] = numbers
+        out.since = self._from.version
         self._next = upcoming
-        return Marked(marked, views.tensors)
+        return Marked({shard: each for shard, each in enumerate(shards) if not isinstance(each, str)})
 
     def published(self, version: int) -> None:
         """Forgets the marks. If this publish was prepared, new ones are kept from here."""
@@ -120,7 +143,7 @@ class Detector:
         """Why a shard's marks may not cover its changes, or nothing."""
         track = self._from.tracks.get(place.key)
         if track is None or (box, place) not in self._from.places:
-            return "its steps have not been followed since the last version"
+            return NOT_FOLLOWED
         if track.lost:
             return track.lost
         if (track.checksum, track.dtype, track.marks.count) != (now.checksum, now.dtype, now.marks.count):
@@ -141,19 +164,17 @@ def _fresh_tracks(dtypes: Mapping[Owned, set[torch.dtype]]) -> dict[int, Track]:
 class Marked:
     """The marks of one publish, for the executors."""
 
-    def __init__(self, marked: Mapping[int, tuple[Marks, _Place]], tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, marked: Mapping[int, Placed]) -> None:
         self._marked = marked
-        self._packed = {
-            shard: marks.packed(devices.device_of(tensors[shard])) for shard, (marks, _) in marked.items()
-        }
+        self._packed = {shard: each.marks.packed(each.device) for shard, each in marked.items()}
 
     def table(self, size: int) -> bytes:
         table = bytearray(MARKS.pack(0, -1) * size)
         for shard, packed in self._packed.items():
             address = 0 if packed is None else packed.data_ptr()
-            MARKS.pack_into(table, shard * MARKS.size, address, self._marked[shard][1].start)
+            MARKS.pack_into(table, shard * MARKS.size, address, self._marked[shard].start)
         return bytes(table)
 
     def write(self, shard: int, offset: Ints, extent: Ints, out: torch.Tensor) -> None:
-        marks, place = self._marked[shard]
-        marks.write(place.start + sum(map(operator.mul, offset, place.strides)), extent, place.strides, out)
+        marks, start, strides, _ = self._marked[shard]
+        marks.write(start + sum(map(operator.mul, offset, strides)), extent, strides, out)

@@ -49,9 +49,16 @@ class Marks:
             if row % 8:
                 out[-1:].bitwise_and_((1 << row % 8) - 1)
         else:
-            dense = span(extent, strides) <= _DENSE * math.prod(extent)
-            flags = (_unpacked if dense else _indexed)(self._bytes, start, extent, strides)
-            out.copy_(_pack(flags.view(-1)))
+            out.copy_(_pack(_flags(self._bytes, start, extent, strides)))
+
+    def flags(self, start: int, extent: Sequence[int], strides: Sequence[int]) -> torch.Tensor | None:
+        """A byte for each element of a strided box, in the box's own order. None if there are no marks."""
+        return None if self._bytes is None else _flags(self._bytes, start, *_coalesced(extent, strides))
+
+
+def _flags(packed: torch.Tensor, start: int, extent: list[int], strides: list[int]) -> torch.Tensor:
+    dense = span(extent, strides) <= _DENSE * math.prod(extent)
+    return (_unpacked if dense else _indexed)(packed, start, extent, strides).view(-1)
 
 
 def _pack(flags: torch.Tensor) -> torch.Tensor:

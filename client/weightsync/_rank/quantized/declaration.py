@@ -13,7 +13,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync._rank.names.conversions import is_model
 from weightsync._rank.quantized import patterns
 from weightsync._rank.quantized.config import read
-from weightsync._rank.quantized.recipe import EXPONENTS, KINDS, Recipe
+from weightsync._rank.quantized.recipe import EXPONENTS, Recipe
 from weightsync._rank.views import Views
 from weightsync.errors import SpecError
 
@@ -65,9 +65,9 @@ def _usual_float(views: Views) -> torch.dtype:
 
 def _as_held(recipe: Recipe, views: Views) -> Recipe:
     """Engines differ in the name, the axes and the dtype that they give to one configuration's FP8 scales."""
-    if KINDS[recipe.kind].element != "e4m3":
+    if recipe.kind not in ("fp8", "mxfp8"):
         return recipe
-    weights = {info.name for info in views.infos if info.dtype == KINDS[recipe.kind].dtype}
+    weights = {info.name for info in views.infos if info.dtype == "float8_e4m3fn"}
     for suffix in recipe.scale_suffix, "_scale_inv", "_scale":
         for number, info in enumerate(views.infos):
             if not info.name.endswith(suffix) or info.name.removesuffix(suffix) not in weights:

@@ -4,11 +4,12 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.executors.codes import Code
 
 # Places in a format's outputs. INT4's third is the weight's shape, and NVFP4's its global scale.
 CODES, SCALES, WHOLE = range(3)
@@ -16,18 +17,15 @@ CODES, SCALES, WHOLE = range(3)
 
 class Kind(NamedTuple):
     title: str
-    element: str
-    largest: float  # of its codes
-    dtype: str  # of the tensor that holds them
-    packed: int  # the codes in one element of that
+    code: Code
 
 
 KINDS = {
-    "fp8": Kind("FP8", "e4m3", 448.0, "float8_e4m3fn", 1),
-    "mxfp8": Kind("MXFP8", "e4m3", 448.0, "float8_e4m3fn", 1),
-    "int4": Kind("INT4", "int4", 7.0, "int32", 8),
-    "mxfp4": Kind("MXFP4", "e2m1", 6.0, "uint8", 2),
-    "nvfp4": Kind("NVFP4", "e2m1", 6.0, "uint8", 2),
+    "fp8": Kind("FP8", Code.E4M3),
+    "mxfp8": Kind("MXFP8", Code.E4M3),
+    "int4": Kind("INT4", Code.INT4),
+    "mxfp4": Kind("MXFP4", Code.E2M1),
+    "nvfp4": Kind("NVFP4", Code.E2M1),
 }
 EXPONENTS = "uint8", "float8_e8m0fnu"
 """The dtypes of scales that are kept as a biased exponent."""
@@ -76,12 +74,12 @@ class Recipe:
     @property
     def cell(self) -> int:
         """How many neighbouring floats make one cell of the codes."""
-        return self.columns if self.transposed else KINDS[self.kind].packed
+        return self.columns if self.transposed else KINDS[self.kind].code.packing
 
     def format(self, targets: Sequence[str], ignored: Sequence[str]) -> pb.Format:
-        kind = KINDS[self.kind]
-        tail = self.columns // kind.packed if self.transposed else 0
-        outputs = [_output(self.codes_suffix, kind.dtype, rows=1, columns=self.cell, tail=tail)]
+        code = KINDS[self.kind].code
+        tail = self.columns // code.packing if self.transposed else 0
+        outputs = [_output(self.codes_suffix, dtype_name(code.dtype), rows=1, columns=self.cell, tail=tail)]
         if self.rows or self.columns or self.scale_axes == 2:
             outputs.append(_output(self.scale_suffix, self.scale_dtype, rows=self.rows, columns=self.columns))
         else:
@@ -98,11 +96,11 @@ class Recipe:
             recipe=json.dumps(dataclasses.asdict(self), separators=(",", ":")).encode(),
             outputs=outputs,
             transposed=self.transposed,
-            column_multiple=1 if self.kind == "fp8" else self.columns or kind.packed,
+            column_multiple=1 if self.kind == "fp8" else self.columns or code.packing,
             targets=targets,
             ignored=ignored,
         )
 
 
-def _output(suffix: str, dtype: str, **geometry: object) -> pb.Format.Output:
-    return pb.Format.Output(suffix=suffix, dtype=dtype, width=getattr(torch, dtype).itemsize, **geometry)  # type: ignore[arg-type]
+def _output(suffix: str, dtype: str, **geometry: Any) -> pb.Format.Output:
+    return pb.Format.Output(suffix=suffix, dtype=dtype, width=getattr(torch, dtype).itemsize, **geometry)
