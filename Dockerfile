@@ -22,7 +22,7 @@ RUN python3 -m venv /opt/weightsync && /opt/weightsync/bin/pip install --no-cach
 
 FROM debian:12-slim AS runtime
 ARG LIBRARIES="libabsl20220623 libcpp-httplib0.11 libfmt9 libgrpc++1.51 libgrpc29 libhwy1 \
-    libprometheus-cpp-core1.0 libprotobuf32 libspdlog1.10 libssl3 libxxhash0 libzstd1"
+    libprometheus-cpp-core1.0 libprotobuf32 libre2-9 libspdlog1.10 libssl3 libxxhash0 libzstd1"
 RUN apt-get update && apt-get install -y --no-install-recommends $LIBRARIES && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 65532 --create-home weightsync
 

@@ -57,8 +57,11 @@ pb::Roster Roster::Observe(const Coordinator& coordinator, Time now, Time unix_e
     state.set_group(replica.group());
     state.set_name(replica.name());
     *state.mutable_rank_group() = StateOf(replica.ranks());
-    if (plans != nullptr && plans->trainer().ok() && replica.ranks().complete())
-      state.mutable_rank_group()->set_refusal(std::string(plans->For(replica.ranks()).status().message()));
+    if (plans != nullptr && plans->trainer().ok() && replica.ranks().complete()) {
+      const absl::StatusOr<const plan::ReplicaPlan*> plan = plans->For(replica.ranks());
+      state.mutable_rank_group()->set_refusal(std::string(plan.status().message()));
+      if (plan.ok()) state.set_tiers((*plan)->AllTiers().SerializeAsString());
+    }
     std::set<std::string> pods;
     for (const auto& [rank, member] : replica.ranks().members()) pods.insert(member.pod);
     state.mutable_pods()->Add(pods.begin(), pods.end());

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "agent/plan/copies.h"
+#include "agent/plan/maxima.h"
 #include "agent/plan/messages.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -272,6 +273,7 @@ void Trainer::Begin(Time now, bool frozen_changed) {
   pb::Fill& fill = *directive.mutable_fill();
   fill.set_version(record.version());
   fill.set_adamw(adamw);
+  fill.set_measure(measuring_);
   fill.set_lora(record.plan().lora());
   sampling_ = attempt_.plans->wants_samples();
   std::vector<std::vector<uint32_t>> sampled;
@@ -299,6 +301,8 @@ absl::Status Trainer::Open() {
     key = plan::Fold(key, layout);
     served.push_back(plan);
   }
+  measuring_ =
+      std::ranges::any_of(served, [](const auto* plan) { return !plan->counterparts.quantized().empty(); });
   for (const auto& [rank, member] : ranks_.members()) key = plan::Fold(key, member.id);
   bool replanned = false;
   for (auto& [rank, member] : ranks_.members()) replanned |= std::exchange(member.plan_sent, key) != key;
@@ -322,6 +326,7 @@ void Trainer::Collect(Time now) {
       Abort(Timeout(ranks_.Unfinished(), " publishing within ", ToString(sync_.spec.timeout), "."));
     return;
   }
+  if (std::exchange(measuring_, false)) return Exchange();
   const plan::Layouts layouts = ranks_.layouts();
   const std::vector<const pb::Filled*> answers = ranks_.answers(&pb::Done::filled);
   const plan::CopyDifference copies = plan::CompareCopies(layouts, answers);
@@ -366,6 +371,16 @@ void Trainer::Collect(Time now) {
   state_ = State::kDelivering;
   deadline_ = now + sync_.spec.timeout;
   ranks_.TellAll(&pb::Directive::mutable_deliver);
+}
+
+void Trainer::Exchange() {
+  absl::StatusOr<std::vector<pb::Maxima>> maxima = plan::ExchangeMaxima(ranks_.answers(&pb::Done::measured));
+  if (!maxima.ok()) return Abort(maxima.status());
+  for (auto& [rank, member] : ranks_.members()) {
+    pb::Directive directive;
+    directive.mutable_maxima()->Swap(&(*maxima)[rank]);
+    ranks_.Tell(member, std::move(directive));
+  }
 }
 
 void Trainer::Explain(const pb::Filled& filled) {

@@ -17,7 +17,8 @@ namespace weightsync::coordinator {
 //   State       Waits for                                Then
 //   Idle        every rank's publish, and any starving   Filling
 //               replica; the first time, minReplicas
-//   Filling     every rank's Done                        Commits. Delivering if replicas must read live;
+//   Filling     every rank's Done                        Exchanges their maxima, if they quantise, and waits
+//                                                        again. Commits. Delivering if replicas must read live;
 //                                                        Filling again if frozen weights have changed and were
 //                                                        not kept, or if shared copies differ; otherwise Idle
 //   Delivering  every awaited replica to hold it         Idle
@@ -80,6 +81,7 @@ class Trainer {
   // Opens the attempt on the trainer's nodes, with their plans if those have changed.
   absl::Status Open();
   void Collect(Time now);
+  void Exchange();
   // `filled` is all the ranks' answers in one.
   void Explain(const pb::Filled& filled);
   void Deliver(Time now);
@@ -106,6 +108,7 @@ class Trainer {
   State state_ = State::kIdle;
   Commit attempt_;
   bool sampling_ = false;
+  bool measuring_ = false;       // The ranks have yet to exchange their maxima.
   bool frozen_for_all_ = false;  // The frozen weights were kept, or will be served, for every live replica.
   pb::PublishPlan::Awaited awaited_ = pb::PublishPlan::NOBODY;
   Time deadline_;

@@ -5,6 +5,8 @@
 
 #include "absl/container/inlined_vector.h"
 #include "agent/plan/loader_plan.h"
+#include "agent/plan/quantized_names.h"
+#include "common/status.h"
 
 namespace weightsync::plan {
 namespace {
@@ -23,6 +25,12 @@ Meanings MeaningsOf(const TrainerPlan& trainer) {
   for (const auto& [name, tensor] : trainer.index)
     meanings[name].push_back({kOwnSpelling, &trainer.tensors[tensor].shape});
   return meanings;
+}
+
+// Whether a tensor of that shape has the shard's, as it is or as codes.
+bool Fits(const Dims& shape, const Format* format, const Shard& shard) {
+  if (format == nullptr) return shape == shard.shape;
+  return format->Misfit(shape).empty() && format->ShapeOf(format->codes(), shape) == shard.shape;
 }
 
 // Elements that have a counterpart, by the trainer's spellings and the replica's under which they do.
@@ -45,9 +53,63 @@ std::pair<Spellings, Spellings> BestPair(const Tally& tally) {
 
 }  // namespace
 
-Counterparts::Counterparts(const TrainerPlan& trainer, const Layouts& replica)
-    : trainer_(&trainer), exclusion_(trainer.exclude, replica) {
-  if (!FitAsTheyAre(replica)) Choose(replica);
+absl::StatusOr<Counterparts> Counterparts::Create(const TrainerPlan& trainer, const Layouts& replica) {
+  Counterparts all(trainer, replica);
+  if (!all.FitAsTheyAre(replica)) all.Choose(replica);
+  ASSIGN_OR_RETURN(const WeightFormats weights, FindQuantized(replica, all.spelling_, trainer, all.index()));
+  for (const auto& [name, format] : weights) RETURN_IF_ERROR(all.Quantize(name, format));
+  return all;
+}
+
+const CanonicalTensor& Counterparts::tensor(size_t number) const {
+  const size_t own = trainer_->tensors.size();
+  return number < own ? trainer_->tensors[number] : *outputs_[number - own].first;
+}
+
+uint32_t Counterparts::OriginOf(size_t number) const {
+  const size_t own = trainer_->tensors.size();
+  return number < own ? number : outputs_[number - own].second;
+}
+
+// Scales are excluded with their weight, and never apart from it.
+absl::Status Counterparts::Quantize(const std::string& name, const std::shared_ptr<const Format>& format) {
+  const auto found = index().find(name);
+  const bool own = found != index().end() && found->second < trainer_->tensors.size();
+  const CanonicalTensor* floats = own ? &tensor(found->second) : nullptr;
+  const bool excluded = trainer_->Excludes(name) || TrainerExcludes(name) ||
+                        trainer_->Excludes(name + format->codes().suffix());
+  const bool made = floats != nullptr && IsPlainFloat(floats->dtype);
+  for (const pb::Format::Output& output : format->message().outputs()) {
+    std::optional<Excluded>& verdict = quantized_names_[name + output.suffix()];
+    if (excluded || made) verdict = excluded ? Excluded::kWholly : Excluded::kNo;
+  }
+  if (!made) return absl::OkStatus();
+  const uint32_t origin = found->second;
+  ASSIGN_OR_RETURN(QuantizedWeight weight, QuantizedWeight::Plan(format, name, *floats));
+  TrainerPlan::Index& names = index_ ? *index_ : index_.emplace(trainer_->index);
+  names.erase(name);
+  for (const CanonicalTensor& output : weight.outputs) {
+    if (!names.try_emplace(output.name, tensors()).second) {
+      return LayoutError(
+          "needs ", output.name, " as it is made from ", name,
+          ", and the trainer holds a tensor of that name too. If its own is not needed, add it "
+          "to spec.transfer.exclude.");
+    }
+    outputs_.emplace_back(&output, origin);
+  }
+  quantized_.push_back(std::move(weight));
+  return absl::OkStatus();
+}
+
+Excluded Counterparts::ExclusionOf(const Shard& shard) const {
+  const std::string* name = quantized_names_.empty() ? nullptr : NameOf(shard);
+  const auto found = name != nullptr ? quantized_names_.find(*name) : quantized_names_.end();
+  const Excluded own = exclusion_.Of(shard);
+  return found != quantized_names_.end() ? found->second.value_or(own) : own;
+}
+
+bool Counterparts::TrainerExcludes(const std::string& name) const {
+  return respelt_ ? excluded_.contains(name) : trainer_->Excludes(name);
 }
 
 // What a loader fills need not have any name of the trainer's, and says nothing of those that the loader
@@ -74,10 +136,16 @@ void Counterparts::Choose(const Layouts& replica) {
       if (!Votes(shard)) continue;
       const int64_t elements = shard.Is(pb::Shard::WANTED) ? Product(shard.shape) : shard.box.elements();
       shard.ForEachName([&](const std::string& name, Spellings own) {
-        const auto found = meanings.find(name);
-        if (found == meanings.end()) return;
-        for (const auto& [spellings, shape] : found->second) {
-          if (shape == nullptr || *shape == shard.shape) tally[{spellings, own}] += elements;
+        const auto vote = [&](const std::string& for_name, const Format* format) {
+          const auto found = meanings.find(for_name);
+          if (found == meanings.end()) return;
+          for (const auto& [spellings, shape] : found->second) {
+            if (shape == nullptr || Fits(*shape, format, shard)) tally[{spellings, own}] += elements;
+          }
+        };
+        vote(name, nullptr);
+        for (const auto& format : layout->formats) {
+          if (const auto weight = format->WeightOf(name, shard.dtype.name)) vote(*weight, format.get());
         }
       });
     }
@@ -88,6 +156,7 @@ void Counterparts::Choose(const Layouts& replica) {
 }
 
 void Counterparts::Adopt(Spellings spelling) {
+  respelt_ = true;
   TrainerPlan::Index& index = index_.emplace();
   for (const auto& [name, spellings, tensor] : trainer_->names) {
     if ((spellings & spelling) == 0) continue;
@@ -104,26 +173,26 @@ const std::string* Counterparts::NameOf(const Shard& shard) const { return shard
 
 std::optional<size_t> Counterparts::Find(const Shard& shard) const {
   const std::string* name = NameOf(shard);
-  if (name == nullptr || exclusion_.Of(shard) == Excluded::kPartly) return std::nullopt;
+  if (name == nullptr || ExclusionOf(shard) == Excluded::kPartly) return std::nullopt;
   const auto found = index().find(*name);
   return found == index().end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<size_t> Counterparts::SourceOf(const Shard& shard) const {
   const bool declines =
-      shard.Is(pb::Shard::IGNORED) || shard.relations().within || exclusion_.Of(shard) != Excluded::kNo;
+      shard.Is(pb::Shard::IGNORED) || shard.relations().within || ExclusionOf(shard) != Excluded::kNo;
   return declines ? std::nullopt : Find(shard);
 }
 
 bool Counterparts::Excludes(const Shard& shard) const {
-  if (exclusion_.Of(shard) == Excluded::kWholly) return true;
+  if (ExclusionOf(shard) == Excluded::kWholly) return true;
   const std::string* name = NameOf(shard);
-  return name != nullptr && (index_ ? excluded_.contains(*name) : trainer_->Excludes(*name));
+  return name != nullptr && TrainerExcludes(*name);
 }
 
 bool Counterparts::ExcludesPartOf(const Shard& shard) const {
   const std::string* name = NameOf(shard);
-  return exclusion_.Of(shard) == Excluded::kPartly ||
+  return ExclusionOf(shard) == Excluded::kPartly ||
          (name != nullptr && trainer_->partly_excluded.contains(*name));
 }
 

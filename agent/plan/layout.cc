@@ -16,6 +16,8 @@ namespace weightsync::plan {
 namespace {
 
 constexpr size_t kMaxDtypeName = 64;
+constexpr int kMaxFormats = 64;
+constexpr size_t kMaxReason = 1000;
 
 absl::Status CheckName(const std::string& name) {
   if (!name.empty() && name.size() <= kMaxTensorName) return absl::OkStatus();
@@ -32,7 +34,8 @@ absl::Status CheckLengths(const pb::Shard& shard) {
     return LayoutError("the name of the dtype of ", shard.name(), " has ", shard.dtype().size(),
                        " bytes; the limit is ", kMaxDtypeName, ".");
   }
-  const int axes = std::max({shard.shape_size(), shard.offset_size(), shard.extent_size()});
+  const int axes = std::max({shard.shape_size(), shard.offset_size(), shard.extent_size(),
+                             shard.slice().offset_size(), shard.slice().extent_size()});
   if (axes > kMaxAxes) return LayoutError(shard.name(), " has ", axes, " axes; the limit is ", kMaxAxes, ".");
   if (shard.shape().empty()) return LayoutError(shard.name(), " has no axes; a scalar has the shape [1].");
   return absl::OkStatus();
@@ -53,21 +56,43 @@ absl::Status CheckShard(const Shard& shard) {
                          " in a tensor.");
     }
   }
-  if (!Box::Whole(shard.shape).Contains(shard.box)) {
-    return LayoutError("a shard of ", shard.name, " has extent ", ToString(shard.box.extent), " at offset ",
-                       ToString(shard.box.offset), ", which is not inside its shape ", ToString(shard.shape),
-                       ".");
+  const std::optional<Slice>& slice = shard.relations().slice;
+  for (const Box* box : {&shard.box, slice ? &slice->box : &shard.box}) {
+    if (Box::Whole(shard.shape).Contains(*box)) continue;
+    return LayoutError("a shard of ", shard.name, " has extent ", ToString(box->extent), " at offset ",
+                       ToString(box->offset), ", which is not inside its shape ", ToString(shard.shape), ".");
   }
   return absl::OkStatus();
 }
 
 std::shared_ptr<const Relations> ParseRelations(const pb::Shard& in) {
-  if (in.absent() == 0 && in.aliases().empty() && in.family() == 0 && !in.has_within()) return nullptr;
+  if (in.absent() == 0 && in.aliases().empty() && in.family() == 0 && !in.has_within() && !in.has_slice())
+    return nullptr;
   Relations relations{.absent = in.absent(), .family = in.family()};
   for (const pb::Shard::Alias& alias : in.aliases())
     relations.aliases.push_back({alias.name(), alias.spellings() & ~(in.absent() | kOwnSpelling)});
   if (in.has_within()) relations.within = {in.within().shard(), in.within().placement()};
+  if (in.has_slice()) relations.slice = {FromProto(in.slice()), in.slice().stage(), in.slice().shard()};
   return std::make_shared<Relations>(std::move(relations));
+}
+
+// All that a layout says beside its shards.
+absl::Status ParseDeclarations(const pb::Layout& message, Layout& layout) {
+  layout.loader = message.loader();
+  layout.loader_dtype = PlainFloat(message.loader_dtype());
+  if (!layout.loader_dtype && !message.loader_dtype().empty())
+    return LayoutError("a loader's dtype must be a 16-, 32- or 64-bit float.");
+  if (message.formats_size() > kMaxFormats)
+    return LayoutError("a rank has ", message.formats_size(), " quantised formats; the limit is ",
+                       kMaxFormats, ".");
+  for (const pb::Format& format : message.formats()) {
+    ASSIGN_OR_RETURN(layout.formats.emplace_back(), Format::Parse(format));
+  }
+  layout.unproducible = Clipped(message.unproducible(), kMaxReason);
+  layout.reasons.set_arranged_reason(Clipped(message.arranged_reason(), kMaxReason));
+  layout.reasons.set_slices_reason(Clipped(message.slices_reason(), kMaxReason));
+  layout.reasons.set_loader_reason(Clipped(message.loader_reason(), kMaxReason));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -99,14 +124,12 @@ absl::StatusOr<Layout> ParseLayout(const pb::Layout& message) {
     if (std::cmp_greater_equal(in.within().shard(), message.shards_size()))
       return LayoutError(shard.name, " is said to lie in a shard that the rank does not have.");
     layout.aliases += in.aliases_size();
+    layout.sliced |= in.has_slice();
     bytes += shard.alternate() ? 0 : shard.bytes();
     if (bytes > kMaxRankBytes) return LayoutError("a rank holds more than ", HumanBytes(kMaxRankBytes), ".");
   }
   layout.hash = HashText(message.SerializeAsString());
-  layout.loader = message.loader();
-  layout.loader_dtype = PlainFloat(message.loader_dtype());
-  if (!layout.loader_dtype && !message.loader_dtype().empty())
-    return LayoutError("a loader's dtype must be a 16-, 32- or 64-bit float.");
+  RETURN_IF_ERROR(ParseDeclarations(message, layout));
   return layout;
 }
 
@@ -140,6 +163,11 @@ pb::Shard Shard::ToMessage() const {
   ToProto(box, message);
   message.set_view(view);
   message.set_traits(traits);
+  if (const std::optional<Slice>& slice = relations().slice) {
+    ToProto(slice->box, *message.mutable_slice());
+    message.mutable_slice()->set_stage(slice->stage);
+    message.mutable_slice()->set_shard(slice->shard);
+  }
   return message;
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "agent/plan/format.h"
 #include "agent/tensor/box.h"
 #include "window.pb.h"
 
@@ -54,12 +55,19 @@ struct Enclosure {
   uint64_t placement;
 };
 
+struct Slice {
+  Box box;
+  uint32_t stage;
+  uint32_t shard;
+};
+
 // What few shards have. See pb::Shard.
 struct Relations {
   Spellings absent = 0;
   std::vector<Alias> aliases;
   uint64_t family = 0;
   std::optional<Enclosure> within;
+  std::optional<Slice> slice;
 };
 
 struct Shard {
@@ -83,11 +91,18 @@ struct Shard {
 
 // The shards that one rank holds.
 struct Layout {
+  // Whether some tensors have memory in the rank only on their way into the engine.
+  bool loads() const { return loader || sliced; }
+
   std::vector<Shard> shards;
   int64_t aliases = 0;  // Of all the shards.
   uint64_t hash = 0;
   bool loader = false;  // See pb::Layout.
+  bool sliced = false;  // Some shard is a slice.
   std::optional<Dtype> loader_dtype;
+  std::vector<std::shared_ptr<const Format>> formats;
+  std::string unproducible;
+  pb::Tiers reasons;  // Only those are set.
 };
 
 // The layouts of a trainer or a replica, by rank.

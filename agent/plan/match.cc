@@ -17,7 +17,9 @@ const char* CastAdvice(const CanonicalTensor& tensor) {
   if ((tensor.traits & pb::Shard::DEQUANTIZED) != 0)
     return ". lora.mode Merged sends a quantised base as floats. Load the engine unquantised, or use "
            "Adapter.";
-  return IsPlainFloat(tensor.dtype) ? ". For an engine that quantises, pass its own loader as load=." : ".";
+  return IsPlainFloat(tensor.dtype)
+             ? ". For a quantised engine, pass its quantization=, or its own loader as load=."
+             : ".";
 }
 
 absl::Status CheckShard(const CanonicalTensor& tensor, const Shard& shard) {
@@ -75,7 +77,7 @@ struct Census {
       if (name == nullptr) continue;
       const std::optional<size_t> source = counterparts.SourceOf(shard);
       if (const std::optional<size_t> declined = source ? std::nullopt : counterparts.Find(shard)) {
-        RETURN_IF_ERROR(CheckView(shard, layout, trainer.tensors[*declined]));
+        RETURN_IF_ERROR(CheckView(shard, layout, counterparts.tensor(*declined)));
         reached[*declined] = true;
       }
       if (!source && IsOptional(shard)) continue;
@@ -88,7 +90,7 @@ struct Census {
         unmatched.push_back(&shard);
         continue;
       }
-      RETURN_IF_ERROR(CheckShard(trainer.tensors[*source], shard));
+      RETURN_IF_ERROR(CheckShard(counterparts.tensor(*source), shard));
       reached[*source] = true;
       const auto [place, added] = places.try_emplace(*name, held.size());
       if (added) held.push_back({&shard});
@@ -149,7 +151,7 @@ struct Census {
 
   const Counterparts& counterparts;
   const TrainerPlan& trainer = counterparts.trainer();
-  std::vector<bool> reached = std::vector<bool>(trainer.tensors.size());  // By tensor.
+  std::vector<bool> reached = std::vector<bool>(counterparts.tensors());  // By tensor.
   std::vector<Held> held;
   absl::flat_hash_map<absl::string_view, size_t> places;  // In `held`.
   absl::flat_hash_map<absl::string_view, Ties> others;
@@ -200,15 +202,15 @@ absl::Status CheckMatch(const Counterparts& counterparts, const Layouts& replica
   Census census{counterparts};
   for (const auto& layout : replica) RETURN_IF_ERROR(census.Add(*layout));
 
-  std::vector<bool> required(trainer.tensors.size());
+  std::vector<bool> required(counterparts.tensors());
   for (const auto& [name, tensor] : counterparts.index())
-    required[tensor] = !trainer.tensors[tensor].optional;
+    required[tensor] = !counterparts.tensor(tensor).optional;
   std::vector<std::string> lacking;
   bool lacks_adapter = false;
-  for (size_t i = 0; i < trainer.tensors.size(); ++i) {
+  for (size_t i = 0; i < counterparts.tensors(); ++i) {
     if (census.reached[i] || !required[i] || only_adapter) continue;
-    lacking.push_back(trainer.tensors[i].name);
-    lacks_adapter |= (trainer.tensors[i].traits & pb::Shard::ADAPTER) != 0;
+    lacking.push_back(counterparts.tensor(i).name);
+    lacks_adapter |= (counterparts.tensor(i).traits & pb::Shard::ADAPTER) != 0;
   }
   if (const std::vector<std::string> unknown = census.Unknown(); !unknown.empty()) {
     const auto is_partly_excluded = [&](const std::string& name) {

@@ -27,8 +27,14 @@ void CutPiece(uint64_t key, const Box& block, const NeededBox& needed, Piece& pi
 
 class SourceWriter {
  public:
-  explicit SourceWriter(std::vector<pb::SourcePlan> plans)
-      : plans_(std::move(plans)), blocks_(plans_.size()), pieces_(plans_.size()) {}
+  SourceWriter(const Layouts& layouts, std::vector<pb::SourcePlan> plans)
+      : plans_(std::move(plans)),
+        blocks_(plans_.size()),
+        pieces_(plans_.size()),
+        quantizing_(layouts, plans_) {}
+
+  // Call it before any of the weight's outputs is written.
+  void Quantize(const QuantizedWeight& weight) { quantizing_.Add(weight); }
 
   // All the tensor's blocks of `as`, each with its pieces of `needed`.
   void Write(const CanonicalTensor& tensor, const Dtype& as, std::span<const NeededBox> needed) {
@@ -48,9 +54,10 @@ class SourceWriter {
         next = std::lower_bound(first, crossings_.cend(), Crossing(holding.number, turn + 1, 0));
         Piece block{0, holding.blocks.Part(turn), tensor.salt, as.width};
         block.block = BlockKey(tensor.salt, tensor.shape, as, block.box);
-        const auto [rank, shard] = holding.HolderOf(turn);
+        const Holder& holder = holding.HolderOf(turn);
+        const uint32_t rank = holder.rank;
         blocks_[rank].Add(block);
-        plans_[rank].add_shards(shard);
+        plans_[rank].add_shards(quantizing_.ShardOf(tensor, holder));
         plans_[rank].add_kind_of_block(KindOf(tensor, as, plans_[rank]));
         plans_[rank].add_piece_counts(WritePieces(block, {first, next}, needed, pieces_[rank]));
       }
@@ -98,6 +105,7 @@ class SourceWriter {
   std::vector<pb::SourcePlan> plans_;  // By rank, like `blocks_` and `pieces_`.
   std::vector<PiecePacker> blocks_;
   std::vector<PiecePacker> pieces_;
+  QuantizingWriter quantizing_;
   std::vector<Crossing> crossings_;
   absl::flat_hash_set<uint64_t> ids_;
   Piece piece_{};
@@ -107,20 +115,22 @@ class SourceWriter {
 
 std::vector<pb::SourcePlan> PlanSources(const TrainerPlan& trainer, const Layouts& layouts,
                                         const std::vector<const ReplicaPlan*>& replicas) {
-  SourceWriter writer(PlanCopies(trainer, layouts));
+  SourceWriter writer(layouts, PlanCopies(trainer, layouts));
   if (replicas.empty()) {
     for (const CanonicalTensor& tensor : trainer.tensors) {
       if (!tensor.alternate) writer.Write(tensor, tensor.dtype, {});
     }
   }
   std::vector<NeededBox> needed;
-  for (const ReplicaPlan* replica : replicas)
+  for (const ReplicaPlan* replica : replicas) {
     needed.insert(needed.end(), replica->needed.begin(), replica->needed.end());
+    for (const QuantizedWeight& weight : replica->counterparts.quantized()) writer.Quantize(weight);
+  }
   if (replicas.size() > 1) std::ranges::stable_sort(needed, {}, &NeededBox::cast);
   for (auto first = needed.begin(); first != needed.end();) {
     const auto last =
         std::find_if(first, needed.end(), [&](const NeededBox& box) { return box.cast() != first->cast(); });
-    writer.Write(trainer.tensors[first->tensor], first->shard->dtype, {first, last});
+    writer.Write(*first->tensor, first->shard->dtype, {first, last});
     first = last;
   }
   return writer.Take();
@@ -151,11 +161,12 @@ pb::EnginePlan PlanEngine(const ReplicaPlan& replica, size_t rank, const pb::Com
     *(i < nodes ? plan.add_parts() : plan.add_twins()) = std::move(part);
   }
   for (const ReplicaPlan::Target& target : replica.ranks[rank]) {
-    if (replica.trainer->tensors[target.box.tensor].frozen) plan.add_frozen_shards(target.shard);
+    if (target.box.tensor->frozen) plan.add_frozen_shards(target.shard);
   }
-  for (const Shard& shard : replica.loader.tensors.shards)
+  for (const Shard& shard : replica.loader.InputOf(rank).shards)
     *plan.mutable_loaded()->add_shards() = shard.ToMessage();
   plan.set_loading(replica.loader.loading);
+  *plan.mutable_tiers() = replica.tiers[rank];
   return plan;
 }
 

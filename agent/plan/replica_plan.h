@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -21,17 +22,20 @@ inline constexpr char kFewerPieces[] =
 // A box of a tensor that an engine needs, in the dtype of the shard that holds it.
 struct NeededBox {
   // Boxes that agree in this are cut from the same blocks.
-  std::pair<uint32_t, std::string_view> cast() const { return {tensor, shard->dtype.name}; }
+  std::tuple<uint32_t, uint64_t, std::string_view> cast() const {
+    return {turn, tensor->salt, shard->dtype.name};
+  }
 
   bool operator==(const NeededBox& other) const {
     return cast() == other.cast() && salt == other.salt && shard->box == other.shard->box;
   }
   template <typename H>
   friend H AbslHashValue(H state, const NeededBox& box) {
-    return H::combine(std::move(state), box.tensor, box.salt, box.shard->box);
+    return H::combine(std::move(state), box.tensor->salt, box.salt, box.shard->box);
   }
 
-  uint32_t tensor;
+  const CanonicalTensor* tensor;
+  uint32_t turn;  // The number of the trainer's own tensor that it is, or is made from.
   const Shard* shard;
   uint64_t salt;
 };
@@ -44,6 +48,7 @@ class Load {
   static Load OfOwnBlocks(const TrainerPlan& trainer);
 
   void AddBlocks(const CanonicalTensor& tensor, const Dtype& as);
+  void AddParts(const QuantizedWeight& weight);
   // Returns how many pieces the engine's shard has.
   int64_t AddPieces(const CanonicalTensor& tensor, const Shard& shard);
 
@@ -75,6 +80,9 @@ struct ReplicaPlan {
   // In the order in which the trainer fills them.
   void ForEachPiece(size_t rank, absl::FunctionRef<void(const PlannedPiece&)> visit) const;
 
+  // Of all its ranks.
+  pb::Tiers AllTiers() const;
+
   const TrainerPlan* trainer;
   Counterparts counterparts;
   Layouts layouts;                         // With the loader's shards.
@@ -83,6 +91,7 @@ struct ReplicaPlan {
   std::vector<int64_t> pieces;             // By rank.
   Load load;
   LoaderPlan loader;
+  std::vector<pb::Tiers> tiers;  // By rank.
 };
 
 // Fails with a LayoutError unless the replica and the trainer hold the same tensors, wholly, in a number of

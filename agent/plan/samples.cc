@@ -219,7 +219,8 @@ std::string TrainerSamples::FindMisplaced(const ReplicaPlan& replica,
     };
     const Layout& layout = *replica.layouts[rank];
     const auto tensor_of = [&](uint32_t shard) {
-      return replica.counterparts.SourceOf(layout.shards[shard]);
+      const std::optional<size_t> source = replica.counterparts.SourceOf(layout.shards[shard]);
+      return source < samples_.size() ? source : std::nullopt;  // What it quantises has no samples.
     };
     ForEachValue(layout, message, tensor_of, add);
   }

@@ -8,12 +8,16 @@ std::optional<std::pair<Pass*, window::Region>> LiveTensorReader::Reach(const St
   if (found == ranks_.end()) {
     std::optional<RankMemory> memory = find_rank_(block.member);
     if (!memory) return std::nullopt;
+    // A pass ends if the shards are numbered anew after it began, so the layout must be from after that too.
+    passes_.try_emplace(block.member, memory->pump, wait_);
+    memory = find_rank_(block.member);
+    if (!memory) return std::nullopt;
     found = ranks_.emplace(block.member, *std::move(memory)).first;
   }
   const RankMemory& memory = found->second;
   absl::StatusOr<window::Region> region = memory.RegionOf(block.shard, box, &block.dtype);
   if (!region.ok()) return std::nullopt;
-  return std::pair(&passes_.try_emplace(block.member, memory.pump, wait_).first->second, *std::move(region));
+  return std::pair(&passes_.at(block.member), *std::move(region));
 }
 
 void LiveTensorReader::Read(const StoredBlock& block, const Box& box, uint64_t salt,

@@ -37,8 +37,10 @@ TrainerRank::~TrainerRank() {
 }
 
 void TrainerRank::Begin(const pb::Call& request) {
+  shards_.Follow();
+  readable_ = !request.offloaded();
   store_.store().SetNumaNode(member_, memory_.numa_node);
-  server_.SetRank(member_, request.offloaded() ? nullptr : &memory_);
+  server_.SetRank(member_, readable_ ? &memory_ : nullptr);
 }
 
 absl::StatusOr<pb::Report> TrainerRank::Publish(RankCall& call) {
@@ -57,17 +59,51 @@ absl::StatusOr<pb::Report> TrainerRank::Publish(RankCall& call) {
     if (!directive.has_fill()) continue;
     writer.reset();
     ASSIGN_OR_RETURN(Attempt attempt, store_.AttemptAt(directive.fill().version()));
-    ASSIGN_OR_RETURN(published, Fill(directive.fill(),
+    ASSIGN_OR_RETURN(std::optional<pb::Maxima> maxima, Measure(directive.fill(), attempt, call));
+    ASSIGN_OR_RETURN(published, Fill(directive.fill(), std::move(maxima),
                                      writer.emplace(store_, std::move(attempt), member_, memory_), call));
   }
 }
 
-absl::StatusOr<Published> TrainerRank::Fill(const pb::Fill& fill, VersionWriter& writer, RankCall& call) {
+absl::StatusOr<std::optional<pb::Maxima>> TrainerRank::Measure(const pb::Fill& fill, const Attempt& attempt,
+                                                               RankCall& call) {
+  const Wait wait = call.NewWait();
+  std::shared_ptr<const RankPlan> plan;
+  if (fill.measure()) {
+    const auto found = attempt.ranks->find(member_);
+    if (found == attempt.ranks->end()) return Unavailable(memory_.name, " was not sent its plan.");
+    plan = {attempt.ranks, &found->second};
+  }
+  const bool outdated = shards_.Outdated(plan);
+  if (outdated) {
+    server_.SetRank(member_, nullptr);
+    RETURN_IF_ERROR(memory_.pump->EndPasses(wait.deadline));
+  }
+  if (plan == nullptr) return std::nullopt;
+  // Even a rank with no part runs the hook, as merging an adapter may be a collective.
+  pb::Hook hook;
+  hook.mutable_measure()->set_lora(fill.lora());
+  if (outdated) *hook.mutable_measure()->mutable_quantizing() = plan->quantizing;
+  ASSIGN_OR_RETURN(pb::Ack ack, memory_.pump->RunHook(std::move(hook), wait));
+  if (outdated) RETURN_IF_ERROR(shards_.Adopt(plan));
+  call.stopwatch.Lap("measure");
+  pb::Done done;
+  done.mutable_measured()->Swap(ack.mutable_measured());
+  call.SendDone(std::move(done));
+  ASSIGN_OR_RETURN(pb::Directive directive, call.NextDirective());
+  if (!directive.has_maxima()) return Unavailable("version ", fill.version(), " was aborted.");
+  call.stopwatch.Lap("exchange");
+  return std::move(*directive.mutable_maxima());
+}
+
+absl::StatusOr<Published> TrainerRank::Fill(const pb::Fill& fill, std::optional<pb::Maxima> maxima,
+                                            VersionWriter& writer, RankCall& call) {
   const Wait wait = call.NewWait();
   pb::Hook hook;
   pb::Hook::Prepare& prepare = *hook.mutable_prepare();
   prepare.set_lora(fill.lora());
   prepare.set_adamw(fill.adamw());
+  if (maxima) *prepare.mutable_maxima() = *std::move(maxima);
   prepare.mutable_exclude()->Add(call.spec().exclude.begin(), call.spec().exclude.end());
   if (fill.adamw()) {
     for (const auto& [shard, dtype] : writer.Casts()) {
@@ -77,6 +113,7 @@ absl::StatusOr<Published> TrainerRank::Fill(const pb::Fill& fill, VersionWriter&
     }
   }
   ASSIGN_OR_RETURN(const pb::Ack ack, memory_.pump->RunHook(std::move(hook), wait));
+  server_.SetRank(member_, readable_ ? &memory_ : nullptr);
   ASSIGN_OR_RETURN(Published published, writer.Write(ack.prepared().marks(), wait));
   pb::Done done;
   *done.mutable_filled() = published.filled;

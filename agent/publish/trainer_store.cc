@@ -21,19 +21,20 @@ void TrainerStore::Open(const pb::OpenVersion& open) {
               .previous = retain_.committed(),
               .plan = plan,
               .screened = retain_.committed() >= screened_since_ ? retain_.committed() : 0,
-              .copies = attempt_.copies};
+              .ranks = attempt_.ranks};
   if (!open.sources().empty()) {
     store_.SetEvictable(engine_use_ != EngineUse::kReliedOn);
     plan_status_ = store_.Replan(open.sources());
-    auto copies = std::make_shared<std::map<uint64_t, std::vector<pb::Copy>>>();
+    auto ranks = std::make_shared<std::map<uint64_t, RankPlan>>();
     for (const auto& [member, source] : open.sources())
-      (*copies)[member].assign(source.copies().begin(), source.copies().end());
-    attempt_.copies = std::move(copies);
+      (*ranks)[member] = {
+          {source.copies().begin(), source.copies().end()}, source.quantizing(), source.quantized()};
+    attempt_.ranks = std::move(ranks);
   }
   store_.SetEvictable(false);
   ProtectDeltas();
   attempt_.blocks = store_.blocks();
-  if (!plan_status_.ok() || attempt_.copies == nullptr) return;
+  if (!plan_status_.ok() || attempt_.ranks == nullptr) return;
   deltas_.SetCapacity(attempt_.blocks->bytes / kDeltaShare);
   manifests_.Open(open.version(), open.incarnation(), attempt_.blocks->numbers);
 
@@ -61,7 +62,7 @@ void TrainerStore::Open(const pb::OpenVersion& open) {
 absl::StatusOr<Attempt> TrainerStore::AttemptAt(uint64_t version) const {
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(plan_status_);
-  if (attempt_.version != version || attempt_.copies == nullptr)
+  if (attempt_.version != version || attempt_.ranks == nullptr)
     return Unavailable("version ", version, " was aborted.");
   return attempt_;
 }

@@ -15,6 +15,13 @@ namespace weightsync::publish {
 // A lagging replica's deltas may take this fraction of the store's size.
 inline constexpr int64_t kDeltaShare = 4;
 
+// What a rank's plan has beside its blocks.
+struct RankPlan {
+  std::vector<pb::Copy> copies;
+  pb::Quantizing quantizing;
+  pb::Layout quantized;
+};
+
 // How a node takes one version in.
 struct Attempt {
   bool Is(pb::PublishPlan::Changes changes) const { return plan.changes() == changes; }
@@ -26,8 +33,8 @@ struct Attempt {
   uint64_t screened = 0;   // The previous version if that was screened alike, and otherwise zero.
   int64_t bandwidth = 0;   // See BandwidthGauge.
   std::shared_ptr<const store::BlockSet> blocks;
-  pb::Filled refusals;                                                      // Only those are set.
-  std::shared_ptr<const std::map<uint64_t, std::vector<pb::Copy>>> copies;  // By member.
+  pb::Filled refusals;                                        // Only those are set.
+  std::shared_ptr<const std::map<uint64_t, RankPlan>> ranks;  // By member.
 };
 
 // What a trainer's node holds of a sync. VersionWriter fills it, and PieceServer serves it. Thread-safe.

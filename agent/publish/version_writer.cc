@@ -138,9 +138,9 @@ bool VersionWriter::CarryOver(const StoredBlock& block) {
 }
 
 absl::Status VersionWriter::SumCopies(const Wait& wait, pb::Filled& filled) const {
-  const auto found = attempt_.copies->find(member_);
-  if (found == attempt_.copies->end()) return absl::OkStatus();
-  const std::vector<pb::Copy>& copies = found->second;
+  const auto found = attempt_.ranks->find(member_);
+  if (found == attempt_.ranks->end()) return absl::OkStatus();
+  const std::vector<pb::Copy>& copies = found->second.copies;
   std::vector<std::atomic<uint64_t>> sums(copies.size());
   Pass pass(memory_.pump, wait);
   for (size_t i = 0; i < copies.size(); ++i) {

@@ -45,7 +45,7 @@ EngineRank::~EngineRank() {
 
 void EngineRank::Announce() {
   // Until it has a plan, a loader is taken to need a host copy. Or the cache would await it in vain.
-  const bool via_host_copy = offloader_.has_copy() || (memory_.layout->loader && updater_.plan_key() == 0);
+  const bool via_host_copy = offloader_.has_copy() || (memory_.layout->loads() && updater_.plan_key() == 0);
   node_.cache.SetReader(member_,
                         {{memory_.layout->hash, updater_.plan_key() != 0 ? held_ : 0, via_host_copy}});
 }
@@ -213,7 +213,8 @@ absl::Status EngineRank::Resume(const Update& update, const Wait& wait) {
 }
 
 absl::Status EngineRank::Replan(const pb::Round& round, const Wait& wait) {
-  if (memory_.layout->loader) {
+  tiers_ = round.plan().tiers();
+  if (memory_.layout->loads()) {
     ASSIGN_OR_RETURN(const Layout loaded, plan::ParseLayout(round.plan().loaded()));
     updater_.DropPlan();
     Layout own = *memory_.layout;
@@ -301,6 +302,7 @@ absl::StatusOr<pb::Report> EngineRank::Conclude(const pb::Outcome& outcome, Upda
                  "The engine's frozen base was not checked against the trainer's, as the target is empty.");
   if (version != 0) *report.mutable_digest() = reached ? updater_.Digest(outcome) : update.request.digest();
   report.set_elements(updater_.table().elements());
+  *report.mutable_tiers() = tiers_;
   return report;
 }
 

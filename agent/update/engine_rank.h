@@ -61,6 +61,7 @@ class EngineRank {
   audit::Auditor auditor_;
   Offloader offloader_;
   gpu::Generation generation_;
+  pb::Tiers tiers_;  // Of the present plan.
   uint64_t held_ = 0;
   uint64_t followed_ = 0;     // The last version that it reached.
   bool has_adapter_ = false;  // The last round came with an adapter's configuration.

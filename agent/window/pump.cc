@@ -41,6 +41,14 @@ absl::Status Pump::Shut(Time deadline) {
   return settled ? absl::OkStatus() : Late();
 }
 
+absl::Status Pump::EndPasses(Time deadline) {
+  RETURN_IF_ERROR(Shut(deadline));
+  absl::MutexLock lock(&mutex_);
+  ++era_;
+  open_ = true;
+  return absl::OkStatus();
+}
+
 void Pump::Break(const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
   broken_.Update(cause);
@@ -57,7 +65,7 @@ absl::Status Pump::Submit(const std::shared_ptr<Progress>& pass, Batch& batch, T
     return !free_.empty() || !open_ || !broken_.ok() || !pass->status.ok();
   });
   pass->status.Update(broken_);
-  if (!open_ || (pass->device != nullptr && pass->device != device_))
+  if (!open_ || pass->era != era_ || (pass->device != nullptr && pass->device != device_))
     pass->status.Update(Unavailable(rank_, " is not inside a call."));
   if (!in_time) pass->status.Update(Late());
   RETURN_IF_ERROR(pass->status);
@@ -170,7 +178,11 @@ absl::StatusOr<pb::Ack> Pump::RunHook(pb::Hook hook, const Wait& wait, int descr
   RETURN_IF_ERROR(broken_);
   const char* name = HookName(message.hook());
   if (hook_running_) return Timeout(rank_, " did not return from ", name, " within the timeout.");
-  if (timeline_ != nullptr) timeline_->NoteRank(message.hook().has_prepare() ? "prepare" : name, sent, 0);
+  if (timeline_ != nullptr)
+    timeline_->NoteRank(message.hook().has_prepare()   ? "prepare"
+                        : message.hook().has_measure() ? "measure"
+                                                       : name,
+                        sent, 0);
   if (hook_ack_.has_error()) return Unavailable(name, " of ", rank_, " raised ", hook_ack_.error());
   return std::move(hook_ack_);
 }
@@ -187,6 +199,7 @@ Pass::Pass(std::shared_ptr<Pump> pump, const Wait& wait)
   if (pump_->device_ != nullptr && pump_->device_->kernels().status().ok())
     progress_->device = pump_->device_;
   progress_->on_gpu = pump_->on_gpu_;
+  progress_->era = pump_->era_;
   if (pump_->spare_batches_.empty()) return;
   batch_ = std::move(pump_->spare_batches_.back());
   pump_->spare_batches_.pop_back();

@@ -54,6 +54,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   }
   // Refuses further batches. Fails if the rank has not answered the earlier ones by the deadline.
   absl::Status Shut(Time deadline);
+  // The rank's shards are about to be numbered anew. Waits as Shut does, and ends every pass that has begun.
+  absl::Status EndPasses(Time deadline);
   // The connection has ended.
   void Break(const absl::Status& cause);
 
@@ -78,6 +80,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
     int batches = 0;                       // In slots.
     int working = 0;                       // Whose work is running now.
     std::shared_ptr<const Window> device;  // The pump's, when the pass began. It does not change.
+    uint64_t era = 0;                      // The pump's, when the pass began.
     bool on_gpu = false;                   // Also as it was when the pass began.
   };
   struct Slot {
@@ -105,6 +108,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Window> device_ ABSL_GUARDED_BY(mutex_);
   bool open_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t era_ ABSL_GUARDED_BY(mutex_) = 0;  // Counts the calls of EndPasses.
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   // Empty, but with room for steps. A reader makes a pass for each batch that it sends.

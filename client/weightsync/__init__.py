@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightsync.cluster import local
 from weightsync.errors import BudgetError, CheckError, Error, LayoutError, SpecError, Timeout, Unavailable
-from weightsync.report import CheckReport, Mismatch, Report
+from weightsync.report import CheckReport, Mismatch, Report, Tier
 from weightsync.version import __version__
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ __all__ = [
     "Shard",
     "SpecError",
     "Subscriber",
+    "Tier",
     "Timeout",
     "Unavailable",
     "VLLMInProcess",

@@ -39,6 +39,16 @@ class CheckReport:
 
 
 @dataclass(frozen=True)
+class Tier:
+    """The part of an engine's synced weights that reaches it in one way."""
+
+    bytes: int
+    share: float
+    """Of the bytes of all tiers."""
+    reason: str
+
+
+@dataclass(frozen=True)
 class Report:
     """One rank's account of one call. The counts are of that rank alone."""
 
@@ -70,6 +80,23 @@ class Report:
     """`device` if the rank had a window on its GPU, else `host`."""
     executor: str = ""
     """What worked on most of the rank's tensors: the `cpu` or `cuda` kernels, or `torch`'s copies."""
+    tiers: Mapping[str, Tier] = field(default_factory=dict)
+    """For an update, those of `in_place`, `arranged`, `sliced` and `loader` that have any bytes."""
+
+
+def tiers_from_message(message: pb.Tiers) -> dict[str, Tier]:
+    tiers = {
+        "in_place": (message.in_place_bytes - message.arranged_bytes, b""),
+        "arranged": (message.arranged_bytes, message.arranged_reason),
+        "sliced": (message.slices_bytes, message.slices_reason),
+        "loader": (message.loader_bytes, message.loader_reason),
+    }
+    total = sum(size for size, _ in tiers.values())
+    return {
+        name: Tier(size, size / total, reason.decode(errors="replace"))
+        for name, (size, reason) in tiers.items()
+        if size
+    }
 
 
 def check_from_message(message: pb.CheckReport) -> CheckReport:
@@ -105,6 +132,7 @@ def from_message(message: pb.Report, total_seconds: float, executor: str) -> Rep
         audit=check_from_message(message.check) if message.HasField("check") else None,
         window="device" if message.on_device else "host",
         executor=executor,
+        tiers=tiers_from_message(message.tiers),
     )
 
 
@@ -115,4 +143,5 @@ def from_dict(fields: Mapping[str, Any]) -> Report:
             Mismatch(**found | {"first_index": tuple(found["first_index"])}) for found in audit["mismatches"]
         )
         audit = CheckReport(**audit | {"skipped": tuple(audit["skipped"]), "mismatches": mismatches})
-    return Report(**{**fields, "audit": audit})
+    tiers = {name: Tier(**tier) for name, tier in fields["tiers"].items()}
+    return Report(**{**fields, "audit": audit, "tiers": tiers})

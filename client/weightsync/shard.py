@@ -1,6 +1,6 @@
 """The unit in which a rank describes its memory."""
 
-import abc
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,9 +8,14 @@ import torch
 
 from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources.parts import Spelling
+from weightsync._rank.sources.stage import Stage as Stage
 
-# One for all, as new storage would look like an engine that has moved.
-_NO_MEMORY = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+@functools.cache
+def _no_memory(dtype: torch.dtype, axes: int) -> torch.Tensor:
+    """One for all, as new storage would look like an engine that has moved."""
+    with torch.inference_mode(False):
+        return torch.empty((0,) * axes, dtype=dtype, device="cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +59,7 @@ class Loaded(Shard):
 
 @dataclass(frozen=True, eq=False)
 class Arranged(Shard):
-    """An engine's shard whose elements its kernel keeps in another order: `tensor.reshape(extent)` is the box.
+    """An engine's shard that its kernel keeps in another order: `tensor.reshape(extent)` is the box.
 
     `tensor` is a strided view with more axes, a run of which makes each axis of the box. It is written and
     verified in place.
@@ -62,22 +67,6 @@ class Arranged(Shard):
 
     extent: Sequence[int] = field(kw_only=True)
     reason: str = field(default="", kw_only=True)
-
-
-class Stage(abc.ABC):
-    """Memory that a module of the engine has only while it is being updated."""
-
-    @abc.abstractmethod
-    def open(self) -> Sequence[torch.Tensor]:
-        """Makes that memory. Returns a view for each of the stage's `Sliced` shards, in the target's order."""
-
-    @abc.abstractmethod
-    def finalise(self) -> None:
-        """The views are written and verified. Brings the module's own tensors up to date from them."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Frees the memory. It follows every `open`, whether or not `finalise` has run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +78,13 @@ class Sliced(Shard):
 
     stage: Stage = field(kw_only=True)
     reason: str = field(default="", kw_only=True)
+    extent: Sequence[int] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        extent = tuple(self.extent or self.tensor.shape) or (1,)
+        vars(self).update(extent=extent, tensor=_no_memory(self.tensor.dtype, len(extent)))
+        if not self.shape:
+            vars(self).update(offset=(0,), shape=(1,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +93,7 @@ class Ignored(Shard):
 
     @classmethod
     def named(cls, name: str) -> "Ignored":
-        return cls(name, _NO_MEMORY, (0,), (1,))
+        return cls(name, _no_memory(torch.uint8, 1), (0,), (1,))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from weightsync._rank.binding import Binding
 from weightsync._rank.engine_hooks import EngineHooks
 from weightsync._rank.loader import Load
 from weightsync._rank.offload.tags import WEIGHTS, offload_tags
+from weightsync._rank.quantized.declaration import declare
 from weightsync._rank.session import Session
 from weightsync._rank.sources.parts import PLAIN_FLOATS
-from weightsync._rank.views import Source
+from weightsync._rank.views import Source, Views
 from weightsync.checker import Checker
 from weightsync.report import Report
 
@@ -35,6 +36,9 @@ class Subscriber:
     `load` is the engine's own loader, for one that quantises or repacks. It is called once in each update
     that writes, with pairs of canonical name and whole tensor, floats in `load_dtype`. It gets all that
     `target` does not list as a `Shard` or, under `lora.mode: Adapter`, what `target` lacks of the adapter.
+
+    `quantization` is a Hugging Face `quantization_config`. The trainer then sends the tensors of such a
+    checkpoint. Without it or `load`, a transformers model's own is taken.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Subscriber:
         socket: arguments.SocketPath = None,
         load: Load | None = None,
         load_dtype: torch.dtype | None = None,
+        quantization: Mapping[str, Any] | None = None,
         before_update: Callable[[], object] | None = None,
         after_update: Callable[[], object] | None = None,
     ) -> None:
@@ -72,12 +77,18 @@ class Subscriber:
         if replica is not None:
             join.replica = arguments.text("replica", replica)
         path = arguments.socket_path(socket)
+        if quantization is None and isinstance(target, own_hooks.OwnHooks):
+            quantization = target.quantization
+
+        def declared(views: Views) -> pb.Layout:
+            # A loader takes floats unless it says otherwise, as it may be what quantises them.
+            floats = load is not None and quantization is None
+            layout = pb.Layout() if floats else declare(quantization, views, load_dtype)
+            layout.loader_dtype = str(load_dtype or "").removeprefix("torch.")
+            return layout
+
         binding = Binding(
-            target,
-            writable=True,
-            alone=self.world_size == 1,
-            loader=load is not None,
-            loader_dtype=str(load_dtype or "").removeprefix("torch."),
+            target, writable=True, alone=self.world_size == 1, loader=load is not None, declare=declared
         )
         self._hooks = EngineHooks(binding, load, before_update, after_update)
         self._session = Session(binding, join, path, self._hooks)
@@ -97,6 +108,8 @@ class Subscriber:
         except errors.CheckError:
             self._hooks.note_failed_check()
             raise
+        finally:
+            self._hooks.end_update()
         self._hooks.note_updated(report.version)
         return report
 

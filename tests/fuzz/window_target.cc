@@ -88,7 +88,7 @@ void CheckPlan(const Layout& layout, const Spec& spec) {
   const absl::StatusOr<plan::ReplicaPlan> replica =
       trainer.ok() ? plan::PlanReplica(*trainer, layouts) : trainer.status();
   if (!replica.ok()) return;
-  const Layout held = plan::Concatenate(layout, replica->loader.tensors);
+  const Layout held = plan::Concatenate(layout, replica->loader.InputOf(0));
   std::map<uint32_t, int64_t> written;
   replica->ForEachPiece(0, [&](const plan::ReplicaPlan::PlannedPiece& planned) {
     const Shard& shard = held.shards.at(planned.target.shard);

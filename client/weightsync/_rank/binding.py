@@ -1,6 +1,7 @@
 """Maps shard numbers to a rank's tensors, and tracks which layout the agent knows."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -10,7 +11,10 @@ from weightsync._rank.computed.computation import Computation
 from weightsync._rank.executors.portable import ShardMarks
 from weightsync._rank.executors.runner import NOTHING, Bound
 from weightsync._rank.executors.table import Table, Tensors, table_of
+from weightsync._rank.sources.found import Found
 from weightsync._rank.views import Resolver, ShardInfo, Source, Views
+
+_REASONS_SHOWN = 3
 
 
 def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
@@ -30,7 +34,22 @@ def to_layout(infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
             aliases=[pb.Shard.Alias(name=name, spellings=mask) for name, mask in aliases],
             family=family,
             within=info.within and pb.Shard.Within(**info.within._asdict()),
+            slice=info.sliced
+            and pb.Shard.Slice(offset=info.offset, extent=info.sliced[0], stage=info.sliced[1]),
         )
+    return layout
+
+
+def _reasons(found: Found) -> pb.Layout:
+    """The first few for each way of being written."""
+    reasons: dict[str, dict[str, None]] = defaultdict(dict)
+    for leaf, reason in found.reasons.items():
+        way = "arranged" if leaf in found.arranged else "slices" if leaf in found.sliced else "loader"
+        reasons[f"{way}_reason"][reason] = None
+    layout = pb.Layout()
+    for name, own in reasons.items():
+        more = f"; and {len(own) - _REASONS_SHOWN} more" if len(own) > _REASONS_SHOWN else ""
+        setattr(layout, name, "; ".join([*own][:_REASONS_SHOWN]) + more)
     return layout
 
 
@@ -38,19 +57,27 @@ class Binding:
     """Holds the rank's tensors only from `refresh` to `drop`, so it keeps no memory alive between calls."""
 
     def __init__(
-        self, source: Source, *, writable: bool, alone: bool, loader: bool = False, loader_dtype: str = ""
+        self,
+        source: Source,
+        *,
+        writable: bool,
+        alone: bool,
+        loader: bool = False,
+        declare: Callable[[Views], pb.Layout] = lambda _: pb.Layout(),
     ) -> None:
+        """`declare` gives what the layout says beside its shards."""
         # One rank of several may hold nothing. The agent checks that together they hold everything.
         self._resolver = Resolver(
             source, writable=writable, may_be_empty=loader or not alone, loader=loader, spelt=True
         )
-        self._loader, self._loader_dtype = loader, loader_dtype
         self._views: Views | None = None
         self._bound: Bound | None = None
         self._table: tuple[tuple[object, ...], Table] | None = None  # and what it was made from
         self._resident: list[torch.Tensor] = []
         self.computed: Mapping[int, Computation] = {}
         """The computed shards of the last publish. They outlast the call, so its version can be served."""
+        self.extension: Callable[[Views, Bound], Bound] | None = None
+        """Adds the shards that the last publish quantised. It lasts as `computed` does."""
         self.marks: ShardMarks | None = None
         self.offloaded = False
         """Whether the engine's memory may be gone."""
@@ -60,6 +87,10 @@ class Binding:
 
         views = self._resolver.resolve()
         self._infos, self._traits, self._addresses = views.infos, views.traits, views.addresses
+        self._declared = declare(views)
+        self._declared.loader = loader
+        if writable:
+            self._declared.MergeFrom(_reasons(views.found))
         self.device = self._table_of(views).main_device
         """The device that held most of the tensors at the last refresh."""
         self.strategy = views.strategy or ("plain" if isinstance(source, torch.nn.Module) else "")
@@ -131,7 +162,7 @@ class Binding:
 
     def accept_layout(self) -> None:
         if self.changed:
-            self.computed = {}
+            self.computed, self.extension = {}, None
             self._infos, self._traits = self.views.infos, self.views.traits
 
     def accept(self) -> None:
@@ -144,12 +175,21 @@ class Binding:
         """Until the next `refresh` or `drop`, shard numbers stand for these."""
         self._bound = Bound(table_of(tensors), lambda: tensors)
 
+    def add_numbers(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The same, for a list that begins with the rank's own shards."""
+        arranged = self.views.arranged
+        self._bound = Bound(table_of(tensors, arranged=arranged), lambda: tensors, arranged=arranged)
+
     def bound(self) -> Bound:
         """What shard numbers stand for now."""
         if self._bound is not None or (views := self._views) is None:
             return self._bound or NOTHING
         resident = self._resident
-        return Bound(self._table_of(views), lambda: views.tensors + resident, self.computed, self.marks)
+        table = self._table_of(views)
+        bound = Bound(
+            table, lambda: views.tensors + resident, self.computed, self.marks, arranged=views.arranged
+        )
+        return bound if self.extension is None or self.changed else self.extension(views, bound)
 
     def hold(self) -> None:
         """Keeps what is bound alive, whatever is assigned to the tensors' `data`."""
@@ -174,11 +214,11 @@ class Binding:
         """The rank library's table of tensors, which is cached until something changes."""
         key = views.addresses, views.infos, [*self.computed]
         if self._table is None or self._table[0] != key:
-            self._table = key, table_of(views.tensors + self._resident, self.computed)
+            self._table = key, table_of(views.tensors + self._resident, self.computed, views.arranged)
             self.device = self._table[1].main_device
         return self._table[1]
 
     def _message(self, infos: Sequence[ShardInfo], traits: Sequence[int]) -> pb.Layout:
         layout = to_layout(infos, traits)
-        layout.loader, layout.loader_dtype = self._loader, self._loader_dtype
+        layout.MergeFrom(self._declared)
         return layout

@@ -76,6 +76,10 @@ class EngineHooks:
         if not self._fresh:
             self._samples = None, pb.Samples()
 
+    def end_update(self) -> None:
+        """An update that was cut short may have left stages open."""
+        self._loader.stages.close()
+
     def note_failed_check(self) -> None:
         """A failed check means that something else wrote, so an engine with a version is not intact."""
         self._binding.written |= not self._fresh
@@ -134,11 +138,14 @@ class EngineHooks:
             case "begin_batch":
                 if 0 in hook.begin_batch.shards:
                     self._coverage.prepare(self._loader.layout)
+                    self._loader.stages.begin(binding.views.stages())
+                binding.drop()
                 binding.bind_batch(self._loader.allocate_batch(hook.begin_batch.shards))
             case "load_batch":
                 if hook.load_batch.last:
                     binding.refresh_after_load()
             case "abort_load":
+                self._loader.stages.close()
                 binding.refresh_after_load()
             case "open_file" if self.file is not None:
                 binding.drop()
@@ -171,7 +178,7 @@ class EngineHooks:
         ack.moved = binding.refresh_in_call("after_update")
         if self._fresh and not (self.offloaded or binding.written):
             self._sample()
-        binding.renumber(self._list(ack.inventory, padding=padding))
+        binding.add_numbers(self._list(ack.inventory, padding=padding))
         offloading = padding and not self.offloaded
         self._coverage.mark(ack.inventory.layout.shards, offloading=offloading)
         if offloading:

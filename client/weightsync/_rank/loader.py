@@ -1,6 +1,7 @@
 """Hands whole tensors to an engine's own loader."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.stages import OpenStages
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 Load = Callable[[Weights], Any]
@@ -16,12 +18,14 @@ Load = Callable[[Weights], Any]
 class Loader:
     """Owns the loader's input: host tensors that the agent writes and verifies before the loader runs.
 
-    An adapter, or a few small tensors, stay resident and are patched. A model comes in batches.
+    An adapter, or a few small tensors, stay resident and are patched. A model comes in batches. Those of
+    slices come first, and go to their stages.
     """
 
     def __init__(self, load: Load | None) -> None:
         self._load = load
         self.layout = pb.Layout()
+        self.stages = OpenStages()
         self._resident: list[torch.Tensor] = []
         self._batch: dict[int, torch.Tensor] = {}
 
@@ -49,15 +53,20 @@ class Loader:
     def allocate_batch(self, numbers: Iterable[int]) -> dict[int, torch.Tensor]:
         """Returns new memory for these tensors of the layout."""
         self._batch = {}
-        self._batch = {number: _allocate(self.layout.shards[number]) for number in numbers}
+        shards = {number: self.layout.shards[number] for number in numbers}
+        if any(shard.HasField("slice") for shard in shards.values()):
+            return self.stages.open(shards)
+        self._batch = {number: _allocate(shard) for number, shard in shards.items()}
         return self._batch
 
     def load_batches(self, batches: Iterator[None]) -> None:
         """Each step of `batches` fills the next batch."""
         try:
-            self._run(
-                self._named(number, self._batch.pop(number)) for _ in batches for number in [*self._batch]
-            )
+            for _ in batches:
+                self.stages.finalise()
+                if self._batch:
+                    rest = itertools.chain([None], batches)
+                    return self._run(self._named(n, self._batch.pop(n)) for _ in rest for n in [*self._batch])
         finally:
             self._batch = {}
 
@@ -82,7 +91,7 @@ class Loader:
             )
         if isinstance(result, set) and not result:
             raise errors.LayoutError(
-                f"the engine's loader took none of the tensors, such as {self.layout.shards[0].name}. "
+                f"the engine's loader took none of the tensors, such as {self.layout.shards[-1].name}. "
                 "Map them to its names."
             )
 

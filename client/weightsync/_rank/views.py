@@ -22,8 +22,9 @@ from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.kinds import Given, Source, evaluate, find
 from weightsync._rank.sources.module_state import ModuleState, Value
 from weightsync._rank.sources.overlap import Region, find_overlap, overlaps_itself
-from weightsync._rank.sources.parts import Held, Part, Spelling
+from weightsync._rank.sources.parts import ArrangedPart, Held, Ints, Part, Spelling
 from weightsync._rank.sources.pending import Work, collect
+from weightsync._rank.sources.stage import Stage
 from weightsync._rank.sources.subclasses import open_target
 from weightsync._rank.sources.survey import Survey, in_runs, local_tensors, survey, without_collections
 from weightsync._rank.sources.traits import traits_of
@@ -47,6 +48,7 @@ class ShardInfo(NamedTuple):
     view: int  # the first shard with the identical view of memory and formula; an empty shard's is itself
     spelling: Spelling = Spelling()
     within: Enclosure | None = None
+    sliced: tuple[Ints, int] | None = None  # the extent that it has in its stage, and that one's number
 
     @property
     def is_own(self) -> bool:
@@ -67,6 +69,7 @@ class _Layout:
     strategy: str = ""
     placeholder: str = ""
     computed: Mapping[int, Computation] = field(default_factory=dict)
+    arranged: Mapping[int, Ints] = field(default_factory=dict)
 
 
 class Views:
@@ -94,6 +97,8 @@ class Views:
         """Where in `found` each shard is from."""
         self.computed = layout.computed
         """The shards whose values are not those of their `tensors`, by number."""
+        self.arranged = layout.arranged
+        """The extents of the shards whose `tensors` have more axes, by number."""
         self.placeholder = layout.placeholder
         """Why the source cannot be published as it is now, if a tensor only stands for a partitioned one."""
         self.state = state
@@ -109,6 +114,11 @@ class Views:
     @cached_property
     def found(self) -> Found:
         return self._contents.found()
+
+    def stages(self) -> dict[int, Stage]:
+        """Of the sliced shards, by number."""
+        sliced = self.found.sliced
+        return {n: sliced[part.leaf][1] for n, (_, part) in enumerate(self.shards) if part.leaf in sliced}
 
     def values(self) -> dict[str, Value]:
         """The state that is no tensor of `found`, as it is now."""
@@ -273,6 +283,7 @@ class Resolver:
             found.strategy,
             checks.find_placeholder(found, shards),
             computations_of(found, shards, local),
+            {n: part.extent for n, (_, part) in enumerate(shards) if isinstance(part, ArrangedPart)},
         )
 
 
@@ -297,24 +308,33 @@ def _infos(
     infos = []
     enclosed = find_enclosed(found, local, [part.leaf for _, part in shards])
     first: dict[object, int] = {}
+    stages: dict[Stage, int] = {}
+    sliced = {
+        leaf: (box, stages.setdefault(stage, len(stages))) for leaf, (box, stage) in found.sliced.items()
+    }
     written: dict[torch.device, list[tuple[ShardInfo, Region]]] = defaultdict(list)
     for index, (held, part) in enumerate(shards):
         tensor, itemsize, empty = local[part.leaf], held.dtype.itemsize, 0 in part.extent
         address = tensor.data_ptr() + part.start * itemsize
-        key = memory_key(tensor, address, part.extent, part.strides), found.formulas.get(part.leaf)
+        form = _memory_form(part, tensor)
+        key = memory_key(tensor, address, *form), part.extent, found.formulas.get(part.leaf)
         within = enclosed.get(part.leaf)
         view = index if empty or within or isinstance(part, FloatPart) else first.setdefault(key, index)
         dtype = str(held.dtype).removeprefix("torch.")
-        infos.append(
-            ShardInfo(held.name, dtype, held.shape, part.offset, part.extent, view, held.spelling, within)
-        )
+        box = held.shape, part.offset, part.extent
+        infos.append(ShardInfo(held.name, dtype, *box, view, held.spelling, within, sliced.get(part.leaf)))
         if writable and view == index and not empty and infos[-1].is_own:
-            written[tensor.device].append(
-                (infos[-1], Region.of(address, itemsize, part.extent, part.strides))
-            )
+            written[tensor.device].append((infos[-1], Region.of(address, itemsize, *form)))
     for on_device in written.values():
         _check_disjoint(on_device)
     return tuple(infos)
+
+
+def _memory_form(part: Part, root: torch.Tensor) -> tuple[Ints, Ints]:
+    """The sizes and strides of the part's view of memory."""
+    return (
+        (tuple(root.shape), root.stride()) if isinstance(part, ArrangedPart) else (part.extent, part.strides)
+    )
 
 
 def _check_disjoint(shards: Sequence[tuple[ShardInfo, Region]]) -> None:
@@ -356,5 +376,5 @@ def plain_tensors(
             else:
                 tensor = torch.empty(0, dtype=held.dtype, device=root.device)
                 start = root.storage_offset() + part.start
-                tensors.append(tensor.set_(root.untyped_storage(), start, part.extent, part.strides))
+                tensors.append(tensor.set_(root.untyped_storage(), start, *_memory_form(part, root)))
     return tensors

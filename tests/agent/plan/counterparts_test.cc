@@ -61,7 +61,7 @@ absl::StatusOr<std::map<std::string, std::string>> Sources(const Side& trainer_s
   if (!replica.ok()) return replica.status();
   std::map<std::string, std::string> sources;
   for (const ReplicaPlan::Target& target : replica->ranks[0])
-    sources[target.box.shard->name] = trainer.tensors[target.box.tensor].name;
+    sources[target.box.shard->name] = target.box.tensor->name;
   return sources;
 }
 

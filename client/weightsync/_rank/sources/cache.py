@@ -25,7 +25,8 @@ from weightsync._rank.sources.subclasses import weight_attribute
 
 # How each field of a `Shard` or of a subclass is tested, apart from its tensor.
 _SHARD_FIELDS: dict[str, Callable[[Draft, Any], None]] = {
-    **dict.fromkeys(("offset", "shape"), Draft.collection),
+    **dict.fromkeys(("offset", "shape", "extent"), Draft.collection),
+    **dict.fromkeys(("stage", "reason"), Draft.equal),
     **dict.fromkeys(("name", "dummy", "optional", "self_kept", "wanted", "formula", "spelling"), Draft.equal),
 }
 

@@ -1,5 +1,6 @@
 """The checks that a rank can make alone, before it tells the agent anything."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from weightsync._rank.sources.subclasses import is_opaque
 from weightsync.errors import LayoutError
 
 MAX_AXES = 8
+MAX_ARRANGED_AXES = 24
 MAX_NAME_BYTES = 1024
 MAX_ELEMENT_BYTES = 8
 
@@ -122,6 +124,16 @@ def checked_box(
                 "Correct the offset, or slice off the padding."
             )
     return offset, shape
+
+
+def check_arrangement(name: str, sizes: Ints, extent: Ints) -> None:
+    """Requires that runs of the axes of `sizes` make those of `extent`."""
+    if len(sizes) > MAX_ARRANGED_AXES:
+        raise LayoutError(f"{name} is arranged on {len(sizes)} axes. The limit is {MAX_ARRANGED_AXES}.")
+    reached = {1, *itertools.accumulate(sizes, operator.mul)}
+    whole = bool(extent) and math.prod(sizes) == math.prod(extent) > 0
+    if not whole or not reached.issuperset(itertools.accumulate(extent, operator.mul)):
+        raise LayoutError(f"{name} is arranged as {sizes}, whose axes do not group into its extent {extent}.")
 
 
 def _naturals(name: str, what: str, values: tuple[Any, ...]) -> Ints:

@@ -10,7 +10,7 @@ from weightsync._rank.computed.sources import FloatPart, floats_of
 from weightsync._rank.names.models import spell
 from weightsync._rank.sources import checks
 from weightsync._rank.sources.found import Found
-from weightsync._rank.sources.parts import Held, Ints, Part, Spelling
+from weightsync._rank.sources.parts import ArrangedPart, Held, Ints, Part, Spelling
 from weightsync._rank.sources.sharding import local_of, parts_of
 from weightsync.errors import LayoutError
 
@@ -39,7 +39,13 @@ def _describe(found: Found, local: Sequence[torch.Tensor], spelt: bool) -> list[
         checks.check_name(name)
         parts = parts_of(name, leaf, tensor)
         shape: Ints = tuple(tensor.shape)
-        if found.boxes:
+        if leaf in found.sliced:
+            checks.checked_box(name, found.sliced[leaf][0], *found.boxes[leaf])
+        if (extent := found.arranged.get(leaf)) is not None:
+            checks.check_arrangement(name, shape, extent)
+            offset, shape = checks.checked_box(name, extent, *found.boxes[leaf])
+            parts = [ArrangedPart(leaf, offset, extent, extent, 0)]
+        elif found.boxes:
             offset, shape = checks.checked_box(name, shape, *found.boxes[leaf])
             parts = [part.moved(offset) for part in parts]
             if not parts and tensor is local[leaf]:

@@ -8,7 +8,8 @@ from torch import nn
 
 from weightsync._rank.computed.dequantize import Quantization
 from weightsync._rank.computed.formulas import Formula
-from weightsync._rank.sources.parts import Spelling
+from weightsync._rank.sources.parts import Ints, Spelling
+from weightsync._rank.sources.stage import Stage
 
 
 class AdaptedLayer(NamedTuple):
@@ -38,6 +39,9 @@ class Found:
     ignored: set[int] = field(default_factory=set)
     spellings: dict[int, Spelling] = field(default_factory=dict)  # of the `Spelt` shards
     formulas: dict[int, Formula] = field(default_factory=dict)  # of the `Computed` shards
+    arranged: dict[int, Ints] = field(default_factory=dict)  # the extents of the `Arranged` shards
+    sliced: dict[int, tuple[Ints, Stage]] = field(default_factory=dict)  # and of the `Sliced` ones
+    reasons: dict[int, str] = field(default_factory=dict)  # for either, or for going to the loader
     # The weights of a trainer with an adapter that lora.mode Merged sends as the floats they stand for.
     quantized: dict[int, Quantization] = field(default_factory=dict)
     # The layers that PEFT has wrapped.

@@ -12,7 +12,7 @@ from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.state_dict import canonical_names
 from weightsync.errors import LayoutError
-from weightsync.shard import Computed, Ignored, Loaded, Shard, Spelt
+from weightsync.shard import Arranged, Computed, Ignored, Loaded, Shard, Sliced, Spelt
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | Sequence[Shard]
 Source: TypeAlias = Tensors | Callable[[], Tensors]
@@ -78,6 +78,16 @@ def _find_in_shards(shards: Sequence[Any], *, writable: bool) -> Found:
             ) from None
         if isinstance(shard, Loaded):
             found.loaded[index] = shard.wanted
+        if isinstance(shard, Arranged | Sliced) and not writable:
+            raise LayoutError(
+                f"The trainer's {shard.name} is {type(shard).__name__}, as only an engine's may be."
+            )
+        if isinstance(shard, Arranged):
+            found.arranged[index] = tuple(shard.extent)
+        if isinstance(shard, Sliced):
+            found.loaded[index], found.sliced[index] = True, (tuple(shard.extent), shard.stage)
+        if isinstance(shard, Arranged | Sliced | Loaded) and shard.reason:
+            found.reasons[index] = shard.reason
         if isinstance(shard, Computed):
             found.formulas[index] = _formula_of(shard, writable=writable)
         if isinstance(shard, Ignored):

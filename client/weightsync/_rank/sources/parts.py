@@ -23,6 +23,12 @@ class Part(NamedTuple):
         return self._replace(offset=tuple(a + b for a, b in zip(self.offset, by, strict=True)))
 
 
+class ArrangedPart(Part):
+    """A box that is its whole local tensor, reshaped. Its start and strides mean nothing."""
+
+    __slots__ = ()
+
+
 class Spelling(NamedTuple):
     """How a tensor figures in its model's other spellings. See pb.Shard."""
 

@@ -76,7 +76,7 @@ def survey(found: Found, local: Sequence[torch.Tensor], placements: list[object]
     """Raises RuntimeError for a tensor that has no strided memory."""
     modules = list(map(type, found.modules))
     roles = found.loaded, found.buffers, found.adapters, found.trained_copies, found.dummies, found.formulas
-    naming = found.optional, found.self_kept, found.ignored, found.spellings
+    naming = found.optional, found.self_kept, found.ignored, found.spellings, found.arranged, found.sliced
     adapted = [layer.frozen for layer in found.adapted]
     result = Survey([found.names, found.boxes, roles, naming, adapted, found.strategy, modules, placements])
     for run, given in zip(in_runs(local), in_runs(found.tensors), strict=True):

@@ -31,6 +31,7 @@ def traits_of(found: Found, shards: Sequence[tuple[Held, Part]], *, trainer: boo
             + pb.Shard.OPTIONAL * (leaf in found.optional or _is_table(found, leaf, held))
             + pb.Shard.SELF_KEPT * (leaf in found.self_kept)
             + pb.Shard.IGNORED * (leaf in found.ignored)
+            + pb.Shard.ARRANGED * (leaf in found.arranged)
             + (_form(part) if leaf in quantized else 0)
         )
     return tuple(traits)

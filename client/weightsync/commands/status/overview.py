@@ -1,6 +1,7 @@
 """Asks the agents what they know, and gives it the form that `--json` prints."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from weightsync._rank.pod_token import PodToken
 from weightsync.commands import agent
 from weightsync.commands.output import duration
 from weightsync.errors import SpecError, Unavailable
+from weightsync.report import tiers_from_message
 from weightsync.version import __version__
 
 Status = dict[str, Any]
@@ -149,6 +151,7 @@ def _trainer_detail(roster: control.Roster) -> str:
 
 def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -> Status:
     state = control.ReplicaState.Activity.Name(replica.activity).lower()
+    tiers = tiers_from_message(pb.Tiers.FromString(replica.tiers))
     return {
         "group": replica.group,
         "name": replica.name,
@@ -160,6 +163,7 @@ def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -
         "in_doubt": replica.in_doubt,
         "state": state,
         "detail": _text(replica.detail),
+        "tiers": {name: dataclasses.asdict(tier) for name, tier in tiers.items()},
     }
 
 

@@ -23,6 +23,8 @@ def _sync(sync: Status, everything: bool) -> str:
     parts = [_summary(sync)]
     if sync["replicas"]:
         parts.append(_shortened(_replicas(sync["replicas"]), "replica", everything))
+    if len(tiers := _tiers(sync["replicas"])) > 1:
+        parts.append(_shortened(tiers, "row", everything))
     parts.append(_shortened(_nodes(sync["nodes"]), "node", everything))
     if sync["exclude"]:
         parts.append(_shortened(_exclusions(sync["exclude"]), "glob", everything))
@@ -76,6 +78,23 @@ def _replicas(replicas: list[Status]) -> list[list[object]]:
             ]
         )
     return rows
+
+
+def _tiers(replicas: list[Status]) -> list[list[object]]:
+    """For those that are not simply written in place. Replicas of a group that are alike share their rows."""
+    rows = dict.fromkeys(
+        (
+            each["group"],
+            name.replace("_", " "),
+            f"{tier['share']:.1%}",
+            size(tier["bytes"]),
+            plain(tier["reason"]),
+        )
+        for each in replicas
+        if each["tiers"].keys() - {"in_place"}
+        for name, tier in each["tiers"].items()
+    )
+    return [["GROUP", "WRITTEN", "SHARE", "BYTES", "WHY"], *map(list, rows)]
 
 
 def _nodes(nodes: list[Status]) -> list[list[object]]:
