@@ -50,6 +50,13 @@ def is_prefix_change(transform: Any) -> bool:
     return "transformers.PrefixChange" in lineage(transform.__class__)
 
 
+def is_a_quantizers(transform: Any) -> bool:
+    """Whether it quantises or dequantises as it loads. That has no reverse."""
+    steps = getattr(transform, "operations", ())
+    quantizes = getattr(transform, "quantization_operation", None) is not None
+    return quantizes or any(hasattr(step, "hf_quantizer") for step in steps)
+
+
 def transforms_of(model: Any, *, legacy: bool = False) -> list[Any]:
     """All that loading may apply to a file's tensors."""
     mapping = importlib.import_module("transformers.conversion_mapping")

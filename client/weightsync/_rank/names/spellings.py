@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightsync._rank.names import before_5, conversions
-from weightsync._rank.names.conversions import Converted, Saver, is_prefix_change
+from weightsync._rank.names.conversions import Converted, is_prefix_change
+from weightsync._rank.names.scaled import ScaledSaver
 from weightsync._rank.sources.parts import Held
 
 Spelt = list[Converted]
@@ -40,7 +41,7 @@ class Speller:
         self, model: Any, live: Mapping[str, Held], adapters: Sequence[Held], ties: Mapping[str, Hashable]
     ) -> None:
         self._model, self._live, self._adapters, self._ties = model, live, adapters, ties
-        self._saver = Saver(model, live)
+        self._saver = ScaledSaver(model, live)
         self._unchanged = [Converted.unchanged(name, held) for name, held in live.items()]
         self._known: dict[Hashable, Spelt] = {(False, ()): self._unchanged}
         self._converts = conversions.available()
@@ -87,8 +88,7 @@ class Speller:
                 Kind.SAVED: (before_5.save(self._model, self._unchanged), ()),
             }
         loaded = vars(self._model).get("_weight_conversions") or ()
-        # A quantiser's conversions have no reverse.
-        loaded = [each for each in loaded if getattr(each, "quantization_operation", None) is None]
+        loaded = [each for each in loaded if not conversions.is_a_quantizers(each)]
         transforms = {
             Kind.LIVE: [],
             Kind.SAVED: self._saved,
@@ -101,16 +101,20 @@ class Speller:
         kinds: dict[Kind, tuple[Spelt, Sequence[Any]]] = {}
         for kind, used in transforms.items():
             try:
-                kinds[kind] = self._save(used, transposed=kind is Kind.PUBLISHED_TRANSPOSED), used
+                kinds[kind] = self._save(used, kind), used
             except NotImplementedError:  # A conversion that only loads.
                 continue
         return kinds
 
-    def _save(self, transforms: Sequence[Any], *, transposed: bool = False) -> Spelt:
-        transposed &= any(map(conversions.transposes_if_needed, transforms))
+    def _save(self, transforms: Sequence[Any], kind: Kind = Kind.SAVED) -> Spelt:
+        transposed = kind is Kind.PUBLISHED_TRANSPOSED and any(
+            map(conversions.transposes_if_needed, transforms)
+        )
         key = transposed, tuple(map(conversions.signature, transforms))
         if key not in self._known:
-            self._known[key] = self._saver.save(transforms, transposed=transposed)
+            # The conversions that a model was loaded with include its quantiser's for the scales.
+            save = self._saver.whole.save if kind is Kind.LOADED else self._saver.save
+            self._known[key] = save(transforms, transposed=transposed)
         return self._known[key]
 
     def _rebase(self) -> tuple[str, str] | None:

@@ -32,9 +32,7 @@ def declare(config: Mapping[str, Any] | None, views: Views, load_dtype: torch.dt
     dtype = load_dtype or _usual_float(views)
     if config is not None:
         return _layout(config, views, dtype)
-    # A loader that has not asked for quantised tensors expects floats.
-    models = [] if views.found.loaded else [each for each in views.found.modules if is_model(each)]
-    for model in models:
+    for model in filter(is_model, views.found.modules):
         if own := getattr(model.config, "quantization_config", None):
             try:
                 return _layout(own, views, dtype)

@@ -1,0 +1,263 @@
+"""Quantised engines with the rest of the product: groups, joiners, loaders, LoRA, offload and audits."""
+
+import copy
+import gc
+import math
+import random
+import weakref
+
+import pytest
+import torch
+
+import lora_models
+from bench import recording
+from harness import nudge, poison, snapshot, together
+from quantized_jobs import Sync, blank, floats, scattered
+from quantized_references import FORMATS, by_transformers
+from ranks import assert_same
+from weightsync import CheckError, LayoutError
+
+BLOCKS, INT4, NVFP4 = FORMATS["fp8 block"], FORMATS["int4"], FORMATS["nvfp4"]
+SHAPES = {
+    "model.embed_tokens.weight": (50, 160),
+    "model.layers.0.mlp.gate_proj.weight": (200, 160),
+    "model.layers.0.mlp.up_proj.weight": (200, 160),
+    "model.layers.0.mlp.gate.weight": (4, 160),
+    "model.norm.weight": (160,),
+    "lm_head.weight": (50, 160),
+}
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def test_groups_in_two_formats_and_in_floats_share_one_publish():
+    trainer = floats(0, SHAPES, torch.float32)
+    wanted = {
+        "fp8": lambda: BLOCKS.quantize(trainer),
+        "nvfp4": lambda: NVFP4.quantize(trainer),
+        "plain": lambda: {name: tensor.bfloat16() for name, tensor in trainer.items()},
+    }
+    engines = {group: blank(expected()) for group, expected in wanted.items()}
+    with Sync(nodes=2, rollouts=[{"name": group} for group in wanted]) as sync:
+        sync.trainer(*scattered(random.Random(0), trainer, 2))
+        configs = {"fp8": BLOCKS.config, "nvfp4": NVFP4.config, "plain": None}
+        ranks = [sync.engine(engines[group], group=group, quantization=configs[group])[0] for group in wanted]
+        for mode in "full", "delta":
+            sync.update(ranks)
+            assert [report.mode for report in sync.reports] == [mode] * 3
+            for group, expected in wanted.items():
+                assert_same(engines[group], expected())
+            trainer[UP][:, 5] *= 1.3
+
+
+def test_a_step_that_moves_no_bf16_value_moves_nothing_and_the_trainer_is_not_written():
+    trainer = {name: tensor.float() for name, tensor in floats(0, SHAPES).items()}
+    with Sync() as sync:
+        sync.trainer(trainer)
+        ranks = sync.engine(blank(BLOCKS.quantize(trainer)), quantization=BLOCKS.config)
+        sync.update(ranks)
+        nudge(trainer, 1, share=1)
+        before = snapshot(trainer)
+        assert sync.update(ranks).mode == "none"
+    assert_same(trainer, before)
+
+
+@pytest.mark.parametrize("mode", ["Delta", "Full"])
+def test_a_late_engine_is_served_after_the_trainer_has_moved(mode):
+    trainer = floats(0, SHAPES)
+    first, late = (blank(INT4.quantize(trainer)) for _ in range(2))
+    with Sync(nodes=2, transfer={"mode": mode}) as sync:
+        publisher = sync.trainer(trainer)
+        sync.update(sync.engine(first, quantization=INT4.config))
+        memory = weakref.ref(trainer[UP].untyped_storage())
+        trainer.update(snapshot(trainer))
+        gc.collect()
+        assert memory() is None
+        with publisher.serving():
+            report = sync.engine(late, quantization=INT4.config)[0].update()
+    assert (report.version, report.verified) == (1, "memory")
+    assert_same(late, INT4.quantize(trainer))
+
+
+def test_an_engine_in_a_new_format_gets_the_next_version_and_the_others_keep_their_deltas():
+    trainer = floats(0, SHAPES)
+    first, late = blank(BLOCKS.quantize(trainer)), blank(INT4.quantize(trainer))
+    with Sync() as sync:
+        sync.trainer(trainer)
+        ranks = sync.engine(first, quantization=BLOCKS.config)
+        sync.update(ranks)
+        ranks += sync.engine(late, quantization=INT4.config)
+        nudge(trainer, 1, 0.002)
+        sync.update(ranks)
+    assert [report.mode for report in sync.reports] == ["delta", "full"]
+    assert_same(first, BLOCKS.quantize(trainer))
+    assert_same(late, INT4.quantize(trainer))
+
+
+@pytest.mark.parametrize("reference", [BLOCKS, NVFP4], ids=["fp8", "nvfp4"])
+def test_what_the_trainer_holds_quantised_passes_through(reference):
+    held, rest = reference.quantize(floats(1, {"frozen.weight": (140, 64)})), floats(0, SHAPES)
+    engine = blank(expected := held | reference.quantize(rest))
+    with Sync() as sync:
+        sync.trainer(held | rest)
+        sync.update(sync.engine(engine, quantization=reference.config))
+    assert_same(engine, expected)
+
+
+def test_an_excluded_weight_keeps_its_codes_and_its_scales():
+    trainer = floats(0, SHAPES)
+    engine = blank(expected := INT4.quantize(trainer))
+    expected |= {name: tensor.clone() for name, tensor in engine.items() if name.startswith(UP)}
+    with Sync(transfer={"exclude": [UP]}) as sync:
+        sync.trainer(trainer)
+        sync.update(sync.engine(engine, quantization=INT4.config))
+    assert_same(engine, expected)
+
+
+def test_an_engine_may_keep_scales_in_float32():
+    trainer = floats(0, SHAPES)
+    expected = {
+        name: t.float() if name.endswith("_scale") else t for name, t in INT4.quantize(trainer).items()
+    }
+    with Sync() as sync:
+        sync.trainer(trainer)
+        sync.update(sync.engine(engine := blank(expected), quantization=INT4.config))
+    assert_same(engine, expected)
+
+
+def test_the_engines_tensors_say_which_of_two_like_groups_a_weight_is_in():
+    rows, blocks = FORMATS["ct fp8 channel"], FORMATS["ct fp8 block"]
+    groups = {
+        "rest": blocks.config["config_groups"]["group_0"],
+        "up": rows.config["config_groups"]["group_0"] | {"targets": ["re:(?!.*gate).*_proj$"]},
+    }
+    trainer = floats(0, SHAPES)
+    expected = blocks.quantize(trainer) | rows.quantize({UP: trainer[UP]})
+    with Sync() as sync:
+        sync.trainer(trainer)
+        sync.update(
+            sync.engine(engine := blank(expected), quantization=rows.config | {"config_groups": groups})
+        )
+    assert_same(engine, expected)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "fp8 tensor", "int4", "nvfp4"])
+def test_a_loader_gets_the_quantised_checkpoint(name):
+    trainer, loaded, reference = floats(0, SHAPES, torch.float32), {}, FORMATS[name]
+    with Sync(nodes=2) as sync:
+        sync.trainer(*scattered(random.Random(1), trainer, 2))
+        options = {"load": loaded.update, "load_dtype": torch.bfloat16, "quantization": reference.config}
+        ranks = sync.engine({}, **options)
+        for _ in range(2):
+            sync.update(ranks, "loader-input")
+            assert_same(loaded, reference.quantize(trainer))
+            trainer[UP][7] *= 2
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_an_engine_passes_its_audit_and_wakes_to_the_newest_version(nodes):
+    trainer = floats(0, SHAPES)
+    engine = NVFP4.quantize(trainer)
+    with Sync(nodes=nodes, checker={"audit": "Startup"}) as sync:
+        sync.trainer(trainer)
+        ranks = sync.engine(engine, quantization=NVFP4.config)
+        assert sync.update(ranks).audit.result == "passed"
+        ranks[0].offload()
+        poison(engine)
+        nudge(trainer, 1)
+        sync.update(ranks)
+    assert_same(engine, NVFP4.quantize(trainer))
+
+
+def test_an_audit_fails_an_engine_whose_checkpoint_had_another_rule():
+    trainer = floats(0, SHAPES)
+    with Sync(checker={"audit": "Startup"}) as sync:
+        sync.trainer(trainer, scale_rule="amax/7")
+        ranks = sync.engine(INT4.quantize(trainer), quantization=INT4.config)
+        with pytest.raises(CheckError, match=r"_proj\.weight_(packed|scale)"):
+            sync.update(ranks)
+
+
+@pytest.mark.parametrize("mode", ["Merged", "Adapter"])
+def test_lora_over_a_quantised_base(mode):
+    model, reference = lora_models.adapt(lora_models.base()), by_transformers([16, 16])
+    frozen, merged, adapter = lora_models.base().state_dict(), blank(lora_models.base().state_dict()), {}
+    engine = blank(reference.quantize(frozen))
+    options = {"load": adapter.update} if mode == "Adapter" else {}
+    with Sync(lora={"mode": mode}) as sync:
+        sync.trainer(model)
+        ranks = sync.engine(engine, quantization=reference.config, **options) + sync.engine(merged, **options)
+        for _ in range(2):
+            lora_models.perturb(model)
+            sync.update(ranks, "loader-input" if options else "memory")
+            assert_same(engine, reference.quantize(merged))
+    wanted = frozen if adapter else copy.deepcopy(model).merge_and_unload().state_dict()
+    torch.testing.assert_close(merged, dict(wanted))
+    assert len(adapter) == (8 if mode == "Adapter" else 0)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(math.nan, "a NaN"), (1e5, "a value that is infinite in float16")]
+)
+def test_what_is_not_finite_is_refused_before_the_commit(value, cause):
+    trainer = floats(0, SHAPES, torch.float32)
+    engine = blank(good := BLOCKS.quantize(trainer, torch.half))
+    with Sync() as sync:
+        sync.trainer(*scattered(random.Random(2), trainer, 2))
+        ranks = sync.engine(engine, quantization=BLOCKS.config)
+        sync.publish()
+        trainer[UP][150, 3] = value
+        errors = together(*(publisher.publish for publisher in sync.publishers))
+        assert CheckError in map(type, errors)
+        assert all(f"{UP} has {cause}" in str(error) for error in errors)
+        assert ranks[0].update().version == 1
+        assert_same(engine, good)
+        trainer[UP][150, 3] = 1
+        sync.update(ranks)
+    assert_same(engine, BLOCKS.quantize(trainer, torch.half))
+
+
+@pytest.mark.parametrize(
+    ("shape", "change", "cause"),
+    [
+        ((8, 40), {}, "cannot hold its shape .*a multiple of 32"),
+        ((2, 8, 64), {}, "only matrices"),
+        ((8, 64), {"w_scale": torch.zeros(8, 1)}, "w_scale"),
+        ((8, 64), {"input_scale": torch.zeros(1)}, "input_scale"),
+    ],
+)
+def test_an_engine_that_does_not_fit_its_format_is_refused_before_a_write(shape, change, cause):
+    engine = blank(INT4.quantize(floats(0, {"w": (8, 64)})) | change)
+    before = snapshot(engine)
+    with Sync() as sync:
+        publisher, (subscriber,) = (
+            sync.trainer(floats(0, {"w": shape})),
+            sync.engine(engine, quantization=INT4.config),
+        )
+        together(publisher.publish)
+        with pytest.raises(LayoutError, match=cause):
+            subscriber.update()
+    assert_same(engine, before)
+
+
+def test_on_real_adamw_steps_a_block_fp8_delta_is_at_most_an_eighth_of_the_bf16_delta():
+    states = recording.record(4).weights
+    flat = states[0].clone()
+    trainer = {
+        each.name: flat[each.start :][: each.elements].view(each.shape) for each in recording.SMALL.tensors
+    }
+    engine, plain = (
+        blank(BLOCKS.quantize(trainer)),
+        blank({name: t.bfloat16() for name, t in trainer.items()}),
+    )
+    with Sync(nodes=2) as sync:
+        sync.trainer(trainer)
+        ranks = sync.engine(engine, quantization=BLOCKS.config) + sync.engine(plain)
+        sync.update(ranks)
+        for state in states[1:]:
+            flat.copy_(state)
+            sync.update(ranks)
+            codes, floats_ = sync.reports
+            print(codes.wire_bytes, floats_.wire_bytes, codes.changed, floats_.changed)
+            assert (codes.mode, floats_.mode) == ("delta", "delta")
+            assert 0 < 8 * codes.wire_bytes <= floats_.wire_bytes
+    assert_same(engine, BLOCKS.quantize(trainer))
