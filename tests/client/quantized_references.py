@@ -140,6 +140,8 @@ FORMATS = {
 
 def dequantize(made, block, dtype=torch.bfloat16):
     """One matrix's floats, from its tensors by suffix."""
+    if "_blocks" in made:
+        return dequantize({"": made["_blocks"].flatten(1), "_scale": made["_scales"]}, block, dtype).T
     codes = made.get("_packed", made.get(""))
     scales = made.get("_scale", made.get("_scale_inv"))
     if scales.dtype == torch.uint8:

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from gpu_rigs import GpuDoubles
+from gpu_rigs import GpuDoubles, on_cpu, real_gpus
 from quantized_jobs import Sync, blank, floats, scattered
 from quantized_references import FORMATS
 from ranks import assert_same
@@ -35,7 +35,7 @@ def model(rng, name, dtype):
     return state
 
 
-@pytest.mark.parametrize("executor", ["cpu", "torch", "cuda"])
+@pytest.mark.parametrize("executor", ["cpu", "torch", "cuda", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_shardings_give_the_references_bits(name, executor, monkeypatch):
     rng, reference = random.Random(name + executor), FORMATS[name]
@@ -46,14 +46,16 @@ def test_random_shardings_give_the_references_bits(name, executor, monkeypatch):
         GpuDoubles(monkeypatch, everything=True)
     trainer = model(rng, name, rng.choice([torch.bfloat16, torch.float32]))
     engine = blank(reference.quantize(trainer))
+    if executor == "gpu":
+        trainer, executor = real_gpus().put(trainer), "cuda"
     with Sync() as sync:
         sync.trainer(*scattered(rng, trainer, 3))
         ranks = sync.engine(*scattered(rng, engine, 2, depth=1, copies=1), quantization=reference.config)
         assert sync.update(ranks).mode == "full"
         assert sync.published.executor == executor
-        assert_same(engine, reference.quantize(trainer))
+        assert_same(engine, reference.quantize(on_cpu(trainer)))
         for tensor in trainer.values():
             tensor.view(-1)[rng.sample(range(tensor.numel()), 5)] *= -1.5
         sync.update(ranks)
         assert "delta" in {report.mode for report in sync.reports}
-        assert_same(engine, reference.quantize(trainer))
+        assert_same(engine, reference.quantize(on_cpu(trainer)))

@@ -10,6 +10,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from quantized_references import FORMATS
 from weightsync import SpecError, Subscriber
 from weightsync._rank.quantized.declaration import formats_of
+from weightsync._rank.quantized.outputs import format_for, outputs_of
 
 DEEPSEEK = {
     "activation_scheme": "dynamic",
@@ -43,15 +44,8 @@ WEIGHTS = {
 
 def chosen(config):
     """The name of the format of each weight that has one."""
-    found = {}
-    for each in formats_of(config, torch.bfloat16):
-        for key, name in WEIGHTS.items():
-            fits = [
-                any(re.fullmatch(pattern, name) for pattern in side) for side in (each.targets, each.ignored)
-            ]
-            if fits == [True, False]:
-                found.setdefault(key, each.name)
-    return found
+    formats = formats_of(config, torch.bfloat16)
+    return {key: found.name for key, name in WEIGHTS.items() if (found := format_for(name, formats))}
 
 
 def kimi(**weights):
@@ -91,6 +85,15 @@ def test_a_group_that_names_modules_comes_before_one_for_a_class():
     assert chosen(config) == dict.fromkeys(["attention", "dense", "fused", "tenth"], "block FP8") | {
         "expert": "NVFP4"
     }
+
+
+@pytest.mark.parametrize("reference", FORMATS.values(), ids=FORMATS)
+def test_a_formats_outputs_are_those_of_its_checkpoints(reference):
+    shape = (2, 160, 96)[not reference.stacks :]
+    (only,) = formats_of(reference.config, torch.bfloat16)
+    made = reference.quantize({"w": torch.ones(shape)})
+    listed = {name: (tensor.shape, tensor.dtype) for name, tensor in outputs_of(only, "w", shape)}
+    assert listed == {name: (tensor.shape, tensor.dtype) for name, tensor in made.items()}
 
 
 def test_equal_formats_have_one_recipe_however_they_are_written():

@@ -110,12 +110,14 @@ def test_a_model_that_decompresses_itself_runs_the_version_and_is_then_refused_b
     assert_same(engine.state_dict(), before)
 
 
-def test_a_model_that_was_dequantised_as_it_loaded_gets_floats(tmp_path):
-    folder = saved(trained("gpt_oss", 0), tmp_path, FORMATS["gpt-oss"], kept=r"^(?!.*_proj$)")
-    trainer, engine = (
-        trained("gpt_oss", 1),
-        loaded(folder, quantization_config=transformers.Mxfp4Config(None, True)),
-    )
+@pytest.mark.parametrize(
+    ("kind", "name", "config"),
+    [("gpt_oss", "gpt-oss", "Mxfp4Config"), ("dense", "int4", "CompressedTensorsConfig")],
+)
+def test_a_model_that_was_dequantised_as_it_loaded_gets_floats(kind, name, config, tmp_path):
+    options = {"kept": r"^(?!.*_proj$)"} if kind == "gpt_oss" else {}
+    folder, trainer = saved(trained(kind, 0), tmp_path, FORMATS[name], **options), trained(kind, 1)
+    engine = loaded(folder, quantization_config=getattr(transformers, config)(dequantize=True))
     with Sync() as sync:
         sync.trainer(trainer)
         sync.update(sync.engine(engine))

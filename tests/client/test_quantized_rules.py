@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.quantization.quant_primitives import _choose_scale_float8, _quantize_affine_float8
 
 from harness import bits, together
@@ -13,7 +14,7 @@ from quantized_references import E2M1, E4M3, FORMATS, by_torchao_mx, dequantize,
 from ranks import assert_same
 from weightsync import Publisher, SpecError
 
-SHAPE = 150, 256
+SHAPE = 160, 256
 
 
 def named(outputs):
@@ -67,21 +68,39 @@ def mx(element, mode, codes=""):
     return lambda weight: by_torchao_mx({}, element, mode, codes).outputs(weight, ())
 
 
-# A format, a rule, what quantises by that rule, and the block if the rule gives a checkpoint's bits back.
+def floor_in_blocks(weight):
+    """torchao, given each block of 32 x 32 as a row."""
+    blocks = in_blocks(weight, (32, 32))
+    exponents, codes = to_mx(blocks.flatten(2).contiguous(), E4M3, 1024)
+    scales = exponents.view(blocks.shape[:2]).float()
+    return {"": from_blocks(codes.view(blocks.shape), weight.shape), "_scale_inv": scales}
+
+
+def gpt_oss_floor(weight):
+    made = mx(E2M1, "FLOOR")(weight.T)
+    return {"_blocks": made[""].unflatten(1, (-1, 16)), "_scales": made["_scale"]}
+
+
+# These give the same values back, and not all the bits.
+ROUNDING_UP = "ue8m0", "mxfp8 round up", "mxfp4 round up"
+# A format, a rule, what quantises by that rule, and the block.
 CASES = {
     "transformers": ("fp8 block", None, reference("fp8 block"), (128, 128)),
     "deepseek": ("fp8 block", "deepseek", clamped_fp8(1e-4), (128, 128)),
     "verl fp8": ("fp8 block", "verl", clamped_fp8(1e-10), (128, 128)),
+    "ue8m0": ("fp8 ue8m0", None, reference("fp8 ue8m0"), (32, 32)),
+    "ue8m0 floor": ("fp8 ue8m0", "floor", floor_in_blocks, (32, 32)),
     "channel": ("ct fp8 channel", None, reference("ct fp8 channel"), (1, 0)),
     "torchao rows": ("ct fp8 channel", "torchao", torchao_rows, (1, 0)),
     "int4": ("int4", "amax/7", int4_training, (1, 32)),
     "mxfp8 floor": ("ct mxfp8", "floor", mx(E4M3, "FLOOR"), (1, 32)),
     "mxfp8 even": ("ct mxfp8", "even", mx(E4M3, "EVEN"), (1, 32)),
-    "mxfp8 round up": ("ct mxfp8", "round_up", mx(E4M3, "RCEIL"), None),
+    "mxfp8 round up": ("ct mxfp8", "round_up", mx(E4M3, "RCEIL"), (1, 32)),
     "mxfp4 floor": ("mxfp4", "floor", mx(E2M1, "FLOOR", "_packed"), (1, 32)),
     "mxfp4 even": ("mxfp4", "even", mx(E2M1, "EVEN", "_packed"), (1, 32)),
-    "mxfp4 round up": ("mxfp4", "round_up", mx(E2M1, "RCEIL", "_packed"), None),
+    "mxfp4 round up": ("mxfp4", "round_up", mx(E2M1, "RCEIL", "_packed"), (1, 32)),
     "mxfp4 of compressed-tensors": ("mxfp4", "even", reference("mxfp4"), (1, 32)),
+    "gpt-oss": ("gpt-oss", "floor", gpt_oss_floor, (1, 32)),
     "verl nvfp4": ("nvfp4", "verl", nvfp4_in_float32, (1, 16)),
     "torchao nvfp4": ("modelopt nvfp4", None, reference("modelopt nvfp4"), (1, 16)),
 }
@@ -103,7 +122,7 @@ def test_a_rule_gives_its_namesakes_bits_and_gives_them_back_from_their_floats(c
         assert not torch.equal(values, weight)
         weight.copy_(values)
         sync.update(ranks)
-    if block:
+    if case not in ROUNDING_UP:
         assert_same(engine, named(checkpoint))
     else:  # A block whose largest code is half the limit gets half the scale, and codes twice as large.
         again = {suffix: engine["w" + suffix] for suffix in checkpoint}

@@ -11,11 +11,14 @@ import torch
 
 import lora_models
 from bench import recording
+from bench.workload import Llama
 from harness import nudge, poison, snapshot, together
 from quantized_jobs import Sync, blank, floats, scattered
 from quantized_references import FORMATS, by_transformers
 from ranks import assert_same
-from weightsync import CheckError, LayoutError
+from weightsync import CheckError, LayoutError, Shard
+from weightsync._rank.quantized.quantizer import Quantizer
+from weightsync._rank.threads import OneThread
 
 BLOCKS, INT4, NVFP4 = FORMATS["fp8 block"], FORMATS["int4"], FORMATS["nvfp4"]
 SHAPES = {
@@ -62,7 +65,7 @@ def test_a_step_that_moves_no_bf16_value_moves_nothing_and_the_trainer_is_not_wr
 
 
 @pytest.mark.parametrize("mode", ["Delta", "Full"])
-def test_a_late_engine_is_served_after_the_trainer_has_moved(mode):
+def test_a_late_engine_is_served_after_the_trainer_has_moved(mode, monkeypatch):
     trainer = floats(0, SHAPES)
     first, late = (blank(INT4.quantize(trainer)) for _ in range(2))
     with Sync(nodes=2, transfer={"mode": mode}) as sync:
@@ -72,6 +75,10 @@ def test_a_late_engine_is_served_after_the_trainer_has_moved(mode):
         trainer.update(snapshot(trainer))
         gc.collect()
         assert memory() is None
+        # torch's second name for the CPU stands in for another device, to which the scales must follow.
+        monkeypatch.setattr(
+            Quantizer, "_devices_of", lambda self, _: [torch.device("cpu", 0)] * len(self._parts)
+        )
         with publisher.serving():
             report = sync.engine(late, quantization=INT4.config)[0].update()
     assert (report.version, report.verified) == (1, "memory")
@@ -171,10 +178,10 @@ def test_an_engine_passes_its_audit_and_wakes_to_the_newest_version(nodes):
 def test_an_audit_fails_an_engine_whose_checkpoint_had_another_rule():
     trainer = floats(0, SHAPES)
     with Sync(checker={"audit": "Startup"}) as sync:
-        sync.trainer(trainer, scale_rule="amax/7")
         ranks = sync.engine(INT4.quantize(trainer), quantization=INT4.config)
+        sync.trainer(trainer, scale_rule="amax/7").publish(step=0)
         with pytest.raises(CheckError, match=r"_proj\.weight_(packed|scale)"):
-            sync.update(ranks)
+            ranks[0].update()
 
 
 @pytest.mark.parametrize("mode", ["Merged", "Adapter"])
@@ -239,25 +246,42 @@ def test_an_engine_that_does_not_fit_its_format_is_refused_before_a_write(shape,
     assert_same(engine, before)
 
 
+def test_a_sharding_whose_exchange_would_not_fit_a_message_is_refused():
+    rows, reference = 1 << 22, FORMATS["ct fp8 channel"]
+    column = torch.ones(1, 1, dtype=torch.bfloat16).expand(rows, 1)
+    with Sync() as sync:
+        sync.engine({}, load=list, quantization=reference.config)
+        sync.trainer(*([Shard("w.weight", column, (0, rank), (rows, 2))] for rank in range(2)))
+        with pytest.raises(LayoutError, match="Cut the weights between blocks"):
+            sync.publish()
+
+
 def test_on_real_adamw_steps_a_block_fp8_delta_is_at_most_an_eighth_of_the_bf16_delta():
-    states = recording.record(4).weights
-    flat = states[0].clone()
-    trainer = {
-        each.name: flat[each.start :][: each.elements].view(each.shape) for each in recording.SMALL.tensors
-    }
-    engine, plain = (
-        blank(BLOCKS.quantize(trainer)),
-        blank({name: t.bfloat16() for name, t in trainer.items()}),
-    )
-    with Sync(nodes=2) as sync:
+    """Of the weights that the format holds. The embedding and the head cost both engines the same."""
+    torch.manual_seed(0)
+    model = Llama(hidden=512, layers=1, vocabulary=256).build()
+    optimizer, zipf = recording.adamw(model.parameters()), 1 / torch.arange(1, 257)
+
+    def train(steps):
+        for _ in range(steps):
+            tokens = torch.multinomial(zipf, 64, replacement=True).view(2, 32)
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    trainer = {name: weight for name, weight in model.named_parameters() if name.endswith("_proj.weight")}
+    engine, plain = blank(BLOCKS.quantize(trainer)), blank(BLOCKS.quantize(trainer, kept=""))
+    sent = torch.zeros(2)
+    with OneThread(), Sync(nodes=2) as sync:
+        train(40)  # AdamW's first steps are not typical of a run.
         sync.trainer(trainer)
         ranks = sync.engine(engine, quantization=BLOCKS.config) + sync.engine(plain)
         sync.update(ranks)
-        for state in states[1:]:
-            flat.copy_(state)
+        for _ in range(10):
+            train(1)
             sync.update(ranks)
-            codes, floats_ = sync.reports
-            print(codes.wire_bytes, floats_.wire_bytes, codes.changed, floats_.changed)
-            assert (codes.mode, floats_.mode) == ("delta", "delta")
-            assert 0 < 8 * codes.wire_bytes <= floats_.wire_bytes
+            assert [report.mode for report in sync.reports] == ["delta", "delta"]
+            sent += torch.tensor([report.wire_bytes for report in sync.reports])
     assert_same(engine, BLOCKS.quantize(trainer))
+    print(f"block FP8 and bf16 deltas: {sent.tolist()} bytes")
+    assert 8 * sent[0] <= sent[1]

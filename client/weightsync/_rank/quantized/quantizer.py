@@ -26,6 +26,9 @@ from weightsync._rank.threads import OneThread
 from weightsync._rank.views import Views
 from weightsync._rank.window import Window
 
+# The agent's limit on a message, less room for what is around the numbers.
+_MOST_EXCHANGED = (16 << 20) - 64
+
 
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
@@ -74,6 +77,11 @@ class Quantizer:
             out.MergeFrom(pb.Maxima(keys=[number_of(f"{recipe} rule")], starts=[0], counts=[2]))
             values.append(bytearray(self._proof(recipe)))
         out.values = b"".join(values)
+        if (size := out.ByteSize()) > _MOST_EXCHANGED:
+            raise errors.LayoutError(
+                f"this rank's shards cut so many quantised blocks that it would exchange {size} bytes, and "
+                f"the limit is {_MOST_EXCHANGED}. Cut the weights between blocks, or by rows."
+            )
 
     def prepare(self, agreed: pb.Maxima, *, adamw: bool) -> None:
         sizes = [tables.exchange.size for tables in self._tables]
