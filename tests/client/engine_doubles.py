@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import threading
 
 import torch
 from torch import nn
@@ -60,6 +61,19 @@ class ModelDouble(nn.Module):
                 )
             else:
                 self.get_parameter(kind).copy_(tensor)
+
+
+def gathers(size):
+    barrier, values = threading.Barrier(size, timeout=20), [None] * size
+
+    def gather(rank, value):
+        values[rank] = value
+        barrier.wait()
+        result = list(values)
+        barrier.wait()
+        return result
+
+    return [lambda value, rank=rank: gather(rank, value) for rank in range(size)]
 
 
 def receiver(model, files=None, *, reason="", dummy=False, finalise=None, **parts):

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 import weightsync
-from engine_doubles import ModelDouble, checkpoint
+from engine_doubles import ModelDouble, checkpoint, gathers
 from harness import cluster, nudge, poison, same, snapshot, together
 from weightsync import Publisher, Subscriber
 from weightsync.layouts import Manifest, discover
@@ -24,19 +24,6 @@ def found(engine, manifest=None, load=None, **options):
     assert same(engine.state_dict(), before)
     assert [parameter.data_ptr() for parameter in engine.parameters()] == addresses
     return layout
-
-
-def gathers(size):
-    barrier, values = threading.Barrier(size, timeout=20), [None] * size
-
-    def gather(rank, value):
-        values[rank] = value
-        barrier.wait()
-        result = list(values)
-        barrier.wait()
-        return result
-
-    return [lambda value, rank=rank: gather(rank, value) for rank in range(size)]
 
 
 def sync_twice(engines, layouts):

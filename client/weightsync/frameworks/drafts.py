@@ -18,7 +18,7 @@ def find(layout: Callable[[], EngineLayout], load: Load, reload: Load, *, separa
     """The draft, unless no sync could carry it. `separate` says that it has a checkpoint of its own."""
     try:
         return [Model(layout(), load, reload, DRAFT * separate)]
-    except errors.LayoutError as error:
+    except (errors.LayoutError, errors.SpecError) as error:
         _log.warning("The draft model keeps the weights that it started with. %s", error)
         return []
 

@@ -26,10 +26,10 @@ class Model:
     prefix: str = ""  # of its names in a sync
 
     def take(self, weights: Weights) -> Any:
-        return self._run(self.reload if self.layout.reason else self.load, weights)
+        return self._run(self.reload if self.layout.reason else self.layout.loader(self.load), weights)
 
     def prove(self, gather: Gather) -> bool:
-        """Returns whether the layout had to give way to the loader. Dummy weights are overwritten."""
+        """Returns whether the layout had to give way to another. Dummy weights are overwritten."""
         before, self.layout = (
             self.layout,
             self.layout.prove(functools.partial(self._run, self.reload), gather),
@@ -45,6 +45,7 @@ class Models(OwnHooks):
     def __init__(self, main: Model, drafts: Sequence[Model]) -> None:
         self._main, self._drafts = main, drafts
         self._layouts = [model.layout for model in (main, *drafts)]
+        self.quantization = main.layout.quantization
         self.needs_loader = any(layout.loaded for layout in self._layouts)
         taken = {draft.prefix + name for draft in drafts for name in draft.layout.checkpoint}
         self._for_drafts = taken - main.layout.checkpoint.keys()

@@ -66,6 +66,7 @@ class Receiver:
         self._asleep = asleep
         self._torn = False  # on any rank
         self.lost = lost
+        self._bare = False  # whether what finalising had put around the weights, such as padding, is lost too
         self.offloaded = False
         self.restored = 0
         """The version that the last wake brought back by itself, if it did."""
@@ -81,7 +82,7 @@ class Receiver:
         if self.offloaded:
             raise errors.SpecError("the engine's weights are offloaded to another sync. Wake it first.")
         layout.dummy |= self.lost
-        if settings.adapter and layout.loaded and layout.dummy:
+        if settings.adapter and not layout.in_place and layout.dummy:
             raise errors.SpecError(
                 "only the adapter can be synced to this engine, and its base is dummy or discarded weights. "
                 "Start it from the checkpoint, or use spec.lora.mode: Merged."
@@ -90,7 +91,7 @@ class Receiver:
         models = Models(host.model, [] if settings.adapter else host.drafts)
         load = self._save_adapter if settings.adapter else models.load if models.needs_loader else None
         self._subscriber = Subscriber(
-            {} if settings.adapter and layout.loaded else models,
+            {} if settings.adapter and not layout.in_place else models,
             settings.sync or arguments.DEFAULT_SYNC,
             group=settings.group,
             replica=names[0],
@@ -142,7 +143,7 @@ class Receiver:
         if discard and self._subscriber is not None and not self.offloaded:
             if self._asleep:
                 raise errors.SpecError("the engine's weights are asleep. Wake them before discarding them.")
-            if self._settings.adapter and self._host.model.layout.loaded:
+            if self._settings.adapter and not self._host.model.layout.in_place:
                 raise errors.SpecError(
                     "only the adapter is synced to this engine, so nothing could restore its base. Keep the "
                     "weights when it sleeps."
@@ -151,9 +152,10 @@ class Receiver:
         if discard and not self._asleep:
             layout = self._host.model.layout
             self._copies.save(self._host.unsaved, but=layout.model)
-            if layout.loaded and not (self._report and self._report.version):
+            if not layout.in_place and not (self._report and self._report.version):
                 self._copies.save_derived(layout.model)  # A wake to its own weights runs no loader.
-        self.lost |= discard and self._subscriber is None
+        if discard and self._subscriber is None:
+            self.lost = self._bare = True
         self._asleep = True
 
     def wake(self, *, weights: bool, generating: bool) -> bool:
@@ -187,7 +189,9 @@ class Receiver:
     def _prove_layouts(self) -> None:
         """Waits for the first update, as only then is the engine sure to be awake and not generating."""
         host, changed = self._host, False
-        if not host.model.layout.proven:
+        bare, self._bare = self._bare and self.lost, False
+        # A proof on generated values finalises each module, which brings that back.
+        if not host.model.layout.proven or (bare and any(host.gather(host.model.layout.repacks))):
             self._torn |= host.model.layout.dummy
             changed = host.model.prove(host.gather)
         for draft in (draft for draft in host.drafts if not draft.layout.proven):

@@ -12,7 +12,7 @@ from torch import nn
 from weightsync._rank.sources.overlap import Region, overlaps_itself, storage_of
 from weightsync._rank.sources.subclasses import is_opaque
 
-Table = dict[Any, Any] | list[Any] | tuple[Any, ...]
+Table = dict[Any, Any] | list[Any] | tuple[Any, ...] | set[Any]
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
@@ -48,15 +48,38 @@ def all_tables(model: nn.Module) -> list[Table]:
 
 
 def entries(table: Table) -> dict[Any, Any]:
+    if isinstance(table, set):
+        return dict.fromkeys(table, True)
     return dict(table) if isinstance(table, dict) else dict(enumerate(table))
+
+
+def put_back(table: Table, before: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns the entries that had been replaced. It touches no others, as threads may be reading them."""
+    now = entries(table)
+    replaced = {name: value for name, value in before.items() if now.get(name) is not value}
+    if isinstance(table, tuple) or (list(now) == list(before) and not replaced):
+        return {}
+    if isinstance(table, list):
+        table[:] = before.values()
+        return replaced
+    if isinstance(table, set):
+        table.clear()
+        table.update(before)
+        return replaced
+    if [name for name in now if name in before] != list(before):  # The order of parameters matters.
+        table.clear()
+    for name in table.keys() - before.keys():
+        del table[name]
+    table.update(before)
+    return replaced
 
 
 def held_in(table: Table) -> dict[Any, torch.Tensor]:
     """Those of its entries that are tensors in plain memory."""
-    return {name: value for name, value in entries(table).items() if _has_memory(value)}
+    return {name: value for name, value in entries(table).items() if has_memory(value)}
 
 
-def _has_memory(value: object) -> bool:
+def has_memory(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
         return False
     return not is_opaque(type(value)) and value.numel() > 0 and value.data_ptr() != 0
@@ -66,6 +89,21 @@ def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     if type(a).__torch_dispatch__ is not type(b).__torch_dispatch__:
         return False
     return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
+
+
+def form_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded view cannot be written, and the elements that it repeats can."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (a, b.to(a.device))))
 
 
 def _region(tensor: torch.Tensor) -> Region:
@@ -109,7 +147,7 @@ def keeping_addresses(model: nn.Module, *, parameters: bool = True) -> Iterator[
     yield
     for table, name, tensor, memory in before:
         new = entries(table).get(name)
-        if not _has_memory(new):
+        if not has_memory(new):
             continue
         assert new is not None
         alike = (new.shape, new.dtype, new.device) == (memory.shape, memory.dtype, memory.device)
@@ -118,5 +156,5 @@ def keeping_addresses(model: nn.Module, *, parameters: bool = True) -> Iterator[
                 memory.copy_(new)
             if new is tensor:
                 tensor.data = memory
-            if not isinstance(table, tuple):
+            if isinstance(table, dict | list):
                 table[name] = tensor

@@ -8,7 +8,8 @@ import torch
 from weightsync._rank.computed.formulas import Formula
 from weightsync._rank.sources.parts import Ints
 from weightsync.errors import LayoutError
-from weightsync.shard import Computed, Shard
+from weightsync.layouts.attributes import form_of
+from weightsync.shard import Arranged, Computed, Shard
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,18 +45,24 @@ class Cut(NamedTuple):
     shape: Ints
     formula: Formula | None = None
     optional: bool = False
+    box: Ints | None = None  # its extent, if the spot has more axes
+    reason: str = ""  # for that
+
+    @property
+    def extent(self) -> Ints:
+        return self.spot.extent if self.box is None else self.box
 
     def shard(self, tensors: Mapping[str, torch.Tensor], *, dummy: bool = False) -> Shard:
         view = self.spot.view(tensors)
+        if self.box is not None:
+            return Arranged(
+                self.name, view, self.offset, self.shape, extent=self.box, reason=self.reason, dummy=dummy
+            )
         if self.formula is None:
             return Shard(self.name, view, self.offset, self.shape, dummy=dummy, optional=self.optional)
         return Computed(
             self.name, view, self.offset, self.shape, formula=self.formula, optional=self.optional
         )
-
-
-def _form(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 class Cuts:
@@ -65,12 +72,12 @@ class Cuts:
         self.cuts = cuts
         self._tensors = tensors
         now = tensors()
-        self._forms = {cut.spot.key: _form(now[cut.spot.key]) for cut in cuts}
+        self._forms = {cut.spot.key: form_of(now[cut.spot.key]) for cut in cuts}
 
     def __call__(self, *, dummy: bool = False) -> list[Shard]:
         now = self._tensors()
         for key, form in self._forms.items():
-            if key not in now or _form(now[key]) != form:
+            if key not in now or form_of(now[key]) != form:
                 raise LayoutError(
                     f"{key} is gone, or has changed its shape, strides or dtype, since its layout was found."
                 )

@@ -1,137 +1,31 @@
 """Finds an engine's shards from what its own loader would write."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from weightsync._rank.loader import Load
 from weightsync._rank.names.tables import is_table
-from weightsync._rank.own_hooks import OwnHooks
+from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
-from weightsync.layouts import derived, loading, proof
-from weightsync.layouts.attributes import tensors_of, views_among
-from weightsync.layouts.cuts import Cuts, plain
+from weightsync.layouts import derived, groups, loading
+from weightsync.layouts.attributes import tensors_of
 from weightsync.layouts.derived import Step
+from weightsync.layouts.engine_layout import EngineLayout, Followed, Gather, alone
 from weightsync.layouts.loading import Metas, NotFollowed
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.probe import Notes, undisturbed
-from weightsync.shard import Ignored, Loaded, Shard
+from weightsync.layouts.repacking import Repacking
+from weightsync.layouts.replay import Finaliser
+from weightsync.layouts.unit import Unit
 
-Gather = Callable[[Any], list[Any]]
-"""Gives every rank of a replica the values of all of them, in their order."""
+__all__ = ["EngineLayout", "Gather", "alone", "discover"]
 
-
-def alone(value: Any) -> list[Any]:
-    return [value]
-
-
-class EngineLayout(OwnHooks):
-    """A `Subscriber`'s target. Pass `load=` as well, if `loaded` is not empty."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        manifest: Manifest,
-        checkpoint: Metas,
-        unused: Metas,
-        notes: Notes | None = None,
-        steps: Sequence[Step] = (),
-        reason: str = "",
-    ) -> None:
-        self.model, self.checkpoint = model, checkpoint
-        self.unused = unused
-        """The checkpoint's tensors that the loader drops on every rank. A trainer may have them or not."""
-        self.loaded = (
-            checkpoint if notes is None else {name: checkpoint[name] for name in sorted(notes.computed)}
-        )
-        """The canonical tensors that only the engine's loader can place."""
-        self.reason = reason
-        """Why the whole model must be loaded and finalised again at each update, if it must."""
-        self.dummy = manifest.dummy
-        """Whether the engine started without its checkpoint's values."""
-        self.proven = notes is None
-        """If not, call `prove` before the first update."""
-        self.casts = derived.Casts(model)
-        self._manifest, self._notes, self._steps = manifest, notes or Notes(), steps
-        self._cuts = Cuts(lambda: tensors_of(model), self._notes.cuts)
-        # They are made once, because new storage would look like an engine that has moved.
-        self._wanted = [_stand_in(name, tensor) for name, tensor in self.loaded.items()]
-        # Nothing shows what a loader that could not be followed really drops, so it is given these too.
-        self._unused = [
-            _stand_in(name, tensor, optional=True) if reason else Ignored.named(name)
-            for name, tensor in unused.items()
-        ]
-        self._placed = {cut.spot.key for cut in self._notes.cuts} | {
-            spot.key for spot, _ in self._notes.fills
-        }
-
-    def __call__(self) -> list[Shard]:
-        return [*self.taken(dummy=self.dummy), *self._unused, *self._other_parameters()]
-
-    def taken(self, *, dummy: bool = False) -> list[Shard]:
-        """The shards for what the engine takes from a trainer, in place or through its loader."""
-        wanted = [dataclasses.replace(each, dummy=True) for each in self._wanted] if dummy else self._wanted
-        return [*self._cuts(dummy=dummy), *wanted]
-
-    def _other_parameters(self) -> list[Shard]:
-        tensors, parameters = tensors_of(self.model), dict(self.model.named_parameters())
-        placed = {key: tensors[key] for key in sorted(self._placed)}
-        settled = self._placed | self._notes.derived | views_among(placed | parameters)
-        shards = []
-        for key, parameter in parameters.items():
-            if key in settled or parameter.numel() == 0:
-                continue
-            # The agent refuses by name what no loader fills and no trainer has, unless it is excluded.
-            filled = bool(self.reason) or key in self._notes.written
-            kind, name = (Loaded, f"engine.{key}") if filled else (Shard, key)
-            shards.append(
-                kind(name, plain(parameter), (0,) * parameter.ndim, parameter.shape, dummy=self.dummy)
-            )
-        return shards
-
-    def prove(self, reload: Load, gather: Gather = alone) -> "EngineLayout":
-        """Returns this layout if the engine's memory bears it out, or else one that loads it whole.
-
-        Every rank calls it. `reload` loads and finalises, and is run on generated values if `dummy` is set.
-        """
-        if self.dummy:
-            self.casts.look()
-            reason = proof.against_generated(self.model, self._notes.cuts, self.checkpoint, reload)
-        else:
-            reason = proof.against_checkpoint(self.model, self._notes.cuts, self._manifest)
-        if reason := next(filter(None, gather(reason)), ""):
-            whole = EngineLayout(self.model, self._manifest, self.checkpoint, self.unused, reason=reason)
-            whole.dummy, whole.casts = self.dummy, self.casts
-            return whole
-        self.proven = True
-        return self
-
-    def fill_padding(self) -> None:
-        """Writes the constants that the loader would. Memory that was discarded has lost them."""
-        tensors = tensors_of(self.model)
-        with torch.inference_mode():
-            for spot, value in self._notes.fills:
-                spot.view(tensors).fill_(value)
-
-    def prepare(self) -> None:
-        self.casts.look()
-        self.fill_padding()
-
-    def refresh(self) -> None:
-        """Brings what the engine derives from its weights up to date. A `Subscriber` calls it."""
-        derived.refresh(self.model, self._steps)
-        self.casts.refresh()
-
-
-def _stand_in(name: str, meta: torch.Tensor, *, optional: bool = False) -> Shard:
-    empty = torch.empty((0,) * max(meta.ndim, 1), dtype=meta.dtype, device="cpu")
-    return Loaded(name, empty, tuple(empty.shape), tuple(meta.shape) or (1,), wanted=True, optional=optional)
+Routes = Mapping[str, set[str]]
 
 
 def discover(
@@ -140,6 +34,7 @@ def discover(
     dtype: torch.dtype,
     load: Load,
     *,
+    finalisers: Sequence[Finaliser] = (),
     finalise: Step | None = None,
     derive: Step | None = None,
     target: nn.Module | None = None,
@@ -147,32 +42,70 @@ def discover(
     asleep: bool = False,
     gather: Gather = alone,
 ) -> EngineLayout:
-    """Every rank of a replica calls it. `finalise` is what the engine runs once after it has loaded.
+    """Every rank of a replica calls it. None of the engine's code that it runs changes the model.
 
-    Neither that nor `load` changes the model here. `reason` says why the model must be loaded whole anyway.
-    `derive` is the engine's own hook for after a write in place. For a draft model, `target` is the model
+    `finalisers` are what the engine does to single modules after loading, and need a `recording` of that.
+    `finalise` is anything else that it runs once after loading. `reason` says why the model must be loaded whole
+    anyway. `derive` is the engine's own hook for after a write in place. For a draft model, `target` is the model
     that it may share tensors with. An engine that is `asleep`, or on dummy weights, cannot be compared with
     its checkpoint yet: see `prove`.
     """
-    listed = manifest.in_dtype(dtype)
-    tensors = _used(model, listed, load, target, gather)
+    if manifest.quantization is not None:
+        formats_of(manifest.quantization, manifest.float_type)  # It refuses what no trainer produces.
+    repacking = Repacking(model, () if reason else finalisers, target, dummy=manifest.dummy)
+    with repacking.as_loaded():
+        manifest = manifest.as_built(model, dtype, load, gather)
+        listed = manifest.in_dtype(dtype)
+        tensors, routes = _used(model, listed, load, target, gather)
     unused = {name: meta for name, meta in listed.items() if name not in tensors}
-    notes = finalised = Notes()
     try:
-        if not reason:
-            notes, finalised = _follow(model, tensors, load, finalise)
+        _agree_to_follow(reason or repacking.failure, gather)
+        rest = [*(each.run for each in repacking.unrecorded), *filter(None, [finalise])]
+        followed = _follow(model, tensors, load, routes, repacking, rest, derive, gather, asleep=asleep)
+    except NotFollowed as error:
+        return EngineLayout(model, manifest, tensors, unused, reason=str(error))
+    layout = EngineLayout(model, manifest, tensors, unused, followed)
+    return layout if asleep or manifest.dummy else layout.prove(load, gather)
+
+
+def _agree_to_follow(reason: str, gather: Gather) -> None:
+    if reason := next(filter(None, gather(reason)), ""):
+        raise NotFollowed(reason)
+
+
+@contextlib.contextmanager
+def _on_all_ranks(gather: Gather) -> Iterator[None]:
+    """If the block cannot follow the engine on some rank, it raises on all."""
+    reason = ""
+    try:
+        yield
     except NotFollowed as error:
         reason = str(error)
-    if reason := next(filter(None, gather(reason)), ""):
-        return EngineLayout(model, manifest, tensors, unused, reason=reason)
+    _agree_to_follow(reason, gather)
 
-    notes.written |= notes.derived & {cut.spot.key for cut in notes.cuts}
-    if not all(gather(_derives_again(model, tensors, load, notes))):
-        notes.written |= notes.read | notes.derived
-    _agree_on_loaded(notes, gather)
-    if notes.computed and not all(gather(_takes_part(model, tensors, load, notes))):
-        reason = f"its loader must be given {min(notes.computed)}, and does not do its work on a part"
-        return EngineLayout(model, manifest, tensors, unused, reason=reason)
+
+def _follow(
+    model: nn.Module,
+    tensors: Metas,
+    load: Load,
+    routes: Routes,
+    repacking: Repacking,
+    finalise: Sequence[Step],
+    derive: Step | None,
+    gather: Gather,
+    *,
+    asleep: bool,
+) -> Followed:
+    with _on_all_ranks(gather):
+        finalised = _watch(model, finalise)
+    with repacking.as_loaded():
+        with _on_all_ranks(gather):
+            notes = loading.trace(model, tensors, load)
+            _check_not_reworked(model, finalised.derived & notes.written.union(*notes.routes.values()))
+        needs = _leave_to_loader(model, tensors, load, notes, routes, repacking.units, gather)
+    with _on_all_ranks(gather):
+        repacking.take(notes, list(needs))
+        repacking.decide(asleep=asleep)
     notes.derived = (notes.derived - notes.written) | finalised.derived
     filled, parameters = set[str]().union(*notes.routes.values()), dict(model.named_parameters())
     if derive is not None and parameters.keys() - filled:
@@ -180,21 +113,50 @@ def discover(
             derive()
         notes.derived |= watch.notes.derived - filled
 
-    steps: list[Callable[[], object]] = []
+    steps: list[Step] = []
     if sources := {cut.name for cut in notes.cuts if cut.spot.key in notes.read}:
         cuts = [cut for cut in notes.cuts if cut.name in sources]
         steps.append(functools.partial(derived.load_again, model, cuts, load))
     outdated = finalised.read & (filled | parameters.keys()) or (
         (steps or notes.computed) and finalised.used & notes.changed
     )
-    steps += filter(None, [derive, finalise if outdated else None])
-    layout = EngineLayout(model, manifest, tensors, unused, notes, steps)
-    return layout if asleep or manifest.dummy else layout.prove(load, gather)
+    steps += [*filter(None, [derive]), *(finalise if outdated else ())]
+    return Followed(load, notes, repacking, groups.grouped(needs), steps, guessed=asleep)
 
 
-def _used(model: nn.Module, listed: Metas, load: Load, target: nn.Module | None, gather: Gather) -> Metas:
-    """The tensors that some rank's loader takes. A draft model takes none into what it shares."""
-    tensors = {name: meta for name, meta in listed.items() if not is_table(name, meta.ndim)}
+def _leave_to_loader(
+    model: nn.Module,
+    tensors: Metas,
+    load: Load,
+    notes: Notes,
+    routes: Routes,
+    units: Sequence[Unit],
+    gather: Gather,
+) -> dict[Unit, set[str]]:
+    """Settles `notes.computed`. Returns the units that go to the loader, with their names."""
+    keys, reworked = {cut.spot.key for cut in notes.cuts}, {key for unit in units for key in unit.keys}
+    notes.written |= (notes.derived | notes.read & reworked) & keys
+    if not all(gather(_derives_again(model, tensors, load, notes))):
+        notes.written |= notes.read | notes.derived
+    reach = {name: routes.get(name, set()) | notes.routes.get(name, set()) for name in tensors}
+    needs = _agree_on_loaded(notes, units, reach, gather)
+    if notes.computed and not all(gather(_takes_part(model, tensors, load, notes))):
+        raise NotFollowed(
+            f"its loader must be given {min(notes.computed)}, and does not do its work on a part"
+        )
+    return needs
+
+
+def _used(
+    model: nn.Module, listed: Metas, load: Load, target: nn.Module | None, gather: Gather
+) -> tuple[Metas, Routes]:
+    """The tensors that some rank's loader takes, and where to. A draft model takes none into what it shares."""
+    # No update changes a shape, and fused modules keep only one of theirs.
+    tensors = {
+        name: meta
+        for name, meta in listed.items()
+        if not (is_table(name, meta.ndim) or name.endswith(".weight_shape"))
+    }
     try:
         routes, failure = loading.routes(model, tensors, load), ""
     except NotFollowed as error:
@@ -210,20 +172,20 @@ def _used(model: nn.Module, listed: Metas, load: Load, target: nn.Module | None,
         shared = {key for key, parameter in model.named_parameters() if storage_of(parameter) in theirs}
         used = {name for name, keys in routes.items() if not keys & shared}
     used = set().union(*gather(used))
-    return {name: meta for name, meta in tensors.items() if name in used}
+    return {name: meta for name, meta in tensors.items() if name in used}, routes
 
 
 def _endings(key: str) -> list[str]:
     return [key.split(".", skipped)[-1] for skipped in range(key.count(".") + 1)]
 
 
-def _follow(model: nn.Module, tensors: Metas, load: Load, finalise: Step | None) -> tuple[Notes, Notes]:
-    """What loading does, and what finalising does. That may read parameters, and derive others from them."""
+def _watch(model: nn.Module, finalise: Sequence[Step]) -> Notes:
+    """What finalising the whole model does. It may read parameters, and derive others from them."""
     failure = ""
     with undisturbed(model) as watch:
         try:
-            if finalise is not None:
-                finalise()
+            for step in finalise:
+                step()
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
     after = watch.notes
@@ -231,9 +193,7 @@ def _follow(model: nn.Module, tensors: Metas, load: Load, finalise: Step | None)
     _check_not_reworked(model, changed | (after.read | after.derived if failure else set()))
     if failure:
         raise NotFollowed(f"what the engine does after loading cannot be followed ({failure})")
-    notes = loading.trace(model, tensors, load)
-    _check_not_reworked(model, after.derived & notes.written.union(*notes.routes.values()))
-    return notes, after
+    return after
 
 
 def _check_not_reworked(model: nn.Module, keys: set[str]) -> None:
@@ -268,10 +228,16 @@ def _takes_part(model: nn.Module, tensors: Metas, load: Load, notes: Notes) -> b
     return loaded & notes.read <= again.read and _derives_again(model, tensors, load, notes)
 
 
-def _agree_on_loaded(notes: Notes, gather: Gather) -> None:
-    """A tensor of the engine is either written in place or left to the loader, and on all ranks alike."""
+def _agree_on_loaded(
+    notes: Notes, units: Sequence[Unit], reach: Routes, gather: Gather
+) -> dict[Unit, set[str]]:
+    """A tensor or a unit of the engine is left to the loader wholly or not at all, and on all ranks alike."""
     loaded: set[str] = set()
+    blind = {name for name in notes.computed if not reach[name]}
     while True:
+        notes.computed |= loaded
+        needs = groups.needs_of(units, notes, reach, blind)
+        notes.written |= {key for unit in needs for key in unit.keys}
         notes.written |= {cut.spot.key for cut in notes.cuts if cut.name in loaded}
         notes.computed |= {cut.name for cut in notes.cuts if cut.spot.key in notes.written}
         if (agreed := set().union(*gather(notes.computed))) == loaded:
@@ -280,3 +246,4 @@ def _agree_on_loaded(notes: Notes, gather: Gather) -> None:
     notes.cuts = [cut for cut in dict.fromkeys(notes.cuts) if cut.name not in loaded]
     notes.fills = [(spot, value) for spot, value in notes.fills if spot.key not in notes.written]
     notes.computed = loaded
+    return needs

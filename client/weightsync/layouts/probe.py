@@ -14,15 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from weightsync._rank.sources.overlap import storage_of
 from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync._rank.sources.tracing import NotBoxes, locate
-from weightsync.layouts.attributes import (
-    Table,
-    all_tables,
-    entries,
-    held_in,
-    same_view,
-    spans,
-    tensors_of,
-)
+from weightsync.layouts.attributes import all_tables, entries, held_in, put_back, same_view, spans, tensors_of
 from weightsync.layouts.cuts import Cut, Spot
 from weightsync.layouts.threads import on_every_thread
 
@@ -334,26 +326,9 @@ def undisturbed(model: nn.Module) -> Iterator[WriteWatch]:
         notes.computed |= kept
         notes.route(kept, ())
         for table, was in zip(tables, saved, strict=True):
-            notes.changed.update(map(storage_of, held_in(_put_back(table, was)).values()))
+            notes.changed.update(map(storage_of, held_in(put_back(table, was)).values()))
         for module, names in zip(modules, transient, strict=True):
             module._non_persistent_buffers_set = names
         for key, tensor in tensors.items():
             if not same_view(tensor, data[key]):
                 tensor.data = data[key]
-
-
-def _put_back(table: Table, before: dict[Any, Any]) -> dict[Any, Any]:
-    """Returns the entries that had been replaced. It touches no others, as threads may be reading them."""
-    now = entries(table)
-    replaced = {name: value for name, value in before.items() if now.get(name) is not value}
-    if isinstance(table, tuple) or (list(now) == list(before) and not replaced):
-        return {}
-    if isinstance(table, list):
-        table[:] = before.values()
-        return replaced
-    if [name for name in now if name in before] != list(before):  # The order of parameters matters.
-        table.clear()
-    for name in table.keys() - before.keys():
-        del table[name]
-    table.update(before)
-    return replaced

@@ -1,6 +1,9 @@
 """What discovery needs to know of vLLM. None of it depends on the model."""
 
+import contextlib
+import functools
 import importlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from weightsync._rank.loader import Weights
 from weightsync.errors import LayoutError
 from weightsync.layouts.discovery import EngineLayout, Gather, alone, discover
 from weightsync.layouts.manifest import Manifest
+from weightsync.layouts.replay import Finaliser
 
 
 def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone, target: Any = None) -> EngineLayout:
@@ -23,38 +27,97 @@ def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone, target: Any = 
         for option in "prefill_context_kv_only", "draft_lm_head_quantization":
             if getattr(speculation, option, None):
                 raise LayoutError(f"With {option}, vLLM frees or replaces some of the draft's weights.")
-    _check_not_quantised(config.hf_config, "--quantization fp8")
     if vllm_config.parallel_config.enable_eplb:
         raise LayoutError("vLLM's expert load balancer moves experts between ranks. Turn off --enable-eplb.")
-    loading = importlib.import_module("vllm.model_executor.model_loader.utils")
-    configured = importlib.import_module("vllm.config").set_current_vllm_config
+    finalising = _Finalising(model, config, vllm_config)
 
     def load(weights: Weights) -> None:
-        with configured(vllm_config):
+        with finalising.configured():
             model.load_weights(weights)
-
-    def finalise() -> None:
-        for module in model.modules():
-            vars(module).pop("_already_called_process_weights_after_loading", None)
-        device = torch.device(vllm_config.device_config.device)
-        with configured(vllm_config):
-            loading.process_weights_after_loading(model, config, device)
-            for module in model.modules():  # vLLM runs these at the first load alone.
-                if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
-                    kernel.fused_experts.process_weights_after_loading(module)
 
     loaded = load_config.load_format != "dummy"
     manifest = Manifest.read(config.model, config.hf_config, loaded=loaded, revision=config.revision)
-    reason = f"the engine quantises to {config.quantization}" if config.quantization else ""
+    if (
+        target is not None
+        and manifest.quantization
+        and config.quantization != vllm_config.model_config.quantization
+    ):
+        raise LayoutError("It is quantised, and not as the model is.")
+    by_itself = config.quantization and manifest.quantization is None
     return discover(
-        model, manifest, config.dtype, load, finalise=finalise, target=target, reason=reason, gather=gather
+        model,
+        manifest,
+        config.dtype,
+        load,
+        finalisers=finalising.finalisers(),
+        finalise=finalising.rest,
+        target=target,
+        reason=f"the engine quantises to {config.quantization}" if by_itself else "",
+        gather=gather,
     )
 
 
-def _check_not_quantised(config: Any, flags: str) -> None:
-    if getattr(config, "quantization_config", None):
-        raise LayoutError(
-            "The engine has a quantization_config, from its checkpoint or from an override such as verl's "
-            "rollout.quantization, so its loader expects scales that a trainer does not have. Start it from "
-            f"the unquantised checkpoint, with only {flags}."
-        )
+def _import(name: str) -> Any:
+    return importlib.import_module(f"vllm.{name}")
+
+
+class _Finalising:
+    """vLLM's `process_weights_after_loading`, in its parts."""
+
+    def __init__(self, model: Any, model_config: Any, vllm_config: Any) -> None:
+        self._model, self._dtype, self._config = model, model_config.dtype, vllm_config
+        self._device = torch.device(vllm_config.device_config.device)
+        self._loading = _import("model_executor.model_loader.utils")
+        self._method = _import("model_executor.layers.quantization.base_config").QuantizeMethodBase
+        self._is_attention = _import("model_executor.layers.attention").is_deferred_attention_layer
+        # From 0.35 it runs every module's own hook, and those take no dtype.
+        self._run_hooks = getattr(self._loading, "finalize_model_weights", None)
+        self._latent = [
+            each for each in model.modules() if self._is_attention(each) and hasattr(each, "kv_b_proj")
+        ]
+
+    @contextlib.contextmanager
+    def configured(self) -> Iterator[None]:
+        default_dtype = _import("utils.torch_utils").set_default_torch_dtype
+        with _import("config").set_current_vllm_config(self._config), default_dtype(self._dtype):
+            yield
+
+    def finalisers(self) -> list[Finaliser]:
+        """Latent attention is finalised with the projection that it takes its weights from."""
+        units = [(getattr(each.kv_b_proj, "base_layer", each.kv_b_proj), each) for each in self._latent]
+        taken = {module for unit in units for module in unit}
+        for module in self._model.modules():
+            own = (module._modules | vars(module)).get("quant_method")  # An adapter's wrapper has none.
+            if isinstance(own, self._method) and module not in taken and not self._is_attention(module):
+                units.append((module,))  # type: ignore[arg-type]
+        return [Finaliser(modules, functools.partial(self._finalise, modules)) for modules in units]
+
+    def _finalise(self, modules: Sequence[Any]) -> None:
+        with self.configured():
+            for module in modules:
+                if isinstance(method := getattr(module, "quant_method", None), self._method):
+                    vars(module).pop("_already_called_process_weights_after_loading", None)
+                    # Only a model with no record has a kernel here, which vLLM sets up at the first load alone.
+                    kernel = getattr(method, "moe_kernel", None)
+                    with self._loading.device_loading_context(module, self._device):
+                        method.process_weights_after_loading(module)
+                        if kernel:
+                            kernel.fused_experts.process_weights_after_loading(module)
+                if self._is_attention(module):
+                    self._finalise_attention(module)
+
+    def _finalise_attention(self, module: Any) -> None:
+        with self._loading.device_loading_context(module, self._device):
+            module.process_weights_after_loading(*() if self._run_hooks else (self._dtype,))
+
+    def rest(self) -> None:
+        """The hooks of the model and its modules, apart from latent attention's."""
+        with self.configured(), contextlib.ExitStack() as stack:
+            for module in self._latent:
+                vars(module)["process_weights_after_loading"] = lambda *_: None
+                stack.callback(vars(module).pop, "process_weights_after_loading")
+            if self._run_hooks:
+                return self._run_hooks(self._model, self._device)  # type: ignore[no-any-return]
+            for module in filter(self._is_attention, self._model.modules()):
+                self._finalise_attention(module)
+            getattr(self._model, "process_weights_after_loading", lambda: None)()
