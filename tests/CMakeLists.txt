@@ -23,6 +23,7 @@ weightsync_test(common_test
   LIBRARIES common_grpc)
 weightsync_test(plan_test
   SOURCES agent/plan/counterparts_test.cc agent/plan/piece_list_test.cc agent/plan/plan_test.cc
+    agent/plan/quantized_test.cc
   LIBRARIES agent_plan)
 set(device_tests agent/device/device_test.cc agent/device/nccl_test.cc agent/memory/pin_test.cc
   agent/window/conformance_test.cc agent/window/device_window_test.cc agent/window/batch_test.cc

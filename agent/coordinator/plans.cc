@@ -39,8 +39,8 @@ absl::StatusOr<const plan::ReplicaPlan*> Plans::For(const RankGroup& replica) {
   return &*entry.plan;
 }
 
-void Plans::TakeSamples(const RankGroup& trainer) {
-  samples_ = std::make_unique<plan::TrainerSamples>(*trainer_, trainer.layouts(),
+void Plans::TakeSamples(const RankGroup& trainer, const std::vector<plan::OutputSalts>& outputs) {
+  samples_ = std::make_unique<plan::TrainerSamples>(*trainer_, trainer.layouts(), outputs,
                                                     trainer.answers(&pb::Done::samples));
   wants_samples_ = false;
 }

@@ -30,7 +30,7 @@ class Plans {
   bool wants_samples() const { return wants_samples_; }
   void WantSamples() { wants_samples_ = true; }
   // From the Done of each of the trainer's ranks.
-  void TakeSamples(const RankGroup& trainer);
+  void TakeSamples(const RankGroup& trainer, const std::vector<plan::OutputSalts>& outputs);
 
   // Every rank of `replica` must have joined.
   absl::StatusOr<const plan::ReplicaPlan*> For(const RankGroup& replica);

@@ -280,6 +280,8 @@ void Trainer::Begin(Time now, bool frozen_changed) {
   if (sampling_) sampled = FirstHeld(*attempt_.plans->trainer());
   for (auto& [rank, member] : ranks_.members()) {
     if (sampling_) fill.mutable_sampled()->Assign(sampled[rank].begin(), sampled[rank].end());
+    for (size_t i = 0; sampling_ && i < outputs_[rank].size(); ++i)
+      fill.add_sampled(member.layout->shards.size() + i);
     ranks_.Tell(member, directive);
   }
 }
@@ -307,7 +309,13 @@ absl::Status Trainer::Open() {
   bool replanned = false;
   for (auto& [rank, member] : ranks_.members()) replanned |= std::exchange(member.plan_sent, key) != key;
   std::vector<pb::SourcePlan> sources;
-  if (replanned) sources = plan::PlanSources(*plans.trainer(), ranks_.layouts(), served);
+  if (replanned) {
+    sources = plan::PlanSources(*plans.trainer(), ranks_.layouts(), served);
+    std::vector<plan::OutputSalts> outputs(sources.size());
+    std::ranges::transform(sources, outputs.begin(), plan::SaltsOf);
+    if (measuring_ && outputs != outputs_) plans.WantSamples();
+    outputs_ = std::move(outputs);
+  }
   std::map<ConnectionId, pb::Directive> directives;
   for (const auto& [rank, member] : ranks_.members()) {
     pb::OpenVersion& open = *directives[member.connection].mutable_open();
@@ -358,7 +366,7 @@ void Trainer::Collect(Time now) {
   Explain(filled);
   attempt_.at = now;
   deltas_in_a_row_ = record.delta() ? deltas_in_a_row_ + 1 : 0;
-  if (sampling_) attempt_.plans->TakeSamples(ranks_);
+  if (sampling_) attempt_.plans->TakeSamples(ranks_, outputs_);
   sync_.commit = attempt_;
   ++sync_.source_changes;
   owed_ = !WillServe(ranks_);

@@ -108,7 +108,8 @@ class Trainer {
   State state_ = State::kIdle;
   Commit attempt_;
   bool sampling_ = false;
-  bool measuring_ = false;       // The ranks have yet to exchange their maxima.
+  std::vector<plan::OutputSalts> outputs_;  // By rank.
+  bool measuring_ = false;                  // The ranks have yet to exchange their maxima.
   bool frozen_for_all_ = false;  // The frozen weights were kept, or will be served, for every live replica.
   pb::PublishPlan::Awaited awaited_ = pb::PublishPlan::NOBODY;
   Time deadline_;

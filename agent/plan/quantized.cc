@@ -85,6 +85,7 @@ void QuantizingWriter::Add(const QuantizedWeight& weight) {
           pb::Layout& made = *plans_[rank].mutable_quantized();
           const auto number = static_cast<uint32_t>(made.shards_size());
           *made.add_shards() = Shard{tensor.name, tensor.dtype, tensor.shape, box, number}.ToMessage();
+          made.mutable_shards()->rbegin()->set_family(tensor.salt);
           shards_[tensor.salt].push_back(layouts_[rank]->shards.size() + number);
         }
       }

@@ -99,16 +99,15 @@ Sample Reordered(const Sample& sample, const Sample& right) {
 // Visits each finite value with its shard, tensor and point, and its place in the untrusted message.
 // `tensor_of` gives the tensor of a shard's number, if it has one.
 template <typename TensorOf, typename Visit>
-void ForEachValue(const Layout& layout, const pb::Samples& message, TensorOf tensor_of, Visit visit) {
+void ForEachValue(size_t shards, const pb::Samples& message, TensorOf tensor_of, Visit visit) {
   int next = 0;
   for (int i = 0; i < std::min(message.shards_size(), message.points_size()); ++i) {
     int at = std::exchange(next, next + std::popcount(message.points(i)));
-    if (next > message.values_size() || message.shards(i) >= layout.shards.size()) return;
-    const Shard& shard = layout.shards[message.shards(i)];
-    const std::optional<size_t> tensor = tensor_of(message.shards(i));
+    if (next > message.values_size() || message.shards(i) >= shards) return;
+    const auto tensor = tensor_of(message.shards(i));
     if (!tensor) continue;
     ForEachBit(message.points(i), [&](int point) {
-      if (std::isfinite(message.values(at))) visit(shard, *tensor, point, at);
+      if (std::isfinite(message.values(at))) visit(message.shards(i), *tensor, point, at);
       ++at;
     });
   }
@@ -150,15 +149,15 @@ bool Shows(const Sample& sample, const EngineTensor& own, const Sample& other, c
 // it makes rings. Two models drawn from one random sequence, at different offsets, make open
 // chains.
 std::map<const EngineTensor*, const EngineTensor*> FindExchanged(const std::vector<EngineTensor>& doubtful,
-                                                                 const TrainerPlan& trainer,
+                                                                 const Counterparts& trainer,
                                                                  const std::vector<Sample>& samples) {
   std::map<Dims, std::vector<const EngineTensor*>> by_shape;
-  for (const EngineTensor& own : doubtful) by_shape[trainer.tensors[own.tensor].shape].push_back(&own);
+  for (const EngineTensor& own : doubtful) by_shape[trainer.tensor(own.tensor).shape].push_back(&own);
   std::map<const EngineTensor*, const EngineTensor*> exchanged;
   std::set<const EngineTensor*> tried;
   int64_t pairs = 0;
   for (const EngineTensor& first : doubtful) {
-    const std::vector<const EngineTensor*>& places = by_shape[trainer.tensors[first.tensor].shape];
+    const std::vector<const EngineTensor*>& places = by_shape[trainer.tensor(first.tensor).shape];
     std::map<const EngineTensor*, const EngineTensor*> chain;
     const EngineTensor* own = &first;
     while (own != nullptr && pairs < kMostPairs && tried.insert(own).second) {
@@ -177,21 +176,31 @@ std::map<const EngineTensor*, const EngineTensor*> FindExchanged(const std::vect
 
 }  // namespace
 
+OutputSalts SaltsOf(const pb::SourcePlan& plan) {
+  OutputSalts salts;
+  for (const pb::Shard& shard : plan.quantized().shards()) salts.push_back(shard.family());
+  return salts;
+}
+
 TrainerSamples::TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
+                               const std::vector<OutputSalts>& outputs,
                                const std::vector<const pb::Samples*>& messages)
-    : trainer_(trainer), samples_(trainer.tensors.size()) {
-  std::vector<std::vector<std::optional<size_t>>> tensors;  // By rank and shard.
-  tensors.reserve(layouts.size());
-  for (const auto& layout : layouts) tensors.emplace_back(layout->shards.size());
-  for (size_t tensor = 0; tensor < trainer.tensors.size(); ++tensor) {
-    for (const auto& [rank, shard] : trainer.tensors[tensor].holders) tensors[rank][shard] = tensor;
+    : trainer_(trainer) {
+  std::vector<std::vector<std::optional<uint64_t>>> salts;  // By rank and shard.
+  salts.reserve(layouts.size());
+  for (const auto& layout : layouts) salts.emplace_back(layout->shards.size());
+  for (const CanonicalTensor& tensor : trainer.tensors) {
+    for (const auto& [rank, shard] : tensor.holders) salts[rank][shard] = tensor.salt;
   }
   for (size_t rank = 0; rank < messages.size(); ++rank) {
     const pb::Samples& message = *messages[rank];
-    const auto tensor_of = [&](uint32_t shard) { return tensors[rank][shard]; };
-    ForEachValue(*layouts[rank], message, tensor_of, [&](const Shard&, size_t tensor, int point, int at) {
-      samples_[tensor].points |= uint64_t{1} << point;
-      samples_[tensor].values[point] = message.values(at);
+    std::vector<std::optional<uint64_t>>& own = salts[rank];
+    if (rank < outputs.size()) own.insert(own.end(), outputs[rank].begin(), outputs[rank].end());
+    const auto salt_of = [&](uint32_t shard) { return own[shard]; };
+    ForEachValue(own.size(), message, salt_of, [&](uint32_t, uint64_t salt, int point, int at) {
+      Sample& sample = samples_[salt];
+      sample.points |= uint64_t{1} << point;
+      sample.values[point] = message.values(at);
     });
   }
 }
@@ -199,15 +208,22 @@ TrainerSamples::TrainerSamples(const TrainerPlan& trainer, const Layouts& layout
 std::string TrainerSamples::FindMisplaced(const ReplicaPlan& replica,
                                           const std::vector<const pb::Samples*>& messages,
                                           const std::vector<std::string>& skip) const {
+  std::vector<Sample> samples(replica.counterparts.tensors());
+  for (size_t tensor = 0; tensor < samples.size(); ++tensor) {
+    const auto found = samples_.find(replica.counterparts.tensor(tensor).salt);
+    if (found != samples_.end()) samples[tensor] = found->second;
+  }
   std::map<size_t, EngineTensor> held;
   for (size_t rank = 0; rank < messages.size(); ++rank) {
     const pb::Samples& message = *messages[rank];
     if (message.transposed_size() != message.values_size()) continue;
-    const auto add = [&](const Shard& shard, size_t tensor, int point, int at) {
+    const Layout& layout = *replica.layouts[rank];
+    const auto add = [&](uint32_t number, size_t tensor, int point, int at) {
+      const Shard& shard = layout.shards[number];
       if (IsLoaders(trainer_, shard)) return;
       EngineTensor& own = held.try_emplace(tensor, EngineTensor{tensor, &shard.name}).first->second;
       const uint64_t bit = uint64_t{1} << point;
-      const float right = samples_[tensor].values[point];
+      const float right = samples[tensor].values[point];
       // Of several ranks' copies, the worst counts.
       if ((own.sample.points & bit) != 0 &&
           std::abs(own.sample.values[point] - right) >= std::abs(message.values(at) - right))
@@ -217,21 +233,19 @@ std::string TrainerSamples::FindMisplaced(const ReplicaPlan& replica,
       if (std::isfinite(message.transposed(at))) own.transposed.points |= bit;
       own.transposed.values[point] = message.transposed(at);
     };
-    const Layout& layout = *replica.layouts[rank];
     const auto tensor_of = [&](uint32_t shard) {
-      const std::optional<size_t> source = replica.counterparts.SourceOf(layout.shards[shard]);
-      return source < samples_.size() ? source : std::nullopt;  // What it quantises has no samples.
+      return replica.counterparts.SourceOf(layout.shards[shard]);
     };
-    ForEachValue(layout, message, tensor_of, add);
+    ForEachValue(layout.shards.size(), message, tensor_of, add);
   }
   std::erase_if(held, [&](const auto& entry) { return MatchesAny(skip, *entry.second.name); });
 
-  const std::vector<EngineTensor> doubtful = Doubtful(held, samples_);
+  const std::vector<EngineTensor> doubtful = Doubtful(held, samples);
   std::map<size_t, std::string> findings;
-  for (const auto& [own, other] : FindExchanged(doubtful, trainer_, samples_))
+  for (const auto& [own, other] : FindExchanged(doubtful, replica.counterparts, samples))
     findings[own->tensor] = absl::StrCat(*other->name, " in the memory of ", *own->name);
   for (const EngineTensor& own : doubtful) {
-    const Sample& right = samples_[own.tensor];
+    const Sample& right = samples[own.tensor];
     if (Shows(own.transposed, own, right, own) || Shows(Mirrored(own.sample), own, right, own)) {
       findings[own.tensor] = *own.name + " transposed";
     } else if (Shows(Reordered(own.sample, right), own, right, own) ||

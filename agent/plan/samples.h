@@ -17,12 +17,16 @@ struct Sample {
   std::array<float, kPoints> values{};
 };
 
+// The salts of the tensors of a trainer rank's quantised shards, in their order.
+using OutputSalts = std::vector<uint64_t>;
+OutputSalts SaltsOf(const pb::SourcePlan& plan);
+
 // A few values of each of the trainer's tensors. An engine that has loaded the same checkpoint, or one that
 // training has not led far from, holds nearly the same, so they show which tensor its memory really is.
 class TrainerSamples {
  public:
-  // `messages` are by rank. `trainer` was made from `layouts`, and must outlive this.
-  TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts,
+  // `outputs` and `messages` are by rank. `trainer` was made from `layouts`, and must outlive this.
+  TrainerSamples(const TrainerPlan& trainer, const Layouts& layouts, const std::vector<OutputSalts>& outputs,
                  const std::vector<const pb::Samples*>& messages);
 
   // Says which of a replica's tensors hold one another's values, or their own transposed or reordered. It
@@ -32,7 +36,7 @@ class TrainerSamples {
 
  private:
   const TrainerPlan& trainer_;
-  std::vector<Sample> samples_;  // By tensor.
+  absl::flat_hash_map<uint64_t, Sample> samples_;  // By the salt of their tensor.
 };
 
 }  // namespace weightsync::plan

@@ -141,10 +141,10 @@ absl::StatusOr<pb::Applied> EngineUpdater::Run(const Round& round) {
   pb::Applied applied;
   ASSIGN_OR_RETURN(const bool described, Describe(round));
   if (!described) {
-    *applied.mutable_missing() =
-        MissingPiece(absl::StrCat("it in the layout of ", engine_.memory.name,
-                                  " (a new dtype, or another cut of fused tensors, needs a new publish)"),
-                     round.stats);
+    *applied.mutable_missing() = MissingPiece(
+        absl::StrCat("it in the layout of ", engine_.memory.name,
+                     " (a new dtype or format, or another cut of fused tensors, needs a new publish)"),
+        round.stats);
     return applied;
   }
   RETURN_IF_ERROR(CheckTwins());

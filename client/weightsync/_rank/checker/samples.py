@@ -3,31 +3,57 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.sources.parts import PLAIN_FLOATS
 from weightsync._rank.views import Views
+from weightsync.shard import Shard
 
 _SIDE = 8
+# The answer must fit one message.
+_MOST_VALUES, _VALUES_PER_ENTRY = 3 << 20, 3
 
 Dims = tuple[int, ...]
 
 
-def take_samples(views: Views, shards: Iterable[int], out: pb.Samples, *, transposed: bool) -> None:
-    """Leaves out the shards that hold no point, and the dtypes that weights do not have."""
-    groups = defaultdict(list)
-    for number in shards:
-        tensor, info = views.tensors[number], views.infos[number]
-        if tensor.numel() and (tensor.dtype in PLAIN_FLOATS or tensor.itemsize == 1):
-            groups[tensor.device, tensor.dtype, info.shape, info.offset, info.extent].append(number)
+def take_samples(
+    views: Views,
+    shards: Iterable[int],
+    out: pb.Samples,
+    *,
+    transposed: bool,
+    scales: Mapping[int, Shard] = MappingProxyType({}),
+) -> None:
+    """Leaves out the shards that hold no point, the dtypes that weights do not have, and what does not fit.
 
-    for (device, dtype, shape, offset, extent), numbers in groups.items():
-        points, places = _held(shape, offset, extent)
-        if not places:
+    Of the shards that a trainer makes by quantising, only `scales` are sampled.
+    """
+    groups, tensors = defaultdict(list), {}
+    for number in shards:
+        if number < len(views.infos):
+            tensor, info = views.tensors[number], views.infos[number]
+            box = info.shape, info.offset, info.extent
+        elif made := scales.get(number):
+            tensor, box = made.tensor, (tuple(made.shape), tuple(made.offset), tuple(made.tensor.shape))
+        else:
             continue
+        if tensor.numel() and (tensor.dtype in PLAIN_FLOATS or tensor.itemsize == 1):
+            groups[tensor.device, tensor.dtype, box].append(number)
+            tensors[number] = tensor
+
+    room = _MOST_VALUES
+    # The rarer kinds of shard come first, so only the most numerous, such as experts, can be cut short.
+    for (device, dtype, (shape, offset, extent)), numbers in sorted(groups.items(), key=lambda g: len(g[1])):
+        points, places = _held(shape, offset, extent)
+        each = len(places) * (1 + transposed) + _VALUES_PER_ENTRY
+        del numbers[room // each :]
+        if not places or not numbers:
+            continue
+        room -= each * len(numbers)
         indices = [[_flat(place, extent) for place in places]]
         if transposed:
             indices.append([_flat(_mirrored(place), _mirrored(extent)) for place in places])
@@ -36,7 +62,7 @@ def take_samples(views: Views, shards: Iterable[int], out: pb.Samples, *, transp
         taken = [
             views.computed[n].take(views.tensors, extent, index).view(readable)
             if n in views.computed
-            else views.tensors[n].view(readable).take(index)
+            else tensors[n].view(readable).take(index)
             for n in numbers
         ]
         values = torch.stack(taken, 1).cpu()
