@@ -1,4 +1,4 @@
-"""SGLang's plug-in. It changes nothing until a request names the load format `weightsync`."""
+"""SGLang's plug-in. Until a request names the load format `weightsync`, it only watches the model load."""
 
 import functools
 import importlib
@@ -12,11 +12,12 @@ import torch
 
 from weightsync import errors, layouts
 from weightsync._rank.loader import Load, Weights
-from weightsync.frameworks import drafts, faults, releases, sglang_front
+from weightsync.frameworks import drafts, faults, releases, sglang_front, sglang_loading
 from weightsync.frameworks.adapter_folder import MERGE, Adapter
 from weightsync.frameworks.models import Model
 from weightsync.frameworks.receiver import Host, Receiver, Settings, gather_over
 from weightsync.frameworks.sglang_front import NAME, messages
+from weightsync.layouts import sglang_engine
 from weightsync.layouts.discovery import EngineLayout
 
 _MANAGERS = "sglang.srt.managers"
@@ -97,9 +98,11 @@ def _make_receiver(manager: Any) -> Receiver:
 def _loaders(runner: Any) -> tuple[Load, Load]:
     def load(weights: Weights) -> None:
         with torch.no_grad():
-            runner.model.load_weights(weights)
+            sglang_engine.load_weights(runner.model, weights)
 
     def reload(weights: Weights) -> None:
+        if not sglang_engine.can_reload(runner.model, runner.model_config):
+            raise errors.LayoutError(f"{sglang_engine.NO_RELOAD} Its log says why it would have to.")
         runner.weight_updater.begin_weight_update()
         try:
             load(weights)
@@ -214,6 +217,7 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     f"{_UPDATER}.release_memory_occupation": _release,
     f"{_UPDATER}.resume_memory_occupation": _resume,
     f"{_MANAGERS}.scheduler.Scheduler.get_internal_state": _add_state,
+    **sglang_loading.HOOKS,
     **{
         f"{_MANAGERS}.tokenizer_manager.TokenizerManager.{name}": hook
         for name, hook in sglang_front.HOOKS.items()

@@ -14,6 +14,7 @@ from weightsync._proto import window_pb2 as pb
 from weightsync._rank.loader import Load
 from weightsync._rank.names.models import spell
 from weightsync._rank.quantized.declaration import formats_of
+from weightsync._rank.quantized.outputs import format_for, outputs_of
 from weightsync._rank.quantized.recipe import dtype_name
 from weightsync._rank.sources.modules import find_in_module
 from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, whole
@@ -86,7 +87,7 @@ class Manifest:
         floats, quantization = self.in_dtype(dtype), {**self.quantization, "dtype": dtype_name(dtype)}
         formats = formats_of(quantization, dtype)
         outputs = {
-            name: _outputs(format_, name, weight.shape)
+            name: outputs_of(format_, name, weight.shape)
             for name, weight in floats.items()
             if weight.ndim > 1 and weight.dtype in PLAIN_FLOATS and (format_ := _format_for(name, formats))
         }
@@ -103,10 +104,12 @@ class Manifest:
                 "quantised weights cannot be listed. Start it from a quantised checkpoint."
             )
         taken = set[str]().union(*gather({name for name, keys in routes.items() if keys & coded}))
-        for name, made in outputs.items():
-            if made[0][0] in taken:
-                del floats[name]
-                floats.update(made)
+        quantized = [name for name, made in outputs.items() if made[0][0] in taken]
+        if not quantized:
+            return self
+        for name in quantized:
+            del floats[name]
+            floats.update(outputs[name])
         # An engine that has loaded floats as codes has no scales for them.
         return Manifest(floats, dummy=self.dummy or bool(self._files), quantization=quantization)
 
@@ -135,29 +138,7 @@ def _holds_codes(tensor: torch.Tensor) -> bool:
 
 def _format_for(name: str, formats: Sequence[pb.Format]) -> pb.Format | None:
     """Codes under the weight's own name are offered whatever the configuration says: no loader minds them."""
-
-    def listed(patterns: Sequence[str]) -> bool:
-        return any(re.fullmatch(pattern, name) for pattern in patterns)
-
-    chosen = (each for each in formats if listed(each.targets) and not listed(each.ignored))
-    return next(chosen, None) or next((each for each in formats if not each.outputs[0].suffix), None)
-
-
-def _outputs(format_: pb.Format, name: str, shape: Sequence[int]) -> list[tuple[str, torch.Tensor]]:
-    """The tensors that stand for a weight, with its codes first."""
-    *stack, rows, columns = shape
-    if format_.transposed:
-        rows, columns = columns, rows
-    made = []
-    for output in format_.outputs:
-        cells = [
-            -(-size // (cell or size)) for size, cell in ((rows, output.rows), (columns, output.columns))
-        ]
-        sizes = list(output.shape) or [*stack, *cells, *filter(None, [output.tail])]
-        made.append(
-            (name + output.suffix, _meta(() if output.scalar else sizes, getattr(torch, output.dtype)))
-        )
-    return made
+    return format_for(name, formats) or next((each for each in formats if not each.outputs[0].suffix), None)
 
 
 def _weight_files(model: str, revision: str | None) -> list[Path]:

@@ -1,15 +1,23 @@
-"""What discovery needs to know of SGLang. None of it depends on the model."""
+"""What discovery needs to know of SGLang."""
 
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
 
 from weightsync._rank.loader import Weights
 from weightsync.errors import LayoutError
 from weightsync.layouts.discovery import EngineLayout, Gather, alone, discover
 from weightsync.layouts.manifest import Manifest
+from weightsync.layouts.record import is_recorded
+from weightsync.layouts.replay import Finaliser
+
+NO_RELOAD = "SGLang cannot load a quantised model whole a second time."
 
 
 def sglang(
@@ -25,48 +33,120 @@ def sglang(
 
     For a draft model, `target` is the model that it drafts for.
     """
-    _check_not_quantised(model_config.hf_config, "--quantization fp8 --load-format flash_rl")
     _check_weights_stay(importlib.import_module("sglang.srt.runtime_context"))
-    requantises = getattr(model, "flash_rl_initial_load_complete", False)
-    if model_config.quantization and not requantises:
+    requantises = _has_flash_rl(model)
+    if not can_reload(model, model_config) and not is_recorded(model):
         raise LayoutError(
-            f"SGLang quantises to {model_config.quantization} only at its first load, and would cast an "
-            "update without scales. Start it with --load-format flash_rl."
+            f"The plug-in did not see SGLang prepare its {model_config.quantization} weights, so it cannot "
+            "do that again. Start SGLang with --load-format auto or dummy."
         )
-    loader = importlib.import_module("sglang.srt.model_loader.loader").DefaultModelLoader
-    device = next(model.parameters()).device
+    latent = {} if requantises else _latent_layers(model)
     derive = getattr(model, "post_load_weights", None)
+    derivers = {each.deriver for each in latent.values()} | ({model} if derive else set())
 
     def load(weights: Weights) -> None:
-        """Without `derive`, and without the quantiser that flash_rl puts in front of it."""
+        """Without `post_load_weights`, and without the quantiser that flash_rl puts in front of it."""
         with contextlib.ExitStack() as stack:
-            if derive is not None:
-                stack.enter_context(_replaced(model, "post_load_weights", lambda *_, **__: None))
+            for deriver in derivers:
+                stack.enter_context(_replaced(deriver, "post_load_weights", lambda *_, **__: None))
             if requantises:
                 plain = functools.partial(type(model).load_weights, model)
                 stack.enter_context(_replaced(model, "load_weights", plain))
-            model.load_weights(weights)
+            load_weights(model, weights)
 
     def finalise() -> None:
+        loader, device = _loader().DefaultModelLoader, next(model.parameters()).device
         loader.restore_weights_before_loading(model, device)
         loader.postprocess_weights(model, device)
 
     manifest = Manifest.read(
         model_config.model_path, model_config.hf_config, loaded=loaded, revision=model_config.revision
     )
-    reason = "the engine quantises to fp8" if requantises else ""
-    return discover(
+    layout = discover(
         model,
         manifest,
         model_config.dtype,
         load,
-        finalise=finalise,
-        derive=derive,
+        finalisers=_finalisers(model, model_config.dtype, latent) if is_recorded(model) else (),
+        finalise=None if is_recorded(model) else finalise,
+        derive=None if latent else derive,
         target=target,
-        reason=reason,
+        reason="the engine quantises to fp8" if requantises else "",
         asleep=asleep,
         gather=gather,
     )
+    if layout.reason and not can_reload(model, model_config):
+        raise LayoutError(f"{NO_RELOAD} It would have to, as {layout.reason}.")
+    return layout
+
+
+def can_reload(model: Any, model_config: Any) -> bool:
+    """Whether SGLang's own loader can take all the weights again. It would skip or repeat their repacking."""
+    return not model_config.quantization or _has_flash_rl(model)
+
+
+def load_weights(model: Any, weights: Weights) -> None:
+    """As SGLang's loader calls the model's own."""
+    config = getattr(model, "quant_config", None)
+    if config is not None and config.get_name() == "mxfp8":
+        weights = ((name + "_inv" * name.endswith(".weight_scale"), tensor) for name, tensor in weights)
+    model.load_weights(weights)
+
+
+def _has_flash_rl(model: Any) -> bool:
+    return bool(getattr(model, "flash_rl_initial_load_complete", False))
+
+
+def _loader() -> Any:
+    return importlib.import_module("sglang.srt.model_loader.loader")
+
+
+class _Latent(NamedTuple):
+    """An attention layer that keeps copies of its quantised `kv_b_proj`, made before that is finalised."""
+
+    projection: nn.Module
+    deriver: Any  # the model whose `post_load_weights` makes them
+    name: str  # of the weight, in that model
+
+
+def _latent_layers(model: nn.Module) -> dict[nn.Module, _Latent]:
+    """Empty unless `post_load_weights` can do one layer at a time."""
+    methods = {
+        module: type(method).__name__ for module, method in _loader()._modules_with_quant_method(model)
+    }
+    layers = {}
+    for deriver in model.modules():  # The innermost comes last, and counts.
+        derive = getattr(deriver, "post_load_weights", None)
+        if derive is None or "weight_names" not in inspect.signature(derive).parameters:
+            continue
+        for key, attention in deriver.named_modules():
+            projection = getattr(attention, "kv_b_proj", None)
+            projection = getattr(projection, "base_layer", projection)  # Inside an adapter's wrapper.
+            if projection in methods and not methods[projection].startswith("Unquantized"):
+                layers[attention] = _Latent(projection, deriver, f"{key}.kv_b_proj.weight")
+    return layers
+
+
+def _finalisers(model: nn.Module, dtype: torch.dtype, latent: Mapping[nn.Module, _Latent]) -> list[Finaliser]:
+    loader, device = _loader(), next(model.parameters()).device
+    methods = dict(loader._modules_with_quant_method(model))
+
+    def run(modules: Sequence[nn.Module], layer: _Latent | None = None) -> None:
+        with loader.set_default_torch_dtype(dtype):
+            if layer is not None:
+                layer.deriver.post_load_weights(weight_names=[layer.name])
+            for module in filter(methods.__contains__, modules):
+                with loader.device_loading_context(module, device):
+                    module.quant_method.process_weights_after_loading(module)
+
+    joint = [
+        Finaliser([layer.projection, attention], functools.partial(run, [attention, layer.projection], layer))
+        for attention, layer in latent.items()
+    ]
+    taken = {module for finaliser in joint for module in finaliser.modules}
+    return joint + [
+        Finaliser([each], functools.partial(run, [each])) for each in methods if each not in taken
+    ]
 
 
 @contextlib.contextmanager
@@ -97,13 +177,4 @@ def _check_weights_stay(context: Any) -> None:
         raise LayoutError(
             f"With {flag}, SGLang moves weights while it runs, or keeps copies that an update would not "
             "reach. Start it without that."
-        )
-
-
-def _check_not_quantised(config: Any, flags: str) -> None:
-    if getattr(config, "quantization_config", None):
-        raise LayoutError(
-            "The engine has a quantization_config, from its checkpoint or from an override such as verl's "
-            "rollout.quantization, so its loader expects scales that a trainer does not have. Start it from "
-            f"the unquantised checkpoint, with only {flags}."
         )

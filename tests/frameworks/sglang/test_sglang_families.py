@@ -4,35 +4,12 @@ import pytest
 
 import families
 import weightsync
-from rigs import PROMPT, SPEC, call, step
-from sglang_servers import release, serve, with_plugin
+from rigs import SPEC, call, step
+from sglang_servers import MTP, TABLE, assert_holds, holdings, logprobs, release, serve, with_plugin
 from weightsync import Driver, Publisher, SGLangServer, cli
 
 TWO = "--tp-size", "2"
-# On a CPU, drafts and gpt-oss need intel_amx. Its kernels are doubles, so those servers cannot generate.
-MTP = "--speculative-algorithm", "NEXTN", "--speculative-draft-attention-backend", "intel_amx"
 GPT_OSS = "--attention-backend", "intel_amx", "--moe-runner-backend", "triton"
-TABLE = "axis_map"  # A constant of Qwen3.5's. SGLang's checker would scramble it, and no loader writes it.
-
-
-def holdings(url):
-    """Digests and addresses, by rank, model and key. Model 1 is the draft."""
-    ranks = call(f"{url}/server_info")["internal_states"][0]["holdings"]
-    pairs = {f"{rank}:{key}": pair for rank, own in enumerate(ranks) for key, pair in own.items()}
-    return [{key: pair[which] for key, pair in pairs.items()} for which in (0, 1)]
-
-
-def logprobs(url):
-    """Of the prompt, and of the tokens that it decodes."""
-    sampling = {"max_new_tokens": 8, "temperature": 0, "ignore_eos": True}
-    request = {
-        "input_ids": PROMPT,
-        "sampling_params": sampling,
-        "return_logprob": True,
-        "logprob_start_len": 0,
-    }
-    reply = call(f"{url}/generate", request)["meta_info"]
-    return reply["input_token_logprobs"][1:], reply["output_token_logprobs"]
 
 
 def sync_twice(url, trainer):
@@ -64,14 +41,6 @@ def test_prefill_and_decode_equal_a_fresh_servers(family, flags, tmp_path):
     with serve(families.publish(trainer, mtp, tmp_path / "1"), *flags, PYTHONPATH=paths) as fresh:
         assert logprobs(fresh) == after
         assert holdings(fresh)[0] == held[0]
-
-
-def assert_holds(url, folder):
-    held = holdings(url)[0]
-    call(f"{url}/weights_checker", {"action": "reset_tensors", "skip_tensor_list": [TABLE]})
-    assert holdings(url)[0] != held
-    assert call(f"{url}/update_weights_from_disk", {"model_path": folder, "load_format": "auto"})["success"]
-    assert holdings(url)[0] == held
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry, set_platform
 
 from rigs import call
+from sglang_servers import release
 
 
 class DeviceDouble:
@@ -85,12 +86,24 @@ class ServerDouble:
         return self.global_steps
 
 
+class SGLangServerDouble(ServerDouble):
+    """The same for verl's colocated SGLang server."""
+
+    def clear_kv_cache(self):
+        call(f"{self.url}/flush_cache", {})
+
+    def sleep(self):
+        release(self.url, tags=["kv_cache", "weights"])
+
+
 class AdapterDouble:
     """How a colocated actor wakes its engine."""
 
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, engine):
+        self.url, self.engine = url, engine
 
     async def resume(self, tags):
-        if self.url:
+        if self.url and self.engine == "sglang":
+            call(f"{self.url}/resume_memory_occupation", {"tags": tags})
+        elif self.url:
             call(f"{self.url}/wake_up?tags={tags[0]}", {})

@@ -13,7 +13,7 @@ class Actor(ActorRolloutRefWorker):
     def start(self, url):
         torch.distributed.init_process_group("gloo")
         self.init_model()
-        self.rollout = AdapterDouble(None if self.rank else url)
+        self.rollout = AdapterDouble(None if self.rank else url, self.config.rollout.name)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def step(self):

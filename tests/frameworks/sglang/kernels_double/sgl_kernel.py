@@ -1,11 +1,12 @@
 """A double of SGLang's compiled kernels, whose wheel needs a GPU driver to import. Calling one raises."""
 
 import importlib.machinery
+import importlib.metadata
 import sys
 
 import torch
 
-__path__ = []
+__path__ = [str(importlib.metadata.distribution("sglang-kernel").locate_file("sgl_kernel"))]
 # SGLang's weight checker, its release of memory and its adapters call these on a CPU too.
 torch.Tensor.cuda = lambda tensor: tensor
 torch.cuda.synchronize = lambda *_: None
@@ -62,7 +63,7 @@ class _Submodules:
     def find_spec(self, name, *_):
         return (
             importlib.machinery.ModuleSpec(name, self, is_package=True)
-            if name.startswith("sgl_kernel.")
+            if name.startswith("sgl_kernel.") and name != "sgl_kernel.scalar_type"  # That is plain Python.
             else None
         )
 
