@@ -57,7 +57,7 @@ class Handle:
         self.memory[id(self)] = weight.flatten().view(torch.int16).tolist()
 
     def __del__(self):
-        del self.memory[id(self)]
+        self.memory.pop(id(self), None)
 
 
 def replace(layer, tensor, name="weight"):

@@ -43,9 +43,12 @@ class Model:
 
 class Models(OwnHooks):
     def __init__(self, main: Model, drafts: Sequence[Model]) -> None:
+        self.quantization = main.layout.quantization
+        if any(draft.layout.quantization not in (None, self.quantization) for draft in drafts):
+            _log.warning("The draft model keeps its weights, as it is quantised, and not as the model is.")
+            drafts = [draft for draft in drafts if draft.layout.quantization in (None, self.quantization)]
         self._main, self._drafts = main, drafts
         self._layouts = [model.layout for model in (main, *drafts)]
-        self.quantization = main.layout.quantization
         self.needs_loader = any(layout.loaded for layout in self._layouts)
         taken = {draft.prefix + name for draft in drafts for name in draft.layout.checkpoint}
         self._for_drafts = taken - main.layout.checkpoint.keys()

@@ -13,7 +13,7 @@ from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
 from weightsync.layouts import derived, groups, loading
-from weightsync.layouts.attributes import tensors_of
+from weightsync.layouts.attributes import held_in, tensors_of
 from weightsync.layouts.derived import Step
 from weightsync.layouts.engine_layout import EngineLayout, Followed, Gather, alone
 from weightsync.layouts.loading import Metas, NotFollowed
@@ -105,13 +105,13 @@ def _follow(
         needs = _leave_to_loader(model, tensors, load, notes, routes, repacking.units, gather)
     with _on_all_ranks(gather):
         repacking.take(notes, list(needs))
+        notes.derived = (notes.derived - notes.written) | finalised.derived
+        filled, parameters = set[str]().union(*notes.routes.values()), dict(model.named_parameters())
+        if derive is not None and (repacking.units or parameters.keys() - filled):
+            made, read = _watch_deriving(model, derive)
+            notes.derived |= made - filled
+            repacking.must_leave(read)
         repacking.decide(asleep=asleep)
-    notes.derived = (notes.derived - notes.written) | finalised.derived
-    filled, parameters = set[str]().union(*notes.routes.values()), dict(model.named_parameters())
-    if derive is not None and parameters.keys() - filled:
-        with undisturbed(model) as watch, contextlib.suppress(Exception):
-            derive()
-        notes.derived |= watch.notes.derived - filled
 
     steps: list[Step] = []
     if sources := {cut.name for cut in notes.cuts if cut.spot.key in notes.read}:
@@ -194,6 +194,15 @@ def _watch(model: nn.Module, finalise: Sequence[Step]) -> Notes:
     if failure:
         raise NotFollowed(f"what the engine does after loading cannot be followed ({failure})")
     return after
+
+
+def _watch_deriving(model: nn.Module, derive: Step) -> tuple[set[str], set[int]]:
+    """The keys that it derives, and the storages that it reads. If it fails, that may be any."""
+    read = set(map(storage_of, held_in(tensors_of(model)).values()))
+    with undisturbed(model) as watch, contextlib.suppress(Exception):
+        derive()
+        read = watch.notes.used
+    return watch.notes.derived, read
 
 
 def _check_not_reworked(model: nn.Module, keys: set[str]) -> None:

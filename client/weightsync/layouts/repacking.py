@@ -44,6 +44,7 @@ class Repacking:
         """Why the units cannot be finalised one at a time, if they cannot."""
         self._verdicts: dict[Unit, Verdict] = {}
         self._stages: dict[Unit, UnitStage] = {}
+        self._read_as_loaded: set[Unit] = set()
         self._kinds: dict[Unit, object] = {}
         self._homes: dict[str, Callable[[], torch.Tensor]] = {}
         self.cuts: list[Cut] = []
@@ -137,6 +138,12 @@ class Repacking:
         notes.cuts = [cut for cut in notes.cuts if cut.spot.key not in owners]
         notes.fills = [fill for fill in notes.fills if fill[0].key not in owners]
 
+    def must_leave(self, storages: set[int]) -> None:
+        """Notes the units that a hook reads, which expects them as they were loaded."""
+        for unit in self.units:
+            parameters = (each for module in unit.replay.modules for each in held_in(module._parameters).values())
+            self._read_as_loaded.update([] if storages.isdisjoint(map(storage_of, parameters)) else [unit])
+
     def decide(self, *, asleep: bool) -> bool:
         """Returns whether any unit's tier has changed. While `asleep`, the tiers are guessed."""
         before, known = self._verdicts, dict[object, Verdict]()
@@ -148,6 +155,8 @@ class Repacking:
                 seed = len(trials.SEEDS) * number
                 found = verdict.guess(unit) if asleep else verdict.judge(unit, weights, known.get(kind), seed)
                 known.setdefault(kind, found)
+                if found.tier is not Tier.LEFT and unit in self._read_as_loaded:
+                    raise NotFollowed(f"the engine derives from {unit.replay.key} before it reworks that")
                 self._verdicts[unit] = found
                 if not unit.whole:
                     self._lay_out(unit, found)

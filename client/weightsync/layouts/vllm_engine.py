@@ -37,12 +37,6 @@ def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone, target: Any = 
 
     loaded = load_config.load_format != "dummy"
     manifest = Manifest.read(config.model, config.hf_config, loaded=loaded, revision=config.revision)
-    if (
-        target is not None
-        and manifest.quantization
-        and config.quantization != vllm_config.model_config.quantization
-    ):
-        raise LayoutError("It is quantised, and not as the model is.")
     by_itself = config.quantization and manifest.quantization is None
     return discover(
         model,
