@@ -14,7 +14,7 @@ from bench import recording
 from bench.workload import Llama
 from harness import nudge, poison, snapshot, together
 from quantized_jobs import Sync, blank, floats, scattered
-from quantized_references import FORMATS, by_transformers
+from quantized_references import FORMATS
 from ranks import assert_same
 from weightsync import CheckError, LayoutError, Shard
 from weightsync._rank.quantized.quantizer import Quantizer
@@ -41,7 +41,8 @@ def test_groups_in_two_formats_and_in_floats_share_one_publish():
     }
     engines = {group: blank(expected()) for group, expected in wanted.items()}
     with Sync(nodes=2, rollouts=[{"name": group} for group in wanted]) as sync:
-        sync.trainer(*scattered(random.Random(0), trainer, 2))
+        unquantised = {"lm_head.weight": trainer["lm_head.weight"]}
+        sync.trainer(*scattered(random.Random(0), trainer, 2), unquantised)
         configs = {"fp8": BLOCKS.config, "nvfp4": NVFP4.config, "plain": None}
         ranks = [sync.engine(engines[group], group=group, quantization=configs[group])[0] for group in wanted]
         for mode in "full", "delta":
@@ -175,6 +176,23 @@ def test_an_engine_passes_its_audit_and_wakes_to_the_newest_version(nodes):
     assert_same(engine, NVFP4.quantize(trainer))
 
 
+@pytest.mark.parametrize("name", ["fp8 small block", "int4"])
+def test_swapped_weights_are_known_by_their_scales_before_a_write(name):
+    trainer, reference = floats(0, SHAPES), FORMATS[name]
+    gate = UP.replace("up", "gate")
+    right = reference.quantize(trainer)
+    swapped = reference.quantize(trainer | {UP: trainer[gate], gate: trainer[UP]})
+    before = snapshot(swapped)
+    nudge(trainer, 1)
+    with Sync() as sync:
+        sync.trainer(*scattered(random.Random(3), trainer, 2))
+        (wrong,) = sync.engine(swapped, quantization=reference.config)
+        sync.update(sync.engine(right, quantization=reference.config))
+        with pytest.raises(CheckError, match=r"up_proj\S* in the memory of \S*gate_proj"):
+            wrong.update()
+    assert_same(swapped, before)
+
+
 def test_an_audit_fails_an_engine_whose_checkpoint_had_another_rule():
     trainer = floats(0, SHAPES)
     with Sync(checker={"audit": "Startup"}) as sync:
@@ -186,7 +204,8 @@ def test_an_audit_fails_an_engine_whose_checkpoint_had_another_rule():
 
 @pytest.mark.parametrize("mode", ["Merged", "Adapter"])
 def test_lora_over_a_quantised_base(mode):
-    model, reference = lora_models.adapt(lora_models.base()), by_transformers([16, 16])
+    """With NVFP4, merging into q_proj changes the global scale of k_proj, which has no adapter."""
+    model, reference = lora_models.adapt(lora_models.base()), NVFP4
     frozen, merged, adapter = lora_models.base().state_dict(), blank(lora_models.base().state_dict()), {}
     engine = blank(reference.quantize(frozen))
     options = {"load": adapter.update} if mode == "Adapter" else {}

@@ -55,7 +55,10 @@ class TrainerHooks:
         if hook.HasField("prepare"):
             self._prepare(hook.prepare, ack.prepared)
         elif hook.HasField("sample"):
-            take_samples(self._binding.views, hook.sample.shards, ack.samples, transposed=False)
+            scales = self._quantizer.scales() if self._quantizer and self._binding.extension else {}
+            take_samples(
+                self._binding.views, hook.sample.shards, ack.samples, transposed=False, scales=scales
+            )
         else:
             raise unexpected_hook()
 

@@ -19,12 +19,13 @@ from weightsync._rank.names.merging import number_of
 from weightsync._rank.quantized.exchange import split
 from weightsync._rank.quantized.marks import Changes
 from weightsync._rank.quantized.parts import Part
-from weightsync._rank.quantized.recipe import CODES, Recipe
+from weightsync._rank.quantized.recipe import CODES, SCALES, Recipe
 from weightsync._rank.quantized.rules import Rules
 from weightsync._rank.quantized.tables import Tables
 from weightsync._rank.threads import OneThread
 from weightsync._rank.views import Views
 from weightsync._rank.window import Window
+from weightsync.shard import Shard
 
 # The agent's limit on a message, less room for what is around the numbers.
 _MOST_EXCHANGED = (16 << 20) - 64
@@ -104,13 +105,20 @@ class Quantizer:
         """The casts of the rank's own shards whose marks these need."""
         sent = {cast.shard for cast in casts}
         needed = [cast for cast in casts if cast.shard < len(self.infos)]
-        number = len(self.infos)
-        for part, recipe in zip(self._parts, self._recipes, strict=True):
-            for output in part.outputs:
-                if output.output == CODES and number in sent:
-                    needed.append(pb.Cast(shard=part.shard, dtype=recipe.dtype))
-                number += 1
+        for number, (part, recipe, output) in enumerate(self._outputs(), len(self.infos)):
+            if output.output == CODES and number in sent:
+                needed.append(pb.Cast(shard=part.shard, dtype=recipe.dtype))
         return needed
+
+    def scales(self) -> dict[int, Shard]:
+        """The outputs that hold a scale for each block, group or channel, by shard number."""
+        found = {}
+        for index, (part, recipe, output) in enumerate(self._outputs()):
+            if output.output == SCALES and recipe.rows:
+                shape = *part.shape[:-2], *(-(-side.size // side.block) for side in (part.rows, part.columns))
+                name, tensor = part.name + recipe.scale_suffix, _memory(self._entries[index])
+                found[len(self.infos) + index] = Shard(name, tensor, tuple(output.offset), shape)
+        return found
 
     def marks(self, floats: Sequence[Placed | str]) -> list[Placed | str]:
         """For each output, its marks or why it has none."""
@@ -121,6 +129,10 @@ class Quantizer:
     def published(self) -> None:
         for changes in self._changes:
             changes.published()
+
+    def _outputs(self) -> Iterator[tuple[Part, Recipe, pb.Quantizing.Output]]:
+        for part, recipe in zip(self._parts, self._recipes, strict=True):
+            yield from ((part, recipe, output) for output in part.outputs)
 
     def _proof(self, recipe: Recipe) -> bytes:
         """A number and its complement come back from the exchange only if every rank gave the same."""
