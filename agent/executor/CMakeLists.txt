@@ -1,7 +1,7 @@
 # The rank library. It links neither torch, gRPC nor protobuf.
 add_subdirectory(cuda)
 
-add_library(executor STATIC box_copy.cc cpu_executor.cc parser.cc runner.cc)
+add_library(executor STATIC arranged_box.cc box_copy.cc cpu_executor.cc parser.cc runner.cc)
 target_link_libraries(executor PUBLIC executor_cuda agent_kernels PRIVATE hwy::hwy)
 # Highway compiles cpu_executor.cc once for each target, by having it include itself.
 set_source_files_properties(cpu_executor.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

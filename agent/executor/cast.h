@@ -50,7 +50,7 @@ constexpr uint64_t RoundToOdd(uint64_t float64) {
   return (float64 | ((float64 & kCut) + kCut)) & ~kCut;
 }
 
-// The types differ, and neither is kBits.
+// Neither type is kBits. If they are the same, it is float32.
 constexpr uint64_t Cast(uint64_t bits, list::Type from, list::Type to) {
   using list::Type;
   if (from == Type::kFloat64 && to != Type::kFloat32) bits = RoundToOdd(bits);

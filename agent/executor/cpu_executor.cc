@@ -8,7 +8,10 @@
 
 #include <string>
 
+#include "agent/executor/arranged_box.h"
+#include "agent/executor/encode-inl.h"
 #include "agent/executor/executor.h"
+#include "agent/executor/measure-inl.h"
 #include "agent/executor/pass-inl.h"
 #include "agent/kernels/targets.h"
 #include "hwy/highway.h"
@@ -23,29 +26,52 @@ class TargetExecutor final : public executor::Executor {
  public:
   void Run(std::span<Task> tasks, const executor::Memory& /*list*/) override {
     for (Task& task : tasks) {
-      if (task.box_strides[task.axes - 1] == 1) {
-        RunPass(task, task.box_strides, workspace_);
+      if (task.encoding != nullptr) {
+        RunOnCopy(task, [&](std::byte* dense) { encoder_.Run(task, dense); });
+      } else if (task.arrangement != nullptr) {
+        arranged_.Locate(task);
+        if (Writes(task.op)) arranged_.Write();
+        RunOnCopy(task, [&](std::byte* dense) { arranged_.Gather(dense); });
+      } else if (task.box_strides[task.axes - 1] != 1) {
+        RunWithGaps(task);
       } else {
-        RunGathered(task);
+        RunPass(task, task.box_strides, workspace_);
       }
     }
   }
 
+  void Measure(std::span<const executor::Blocks> boxes) override {
+    for (const executor::Blocks& blocks : boxes) MeasureBlocks(blocks, gathered_);
+  }
+
  private:
-  // For a box whose rows have gaps, as a transposed one's do. The pass runs on a dense copy.
-  void RunGathered(Task& task) {
+  // For a box whose rows have gaps, as a transposed one's do.
+  void RunWithGaps(Task& task) {
     if (task.op == list::Op::kWrite)
       CopyBox(task, task.width, task.box, task.box_strides, task.data, task.data_strides);
     if (Patches(task.op)) PatchBox(task);
+    int64_t strides[list::kMaxAxes];
+    DenseStrides(task, strides);
+    RunOnCopy(task, [&](std::byte* dense) {
+      CopyBox(task, task.box_width, dense, strides, task.box, task.box_strides);
+    });
+  }
+
+  // Does the part of the task that only reads, on the dense copy of its box that `fill` makes.
+  template <typename Fill>
+  void RunOnCopy(Task& task, Fill fill) {
     Task dense = task;
     if (Writes(task.op)) dense.op = list::Op::kFingerprint;
+    if (dense.op == list::Op::kFingerprint && !task.keyed && task.screen_width == 0) return;
     dense.box = GrowTo(gathered_, task.elements * task.box_width);
     DenseStrides(task, dense.box_strides);
-    CopyBox(task, task.box_width, dense.box, dense.box_strides, task.box, task.box_strides);
+    fill(dense.box);
     RunPass(dense, task.box_strides, workspace_);
     task.result = dense.result;
   }
 
+  Encoder encoder_;
+  executor::ArrangedBox arranged_;
   Workspace workspace_;
   std::vector<std::byte> gathered_;
 };

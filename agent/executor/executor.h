@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "agent/executor/list.h"
+#include "agent/executor/sources.h"
 
 namespace weightsync::executor {
 
@@ -36,6 +37,11 @@ struct Task {
   int64_t box_strides[list::kMaxAxes];
   list::Type box_type;
   int box_width;
+  // At most one is set, and it outlives the task. The strides are then the dense ones of the shard, and index
+  // only its marks. An encoded task does not write, and has no `box`. An arranged one's is the start of the
+  // shard.
+  const Encoding* encoding;
+  const Arrangement* arrangement;
 
   // As in list::Step. The elements are cast if `type` is not `box_type`.
   list::Type type;
@@ -77,6 +83,10 @@ class Executor {
 
   // All is done when it returns. `list` is the memory that holds the tasks' changes. Throws Failure.
   virtual void Run(std::span<Task> tasks, const Memory& list) = 0;
+
+  // Writes the largest size in each block to its entry in the table, after rounding. That of a block with a
+  // NaN is the canonical NaN. No two blocks share an entry. All is done when it returns. Throws Failure.
+  virtual void Measure(std::span<const Blocks> boxes) = 0;
 
   // The memory is about to be unmapped.
   virtual void Forget(const Memory& /*memory*/) {}

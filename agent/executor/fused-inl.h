@@ -24,8 +24,6 @@ inline constexpr int64_t kSlabElements = 2048;
 // so three such products cost half of a wide one.
 struct SlabKeys {
   static constexpr int kDigitBits = 11;
-  // So many vectors of products can be summed in 32-bit lanes.
-  static constexpr int64_t kMostTerms = 16;
 
   void Split() {
     if (std::exchange(split, true)) return;
@@ -47,10 +45,10 @@ inline bool CanFuse(int64_t columns) {
   return columns % kFusedGroup == 0 && kFusedGroup % hn::Lanes(Tag16()) == 0;
 }
 
-// A trainer's usual work on rows of 16-bit elements, in one loop: the cast from float32 to bfloat16, the
-// fingerprint, and the diff. Stage by stage, the memory would stand idle while the CPU worked on what is in
-// cache, which takes a third longer.
-template <bool kCasts, bool kDiffs>
+// A trainer's usual work on rows of 8-bit or 16-bit elements, in one loop: the cast from float32 to bfloat16,
+// the fingerprint, and the diff. Stage by stage, the memory would stand idle while the CPU worked on what is
+// in cache, which takes a third longer.
+template <typename T, bool kCasts, bool kDiffs>
 class FusedRows {
  public:
   // The positions of changes go to `positions`, as in ListPositions. `infinity` has the bits of one.
@@ -61,7 +59,7 @@ class FusedRows {
   // Prefetches from `upcoming` as much as it reads of the tensor. Returns the sum that SumRow would.
   HWY_INLINE uint64_t Run(const SlabKeys& keys, std::byte* row, const std::byte* from,
                           const std::byte* upcoming, const std::byte* previous, uint32_t position) {
-    constexpr int64_t kFromWidth = kCasts ? 4 : 2;
+    constexpr int64_t kFromWidth = kCasts ? 4 : sizeof(T);
     const int64_t length = keys.tile.lanes;
     const Segment segment{row, previous, kDiffs ? previous + Segment::kMaxBytes : nullptr, length, position};
     const int64_t step = hn::Lanes(Tag16());
@@ -70,27 +68,26 @@ class FusedRows {
     uint32_t* end = end_;
     for (int64_t i = 0; i < length;) {
       auto low = hn::Zero(Sums()), middle = low, high = low;
-      for (const int64_t stop = std::min(length, i + SlabKeys::kMostTerms * step); i < stop;
-           i += kFusedGroup) {
+      for (const int64_t stop = std::min(length, i + kMostTerms * step); i < stop; i += kFusedGroup) {
         for (int64_t byte = 0; byte < kFusedGroup * kFromWidth; byte += 64)
           __builtin_prefetch(upcoming + i * kFromWidth + byte, 0, 0);
         for (int64_t j = 0; j < kFusedGroup; j += step) {
           if constexpr (kCasts) RoundToBfloat16(row + 2 * (i + j), from + 4 * (i + j), largest);
-          const auto lanes = LoadSigned(row + 2 * (i + j));
-          if constexpr (kDiffs && !kCasts)
+          const auto lanes = LoadSigned(row + sizeof(T) * (i + j));
+          if constexpr (kDiffs && !kCasts && sizeof(T) == 2)
             largest = hn::Max(largest, hn::BitCast(Tag16(), hn::Add(lanes, lanes)));
           AddProducts(lanes, keys.digits[0] + i + j, low);
           AddProducts(lanes, keys.digits[1] + i + j, middle);
           AddProducts(lanes, keys.digits[2] + i + j, high);
         }
         if constexpr (kDiffs)
-          end = AppendPositions(ChangedBits<uint16_t>(segment, i, kFusedGroup), position + i, end);
+          end = AppendPositions(ChangedBits<T>(segment, i, kFusedGroup), position + i, end);
       }
       sums = hn::Add(hn::Add(sums, Widen(low, 0)), hn::Add(Widen(middle, 1), Widen(high, 2)));
     }
     end_ = end;
     if constexpr (kCasts) exact_ &= !MayHaveHadNaN(largest);
-    if constexpr (kCasts || kDiffs) {
+    if constexpr (sizeof(T) == 2 && (kCasts || kDiffs)) {
       const auto beyond = hn::SaturatedSub(largest, hn::Set(Tag16(), safe_));
       finite_ &= hn::AllTrue(Tag16(), hn::Eq(beyond, hn::Zero(Tag16())));
     }
@@ -107,11 +104,18 @@ class FusedRows {
   using Signed = hn::ScalableTag<int16_t>;
   using Sums = hn::ScalableTag<int32_t>;
   // The products are of signed numbers, so each element counts for this much less.
-  static constexpr uint16_t kBias = 0x8000;
+  static constexpr uint16_t kBias = sizeof(T) == 2 ? 0x8000 : 0;
+  // So many vectors of products can be summed in 32-bit lanes.
+  static constexpr int64_t kMostTerms = sizeof(T) == 2 ? 16 : 2048;
 
   static HWY_INLINE hn::Vec<Signed> LoadSigned(const std::byte* from) {
-    const auto bytes = hn::LoadU(hn::ScalableTag<uint8_t>(), reinterpret_cast<const uint8_t*>(from));
-    return hn::BitCast(Signed(), hn::Xor(hn::BitCast(Tag16(), bytes), hn::Set(Tag16(), kBias)));
+    const auto* const first = reinterpret_cast<const uint8_t*>(from);
+    if constexpr (sizeof(T) == 1) {
+      return hn::PromoteTo(Signed(), hn::LoadU(hn::Rebind<uint8_t, Signed>(), first));
+    } else {
+      const auto bytes = hn::LoadU(hn::ScalableTag<uint8_t>(), first);
+      return hn::BitCast(Signed(), hn::Xor(hn::BitCast(Tag16(), bytes), hn::Set(Tag16(), kBias)));
+    }
   }
 
   static HWY_INLINE void AddProducts(hn::Vec<Signed> lanes, const int16_t* digits, hn::Vec<Sums>& sums) {
@@ -129,7 +133,7 @@ class FusedRows {
   uint32_t* end_;
   uint16_t safe_;  // Twice the largest bits, without the sign, that cannot round up to an infinity.
   bool exact_ = true;
-  bool finite_ = true;
+  bool finite_ = sizeof(T) == 2;
 };
 #endif
 

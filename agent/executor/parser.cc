@@ -12,6 +12,13 @@ namespace {
 using list::Op;
 using list::Type;
 
+template <typename T>
+T* At(uint64_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(*-int-to-ptr)
+}
+
+bool IsFloat(Type type) { return type != Type::kBits && type <= Type::kFloat64; }
+
 bool Holds(const Memory& memory, uint64_t offset, uint64_t bytes) {
   const auto size = static_cast<uint64_t>(memory.bytes);
   return offset <= size && bytes <= size - offset;
@@ -22,7 +29,9 @@ class StepParser {
   StepParser(const Scope& scope, const Memory& list, size_t number, const list::Step& step)
       : scope_(scope), list_(list), number_(number), step_(step) {}
 
-  void Parse(const std::byte* axes, Task& task, Location& location) const {
+  void Parse(const std::byte* axes, ParsedList& out) const {
+    Task& task = out.tasks.emplace_back();
+    Location& location = out.locations.emplace_back();
     Require(step_.op <= Op::kSet, "has an unknown op");
     Require(scope_.writable || !Writes(step_.op), "would write to the trainer's tensors");
     Require(step_.shard < scope_.shards.size() && scope_.shards[step_.shard].axes != 0,
@@ -36,7 +45,14 @@ class StepParser {
     task.result = {0, 0, list::kAllFinite, 0};
     ParseTypes(shard, task);
     const int64_t first = ParseBox(shard, axes, task, location);
-    task.box = reinterpret_cast<std::byte*>(shard.address + first * shard.width);  // NOLINT(*-int-to-ptr)
+    if (shard.kind == WS_ENCODED) {
+      ParseEncoding(*At<const ws_encoding>(shard.address), task, location, out.encodings.emplace_back());
+    } else if (shard.kind == WS_ARRANGED) {
+      ParseArrangement(*At<const ws_arrangement>(shard.address), task, location,
+                       out.arrangements.emplace_back());
+    } else {
+      task.box = At<std::byte>(shard.address + first * shard.width);
+    }
     if (HasData(step_.op)) ParseData(task);
     if (Lists(step_.op) || Patches(step_.op)) ParseChanges(task);
     if (step_.op == Op::kMarked) ParseMarks(first, task);
@@ -58,8 +74,8 @@ class StepParser {
     if (task.type == task.box_type) {
       Require(task.width == task.box_width, "has elements of another width than the shard's");
     } else {
-      Require(!Writes(step_.op) && task.box_type != Type::kBits && task.type != Type::kBits &&
-                  task.type <= Type::kFloat64 && task.width == cast::WidthOf(task.type),
+      Require(!Writes(step_.op) && IsFloat(task.box_type) && IsFloat(task.type) &&
+                  task.width == cast::WidthOf(task.type),
               "asks for a cast that cannot be made");
     }
     task.screen_width = step_.screen_width;
@@ -92,6 +108,37 @@ class StepParser {
     return first;
   }
 
+  void ParseEncoding(const ws_encoding& shard, Task& task, Location& location, Encoding& encoding) const {
+    Require(!Writes(step_.op), "would write to codes that are made as they are read");
+    const auto code = static_cast<codes::Code>(shard.code);
+    encoding = {ParseBlocks(scope_, shard.blocks),
+                {code, shard.multiplies != 0, shard.rounds != 0, shard.adds_zero != 0, shard.low, shard.high},
+                shard.tail};
+    Blocks& blocks = encoding.blocks;
+    const int last = blocks.axes - 1;
+    for (int i = 0; i < last; ++i)
+      blocks.Narrow(i, location.offset[i], static_cast<uint32_t>(task.extent[i]));
+    const uint32_t element = shard.tail == 0 ? location.offset[last]
+                                             : location.offset[last] * shard.tail + location.offset[last + 1];
+    const uint32_t first = element * codes::PackingOf(code);
+    blocks.Narrow(last, first, blocks.columns().extent - first);
+    task.encoding = &encoding;
+    location.device = scope_.shards[shard.blocks.shard].device;
+  }
+
+  void ParseArrangement(const ws_arrangement& shard, Task& task, const Location& location,
+                        Arrangement& arrangement) const {
+    Require(step_.op != Op::kMarked, "asks for marks that this rank does not keep");
+    for (int i = 0; i < shard.ends[task.axes - 1]; ++i) {
+      arrangement.extents[i] = static_cast<uint32_t>(shard.digit[i].extent);
+      arrangement.strides[i] = shard.digit[i].stride;
+    }
+    std::copy_n(shard.ends, task.axes, arrangement.ends);
+    std::copy_n(location.offset, task.axes, arrangement.offset);
+    task.box = At<std::byte>(shard.address);
+    task.arrangement = &arrangement;
+  }
+
   void ParseData(Task& task) const {
     const auto found = scope_.memories.find(step_.memory);
     Require(found != scope_.memories.end(), "names memory that this rank has not been given");
@@ -121,7 +168,7 @@ class StepParser {
     Require(scope_.marks != nullptr && scope_.marks[step_.shard].first >= 0,
             "asks for marks that this rank does not keep");
     const ws_marks& marks = scope_.marks[step_.shard];
-    task.marks = reinterpret_cast<const std::byte*>(marks.address);  // NOLINT(*-int-to-ptr)
+    task.marks = At<const std::byte>(marks.address);
     task.first_mark = marks.first + first;
   }
 
@@ -132,6 +179,10 @@ class StepParser {
 };
 
 bool SameBox(const Task& a, const Task& b) {
+  if (a.encoding != nullptr || b.encoding != nullptr) return false;  // Nothing writes those.
+  if (a.arrangement != nullptr && b.arrangement != nullptr &&
+      !std::ranges::equal(a.arrangement->offset, b.arrangement->offset))
+    return false;
   return a.box == b.box && a.axes == b.axes && std::equal(a.extent, a.extent + a.axes, b.extent);
 }
 
@@ -150,9 +201,37 @@ void RequireStablePositions(const std::vector<Task>& tasks) {
 
 }  // namespace
 
+Blocks ParseBlocks(const Scope& scope, const ws_blocks& box) {
+  const auto require = [&](bool holds, const char* fault) {
+    if (!holds) throw Failure("cannot quantise shard " + std::to_string(box.shard) + ": " + fault + ".");
+  };
+  require(box.shard < scope.shards.size(), "this rank does not have it");
+  const ws_shard& shard = scope.shards[box.shard];
+  Blocks blocks{shard.address, box.table, box.axes, static_cast<Type>(shard.type),
+                static_cast<Type>(box.dtype)};
+  require(shard.kind == WS_STRIDED && IsFloat(blocks.type) && IsFloat(blocks.dtype),
+          "it is not a tensor of floats");
+  require(box.axes >= 2 && box.axes == shard.axes, "it has another number of axes than the box");
+  require(shard.device == box.device || shard.device == WS_OTHER, "its table of scales is on another device");
+  uint64_t rows = 1;
+  for (int i = 0; i < box.axes; ++i) {
+    const auto [offset, extent, block, phase, table_stride] = box.axis[i];
+    const auto own = shard.axis[box.transposed != 0 && i >= box.axes - 2 ? 2 * box.axes - 3 - i : i];
+    require(extent > 0 && int64_t{offset} + extent <= own.extent, "the box lies outside it");
+    if (i < box.axes - 1) rows *= extent;
+    require(phase < block && uint64_t{phase} + extent <= INT32_MAX && rows <= INT32_MAX,
+            "the box or its blocks are too large");
+    blocks.floats += offset * own.stride * blocks.width();
+    blocks.axis[i] = {own.stride, table_stride, extent, block, phase};
+  }
+  return blocks;
+}
+
 void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t bytes, ParsedList& out) {
   out.tasks.clear();
   out.locations.clear();
+  out.encodings.clear();
+  out.arrangements.clear();
   const auto found = scope.memories.find(memory);
   RequireOfList(found != scope.memories.end() && found->second.writable && !found->second.on_device,
                 "is not in a window");
@@ -165,8 +244,8 @@ void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t byte
     RequireOfList(end - next >= list::StepBytes(step.axes), "is cut short");
     RequireOfList(std::ssize(out.tasks) < list::kMaxSteps, "has too many steps");
     const size_t number = out.tasks.size();
-    Task& task = out.tasks.emplace_back();
-    StepParser(scope, list, number, step).Parse(next + sizeof(step), task, out.locations.emplace_back());
+    StepParser(scope, list, number, step).Parse(next + sizeof(step), out);
+    Task& task = out.tasks.back();
     if (number > 0 && SameBox(out.tasks[number - 1], task)) task.wave = out.tasks[number - 1].wave + 1;
     next += list::StepBytes(step.axes);
   }

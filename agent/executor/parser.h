@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -29,7 +30,13 @@ struct ParsedList {
   std::byte* results = nullptr;
   std::vector<Task> tasks;
   std::vector<Location> locations;  // One for each task.
+  // What tasks point to.
+  std::deque<Encoding> encodings;
+  std::deque<Arrangement> arrangements;
 };
+
+// Checks a box against the bound shards. Throws Failure.
+Blocks ParseBlocks(const Scope& scope, const ws_blocks& box);
 
 // Any bytes are safe to pass. Throws Failure, which names the step and its fault. It reuses `out`'s memory.
 void ParseList(const Scope& scope, uint32_t memory, int64_t offset, int64_t bytes, ParsedList& out);

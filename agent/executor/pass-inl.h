@@ -286,14 +286,16 @@ class Pass {
   uint64_t FingerprintSlab(const Slab<const std::byte>& now, const Keying& keying) const {
     uint64_t sum = 0;
 #if HWY_TARGET != HWY_SCALAR
-    if (sizeof(T) == 2 && task_.box_width == 2 && CanFuse(columns_)) {
-      keying.keys->Split();
-      FusedRows<false, false> fused(nullptr);
-      for (int64_t row = 0; row < rows_; ++row) {
-        sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, const_cast<std::byte*>(now.Row(row)), nullptr,
-                                                 keying.upcoming.Row(row), nullptr, 0);
+    if constexpr (sizeof(T) <= 2) {
+      if (task_.box_width == sizeof(T) && CanFuse(columns_)) {
+        keying.keys->Split();
+        FusedRows<T, false, false> fused(nullptr);
+        for (int64_t row = 0; row < rows_; ++row) {
+          sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, const_cast<std::byte*>(now.Row(row)),
+                                                   nullptr, keying.upcoming.Row(row), nullptr, 0);
+        }
+        return sum;
       }
-      return sum;
     }
 #endif
     for (int64_t row = 0; row < rows_; ++row) {
@@ -310,15 +312,17 @@ class Pass {
                                    [[maybe_unused]] const Slab<std::byte>& data,
                                    [[maybe_unused]] const Keying& keying) {
 #if HWY_TARGET != HWY_SCALAR
+    if (!task_.keyed || !CanFuse(columns_)) return std::nullopt;
+    [[maybe_unused]] const bool diffs = task_.op == Op::kDiff && found_ <= task_.count;
     if constexpr (sizeof(T) == 2) {
-      if (!task_.keyed || !CanFuse(columns_)) return std::nullopt;
       const bool casts = cast_ == Float32ToBfloat16;
       const Slab<std::byte> scratch{workspace_.cast, columns_ * 2};
       if (casts && task_.op == Op::kRead) return RunFused<true, false>(own, data, data, keying);
       if (casts && task_.op == Op::kFingerprint) return RunFused<true, false>(own, scratch, data, keying);
-      if (task_.op != Op::kDiff || found_ > task_.count) return std::nullopt;
-      if (casts) return RunFused<true, true>(own, scratch, data, keying);
-      if (cast_ == nullptr && IsDense(own)) return RunFused<false, true>(own, own, data, keying);
+      if (casts && diffs) return RunFused<true, true>(own, scratch, data, keying);
+    }
+    if constexpr (sizeof(T) <= 2) {
+      if (diffs && cast_ == nullptr && IsDense(own)) return RunFused<false, true>(own, own, data, keying);
     }
 #endif
     return std::nullopt;
@@ -330,7 +334,7 @@ class Pass {
   HWY_NOINLINE std::optional<uint64_t> RunFused(const Slab<std::byte>& own, const Slab<std::byte>& now,
                                                 const Slab<std::byte>& previous, const Keying& keying) {
     keying.keys->Split();
-    FusedRows<kCasts, kDiffs> fused(workspace_.positions, task_.special);
+    FusedRows<T, kCasts, kDiffs> fused(workspace_.positions, task_.special);
     uint64_t sum = 0;
     for (int64_t row = 0; row < rows_; ++row) {
       sum += KeyOfRow(keying, row) * fused.Run(*keying.keys, now.Row(row), own.Row(row),

@@ -29,6 +29,8 @@ void HostBounce::Begin(Task& task, Executor& window, const Memory& list) {
   window_copy_.op = task.op == list::Op::kRead ? list::Op::kWrite : list::Op::kRead;
   window_copy_.box = task.data;
   std::copy_n(task.data_strides, task.axes, window_copy_.box_strides);
+  window_copy_.encoding = nullptr;
+  window_copy_.arrangement = nullptr;
   window_copy_.box_type = task.type;
   window_copy_.box_width = task.width;
   window_copy_.keyed = false;
@@ -137,6 +139,21 @@ bool Runner::Resume(ws_copy& copy) {
   return Advance(copy);
 }
 
+bool Runner::Measure(std::span<const ws_blocks> boxes, uint8_t* left) {
+  std::map<Executor*, std::vector<Blocks>> pending;
+  for (size_t i = 0; i < boxes.size(); ++i) {
+    const Blocks blocks = ParseBlocks(scope_, boxes[i]);
+    Executor* const executor = ExecutorOf(scope_.shards[boxes[i].shard].device);
+    left[i] = executor == nullptr ? 1 : 0;
+    if (executor == nullptr) continue;
+    std::vector<Blocks>& its = pending[executor];
+    its.push_back(blocks);
+    if (std::ssize(its) == list::kMaxSteps) executor->Measure(std::exchange(its, {}));
+  }
+  for (const auto& [executor, its] : pending) executor->Measure(its);
+  return std::count(left, left + boxes.size(), 1) == 0;
+}
+
 bool Runner::NeedsBounce(size_t task) const {
   const Memory* const memory = list_.tasks[task].memory;
   return memory != nullptr && memory->on_device && list_.locations[task].device != importer_;
@@ -191,6 +208,8 @@ void Runner::FinishCopy(Task& task) const {
   Task copied = task;
   if (Writes(task.op)) copied.op = list::Op::kFingerprint;
   copied.box = outbound_;
+  copied.encoding = nullptr;
+  copied.arrangement = nullptr;
   copied.box_type = task.type;
   copied.box_width = task.width;
   DenseStrides(task, copied.box_strides);

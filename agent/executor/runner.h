@@ -54,6 +54,9 @@ class Runner {
   bool Run(uint32_t memory, int64_t offset, int64_t bytes, ws_copy& copy);
   bool Resume(ws_copy& copy);
 
+  // Returns false if it leaves some to the caller.
+  bool Measure(std::span<const ws_blocks> boxes, uint8_t* left);
+
  private:
   bool Advance(ws_copy& copy);
   bool NeedsBounce(size_t task) const;

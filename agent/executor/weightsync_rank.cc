@@ -98,3 +98,7 @@ int ws_run(ws_rank* rank, uint32_t memory, int64_t offset, int64_t bytes, ws_cop
 int ws_resume(ws_rank* rank, ws_copy* copy) {
   return Guarded([&] { return rank->Resume(*copy) ? WS_OK : WS_COPY; });
 }
+
+int ws_measure(ws_rank* rank, const ws_blocks* boxes, int64_t count, uint8_t* left) {
+  return Guarded([&] { return rank->Measure({boxes, static_cast<size_t>(count)}, left) ? WS_OK : WS_COPY; });
+}

@@ -16,18 +16,62 @@ enum { WS_CPU = -1, WS_OTHER = -2 };
 
 typedef struct ws_rank ws_rank;
 
+// What a shard's `address` is of: its first element, a ws_arrangement or a ws_encoding. With either of the
+// last two its strides are dense, and an encoded shard is on its floats' device.
+enum { WS_STRIDED = 0, WS_ARRANGED = 1, WS_ENCODED = 2 };
+
 typedef struct {
   uint64_t address;
   int32_t device;
   uint8_t axes;
   uint8_t type;  // A list::Type.
   uint8_t width;
-  uint8_t unused;
+  uint8_t kind;
   struct {
     int64_t extent;
     int64_t stride;  // In elements.
   } axis[8];
 } ws_shard;
+
+// Each of the shard's axes is a run of digits, as in executor::Arrangement.
+typedef struct {
+  uint64_t address;
+  uint8_t ends[8];
+  struct {
+    int64_t extent;
+    int64_t stride;
+  } digit[24];
+} ws_arrangement;
+
+// A box of a strided shard of floats, as in executor::Blocks.
+typedef struct {
+  uint64_t table;
+  int32_t device;  // The table's.
+  uint32_t shard;
+  uint8_t axes;
+  uint8_t transposed;  // The last two of these axes are the shard's, exchanged.
+  uint8_t dtype;       // A list::Type.
+  uint8_t unused[5];
+  struct {
+    uint32_t offset;
+    uint32_t extent;
+    uint32_t block;
+    uint32_t phase;
+    int64_t table_stride;
+  } axis[8];
+} ws_blocks;
+
+// As in codes::Arithmetic and executor::Encoding. The blocks are those of the whole shard.
+typedef struct {
+  ws_blocks blocks;
+  uint8_t code;
+  uint8_t multiplies;
+  uint8_t rounds;
+  uint8_t adds_zero;
+  float low;
+  float high;
+  uint32_t tail;
+} ws_encoding;
 
 // A shard's marks, as in executor::Task. `first` is negative if the shard keeps none.
 typedef struct {
@@ -86,6 +130,11 @@ WS_EXPORT void ws_bind(ws_rank* rank, const ws_shard* shards, const ws_marks* ma
 // call ws_resume, which returns in the same ways.
 WS_EXPORT int ws_run(ws_rank* rank, uint32_t memory, int64_t offset, int64_t bytes, ws_copy* copy);
 WS_EXPORT int ws_resume(ws_rank* rank, ws_copy* copy);
+
+// Fills the tables of boxes of the bound shards, as executor::Executor::Measure does. For each box, `left`
+// says whether its device has no executor, so that the caller must fill that table. It returns WS_COPY if any
+// is left.
+WS_EXPORT int ws_measure(ws_rank* rank, const ws_blocks* boxes, int64_t count, uint8_t* left);
 
 #ifdef __cplusplus
 }

@@ -14,7 +14,8 @@
 #define __device__
 #define __global__ __attribute__((visibility("hidden")))
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads)
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static
 
 // Without the instruction, the compiler's built-in is a call.
@@ -149,6 +150,10 @@ inline uint32_t FetchAndAdd(uint64_t address, uint32_t value) {
 
 inline void AtomicMin(uint64_t address, uint32_t value) {
   Store(address, std::min(LoadForAtomic<uint32_t>(address), value));
+}
+
+inline void AtomicMax(uint64_t address, uint32_t value) {
+  Store(address, std::max(LoadForAtomic<uint32_t>(address), value));
 }
 
 }  // namespace weightsync::cuda

@@ -14,7 +14,8 @@ add_custom_command(
   COMMAND ${NVCC} -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -I ${PROJECT_SOURCE_DIR}
           -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
           -gencode arch=compute_100,code=sm_100 -fatbin -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
-  DEPENDS kernel.cu platform.cuh table.h ../cast.h ../list.h ../../kernels/keys.h
+  DEPENDS kernel.cu blocks.cuh elements.cuh platform.cuh table.h ../cast.h ../codes.h ../list.h ../sources.h
+          ../../kernels/keys.h
   VERBATIM)
 set_source_files_properties(fatbin.cc PROPERTIES
   COMPILE_DEFINITIONS WEIGHTSYNC_FATBIN="${fatbin}"

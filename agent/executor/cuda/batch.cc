@@ -68,6 +68,23 @@ int64_t ChangesOf(const Task& task) {
   return list::Lists(task.op) || list::Patches(task.op) ? std::min(task.count, task.elements) : 0;
 }
 
+// What follows the job's axes in the table.
+std::span<const std::byte> SourceOf(const Task& task) {
+  if (task.encoding != nullptr) return std::as_bytes(std::span(task.encoding, 1));
+  return std::as_bytes(std::span(task.arrangement, task.arrangement != nullptr ? 1 : 0));
+}
+
+// The box's table, as a box whose blocks have one element.
+Blocks EntriesOf(Blocks blocks) {
+  for (Blocks::Axis& axis : std::span(blocks.axis, blocks.axes))
+    axis = {0, axis.table_stride, axis.BlockOf(axis.extent - 1) + 1, 1, 0};
+  return blocks;
+}
+
+int64_t TilesOf(const kernel::BlocksJob& job) {
+  return PartsOf(job.blocks.rows(), job.tile_rows()) * job.tiles_across();
+}
+
 kernel::Job JobOf(const Task& task, const Batch::Addresses& addresses, size_t first_axis) {
   const int last = task.axes - 1;
   const bool marked = task.op == list::Op::kMarked;
@@ -92,7 +109,10 @@ kernel::Job JobOf(const Task& task, const Batch::Addresses& addresses, size_t fi
           .box_width = static_cast<uint8_t>(task.box_width),
           .width = static_cast<uint8_t>(task.width),
           .screen_width = static_cast<uint8_t>(task.screen_width),
-          .keyed = task.keyed};
+          .keyed = task.keyed,
+          .source = task.encoding != nullptr      ? kernel::Source::kEncoded
+                    : task.arrangement != nullptr ? kernel::Source::kArranged
+                                                  : kernel::Source::kStrided};
 }
 
 }  // namespace
@@ -116,7 +136,10 @@ bool Batch::Add(Task& task, const Addresses& addresses) {
   const int64_t tiles = Tiling(task).tiles();
   const int64_t data_bytes = list::HasData(task.op) && addresses.data == 0 ? task.elements * task.width : 0;
   const int64_t changes = addresses.positions == 0 ? ChangesOf(task) : 0;
-  if (std::ssize(entries_) == size_.steps || tiles_ + tiles > size_.tiles ||
+  const std::span<const std::byte> source = SourceOf(task);
+  const int64_t axes = std::ssize(axes_) + task.axes - 1 + PartsOf(std::ssize(source), sizeof(kernel::Axis));
+  if (std::ssize(entries_) == size_.steps || axes > size_.steps * list::kMaxAxes ||
+      tiles_ + tiles > size_.tiles ||
       bounced_bytes_ + list::Aligned(data_bytes) + list::ChangesBytes(changes, task.width) > kBounceBytes) {
     return false;
   }
@@ -148,6 +171,9 @@ bool Batch::Add(Task& task, const Addresses& addresses) {
                      .origin = static_cast<uint32_t>(task.origin[axis]),
                      .extent = static_cast<uint32_t>(task.extent[axis])});
   }
+  const size_t source_at = axes_.size();
+  axes_.resize(axes);
+  std::ranges::copy(source, reinterpret_cast<std::byte*>(axes_.data() + source_at));
   return true;
 }
 
@@ -182,6 +208,30 @@ Batch::Plan Batch::WriteTable() {
     plan.launches.back().blocks += entry.tiles.count;
     if (list::Lists(entry.task->op)) plan.returned_bytes = jobs_at;
   }
+  return plan;
+}
+
+Batch::Plan Batch::WriteMeasures(std::span<const Blocks>& boxes) {
+  using kernel::BlocksJob;
+  size_t count = 0;
+  for (int64_t tiles = 0; count < std::min(boxes.size(), size_.bytes() / (2 * sizeof(BlocksJob))); ++count) {
+    tiles += TilesOf({boxes[count]});
+    if (tiles > INT32_MAX) break;
+  }
+  if (count == 0) throw Failure("a box is too large for the GPU's executor to measure.");
+  Plan plan{};
+  for (const kernel::Work work : {kernel::Work::kClear, kernel::Work::kMeasure}) {
+    Launch launch{
+        {.jobs = device_table_ + plan.bytes, .work = work, .job_count = static_cast<uint32_t>(count)}};
+    for (const Blocks& blocks : boxes.first(count)) {
+      const BlocksJob job{work == kernel::Work::kClear ? EntriesOf(blocks) : blocks, launch.blocks};
+      std::memcpy(table_ + plan.bytes, &job, sizeof(job));
+      plan.bytes += sizeof(job);
+      launch.blocks += TilesOf(job);
+    }
+    plan.launches.push_back(launch);
+  }
+  boxes = boxes.subspan(count);
   return plan;
 }
 

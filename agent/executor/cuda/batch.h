@@ -40,7 +40,7 @@ class Batch {
     uint32_t blocks;
   };
 
-  // Copy `bytes` of the table to the device, launch in order, and copy `returned_bytes` back.
+  // Copy `bytes` of the table to the device, launch in order, and copy any `returned_bytes` back.
   struct Plan {
     int64_t bytes;
     int64_t returned_bytes;
@@ -61,6 +61,9 @@ class Batch {
   Plan WriteTable();
   // After the plan has been carried out.
   void ReadResults();
+
+  // In place of tasks, lays out as many of `boxes` as the table has room for, and removes them from the span.
+  Plan WriteMeasures(std::span<const Blocks>& boxes);
 
  private:
   struct Entry {

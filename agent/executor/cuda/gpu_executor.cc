@@ -79,6 +79,11 @@ class CudaExecutor final : public GpuExecutor {
     }
   }
 
+  void Measure(std::span<const Blocks> boxes) override {
+    const Context::Scope scope(*context_);
+    while (!boxes.empty()) Submit(batch_->WriteMeasures(boxes));
+  }
+
   Memory Import(int descriptor, int64_t bytes) override {
     const Context::Scope scope(*context_);
     const auto cleanup = std::make_shared<Cleanup>(context_);
@@ -152,7 +157,7 @@ class CudaExecutor final : public GpuExecutor {
         cu_.cuLaunchKernel(kernel_, launch.blocks, 1, 1, kernel::kThreads, 1, 1, 0, stream_, parameters,
                            nullptr);
       }
-      cu_.cuMemcpyDtoHAsync(table_, device_table_, plan.returned_bytes, stream_);
+      if (plan.returned_bytes > 0) cu_.cuMemcpyDtoHAsync(table_, device_table_, plan.returned_bytes, stream_);
     } catch (const Failure&) {
       // What was queued before the failure still uses the caller's memory.
       cu_.cuStreamSynchronize.Try(stream_);

@@ -5,29 +5,17 @@
 #include <cstddef>
 
 #include "agent/executor/cast.h"
+#include "agent/executor/cuda/blocks.cuh"
+#include "agent/executor/cuda/elements.cuh"
 #include "agent/executor/cuda/table.h"
 #include "agent/kernels/keys.h"
-
-#ifdef __CUDACC__
-#include "agent/executor/cuda/platform.cuh"
-#endif
 
 namespace weightsync::executor::kernel {
 namespace {
 
-using cuda::Load;
-using cuda::Phase;
-using cuda::Store;
-using list::Op;
-using list::Type;
-
-// Past the end of a row it holds zeros.
-struct Vector {
-  uint32_t words[4];
-};
-
 struct Row {
-  // From the job's first element to the tile's first in this row, in elements.
+  // From the job's first element to the tile's first in this row, in elements. In an arranged box, from
+  // the shard's first, and with nothing for the column.
   int64_t box;
   int64_t data;
   uint64_t key;
@@ -37,10 +25,13 @@ struct Row {
 struct Block {
   Job job;
   Tile tile;
+  Encoding encoding;
+  Arrangement arrangement;
   uint64_t outcome;
   uint32_t vector_elements;
   uint32_t row_vectors;
   uint32_t vectors;
+  uint32_t groups;  // Of an encoded box: how many of its rows make a row of floats.
   Row rows[kTileRows];
   // For kDiff and kMarked: for each vector, a bit for each element to list.
   uint16_t masks[kTileVectors];
@@ -48,82 +39,10 @@ struct Block {
   uint32_t before[kThreads];
 };
 
-__device__ __forceinline__ uint32_t Least(uint32_t a, uint32_t b) { return a < b ? a : b; }
-
-// One lane of a vector of 32-bit `words`.
-template <int kLaneBytes>
-__device__ __forceinline__ uint32_t LaneOf(const Vector& vector, int lane) {
-  constexpr int kPerWord = 4 / kLaneBytes;
-  constexpr uint32_t kMask = ~uint32_t{0} >> (32 - 8 * kLaneBytes);
-  return (vector.words[lane / kPerWord] >> (8 * kLaneBytes * (lane % kPerWord))) & kMask;
-}
-
-__device__ __forceinline__ Vector LoadWhole(uint64_t address) {
-  Vector vector;
-  cuda::LoadWords(address, vector.words);
-  return vector;
-}
-
-// Elements and vectors, at any alignment.
-
-__device__ __forceinline__ uint64_t LoadBits(uint64_t address, int width) {
-  if (width == 2 && address % 2 == 0) return Load<uint16_t>(address);
-  if (width == 4 && address % 4 == 0) return Load<uint32_t>(address);
-  if (width == 8 && address % 8 == 0) return Load<uint64_t>(address);
-  uint64_t bits = 0;
-#pragma unroll 1
-  for (int i = 0; i < width; ++i) bits |= uint64_t{Load<uint8_t>(address + i)} << (8 * i);
-  return bits;
-}
-
-__device__ __forceinline__ void StoreBits(uint64_t address, int width, uint64_t bits) {
-  if (width == 2 && address % 2 == 0) return Store(address, static_cast<uint16_t>(bits));
-  if (width == 4 && address % 4 == 0) return Store(address, static_cast<uint32_t>(bits));
-  if (width == 8 && address % 8 == 0) return Store(address, bits);
-#pragma unroll 1
-  for (int i = 0; i < width; ++i) Store(address + i, static_cast<uint8_t>(bits >> (8 * i)));
-}
-
 // Of the box, in the listed type.
 __device__ __forceinline__ uint64_t LoadElement(const Job& job, int64_t element) {
   const uint64_t bits = LoadBits(job.box + element * job.box_width, job.box_width);
   return job.type == job.box_type ? bits : cast::Cast(bits, job.box_type, job.type);
-}
-
-// It shifts the elements into two halves, since an array with a variable index would leave the registers.
-template <typename Element>
-__device__ __forceinline__ Vector Gather(int count, int width, const Element& element) {
-  uint64_t low = 0;
-  uint64_t high = 0;
-#pragma unroll 1
-  for (int i = count - 1; i >= 0; --i) {
-    high = width == 8 ? low : high << (8 * width) | low >> (64 - 8 * width);
-    low = (width == 8 ? 0 : low << (8 * width)) | element(i);
-  }
-  return {{static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32), static_cast<uint32_t>(high),
-           static_cast<uint32_t>(high >> 32)}};
-}
-
-__device__ __forceinline__ bool IsOneAccess(uint64_t address, int64_t stride, int count, int width) {
-  return stride == 1 && count * width == kVectorBytes && address % kVectorBytes == 0;
-}
-
-__device__ __forceinline__ void StoreVector(uint64_t address, int64_t stride, int count, int width,
-                                            const Vector& vector) {
-  if (IsOneAccess(address, stride, count, width)) return cuda::StoreWords(address, vector.words);
-  uint64_t low = uint64_t{vector.words[1]} << 32 | vector.words[0];
-  uint64_t high = uint64_t{vector.words[3]} << 32 | vector.words[2];
-#pragma unroll 1
-  for (int i = 0; i < count; ++i) {
-    StoreBits(address + i * stride * width, width, low);
-    low = width == 8 ? high : low >> (8 * width) | high << (64 - 8 * width);
-    high = width == 8 ? 0 : high >> (8 * width);
-  }
-}
-
-__device__ __forceinline__ Vector LoadData(uint64_t address, int count, int width) {
-  if (IsOneAccess(address, 1, count, width)) return LoadWhole(address);
-  return Gather(count, width, [&](int i) { return LoadBits(address + i * width, width); });
 }
 
 template <Type kTo>
@@ -134,8 +53,8 @@ __device__ __forceinline__ Vector LoadNarrowed(uint64_t address) {
   };
   const Vector a = LoadWhole(address);
   const Vector b = LoadWhole(address + kVectorBytes);
-  return {{pair(a.words[0], a.words[1]), pair(a.words[2], a.words[3]), pair(b.words[0], b.words[1]),
-           pair(b.words[2], b.words[3])}};
+  return {pair(a.words[0], a.words[1]), pair(a.words[2], a.words[3]), pair(b.words[0], b.words[1]),
+          pair(b.words[2], b.words[3])};
 }
 
 template <int kWidth>
@@ -247,7 +166,21 @@ __device__ __forceinline__ uint32_t PositionOf(const Block& block, uint32_t row,
 }
 
 __device__ __forceinline__ int64_t ElementAt(const Block& block, uint32_t row, uint32_t column) {
+  if (block.job.source == Source::kArranged)
+    return block.rows[row].box + block.arrangement.Locate(block.job.axes, block.tile.columns.first + column);
   return block.rows[row].box + column * block.job.box_stride;
+}
+
+// `count` elements of a box that is not strided. It is large, so it is compiled once.
+__device__ __noinline__ Vector LoadFromSource(const Block& block, uint32_t row, uint32_t column, int count) {
+  const Job& job = block.job;
+  if (job.source == Source::kArranged)
+    return Gather(count, job.width,
+                  [&](int i) { return LoadElement(job, ElementAt(block, row, column + i)); });
+  row += block.tile.rows.first;
+  column += block.tile.columns.first;
+  return EncodeElements(block.encoding, row / block.groups, row % block.groups * block.encoding.tail + column,
+                        count);
 }
 
 __device__ __forceinline__ uint64_t DataAt(const Block& block, uint32_t row, uint32_t column) {
@@ -261,19 +194,27 @@ __device__ __forceinline__ void LoadTile(Block& block, const Arguments& argument
   block.vector_elements = kVectorBytes / block.job.width;
   block.row_vectors = (block.tile.columns.count + block.vector_elements - 1) / block.vector_elements;
   block.vectors = block.tile.rows.count * block.row_vectors;
+  const uint64_t axes = arguments.axes + uint64_t{block.job.first_axis} * sizeof(Axis);
+  const uint64_t source = axes + block.job.axes * sizeof(Axis);
+  if (block.job.source == Source::kArranged) block.arrangement = Load<Arrangement>(source);
+  if (block.job.source == Source::kEncoded) {
+    block.encoding = Load<Encoding>(source);
+    block.groups = block.encoding.tail == 0 ? 1 : Load<Axis>(axes).extent;
+  }
 }
 
 __device__ __forceinline__ void FindRows(Block& block, uint64_t axes, uint32_t thread) {
   const Job& job = block.job;
   for (uint32_t row = thread; row < block.tile.rows.count; row += kThreads) {
-    Row found = {block.tile.columns.first * job.box_stride, block.tile.columns.first, 1};
+    const bool arranged = job.source == Source::kArranged;
+    Row found = {arranged ? 0 : block.tile.columns.first * job.box_stride, block.tile.columns.first, 1};
     uint32_t rest = block.tile.rows.first + row;
 #pragma unroll 1
     for (uint32_t i = 0; i < job.axes; ++i) {
       const Axis axis = Load<Axis>(axes + uint64_t{job.first_axis + i} * sizeof(Axis));
       const uint32_t index = rest % axis.extent;
       rest /= axis.extent;
-      found.box += index * axis.box_stride;
+      found.box += arranged ? block.arrangement.Locate(job.axes - 1 - i, index) : index * axis.box_stride;
       found.data += index * axis.data_stride;
       found.key *= kernels::RowKey(axis.seed, uint64_t{axis.origin} + index);
     }
@@ -287,8 +228,14 @@ __device__ __forceinline__ void Write(const Block& block, uint32_t thread) {
     const uint32_t row = vector / block.row_vectors;
     const uint32_t column = vector % block.row_vectors * block.vector_elements;
     const auto count = static_cast<int>(Least(block.vector_elements, block.tile.columns.count - column));
-    StoreVector(job.box + ElementAt(block, row, column) * job.width, job.box_stride, count, job.width,
-                LoadData(DataAt(block, row, column), count, job.width));
+    const Vector data = LoadData(DataAt(block, row, column), count, job.width);
+    if (job.source == Source::kArranged) {
+      Scatter(count, job.width, data,
+              [&](int i) { return job.box + ElementAt(block, row, column + i) * job.width; });
+    } else {
+      StoreVector(job.box + ElementAt(block, row, column) * job.width, job.box_stride, count, job.width,
+                  data);
+    }
   }
 }
 
@@ -340,13 +287,14 @@ __device__ __forceinline__ uint64_t SumByFours(const Block& block, const ColumnK
 
 // Does every part of the op that only reads the box. Neighbouring threads take neighbouring vectors, so that
 // loads coalesce.
-template <int kWidth>
+template <int kWidth, bool kStrided>
 __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
   constexpr uint32_t kElements = kVectorBytes / kWidth;
   const Job& job = block.job;
   const bool screens = job.screen_width != 0;
   const bool loads = job.op != Op::kMarked || job.keyed || screens;
-  const bool only_sums = job.op != Op::kRead && !list::Lists(job.op) && !screens && job.type == job.box_type;
+  const bool only_sums =
+      kStrided && job.op != Op::kRead && !list::Lists(job.op) && !screens && job.type == job.box_type;
   uint32_t shift = 0;  // A row takes 2^shift threads.
   while ((1U << shift) < Least(block.row_vectors, kThreads)) ++shift;
 
@@ -362,8 +310,10 @@ __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
     if (only_sums) sum += SumByFours(block, keys, walk);
 
     for (uint32_t row = walk.row; row < block.tile.rows.count; row += walk.step) {
-      const int64_t element = ElementAt(block, row, column);
-      const Vector now = loads ? LoadBox<kWidth>(job, element, count) : Vector{};
+      const int64_t element = block.rows[row].box + column * job.box_stride;
+      const Vector now = !loads     ? Vector{}
+                         : kStrided ? LoadBox<kWidth>(job, element, count)
+                                    : LoadFromSource(block, row, column, count);
       if (job.op == Op::kRead) StoreVector(DataAt(block, row, column), 1, count, kWidth, now);
       if (list::Lists(job.op)) {
         block.masks[row * block.row_vectors + vector] = static_cast<uint16_t>(
@@ -379,6 +329,16 @@ __device__ __forceinline__ void Scan(Block& block, uint32_t thread) {
   if (non_finite != list::kAllFinite)
     cuda::AtomicMin(block.outcome + offsetof(Outcome, non_finite), non_finite);
   if (job.keyed) cuda::AddFromEveryThread(block.outcome + offsetof(Outcome, fingerprint), sum);
+}
+
+// Strided boxes have loops of their own, whose registers no call disturbs.
+template <bool kStrided>
+__device__ __forceinline__ void ScanAnyWidth(Block& block) {
+  const Job& job = block.job;
+  if (job.width == 1) Phase([&](uint32_t thread) { Scan<1, kStrided>(block, thread); });
+  if (job.width == 2) Phase([&](uint32_t thread) { Scan<2, kStrided>(block, thread); });
+  if (job.width == 4) Phase([&](uint32_t thread) { Scan<4, kStrided>(block, thread); });
+  if (job.width == 8) Phase([&](uint32_t thread) { Scan<8, kStrided>(block, thread); });
 }
 
 __device__ __forceinline__ uint32_t MasksPerThread(const Block& block) {
@@ -421,13 +381,17 @@ __device__ __forceinline__ void ListChanges(const Block& block, uint32_t thread)
     const uint32_t column = vector % block.row_vectors * block.vector_elements + __ffsll(mask) - 1;
     const uint64_t change = block.tile.changes.first + i;
     Store(job.positions + change * sizeof(uint32_t), PositionOf(block, row, column));
-    StoreBits(job.values + change * job.width, job.width, LoadElement(job, ElementAt(block, row, column)));
+    StoreBits(job.values + change * job.width, job.width,
+              job.source == Source::kEncoded ? LoadFromSource(block, row, column, 1).words[0]
+                                             : LoadElement(job, ElementAt(block, row, column)));
   }
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads) RunTiles(const Arguments arguments) {
+// Four blocks to a multiprocessor leave each thread 64 registers, which the steps on strided boxes fit in.
+extern "C" __global__ void __launch_bounds__(kThreads, 4) RunTiles(const Arguments arguments) {
+  if (arguments.work != Work::kSteps) return RunBlocksTile(arguments);
   __shared__ Block block;
   const Job& job = block.job;
   const uint64_t tile = arguments.tiles + uint64_t{blockIdx.x} * sizeof(Tile);
@@ -441,10 +405,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) RunTiles(const Arguments 
   if (list::Patches(job.op)) Phase([&](uint32_t thread) { Patch(block, thread); });
   if (job.op != Op::kRead && !list::Lists(job.op) && !job.keyed && job.screen_width == 0) return;
 
-  if (job.width == 1) Phase([&](uint32_t thread) { Scan<1>(block, thread); });
-  if (job.width == 2) Phase([&](uint32_t thread) { Scan<2>(block, thread); });
-  if (job.width == 4) Phase([&](uint32_t thread) { Scan<4>(block, thread); });
-  if (job.width == 8) Phase([&](uint32_t thread) { Scan<8>(block, thread); });
+  if (job.source == Source::kStrided) ScanAnyWidth<true>(block);
+  if (job.source != Source::kStrided) ScanAnyWidth<false>(block);
   if (!list::Lists(job.op)) return;
 
   Phase([&](uint32_t thread) { CountMasks(block, thread); });

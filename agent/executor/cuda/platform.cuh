@@ -61,4 +61,8 @@ __device__ __forceinline__ void AtomicMin(uint64_t address, uint32_t value) {
   atomicMin(GlobalPointer<uint32_t>(address), value);
 }
 
+__device__ __forceinline__ void AtomicMax(uint64_t address, uint32_t value) {
+  atomicMax(GlobalPointer<uint32_t>(address), value);
+}
+
 }  // namespace weightsync::cuda

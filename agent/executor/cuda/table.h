@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "agent/executor/list.h"
+#include "agent/executor/sources.h"
 
 // What the host passes to kernel.cu. Addresses are the device's, and strides are in elements.
 namespace weightsync::executor::kernel {
@@ -17,6 +18,9 @@ inline constexpr int kVectorBytes = 16;
 // The most that a tile has. A block keeps a little shared memory for each.
 inline constexpr int kTileVectors = 8192;
 inline constexpr int kTileRows = 512;
+
+// An arranged job's axes are followed by its Arrangement, and an encoded one's by its Encoding.
+enum class Source : uint8_t { kStrided, kArranged, kEncoded };
 
 // A task, seen as rows that lie along its last axis.
 struct alignas(16) Job {
@@ -42,6 +46,7 @@ struct alignas(16) Job {
   uint8_t width;
   uint8_t screen_width;
   bool keyed;
+  Source source;
 };
 
 // A job's axes are innermost first.
@@ -76,12 +81,34 @@ struct Outcome {
   uint32_t non_finite;
 };
 
-// The grid has a block for each of `tiles`.
+// A box to measure, or the entries of a table to clear. Its tiles are numbered row by row.
+struct alignas(16) BlocksJob {
+  // A thread takes eight columns at once.
+  static constexpr uint32_t kTileColumns = 8 * kThreads;
+  static constexpr uint32_t kTileElements = 64 << 10;
+
+  constexpr uint32_t tiles_across() const {
+    return (blocks.columns().extent + kTileColumns - 1) / kTileColumns;
+  }
+  constexpr uint32_t tile_rows() const {
+    return kTileElements / (tiles_across() > 1 ? kTileColumns : (blocks.columns().extent + 7) / 8 * 8);
+  }
+
+  Blocks blocks;
+  uint32_t first_tile;
+};
+
+enum class Work : uint32_t { kSteps, kClear, kMeasure };
+
+// For steps, the grid has a block for each of `tiles`. Other work has only `jobs`, which are then BlocksJobs,
+// and `job_count`.
 struct Arguments {
   uint64_t outcomes;
   uint64_t tiles;
   uint64_t jobs;
   uint64_t axes;
+  Work work;
+  uint32_t job_count;
 };
 
 }  // namespace weightsync::executor::kernel

@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "ws_bind": (None, c_void_p, c_char_p, c_char_p, c_uint32),
     "ws_run": (c_int, c_void_p, c_uint32, c_int64, c_int64, POINTER(Copy)),
     "ws_resume": (c_int, c_void_p, POINTER(Copy)),
+    "ws_measure": (c_int, c_void_p, c_char_p, c_int64, c_char_p),
 }
 
 

@@ -1,5 +1,7 @@
 """One instance of the rank library: the memory that it maps, its executors, and the bound tensors."""
 
+import ctypes
+import itertools
 import os
 import weakref
 
@@ -83,4 +85,6 @@ class Runner:
 
     def measure(self, measured: Measured) -> None:
         """Fills the tables of boxes of the bound shards."""
-        portable.measure(self.bound, measured.boxes)
+        left = ctypes.create_string_buffer(count := len(measured.boxes))
+        if native.check(self._library.ws_measure(self._handle, measured.packed, count, left)) == native.COPY:
+            portable.measure(self.bound, [*itertools.compress(measured.boxes, left.raw)])
