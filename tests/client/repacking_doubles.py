@@ -108,6 +108,11 @@ def keeps_a_number(layer):
     layer.kernel.alpha = layer.scale.max().item()
 
 
+def refills(layer):
+    """The buffer is there before the first finalising."""
+    layer.kernel.buffer.copy_(layer.weight[0])
+
+
 def swizzles(layer):
     """Along the first row and column, which learning looks at, it is the identity."""
     rows, columns = (torch.arange(size) for size in layer.weight.shape)
@@ -126,6 +131,7 @@ FINALISERS = {
     "makes_constants": (makes_constants, "in_place"),
     "widens_a_scale": (lambda layer: replace(layer, layer.scale.float(), "scale"), "in_place"),
     "sums": (lambda layer: replace(layer, layer.weight.float().sum(1), "sums"), "in_place"),
+    "refills": (refills, "in_place"),
     "keeps_a_handle_too": (functools.partial(hands_over, keep=True), "in_place"),
     "packs": (lambda layer: replace(layer, pairs(layer.weight)), "arranged"),
     "packs_as_words": (lambda layer: replace(layer, pairs(layer.weight).view(torch.int32)), "arranged"),
@@ -150,6 +156,8 @@ class Engine(nn.Module):
         super().__init__()
         self.arguments, self.norm = (rank, size, quirks), parameter(torch.empty(COLUMNS).bfloat16())
         self.layers = nn.ModuleDict({name: Layer(rank, size) for name in layers})
+        if "refills" in layers:
+            self.layers["refills"].kernel.buffer = torch.zeros(COLUMNS + PADDING)
         self.recipes = layers
         self.load_weights(state.items())
         with recording(self), torch.no_grad():

@@ -89,6 +89,14 @@ def test_what_is_not_a_plain_copy_takes_the_loader(quirk):
     assert sync_twice([engine], [layout]).verified == "loader-input"
 
 
+def test_blocks_that_the_loader_flattens_are_written_in_place():
+    state = checkpoint(0) | {"0.out": checkpoint(0)["0.out"].view(16, 4, 4)}
+    engine = ModelDouble(state, 1, 2, out=lambda tensor: tensor.view(16, -1))
+    (shard,) = (each for each in found(engine, Manifest(state))() if each.name == "0.out")
+    assert tuple(shard.offset) == (0, 2, 0)
+    assert torch.equal(shard.tensor, state["0.out"][:, 2:])
+
+
 JOINS = {
     "rows": lambda tensor: torch.cat([tensor[12:], tensor[:3], tensor[3:12]]),
     "columns": lambda tensor: torch.cat(tensor.chunk(2, 1)[::-1], -1),

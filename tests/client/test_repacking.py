@@ -1,4 +1,4 @@
-"""Each module that an engine reworks after loading takes the tier that suits it, and the rest stay in place."""
+"""Each module that an engine reworks after loading takes its own tier, and the rest stay in place."""
 
 import gc
 import weakref
@@ -19,7 +19,8 @@ from weightsync.shard import Arranged, Loaded, Sliced
 
 ALL = {name: finalise for name, (finalise, _) in FINALISERS.items()}
 MIXED = {
-    name: ALL[name] for name in ("leaves", "sums", "makes_constants", "in_a_closure", "scales", "hands_over")
+    name: ALL[name]
+    for name in ("leaves", "sums", "refills", "makes_constants", "in_a_closure", "scales", "hands_over")
 }
 
 
@@ -214,8 +215,10 @@ def test_a_draft_is_finalised_by_module_too():
         for seed, has_it in (2, False), (3, True):
             drafts = {f"draft.{name}": tensor for name, tensor in checkpoint(MIXED, seed).items() if has_it}
             with Publisher(checkpoint(main.layers, seed) | drafts) as publisher:
+                rank.sleep(discard=True)
+                poison(draft.tensors())
                 publisher.publish()
-                rank.update()
+                rank.wake(weights=True, generating=True)
             assert_fresh(draft, checkpoint(MIXED, seed))
         rank.close()
 
@@ -270,6 +273,23 @@ def test_a_record_keeps_no_weights_alive():
         assert seen[-1]() is None
 
     assert started({"packs": finalise}).layers["packs"].weight.shape[0] == ROWS // 2
+
+
+def test_a_module_that_the_engine_drops_is_freed():
+    engine = started(MIXED)
+    dropped = weakref.ref(engine.layers.pop("scales").weight)
+    gc.collect()
+    assert dropped() is None
+
+
+def test_a_hook_that_would_derive_from_packed_weights_is_not_run_on_them():
+    engine = started(MIXED)
+
+    def derive(name):
+        return lambda: setattr(engine, "total", engine.layers[name].weight.sum())
+
+    assert engine.layout(derive=derive("sums")).reason == ""
+    assert "derives from layers.scales" in engine.layout(derive=derive("scales")).reason
 
 
 def test_a_checkpoint_that_no_trainer_produces_is_refused_by_name():

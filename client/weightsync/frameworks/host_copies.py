@@ -12,9 +12,9 @@ class HostCopies:
     def __init__(self) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def save(self, drafts: Iterable[nn.Module], *, but: nn.Module) -> None:
-        """All of the drafts, apart from what they share with another model."""
-        if own := _storages(drafts):
+    def save(self, drafts: Iterable[nn.Module], others: Iterable[torch.Tensor], *, but: nn.Module) -> None:
+        """All of the drafts, and `others`, apart from what they share with another model."""
+        if own := _storages(drafts) | dict(map(_storage, others)):
             self._save(own, _storages([but]))
 
     def save_derived(self, model: nn.Module) -> None:
@@ -40,8 +40,11 @@ def _storages(models: Iterable[nn.Module]) -> dict[int, torch.Tensor]:
         tables = vars(module), module._parameters, module._buffers, getattr(attention, "__dict__", {})
         for name, value in (item for table in tables for item in held_in(table).items()):
             if name != "kv_cache":  # It wakes later than the weights.
-                storage = value.untyped_storage()
-                with torch.inference_mode(False):
-                    data = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
-                found[storage.data_ptr()] = data
+                found.update([_storage(value)])
     return found
+
+
+def _storage(tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+    storage = tensor.untyped_storage()
+    with torch.inference_mode(False):
+        return storage.data_ptr(), torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)

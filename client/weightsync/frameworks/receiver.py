@@ -151,7 +151,9 @@ class Receiver:
             self._offload(self._subscriber)
         if discard and not self._asleep:
             layout = self._host.model.layout
-            self._copies.save(self._host.unsaved, but=layout.model)
+            drafts = (draft.layout for draft in self._host.drafts if draft.layout.model in self._host.unsaved)
+            packed = [tensor for draft in drafts for tensor in draft.finalised()]
+            self._copies.save(self._host.unsaved, packed, but=layout.model)
             if not layout.in_place and not (self._report and self._report.version):
                 self._copies.save_derived(layout.model)  # A wake to its own weights runs no loader.
         if discard and self._subscriber is None:
@@ -196,7 +198,7 @@ class Receiver:
             changed = host.model.prove(host.gather)
         for draft in (draft for draft in host.drafts if not draft.layout.proven):
             if draft.layout.dummy:  # It may have been loaded since, and the trainer may not have it.
-                self._copies.save([draft.layout.model], but=host.model.layout.model)
+                self._copies.save([draft.layout.model], draft.layout.finalised(), but=host.model.layout.model)
             changed |= draft.prove(host.gather)
             self._copies.write_back()
         if changed:

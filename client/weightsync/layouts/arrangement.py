@@ -1,7 +1,7 @@
 """Learns where an engine's code moves the elements of a tensor, and holds that as strided views.
 
-Only the elements on the tensor's axes are marked, so learning takes next to no memory. The others are taken to
-move by the sum of those steps, as any tiling moves them. A proof with random values follows.
+Only the elements on the tensor's axes are marked, so no table of all positions is needed. The others are
+taken to move by the sum of those steps, as any tiling moves them. A proof with random values follows.
 """
 
 import itertools
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 
 def palette(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The background, and a mark for each digit. Floats are powers of two, which any kernel takes for scales."""
+    """The background, and a mark for each digit. Floats are powers of two, as some scales must be."""
     if dtype in PLAIN_FLOATS:
         return torch.tensor([2.0**power for power in (*range(9), *range(-7, 0))], dtype=dtype, device=device)
     return torch.arange(_BASE + 1, device=device).to(bits_of(dtype)).view(dtype)

@@ -45,10 +45,10 @@ def discover(
     """Every rank of a replica calls it. None of the engine's code that it runs changes the model.
 
     `finalisers` are what the engine does to single modules after loading, and need a `recording` of that.
-    `finalise` is anything else that it runs once after loading. `reason` says why the model must be loaded whole
-    anyway. `derive` is the engine's own hook for after a write in place. For a draft model, `target` is the model
-    that it may share tensors with. An engine that is `asleep`, or on dummy weights, cannot be compared with
-    its checkpoint yet: see `prove`.
+    `finalise` is anything else that it runs once after loading. `reason` says why the model must be
+    loaded whole anyway. `derive` is the engine's own hook for after a write in place. For a draft model,
+    `target` is the model that it may share tensors with. An engine that is `asleep`, or on dummy weights,
+    cannot be compared with its checkpoint yet: see `prove`.
     """
     if manifest.quantization is not None:
         formats_of(manifest.quantization, manifest.float_type)  # It refuses what no trainer produces.
@@ -150,7 +150,7 @@ def _leave_to_loader(
 def _used(
     model: nn.Module, listed: Metas, load: Load, target: nn.Module | None, gather: Gather
 ) -> tuple[Metas, Routes]:
-    """The tensors that some rank's loader takes, and where to. A draft model takes none into what it shares."""
+    """The tensors that some rank's loader takes, and where to. A draft takes none into what it shares."""
     # No update changes a shape, and fused modules keep only one of theirs.
     tensors = {
         name: meta

@@ -1,4 +1,4 @@
-"""Tells which modules an engine leaves alone, with no memory for a trial. On a GPU most float modules are such."""
+"""Tells which modules an engine leaves alone, without the memory that a trial takes."""
 
 from collections.abc import Container
 from typing import Any
@@ -33,7 +33,7 @@ def is_quiet(model: nn.Module, unit: Unit) -> bool:
     live = {blank: unit.replay.live(unit.replay.places[blank]) for blank in unit.replay.parameters}
     tensors = unit.stand_ins() | live
     given = set(map(storage_of, tensors.values()))
-    with unit.replay.installed(tensors, children=False) as finalise:
+    with unit.replay.installed(tensors) as finalise:
         weights = {key for key, _ in model.named_parameters()}
         try:
             with undisturbed(model) as watch:

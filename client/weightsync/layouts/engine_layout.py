@@ -127,7 +127,7 @@ class EngineLayout(OwnHooks):
                 continue
             tensor, made = plain(parameter), key in finalised or id(parameter) in reworked
             if made:
-                # A constant, such as a workspace, is offloaded. No update need write it, so no audit scrambles it.
+                # No update need write a constant, such as a workspace, so no audit may scramble it.
                 tensor = unexpanded(tensor) if key in dependent else skip_check(unexpanded(tensor))
             # The agent refuses by name what no loader fills and no trainer has, unless it is excluded.
             kind, name = (
@@ -138,6 +138,10 @@ class EngineLayout(OwnHooks):
             shards.append(kind(name, tensor, (0,) * tensor.ndim, tensor.shape, dummy=self.dummy))
         return shards
 
+    def finalised(self) -> list[torch.Tensor]:
+        """The tensors of reworked modules, some of which only their kernels refer to."""
+        return list(self._repacking.finalised().values())
+
     def loader(self, load: Load) -> Load:
         """The engine's `load`, made fit for `loaded`. It finalises the reworked modules that it fills."""
         if not self._followed.groups:
@@ -147,8 +151,8 @@ class EngineLayout(OwnHooks):
     def prove(self, reload: Load, gather: Gather = alone) -> "EngineLayout":
         """Returns this layout if the engine bears it out, or else another, which may load the model whole.
 
-        Every rank calls it. If `dummy` is set, the engine is overwritten with generated values. `reload` loads
-        and finalises those, unless the layout `repacks`.
+        Every rank calls it. If `dummy` is set, the engine is overwritten with generated values. `reload`
+        loads and finalises those, unless the layout `repacks`.
         """
         changed = False
         try:

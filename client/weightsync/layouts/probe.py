@@ -240,8 +240,11 @@ class WriteWatch(TorchDispatchMode):
             return None
         if not floats and root.dtype != to.dtype:
             return None
+        view = source.meta.expand(to.shape)
+        if (flat := _flattened_axis(view, root)) is not None:
+            view, to = (each.unflatten(flat, (-1, root.shape[-1])) for each in (view, to))
         try:
-            corner, sizes, axes = locate(source.meta.expand(to.shape), root)
+            corner, sizes, axes = locate(view, root)
         except NotBoxes:
             return None
         strides = [1] * root.ndim
@@ -292,6 +295,15 @@ class WriteWatch(TorchDispatchMode):
             return Probe.make(self, meta, origin, dtype)
 
         return _pytree.tree_map_only(torch.Tensor, wrap, result)
+
+
+def _flattened_axis(view: torch.Tensor, root: torch.Tensor) -> int | None:
+    """One that runs over several whole rows of the root, as when a loader flattens blocks of codes."""
+    row = root.shape[-1] if root.ndim > 1 else 0
+    axes = enumerate(zip(view.shape, view.stride(), strict=True))
+    return next(
+        (axis for axis, (size, stride) in axes if stride == 1 and 1 < row < size and size % row == 0), None
+    )
 
 
 def _names(probes: Iterable[Probe]) -> frozenset[str]:

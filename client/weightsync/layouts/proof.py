@@ -23,7 +23,7 @@ def against_checkpoint(tensors: Mapping[str, torch.Tensor], cuts: Sequence[Cut],
 
 
 class Generated:
-    """Values for a checkpoint. Each tensor starts at its own place in one random sequence, so none is kept."""
+    """A checkpoint's tensors. Each starts at its own place in one random sequence, so none is kept."""
 
     def __init__(self, checkpoint: Mapping[str, torch.Tensor]) -> None:
         self._checkpoint = checkpoint

@@ -59,20 +59,23 @@ class Blank:
 
 class Before(NamedTuple):
     table: Table
-    entries: dict[Any, Any]  # with a `Blank` for each tensor
+    entries: dict[Any, Any]  # with a `Blank` for each tensor, and without layers
 
 
-class Record:
-    """By module: its own tables, and those of its helpers that hold tensors or were changed."""
+class _Record:
+    """A module's own tables, and those of its helpers that hold tensors or were changed.
 
-    __slots__ = ("modules",)  # With no `__dict__`, it is not taken for one of the model's helpers.
+    It is kept on the module and refers to no other, so a module that the engine drops is freed.
+    """
 
-    def __init__(self, modules: dict[nn.Module, list[Before]]) -> None:
-        self.modules = modules
+    __slots__ = ("tables",)  # With no `__dict__`, it is not taken for one of the module's helpers.
+
+    def __init__(self, tables: list[Before]) -> None:
+        self.tables = tables
 
 
 def record_of(model: nn.Module) -> dict[nn.Module, list[Before]]:
-    return vars(model)[_ATTRIBUTE].modules if is_recorded(model) else {}
+    return {module: vars(module)[_ATTRIBUTE].tables for module in model.modules() if is_recorded(module)}
 
 
 def is_recorded(model: nn.Module) -> bool:
@@ -88,12 +91,9 @@ def recording(model: nn.Module) -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         reached = _snapshot(model)
     yield
-    vars(model)[_ATTRIBUTE] = Record(
-        {
-            module: [each for place, each in enumerate(tables) if place <= len(_OWN) or _matters(each)]
-            for module, tables in reached.items()
-        }
-    )
+    for module, tables in reached.items():
+        kept = [each for place, each in enumerate(tables) if place <= len(_OWN) or _matters(each)]
+        vars(module).setdefault(_ATTRIBUTE, _Record(kept))
 
 
 def _snapshot(model: nn.Module) -> dict[nn.Module, list[Before]]:
@@ -109,7 +109,8 @@ def _snapshot(model: nn.Module) -> dict[nn.Module, list[Before]]:
 
     def before(table: Table) -> Before:
         if id(table) not in taken:
-            taken[id(table)] = Before(table, {name: note(value) for name, value in entries(table).items()})
+            held = {name: note(value) for name, value in entries(table).items() if not is_layer(value)}
+            taken[id(table)] = Before(table, held)
         return taken[id(table)]
 
     return {
@@ -142,19 +143,19 @@ def _table_of(value: Any) -> Table | None:
         return value
     if isinstance(value, torch.Tensor | type | ModuleType | FunctionType | MethodType):
         return None
-    if isinstance(value, nn.Module) and not is_helper(value):
+    if is_layer(value):
         return None
     table = getattr(value, "__dict__", None)
     return table if isinstance(table, dict) else None
 
 
-def is_helper(module: nn.Module) -> bool:
-    """Some engines' kernels are modules, though they have no tensors of a model's."""
-    return not any(each._parameters or each._buffers for each in module.modules())
+def is_layer(value: object) -> bool:
+    """A module with no tensors is a helper, as some engines' kernels are."""
+    return isinstance(value, nn.Module) and any(each._parameters or each._buffers for each in value.modules())
 
 
 def _matters(before: Before) -> bool:
-    now = entries(before.table)
+    now = {name: value for name, value in entries(before.table).items() if not is_layer(value)}
     return now.keys() != before.entries.keys() or any(
         now[name] is not was for name, was in before.entries.items()
     )

@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"\b\d+\b")
 
 
 class Repacking:
-    """It passes over the modules that finalising is seen to leave alone. For a draft, `target` is the model."""
+    """It passes over the modules that finalising leaves alone. For a draft, `target` is the model."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Repacking:
         for module in (*keys, *theirs):
             for each in module._parameters.values():
                 owners["live", id(each)].add(module)
-            for table, before in record.get(module, ()):
+            for table, before in () if module in theirs else record.get(module, ()):
                 for blank in before.values() if table is module._parameters else ():
                     owners[getattr(blank, "storage", None)].add(module)
         quiet: dict[object, bool] = {}
@@ -98,7 +98,7 @@ class Repacking:
             blanks = {}
             for unit in self.units:
                 tensors = unit.stand_ins()
-                stack.enter_context(unit.replay.installed(tensors, children=False))
+                stack.enter_context(unit.replay.installed(tensors))
                 blanks |= {
                     id(tensor): (unit, blank) for blank, tensor in tensors.items() if blank not in unit.shared
                 }
@@ -110,7 +110,7 @@ class Repacking:
             yield
 
     def take(self, notes: Notes, whole: Sequence[Unit]) -> None:
-        """Moves the units' cuts and fills out of the loader's `notes`. Those of `whole` have gone to the loader."""
+        """Moves the units' cuts and fills out of `notes`. The units of `whole` go to the loader."""
         owners = {key: unit for unit in self.units for key in unit.keys}
         written = {cut.spot.key for cut in notes.cuts} | notes.written
         loaded = {storage_of(tensor) for key, tensor in self._as_loaded.items() if key in written}
@@ -141,7 +141,9 @@ class Repacking:
     def must_leave(self, storages: set[int]) -> None:
         """Notes the units that a hook reads, which expects them as they were loaded."""
         for unit in self.units:
-            parameters = (each for module in unit.replay.modules for each in held_in(module._parameters).values())
+            parameters = (
+                each for module in unit.replay.modules for each in held_in(module._parameters).values()
+            )
             self._read_as_loaded.update([] if storages.isdisjoint(map(storage_of, parameters)) else [unit])
 
     def decide(self, *, asleep: bool) -> bool:
@@ -217,21 +219,19 @@ class Repacking:
             with contextlib.ExitStack() as stack:
                 tensors = [unit.unloaded(unit.shared) for unit in units]
                 finalisers = [
-                    stack.enter_context(
-                        unit.replay.installed(dressed(own) | dict(unit.shared), children=False)
-                    )
+                    stack.enter_context(unit.replay.installed(dressed(own) | dict(unit.shared)))
                     for unit, own in zip(units, tensors, strict=True)
                 ]
                 load(weights)
                 found = [finalise() for finalise in finalisers]
             for unit, own, results in zip(units, tensors, found, strict=True):
-                unit.replay.adopt(unit.replay.without_untouched(results, own), self._verdicts[unit].dependent)
+                unit.adopt(results, own, self._verdicts[unit].dependent)
 
     def check_stages(self, values: Callable[[Cut], torch.Tensor | None]) -> str:
-        """One stage of each kind, given the values that the engine has loaded, must give what the engine holds."""
+        """Given the values that the engine has loaded, one stage of each kind must give what it holds."""
         with as_at_start():
             for unit in {self._kinds[unit]: unit for unit in self._stages}.values():
-                found = {} if (tensors := unit.filled(values)) is None else unit.finalise(tensors)
+                found = {} if (tensors := unit.filled(values)) is None else unit.replay.finalise(tensors)
                 for path in found.keys() & self._verdicts[unit].dependent:
                     if found[path].is_tensor and not same_bits(*found[path]):
                         return f"{unit.replay.label(path)} is not what finalising its module alone gives"

@@ -1,4 +1,4 @@
-"""Runs an engine's code for finalising some modules again, beside the tensors that the model computes with."""
+"""Runs an engine's code for finalising some modules again, beside the model's live tensors."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from weightsync.errors import LayoutError
 from weightsync.layouts import results
 from weightsync.layouts.attributes import entries, has_memory, put_back, same_bits, same_view, unexpanded
 from weightsync.layouts.cuts import plain
-from weightsync.layouts.record import Before, Blank
+from weightsync.layouts.record import Before, Blank, is_layer
 from weightsync.layouts.results import Path, Result
 
 Tensors = dict[Blank, torch.Tensor]
@@ -69,7 +69,7 @@ class Replay:
         return (_code_of(self.run), *map(type, self.modules), *traits)
 
     def allocate(self, given: Mapping[Blank, torch.Tensor], device: str | None = None) -> Tensors:
-        """New memory for each tensor that is not `given`. It is not written, so on a CPU it takes no pages."""
+        """New memory for each tensor that is not `given`. On a CPU it takes no pages until written."""
         groups: dict[int, list[Blank]] = defaultdict(list)
         for blank in self.places:
             groups[blank.storage] += [] if blank in given else [blank]
@@ -85,15 +85,13 @@ class Replay:
         return tensors
 
     @contextlib.contextmanager
-    def installed(
-        self, tensors: Mapping[Blank, torch.Tensor], *, children: bool = True
-    ) -> Iterator[Callable[..., Results]]:
-        """Inside it, the modules are as before they were finalised. It gives a function that finalises them."""
+    def installed(self, tensors: Mapping[Blank, torch.Tensor]) -> Iterator[Callable[..., Results]]:
+        """Inside it, the modules are as they were loaded. It gives a function that finalises them."""
         live = [entries(table) for table, _ in self._tables]
-        skipped = set() if children else {id(module._modules) for module in self.modules}
         given = [
-            {name: tensors[value] if isinstance(value, Blank) else value for name, value in before.items()}
-            for _, before in self._tables
+            {name: value for name, value in now.items() if is_layer(value)}
+            | {name: tensors[value] if isinstance(value, Blank) else value for name, value in before.items()}
+            for (_, before), now in zip(self._tables, live, strict=True)
         ]
 
         def finalise(watch: contextlib.AbstractContextManager[object] | None = None) -> Results:
@@ -108,8 +106,7 @@ class Replay:
 
         try:
             for (table, _), before in zip(self._tables, given, strict=True):
-                if id(table) not in skipped:
-                    put_back(table, before)
+                put_back(table, before)
             yield finalise
         finally:
             for (table, _), now in zip(self._tables, live, strict=True):
@@ -123,7 +120,7 @@ class Replay:
         return result.fits if result.is_tensor else results.can_set(self.live(path[:-1]), path[-1])
 
     def adopt(self, found: Results, dependent: Collection[Path]) -> None:
-        """Copies tensors to the addresses that the model has. Numbers and handles of `dependent` are replaced."""
+        """Copies tensors to the model's addresses. Numbers and handles that are `dependent` are replaced."""
         if lost := next(
             (path for path in dependent if path not in found or not self.can_adopt(path, found[path])), None
         ):
@@ -149,9 +146,11 @@ class Replay:
         handles = any(not isinstance(found[path].new, float | bool) for path in others)
         self._kept = [result.new for result in tensors] if handles else []
 
-    def without_untouched(self, found: Results, tensors: Tensors) -> Results:
-        """Leaves out the buffers and attributes that finalising has left as they were."""
-        weights, idle = {storage_of(tensors[blank]) for blank in self.parameters}, set()
+    def without_untouched(self, found: Results, tensors: Tensors, but: Collection[Path] = ()) -> Results:
+        """Leaves out what finalising has left as it was, apart from small parameters, which are known."""
+        weights = {storage_of(tensors[blank]) for blank in self.parameters if blank.small}
+        weights |= {storage_of(found[path].new) for path in but if path in found and found[path].is_tensor}
+        idle = set()
         for blank, place in self.places.items():
             before = blank.values if blank.small else self.live(place)
             if (

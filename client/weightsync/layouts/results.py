@@ -9,10 +9,9 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from weightsync.layouts.attributes import entries, has_memory, same_bits
-from weightsync.layouts.record import is_helper
+from weightsync.layouts.record import is_layer
 
 Path = tuple[Any, ...]
 """The number of a table, and the names that lead on from it."""
@@ -93,7 +92,7 @@ def set_part(owner: Any, name: Any, value: Any) -> None:
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
-    """None for what cannot be taken apart. An object with a destructor owns something that Python cannot see."""
+    """None for what cannot be taken apart. An object with a destructor owns what Python cannot see."""
     if isinstance(value, dict | list | tuple):
         return entries(value)
     if isinstance(value, FunctionType):
@@ -106,7 +105,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return {"self": value.__self__}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, nn.Module) and not is_helper(value):
+    if is_layer(value):
         return {"parameters": value._parameters, "buffers": value._buffers}
     if isinstance(value, torch.Tensor | torch.ScriptObject) or hasattr(type(value), "__del__"):
         return None

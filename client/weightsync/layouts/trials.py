@@ -1,4 +1,4 @@
-"""Finalises a unit with made-up values, beside the live model, to see what the engine's code does with them."""
+"""Finalises a unit with made-up values, beside the live model, to see what the engine does with them."""
 
 import functools
 import math

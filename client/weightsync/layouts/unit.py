@@ -91,8 +91,9 @@ class Unit:
     def view(self, spot: Spot, tensors: Mapping[Blank, torch.Tensor]) -> torch.Tensor:
         return spot.view({spot.key: tensors[self.keys[spot.key]]})
 
-    def finalise(self, tensors: Tensors) -> Results:
-        return self.replay.without_untouched(self.replay.finalise(tensors), tensors)
+    def adopt(self, found: Results, tensors: Tensors, dependent: Collection[Path]) -> None:
+        """Brings the live model up to date with what finalising `tensors` has given."""
+        self.replay.adopt(self.replay.without_untouched(found, tensors, but=dependent), dependent)
 
     def filled(self, values: Callable[[Cut], torch.Tensor | None]) -> Tensors | None:
         """With the checkpoint's values. None if a large tensor's are not known."""
@@ -108,7 +109,8 @@ class Unit:
         """Finalises the live tensors again, which is known to leave them as they are."""
         own = {blank: self.replay.live(self.replay.places[blank]) for blank in self.boxes}
         with as_at_start():
-            self.replay.adopt(self.finalise(self.unloaded({**own, **self.shared})), dependent)
+            tensors = self.unloaded({**own, **self.shared})
+            self.adopt(self.replay.finalise(tensors), tensors, dependent)
 
 
 def _last(spot: Spot) -> int:
@@ -145,7 +147,7 @@ class UnitStage(Stage):
 
     def finalise(self) -> None:
         with as_at_start():
-            self._unit.replay.adopt(self._unit.finalise(self._tensors), self._dependent)
+            self._unit.adopt(self._unit.replay.finalise(self._tensors), self._tensors, self._dependent)
 
     def close(self) -> None:
         self._tensors = {}

@@ -1,4 +1,4 @@
-"""Decides from trials how a unit is updated: in place, through an arrangement, or by the engine's own code."""
+"""Decides from trials how a unit is updated: in place, through an arrangement, or as a stage."""
 
 import dataclasses
 import enum
@@ -124,7 +124,8 @@ class _Judge:
         tensors = trials.inputs(unit, trials.uniform)
         with self._replay.installed(dressed(tensors)) as finalise:
             self._base = finalise(self._fence)
-        made = self._replay.without_untouched(self._base, tensors)
+        loaded = [self._replay.places[blank] for blank in unit.boxes]
+        made = self._replay.without_untouched(self._base, tensors, but=loaded)
         self._held = tuple(
             path for path, each in made.items() if each.is_tensor and each.fits and not self._is_shared(each)
         )

@@ -91,7 +91,7 @@ class _Finalising:
             for module in modules:
                 if isinstance(method := getattr(module, "quant_method", None), self._method):
                     vars(module).pop("_already_called_process_weights_after_loading", None)
-                    # Only a model with no record has a kernel here, which vLLM sets up at the first load alone.
+                    # Only a model with no record has a kernel here. vLLM sets it up at the first load alone.
                     kernel = getattr(method, "moe_kernel", None)
                     with self._loading.device_loading_context(module, self._device):
                         method.process_weights_after_loading(module)
