@@ -12,10 +12,11 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
+import transformers
 
 import weightsync
 from weightsync import cli
-from weightsync.demo import checkpoint, loop, task
+from weightsync.demo import checkpoint, fp8, loop, task
 from weightsync.demo.engine import Comparison
 from weightsync.demo.placement import place
 from weightsync.demo.workers import WorkerError, Workers
@@ -91,6 +92,54 @@ def test_tiny_model_trains_syncs_and_matches_a_fresh_load(demo):
         assert int(row[3].replace(",", "")) > 0
     assert "logits equal the fresh load's exactly" in output
     assert run.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        ([], "equal the fresh load's exactly"),
+        pytest.param(
+            ["--lora", "merged", "--audit"], "match those of PEFT's own merge", marks=pytest.mark.long
+        ),
+        pytest.param(["--colocated", "--audit"], "equal the fresh load's exactly", marks=pytest.mark.long),
+    ],
+    ids=["plain", "merged", "colocated"],
+)
+def test_fp8_engines_are_updated_in_place_and_match_a_freshly_quantised_load(demo, folder, flags, verdict):
+    run = demo("--model", str(folder), "--steps", "2", "--quantization", "fp8", *flags)
+    output, errors = run.process.communicate()
+
+    assert (run.process.returncode, errors) == (0, "")
+    assert "14 linear layers in block FP8, and takes 0.4 MiB where bf16 takes 0.8 MiB" in output
+    assert output.count("block FP8, 100% in place") == 3
+    _, *later = [line.split() for line in output.splitlines() if " ms " in line]
+    assert [row[8] for row in later] == ["memory"] * 2
+    if "--colocated" not in flags:
+        in_bf16 = re.findall(r"the delta in bf16 has ([\d,]+) bytes", output)
+        for row, other in zip(later, in_bf16, strict=True):
+            assert row[1] == "delta"
+            assert 0 < int(row[3].replace(",", "")) < int(other.replace(",", "")) / 2
+    assert verdict in output
+    assert run.leftovers() == []
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["Linear", "Conv1D"])
+def test_an_fp8_layer_computes_with_its_codes_and_scales(transposed):
+    torch.manual_seed(0)
+    floats = transformers.Conv1D(200, 300) if transposed else torch.nn.Linear(300, 200)
+    floats.weight.data *= 2.0 ** torch.randint(-16, 1, floats.weight.shape)  # Some codes are subnormal.
+    layer, inputs = fp8.Linear(floats), torch.randn(4, 300)
+    scales = layer.weight_scale_inv.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    held = layer.weight.float() * scales[: len(layer.weight), : layer.weight.shape[1]]
+    torch.testing.assert_close(held, floats.weight, rtol=1 / 16, atol=float(scales.max()) / 1024)
+    assert torch.equal(fp8.dequantize(layer.weight, layer.weight_scale_inv), held)
+    floats.weight.data = held
+    torch.testing.assert_close(layer(inputs), floats(inputs))
+
+
+def test_fp8_is_refused_where_only_an_adapter_would_be_synced(capfd):
+    assert cli.main(["demo", "--quantization", "fp8", "--lora"]) == 2
+    assert "use --lora merged" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora"]])
@@ -229,6 +278,7 @@ def test_a_missing_extra_says_what_to_install(package, flags, monkeypatch, capfd
         (["demo", "--steps", "0"], 2, "above 0"),
         (["demo", "--steps", "many"], 2, "above 0"),
         (["demo", "--lora", "both"], 2, "invalid choice"),
+        (["demo", "--quantization", "int4"], 2, "invalid choice"),
     ],
 )
 def test_usage(arguments, status, text, capfd):

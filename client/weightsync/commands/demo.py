@@ -12,4 +12,4 @@ def demo(given: argparse.Namespace) -> None:
             raise Error(f"the demo needs {package}. Install it with: pip install 'weightsync[demo]'")
     from weightsync.demo.loop import run
 
-    run(given.model, given.steps, given.lora, given.audit, given.colocated)
+    run(given.model, given.steps, given.lora, given.audit, given.colocated, given.quantization is not None)

@@ -42,6 +42,13 @@ def addresses(text: str) -> list[str]:
     return filled(text.replace(",", " ")).split()
 
 
+def scale_rule(text: str) -> str | dict[str, str]:
+    if "=" not in text:
+        return filled(text).strip()
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return {kind.strip(): name.strip() for kind, _, name in pairs}
+
+
 def _number(text: str, least: float, most: float) -> float:
     try:
         number = float(text)

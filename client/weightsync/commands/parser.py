@@ -3,7 +3,16 @@
 import argparse
 from typing import TypeAlias
 
-from weightsync.commands.options import addresses, filled, interval, path, percentage, positive, ranks
+from weightsync.commands.options import (
+    addresses,
+    filled,
+    interval,
+    path,
+    percentage,
+    positive,
+    ranks,
+    scale_rule,
+)
 from weightsync.version import __version__
 
 _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -50,6 +59,11 @@ def _demo(commands: _Commands) -> None:
         action="store_true",
         help="use one agent, and have the trainer and the engines give up their weights' memory in turn",
     )
+    parser.add_argument(
+        "--quantization",
+        choices=("fp8",),
+        help="have the engines hold block FP8, which the trainer makes as it publishes",
+    )
     parser.set_defaults(run="demo.demo")
 
 
@@ -70,14 +84,23 @@ def _plan(commands: _Commands) -> None:
         "--mode", choices=("delta", "adamw", "full"), help="in place of the file's mode and detector"
     )
     parser.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"), help="the engines' (default: the checkpoint's)"
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="of the engines' floats (default: the checkpoint's)",
+    )
+    parser.add_argument(
+        "--quantization",
+        metavar="FORMAT",
+        type=filled,
+        help="the engines': fp8, fp8-channel, mxfp8, int4, mxfp4, nvfp4, none, or a JSON file with a "
+        "quantization_config (default: the checkpoint's)",
     )
     parser.add_argument(
         "--changed",
         metavar="PERCENT",
         type=percentage,
         default=1.5,
-        help="of the elements, in each version (default: %(default)s)",
+        help="of the floats, in each version (default: %(default)s)",
     )
 
     ways = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
@@ -172,6 +195,13 @@ def _push(commands: _Commands) -> None:
     _add_checkpoint(parser)
     _add_node(parser)
     parser.add_argument("--step", type=int, help="for the reports and the status")
+    parser.add_argument(
+        "--scale-rule",
+        metavar="RULE",
+        type=scale_rule,
+        help="how floats are quantised for engines that hold codes: a rule such as deepseek, or one for each "
+        "format, as in fp8=deepseek,int4=amax/7 (default: WEIGHTSYNC_SCALE_RULE, else each format's own)",
+    )
     parser.add_argument("--no-wait", action="store_true", help="return once the version is committed")
     parser.add_argument(
         "--replace-trainer",

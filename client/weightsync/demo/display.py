@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import weightsync
+from weightsync.demo.engine import Sizes
 from weightsync.report import CheckReport
 
 Timed = tuple[weightsync.Report, float]
@@ -57,6 +58,23 @@ def row(published: Sequence[Timed], updated: Sequence[Timed], reward: float) -> 
     if not notes and all(report.mode == "none" for report in engines):
         notes = [f"already held; {sum(report.wire_bytes for report in ranks):,} bytes if sent whole"]
     return "  ".join([line, *notes]).rstrip()
+
+
+def quantized(sizes: Sizes) -> str:
+    return (
+        f"Each engine holds {sizes.quantized_layers} linear layers in block FP8, "
+        f"and takes {sizes.bytes / 2**20:,.1f} MiB where bf16 takes {sizes.bytes_in_bf16 / 2**20:,.1f} MiB"
+    )
+
+
+def fp8_update(own: weightsync.Report, in_bf16: weightsync.Report | None) -> str:
+    """One engine's tiers, and its bytes beside those of an engine in bf16."""
+    tiers = ", ".join(f"{tier.share:.0%} {name.replace('_', ' ')}" for name, tier in own.tiers.items())
+    line = f"{'':7}  block FP8, {tiers}"
+    if in_bf16 is not None and own.mode == in_bf16.mode == "delta":
+        times = in_bf16.wire_bytes / own.wire_bytes
+        line += f"; the delta in bf16 has {in_bf16.wire_bytes:,} bytes, {times:.1f} times as many"
+    return line
 
 
 def host_memory(held: Mapping[str, int], models: Sequence[int]) -> str:

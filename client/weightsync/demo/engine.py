@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import weightsync
-from weightsync.demo import checkpoint, lora, memory, task
+from weightsync.demo import checkpoint, fp8, lora, memory, task
 
 # PEFT sums in another order, so a few of its merged weights round the other way.
 MERGED_TOLERANCE = 0.01
@@ -25,21 +25,59 @@ class Comparison:
     unlike_start: int
 
 
+@dataclass(frozen=True)
+class Sizes:
+    quantized_layers: int
+    bytes: int
+    bytes_in_bf16: int
+
+
+def _in_float32(model: Any) -> Any:
+    """A copy. FP8 codes stay as they are."""
+    model = copy.deepcopy(model)
+    for tensor in *model.parameters(), *model.buffers():
+        if tensor.dtype == torch.bfloat16:
+            tensor.data = tensor.data.float()
+    return model
+
+
 class Engine:
     def __init__(
-        self, folder: Path, device: str, socket: str, replica: str, seed: int, mode: str | None
+        self,
+        folder: Path,
+        device: str,
+        socket: str,
+        replica: str,
+        seed: int,
+        mode: str | None,
+        quantized: bool = False,
+        sync: str = "default",
     ) -> None:
         torch.manual_seed(seed)
-        self._folder, self._device, self._mode = folder, device, mode
+        self._folder, self._device, self._mode, self._quantized = folder, device, mode, quantized
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        self._model = checkpoint.load(folder, torch.bfloat16, device)
+        self._model = self._in_format(checkpoint.load(folder, torch.bfloat16, device))
         if mode == "adapter":
             self._model = lora.adapt(self._model)
         self._start_logits = self._own_logits()
         self._released: memory.Released | None = None
         self._subscriber = weightsync.Subscriber(
-            self._model, replica=replica, rank=0, world_size=1, socket=socket
+            self._model,
+            sync,
+            replica=replica,
+            rank=0,
+            world_size=1,
+            socket=socket,
+            quantization=fp8.CONFIG if quantized else None,
         )
+
+    def sizes(self) -> Sizes:
+        layers = [module for module in self._model.modules() if isinstance(module, fp8.Linear)]
+        parameters = list(self._model.parameters())
+        floats = sum(each.numel() for each in parameters) - sum(
+            each.weight_scale_inv.numel() for each in layers
+        )
+        return Sizes(len(layers), sum(each.nbytes for each in parameters), floats * torch.bfloat16.itemsize)
 
     def update(self, version: int) -> tuple[weightsync.Report, float]:
         """The report, and the seconds for which the engine stood still."""
@@ -71,7 +109,7 @@ class Engine:
         return task.Group(prompt_tokens[0].tolist(), completions, texts)
 
     def compare(self, folder: Path) -> Comparison:
-        logits, fresh = self._own_logits(), self._probe(self._load_trained(folder))
+        logits, fresh = self._own_logits(), self._probe(self._in_format(self._load_trained(folder)))
         unlike = logits != fresh
         if self._mode == "merged":
             moved = float((fresh - self._start_logits).abs().max())
@@ -85,9 +123,12 @@ class Engine:
             return lora.load(checkpoint.load(self._folder, torch.bfloat16, self._device), folder)
         return checkpoint.load(folder, torch.bfloat16, self._device)
 
+    def _in_format(self, model: Any) -> Any:
+        return fp8.convert(model) if self._quantized else model
+
     def _own_logits(self) -> torch.Tensor:
         # In bf16, one weight that is rounded the other way changes the rounding of all that follows.
-        return self._probe(copy.deepcopy(self._model).float() if self._mode == "merged" else self._model)
+        return self._probe(_in_float32(self._model) if self._mode == "merged" else self._model)
 
     @torch.no_grad()
     def _probe(self, model: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """One FSDP2 rank of the trainer."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -20,7 +21,15 @@ def learning_rate(adapted: bool) -> float:
 
 class Trainer:
     def __init__(
-        self, folder: Path, device: str, socket: str, rank: int, ranks: int, rendezvous: Path, adapted: bool
+        self,
+        folder: Path,
+        device: str,
+        socket: str,
+        rank: int,
+        ranks: int,
+        rendezvous: Path,
+        adapted: bool,
+        syncs: Sequence[str],
     ) -> None:
         self._device = torch.device(device)
         if self._device.type == "cuda":
@@ -42,11 +51,11 @@ class Trainer:
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=learning_rate(adapted), fused=True)
-        self._publisher = weightsync.Publisher(self._model, socket=socket)
+        self._publishers = {sync: weightsync.Publisher(self._model, sync, socket=socket) for sync in syncs}
         self._released: memory.Released | None = None
 
     def learn(self, group: task.Group) -> None:
-        """One policy-gradient step. The samples came from these very weights, so no ratio is needed."""
+        """One policy-gradient step. The samples came from this version of the weights, so it has no ratio."""
         completions = torch.tensor(group.completions, device=self._device)
         prompts = torch.tensor(group.prompt, device=self._device).expand(len(completions), -1)
         advantages = torch.tensor(task.advantages(group.rewards), device=self._device)
@@ -61,10 +70,10 @@ class Trainer:
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # Or the step's queued kernels would be counted as stall.
 
-    def publish(self, step: int) -> tuple[weightsync.Report, float]:
+    def publish(self, step: int, sync: str = "default") -> tuple[weightsync.Report, float]:
         """The report, and the seconds for which training stood still."""
         start = time.monotonic()
-        report = self._publisher.publish(step=step)
+        report = self._publishers[sync].publish(step=step)
         return report, time.monotonic() - start
 
     def offload(self) -> None:
