@@ -12,6 +12,7 @@ import torch
 
 import weightsync
 from harness import MIB, background, bits, held, metric, size, status, together
+from quantized_references import FORMATS
 from weightsync import Publisher, Shard, Subscriber
 
 LAYERS = {"self_attn.q_proj": 0, "self_attn.o_proj": 1, "mlp.up_proj": 0, "mlp.down_proj": 1}
@@ -47,12 +48,29 @@ def shards(state, rank, ranks, engine):
     return found
 
 
+def quantized_shards(state, rank, reference):
+    """One of two engine ranks. The reference's own package says what stands for a weight."""
+    found, forms = [], reference.outputs(weight := next(iter(state.values())), [weight])
+    for shard in shards(state, rank, 2, engine=True):
+        axis = LAYERS[re.search(r"\d\.(\w+\.\w+)", shard.name)[1]]
+        for suffix, form in forms.items():
+            part, offset = form, [0] * form.ndim
+            if form.ndim == 2 and form.shape[axis] > 1:
+                part = form.chunk(2, axis)[rank]
+                offset[axis] = rank * part.shape[axis]
+            found.append(
+                Shard(shard.name + suffix, torch.zeros(part.shape, dtype=part.dtype), offset, form.shape)
+            )
+    return found
+
+
 @dataclass
 class Case:
     spec: dict = field(default_factory=dict)
     replicas: int = 1
     flags: tuple = ()
     per_node: int = 2
+    quantization: str | None = None
 
 
 FULL, ADAMW = {"transfer": {"mode": "Full"}}, {"transfer": {"detector": "AdamW"}}
@@ -68,7 +86,17 @@ CASES = {
     "full, colocated": Case(FULL, flags=("--colocated", "--offload")),
     "adamw": Case(ADAMW),
     "adapter": Case({"lora": {"mode": "Adapter"}}),
+    "fp8": Case(quantization="fp8"),
 }
+NAMED = {"fp8": "fp8 block", "fp8-channel": "ct fp8 channel"} | {
+    name: name for name in ("mxfp8", "int4", "mxfp4", "nvfp4")
+}
+"""The reference for each of plan's short names."""
+MORE_CASES = {
+    f"{name}, {way}": Case(spec, quantization=name)
+    for name in NAMED
+    for way, spec in {"delta": {}, "adamw": ADAMW, "full": FULL}.items()
+} | {"int4, offloaded": Case(flags=("--offload",), quantization="int4")}
 
 
 def forecast(case, trained, command, folder):
@@ -92,6 +120,7 @@ def forecast(case, trained, command, folder):
             case.per_node,
         ),
         *case.flags,
+        *(["--quantization", case.quantization] if case.quantization else []),
     )
     assert code == 0, errors
     return plan
@@ -99,7 +128,8 @@ def forecast(case, trained, command, folder):
 
 def run(case, trained, agents):
     """Three versions, to engines that start with other weights. Yields after each."""
-    adamw = case.spec == ADAMW
+    adamw = case.spec == ADAMW or case.quantization  # Codes follow how far the floats move.
+    reference = case.quantization and FORMATS[NAMED[case.quantization]]
     moving = {name: tensor for name, tensor in trained.items() if ".lora_" in name} or trained
     owned = [shards(trained, rank, 2, engine=False) for rank in range(2)]
     optimizers = [None, None]
@@ -127,9 +157,17 @@ def run(case, trained, agents):
             Shard(s.name, torch.zeros(s.tensor.shape, dtype=torch.bfloat16), s.offset, s.shape)
             for s in shards(trained, place % 2, 2, engine=True)
         ]
+        own = quantized_shards(trained, place % 2, reference) if reference else own
         agent = agents[place // case.per_node + ("--colocated" not in case.flags)]
         engines.append(
-            Subscriber(own, replica=str(place // 2), rank=place % 2, world_size=2, socket=agent.socket)
+            Subscriber(
+                own,
+                replica=str(place // 2),
+                rank=place % 2,
+                world_size=2,
+                socket=agent.socket,
+                quantization=reference and reference.config,
+            )
         )
 
     for version in 1, 2, 3:
@@ -159,10 +197,10 @@ def run(case, trained, agents):
 
 def compare(name, layers, width, command, folder):
     """For each node: the plan's figures, the ledger's peak, and how much the process grew."""
-    case, trained = CASES[name], model(layers, width, 1)
+    case, trained = (CASES | MORE_CASES)[name], model(layers, width, 1)
     trained |= factors(trained) if name == "adapter" else {}
     plan = forecast(case, trained, command, folder)
-    assert plan["bytes"] == size(trained)
+    assert case.quantization or plan["bytes"] == size(trained)
     with weightsync.local(case.spec, nodes=len(plan["nodes"])) as cluster:
         agents = cluster.agents
         idle = [status(agent, "VmRSS") for agent in agents]
@@ -181,16 +219,21 @@ def compare(name, layers, width, command, folder):
             if "audited" not in name:  # An audit fetches every piece again.
                 assert received[0][number] == pytest.approx(first, rel=0.01)
                 later /= 2 if name == "adapter" else 1  # The plan counts factors once for each rank.
+                whole = 0.06 if case.quantization else 0.01  # Pieces of scales may not change at all.
                 assert received[2][number] - received[1][number] == pytest.approx(
-                    later, rel=0.01 if "full" in name else 0.25
+                    later, rel=whole if "full" in name else 0.25
                 )
             # The forecast leaves out the indexes of caches, which come and go.
-            assert tables[number] == pytest.approx(node["tags"]["plan"], rel=0.15, abs=16 << 10)
+            # It counts scales among the trainer's shards, and the ledger does not.
+            share = 0.35 if case.quantization else 0.15
+            assert tables[number] == pytest.approx(node["tags"]["plan"], rel=share, abs=16 << 10)
             node["buffers"] = buffers[number]
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.long) for name in MORE_CASES)]
+)
 def test_the_peak_is_within_a_tenth_of_the_ledgers(name, command, tmp_path):
     nodes = list(compare(name, 8, 1024, command, tmp_path))
     assert_near(nodes)
@@ -299,21 +342,6 @@ def test_a_count_in_the_configuration_is_read_or_refused(heads, moe, command, tm
         assert plan == expected
     else:
         assert (code, "for num_key_value_heads" in errors) == (2, True)
-
-
-def test_a_quantised_checkpoint_is_planned_in_the_engines_dtype(command, tmp_path):
-    state = {
-        "proj.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn),
-        "proj.weight_scale_inv": torch.ones(2, 2),
-        "norm.weight": torch.ones(256, dtype=torch.bfloat16),
-    }
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
-    assert command("plan", tmp_path, "--json")[1]["bytes"] == size(state)
-    assert command("plan", tmp_path, "--json", "--dtype", "bfloat16")[1]["bytes"] == 2 * 257 * 256
-    state["proj.weight"] = state["proj.weight"].view(torch.int32)
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
-    code, _, errors = command("plan", tmp_path, "--dtype", "bfloat16")
-    assert (code, "proj.weight is quantised to integers" in errors) == (2, True)
 
 
 def test_a_file_may_be_larger_than_memory(command, tmp_path):

@@ -12,6 +12,7 @@ from weightsync import errors
 from weightsync._rank import arguments
 from weightsync._rank.binding import Binding
 from weightsync._rank.names.tables import is_table
+from weightsync._rank.quantized.rules import Rules
 from weightsync._rank.timeline import TimelinePath
 from weightsync._rank.trainer_hooks import TrainerHooks
 from weightsync.commands.checkpoint import Tensors, spelt_shards
@@ -27,11 +28,18 @@ from weightsync.shard import Shard
 
 class _Pusher(Publisher):
     def __init__(
-        self, shards: list[Shard], saved: SavedAdapter | None, sync: str, socket: str, timeline: TimelinePath
+        self,
+        shards: list[Shard],
+        saved: SavedAdapter | None,
+        sync: str,
+        socket: str,
+        given: argparse.Namespace,
     ) -> None:
-        self._saved, self._timeline = saved, timeline
+        self._saved, self._timeline = saved, given.timeline
         # With no optimizer's marks, the AdamW detector sends the pieces that differ.
-        super().__init__(shards, sync, optimizer=[], rank=0, world_size=1, socket=socket)
+        super().__init__(
+            shards, sync, optimizer=[], scale_rule=given.scale_rule, rank=0, world_size=1, socket=socket
+        )
 
     def publish(
         self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None
@@ -49,6 +57,7 @@ def push(given: argparse.Namespace) -> None:
         arguments.socket_path(given.socket),
         arguments.sync_name(given.sync or arguments.DEFAULT_SYNC),
     )
+    Rules(given.scale_rule)  # Refuses a rule that does not exist, before any server is asked to join.
     key = os.environ.get("WEIGHTSYNC_ENGINE_API_KEY")
     engines: list[Engine] = [VLLMServer(url, api_key=key) for url in given.vllm]
     # SGLang cannot load an adapter while it keeps requests.
@@ -97,7 +106,7 @@ def push(given: argparse.Namespace) -> None:
                 f"{given.folder} does not fit, and nothing was published. With it as the trainer: {misfit}"
             )
 
-    with _Pusher(shards, saved, name, socket, given.timeline) as pusher, progress(lambda: _doing(ask_status)):
+    with _Pusher(shards, saved, name, socket, given) as pusher, progress(lambda: _doing(ask_status)):
         if engines:
             driver = Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
             report = driver.sync(given.step).published

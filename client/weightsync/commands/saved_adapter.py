@@ -21,6 +21,7 @@ from weightsync._safetensors.file import read_file
 from weightsync._safetensors.folder import read_json
 from weightsync.commands.checkpoint import Tensors, read_model
 from weightsync.commands.frozen_weights import guess_ties, ties_of
+from weightsync.commands.quantized import Quantized, as_floats, quantized_weights
 from weightsync.commands.saved_merge import SavedLayer, SavedMerge, Unmergeable, slices
 from weightsync.errors import SpecError
 
@@ -61,6 +62,7 @@ class SavedAdapter:
         self._live: dict[str, LiveTensor] = {}  # the base, under the names that the adapter's file has
         self._inseparable: dict[str, str] = {}  # live tensors whose ties push cannot undo, each with a twin
         self._merge: SavedMerge | None = None
+        self._quantized: dict[str, Quantized] = {}  # the base's
 
         named = self.config.get("base_model_name_or_path")
         if base_path is None and not (isinstance(named, str) and named and Path(named).is_dir()):
@@ -73,6 +75,7 @@ class SavedAdapter:
     def read_frozen(self, prefix: str) -> Tensors:
         """The frozen tensors, as the trainer had them. `tensors` loses those that are only saved along."""
         files = read_model(self.base_path, prefix)
+        self._quantized = quantized_weights(self.base_path, files)
         ties = self._follow(files)
         frozen = files | self._in_files(self._originals, files)
         others = {name: self.tensors.pop(name) for name in list(self.tensors) if ".lora_" not in name}
@@ -104,6 +107,11 @@ class SavedAdapter:
         unused = {name: tensor for name, tensor in self.tensors.items() if ".lora_" in name}
         wrappers = defaultdict(list)
         try:
+            if coded := self._files_of(self._adapted()) & self._quantized.keys():
+                held = self._quantized[min(coded)].format.name
+                raise Unmergeable(
+                    f"adapts {min(coded)}, which is in {held}. Pass the unquantised model as --base"
+                )
             for name in sorted(self._layers, key=len, reverse=True):  # So the innermost wrapper comes first.
                 layer = self._take_layer(name, unused)
                 if self._parameters_of(_module_of(name)):
@@ -129,7 +137,7 @@ class SavedAdapter:
     def _follow(self, files: Tensors) -> dict[str, str]:
         """Finds the live tensors. Returns the names that the files leave out, each with its twin in them."""
         folder = self.base_path if self.base_path.is_dir() else self.base_path.parent
-        known = Files(folder, _as_floats(files), self.modules)
+        known = Files(folder, _as_floats(as_floats(files, self._quantized, torch.bfloat16)), self.modules)
         self._live, task = known.live_tensors(), self.config.get("task_type")
         if known.model is None:
             return guess_ties(self.base_path, files, task)
@@ -148,6 +156,10 @@ class SavedAdapter:
         return {
             name for module in self.modules for name in self._parameters_of(module) or [f"{module}.weight"]
         }
+
+    def _files_of(self, live: set[str]) -> set[str]:
+        """The names of the files' tensors that hold these."""
+        return {box.name for name in live & self._live.keys() for box in self._live[name].boxes}
 
     def _take_layer(self, name: str, unused: Tensors) -> SavedLayer:
         a, b = self._layers[name]
@@ -185,8 +197,7 @@ class SavedAdapter:
 
     def _add_tied(self, frozen: Tensors, ties: dict[str, str], files: Tensors, prefix: str) -> None:
         """Adds the tensors that the files leave out. Adapting or training one of two twins unties them."""
-        adapted = self._adapted()
-        adapted |= {box.name for name in adapted & self._live.keys() for box in self._live[name].boxes}
+        adapted = self._adapted() | self._files_of(self._adapted())
         mappings: list[Tensors] = []
         uses: Counter[str] = Counter()
         for name, twin in ties.items():

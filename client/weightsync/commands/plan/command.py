@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import re
+from collections import Counter
 from typing import Any
 
 import torch
 
 from weightsync.commands.checkpoint import Tensors, read_count
 from weightsync.commands.output import counted, print_json, progress, size
+from weightsync.commands.plan.contents import Content, contents_of, in_dtype
 from weightsync.commands.plan.forecast import Forecast
 from weightsync.commands.plan.screen import render
 from weightsync.commands.plan.splits import Side, Splitter
@@ -18,7 +19,6 @@ from weightsync.commands.saved_adapter import CONFIG, read_folder
 from weightsync.errors import BudgetError, SpecError
 
 _MOST_ROUTES = 4_000_000
-_WEIGHT = re.compile(r"(?:weight|weight_packed|_blocks)$")
 _MODES = {"delta": ("Delta", "Snapshot"), "adamw": ("Delta", "AdamW"), "full": ("Full", "Snapshot")}
 
 
@@ -27,31 +27,32 @@ def plan(given: argparse.Namespace) -> None:
     sides = _sides(given)
     with progress(lambda: f"reading the headers of {given.folder}"):
         saved, model = read_folder(given.folder, given.base, given.prefix)
-    model = _without_aliases(_dequantized(model, given.dtype) if given.dtype else model)
+    checkpoint, dtype = (
+        saved.base_path if saved else given.folder,
+        given.dtype and getattr(torch, given.dtype),
+    )
+    base = contents_of(checkpoint, _without_aliases(model), dtype, given.quantization)
     lora = _field(spec, "lora", "mode", default="None" if saved is None else "Adapter")
     if saved is None and lora == "Adapter":
         raise SpecError(f"the sync has lora.mode Adapter, and {given.folder} has no {CONFIG}.")
-    moving = (
-        model
-        if saved is None or lora == "Merged"
-        else saved.tensors
-        if lora == "Adapter"
-        else model | saved.tensors
-    )
-    kinds = {"moving": moving, "frozen": {name: model[name] for name in model if name not in moving}}
+    kinds: dict[str, list[Content]] = {"moving": base, "frozen": []}
+    if saved is not None and lora != "Merged":
+        trained = list(in_dtype(saved.tensors, dtype))
+        rest = [each for each in base if each.name not in saved.tensors]
+        kinds = (
+            {"moving": trained, "frozen": rest}
+            if lora == "Adapter"
+            else {"moving": rest + trained, "frozen": []}
+        )
 
-    tensors = model | moving
-    splitter = Splitter(
-        {name: tensor.shape for name, tensor in tensors.items()},
-        read_count(saved.base_path if saved else given.folder, "num_key_value_heads"),
-    )
+    tensors = kinds["moving"] + kinds["frozen"]
+    splitter = Splitter({each.name for each in tensors}, read_count(checkpoint, "num_key_value_heads"))
     for side in sides:
         splitter.check(side)
     job = _job(given, spec, sides[0])
     planned: list[int] = []
     with progress(lambda: f"planned {sum(planned):,} of {counted(len(tensors), 'tensor')}"):
-        cast = given.dtype and getattr(torch, given.dtype)
-        traffic = add_up(kinds, spec, sides, job, splitter, cast, planned.append)
+        traffic = add_up(kinds, spec, sides, job, splitter, planned.append)
 
     if not sum(planned):
         raise SpecError("spec.transfer.exclude leaves no tensor to sync.")
@@ -60,6 +61,7 @@ def plan(given: argparse.Namespace) -> None:
         "tensors": sum(planned),
         "bytes": sum(traffic.moving.held) + sum(traffic.frozen.held),
         "pieces": sum(flow.pieces for sums in traffic[:2] for rank in sums.flows for flow in rank),
+        "formats": Counter(each.format for each in tensors if each.format and not each.output),
         "mode": _field(spec, "transfer", "mode", default="Delta"),
         "detector": _field(spec, "transfer", "detector", default="Snapshot"),
         "lora": lora,
@@ -72,7 +74,7 @@ def plan(given: argparse.Namespace) -> None:
     if given.json:
         print_json(result)
     else:
-        print(render(result, job.changed))
+        print(render(result, job.changed, {each.encoding for each in kinds["moving"]}))
     fullest = max(result["nodes"], key=lambda node: node["peak_bytes"])
     if traffic.memory_limit is not None and fullest["peak_bytes"] > traffic.memory_limit:
         raise BudgetError(
@@ -126,25 +128,6 @@ def _without_aliases(model: Tensors) -> Tensors:
     """A tied head is sent with its embedding."""
     firsts = {id(tensor): name for name, tensor in reversed(model.items())}
     return {name: tensor for name, tensor in model.items() if firsts[id(tensor)] == name}
-
-
-def _dequantized(model: Tensors, dtype: str) -> Tensors:
-    """Engines in a float dtype hold no scales, and a packed weight does not show how large it would be."""
-    for name, tensor in model.items():
-        if not tensor.is_floating_point() and tensor.ndim > 1 and _WEIGHT.search(name):
-            raise SpecError(
-                f"{name} is quantised to integers, so its size in {dtype} is unknown. Leave --dtype out, or "
-                "plan with the checkpoint that it was quantised from."
-            )
-    eight_bit = (
-        name for name, tensor in model.items() if tensor.is_floating_point() and tensor.itemsize == 1
-    )
-    layers = {name.rpartition(".")[0] for name in eight_bit}
-    return {
-        name: tensor
-        for name, tensor in model.items()
-        if not (name.rpartition(".")[0] in layers and "scale" in name.rpartition(".")[2])
-    }
 
 
 def _job(given: argparse.Namespace, spec: Any, trainer: Side) -> Job:

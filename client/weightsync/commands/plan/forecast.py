@@ -5,16 +5,12 @@ from typing import Any
 
 from weightsync.commands.plan.traffic import Flow, Job, Sums, Traffic
 
-# As measured for bf16 after an AdamW step at a small learning rate: docs/performance.md, S7, less headers.
-_BYTES_PER_CHANGE = {"SNAPSHOT": 1.2, "ADAMW": 2.6}
-_FRAME_BYTES = 48
 # Frames are kept in arenas, whose ends are granted and not used.
 _FRAME_ROOM = 1.05
 _DECODED_ROOM = 1.15
 # At worst, the last arena is nearly empty.
 _LAST_ARENA_SHARE = 1 / 16
 _LARGEST_ARENA_BYTES = 16 << 20
-_POSITION_BYTES = 4
 _MOST_DECODED_VERSIONS = 4
 # The transport's: for each stream that a node sends, for each that a rank receives, and in the rank's hands.
 _BUFFERS_TO_SEND, _BUFFERS_TO_RECEIVE, _BUFFERS_IN_RANK = 5, 2, 5
@@ -50,7 +46,7 @@ class Forecast:
                     if source != node:
                         link = relays.get(lane, source), node
                         first[link] += flow.bytes + fixed.bytes
-                        later[link] += self._later(flow)
+                        later[link] += flow.later
                 relays[lane] = node
         return [
             {"from": source, "to": node, "first_bytes": total, "later_bytes": later[source, node]}
@@ -77,34 +73,19 @@ class Forecast:
             )
         return results
 
-    @property
-    def _sends_deltas(self) -> bool:
-        return self._traffic.later.changes in _BYTES_PER_CHANGE and self._job.changed <= 0.5
-
-    def _later(self, flow: Flow) -> int:
-        if not self._sends_deltas:
-            return flow.bytes
-        changed = self._job.changed
-        # Past 16 bits, the low bits of a change are noise, and do not compress.
-        noise = max(0, flow.bytes - 2 * flow.elements) * changed
-        changes = flow.elements * changed * _BYTES_PER_CHANGE[self._traffic.later.changes] + noise
-        return min(flow.bytes, round(changes) + flow.pieces * _FRAME_BYTES)
-
     def _deltas(self, source: int) -> int:
         """Of one version, on a trainer's node."""
-        flows = self._traffic.moving.flows if self._sends_deltas else []
-        return sum(self._later(of_lane[source]) for of_lane in flows)
+        flows = self._traffic.moving.flows if self._traffic.sends_deltas else []
+        return sum(of_lane[source].later for of_lane in flows)
 
     def _decoded(self, node: str) -> int:
         """One version's changes, as the node's engine ranks have them ready before their pause."""
-        if not self._sends_deltas:
-            return 0
-        every_element = sum(
-            ranks * (_POSITION_BYTES * flow.elements + flow.bytes)
+        decoded = sum(
+            ranks * flow.decoded
             for lane, ranks in self._lanes[node].items()
             for flow in self._traffic.moving.flows[lane]
         )
-        return round(every_element * self._job.changed * _DECODED_ROOM)
+        return round(decoded * _DECODED_ROOM)
 
     def _remote(self, node: str, *kinds: Sums) -> list[Flow]:
         """What the node takes from other nodes, once for each lane."""
@@ -156,9 +137,9 @@ class Forecast:
             tags["checker"] += ranks * sum(flow.bytes for flow in audited)
 
         # A subscription brings a version before the pause, unless it can only be read from the trainer.
-        prefetches = not first and (self._sends_deltas or decision.keep != "LIVE")
+        prefetches = not first and (traffic.sends_deltas or decision.keep != "LIVE")
         if prefetches:
-            frames = sum(map(self._later, self._remote(node, traffic.moving)))
+            frames = sum(flow.later for flow in self._remote(node, traffic.moving))
             tags["staging"] += round(frames * _FRAME_ROOM) + self._decoded(node)
         if job.replicas > 1 and (not prefetches or decision.audit != "none"):
             tags["staging"] += min(sizes.relay_window, round(share * _FRAME_ROOM))
@@ -182,7 +163,7 @@ class Forecast:
             # A copy for each replica's version and one for the last commit, beside the newest version.
             copies = self._job.replicas + 1 + (traffic.later.keep != "STORE")
             most += copies * part + traffic.frozen.held[number]
-            if self._sends_deltas:
+            if traffic.sends_deltas:
                 most += max(part * traffic.delta_share, self._deltas(number))
         if node in self._lanes:
             prefetched = self._remote(node, traffic.moving)

@@ -2,14 +2,16 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from weightsync.commands.output import counted, size, table
+from weightsync.commands.plan import deltas
 
 _VERSIONS = ("first_bytes", "later_bytes")
 
 
-def render(result: dict[str, Any], changed: float) -> str:
+def render(result: dict[str, Any], changed: float, encodings: Collection[str]) -> str:
     later = (
         "whole"
         if result["mode"] == "Full"
@@ -20,8 +22,19 @@ def render(result: dict[str, Any], changed: float) -> str:
         f"{model}, in {counted(result['pieces'], 'piece')} for each replica.\n"
         f"The first version goes to engines that hold none of it. Later ones are {later}."
     )
+    if formats := [f"{counted(count, 'weight')} in {name}" for name, count in result["formats"].items()]:
+        heading += f"\nThe engines hold {' and '.join(formats)}, with their scales."
+    if result["mode"] != "Full":
+        heading += "".join(f"\n{line}" for line in _bases(encodings))
     nodes, links = result["nodes"], result["links"]
     return "\n\n".join([heading, _nodes(nodes), _caches(result), _links(links, nodes)])
+
+
+def _bases(encodings: Collection[str]) -> Iterator[str]:
+    if set(encodings) - {deltas.FLOATS, deltas.SCALES, deltas.UNKNOWN}:
+        yield "That share is of bf16 values. Codes change in the proportion that was measured on AdamW steps."
+    if deltas.UNKNOWN in encodings:
+        yield "Weights in a format that no trainer produces are counted whole in every version."
 
 
 def _caches(result: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Which ranks would hold each tensor, going by the names that Hugging Face checkpoints use."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from weightsync.errors import SpecError
@@ -37,12 +37,10 @@ class Side:
 
 
 class Splitter:
-    def __init__(self, shapes: Mapping[str, Sequence[int]], kv_heads: int | None) -> None:
-        self._shapes, self._kv_heads = shapes, kv_heads
-        self._layers = 1 + max(
-            (int(found[1]) for name in shapes if (found := _LAYER.search(name))), default=0
-        )
-        numbers = [found[1] for name in shapes if (found := _EXPERT.search(name))]
+    def __init__(self, names: Collection[str], kv_heads: int | None) -> None:
+        self._kv_heads = kv_heads
+        self._layers = 1 + max((int(found[1]) for name in names if (found := _LAYER.search(name))), default=0)
+        numbers = [found[1] for name in names if (found := _EXPERT.search(name))]
         self._experts = 1 + max((int(number) for number in numbers if number), default=0)
         self._has_experts = bool(numbers)
 
@@ -52,8 +50,7 @@ class Splitter:
         if side.ep > 1 and not self._has_experts:
             raise SpecError(f"--{side.name}-ep is {side.ep}, and no tensor has '.experts.' in its name.")
 
-    def split(self, name: str, side: Side) -> Split:
-        shape = self._shapes[name]
+    def split(self, name: str, shape: Sequence[int], side: Side) -> Split:
         if side.fsdp:
             return 0, side.ranks, 0, side.ranks
         ranks = side.ranks // side.pp
@@ -73,4 +70,10 @@ class Splitter:
             return first, ranks, 0, 1
         if self._kv_heads and re.search(r"\.[kv]_proj\.", name):
             parts = min(parts, self._kv_heads)
-        return first, ranks, len(shape) - (1 if _BY_COLUMNS.search(name) else 2), parts
+        axis = len(shape) - (1 if _BY_COLUMNS.search(name) else 2)
+        return (
+            first,
+            ranks,
+            axis,
+            min(parts, max(1, shape[axis])),
+        )  # Ranks that share a block all hold its scale.

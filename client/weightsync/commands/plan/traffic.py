@@ -1,17 +1,17 @@
 """Asks the agent what each engine rank would get from each trainer node, and how versions would be published.
 
 The request is one JSON object. The answers are lines of JSON: `planned` counts tensors as they are done,
-and the last has the sums for each kind of tensor, the coordinator's decisions and the agent's sizes.
+and the last has the sums for each batch of tensors, the coordinator's decisions and the agent's sizes.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from weightsync.commands import agent
-from weightsync.commands.checkpoint import Tensors
+from weightsync.commands.plan import deltas
+from weightsync.commands.plan.contents import Content
 from weightsync.commands.plan.splits import Side, Splitter
 
 
@@ -27,8 +27,11 @@ class Job(NamedTuple):
 
 class Flow(NamedTuple):
     bytes: int
-    elements: int
     pieces: int
+    later: int
+    """The bytes of each version after the first."""
+    decoded: int
+    """Of such a version's changes."""
 
 
 class Sums(NamedTuple):
@@ -75,35 +78,76 @@ class Traffic(NamedTuple):
     delta_share: float
     """Of a trainer node's part of the model, which deltas for lagging replicas may take."""
     memory_limit: int | None
+    sends_deltas: bool
 
 
 def add_up(
-    kinds: Mapping[str, Tensors],
+    kinds: Mapping[str, Sequence[Content]],
     spec: object,
     sides: tuple[Side, Side],
     job: Job,
     splitter: Splitter,
-    cast: torch.dtype | None,
     on_planned: Callable[[int], None],
 ) -> Traffic:
-    def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        dtype = cast if cast and tensor.is_floating_point() else tensor.dtype
-        return {
-            "name": name,
-            "shape": list(tensor.shape) or [1],
-            "dtype": str(dtype).removeprefix("torch."),
-            "width": dtype.itemsize,
-            **{side.name: splitter.split(name, side) for side in sides},
-        }
-
+    """`kinds` has `moving` and `frozen`."""
+    # A batch has one encoding, and no name twice. Scales bear their weight's name, and are excluded with it.
+    batches: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
+    for kind, contents in kinds.items():
+        batches[kind, deltas.FLOATS, 0] = []
+        for name, tensor, encoding, output, _ in contents:
+            batches[kind, encoding, output].append(
+                {
+                    "name": name,
+                    "shape": list(tensor.shape) or [1],
+                    "dtype": str(tensor.dtype).removeprefix("torch."),
+                    "width": tensor.itemsize,
+                    **{side.name: splitter.split(name, tensor.shape, side) for side in sides},
+                }
+            )
     request = {
         "spec": spec,
         "ranks_per_node": job.ranks_per_node,
         "replicas": job.replicas,
         "waiting": job.waiting,
         **{f"{side.name}_ranks": side.ranks for side in sides},
-        "tensors": {kind: [describe(*item) for item in tensors.items()] for kind, tensors in kinds.items()},
+        "tensors": {str(key): batch for key, batch in batches.items()},
     }
+    answer = _ask(request, on_planned)
+    first, later = Decision(**answer["first"]), Decision(**answer["later"])
+    sends_deltas = later.changes in deltas.DETECTORS and job.changed <= 0.5
+
+    def flow(encoding: str, size: int, elements: int, pieces: int) -> Flow:
+        if not sends_deltas:
+            return Flow(size, pieces, size, 0)
+        return Flow(
+            size, pieces, *deltas.estimate(encoding, later.changes, job.changed, size, elements, pieces)
+        )
+
+    def sums(kind: str) -> Sums:
+        encodings = [key[1] for key in batches if key[0] == kind]
+        held, blocks, flows, shards = (
+            [answer[str(key)][field] for key in batches if key[0] == kind] for field in Sums._fields
+        )
+        added = [
+            [
+                Flow(*_added(flow(encoding, *part) for encoding, part in zip(encodings, parts, strict=True)))
+                for parts in zip(*of_rank, strict=True)
+            ]
+            for of_rank in zip(*flows, strict=True)
+        ]
+        return Sums(_added(held), _added(blocks), added, sum(shards))
+
+    sizes, limit = Sizes(**answer["sizes"]), answer.get("memory_limit")
+    return Traffic(
+        sums("moving"), sums("frozen"), first, later, sizes, answer["delta_share"], limit, sends_deltas
+    )
+
+
+def _added(rows: Iterable[Sequence[int]]) -> list[int]:
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
+def _ask(request: Mapping[str, Any], on_planned: Callable[[int], None]) -> dict[str, Any]:
     answer: dict[str, Any] = {}
     with agent.start(["plan"]) as process:
         assert process.stdin is not None
@@ -121,10 +165,4 @@ def add_up(
             raise
     if process.returncode != 0:
         raise agent.failure(process.returncode, stderr)
-    moving, frozen = (
-        Sums(**answer[kind] | {"flows": [[Flow(*flow) for flow in rank] for rank in answer[kind]["flows"]]})
-        for kind in ("moving", "frozen")
-    )
-    first, later = Decision(**answer["first"]), Decision(**answer["later"])
-    sizes = Sizes(**answer["sizes"])
-    return Traffic(moving, frozen, first, later, sizes, answer["delta_share"], answer.get("memory_limit"))
+    return answer
