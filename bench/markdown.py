@@ -44,8 +44,8 @@ def _targets(results: dict[str, Any]) -> str:
             [
                 name,
                 row["measure"],
-                f"{row['median']:.2f}",
-                f"{row['low']:.2f} to {row['high']:.2f}",
+                _figure(row["median"]),
+                f"{_figure(row['low'])} to {_figure(row['high'])}",
                 *("" if target is None else f"{target:g}" for target in (row["milestone"], row["goal"])),
                 met(row),
             ]
@@ -259,6 +259,10 @@ def _hardware(results: dict[str, Any]) -> str:
         "torch threads per rank: {threads_per_rank}.".format(**hardware)
         + gpu
     )
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3f}" if value < 0.2 else f"{value:.2f}"
 
 
 def _ms(seconds: float) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from statistics import median
 
 from bench import (
+    fp8,
     gpu_rig,
     hooks,
     limits,
@@ -23,7 +24,7 @@ from bench.checkout import Checkout
 from bench.errors import PeerError
 from bench.ranks import Call
 from bench.variants import Setting, Variant
-from bench.workload import Experts, Llama, Qwen3
+from bench.workload import Experts, Linears, Llama, Qwen3
 
 
 class Need(Enum):
@@ -38,6 +39,9 @@ class Need(Enum):
     COLOCATED = "WeightSync Full, one agent"
     REAL_STEPS = "WeightSync Delta, loopback, small model"
     MARKED = "WeightSync Delta with AdamW, loopback, small model"
+    FP8 = "WeightSync Delta in block FP8, loopback, engine busy"
+    FP8_LINEARS = "WeightSync Delta in block FP8, loopback, quantised weights alone, engine busy"
+    FP8_SMALL = "WeightSync Delta in block FP8, loopback, small model, engine busy"
     HOOKS = "AdamW step"
     PLAN = "Planning for a trillion parameters"
     MORE_BYTES = "Ten times the bytes"
@@ -65,7 +69,18 @@ class Earlier:
         return f"{self.need.value}, other build"
 
 
-Wanted = Need | Variant | Earlier
+@dataclass(frozen=True)
+class InBf16:
+    """The same updates to an engine in bf16, made in turns with those in block FP8."""
+
+    need: Need
+
+    @property
+    def value(self) -> str:
+        return self.need.value.replace("block FP8", "bf16")
+
+
+Wanted = Need | Variant | Earlier | InBf16
 _Scenarios = dict[Wanted, Callable[[rig.Rig], scenarios.Series]]
 _MORE: dict[Setting, _Scenarios] = {
     Setting(shaped=True): {Need.SPARSE: scenarios.sparse_deltas, Need.STAGED: scenarios.Deltas(staged=True)},
@@ -264,6 +279,10 @@ def _measure_host(needs: Collection[Wanted], result: Measurements, say: Callable
     if wanted := [need for need in small if need in needs]:
         with rig.start(network.LOOPBACK, recording.SMALL, states) as started:
             run([started], small, wanted)
+    quantized = {Need.FP8: model, Need.FP8_LINEARS: Linears(model), Need.FP8_SMALL: recording.SMALL}
+    for need in (need for need in quantized if need in needs):
+        say(need.value)
+        result.series[need], result.series[InBf16(need)] = fp8.compare(quantized[need], states)
     if Need.HOOKS in needs:
         say(Need.HOOKS.value)
         stepped = min(model, hooks.LARGEST, key=lambda size: size.elements)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,17 @@ class EnginePart:
     rank: int
     shards: dict[str, torch.Tensor]
     """This rank's bf16 part of each tensor."""
+
+    def subscribe(self, **options: Any) -> weightsync.Subscriber:
+        return weightsync.Subscriber(self._described(), rank=self.rank, world_size=RANKS, **options)
+
+    def _described(self) -> list[weightsync.Shard]:
+        return [
+            weightsync.Shard(
+                tensor.name, self.shards[tensor.name], tensor.engine_offset(self.rank), tensor.shape
+            )
+            for tensor in self.model.tensors
+        ]
 
 
 @dataclass(frozen=True)

@@ -100,12 +100,4 @@ class Sender(Publishing):
 
 class Receiver(Subscribing):
     def __init__(self, side: EnginePart, socket: str, replica: str) -> None:
-        shards = [
-            weightsync.Shard(
-                tensor.name, side.shards[tensor.name], tensor.engine_offset(side.rank), tensor.shape
-            )
-            for tensor in side.model.tensors
-        ]
-        super().__init__(
-            weightsync.Subscriber(shards, replica=replica, rank=side.rank, world_size=RANKS, socket=socket)
-        )
+        super().__init__(side.subscribe(replica=replica, socket=socket))

@@ -15,7 +15,7 @@ import weightsync
 from bench import cpu
 from bench.method import ENGINES, TRAINERS, End, EnginePart, EngineSide, TrainerSide
 from bench.recording import Run, adamw
-from bench.workload import RANKS, Model, State, tile
+from bench.workload import RANKS, Canonical, Model, State, tile
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,10 @@ def _join_world(world_rank: int, rendezvous: Path) -> tuple[dist.ProcessGroup, d
     dist.init_process_group("gloo", store=store, rank=world_rank, world_size=2 * RANKS)
     groups: list[Any] = [dist.new_group(ranks) for ranks in (TRAINERS, ENGINES, [TRAINERS[0], ENGINES[0]])]
     return groups[world_rank // RANKS], groups[2]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
 
 
 class TrainerRank(Rank):
@@ -173,7 +177,7 @@ class EngineRank(Rank):
         return [
             name
             for name, expected in self._expected(state)
-            if not torch.equal(self._side.shards[name].view(torch.int16), expected.view(torch.int16))
+            if not torch.equal(_bits(self._side.shards[name]), _bits(expected))
         ]
 
     def _expected(self, state: State) -> Iterator[tuple[str, torch.Tensor]]:
@@ -181,4 +185,8 @@ class EngineRank(Rank):
         for tensor in self._side.model.tensors:
             whole = self._scratch[: tensor.elements].view(tensor.shape)
             tile(values, tensor.start, whole)
-            yield tensor.name, tensor.engine_part(whole, self._side.rank)
+            yield from self._parts(tensor, whole)
+
+    def _parts(self, tensor: Canonical, whole: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """What this rank holds of one bf16 tensor, by name."""
+        yield tensor.name, tensor.engine_part(whole, self._side.rank)

@@ -169,12 +169,16 @@ def check_bits(
 
 @contextmanager
 def start(
-    link: Link, model: Model, recording: torch.Tensor, checkout: Checkout | None = None
+    link: Link,
+    model: Model,
+    recording: torch.Tensor,
+    checkout: Checkout | None = None,
+    engine: type[EngineRank] = EngineRank,
 ) -> Iterator[Rig]:
     with scratch_folder() as scratch, Workers(TIMEOUT_SECONDS) as workers:
         trainers = start_ranks(workers, "trainer", link.trainer, checkout)
         engines = start_ranks(workers, "engine", link.engine, checkout)
-        for kind, ranks in ((TrainerRank, trainers), (EngineRank, engines)):
+        for kind, ranks in ((TrainerRank, trainers), (engine, engines)):
             for rank, worker in enumerate(ranks):
                 worker.post(kind, rank, scratch / "rendezvous", model, recording)
         workers.collect(trainers + engines)

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 from bench import variants
-from bench.measure import GPU_NEEDS, Earlier, Measurements, Need, Wanted
+from bench.measure import GPU_NEEDS, Earlier, InBf16, Measurements, Need, Wanted
 from bench.planning import Plan
 from bench.rig import Update
 from bench.scaling import Sample
@@ -37,7 +37,7 @@ class Row:
     milestone: float | None
     """None for a figure that is only reported."""
     goal: float | None
-    """None for a time that has only a first milestone."""
+    """None for a figure that has only a first milestone."""
     times: Callable[[Measurements], tuple[list[float], list[float]]] | None = None
     """For a share of the other checkout's time: this one's seconds, and the other's."""
     parts: Callable[[Measurements], dict[str, list[float]]] | None = None
@@ -69,6 +69,19 @@ def _share_of_earlier(
         goal,
         times,
     )
+
+
+def _share_of_bf16(measure: str, need: Need, of: Callable[[Update], float], milestone: float) -> Row:
+    def figure(m: Measurements) -> Figure:
+        fp8, bf16 = ([of(update) for update in m.series[each].warm] for each in (need, InBf16(need)))
+        return Figure.ratio(fp8, bf16)
+
+    return Row(measure, (need, InBf16(need)), figure, milestone, None)
+
+
+def _delta_bytes(update: Update) -> int:
+    """What the trainer produced or the engine took in, whichever is more."""
+    return max(wire_bytes(update.trainers), wire_bytes(update.engines))
 
 
 def _speed_up(measure: str, baseline: Wanted, product: Wanted, milestone: float, goal: float) -> Row:
@@ -156,12 +169,9 @@ def _colocated(m: Measurements) -> Figure:
 
 
 def _bytes_per_change(need: Need, m: Measurements) -> Figure:
-    """Untiled steps. The bytes are what the trainer produced or the engine took in, whichever is more.
-
-    Only elements that really changed count, so a needless mark raises the figure.
-    """
+    """Untiled steps. Only elements that really changed count, so a needless mark raises the figure."""
     steps = zip(m.series[need].warm, m.recorded_changes, strict=True)
-    return Figure.of([max(wire_bytes(u.trainers), wire_bytes(u.engines)) / changed for u, changed in steps])
+    return Figure.of([_delta_bytes(update) / changed for update, changed in steps])
 
 
 def _fan_out(measure: str, of: Callable[[Update], float]) -> Row:
@@ -283,6 +293,22 @@ ROWS = {
     ),
     "K7": _share_of_earlier(
         "Engine pause, 30,000 tensors", Need.STAGED_TENSORS, lambda u: u.pause, 0.25, None
+    ),
+    "Q1": _share_of_bf16(
+        "Block-FP8 delta of the whole model, whose embedding and head stay bf16: share of bf16's bytes",
+        Need.FP8,
+        _delta_bytes,
+        1 / 8,
+    ),
+    "Q1 quantised": _share_of_bf16(
+        "The same, for the quantised weights alone, on both sides", Need.FP8_LINEARS, _delta_bytes, 1 / 8
+    ),
+    "Q1 untiled": _share_of_bf16(
+        "The same, for the whole of the small model, untiled", Need.FP8_SMALL, _delta_bytes, 1 / 8
+    ),
+    "Q2": _share_of_bf16("Engine pause for a block-FP8 delta, against bf16", Need.FP8, lambda u: u.pause, 1),
+    "Q3": _share_of_bf16(
+        "Trainer stall for a block-FP8 delta, against bf16", Need.FP8, lambda u: u.stall, 1.5
     ),
     "T1": _over_peer(
         "Full, loopback: speed-up over Mooncake", variants.FULL_LOOPBACK, variants.Method.MOONCAKE, 1, 1.35

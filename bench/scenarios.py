@@ -87,9 +87,12 @@ class Deltas(Scenario):
         if step < EXTRA_STATES:
             return rig.update(state)
         update = rig.update(state, _staging_seconds if self.staged else None)
+        self.check(rig, step, update)
+        return update
+
+    def check(self, rig: Rig, step: int, update: Update) -> None:
         elements = rig.model.elements
         require_delta(update, elements if self.dense else recording.changed(rig.recording, step, elements))
-        return update
 
 
 def _staging_seconds(trainers: list[Call]) -> float:

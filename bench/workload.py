@@ -74,6 +74,17 @@ class Llama(Model):
         return _end_to_end(_decoder(attention, hidden, _intermediate(hidden), self.layers, self.vocabulary))
 
 
+@dataclass(frozen=True)
+class Linears(Model):
+    """Only the tensors of `whole` that an FP8 checkpoint quantises, with the values that they have there."""
+
+    whole: Model
+
+    @cached_property
+    def tensors(self) -> list["Canonical"]:
+        return [tensor for tensor in self.whole.tensors if tensor.is_linear]
+
+
 def _decoder(
     attention: dict[str, tuple[int, ...]], hidden: int, wide: int, layers: int, vocabulary: int
 ) -> dict[str, tuple[int, ...]]:
@@ -181,6 +192,11 @@ class Canonical:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_linear(self) -> bool:
+        """The head does not count."""
+        return self.name.endswith("_proj.weight")
 
     @property
     def cut(self) -> int | None:

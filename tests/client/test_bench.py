@@ -12,6 +12,7 @@ import torch
 
 from bench import (
     broadcast,
+    fp8,
     markdown,
     network,
     planning,
@@ -24,11 +25,12 @@ from bench import (
     variants,
 )
 from bench.errors import BenchError
-from bench.measure import Measurements, Need
+from bench.measure import InBf16, Measurements, Need
 from bench.ranks import Call, EngineRank
 from bench.residence import Residence
 from bench.rows import ROWS
-from bench.workload import Llama, State, tile
+from bench.workload import Linears, Llama, State, tile
+from weightsync import Report
 
 
 def run_bench(rows, folder):
@@ -58,6 +60,70 @@ def test_the_command_measures_the_rows_it_is_given(tmp_path):
     assert 0.01 < written["workload"]["changed_shares"][0] < 0.02
     assert "| S4 |" in run.stdout
     assert ">WeightSync Full<" in (tmp_path / "bench.svg").read_text()
+
+
+@pytest.mark.long
+def test_the_command_measures_fp8_beside_bf16(tmp_path):
+    """The benchmark compares the codes and scales after each update."""
+    _, written = run_bench("Q", tmp_path)
+
+    assert list(written["rows"]) == ["Q1", "Q1 quantised", "Q1 untiled", "Q2", "Q3"]
+    assert [len(series["warm"]) for series in written["series"].values()] == [2] * 6
+    assert written["rows"]["Q1 quantised"]["median"] < written["rows"]["Q1"]["median"] < 0.7
+
+
+def test_an_fp8_engine_with_one_wrong_code_or_scale_is_found():
+    torch.manual_seed(0)
+    engine = fp8.Fp8Rank(1, None, recording.SMALL, torch.randn(1, 1000))
+    assert engine.wrong(State(0)) == []
+    names = [f"model.layers.0.mlp.down_proj.weight{suffix}" for suffix in ("", "_scale_inv")]
+    for name in names:
+        engine.shards[name].view(torch.uint8)[-1, -1] ^= 1
+    assert engine.wrong(State(0)) == names
+
+
+@pytest.mark.long
+def test_tiled_steps_change_codes_and_scales_as_often_as_the_real_ones():
+    states = recording.record(31).weights.bfloat16()
+
+    def shares(tensors):
+        def quantized(values):
+            for tensor in tensors:
+                tile(values, tensor.start, weight := torch.empty(tensor.shape, dtype=torch.bfloat16))
+                yield fp8.quantize(weight)
+
+        made = [
+            [torch.cat([each.flatten() for each in kind]) for kind in zip(*quantized(s), strict=True)]
+            for s in states
+        ]
+        codes, scales = (torch.stack(kind) for kind in zip(*made, strict=True))
+        return [
+            float(each.diff(dim=0).count_nonzero() / each[1:].numel())
+            for each in (codes.view(torch.uint8), scales)
+        ]
+
+    real, tiled = shares(Linears(recording.SMALL).tensors), shares(Linears(Llama.of_size(512)).tensors[:7])
+    assert tiled[0] == pytest.approx(real[0], rel=0.05)
+    assert real[1] / 2 < tiled[1] < real[1] * 2  # Only a handful of the real scales change.
+
+
+def test_fp8_figures_are_shares_of_bf16s():
+    def series(stall, pause, sent):
+        def call(seconds):
+            return Call(0, seconds, Report(1, None, "delta", "", "memory", sent, 0, 0, 0, {}))
+
+        update = rig.Update([call(stall), call(1)], [call(pause), call(1)], link_bytes=0)
+        return scenarios.Series(cold=update, warm=[update])
+
+    measured = {Need.FP8: series(8, 3, 12), InBf16(Need.FP8): series(5, 4, 100)}
+    rows = results.collect(["Q1", "Q2", "Q3"], Measurements(Llama.of_size(1), 1, series=measured), mib=1)[
+        "rows"
+    ]
+    assert [(row["median"], row["milestone_met"]) for row in rows.values()] == [
+        (0.12, True),
+        (0.75, True),
+        (1.6, False),
+    ]
 
 
 @pytest.mark.long
