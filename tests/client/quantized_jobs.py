@@ -9,6 +9,7 @@ from harness import bits, cluster, together
 from ranks import slices
 from weightsync import Publisher, Shard, Subscriber
 from weightsync._rank.sources.flat_slice import flat_boxes
+from weightsync._rank.threads import OneThread
 
 
 def floats(seed, shapes, dtype=torch.bfloat16):
@@ -66,6 +67,7 @@ class Sync(contextlib.ExitStack):
 
     def __init__(self, **spec):
         super().__init__()
+        self.enter_context(OneThread())  # More would only spin on CPUs that the agents need.
         self.agents = self.enter_context(cluster(**spec)).agents
         self.publishers, self._replicas = [], itertools.count()
 

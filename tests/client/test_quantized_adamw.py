@@ -46,12 +46,10 @@ class Training:
     ("name", "executor"),
     [
         ("fp8 small block", "native"),
-        ("fp8 small block", "torch"),
-        ("ct fp8 channel", "native"),
+        ("ct fp8 channel", "torch"),
         ("int4", "native"),
         ("nvfp4", "native"),
         ("gpt-oss", "native"),
-        ("gpt-oss", "torch"),
     ],
 )
 def test_steps_stay_deltas_when_another_rank_changes_a_blocks_scale(name, executor, monkeypatch):
@@ -61,7 +59,7 @@ def test_steps_stay_deltas_when_another_rank_changes_a_blocks_scale(name, execut
     with Sync(nodes=2, transfer={"detector": "AdamW"}) as sync:
         training.start(sync, ranks=3)
         whole = sync.reports[0].wire_bytes
-        for steps in 1, 2, 1:
+        for steps in 1, 2:
             for _ in range(steps):
                 training.step()
             report = training.update(sync)

@@ -18,7 +18,6 @@ from quantized_references import FORMATS
 from ranks import assert_same
 from weightsync import CheckError, LayoutError, Shard
 from weightsync._rank.quantized.quantizer import Quantizer
-from weightsync._rank.threads import OneThread
 
 BLOCKS, INT4, NVFP4 = FORMATS["fp8 block"], FORMATS["int4"], FORMATS["nvfp4"]
 SHAPES = {
@@ -291,7 +290,7 @@ def test_on_real_adamw_steps_a_block_fp8_delta_is_at_most_an_eighth_of_the_bf16_
     trainer = {name: weight for name, weight in model.named_parameters() if name.endswith("_proj.weight")}
     engine, plain = blank(BLOCKS.quantize(trainer)), blank(BLOCKS.quantize(trainer, kept=""))
     sent = torch.zeros(2)
-    with OneThread(), Sync(nodes=2) as sync:
+    with Sync(nodes=2) as sync:
         train(40)  # AdamW's first steps are not typical of a run.
         sync.trainer(trainer)
         ranks = sync.engine(engine, quantization=BLOCKS.config) + sync.engine(plain)

@@ -28,7 +28,7 @@ class Exchange:
                 self._runs.keys.append((key + run.line) % 2**64)
                 self._runs.starts.append(run.start)
                 self._runs.counts.append(run.length)
-                places.append((run.index, run.stride, run.length))
+                places.append((run.place, run.stride, run.length))
         table = torch.tensor(places, dtype=torch.int64, device="cpu").view(-1, 3)
         table[:, 0] -= (table[:, 2].cumsum(0) - table[:, 2]) * table[:, 1]
         first, stride, _ = table.repeat_interleave(table[:, 2], dim=0).unbind(1)

@@ -79,7 +79,7 @@ class Changes:
             start = floats.start + sum(map(operator.mul, offset, floats.strides))
             first, last = (row + top) // high, (row + count - 1 + top) // high
             of_row = (torch.arange(row, row + count, device=table.device) + top) // high - first
-            flags = changed[(*matrix, slice(first, last + 1))][:, of_column][of_row]
+            flags = changed[tuple(matrix)][first : last + 1][:, of_column][of_row]
             if (own := floats.marks.flags(start, (count, columns), strides)) is not None:
                 own = own.to(flags.device).view(torch.bool)
                 flags |= own.view(count, -1, cell).any(2) if cell > 1 else own.view(count, -1)

@@ -52,12 +52,12 @@ class Side(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Numbers for the exchange. They lie `stride` apart in the rank's memory, from `index`."""
+    """Numbers for the exchange. They lie `stride` apart in the rank's memory, from `place`."""
 
     line: int  # is added to the key of their weight
     start: int
     length: int
-    index: int
+    place: int
     stride: int = 1
 
 

@@ -51,6 +51,7 @@ class Quantizer:
         self._rules = {recipe: rules.of(recipe) for recipe in dict.fromkeys(self._recipes)}
         self._rule_names = {recipe: rules.name(recipe) for recipe in self._rules}
         self._own: Table | None = None  # the rank's own table, when the devices were last looked at
+        self._changes: list[Changes] = []  # by tables, under the AdamW detector
         self._build(self._devices_of(views))
 
     def extend(self, views: Views, own: Bound) -> Bound:
@@ -158,7 +159,7 @@ class Quantizer:
         self._entries = [each for tables, number in places for each in self._tables[tables].outputs[number]]
         self._appended = Appended(self._entries)
         self._devices, self._places = devices, places
-        self._changes: list[Changes] = []
+        self._changes = []
 
 
 def _memory(entry: torch.Tensor | Encoded) -> torch.Tensor:
