@@ -142,7 +142,7 @@ absl::StatusOr<std::shared_ptr<const Layout>> Coordinator::Share(const pb::Layou
 }
 
 int64_t Coordinator::PlanBytes() const {
-  int64_t shards = 0;
+  int64_t shards = sync_.plans() != nullptr ? sync_.plans()->QuantizedShards() : 0;
   for (const auto& [hash, known] : layouts_) {
     if (const std::shared_ptr<const Layout> layout = known.lock())
       shards += std::ssize(layout->shards) + layout->aliases;

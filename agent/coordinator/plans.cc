@@ -22,13 +22,24 @@ absl::Status AddLoad(const RankGroup& trainer, const plan::Load& load,
   return absl::OkStatus();
 }
 
+int64_t CountQuantizedShards(const plan::ReplicaPlan& plan) {
+  int64_t shards = 0;
+  for (const plan::QuantizedWeight& weight : plan.counterparts.quantized()) {
+    for (const plan::CanonicalTensor& output : weight.outputs) shards += std::ssize(output.holders);
+  }
+  return shards;
+}
+
 }  // namespace
 
 absl::StatusOr<const plan::ReplicaPlan*> Plans::For(const RankGroup& replica) {
   if (!trainer_.ok()) return trainer_.status();
   const uint64_t layout = replica.layout_hash();
-  if (!replicas_.contains(layout))
-    replicas_.emplace(layout, Entry{plan::PlanReplica(*trainer_, replica.layouts()), ++arrivals_});
+  if (!replicas_.contains(layout)) {
+    Entry added{plan::PlanReplica(*trainer_, replica.layouts()), ++arrivals_};
+    if (added.plan.ok()) added.quantized_shards = CountQuantizedShards(*added.plan);
+    replicas_.emplace(layout, std::move(added));
+  }
   const Entry& entry = replicas_.at(layout);
   if (!entry.plan.ok()) return LayoutError(replica.name(), " ", entry.plan.status().message());
   if (!entry.crowding.ok()) {
@@ -37,6 +48,12 @@ absl::StatusOr<const plan::ReplicaPlan*> Plans::For(const RankGroup& replica) {
         " Use fewer layouts, cut tensors as the trainer does, or give the trainer more nodes.");
   }
   return &*entry.plan;
+}
+
+int64_t Plans::QuantizedShards() const {
+  int64_t shards = 0;
+  for (const auto& [layout, entry] : replicas_) shards += entry.quantized_shards;
+  return shards;
 }
 
 void Plans::TakeSamples(const RankGroup& trainer, const std::vector<plan::OutputSalts>& outputs) {

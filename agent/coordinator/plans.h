@@ -32,6 +32,9 @@ class Plans {
   // From the Done of each of the trainer's ranks.
   void TakeSamples(const RankGroup& trainer, const std::vector<plan::OutputSalts>& outputs);
 
+  // How many shards of codes and scales the replicas' plans have derived from the trainer's.
+  int64_t QuantizedShards() const;
+
   // Every rank of `replica` must have joined.
   absl::StatusOr<const plan::ReplicaPlan*> For(const RankGroup& replica);
   // Takes the layouts of each group's present replicas, and drops all other plans. A group with no replica
@@ -48,6 +51,7 @@ class Plans {
     absl::StatusOr<plan::ReplicaPlan> plan;
     uint64_t arrival;
     absl::Status crowding;
+    int64_t quantized_shards = 0;
   };
 
   uint64_t key_;

@@ -29,8 +29,8 @@ class Finder {
   }
 
   absl::Status AddUnlisted(const std::string& name, const CanonicalTensor& tensor) {
-    if (held_.contains(name) || tensor.shape.size() < 2 || !IsPlainFloat(tensor.dtype) ||
-        (tensor.traits & pb::Shard::BUFFER) != 0)
+    if (!IsPlainFloat(tensor.dtype)) return AddHeld(name, tensor.dtype);  // It may pass through as codes.
+    if (held_.contains(name) || tensor.shape.size() < 2 || (tensor.traits & pb::Shard::BUFFER) != 0)
       return absl::OkStatus();
     for (size_t format = 0; format < formats_.size(); ++format) {
       ASSIGN_OR_RETURN(const bool meant, IsTarget(format, name));
