@@ -128,7 +128,7 @@ def test_equal_formats_have_one_recipe_however_they_are_written():
         (DEEPSEEK | {"weight_block_size": [0, 128]}, "weight_block_size is [0, 128]"),
         (DEEPSEEK | {"weight_block_size": [128.0, True]}, "weight_block_size is [128.0, True]"),
         (DEEPSEEK | {"ignored_layers": "lm_head"}, "ignored_layers is 'lm_head'. It must be a list"),
-        (KIMI | {"ignore": ["re:("]}, "'re:(' is no regular expression"),
+        (KIMI | {"ignore": ["re:("]}, "ignore is ['re:(']. One is no regular expression"),
         (KIMI | {"ignore": ["re:(?!.*experts)"]}, "more than RE2 can read"),
         (KIMI | {"kv_cache_scheme": {"num_bits": 8, "dynamic": False}}, "static KV-cache scales"),
         (KIMI | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format is"),

@@ -10,7 +10,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from harness import background, snapshot, together
 from lora_models import GPT_OSS, MOE, base, logits, perturb
-from quantized_jobs import Sync
+from quantized_jobs import Sync, blank
 from quantized_references import FORMATS, by_transformers
 from ranks import assert_same
 from weightsync import LayoutError
@@ -83,9 +83,11 @@ def test_fused_experts_and_their_scales_match_every_spelling(kind, source, tmp_p
     with Sync() as sync:
         ranks = sync.engine(engine)
         if source.endswith("files"):
-            updated = background(ranks[0].update, 1)
+            ranks += sync.engine(mapping := blank(engine.state_dict()), quantization=BLOCKS.config)
+            updated = [background(rank.update, 1) for rank in ranks]
             assert command("push", tmp_path / source)[::2] == (0, "")
-            assert updated.result().verified == "memory"
+            assert [each.result().verified for each in updated] == ["memory", "memory"]
+            assert_same(mapping, fresh.state_dict())
         else:
             files = load_file(tmp_path / "float files" / "model.safetensors")
             sync.trainer(files if source == "saved names" else dict(trainer.state_dict()))

@@ -17,6 +17,7 @@ from weightsync._rank.lora.scales import block_of
 from weightsync._rank.names import before_5, conversions
 from weightsync._rank.names.conversions import Converted
 from weightsync._rank.names.merging import merge
+from weightsync._rank.names.scaled import load_scaled
 from weightsync._rank.names.spellings import Speller
 from weightsync._rank.sources.flat_slice import dense_strides
 from weightsync._rank.sources.parts import Held, Ints, Part
@@ -129,7 +130,7 @@ def has_layer(folder: Path, number: int) -> bool:
 
 
 def _load(model: Any, files: Mapping[str, Held]) -> Iterator[Converted]:
-    return (conversions.load if conversions.available() else before_5.load)(model, files)
+    return (load_scaled if conversions.available() else before_5.load)(model, files)
 
 
 def _meta_models(folder: Path) -> Iterator[Any]:

@@ -89,12 +89,13 @@ class _Section:
             entries = self.values.get(key) or []
             if not isinstance(entries, list | tuple) or not all(isinstance(each, str) for each in entries):
                 raise self.refusal(key, "It must be a list of names of modules.")
-            for entry in entries:
-                found += _CLASSES[entry] if classes and entry in _CLASSES else [patterns.of_module(entry)]
+            kinds = [each for each in entries if classes and each in _CLASSES]
+            found += [pattern for each in kinds for pattern in _CLASSES[each]]
+            for pattern in patterns.of_modules(each for each in entries if each not in kinds):
                 try:
-                    re.compile(found[-1])
+                    found.append(re.compile(pattern).pattern)
                 except re.error as error:
-                    raise self.refusal(key, f"{entry!r} is no regular expression: {error.msg}.") from None
+                    raise self.refusal(key, f"One is no regular expression: {error.msg}.") from None
         return list(dict.fromkeys(found))
 
 

@@ -1,5 +1,6 @@
 """The tensors of a quantised checkpoint, as the agents derive them from a float one's."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -12,9 +13,15 @@ def format_for(name: str, formats: Sequence[pb.Format]) -> pb.Format | None:
     """By the configuration's lists alone. Only a float weight with two axes or more has one."""
 
     def listed(patterns: Sequence[str]) -> bool:
-        return any(re.fullmatch(pattern, name) for pattern in patterns)
+        return any(pattern.fullmatch(name) for pattern in _compiled(tuple(patterns)))
 
     return next((each for each in formats if listed(each.targets) and not listed(each.ignored)), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
+    """A configuration may have more than `re` remembers."""
+    return [re.compile(pattern) for pattern in patterns]
 
 
 def outputs_of(format_: pb.Format, name: str, shape: Sequence[int]) -> list[tuple[str, torch.Tensor]]:

@@ -1,6 +1,7 @@
 """Turns a configuration's lists of modules into patterns for the whole names of weights."""
 
 import re
+from collections.abc import Iterable
 
 # Fused experts are parameters of their module, with no `.weight`.
 EXPERTS = r".*\.experts\.(?:gate_up|gate|up|down)_proj"
@@ -16,18 +17,25 @@ SELDOM_QUANTIZED = (
 _BEYOND_RE2 = re.compile(r"\(\?(?:[=!>#(]|<[=!]|P=)|\\[1-9Z]|[*+?}]\+")
 
 
-def of_module(entry: str) -> str:
-    """Matches the weights of a module and of those inside it, whatever prefix the model has.
+def of_modules(entries: Iterable[str]) -> list[str]:
+    """They match the weights of these modules and of those inside them, whatever prefix the model has.
 
-    `entry` is its name, which may have wildcards, or a regular expression.
+    An entry is a name, which may have wildcards, or a regular expression.
     """
-    if entry.startswith("re:"):  # It matches the start of a module's name.
-        return "(?:" + re.sub(r"(?<!\\)\$", r"(?:\\.weight)?$", entry[3:]) + ").*"
-    if entry.startswith(".*") or re.search(r"[\\()\[|^$+]", entry):
-        name = entry.removeprefix("^").removesuffix("$")
-    else:
-        name = ".*".join(map(re.escape, entry.strip(".").split("*")))
-    return rf"(?:.*\.)?(?:{name})(?:\..*)?"
+    found, names = [], []
+    for entry in entries:
+        if entry.startswith("re:"):  # It matches the start of a module's name.
+            found.append("(?:" + re.sub(r"(?<!\\)\$", r"(?:\\.weight)?$", entry[3:]) + ").*")
+        elif entry.startswith(".*") or re.search(r"[\\()\[|^$+]", entry):
+            found.append(_anywhere(entry.removeprefix("^").removesuffix("$")))
+        else:
+            names.append(".*".join(map(re.escape, entry.strip(".").split("*"))))
+    # There may be thousands of names, and one pattern for all is much faster.
+    return [*found, _anywhere("|".join(names))] if names else found
+
+
+def _anywhere(module: str) -> str:
+    return rf"(?:.*\.)?(?:{module})(?:\..*)?"
 
 
 def fits_re2(pattern: str) -> bool:

@@ -22,6 +22,7 @@ from weightsync._rank.quantized.parts import Part
 from weightsync._rank.quantized.recipe import CODES, SCALES, Recipe
 from weightsync._rank.quantized.rules import Rules
 from weightsync._rank.quantized.tables import Tables
+from weightsync._rank.sources.survey import without_collections
 from weightsync._rank.threads import OneThread
 from weightsync._rank.views import Views
 from weightsync._rank.window import Window
@@ -40,6 +41,7 @@ def _plainly() -> Iterator[None]:
 class Quantizer:
     """It lasts as long as the plan and the rank's layout do, and holds none of the trainer's memory."""
 
+    @without_collections()
     def __init__(self, plan: pb.Quantizing, views: Views, rules: Rules) -> None:
         self.plan, self.infos = plan, views.infos
         recipes = [Recipe.of(each) for each in plan.formats]
@@ -111,6 +113,7 @@ class Quantizer:
                 needed.append(pb.Cast(shard=part.shard, dtype=recipe.dtype))
         return needed
 
+    @without_collections()
     def scales(self) -> dict[int, Shard]:
         """The outputs that hold a scale for each block, group or channel, by shard number."""
         found = {}

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from weightsync._rank.executors.codes import Arithmetic, rounded
+from weightsync._rank.executors.codes import Arithmetic
 from weightsync._rank.executors.lists import INTEGERS
 from weightsync._rank.quantized.recipe import KINDS, Recipe
 from weightsync.errors import SpecError
@@ -47,6 +47,10 @@ def _largest(recipe: Recipe) -> int:
 def _over(values: Tensor, divisor: float) -> Tensor:
     """A GPU would multiply by a Python number's reciprocal, and give other bits."""
     return values / values.new_full((1,), divisor)
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).float()
 
 
 def _or_else(scales: Tensor, value: float) -> Tensor:
@@ -99,13 +103,13 @@ def _compressed_tensors(recipe: Recipe) -> Rule:
         mantissa = round(-math.log2(torch.finfo(dtype).eps))
         bits = amax.to(dtype).view(INTEGERS[dtype.itemsize]) + (1 << mantissa - 2) >> mantissa << mantissa
         nearest = torch.minimum(bits.view(dtype).float(), 2 * amax)  # The bits may be an infinity's.
-        scale = _or_else(rounded(_power_below(nearest, recipe), dtype), 1)
+        scale = _or_else(_rounded(_power_below(nearest, recipe), dtype), 1)
         return scale, scale
 
     def plain(amax: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         stored = getattr(torch, recipe.scale_dtype)
-        scale = rounded(_over(amax, 7.5 if recipe.kind == "int4" else 448), dtype)
-        scale = _or_else(rounded(rounded(scale, stored), dtype), torch.finfo(stored).eps)
+        scale = _rounded(_over(amax, 7.5 if recipe.kind == "int4" else 448), dtype)
+        scale = _or_else(_rounded(_rounded(scale, stored), dtype), torch.finfo(stored).eps)
         return scale, scale
 
     if recipe.kind == "nvfp4":
@@ -121,11 +125,11 @@ def _nvfp4(recipe: Recipe, dtype: torch.dtype, real: Callable[[Tensor], Tensor] 
     """`real` gives the blocks' scales, before the global one is taken out of them."""
 
     def global_scale(amax: Tensor) -> Tensor:
-        inverse = rounded(amax.clamp(min=torch.finfo(dtype).tiny).reciprocal(), dtype)
-        return rounded(inverse * _NVFP4_RANGE, dtype).nan_to_num(posinf=1)
+        inverse = _rounded(amax.clamp(min=torch.finfo(dtype).tiny).reciprocal(), dtype)
+        return _rounded(inverse * _NVFP4_RANGE, dtype).nan_to_num(posinf=1)
 
     def scales(amax: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
-        scale = _or_else(_e4m3(whole * (real(amax) if real else rounded(_over(amax, 6), dtype))), 0.125)
+        scale = _or_else(_e4m3(whole * (real(amax) if real else _rounded(_over(amax, 6), dtype))), 0.125)
         return scale, scale / whole
 
     return Rule(_arithmetic(recipe), scales, global_scale, "_global_scale")
@@ -137,7 +141,7 @@ def _verl(recipe: Recipe) -> Rule:
 
 def _torchao(recipe: Recipe) -> Rule:
     def fp8(amax: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        scale = _or_else(rounded(_over(amax, 448), recipe.float_type), 1)
+        scale = _or_else(_rounded(_over(amax, 448), recipe.float_type), 1)
         return scale, scale
 
     def nvfp4(amax: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
@@ -206,7 +210,7 @@ def _from_function(recipe: Recipe, function: Callable[[Tensor], Tensor]) -> Rule
         scale = checked(amax)
         if not recipe.power_of_two:  # The codes are to fit the scale that the engine gets.
             stored = torch.finfo(dtype := getattr(torch, recipe.scale_dtype))
-            scale = rounded(scale.clamp_(stored.tiny * stored.eps, stored.max), dtype)
+            scale = _rounded(scale.clamp_(stored.tiny * stored.eps, stored.max), dtype)
         return scale, scale
 
     if recipe.kind == "nvfp4":
