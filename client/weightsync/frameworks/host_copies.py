@@ -34,7 +34,7 @@ class HostCopies:
 
 def _storages(models: Iterable[nn.Module]) -> dict[int, torch.Tensor]:
     """As bytes, by address. Engines keep some derived weights in plain attributes."""
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     for module in (module for model in models for module in model.modules()):
         attention = vars(module).get("impl")  # vLLM's kernels keep their copies of sinks there.
         tables = vars(module), module._parameters, module._buffers, getattr(attention, "__dict__", {})

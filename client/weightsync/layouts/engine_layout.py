@@ -26,6 +26,11 @@ from weightsync.shard import Ignored, Loaded, Shard
 Gather = Callable[[Any], list[Any]]
 """Gives every rank of a replica the values of all of them, in their order."""
 
+_DEFAULTS = (
+    "_scale",
+    "_zero_point",
+)  # An engine has such parameters, as for its KV cache, that checkpoints lack.
+
 
 def alone(value: Any) -> list[Any]:
     return [value]
@@ -126,6 +131,7 @@ class EngineLayout(OwnHooks):
             if key in settled or parameter.numel() == 0:
                 continue
             tensor, made = plain(parameter), key in finalised or id(parameter) in reworked
+            made |= self.quantization is not None and key.endswith(_DEFAULTS)
             if made:
                 # No update need write a constant, such as a workspace, so no audit may scramble it.
                 tensor = unexpanded(tensor) if key in dependent else skip_check(unexpanded(tensor))

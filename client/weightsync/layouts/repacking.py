@@ -46,7 +46,7 @@ class Repacking:
         self._stages: dict[Unit, UnitStage] = {}
         self._read_as_loaded: set[Unit] = set()
         self._kinds: dict[Unit, object] = {}
-        self._homes: dict[str, Callable[[], torch.Tensor]] = {}
+        self._homes: dict[str, Callable[[], Any]] = {}
         self.cuts: list[Cut] = []
         """Of the units that are written in place. Their keys are those of `homes`."""
         self.fills: list[tuple[Spot, Any]] = []
@@ -95,7 +95,7 @@ class Repacking:
     def as_loaded(self) -> Iterator[None]:
         """Inside it, the units have stand-ins for the tensors that the loader wrote."""
         with contextlib.ExitStack() as stack:
-            blanks = {}
+            blanks: dict[int, tuple[Unit, Blank]] = {}
             for unit in self.units:
                 tensors = unit.stand_ins()
                 stack.enter_context(unit.replay.installed(tensors))

@@ -61,7 +61,7 @@ def _random(dtype: torch.dtype, positive: bool, exponents: tuple[int, int]) -> t
         powers, signs = torch.rand(2, _PERIOD, dtype=torch.float64, generator=generator, device="cpu")
         limits, (low, high) = torch.finfo(dtype), exponents
         sizes = (2 ** (low + powers * (high - low))).clamp(limits.tiny, limits.max)
-        return (sizes if positive else sizes * (signs - 0.5).sign()).to(dtype)
+        return torch.as_tensor(sizes if positive else sizes * (signs - 0.5).sign(), dtype=dtype, device="cpu")
     most = 2 if dtype == torch.bool else 255 if positive else 256
     bits = torch.randint(
         most, (_PERIOD * dtype.itemsize,), dtype=torch.uint8, generator=generator, device="cpu"

@@ -37,6 +37,8 @@ def vllm(model: Any, vllm_config: Any, *, gather: Gather = alone, target: Any = 
 
     loaded = load_config.load_format != "dummy"
     manifest = Manifest.read(config.model, config.hf_config, loaded=loaded, revision=config.revision)
+    if manifest.quantization and manifest.quantization.get("quant_method") == "gpt_oss_mxfp4":
+        manifest.quantization["quant_method"] = "mxfp4"  # as the checkpoint has it
     by_itself = config.quantization and manifest.quantization is None
     return discover(
         model,

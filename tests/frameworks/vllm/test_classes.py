@@ -1,129 +1,15 @@
 """vLLM's official wheel cannot generate without a GPU. Its models, loaders and groups are real here."""
 
-import contextlib
-import copy
-import os
-import types
-from pathlib import Path
-from unittest import mock
-
+import gpu_kernels
 import pytest
-import torch
+from workers import check, set_reload_mode, sleep_and_wake, start, stop, update
 
 import families
+import quantized_checkpoints as quantized
 import weightsync
-from harness import poison
-from ranks import Group, assert_same
+from ranks import Group
 from rigs import SPEC, build, save, step
 from weightsync import Publisher
-from weightsync.layouts import discovery, loading
-
-
-def configure(folder, options):
-    from vllm.engine.arg_utils import EngineArgs
-
-    options = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp", **copy.deepcopy(options)}
-    return EngineArgs(
-        model=folder,
-        skip_tokenizer_init=not Path(folder, "tokenizer.json").exists(),
-        enforce_eager=True,
-        weight_transfer_config={"backend": "weightsync"},
-        **options,
-    ).create_engine_config()
-
-
-def load(config):
-    """The model, and its draft if it has one."""
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader import get_model
-    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
-
-    with set_current_vllm_config(config):
-        model = get_model(vllm_config=config)
-        return [model, load_eagle_model(model, config)] if config.speculative_config else [model]
-
-
-def start(state, folder, options, socket, through_loader):
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-    from vllm.v1.worker import gpu_worker
-
-    # The wheel lacks the kernel that repacks experts for a CPU, so they stay as Triton takes them on a GPU.
-    cpu_moe.cpu_prepack_moe_weight = lambda weight, _: weight
-    torch.cpu._is_avx512_bf16_supported = lambda: False  # Nor does it pack a convolution.
-    from vllm import distributed, plugins
-
-    plugins.load_general_plugins()
-    config = configure(folder, options)
-    rank, parallel = torch.distributed.get_rank(), config.parallel_config
-    with set_current_vllm_config(config):
-        distributed.destroy_model_parallel()
-        distributed.init_distributed_environment(2, rank, local_rank=rank, backend="gloo")
-        distributed.initialize_model_parallel(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
-    models = load(config)
-    before = {key: tensor.clone() for key, tensor in families.held(*models).items()}
-    worker = types.SimpleNamespace(vllm_config=config, model_runner=None, get_draft_model=lambda: models[1])
-    with forcing_the_loader(through_loader):
-        backend = worker.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
-            config.weight_transfer_config, config, torch.device("cpu"), models[0]
-        )
-        hook_of(gpu_worker.Worker.compile_or_warm_up_model, worker)
-    assert_same(families.held(*models), before)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WEIGHTSYNC_SOCKET", socket)
-        backend.init_transfer_engine(backend.parse_init_info({}))
-    state.update(models=models, backend=backend, options=options, worker=worker)
-    state["addresses"] = addresses(models)
-
-
-def set_reload_mode(_, mode):
-    os.environ["VLLM_RELOAD_MODE"] = mode
-
-
-def hook_of(method, worker, **options):
-    """The worker's methods are real up to where they would need a GPU."""
-    method._weightsync_hook(lambda *_: None, worker, **options)
-
-
-def addresses(models):
-    return {key: tensor.data_ptr() for key, tensor in families.held(*models).items()}
-
-
-def forcing_the_loader(forced):
-    """As FP8 does, which no CPU can run."""
-    return (
-        mock.patch.object(discovery, "_follow", side_effect=loading.NotFollowed("a test says so"))
-        if forced
-        else contextlib.nullcontext()
-    )
-
-
-def update(state):
-    backend = state["backend"]
-    backend.start_weight_update()
-    backend.update_weights({})
-    backend.finish_weight_update()
-    return backend.receiver.state()["report"]
-
-
-def check(state, folder):
-    fresh = load(configure(folder, state["options"] | {"load_format": "auto"}))
-    assert_same(families.held(*state["models"]), families.held(*fresh))
-    assert addresses(state["models"]) == state["addresses"]
-
-
-def sleep_and_wake(state):
-    from vllm.v1.worker.gpu_worker import Worker
-
-    hook_of(Worker.sleep, state["worker"], level=2)
-    for model in state["models"]:
-        poison(dict(model.named_parameters()))
-    hook_of(Worker.wake_up, state["worker"])
-
-
-def stop(state):
-    state.pop("backend").shutdown()
 
 
 def hooked_in_the_core(_):
@@ -226,3 +112,65 @@ def test_a_family_and_its_draft_hold_what_their_own_loader_gives(case, ranks, tm
                 ranks.run(sleep_and_wake)
                 ranks.run(check, families.publish(trainer, mtp, tmp_path / "4"))
         ranks.run(stop)
+
+
+# By name: the model, its format, the kernels that vLLM is made to choose, and options.
+QUANTIZED_CASES = {
+    "fp8_block": ("qwen3", "fp8_block", "hopper", {}),
+    "fp8_block_experts": ("qwen3_moe", "fp8_block", "hopper", {"enable_expert_parallel": True}),
+    "fp8_block_ue8m0_on_dummy_weights": ("qwen3_moe", "fp8_block_ue8m0", "hopper", {"load_format": "dummy"}),
+    "fp8_block_latent": ("deepseek_v3", "fp8_block", "hopper", MTP),
+    "fp8_channel": ("qwen3_moe", "fp8_channel", "hopper", {}),
+    "marlin_fp8_block": ("qwen3_moe", "fp8_block", "marlin", {}),
+    "marlin_mxfp8": ("qwen3_moe", "mxfp8", "marlin", {}),
+    "marlin_int4": ("qwen3", "int4", "marlin", {}),
+    "marlin_int4_experts": ("qwen3_moe", "int4", "marlin", {}),
+    "marlin_mxfp4": ("qwen3_moe", "mxfp4", "marlin", {}),
+    "marlin_nvfp4": ("qwen3", "nvfp4", "marlin", {}),
+    "marlin_nvfp4_experts_on_dummy_weights": ("qwen3_moe", "nvfp4", "marlin", {"load_format": "dummy"}),
+    "marlin_gpt_oss": ("gpt_oss", "gpt_oss", "marlin", {}),
+}
+
+
+@pytest.mark.parametrize("case", QUANTIZED_CASES)
+def test_a_quantised_model_holds_what_the_newly_quantised_checkpoint_gives(case, ranks, tmp_path):
+    family, kind, kernels, options = QUANTIZED_CASES[case]
+    sizes = {"qwen3": quantized.SIZES, "qwen3_moe": quantized.EXPERTS, "deepseek_v3": quantized.LATENT}.get(
+        family, {}
+    )
+    make = build if family.startswith("qwen3") else families.build
+    mtp = families.mtp_layer(family, 2, **sizes) if "speculative_config" in options else {}
+    options = options | {"moe_backend": gpu_kernels.EXPERTS[kernels]}
+
+    def saved(model, version):
+        folder = (
+            save(model, tmp_path / version)
+            if make is build
+            else families.publish(model, mtp, tmp_path / version)
+        )
+        return quantized.quantize(folder, kind)
+
+    trainer = make(family, 1, **sizes)
+    with weightsync.local(SPEC, nodes=2) as cluster, Publisher(trainer) as publisher:
+        ranks.run(set_reload_mode, "auto")
+        ranks.run(gpu_kernels.choose, kernels)
+        try:
+            ranks.run(start, saved(make(family, 0, **sizes), "0"), options, cluster.agents[1].socket, False)
+            for version, mode in (1, "full"), (2, "delta"):
+                step(trainer)
+                publisher.publish()
+                tiers, proof = (
+                    ({"in_place"}, "memory")
+                    if kernels == "hopper"
+                    else ({"in_place", "sliced"}, "loader-input")
+                )
+                reports = ranks.run(update)
+                assert [(r["mode"], r["verified"], set(r["tiers"])) for r in reports] == [
+                    (mode, proof, tiers)
+                ] * 2, reports[0]["tiers"]
+                ranks.run(check, folder := saved(trainer, str(version)))
+            ranks.run(sleep_and_wake)
+            ranks.run(check, folder)
+            ranks.run(stop)
+        finally:
+            ranks.run(gpu_kernels.undo)
