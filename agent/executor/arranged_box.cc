@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kLongestRunBytes = 64;
 // Kernels keep neighbouring rows close together. A tile then uses each of its cache lines whole.
 constexpr int64_t kTileRows = 32;
-constexpr int64_t kTileRuns = 16;
+constexpr int64_t kTileRuns = 64;
 
 // The places of a box's rows, in row-major order. `place` gives an index's share on an axis.
 template <typename Place>

@@ -9,7 +9,6 @@
 #include <string>
 
 #include "agent/executor/arranged_box.h"
-#include "agent/executor/encode-inl.h"
 #include "agent/executor/executor.h"
 #include "agent/executor/measure-inl.h"
 #include "agent/executor/pass-inl.h"
@@ -26,13 +25,11 @@ class TargetExecutor final : public executor::Executor {
  public:
   void Run(std::span<Task> tasks, const executor::Memory& /*list*/) override {
     for (Task& task : tasks) {
-      if (task.encoding != nullptr) {
-        RunOnCopy(task, [&](std::byte* dense) { encoder_.Run(task, dense); });
-      } else if (task.arrangement != nullptr) {
+      if (task.arrangement != nullptr) {
         arranged_.Locate(task);
         if (Writes(task.op)) arranged_.Write();
         RunOnCopy(task, [&](std::byte* dense) { arranged_.Gather(dense); });
-      } else if (task.box_strides[task.axes - 1] != 1) {
+      } else if (task.encoding == nullptr && task.box_strides[task.axes - 1] != 1) {
         RunWithGaps(task);
       } else {
         RunPass(task, task.box_strides, workspace_);
@@ -70,7 +67,6 @@ class TargetExecutor final : public executor::Executor {
     task.result = dense.result;
   }
 
-  Encoder encoder_;
   executor::ArrangedBox arranged_;
   Workspace workspace_;
   std::vector<std::byte> gathered_;

@@ -41,8 +41,9 @@ struct SlabKeys {
 #if HWY_TARGET != HWY_SCALAR
 inline constexpr int64_t kFusedGroup = 64;
 
-inline bool CanFuse(int64_t columns) {
-  return columns % kFusedGroup == 0 && kFusedGroup % hn::Lanes(Tag16()) == 0;
+template <typename T>
+bool CanFuse(int64_t columns) {
+  return columns % kFusedGroup == 0 && kFusedGroup % hn::Lanes(hn::ScalableTag<T>()) == 0;
 }
 
 // A trainer's usual work on rows of 8-bit or 16-bit elements, in one loop: the cast from float32 to bfloat16,
@@ -53,7 +54,7 @@ class FusedRows {
  public:
   // The positions of changes go to `positions`, as in ListPositions. `infinity` has the bits of one.
   explicit FusedRows(uint32_t* positions, uint32_t infinity = 0)
-      : end_(positions), safe_(static_cast<uint16_t>(2 * (infinity - 2))) {}
+      : end_(positions), safe_(static_cast<T>(2 * (infinity - (sizeof(T) == 2 ? 2 : 1)))) {}
 
   // Casts the row at `from` into `row`, or else takes `row` as it is. Its first element has that `position`.
   // Prefetches from `upcoming` as much as it reads of the tensor. Returns the sum that SumRow would.
@@ -64,8 +65,11 @@ class FusedRows {
     const Segment segment{row, previous, kDiffs ? previous + Segment::kMaxBytes : nullptr, length, position};
     const int64_t step = hn::Lanes(Tag16());
     auto sums = hn::Zero(Tag64());
-    auto largest = hn::Zero(Tag16());
+    auto largest = hn::Zero(Own());
     uint32_t* end = end_;
+    // Codes change so rarely that most groups have nothing to list. A bit for each says which have.
+    [[maybe_unused]] uint64_t changes[kSlabElements / kFusedGroup];
+    uint32_t changed = 0;
     for (int64_t i = 0; i < length;) {
       auto low = hn::Zero(Sums()), middle = low, high = low;
       for (const int64_t stop = std::min(length, i + kMostTerms * step); i < stop; i += kFusedGroup) {
@@ -80,16 +84,29 @@ class FusedRows {
           AddProducts(lanes, keys.digits[1] + i + j, middle);
           AddProducts(lanes, keys.digits[2] + i + j, high);
         }
-        if constexpr (kDiffs)
+        if constexpr (kDiffs && sizeof(T) == 2)
           end = AppendPositions(ChangedBits<T>(segment, i, kFusedGroup), position + i, end);
+        if constexpr (kDiffs && sizeof(T) == 1) {
+          const size_t group = static_cast<size_t>(i) / kFusedGroup;
+          changes[group] = ChangedBits<T>(segment, i, kFusedGroup);
+          changed |= uint32_t{changes[group] != 0} << group;
+          for (int64_t j = 0; j < kFusedGroup; j += 2 * step) {
+            const auto bytes = hn::LoadU(Own(), reinterpret_cast<const uint8_t*>(row) + i + j);
+            largest = hn::Max(largest, hn::Add(bytes, bytes));
+          }
+        }
       }
       sums = hn::Add(hn::Add(sums, Widen(low, 0)), hn::Add(Widen(middle, 1), Widen(high, 2)));
     }
+    for (; changed != 0; changed &= changed - 1) {
+      const int group = std::countr_zero(changed);
+      end = AppendPositions(changes[group], position + group * kFusedGroup, end);
+    }
     end_ = end;
     if constexpr (kCasts) exact_ &= !MayHaveHadNaN(largest);
-    if constexpr (sizeof(T) == 2 && (kCasts || kDiffs)) {
-      const auto beyond = hn::SaturatedSub(largest, hn::Set(Tag16(), safe_));
-      finite_ &= hn::AllTrue(Tag16(), hn::Eq(beyond, hn::Zero(Tag16())));
+    if constexpr (kCasts || kDiffs) {
+      const auto beyond = hn::SaturatedSub(largest, hn::Set(Own(), safe_));
+      finite_ &= hn::AllTrue(Own(), hn::Eq(beyond, hn::Zero(Own())));
     }
     return Total(sums) + (1 + kBias) * keys.tile.key_sum;
   }
@@ -101,6 +118,7 @@ class FusedRows {
   const uint32_t* end() const { return end_; }
 
  private:
+  using Own = hn::ScalableTag<T>;
   using Signed = hn::ScalableTag<int16_t>;
   using Sums = hn::ScalableTag<int32_t>;
   // The products are of signed numbers, so each element counts for this much less.
@@ -131,9 +149,9 @@ class FusedRows {
   }
 
   uint32_t* end_;
-  uint16_t safe_;  // Twice the largest bits, without the sign, that cannot round up to an infinity.
+  T safe_;  // Twice the largest bits, without the sign, that cannot round up to an infinity.
   bool exact_ = true;
-  bool finite_ = sizeof(T) == 2;
+  bool finite_ = true;
 };
 #endif
 

@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <utility>
 #include <vector>
@@ -29,9 +30,10 @@ class Measurer {
     if (columns.stride != 1 && rows.stride == 1) std::swap(rows, columns);
     columns_ = columns.extent;
     entries_ = columns.BlockOf(columns.extent - 1) + 1;
-    rounded_ = GrowTo(scratch, entries_ * (sizeof(uint64_t) + sizeof(T)) + columns_ * sizeof(T));
+    rounded_ = GrowTo(scratch, entries_ * (sizeof(uint64_t) + sizeof(T)) + 2 * columns_ * sizeof(T));
     largest_ = reinterpret_cast<T*>(rounded_ + entries_ * sizeof(uint64_t));
     band_ = largest_ + entries_;
+    halves_ = band_ + columns_;
   }
 
   void Run() {
@@ -82,14 +84,21 @@ class Measurer {
     return largest;
   }
 
-  // `block` is a constant for the sizes that are too short to pay for a loop.
-  template <typename Size>
-  HWY_INLINE void ReduceWhole(const std::byte* run, Size block, int64_t count, T* __restrict largest) const {
-    for (int64_t i = 0; i < count; ++i, run += block * sizeof(T)) {
-      for (size_t byte = 0; byte < std::min<size_t>(block * sizeof(T), kAhead); byte += 64)
-        __builtin_prefetch(run + kAhead + byte);
-      largest[i] = Largest(run, block);
+  static HWY_INLINE void Halve(const std::byte* __restrict from, int64_t count, T* __restrict to) {
+    for (int64_t i = 0; i < count; ++i) to[i] = std::max(SizeAt(from, 2 * i), SizeAt(from, 2 * i + 1));
+  }
+
+  // Of `count` whole blocks. A short block would not pay for a loop of its own, so those are halved together.
+  void ReduceWhole(const std::byte* run, int64_t block, int64_t count, T* largest) const {
+    if (block > 32 || block == 1 || !std::has_single_bit(static_cast<uint64_t>(block))) {
+      for (int64_t i = 0; i < count; ++i) largest[i] = Largest(run + i * block * sizeof(T), block);
+      return;
     }
+    for (T* halves = halves_; (block /= 2) > 1; halves += count * block) {
+      Halve(run, count * block, halves);
+      run = reinterpret_cast<const std::byte*>(halves);
+    }
+    Halve(run, count, largest);
   }
 
   void Reduce(const std::byte* row) const {
@@ -99,13 +108,7 @@ class Measurer {
     T* largest = largest_;
     if (head > 0) *largest++ = Largest(row, head);
     row += head * sizeof(T);
-    if (block == 16) {
-      ReduceWhole(row, std::integral_constant<int64_t, 16>(), whole, largest);
-    } else if (block == 32) {
-      ReduceWhole(row, std::integral_constant<int64_t, 32>(), whole, largest);
-    } else {
-      ReduceWhole(row, block, whole, largest);
-    }
+    ReduceWhole(row, block, whole, largest);
     if (rest > 0) largest[whole] = Largest(row + whole * block * sizeof(T), rest);
   }
 
@@ -126,14 +129,13 @@ class Measurer {
       StoreElement(LoadElement<uint32_t>(floats, i), entries, i * stride);
   }
 
-  static constexpr size_t kAhead = 4096;  // Bytes.
-
   executor::Blocks blocks_;
   int64_t columns_;
   int64_t entries_;  // In a row of the table.
   std::byte* rounded_;
   T* largest_;
   T* band_;
+  T* halves_;
 };
 
 inline void MeasureBlocks(const executor::Blocks& blocks, std::vector<std::byte>& scratch) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "agent/executor/cast-inl.h"
+#include "agent/executor/encode-inl.h"
 #include "agent/executor/executor.h"
 #include "agent/executor/fused-inl.h"
 #include "agent/kernels/diff-inl.h"
@@ -34,6 +35,7 @@ struct Workspace {
     int width;
   } keys = {};
   std::vector<SlabKeys> tiles = std::vector<SlabKeys>(1);
+  Encoder encoder;
 
   HWY_ALIGN_MAX std::byte cast[kSlabElements * sizeof(uint64_t)];
   uint32_t positions[kSlabElements + kPositionBatch];
@@ -48,7 +50,7 @@ struct Slab {
   int64_t stride;  // In bytes.
 };
 
-// One task, whose rows are contiguous, on elements of type T.
+// One task, whose rows are contiguous or encoded, on elements of type T.
 template <typename T>
 class Pass {
  public:
@@ -62,7 +64,8 @@ class Pass {
 
   void Run() {
     if (task_.keyed) FillKeys();
-    task_.result.fingerprint = RunAxes(0, task_.box, task_.data, task_.first_mark);
+    if (task_.encoding != nullptr) workspace_.encoder.Begin(task_);
+    task_.result.fingerprint = RunAxes(0, 0, task_.data, task_.first_mark);
     task_.result.count = static_cast<uint32_t>(found_);
   }
 
@@ -108,8 +111,8 @@ class Pass {
     return last_ == 0 ? 1 : RowKey(keying.seed, keying.first_row + row);
   }
 
-  // RunAxes and RunMatrix return their part of the fingerprint.
-  uint64_t RunAxes(int axis, std::byte* box, std::byte* data, int64_t mark) {
+  // RunAxes and RunMatrix return their part of the fingerprint. `box` counts bytes from the task's.
+  uint64_t RunAxes(int axis, int64_t box, std::byte* data, int64_t mark) {
     if (axis + 1 >= last_) return RunMatrix(box, data, mark);
     const uint64_t seed = AxisSeed(task_.salt, axis, 0);
     uint64_t sum = 0;
@@ -125,7 +128,7 @@ class Pass {
     return data == nullptr ? nullptr : data + element * sizeof(T);
   }
 
-  uint64_t RunMatrix(std::byte* box, std::byte* data, int64_t mark) {
+  uint64_t RunMatrix(int64_t box, std::byte* data, int64_t mark) {
     const int axis = std::max(last_ - 1, 0);
     const int64_t rows = last_ == 0 ? 1 : task_.extent[axis];
     const int64_t columns = task_.extent[last_];
@@ -138,13 +141,19 @@ class Pass {
       for (int64_t column = 0; column < columns; column += kSlabElements) {
         rows_ = std::min(slab_rows, rows - row);
         columns_ = std::min(kSlabElements, columns - column);
-        const Slab<std::byte> own{box + row * box_stride + column * task_.box_width, box_stride};
+        const int64_t at = box + row * box_stride + column * task_.box_width;
+        const Slab<std::byte> own =
+            task_.encoding == nullptr ? Slab<std::byte>{task_.box + at, box_stride}
+                                      : Slab<std::byte>{workspace_.encoder.Take(position_, rows_ * columns_),
+                                                        columns_ * int64_t{sizeof(T)}};
         const Slab<std::byte> dense{DataAt(data, row * data_stride + column),
                                     data_stride * int64_t{sizeof(T)}};
-        const std::byte* const next = column + columns_ < columns ? own.data + columns_ * task_.box_width
-                                                                  : box + (row + rows_) * box_stride;
+        const std::byte* const next = task_.encoding != nullptr ? workspace_.encoder.upcoming()
+                                      : column + columns_ < columns
+                                          ? own.data + columns_ * task_.box_width
+                                          : task_.box + box + (row + rows_) * box_stride;
         const Keying keying{
-            task_.keyed ? &TileAt(column) : nullptr, seed, task_.origin[axis] + row, {next, box_stride}};
+            task_.keyed ? &TileAt(column) : nullptr, seed, task_.origin[axis] + row, {next, own.stride}};
         if (const std::optional<uint64_t> fused = TryFused(own, dense, keying)) {
           sum += *fused;
         } else {
@@ -287,7 +296,7 @@ class Pass {
     uint64_t sum = 0;
 #if HWY_TARGET != HWY_SCALAR
     if constexpr (sizeof(T) <= 2) {
-      if (task_.box_width == sizeof(T) && CanFuse(columns_)) {
+      if (task_.box_width == sizeof(T) && CanFuse<T>(columns_)) {
         keying.keys->Split();
         FusedRows<T, false, false> fused(nullptr);
         for (int64_t row = 0; row < rows_; ++row) {
@@ -312,7 +321,7 @@ class Pass {
                                    [[maybe_unused]] const Slab<std::byte>& data,
                                    [[maybe_unused]] const Keying& keying) {
 #if HWY_TARGET != HWY_SCALAR
-    if (!task_.keyed || !CanFuse(columns_)) return std::nullopt;
+    if (!task_.keyed || !CanFuse<T>(columns_)) return std::nullopt;
     [[maybe_unused]] const bool diffs = task_.op == Op::kDiff && found_ <= task_.count;
     if constexpr (sizeof(T) == 2) {
       const bool casts = cast_ == Float32ToBfloat16;
@@ -344,7 +353,8 @@ class Pass {
     if (!fused.exact()) return std::nullopt;
     if constexpr (kDiffs) List(now.data, 0, fused.end() - workspace_.positions);
     // `finite` holds for formats in which the largest numbers are the special ones.
-    const bool ordered = task_.special == task_.special_mask && task_.special > 1 && task_.special < 0x8000;
+    const bool ordered =
+        task_.special == task_.special_mask && task_.special > 1 && task_.special < 1U << (8 * sizeof(T) - 1);
     if (!ordered || !fused.finite()) Screen({now.data, now.stride});
     return sum;
   }

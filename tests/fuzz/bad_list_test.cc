@@ -118,6 +118,17 @@ TEST_F(BadList, WriteToWhatIsReadOnly) {
   }
 }
 
+TEST_F(BadList, WriteToCodesOrCastOfThem) {
+  for (const Op op : {Op::kWrite, Op::kAdd, Op::kSet})
+    ExpectRefused("would write to codes", GoodStep() + rig_.Whole(op, ListRig::kCodes).Bytes());
+  ListedStep read = rig_.Whole(Op::kRead, ListRig::kCodes);
+  rig_.Load("", read.Bytes());
+  EXPECT_EQ(rig_.Run(), "");
+  read.step.type = list::Type::kBfloat16;
+  read.step.width = 2;
+  ExpectRefused("a cast that cannot be made", read.Bytes());
+}
+
 TEST_F(BadList, UnknownOpShardMemoryOrType) {
   ExpectSpoilt(Op::kWrite, "unknown op", [](ListedStep& s) { s.step.op = Op{7}; });
   ExpectSpoilt(Op::kWrite, "a shard that this rank does not have",
@@ -129,6 +140,7 @@ TEST_F(BadList, UnknownOpShardMemoryOrType) {
                [](ListedStep& s) { s.step.type = list::Type::kFloat16; });
   ExpectSpoilt(Op::kWrite, "another width", [](ListedStep& s) { s.step.width = 4; });
   ExpectRefused("marks that this rank does not keep", rig_.Whole(Op::kMarked, ListRig::kOctets).Bytes());
+  ExpectRefused("marks that this rank does not keep", rig_.Whole(Op::kMarked, ListRig::kArranged).Bytes());
 }
 
 TEST_F(BadList, CutShortAnywhereInAStep) {

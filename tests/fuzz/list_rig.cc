@@ -9,6 +9,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "agent/executor/codes.h"
 #include "tests/fuzz/target.h"
 
 namespace weightsync::fuzz {
@@ -87,6 +88,23 @@ ListRig::ListRig(bool writable, const char* simd)
   AddShard(Type::kBits, 4, {{2, 1}, {1, 5}, {2, 64}, {2, 32}, {1, 0}, {2, 16}, {2, 8}, {3, 2}});
   AddShard(Type::kBits, 2, {{0, 4}, {4, 1}});
   AddShard(Type::kFloat32, 4, {{8, 8}, {8, 1}}, WS_OTHER);
+  AddShard(Type::kBfloat16, 2, {{6, 8}, {8, 1}});
+  arrangement_ = {shards_[kArranged].address, {1, 3}, {{6, 2}, {4, 12}, {2, 1}}};
+  shards_[kArranged].address = reinterpret_cast<uint64_t>(&arrangement_);
+  shards_[kArranged].kind = WS_ARRANGED;
+  AddShard(Type::kBits, 1, {{2, 1050}, {175, 6}, {6, 1}});
+  encoding_ = {.blocks = {.table = reinterpret_cast<uint64_t>(factors_.data()),
+                          .device = WS_CPU,
+                          .shard = kLongRows,
+                          .axes = 2,
+                          .dtype = static_cast<uint8_t>(Type::kBfloat16),
+                          .axis = {{0, 2, 1, 0, 66}, {1, 2099, 32, 7, 1}}},
+               .code = static_cast<uint8_t>(codes::Code::kE2M1),
+               .low = -6,
+               .high = 6,
+               .tail = 6};
+  shards_[kCodes].address = reinterpret_cast<uint64_t>(&encoding_);
+  shards_[kCodes].kind = WS_ENCODED;
   marks_[kOctets].first = -1;
   ws_bind(rank_.get(), shards_.data(), marks_.data(), kShards);
 }

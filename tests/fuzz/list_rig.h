@@ -33,6 +33,8 @@ class ListRig {
     kEightAxes,
     kEmpty,
     kPortable,  // On a device that has no executor.
+    kArranged,  // 6 by 8, in pairs of columns.
+    kCodes,     // Of kLongRows: E2M1, in groups of 6 bytes.
     kShards
   };
   static constexpr uint32_t kReadOnlyArena = list::kFirstArena;
@@ -86,6 +88,9 @@ class ListRig {
   std::vector<ws_shard> shards_;
   std::vector<Tensor> tensors_;
   std::vector<ws_marks> marks_;
+  ws_arrangement arrangement_{};
+  ws_encoding encoding_{};
+  std::vector<float> factors_ = std::vector<float>(2 * 66, 0.5F);
   std::vector<char> inbound_ = std::vector<char>(WS_INBOUND_BYTES);
   std::vector<char> outbound_ = std::vector<char>(WS_OUTBOUND_BYTES);
   std::unique_ptr<ws_rank, decltype(&ws_close)> rank_;

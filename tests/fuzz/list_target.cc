@@ -33,10 +33,11 @@ std::vector<std::string> ListSeeds() {
   std::vector<std::string> seeds;
   for (const ListRig::Shard shard :
        {ListRig::kMatrix, ListRig::kTransposed, ListRig::kOctets, ListRig::kLongRows, ListRig::kPadded,
-        ListRig::kScalar, ListRig::kEightAxes, ListRig::kPortable}) {
+        ListRig::kScalar, ListRig::kEightAxes, ListRig::kPortable, ListRig::kArranged, ListRig::kCodes}) {
     for (const Op op :
          {Op::kFingerprint, Op::kRead, Op::kDiff, Op::kMarked, Op::kWrite, Op::kAdd, Op::kSet}) {
-      if (op == Op::kMarked && shard == ListRig::kOctets) continue;
+      if (op == Op::kMarked && (shard == ListRig::kOctets || shard == ListRig::kArranged)) continue;
+      if (list::Writes(op) && shard == ListRig::kCodes) continue;
       ListedStep listed = rig.Whole(op, shard);
       if (list::Lists(op) || list::Patches(op)) listed.step.count = shard == ListRig::kScalar ? 1 : 3;
       seeds.push_back(changes + listed.Bytes());

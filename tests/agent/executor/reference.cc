@@ -1,8 +1,11 @@
 #include "tests/agent/executor/reference.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
+#include <map>
+#include <utility>
 
 #include "agent/kernels/keys.h"
 
@@ -57,6 +60,84 @@ uint64_t Cast(uint64_t bits, Type from, Type to) {
   return Format(to).Encode(Format(from).Decode(bits));
 }
 
+// As a checkpoint of `dtype` holds it.
+float Rounded(uint64_t bits, Type type, Type dtype) {
+  return static_cast<float>(Format(dtype).Decode(Cast(bits, type, dtype)));
+}
+
+// NOLINTBEGIN(*-int-to-ptr)
+struct BlockElement {
+  // The float at a row-major row and a column.
+  BlockElement(const Blocks& blocks, int64_t row, int64_t column)
+      : entry(reinterpret_cast<std::byte*>(blocks.table)) {
+    const auto* element = reinterpret_cast<const std::byte*>(blocks.floats);
+    for (int i = blocks.axes - 1; i >= 0; --i) {
+      const Blocks::Axis& axis = blocks.axis[i];
+      const int64_t index =
+          i == blocks.axes - 1 ? column : std::exchange(row, row / axis.extent) % axis.extent;
+      element += index * axis.stride * blocks.width();
+      entry += (axis.phase + index) / axis.block * axis.table_stride * sizeof(float);
+    }
+    value = Rounded(LoadBits(element, blocks.width()), blocks.type, blocks.dtype);
+  }
+
+  std::byte* entry;
+  float value;
+};
+// NOLINTEND(*-int-to-ptr)
+
+// The code of the size that is nearest, or the even one of two.
+uint32_t Nearest(double size, int mantissa_bits, int bias) {
+  const auto size_of = [&](uint32_t code) {
+    const int exponent = static_cast<int>(code) >> mantissa_bits, unit = 1 << mantissa_bits;
+    return std::ldexp(code % unit + (exponent == 0 ? 0 : unit), std::max(exponent, 1) - bias - mantissa_bits);
+  };
+  uint32_t code = 0;
+  for (uint32_t step = 64; step > 0; step /= 2) code += size_of(code + step) <= size ? step : 0;
+  const double middle = (size_of(code) + size_of(code + 1)) / 2;
+  return code + (size > middle || (size == middle && code % 2 == 1) ? 1 : 0);
+}
+
+uint32_t CodeOf(const Encoding& encoding, int64_t row, int64_t column) {
+  const auto [code, multiplies, rounds, adds_zero, low, high] = encoding.arithmetic;
+  const BlockElement element(encoding.blocks, row, column);
+  const auto factor = std::bit_cast<float>(static_cast<uint32_t>(LoadBits(element.entry, sizeof(float))));
+  float value = multiplies ? element.value * factor : element.value / factor;
+  if (rounds) value = Rounded(std::bit_cast<uint32_t>(value), Type::kFloat32, encoding.blocks.dtype);
+  if (adds_zero && value == 0) value = 0;
+  if (std::isnan(value) && code == codes::Code::kE4M3) return 0x7f;
+  value = std::isnan(value) ? high : std::clamp(value, low, high);
+  if (code == codes::Code::kInt4) return static_cast<uint32_t>(std::nearbyint(value) + 8);
+  const uint32_t sign = std::signbit(value) ? 1 : 0;
+  return code == codes::Code::kE4M3 ? sign << 7 | Nearest(std::abs(value), 3, 7)
+                                    : sign << 3 | Nearest(std::abs(value), 1, 1);
+}
+
+uint64_t EncodedAt(const Task& task, int64_t position) {
+  const Encoding& encoding = *task.encoding;
+  const int64_t columns = task.extent[task.axes - 1],
+                groups = encoding.tail == 0 ? 1 : task.extent[task.axes - 2];
+  const int64_t packing = codes::PackingOf(encoding.arithmetic.code);
+  const int64_t first = (position / columns % groups * encoding.tail + position % columns) * packing;
+  uint64_t bits = 0;
+  for (int64_t i = 0; i < packing && first + i < encoding.blocks.columns().extent; ++i)
+    bits |= uint64_t{CodeOf(encoding, position / columns / groups, first + i)} << (4 * i);
+  return bits;
+}
+
+std::byte* ElementAt(const Task& task, int64_t position) {
+  if (task.arrangement == nullptr)
+    return task.box + OffsetOf(task, task.box_strides, position) * task.box_width;
+  const Arrangement& arrangement = *task.arrangement;
+  std::byte* element = task.box;
+  for (int axis = task.axes - 1; axis >= 0; position /= task.extent[axis--]) {
+    int64_t index = arrangement.offset[axis] + position % task.extent[axis];
+    for (int digit = arrangement.ends[axis] - 1; index > 0; index /= arrangement.extents[digit--])
+      element += index % arrangement.extents[digit] * arrangement.strides[digit] * task.box_width;
+  }
+  return element;
+}
+
 uint64_t Weight(const Task& task, int64_t position, uint64_t bits) {
   const int last = task.axes - 1;
   const auto column = static_cast<uint32_t>(task.origin[last] + position % task.extent[last]);
@@ -81,7 +162,7 @@ bool IsNonFinite(const Task& task, uint64_t bits) {
 
 void Patch(const Task& task) {
   for (int64_t i = 0; i < task.count; ++i) {
-    std::byte* const element = task.box + OffsetOf(task, task.box_strides, task.positions[i]) * task.width;
+    std::byte* const element = ElementAt(task, task.positions[i]);
     const uint64_t kept = task.op == Op::kAdd ? LoadBits(element, task.width) : 0;
     StoreBits(element, task.width, kept + LoadBits(task.values + i * task.width, task.width));
   }
@@ -109,17 +190,34 @@ uint64_t LoadBits(const std::byte* data, int width) {
 
 void StoreBits(std::byte* data, int width, uint64_t bits) { std::memcpy(data, &bits, width); }
 
+void MeasureReference(const Blocks& blocks) {
+  std::map<std::byte*, float> sizes;
+  for (int64_t row = 0; row < blocks.rows(); ++row) {
+    for (int64_t column = 0; column < blocks.columns().extent; ++column) {
+      const BlockElement element(blocks, row, column);
+      float& size = sizes[element.entry];
+      if (std::isnan(element.value) || std::abs(element.value) > size) size = std::abs(element.value);
+    }
+  }
+  for (const auto& [entry, size] : sizes)
+    StoreBits(entry, sizeof(float), Format(Type::kFloat32).Encode(size));
+}
+
+uint64_t BitsOf(double value, Type type) { return Format(type).Encode(value); }
+
 void RunReference(Task& task) {
   if (list::Patches(task.op)) Patch(task);
   list::Result& result = task.result;
   for (int64_t position = 0; position < task.elements; ++position) {
     const int64_t offset = OffsetOf(task, task.box_strides, position);
-    std::byte* const element = task.box + offset * task.box_width;
+    std::byte* const element = task.encoding == nullptr ? ElementAt(task, position) : nullptr;
     std::byte* const data = list::HasData(task.op)
                                 ? task.data + OffsetOf(task, task.data_strides, position) * task.width
                                 : nullptr;
     if (task.op == Op::kWrite) StoreBits(element, task.width, LoadBits(data, task.width));
-    const uint64_t bits = Cast(LoadBits(element, task.box_width), task.box_type, task.type);
+    const uint64_t bits = element == nullptr
+                              ? EncodedAt(task, position)
+                              : Cast(LoadBits(element, task.box_width), task.box_type, task.type);
     if (task.op == Op::kRead) StoreBits(data, task.width, bits);
     if (task.op == Op::kDiff ? bits != LoadBits(data, task.width)
                              : task.op == Op::kMarked && IsMarked(task, offset)) {

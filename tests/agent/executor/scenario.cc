@@ -1,7 +1,10 @@
 #include "tests/agent/executor/scenario.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "tests/agent/executor/reference.h"
 
@@ -77,15 +80,91 @@ std::vector<uint32_t> Scenario::Choose(int64_t elements, double share) {
   return chosen;
 }
 
+Blocks Scenario::AddBlocks(const BlocksRecipe& recipe) {
+  const int axes = static_cast<int>(recipe.extent.size());
+  Blocks blocks{.axes = axes, .type = recipe.type, .dtype = recipe.dtype};
+  Task floats{.axes = axes, .elements = 1}, table = floats;
+  for (int i = 0; i < axes; ++i) {
+    Blocks::Axis& axis = blocks.axis[i];
+    floats.elements *= floats.extent[i] = axis.extent = recipe.extent[i];
+    axis.block = i == axes - 1 ? recipe.columns : i == axes - 2 ? recipe.rows : 1;
+    axis.phase = recipe.aligned ? 0 : random_() % axis.block;
+    table.elements *= table.extent[i] = (axis.phase + axis.extent + axis.block - 1) / axis.block;
+  }
+  const int width = blocks.width();
+  blocks.floats = Take(kTensors, Arrange(floats, recipe.layout, floats.box_strides) * width,
+                       recipe.layout == Layout::kMisaligned);
+  blocks.table = Take(kTensors, Arrange(table, Layout::kPadded, table.box_strides) * int64_t{sizeof(float)});
+  for (int i = 0; i < axes; ++i) {
+    blocks.axis[i].stride = floats.box_strides[i];
+    blocks.axis[i].table_stride = table.box_strides[i];
+  }
+  // It has from one digit to more than any type holds.
+  const auto number = [&](int exponents) {
+    const int digits = 1 + static_cast<int>(random_() % 2 == 0 ? random_() % 6 : random_() % 55);
+    return std::ldexp(static_cast<double>(random_() >> (64 - digits)),
+                      4 - digits - static_cast<int>(random_() % exponents));
+  };
+  for (int64_t i = 0; i < floats.elements; ++i) {
+    StoreBits(&bytes_[kTensors][blocks.floats + OffsetOf(floats, floats.box_strides, i) * width], width,
+              recipe.contents.empty()
+                  ? BitsOf(number(i % 4 == 0 ? 16 : 3) * (random_() % 2 == 0 ? 1 : -1), recipe.type)
+                  : recipe.contents[i % recipe.contents.size()]);
+  }
+  for (int64_t i = 0; i < table.elements; ++i) {
+    const double factor =
+        recipe.factors.empty() ? 0.25 + number(6) : recipe.factors[i % recipe.factors.size()];
+    StoreBits(&bytes_[kTensors][blocks.table + OffsetOf(table, table.box_strides, i) * sizeof(float)],
+              sizeof(float), BitsOf(factor, list::Type::kFloat32));
+  }
+  return blocks;
+}
+
+void Scenario::AddMeasured(const BlocksRecipe& recipe) { measured_.push_back(AddBlocks(recipe)); }
+
+void Scenario::AddArrangement(Unbound& unbound) {
+  Task& task = unbound.task;
+  Arrangement& arrangement = arrangements_.emplace_back();
+  int digits = 0;
+  for (int axis = 0; axis < task.axes; ++axis) {
+    arrangement.offset[axis] = random_() % 2 == 0 || task.axes > 3 ? 0 : random_() % 5;
+    int64_t left = arrangement.offset[axis] + task.extent[axis];
+    const int first = digits;
+    while (left > 1) {
+      const int64_t radix =
+          digits - first == 2 ? left : std::min(left, std::array<int64_t, 5>{2, 2, 3, 8, 32}[random_() % 5]);
+      arrangement.extents[digits++] = radix;
+      left = (left + radix - 1) / radix;
+    }
+    std::reverse(arrangement.extents + first, arrangement.extents + digits);
+    arrangement.ends[axis] = digits;
+  }
+  std::vector<int> inward(digits);
+  std::iota(inward.rbegin(), inward.rend(), 0);
+  // Often the last digit stays innermost, as in a kernel's layout.
+  std::shuffle(inward.begin() + (digits > 0 && random_() % 2 == 0 ? 1 : 0), inward.end(), random_);
+  int64_t span = 1;
+  for (const int digit : inward)
+    arrangement.strides[digit] = std::exchange(span, span * arrangement.extents[digit]);
+  task.arrangement = &arrangement;
+  unbound.box = Take(kTensors, span * task.box_width);
+}
+
 void Scenario::AddBox(const Recipe& recipe, Unbound& unbound) {
   Task& task = unbound.task;
   if (recipe.repeats_box) {
     std::ranges::copy(tasks_.back().task.box_strides, task.box_strides);
     task.wave = tasks_.back().task.wave + 1;
     unbound.box = tasks_.back().box;
+    task.arrangement = tasks_.back().task.arrangement;
     return;
   }
   const int64_t span = Arrange(task, recipe.layout, task.box_strides);
+  if (recipe.arranged) return AddArrangement(unbound);
+  if (recipe.codes) {
+    unbound.encoding = {AddBlocks(recipe.codes->blocks), recipe.codes->arithmetic, recipe.codes->tail};
+    return;
+  }
   unbound.box = Take(kTensors, span * task.box_width, recipe.layout == Layout::kMisaligned);
   for (int64_t i = 0; i < task.elements && !recipe.contents.empty(); ++i) {
     StoreBits(&bytes_[kTensors][unbound.box + OffsetOf(task, task.box_strides, i) * task.box_width],
@@ -162,9 +241,21 @@ void Scenario::Add(const Recipe& recipe) {
   tasks_.push_back(unbound);
 }
 
-Task Scenario::Bind(const Unbound& unbound, const Memories& memories) {
+Blocks Scenario::Bind(Blocks blocks, const Memories& memories) {
+  blocks.floats += reinterpret_cast<uint64_t>(memories[kTensors].data);
+  blocks.table += reinterpret_cast<uint64_t>(memories[kTensors].data);
+  return blocks;
+}
+
+Task Scenario::Bind(const Unbound& unbound, const Memories& memories) const {
   Task task = unbound.task;
-  task.box = memories[kTensors].data + unbound.box;
+  if (unbound.encoding) {
+    Encoding& encoding = encodings_.emplace_back(*unbound.encoding);
+    encoding.blocks = Bind(encoding.blocks, memories);
+    task.encoding = &encoding;
+  } else {
+    task.box = memories[kTensors].data + unbound.box;
+  }
   if (list::HasData(task.op)) {
     task.memory = &memories[unbound.role];
     task.data = task.memory->data + unbound.data;
@@ -195,6 +286,7 @@ void Scenario::Compare(Rig& rig, const Memories& memories, std::span<const Task>
   std::array<Bytes, kRoles> found;
   for (int role = 0; role < kRoles; ++role) found[role] = rig.Fetch(memories[role]);
   const Memories own = MemoriesOver(expected);
+  for (const Blocks& blocks : measured_) MeasureReference(Bind(blocks, own));
   for (size_t i = 0; i < tasks_.size(); ++i) {
     Task task = Bind(tasks_[i], own);
     RunReference(task);
@@ -218,6 +310,9 @@ void Scenario::Compare(Rig& rig, const Memories& memories, std::span<const Task>
 std::vector<list::Result> Scenario::Check(Rig& rig) const {
   const Memories memories = Place(rig);
   std::vector<Task> tasks = Bind(memories);
+  std::vector<Blocks> boxes = measured_;
+  for (Blocks& blocks : boxes) blocks = Bind(blocks, memories);
+  EXPECT_NO_THROW(rig.executor().Measure(boxes));
   EXPECT_NO_THROW(rig.executor().Run(tasks, memories[kWindow]));
   Compare(rig, memories, tasks);
   for (const Memory& memory : memories) rig.Remove(memory);
