@@ -205,6 +205,24 @@ def test_a_tied_head_in_a_handle_follows_the_embedding():
     assert same(engine.state(), Tied(layers, trainer).state())
 
 
+@pytest.mark.parametrize("name", ["packs", "clamps"])
+def test_a_view_that_another_module_took_before_the_repacking_is_kept_up_to_date(name):
+    class Viewing(Engine):
+        def load_weights(self, weights):
+            super().load_weights(weights)
+            vars(self).setdefault("view", self.layers[name].weight.data.view(-1))
+
+    layers = {name: ALL[name]}
+    rank, trainer = (engine := Viewing(layers, checkpoint(layers, 0))).receiver(), checkpoint(layers, 1)
+    with cluster():
+        rank.join(Settings())
+        Publisher(trainer).publish()
+        rank.update()
+        rank.close()
+    assert_fresh(engine, trainer)
+    assert torch.equal(engine.view, Viewing(layers, trainer).view)
+
+
 def test_a_draft_is_finalised_by_module_too():
     main, draft = started({"leaves": ALL["leaves"]}), started(MIXED, 2)
     rank = main.receiver(

@@ -168,6 +168,8 @@ class EngineLayout(OwnHooks):
             reason = self._against_generated(reload) if self.dummy else self._against_checkpoint()
         except NotFollowed as error:
             reason = str(error)
+        except Exception as error:  # The other ranks are waiting for this one's answer.
+            reason = f"its layout cannot be checked ({type(error).__name__}: {error})"
         reasons, changes = zip(*gather((reason, changed)), strict=True)
         if reason := next(filter(None, reasons), ""):
             whole = EngineLayout(self.model, self._manifest, self.checkpoint, self.unused, reason=reason)

@@ -13,12 +13,12 @@ from torch import nn
 from weightsync._rank.loader import Load, Weights
 from weightsync._rank.sources.overlap import storage_of
 from weightsync.layouts import dry_run, trials, verdict
-from weightsync.layouts.attributes import has_memory, held_in, same_bits, tensors_of
+from weightsync.layouts.attributes import entries, has_memory, held_in, same_bits, tensors_of
 from weightsync.layouts.cuts import Cut, Spot
 from weightsync.layouts.loading import NotFollowed
 from weightsync.layouts.probe import Notes
-from weightsync.layouts.record import Blank, record_of
-from weightsync.layouts.replay import Finaliser, Replay, as_at_start, dressed
+from weightsync.layouts.record import Before, Blank, record_of
+from weightsync.layouts.replay import Alias, Finaliser, Replay, as_at_start, dressed
 from weightsync.layouts.unit import Unit, UnitStage
 from weightsync.layouts.verdict import Home, Tier, Verdict
 from weightsync.shard import Shard
@@ -38,6 +38,7 @@ class Repacking:
         dummy: bool = False,
     ) -> None:
         self._model = model
+        self._targets = set(map(storage_of, target.parameters())) if target is not None else set()
         self.units: list[Unit] = []
         self.unrecorded: list[Finaliser] = []
         self.failure = ""
@@ -64,12 +65,13 @@ class Repacking:
             for table, before in () if module in theirs else record.get(module, ()):
                 for blank in before.values() if table is module._parameters else ():
                     owners[getattr(blank, "storage", None)].add(module)
+        aliases = _aliases(self._model, record, keys)
         quiet: dict[object, bool] = {}
         for finaliser in (each for each in finalisers if theirs.isdisjoint(each.modules)):
             if not all(module in record for module in finaliser.modules):
                 self.unrecorded.append(finaliser)
                 continue
-            replay = Replay(finaliser, record, keys)
+            replay = Replay(finaliser, record, keys, aliases)
             unit = Unit(replay, self._shared(replay, owners), dummy=dummy)
             if dry_run.has_its_floats(replay):
                 if (kind := replay.kind()) not in quiet:
@@ -114,6 +116,7 @@ class Repacking:
         owners = {key: unit for unit in self.units for key in unit.keys}
         written = {cut.spot.key for cut in notes.cuts} | notes.written
         loaded = {storage_of(tensor) for key, tensor in self._as_loaded.items() if key in written}
+        loaded |= self._targets
         live = tensors_of(self._model)
         for key in (written & self._as_loaded.keys()) - owners.keys():
             if live.get(key) is not self._as_loaded[key]:
@@ -236,6 +239,26 @@ class Repacking:
                     if found[path].is_tensor and not same_bits(*found[path]):
                         return f"{unit.replay.label(path)} is not what finalising its module alone gives"
         return ""
+
+
+def _aliases(
+    model: nn.Module, record: Mapping[nn.Module, list[Before]], keys: Mapping[nn.Module, str]
+) -> dict[int, list[Alias]]:
+    blanks = [
+        Alias(keys[module], table, name, blank)
+        for module, tables in record.items()
+        for table, before in tables
+        for name, blank in before.items()
+        if isinstance(blank, Blank)
+    ]
+    registered = {id(module._parameters) for module in record}
+    dropped = {each.blank.storage for each in blanks if id(each.table) in registered}
+    dropped -= set(map(storage_of, held_in(dict(model.named_parameters())).values()))
+    aliases = defaultdict(list)
+    for each in (each for each in blanks if each.blank.storage in dropped):
+        if has_memory(kept := each.blank.survivor()) and entries(each.table).get(each.name) is kept:
+            aliases[each.blank.storage].append(each)
+    return aliases
 
 
 def _live_flat(replay: Replay, home: Home) -> torch.Tensor | None:

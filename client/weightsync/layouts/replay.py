@@ -13,7 +13,15 @@ from torch import nn
 from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
 from weightsync.layouts import results
-from weightsync.layouts.attributes import entries, has_memory, put_back, same_bits, same_view, unexpanded
+from weightsync.layouts.attributes import (
+    Table,
+    entries,
+    has_memory,
+    put_back,
+    same_bits,
+    same_view,
+    unexpanded,
+)
 from weightsync.layouts.cuts import plain
 from weightsync.layouts.record import Before, Blank, is_layer
 from weightsync.layouts.results import Path, Result
@@ -29,13 +37,33 @@ class Finaliser(NamedTuple):
     run: Callable[[], object]
 
 
+class Alias(NamedTuple):
+    """A view that some module took of a parameter before that was finalised, and still holds."""
+
+    key: str
+    table: Table
+    name: Any
+    blank: Blank
+
+
 class Replay:
+    """`aliases` has, by storage, those whose parameter has moved on. They count among the results."""
+
     def __init__(
-        self, finaliser: Finaliser, record: Mapping[nn.Module, list[Before]], keys: Mapping[nn.Module, str]
+        self,
+        finaliser: Finaliser,
+        record: Mapping[nn.Module, list[Before]],
+        keys: Mapping[nn.Module, str],
+        aliases: Mapping[int, list[Alias]],
     ) -> None:
         self.modules, self.run = finaliser
         self.key = keys[self.modules[0]] or "the model"
         tables = {id(each.table): (keys[module], each) for module in self.modules for each in record[module]}
+        self._own = len(tables)  # Of any tables after these, only the aliases are replaced.
+        held = [value for _, before in tables.values() for value in before.entries.values()]
+        storages = dict.fromkeys(blank.storage for blank in held if isinstance(blank, Blank))
+        for key, table, name, blank in (each for storage in storages for each in aliases.get(storage, ())):
+            tables.setdefault(id(table), (key, Before(table, {})))[1].entries[name] = blank
         self._prefixes, self._tables = zip(*tables.values(), strict=True)
         self.places: dict[Blank, Path] = {}
         """Where each tensor was. A parameter's place is among the parameters."""
@@ -89,18 +117,18 @@ class Replay:
         """Inside it, the modules are as they were loaded. It gives a function that finalises them."""
         live = [entries(table) for table, _ in self._tables]
         given = [
-            {name: value for name, value in now.items() if is_layer(value)}
+            {name: value for name, value in now.items() if number >= self._own or is_layer(value)}
             | {name: tensors[value] if isinstance(value, Blank) else value for name, value in before.items()}
-            for (_, before), now in zip(self._tables, live, strict=True)
+            for number, ((_, before), now) in enumerate(zip(self._tables, live, strict=True))
         ]
 
         def finalise(watch: contextlib.AbstractContextManager[object] | None = None) -> Results:
             with watch or contextlib.nullcontext():
                 self.run()
             found: Results = {}
-            for number, (table, _) in enumerate(self._tables):
+            for number, (table, before) in enumerate(self._tables):
                 for name, new in entries(table).items() if not isinstance(table, set) else ():
-                    if isinstance(new, torch.Tensor) or new is not given[number].get(name):
+                    if isinstance(before.get(name), Blank) or new is not given[number].get(name):
                         found.update(results.pairs((number, name), new, live[number].get(name)))
             return found
 
