@@ -12,6 +12,7 @@ constexpr int64_t kLongestRunBytes = 64;
 // Kernels keep neighbouring rows close together. A tile then uses each of its cache lines whole.
 constexpr int64_t kTileRows = 32;
 constexpr int64_t kTileRuns = 64;
+constexpr int64_t kPrefetchedRuns = 2 * kTileRuns / kTileRows;
 
 // The places of a box's rows, in row-major order. `place` gives an index's share on an axis.
 template <typename Place>
@@ -67,6 +68,12 @@ void ArrangedBox::Copy(std::byte* other, const int64_t* strides) const {
         for (int64_t row = first_row; row < std::min(rows, first_row + kTileRows); ++row) {
           std::byte* const own = task_->box + rows_[row];
           std::byte* const dense = other + other_rows[row] + first * bytes;
+          // Each half of the rows shares out the prefetches of the next tile's runs.
+          for (int64_t i = 0; i < kPrefetchedRuns; ++i) {
+            const int64_t next = first + kTileRuns + row % (kTileRows / 2) * kPrefetchedRuns + i;
+            if (next < runs) __builtin_prefetch(own + columns_[next * run_]);
+          }
+#pragma GCC unroll 8
           for (int64_t i = 0; i < count; ++i) {
             if constexpr (kGathers) {
               std::memcpy(dense + i * bytes, own + places[i], bytes);

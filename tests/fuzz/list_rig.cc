@@ -88,8 +88,8 @@ ListRig::ListRig(bool writable, const char* simd)
   AddShard(Type::kBits, 4, {{2, 1}, {1, 5}, {2, 64}, {2, 32}, {1, 0}, {2, 16}, {2, 8}, {3, 2}});
   AddShard(Type::kBits, 2, {{0, 4}, {4, 1}});
   AddShard(Type::kFloat32, 4, {{8, 8}, {8, 1}}, WS_OTHER);
-  AddShard(Type::kBfloat16, 2, {{6, 8}, {8, 1}});
-  arrangement_ = {shards_[kArranged].address, {1, 3}, {{6, 2}, {4, 12}, {2, 1}}};
+  AddShard(Type::kBfloat16, 2, {{8, 8}, {8, 1}});
+  arrangement_ = {shards_[kArranged].address, {1, 3}, {{8, 2}, {4, 16}, {2, 1}}};
   shards_[kArranged].address = reinterpret_cast<uint64_t>(&arrangement_);
   shards_[kArranged].kind = WS_ARRANGED;
   AddShard(Type::kBits, 1, {{2, 1050}, {175, 6}, {6, 1}});

@@ -33,7 +33,7 @@ class ListRig {
     kEightAxes,
     kEmpty,
     kPortable,  // On a device that has no executor.
-    kArranged,  // 6 by 8, in pairs of columns.
+    kArranged,  // 8 by 8, in pairs of columns.
     kCodes,     // Of kLongRows: E2M1, in groups of 6 bytes.
     kShards
   };

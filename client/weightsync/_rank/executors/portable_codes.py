@@ -54,7 +54,7 @@ def read_codes(encoded: Encoded, read: ReadFloats, offset: Ints, extent: Ints) -
         whole = read_codes(
             Encoded(blocks, arithmetic), read, (*offset[:-2], offset[-2] * tail), (*rows, groups * tail)
         )
-        return whole.unflatten(-1, (groups, tail)).narrow(-1, offset[-1], count)
+        return whole.reshape(*rows, groups, tail).narrow(-1, offset[-1], count)
     packing = arithmetic.code.packing
     first = offset[-1] * packing
     count = min(extent[-1] * packing, blocks.shape[-1] - first)
