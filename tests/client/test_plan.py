@@ -224,9 +224,7 @@ def compare(name, layers, width, command, folder):
                     later, rel=whole if "full" in name else 0.25
                 )
             # The forecast leaves out the indexes of caches, which come and go.
-            # It counts scales among the trainer's shards, and the ledger does not.
-            share = 0.35 if case.quantization else 0.15
-            assert tables[number] == pytest.approx(node["tags"]["plan"], rel=share, abs=16 << 10)
+            assert tables[number] == pytest.approx(node["tags"]["plan"], rel=0.15, abs=16 << 10)
             node["buffers"] = buffers[number]
             yield node, metric(agent, "host_memory_peak_bytes"), (status(agent, "VmHWM") - idle[number]) << 10
 

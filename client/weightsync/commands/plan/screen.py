@@ -23,7 +23,7 @@ def render(result: dict[str, Any], changed: float, encodings: Collection[str]) -
         f"The first version goes to engines that hold none of it. Later ones are {later}."
     )
     if formats := [f"{counted(count, 'weight')} in {name}" for name, count in result["formats"].items()]:
-        heading += f"\nThe engines hold {' and '.join(formats)}, with their scales."
+        heading += f"\nThe engines hold {' and '.join(formats)}, with scales."
     if result["mode"] != "Full":
         heading += "".join(f"\n{line}" for line in _bases(encodings))
     nodes, links = result["nodes"], result["links"]

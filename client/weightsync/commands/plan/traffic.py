@@ -95,13 +95,17 @@ def add_up(
     for kind, contents in kinds.items():
         batches[kind, deltas.FLOATS, 0] = []
         for name, tensor, encoding, output, _ in contents:
+            trainer, engine = (splitter.split(name, tensor.shape, side) for side in sides)
+            if output and tensor.ndim < 2:  # A whole weight's scale, or its shape, comes from one rank.
+                trainer = trainer[0], 1, 0, 1
             batches[kind, encoding, output].append(
                 {
                     "name": name,
                     "shape": list(tensor.shape) or [1],
                     "dtype": str(tensor.dtype).removeprefix("torch."),
                     "width": tensor.itemsize,
-                    **{side.name: splitter.split(name, tensor.shape, side) for side in sides},
+                    "trainer": trainer,
+                    "engine": engine,
                 }
             )
     request = {
