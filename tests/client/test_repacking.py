@@ -223,6 +223,22 @@ def test_a_view_that_another_module_took_before_the_repacking_is_kept_up_to_date
     assert torch.equal(engine.view, Viewing(layers, trainer).view)
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_handle_beside_a_shared_weight_is_a_stage_unless_it_is_made_from_that(reads):
+    class Sharing(Engine):
+        def load_weights(self, weights):
+            self.layers["router"].bias = self.norm
+            super().load_weights(weights)
+
+    def finalise(layer):
+        layer.weight[0, :24] += layer.bias if reads else 0
+        ALL["hands_over"](layer)
+
+    layout = Sharing({"router": finalise}, checkpoint(["router"], 0)).layout()
+    assert tiers(layout) == {"router": "loader" if reads else "sliced"}
+    assert ("together with another module's weights" in layout.reason) == reads
+
+
 def test_a_draft_is_finalised_by_module_too():
     main, draft = started({"leaves": ALL["leaves"]}), started(MIXED, 2)
     rank = main.receiver(

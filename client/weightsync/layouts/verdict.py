@@ -197,11 +197,14 @@ class _Judge:
         return left and (dependent is None or self._dependent <= dependent)
 
     def _uses_borrowed(self) -> bool:
+        """A handle is new at each run, so it is taken to use them if they are read at all."""
         if not self._unit.borrowed:
             return False
-        return bool(
-            _differing(self._base, trials.run(self._unit, trials.uniform, trials.tame)) & self._dependent
-        )
+        tensors = trials.inputs(self._unit, trials.uniform, trials.tame)
+        fence = trials.Fence({storage_of(tensors[blank]) for blank in self._unit.borrowed})
+        with self._replay.installed(dressed(tensors)) as finalise:
+            changed = _differing(self._base, finalise(fence)) & self._dependent
+        return any(fence.read or isinstance(self._base[path].new, torch.Tensor | float) for path in changed)
 
     def _arrangement(self) -> Iterator[tuple[tuple[object, ...], list[tuple[Home, Piece]]]]:
         anchors, self._base = self._anchors(), {}
