@@ -1,4 +1,4 @@
-"""SGLang's plug-in. Until a request names the load format `weightsync`, it only watches the model load."""
+"""SGLang's plug-in. Until a request names the load format `weightsync`, it acts only as the model loads."""
 
 import functools
 import importlib
@@ -67,7 +67,9 @@ def _make_receiver(manager: Any) -> Receiver:
     def save_adapter(adapter: Adapter, folder: Path) -> None:
         if other := next((layer for layer in adapter.layers if not _ADAPTABLE.fullmatch(layer)), None):
             raise errors.LayoutError(f"SGLang adapts only the language model, and not {other}. {MERGE}")
-        adapter = adapter.uniform(main.layout.checkpoint)
+        # Packed codes have their weight's rows.
+        frozen = {name.removesuffix("_packed"): meta for name, meta in main.layout.checkpoint.items()}
+        adapter = adapter.uniform(frozen)
         _check_room(runner, adapter)
         adapter.save(folder, rank)
 

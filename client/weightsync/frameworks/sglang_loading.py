@@ -8,6 +8,7 @@ from typing import Any
 from weightsync import layouts
 
 _LOADER = "sglang.srt.model_loader.loader"
+_NO_SCALE = -1.0  # What SGLang finds if a checkpoint has none.
 _log = logging.getLogger("weightsync")
 
 
@@ -50,8 +51,13 @@ def _load_dummy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _post_load(original: Callable[..., Any], model: Any) -> None:
     original(model)
-    if _Load.dummy is not None:
-        _record(model, _Load.dummy)
+    if _Load.dummy is None:
+        return
+    # It has drawn the KV cache's scales at random. No update has any, and a CUDA graph would keep them.
+    for key, parameter in model.named_parameters():
+        if key.endswith((".k_scale", ".v_scale")) and getattr(parameter, "_skip_weight_check", False):
+            parameter.data.fill_(_NO_SCALE)
+    _record(model, _Load.dummy)
 
 
 HOOKS: dict[str, Callable[..., Any]] = {

@@ -104,7 +104,7 @@ def _loader() -> Any:
 class _Latent(NamedTuple):
     """An attention layer that keeps copies of its quantised `kv_b_proj`, made before that is finalised."""
 
-    projection: nn.Module
+    projection: Any
     deriver: Any  # the model whose `post_load_weights` makes them
     name: str  # of the weight, in that model
 
@@ -131,7 +131,7 @@ def _finalisers(model: nn.Module, dtype: torch.dtype, latent: Mapping[nn.Module,
     loader, device = _loader(), next(model.parameters()).device
     methods = dict(loader._modules_with_quant_method(model))
 
-    def run(modules: Sequence[nn.Module], layer: _Latent | None = None) -> None:
+    def run(modules: Sequence[Any], layer: _Latent | None = None) -> None:
         with loader.set_default_torch_dtype(dtype):
             if layer is not None:
                 layer.deriver.post_load_weights(weight_names=[layer.name])

@@ -55,15 +55,18 @@ def start(state, folder, gpu, options):
     state["addresses"] = addresses(state["runner"].model)
 
 
-def join(state, socket):
+def join(state, socket, released=False):
     from weightsync.frameworks import sglang
     from weightsync.frameworks.receiver import Settings
 
+    sglang._Rank.released = released
+    if released:
+        discard(state["runner"].model)
     before = {key: tensor.clone() for key, tensor in families.held(state["runner"].model).items()}
     manager = types.SimpleNamespace(
         tp_worker=types.SimpleNamespace(model_runner=state["runner"]),
         tp_cpu_group=torch.distributed.group.WORLD,
-        offload_tags=set(),
+        offload_tags={"weights"} if released else set(),
         draft_worker=None,
     )
     os.environ["WEIGHTSYNC_SOCKET"] = socket
@@ -71,15 +74,22 @@ def join(state, socket):
     state["stack"].callback(receiver.close)
     receiver.join(Settings())
     assert_same(families.held(state["runner"].model), before)
+    receiver.wake(weights=True, generating=False)
 
 
 def update(state):
     return state["receiver"].update()
 
 
+def discard(model):
+    """As a release does on a GPU, where SGLang saves only the buffers."""
+    buffers = {buffer.data_ptr() for buffer in model.buffers()}
+    poison({key: tensor for key, tensor in families.held(model).items() if tensor.data_ptr() not in buffers})
+
+
 def sleep_and_wake(state):
     state["receiver"].sleep(discard=True)
-    poison(dict(state["runner"].model.named_parameters()))
+    discard(state["runner"].model)
     assert state["receiver"].wake(weights=True, generating=True)
 
 

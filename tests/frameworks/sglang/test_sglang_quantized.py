@@ -19,6 +19,12 @@ MODELS = {
     "latent": lambda seed: families.build("deepseek_v3", seed, **quantized.LATENT),
     "gpt_oss": lambda seed: families.build("gpt_oss", seed),
 }
+LORA = {
+    "enable_lora": True,
+    "lora_backend": "torch_native",
+    "max_lora_rank": 8,
+    "lora_target_modules": ["qkv_proj", "down_proj"],
+}
 FP8 = {"quantization": "fp8"}
 OVERRIDE = FP8 | {
     "json_model_override_args": json.dumps({"quantization_config": quantized.FORMATS["fp8_block"]})
@@ -32,12 +38,12 @@ def ranks():
         yield group
 
 
-def follow(ranks, model, first, gpu, options, saved, fresh_options):
+def follow(ranks, model, first, gpu, options, saved, fresh_options, *, released=False):
     """The reports of a full update and a delta. After each, and after a sleep, the engine is checked."""
     trainer, reports = MODELS[model](1), []
     with weightsync.local(SPEC, nodes=2) as cluster, Publisher(trainer) as publisher:
         ranks.run(rank.start, first, gpu, options)
-        ranks.run(rank.join, cluster.agents[1].socket)
+        ranks.run(rank.join, cluster.agents[1].socket, released)
         for version in 1, 2:
             step(trainer, 0.01)
             publisher.publish()
@@ -70,6 +76,7 @@ def assert_tiers(reports, *, sliced):
         ("moe", "fp8_block_ue8m0", "hopper", False, {"ep_size": 2}),
         ("latent", "fp8_block", "hopper", False, {}),
         ("moe", "fp8_block", "blackwell", True, {}),
+        ("dense", "fp8_block", "blackwell", True, LORA),
         ("latent", "fp8_block", "blackwell", True, {}),
         ("latent", "fp8_block", "ampere", True, {}),
         ("moe", "fp8_channel", "hopper", False, {}),
@@ -98,8 +105,11 @@ def test_two_ranks_hold_a_fresh_load_of_the_new_checkpoint(
     [("moe", "hopper", "dummy"), ("latent", "blackwell", "dummy"), ("dense", "hopper", "auto")],
 )
 def test_an_override_quantises_a_float_checkpoint(model, gpu, load_format, ranks, tmp_path):
+    """As under verl, an engine on dummy weights has been released before it joins."""
     first, options = save(MODELS[model](0), tmp_path / "0"), OVERRIDE | {"load_format": load_format}
-    reports = follow(ranks, model, first, gpu, options, saving("fp8_block"), {})
+    reports = follow(
+        ranks, model, first, gpu, options, saving("fp8_block"), {}, released=load_format == "dummy"
+    )
     assert_tiers(reports, sliced=gpu == "blackwell")
 
 

@@ -4,6 +4,7 @@ Its own path for a CPU needs AMX, and compiled kernels. As a plug-in, this also 
 """
 
 import contextlib
+import functools
 import sys
 import types
 from unittest import mock
@@ -53,12 +54,17 @@ def _module(name, **members):
 def on(gpu):
     """Ampere repacks FP8 for Marlin, Hopper keeps it as it is, and Blackwell requantises it for DeepGEMM."""
     from sglang.srt.layers.quantization import fp8_utils
+    from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 
     changes = {
         "torch.cuda.get_device_capability": lambda *_: CAPABILITIES[gpu],
         "torch.cuda.get_device_properties": lambda *_: types.SimpleNamespace(multi_processor_count=4),
         "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp": lambda config, *_: (
             config
+        ),
+        # A GPU draws other numbers. Here a scalar's is negative, which SGLang takes for no scale.
+        "sglang.srt.model_loader.loader.initialize_dummy_weights": functools.partial(
+            initialize_dummy_weights, low=1e-4
         ),
         f"{QUANTIZATION}.fp8._is_cpu": False,
         f"{QUANTIZATION}.fp8._is_cuda": gpu == "ampere",
