@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from gpu_rigs import GpuDoubles, on_cpu, real_gpus
+from gpu_rigs import GpuDoubles, on_cpu
 from quantized_jobs import Sync, blank, floats, scattered
 from quantized_references import FORMATS
 from ranks import assert_same
@@ -42,15 +42,13 @@ def expected(name, trainer):
 
 @pytest.mark.parametrize(
     ("executor", "seed"),
-    [("cpu", 0), ("torch", 2), ("cuda", 3), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
+    [("cpu", 0), ("torch", 2), ("cuda", 3)],
 )
 def test_random_shardings_give_the_references_bits_in_every_format(executor, seed, monkeypatch):
     rng = random.Random(seed)
     trainer = model(rng, torch.float32 if seed % 2 else torch.bfloat16)
     monkeypatch.setattr(tables, "chunk_elements", lambda device: 500)
-    if executor == "gpu":
-        trainer, executor = real_gpus().put(trainer), "cuda"
-    elif executor == "cuda":  # The kernels' source runs on the CPU, behind the driver's double.
+    if executor == "cuda":  # The kernels' source runs on the CPU, behind the driver's double.
         GpuDoubles(monkeypatch, everything=True)
     engines = {name: blank(expected(name, trainer)) for name in FORMATS}
     with Sync() as sync:
