@@ -70,12 +70,16 @@ def test_a_quantised_checkpoint_passes_through_whatever_would_cast_or_rescale_fl
     assert all(served[key].dtype == saved[key].dtype for key in saved)
 
 
-def test_separate_experts_reach_an_engine_that_holds_them_fused(push, tmp_path):
+@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "codes"])
+def test_separate_experts_reach_an_engine_that_holds_them_fused(quantized, push, tmp_path):
     reference = FORMATS["fp8 ue8m0"]
     model = lora_models.base(
         "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=32, **SIZES
     )
     model.save_pretrained(tmp_path)
+    if quantized:
+        files = reference.quantize(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+        save(tmp_path, files, **model.config.to_dict(), quantization_config=reference.config)
     served = blank(expected := reference.quantize(model.state_dict()))
     with cluster(), Subscriber(served, quantization=reference.config) as engine:
         push(engine, tmp_path)
