@@ -6,7 +6,7 @@ import torch
 
 from vllm import _custom_ops
 
-# Otherwise it depends on the CPU whether vLLM repacks dense matrices, which then take the loader.
+# Otherwise it depends on the CPU whether vLLM repacks dense matrices, which then come as slices.
 _custom_ops._supports_onednn = False
 
 

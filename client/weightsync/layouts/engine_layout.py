@@ -206,6 +206,8 @@ class EngineLayout(OwnHooks):
         self._followed.load(weights([name for name in self.checkpoint if name not in taken]))
         for group in grouped:
             self._repacking.load(group.units, self._followed.load, weights(sorted(group.names)))
+        for unit in (unit for unit, names in needs.items() if not names):  # They hold only constants.
+            self._repacking.load([unit], lambda _: None, iter(()))
 
     def fill_padding(self) -> None:
         """Writes the constants that the loader would. Memory that was discarded has lost them."""
