@@ -11,13 +11,22 @@ from weightsync import Driver, Publisher, VLLMServer, cli
 from weightsync.frameworks.faults import PAUSE_SECONDS
 
 
-# Whether vLLM repacks a dense model's matrices depends on the CPU. It always repacks experts.
-@pytest.mark.parametrize(
-    ("kind", "ranks", "proofs"),
-    [("qwen3", 2, ("memory", "loader-input")), ("qwen3_moe", 1, ("loader-input",))],
-)
-def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, ranks, proofs, tmp_path):
-    trainer, flags = build(kind, 1), ("--tensor-parallel-size", str(ranks))
+def share(model, rank):
+    """The bytes that one of two ranks holds. Both have the one KV head, and the vocabulary is cut at 512."""
+
+    def own(name, parameter):
+        if "embed_tokens" in name or "lm_head" in name:
+            return parameter.split(512)[rank].nbytes
+        whole = parameter.ndim == 1 or name.endswith(("k_proj.weight", "v_proj.weight", "gate.weight"))
+        return parameter.nbytes // (1 if whole else 2)
+
+    return sum(own(*each) for each in model.named_parameters())
+
+
+# How vLLM repacks a dense model's matrices depends on the CPU. It always rearranges experts.
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, tmp_path):
+    trainer, flags = build(kind, 1), ("--tensor-parallel-size", "2")
     with weightsync.local(SPEC, nodes=2) as cluster:
         with serve(
             save(build(kind, 0), tmp_path / "old"), *flags, WEIGHTSYNC_SOCKET=cluster.agents[1].socket
@@ -27,8 +36,12 @@ def test_answers_become_a_fresh_servers_and_a_failed_engine_stays_paused(kind, r
             for version, mode in (1, "full"), (2, "delta"):
                 step(trainer)
                 reports = driver.sync(version).updated[url]
-                assert [(report.version, report.mode) for report in reports] == [(version, mode)] * ranks
-                assert reports[0].verified in proofs
+                assert [(report.version, report.mode) for report in reports] == [(version, mode)] * 2
+                for rank, report in enumerate(reports):
+                    assert "loader" not in report.tiers
+                    assert ("arranged" in report.tiers) == (kind == "qwen3_moe")
+                    assert sum(tier.bytes for tier in report.tiers.values()) == share(trainer, rank)
+                    assert report.wire_bytes <= share(trainer, rank) * 1.01, "with the frames' headers"
                 assert call(f"{url}/weight_info") == {"weight_version": str(version)}
                 assert call(f"{url}/is_paused") == {"is_paused": False}
                 answers.append(answer(url))
