@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,12 @@ from weightsync.layouts.record import is_recorded
 from weightsync.layouts.replay import Finaliser
 
 NO_RELOAD = "SGLang cannot load a quantised model whole a second time."
+# FlashInfer's permutations, which SGLang keeps among the weights. A release leaves rubbish there.
+_INDEX_CACHES = (
+    ("quantization.mxfp4", "_flashinfer_mxfp4_permute_indices_cache"),
+    ("quantization.mxfp4", "_flashinfer_mxfp4_permute_indices_device_cache"),
+    ("moe.moe_runner.flashinfer_trtllm", "_flashinfer_trtllm_shuffle_row_indices_cache_mxfp8"),
+)
 
 
 def sglang(
@@ -34,6 +41,11 @@ def sglang(
     For a draft model, `target` is the model that it drafts for.
     """
     _check_weights_stay(importlib.import_module("sglang.srt.runtime_context"))
+    if any(getattr(module, "mega_shared_l1_weights", None) is not None for module in model.modules()):
+        raise LayoutError(
+            "SGLang keeps fused copies of the shared experts, which an update would not reach. Start it with "
+            "SGLANG_OPT_DEEPGEMM_MEGA_MOE_FUSE_SHARED_EXPERTS=0."
+        )
     requantises = _has_flash_rl(model)
     if not can_reload(model, model_config) and not is_recorded(model):
         raise LayoutError(
@@ -102,7 +114,7 @@ def _loader() -> Any:
 
 
 class _Latent(NamedTuple):
-    """An attention layer that keeps copies of its quantised `kv_b_proj`, made before that is finalised."""
+    """An attention layer that keeps copies of its `kv_b_proj`, made before that is finalised."""
 
     projection: Any
     deriver: Any  # the model whose `post_load_weights` makes them
@@ -110,7 +122,7 @@ class _Latent(NamedTuple):
 
 
 def _latent_layers(model: nn.Module) -> dict[nn.Module, _Latent]:
-    """Empty unless `post_load_weights` can do one layer at a time."""
+    """All of them, if some are quantised and `post_load_weights` can do one at a time. Otherwise none."""
     methods = {
         module: type(method).__name__ for module, method in _loader()._modules_with_quant_method(model)
     }
@@ -122,9 +134,10 @@ def _latent_layers(model: nn.Module) -> dict[nn.Module, _Latent]:
         for key, attention in deriver.named_modules():
             projection = getattr(attention, "kv_b_proj", None)
             projection = getattr(projection, "base_layer", projection)  # Inside an adapter's wrapper.
-            if projection in methods and not methods[projection].startswith("Unquantized"):
+            if projection in methods:
                 layers[attention] = _Latent(projection, deriver, f"{key}.kv_b_proj.weight")
-    return layers
+    quantized = any(not methods[each.projection].startswith("Unquantized") for each in layers.values())
+    return layers if quantized else {}
 
 
 def _finalisers(model: nn.Module, dtype: torch.dtype, latent: Mapping[nn.Module, _Latent]) -> list[Finaliser]:
@@ -132,6 +145,8 @@ def _finalisers(model: nn.Module, dtype: torch.dtype, latent: Mapping[nn.Module,
     methods = dict(loader._modules_with_quant_method(model))
 
     def run(modules: Sequence[Any], layer: _Latent | None = None) -> None:
+        for owner, cache in _INDEX_CACHES:
+            getattr(sys.modules.get(f"sglang.srt.layers.{owner}"), cache, {}).clear()
         with loader.set_default_torch_dtype(dtype):
             if layer is not None:
                 layer.deriver.post_load_weights(weight_names=[layer.name])

@@ -57,8 +57,8 @@ def follow(ranks, model, first, gpu, options, saved, fresh_options, *, released=
     return reports
 
 
-def saving(kind):
-    return lambda model, folder: quantized.save(model, folder, kind)
+def saving(kind, **options):
+    return lambda model, folder: quantized.save(model, folder, kind, **options)
 
 
 def assert_tiers(reports, *, sliced):
@@ -111,6 +111,12 @@ def test_an_override_quantises_a_float_checkpoint(model, gpu, load_format, ranks
         ranks, model, first, gpu, options, saving("fp8_block"), {}, released=load_format == "dummy"
     )
     assert_tiers(reports, sliced=gpu == "blackwell")
+
+
+def test_latent_attention_may_be_quantised_in_some_layers_only(ranks, tmp_path):
+    saved = saving("fp8_block", kept=quantized.KEPT + r"|.*\.0\.self_attn\.kv_b_proj")
+    first = saved(MODELS["latent"](0), tmp_path / "0")
+    assert_tiers(follow(ranks, "latent", first, "hopper", {}, saved, {}), sliced=False)
 
 
 def test_an_engine_that_quantises_by_itself_gets_its_own_slices(ranks, tmp_path):
