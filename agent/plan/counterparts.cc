@@ -71,6 +71,23 @@ uint32_t Counterparts::OriginOf(size_t number) const {
   return number < own ? number : outputs_[number - own].second;
 }
 
+absl::Status Counterparts::CheckPassesThrough(const std::string& name, const Format& format) const {
+  if (!index().contains(name + format.codes().suffix())) return absl::OkStatus();
+  const std::string& wanted = format.message().name();
+  if (!trainer_->formats.empty() && !trainer_->formats.contains(wanted)) {
+    return LayoutError("wants ", name, " in ", wanted, ", and the trainer holds it in ",
+                       *trainer_->formats.begin(), ". Codes are not converted, so publish the floats.");
+  }
+  for (const pb::Format::Output& output : format.message().outputs()) {
+    const std::string scales = name + output.suffix();
+    if (!HoldsShape(output) && (TrainerExcludes(scales) || trainer_->Excludes(scales))) {
+      return LayoutError("needs ", scales, " with the codes of ", name,
+                         ", and spec.transfer.exclude covers it alone. Exclude both or neither.");
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Scales are excluded with their weight, and never apart from it.
 absl::Status Counterparts::Quantize(const std::string& name, const std::shared_ptr<const Format>& format) {
   const auto found = index().find(name);
@@ -83,7 +100,7 @@ absl::Status Counterparts::Quantize(const std::string& name, const std::shared_p
     std::optional<Excluded>& verdict = quantized_names_[name + output.suffix()];
     if (excluded || made) verdict = excluded ? Excluded::kWholly : Excluded::kNo;
   }
-  if (!made) return absl::OkStatus();
+  if (!made) return excluded ? absl::OkStatus() : CheckPassesThrough(name, *format);
   const uint32_t origin = found->second;
   ASSIGN_OR_RETURN(QuantizedWeight weight, QuantizedWeight::Plan(format, name, *floats));
   TrainerPlan::Index& names = index_ ? *index_ : index_.emplace(trainer_->index);

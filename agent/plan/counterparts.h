@@ -61,6 +61,7 @@ class Counterparts {
   bool FitAsTheyAre(const Layouts& replica) const;
   void Choose(const Layouts& replica);
   void Adopt(Spellings spelling);
+  absl::Status CheckPassesThrough(const std::string& name, const Format& format) const;
   absl::Status Quantize(const std::string& name, const std::shared_ptr<const Format>& format);
 
   const TrainerPlan* trainer_;

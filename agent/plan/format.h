@@ -42,6 +42,11 @@ class Format {
   uint64_t key_;
 };
 
+// Such as compressed-tensors' weight_shape, which says nothing that an engine does not know.
+inline bool HoldsShape(const pb::Format::Output& output) {
+  return !output.shape().empty() && output.dtype().starts_with("int");
+}
+
 // A format's `targets` and `ignored`. They can be thousands, so they are compiled only where they are needed.
 class Targets {
  public:

@@ -8,11 +8,6 @@
 namespace weightsync::plan {
 namespace {
 
-// Such as compressed-tensors' weight_shape, which says nothing that an engine does not know.
-bool IsShape(const pb::Format::Output& output) {
-  return !output.shape().empty() && output.dtype().starts_with("int");
-}
-
 absl::StatusOr<CanonicalTensor> PlanOutput(const QuantizedWeight& weight, const pb::Format::Output& output) {
   const CanonicalTensor& floats = *weight.floats;
   const Format& format = *weight.format;
@@ -23,7 +18,7 @@ absl::StatusOr<CanonicalTensor> PlanOutput(const QuantizedWeight& weight, const 
   tensor.traits =
       (floats.traits & (pb::Shard::FROZEN | pb::Shard::OPTIONAL)) | (output.scalar() ? pb::Shard::SCALAR : 0);
   tensor.frozen = floats.frozen;
-  tensor.optional = floats.optional || IsShape(output);
+  tensor.optional = floats.optional || HoldsShape(output);
   std::deque<Box> owned;
   std::vector<const Box*> boxes;
   weight.ForEachPart([&](const Box& part, std::span<const Holder> holders) {

@@ -172,6 +172,9 @@ void CanonicalTensor::ForEachHolding(const Box& box, const Dtype& as,
 absl::StatusOr<TrainerPlan> PlanTrainer(const Layouts& layouts, const std::vector<std::string>& exclude,
                                         Spec::Lora lora, bool may_share) {
   TrainerPlan plan{.exclude = exclude, .lora = lora, .ranks = layouts.size()};
+  for (const auto& layout : layouts) {
+    for (const auto& format : layout->formats) plan.formats.insert(format->message().name());
+  }
   const bool spelt = std::ranges::any_of(layouts, HasSpellings);
   ASSIGN_OR_RETURN(std::vector<Named> names, GroupByName(layouts, spelt, plan));
   plan.tensors.reserve(names.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -72,6 +73,7 @@ struct TrainerPlan {
   std::vector<Name> names;  // In all its spellings. Empty if it has only one.
   std::vector<std::string> exclude;
   absl::flat_hash_set<std::string> partly_excluded;  // The names of alternates that are left out for that.
+  std::set<std::string> formats;                     // The names of those that it says its own codes are in.
   Spec::Lora lora = Spec::Lora::kNone;
   size_t ranks = 0;
 

@@ -10,12 +10,13 @@ from weightsync._rank import arguments
 from weightsync._rank.adamw.detector import Optimizers
 from weightsync._rank.binding import Binding
 from weightsync._rank.cleanup import with_cleanup
+from weightsync._rank.quantized.declaration import declare_held
 from weightsync._rank.quantized.rules import Rules, ScaleRule
 from weightsync._rank.serving import Serving
 from weightsync._rank.session import Session
 from weightsync._rank.timeline import TimelinePath, recording
 from weightsync._rank.trainer_hooks import TrainerHooks
-from weightsync._rank.views import Source
+from weightsync._rank.views import Source, Views
 from weightsync.report import Report
 
 
@@ -46,7 +47,7 @@ class Publisher:
         self.sync = arguments.sync_name(sync)
         join = pb.Join(sync=self.sync, role=pb.Join.TRAINER, rank=self.rank, world_size=self.world_size)
         path = arguments.socket_path(socket)
-        binding = Binding(source, writable=False, alone=self.world_size == 1)
+        binding = Binding(source, writable=False, alone=self.world_size == 1, declare=self._declare)
         join.optimizer = optimizer is not None
         self._hooks = self._make_hooks(binding)
         self._session = Session(
@@ -118,6 +119,9 @@ class Publisher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _declare(self, views: Views) -> pb.Layout:
+        return declare_held(None, views)
 
     def _make_hooks(self, binding: Binding) -> TrainerHooks:
         return TrainerHooks(binding, self.optimizer)

@@ -102,7 +102,7 @@ def test_the_scale_rule_may_be_chosen(rule, push, tmp_path):
     [
         (None, ["--scale-rule", "nearest"], "The rules are transformers, "),
         (None, ["--scale-rule", "fp9=floor"], "The formats are fp8, "),
-        (None, ["--scale-rule", "amax/7"], "no rule for FP8"),
+        (None, ["--scale-rule", "fp8=amax/7"], "no rule for FP8"),
         ("fp8 small block", [], "does not fit"),
         ("int4", [], "does not fit"),
     ],
@@ -165,3 +165,12 @@ def test_a_quantised_base_takes_an_adapter_beside_it_and_none_into_it(name, push
     with cluster(lora={"mode": "Merged"}):
         code, _, errors = command("push", *arguments, "--no-wait")
     assert (code, "Pass the unquantised model as --base" in errors) == (2, True), errors
+
+
+def test_codes_of_another_format_are_refused_though_their_shapes_fit(command, tmp_path):
+    reference = FORMATS["fp8 block"]
+    saved = reference.quantize(floats(0, SHAPES))
+    with cluster(), Subscriber(blank(saved), quantization=reference.config | {"scale_fmt": "ue8m0"}):
+        code, _, errors = command("push", save(tmp_path, saved, quantization_config=reference.config))
+    assert code != 0
+    assert "in block FP8 with power-of-two scales, and the trainer holds it in block FP8" in errors

@@ -8,9 +8,10 @@ import transformers
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from quantized_references import FORMATS
-from weightsync import SpecError, Subscriber
+from weightsync import LayoutError, SpecError, Subscriber
 from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.quantized.outputs import format_for, outputs_of
+from weightsync._rank.quantized.recipe import Recipe
 
 DEEPSEEK = {
     "activation_scheme": "dynamic",
@@ -85,6 +86,24 @@ def test_a_group_that_names_modules_comes_before_one_for_a_class():
     assert chosen(config) == dict.fromkeys(["attention", "dense", "fused", "tenth"], "block FP8") | {
         "expert": "NVFP4"
     }
+
+
+def test_a_name_comes_before_an_expression():
+    config = compressed(
+        all=preset("NVFP4A16", ["re:.*"]), one=preset("FP8_BLOCK", [LAYER + "self_attn.q_proj"])
+    )
+    assert (chosen(config)["attention"], chosen(config)["tenth"]) == ("block FP8", "NVFP4")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b'"rows":128', b'"rows":64'), (b'"rows"', b'"lines"'), (b"{", b"")]
+)
+def test_a_trainer_refuses_a_recipe_that_is_not_its_formats(old, new):
+    (only,) = formats_of(DEEPSEEK, torch.bfloat16)
+    assert Recipe.of(only).rows == 128
+    only.recipe = only.recipe.replace(old, new)
+    with pytest.raises(LayoutError, match="a recipe that does not describe it"):
+        Recipe.of(only)
 
 
 @pytest.mark.parametrize("reference", FORMATS.values(), ids=FORMATS)

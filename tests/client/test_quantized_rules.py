@@ -162,7 +162,7 @@ def test_a_function_a_mapping_and_the_environment_choose_a_rule(monkeypatch):
         ("nearest", "'nearest'. The rules are transformers, "),
         (7, "has 7. The rules are"),
         ({"int8": "floor"}, "the key 'int8'. The formats are fp8, "),
-        ({"int4": "floor"}, "no rule for INT4. Choose one of compressed-tensors, amax/7,"),
+        ({"int4": "floor"}, "no rule for INT4. Choose one of compressed-tensors, amax/7\\."),
     ],
 )
 def test_an_unknown_rule_is_refused_before_joining(rule, cause):
@@ -173,7 +173,6 @@ def test_an_unknown_rule_is_refused_before_joining(rule, cause):
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
-        ("amax/7", "'amax/7', which is no rule for MXFP4"),
         (lambda amax: amax / 6, "A scale of MXFP4 must be a power of two"),
         (lambda amax: 1.0, "must return a tensor of the shape"),
     ],
@@ -184,6 +183,12 @@ def test_a_rule_that_does_not_fit_the_format_fails_the_publish(rule, cause):
         sync.engine(blank(named(reference("mxfp4")(weight))), quantization=FORMATS["mxfp4"].config)
         with pytest.raises(SpecError, match=cause):
             sync.trainer({"w": weight}, scale_rule=rule).publish()
+
+
+def test_a_named_rule_leaves_other_formats_their_own():
+    weight = floats(3, {"w": SHAPE})["w"]
+    expected = reference("mxfp4")(weight)
+    assert_same(synced(weight, "mxfp4", expected, scale_rule="amax/7"), named(expected))
 
 
 def test_ranks_with_different_rules_are_refused():

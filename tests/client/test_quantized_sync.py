@@ -303,3 +303,34 @@ def test_on_real_adamw_steps_a_block_fp8_delta_is_at_most_an_eighth_of_the_bf16_
     assert_same(engine, BLOCKS.quantize(trainer))
     print(f"block FP8 and bf16 deltas: {sent.tolist()} bytes")
     assert 8 * sent[0] <= sent[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_float32_vectors_do_not_decide_the_float_type_and_a_rank_may_hold_only_those(dtype):
+    trainer = floats(0, {"w": (8, 64), "norm": (4096,)}, torch.float32)
+    expected = FORMATS["int4"].quantize({"w": trainer["w"]}, dtype)
+    engine, norms = blank(expected), {"norm": torch.zeros(4096)}
+    with Sync() as sync:
+        sync.trainer(trainer)
+        sync.update(sync.engine(engine | norms, norms | {}, quantization=FORMATS["int4"].config))
+    assert_same(engine, expected)
+
+
+def test_scales_that_pass_through_cannot_be_excluded_alone():
+    saved = BLOCKS.quantize(floats(0, {"w": (8, 64)}))
+    with Sync(transfer={"exclude": ["*scale*"]}) as sync:
+        sync.engine(blank(saved), quantization=BLOCKS.config)
+        with pytest.raises(LayoutError, match="needs w_scale_inv with the codes of w"):
+            sync.trainer(saved).publish()
+
+
+def test_a_loader_gets_convolutions_in_floats_and_a_format_that_selects_nothing_is_refused():
+    trainer, given = floats(0, {"a.weight": (8, 64), "b.weight": (8, 4, 64), "c.weight": (8, 2, 2, 64)}), {}
+    with Sync() as sync:
+        publisher = sync.trainer(trainer)
+        sync.update(sync.engine({}, load=given.update, quantization=BLOCKS.config), "loader-input")
+        assert given.keys() - trainer.keys() == {"a.weight_scale_inv"}
+        (idle,) = sync.engine({}, load=given.update, quantization=BLOCKS.config | {"ignored_layers": ["a"]})
+        publisher.publish()
+        with pytest.raises(LayoutError, match="selects none of the trainer's weights"):
+            idle.update()

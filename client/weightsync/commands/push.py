@@ -3,19 +3,23 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 
 import torch
 
 from weightsync import errors
+from weightsync._proto import window_pb2 as pb
 from weightsync._rank import arguments
 from weightsync._rank.binding import Binding
 from weightsync._rank.names.tables import is_table
+from weightsync._rank.quantized.declaration import declare_held
 from weightsync._rank.quantized.rules import Rules
 from weightsync._rank.timeline import TimelinePath
 from weightsync._rank.trainer_hooks import TrainerHooks
-from weightsync.commands.checkpoint import Tensors, spelt_shards
+from weightsync._rank.views import Views
+from weightsync.commands.checkpoint import Tensors, read_config, spelt_shards
 from weightsync.commands.output import counted, duration, plain, print_json, progress, size
 from weightsync.commands.saved_adapter import CONFIG, SavedAdapter, read_folder
 from weightsync.commands.status.overview import Status, ask_node, find_misfit
@@ -34,8 +38,9 @@ class _Pusher(Publisher):
         sync: str,
         socket: str,
         given: argparse.Namespace,
+        declare: Callable[[Views], pb.Layout],
     ) -> None:
-        self._saved, self._timeline = saved, given.timeline
+        self._saved, self._timeline, self._declared = saved, given.timeline, declare
         # With no optimizer's marks, the AdamW detector sends the pieces that differ.
         super().__init__(
             shards, sync, optimizer=[], scale_rule=given.scale_rule, rank=0, world_size=1, socket=socket
@@ -45,6 +50,9 @@ class _Pusher(Publisher):
         self, step: int | None = None, *, will_serve: bool = False, timeline: TimelinePath = None
     ) -> Report:
         return super().publish(step, will_serve=will_serve, timeline=self._timeline)
+
+    def _declare(self, views: Views) -> pb.Layout:
+        return self._declared(views)
 
     def _make_hooks(self, binding: Binding) -> TrainerHooks:
         if self._saved is None:  # A whole checkpoint has nothing left to merge.
@@ -82,9 +90,13 @@ def push(given: argparse.Namespace) -> None:
         tensors = _as_parameters(tensors, trained=False) | _as_parameters(saved.tensors, trained=True)
 
     shards = [Shard(key, tensor, [0] * tensor.ndim, tensor.shape) for key, tensor in tensors.items()]
+    config = read_config(given.folder if saved is None else saved.base_path).get("quantization_config")
+    declare = functools.partial(declare_held, config)
 
     def try_shards() -> str | None:
-        return find_misfit(socket, name, Binding(shards, writable=False, alone=True).layout())
+        return find_misfit(
+            socket, name, Binding(shards, writable=False, alone=True, declare=declare).layout()
+        )
 
     with progress(lambda: "matching its tensors with the engines'"):
         for engine in engines:
@@ -106,7 +118,7 @@ def push(given: argparse.Namespace) -> None:
                 f"{given.folder} does not fit, and nothing was published. With it as the trainer: {misfit}"
             )
 
-    with _Pusher(shards, saved, name, socket, given) as pusher, progress(lambda: _doing(ask_status)):
+    with _Pusher(shards, saved, name, socket, given, declare) as pusher, progress(lambda: _doing(ask_status)):
         if engines:
             driver = Driver(pusher, engines, group=given.group, adapter=given.adapter_name)
             report = driver.sync(given.step).published

@@ -190,6 +190,7 @@ def _compressed_tensors(section: _Section, dtype: str) -> list[Group]:
         raise section.refusal("transform_config", "A trainer does not rotate weights.")
     ignored = section.modules("ignore", classes=True)
     named: list[Group] = []
+    by_expression: list[Group] = []
     by_class: list[Group] = []
     for name in (groups := section.inner("config_groups")).values:
         group = groups.inner(name)
@@ -209,11 +210,14 @@ def _compressed_tensors(section: _Section, dtype: str) -> list[Group]:
             raise group.refusal("targets", "It must list the modules that are quantised.")
         if linear := [each for each in targets if each in patterns.LINEAR]:
             by_class.append(Group(recipe, linear, [*ignored, *patterns.SELDOM_QUANTIZED]))
-        if others := [each for each in targets if each not in patterns.LINEAR]:
-            named.append(Group(recipe, others, ignored))
-    if not named and not by_class:
+        others = [each for each in targets if each not in patterns.LINEAR]
+        if expressions := [*filter(patterns.is_expression, others)]:
+            by_expression.append(Group(recipe, expressions, ignored))
+        if names := [each for each in others if each not in expressions]:
+            named.append(Group(recipe, names, ignored))
+    if not (found := named + by_expression + by_class):
         raise section.refusal("config_groups", "No group quantises weights.")
-    return named + by_class
+    return found
 
 
 def _weights(weights: _Section, dtype: str) -> Recipe:

@@ -1,4 +1,4 @@
-"""The formats that an engine declares to its agent."""
+"""The formats that an engine wants, or that a trainer's own codes are in."""
 
 import collections
 import dataclasses
@@ -29,21 +29,28 @@ def formats_of(config: Mapping[str, Any], dtype: torch.dtype) -> list[pb.Format]
 
 def declare(config: Mapping[str, Any] | None, views: Views, load_dtype: torch.dtype | None) -> pb.Layout:
     """Sets only `formats` or `unproducible`. With no `config`, a transformers model's own counts."""
-    dtype = load_dtype or _usual_float(views)
     if config is not None:
-        return _layout(config, views, dtype)
+        return _layout(config, views, load_dtype)
     for model in filter(is_model, views.found.modules):
         if own := getattr(model.config, "quantization_config", None):
             try:
-                return _layout(own, views, dtype)
+                return _layout(own, views, load_dtype)
             except SpecError as error:
                 return pb.Layout(unproducible=str(error))
     return pb.Layout()
 
 
-def _layout(config: object, views: Views, dtype: torch.dtype) -> pb.Layout:
+def declare_held(config: Mapping[str, Any] | None, views: Views) -> pb.Layout:
+    """A trainer's. Codes in any other format pass through on the strength of their names and shapes."""
+    try:
+        return declare(config, views, None)
+    except SpecError:
+        return pb.Layout()
+
+
+def _layout(config: object, views: Views, dtype: torch.dtype | None) -> pb.Layout:
     layout = pb.Layout()
-    for recipe, targets, ignored in read(config, dtype):
+    for recipe, targets, ignored in read(config, dtype or _usual_float(views)):
         recipe = _as_held(recipe, views)
         layout.formats.append(
             recipe.format(_for_agent(targets, recipe, views), _for_agent(ignored, recipe, views))
@@ -52,10 +59,11 @@ def _layout(config: object, views: Views, dtype: torch.dtype) -> pb.Layout:
 
 
 def _usual_float(views: Views) -> torch.dtype:
-    """Scales are left out: they may be float32 in any checkpoint."""
+    """Scales and vectors may be float32 in any checkpoint."""
     elements: collections.Counter[str] = collections.Counter()
     for info in views.infos:
-        if info.dtype in ("bfloat16", "float16", "float32") and "_scale" not in info.name.rpartition(".")[2]:
+        matrix = len(info.shape) > 1 and "_scale" not in info.name.rpartition(".")[2]
+        if info.dtype in ("bfloat16", "float16") or (info.dtype == "float32" and matrix):
             elements[info.dtype] += math.prod(info.shape)
     dtype: torch.dtype = getattr(torch, max(elements, key=elements.__getitem__, default="bfloat16"))
     return dtype

@@ -14,6 +14,7 @@ SELDOM_QUANTIZED = (
     r".*(?:\.router|patch_embed\w*)\..*",
     r".*\.lora_.*",
 )
+_ANY_PREFIX = r"(?:.*\.)?"
 _BEYOND_RE2 = re.compile(r"\(\?(?:[=!>#(]|<[=!]|P=)|\\[1-9Z]|[*+?}]\+")
 
 
@@ -35,7 +36,12 @@ def of_modules(entries: Iterable[str]) -> list[str]:
 
 
 def _anywhere(module: str) -> str:
-    return rf"(?:.*\.)?(?:{module})(?:\..*)?"
+    return rf"{_ANY_PREFIX}(?:{module})(?:\..*)?"
+
+
+def is_expression(pattern: str) -> bool:
+    """Whether `of_modules` made it from a `re:` entry."""
+    return not pattern.startswith(_ANY_PREFIX)
 
 
 def fits_re2(pattern: str) -> bool:

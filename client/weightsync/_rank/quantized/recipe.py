@@ -1,5 +1,6 @@
 """All that decides the tensors of a quantised weight, apart from the trainer's choice of a scale rule."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import torch
 
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.executors.codes import Code
+from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync.errors import LayoutError
 
 # Places in a format's outputs. INT4's third is the weight's shape, and NVFP4's its global scale.
 CODES, SCALES, WHOLE = range(3)
@@ -58,13 +61,24 @@ class Recipe:
 
     @classmethod
     def of(cls, format_: pb.Format) -> "Recipe":
-        return cls(**json.loads(format_.recipe))
+        """An engine has sent it, and the agents have planned by its outputs."""
+        with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+            recipe = cls(**json.loads(format_.recipe))
+            if (
+                recipe.float_type in PLAIN_FLOATS
+                and recipe.format(format_.targets, format_.ignored) == format_
+            ):
+                return recipe
+        raise LayoutError(
+            f"An engine wants the format {format_.name!r}, with a recipe that does not describe it."
+        )
 
     @property
     def name(self) -> str:
         if self.kind != "fp8":
             return KINDS[self.kind].title
-        return "block FP8" if self.columns else "FP8 by channel" if self.rows else "FP8 by tensor"
+        name = "block FP8" if self.columns else "FP8 by channel" if self.rows else "FP8 by tensor"
+        return name + " with power-of-two scales" * self.power_of_two
 
     @property
     def float_type(self) -> torch.dtype:

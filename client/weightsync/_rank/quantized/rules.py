@@ -246,14 +246,15 @@ class Rules:
         if isinstance(given, Mapping):
             self._chosen = dict(given)
         elif given is not None:
-            self._chosen = dict.fromkeys(KINDS, given)
+            # An engine in another format may join at any time, and must not stop the trainer.
+            named = _NAMED.get(given) if isinstance(given, str) else None
+            self._chosen = dict.fromkeys(named[1] if named else KINDS, given)
         for kind, choice in self._chosen.items():
             if kind not in KINDS:
                 raise SpecError(f"{self._source} has the key {kind!r}. The formats are {', '.join(KINDS)}.")
             if not callable(choice) and not (isinstance(choice, str) and choice in _NAMED):
                 raise SpecError(f"{self._source} has {choice!r}. The rules are {', '.join(_NAMED)}.")
-            if isinstance(given, Mapping):
-                self._check_fit(kind, choice)
+            self._check_fit(kind, choice)
 
     def name(self, recipe: Recipe) -> str:
         choice = self._chosen.get(recipe.kind, recipe.rule)
@@ -261,7 +262,6 @@ class Rules:
 
     def of(self, recipe: Recipe) -> Rule:
         choice = self._chosen.get(recipe.kind, recipe.rule)
-        self._check_fit(recipe.kind, choice)
         return _NAMED[choice][0](recipe) if isinstance(choice, str) else _from_function(recipe, choice)
 
     def _check_fit(self, kind: str, choice: Choice) -> None:
@@ -269,5 +269,5 @@ class Rules:
             fitting = ", ".join(name for name, (_, kinds) in _NAMED.items() if kind in kinds)
             raise SpecError(
                 f"{self._source} is {choice!r}, which is no rule for {KINDS[kind].title}. Choose one of "
-                f"{fitting}, or give a rule for each format."
+                f"{fitting}."
             )
