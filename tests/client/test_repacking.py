@@ -289,6 +289,31 @@ def test_what_the_engine_did_besides_the_finalisers_is_caught(change, tmp_path):
     assert layout.loaded.keys() == checkpoint([name], 0).keys()
 
 
+@pytest.mark.parametrize("run", [1, 2, 5, 10])
+def test_a_lack_of_memory_is_an_error_and_decides_no_tier(run):
+    runs = []
+
+    def finalise(layer):
+        runs.append(None)
+        if len(runs) == run + 1:  # The first is the engine's own.
+            raise torch.OutOfMemoryError("a test says so")
+        ALL["packs"](layer)
+
+    layout = started({"packs": finalise}).layout(asleep=True)
+    with pytest.raises(weightsync.LayoutError, match="no room on the device"):
+        layout.prove(None)
+    assert tiers(layout.prove(None)) == {"packs": "arranged"}
+
+
+def test_scratch_memory_that_a_finaliser_leaves_uninitialised_is_no_fault(tmp_path):
+    def finalise(layer):
+        ALL["scales"](layer)
+        layer.kernel.scratch = torch.randint(99, (64,))
+
+    layout = started({"scales": finalise}).layout(saved(["scales"], tmp_path))
+    assert (layout.reason, tiers(layout)) == ("", {"scales": "sliced"})
+
+
 def test_a_finaliser_that_writes_to_another_module_is_stopped():
     others = []
     engine = started({"packs": lambda layer: (ALL["packs"](layer), [other.add_(1) for other in others])})

@@ -191,16 +191,19 @@ class Receiver:
     def _prove_layouts(self) -> None:
         """Waits for the first update, as only then is the engine sure to be awake and not generating."""
         host, changed = self._host, False
-        bare, self._bare = self._bare and self.lost, False
+        bare = self._bare and self.lost
         # A proof on generated values finalises each module, which brings that back.
         if not host.model.layout.proven or (bare and any(host.gather(host.model.layout.repacks))):
             self._torn |= host.model.layout.dummy
             changed = host.model.prove(host.gather)
+        self._bare = False
         for draft in (draft for draft in host.drafts if not draft.layout.proven):
             if draft.layout.dummy:  # It may have been loaded since, and the trainer may not have it.
                 self._copies.save([draft.layout.model], draft.layout.finalised(), but=host.model.layout.model)
-            changed |= draft.prove(host.gather)
-            self._copies.write_back()
+            try:
+                changed |= draft.prove(host.gather)
+            finally:
+                self._copies.write_back()
         if changed:
             self.offloaded = False
             self._warn_of_loader()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -13,9 +13,10 @@ from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.sources.overlap import storage_of
 from weightsync.errors import LayoutError
 from weightsync.layouts import derived, groups, loading
+from weightsync.layouts.agreement import Gather, alone, on_all_ranks
 from weightsync.layouts.attributes import held_in, tensors_of
 from weightsync.layouts.derived import Step
-from weightsync.layouts.engine_layout import EngineLayout, Followed, Gather, alone
+from weightsync.layouts.engine_layout import EngineLayout, Followed
 from weightsync.layouts.loading import Metas, NotFollowed
 from weightsync.layouts.manifest import Manifest
 from weightsync.layouts.probe import Notes, undisturbed
@@ -59,29 +60,15 @@ def discover(
         tensors, routes = _used(model, listed, load, target, gather)
     unused = {name: meta for name, meta in listed.items() if name not in tensors}
     try:
-        _agree_to_follow(reason or repacking.failure, gather)
+        with on_all_ranks(gather):
+            if reason or repacking.failure:
+                raise NotFollowed(reason or repacking.failure)
         rest = [*(each.run for each in repacking.unrecorded), *filter(None, [finalise])]
         followed = _follow(model, tensors, load, routes, repacking, rest, derive, gather, asleep=asleep)
     except NotFollowed as error:
         return EngineLayout(model, manifest, tensors, unused, reason=str(error))
     layout = EngineLayout(model, manifest, tensors, unused, followed)
     return layout if asleep or manifest.dummy else layout.prove(load, gather)
-
-
-def _agree_to_follow(reason: str, gather: Gather) -> None:
-    if reason := next(filter(None, gather(reason)), ""):
-        raise NotFollowed(reason)
-
-
-@contextlib.contextmanager
-def _on_all_ranks(gather: Gather) -> Iterator[None]:
-    """If the block cannot follow the engine on some rank, it raises on all."""
-    reason = ""
-    try:
-        yield
-    except NotFollowed as error:
-        reason = str(error)
-    _agree_to_follow(reason, gather)
 
 
 def _follow(
@@ -96,14 +83,14 @@ def _follow(
     *,
     asleep: bool,
 ) -> Followed:
-    with _on_all_ranks(gather):
+    with on_all_ranks(gather):
         finalised = _watch(model, finalise)
     with repacking.as_loaded():
-        with _on_all_ranks(gather):
+        with on_all_ranks(gather):
             notes = loading.trace(model, tensors, load)
             _check_not_reworked(model, finalised.derived & notes.written.union(*notes.routes.values()))
         needs = _leave_to_loader(model, tensors, load, notes, routes, repacking.units, gather)
-    with _on_all_ranks(gather):
+    with on_all_ranks(gather):
         repacking.take(notes, list(needs))
         notes.derived = (notes.derived - notes.written) | finalised.derived
         filled, parameters = set[str]().union(*notes.routes.values()), dict(model.named_parameters())

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from weightsync._rank.checker.skip_marks import skip_check
 from weightsync._rank.loader import Load, Weights
 from weightsync._rank.own_hooks import OwnHooks
 from weightsync.layouts import derived, groups, proof
+from weightsync.layouts.agreement import Gather, alone, on_all_ranks
 from weightsync.layouts.attributes import tensors_of, unexpanded, views_among
 from weightsync.layouts.cuts import Cut, Cuts, plain
 from weightsync.layouts.derived import Step
@@ -23,17 +23,10 @@ from weightsync.layouts.probe import Notes
 from weightsync.layouts.repacking import Repacking
 from weightsync.shard import Ignored, Loaded, Shard
 
-Gather = Callable[[Any], list[Any]]
-"""Gives every rank of a replica the values of all of them, in their order."""
-
 _DEFAULTS = (
     "_scale",
     "_zero_point",
 )  # An engine has such parameters, as for its KV cache, that checkpoints lack.
-
-
-def alone(value: Any) -> list[Any]:
-    return [value]
 
 
 @dataclasses.dataclass
@@ -77,6 +70,7 @@ class EngineLayout(OwnHooks):
         """If not, call `prove` before the first update."""
         self.casts = derived.Casts(model)
         self._manifest = manifest
+        self._changed = False  # whether a tier differs from the one that was guessed
         self._followed = followed or Followed(lambda _: None, Notes(), Repacking(model))
         self._notes, self._repacking = self._followed.notes, self._followed.repacking
         self.repacks = bool(self._repacking.units)
@@ -160,23 +154,27 @@ class EngineLayout(OwnHooks):
         Every rank calls it. If `dummy` is set, the engine is overwritten with generated values. `reload`
         loads and finalises those, unless the layout `repacks`.
         """
-        changed = False
         try:
-            if self._followed.guessed:
-                changed, self._followed.guessed = self._repacking.decide(asleep=False), False
-                self._lay_out()
-            reason = self._against_generated(reload) if self.dummy else self._against_checkpoint()
+            with on_all_ranks(gather):
+                if reason := self._fault(reload):
+                    raise NotFollowed(reason)
         except NotFollowed as error:
-            reason = str(error)
-        except Exception as error:  # The other ranks are waiting for this one's answer.
-            reason = f"its layout cannot be checked ({type(error).__name__}: {error})"
-        reasons, changes = zip(*gather((reason, changed)), strict=True)
-        if reason := next(filter(None, reasons), ""):
-            whole = EngineLayout(self.model, self._manifest, self.checkpoint, self.unused, reason=reason)
+            whole = EngineLayout(self.model, self._manifest, self.checkpoint, self.unused, reason=str(error))
             whole.dummy, whole.casts = self.dummy, self.casts
             return whole
-        self.proven = True
-        return copy.copy(self) if any(changes) else self
+        changed, self._changed, self.proven = any(gather(self._changed)), False, True
+        return copy.copy(self) if changed else self
+
+    def _fault(self, reload: Load) -> str:
+        try:
+            if self._followed.guessed:
+                self._changed, self._followed.guessed = self._repacking.decide(asleep=False), False
+                self._lay_out()
+            return self._against_generated(reload) if self.dummy else self._against_checkpoint()
+        except (NotFollowed, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The other ranks are waiting for this one's answer.
+            return f"its layout cannot be checked ({type(error).__name__}: {error})"
 
     def _against_checkpoint(self) -> str:
         def saved(cut: Cut) -> torch.Tensor | None:

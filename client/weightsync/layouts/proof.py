@@ -64,6 +64,8 @@ def against_generated(
     """`reload` overwrites the engine with the generated values. Every box is compared."""
     try:
         reload()
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # The other ranks are waiting for this one's answer.
         return f"the engine's loader does not take generated values ({type(error).__name__}: {error})"
     now = tensors()

@@ -18,7 +18,8 @@ from weightsync.layouts.cuts import Cut, Spot
 from weightsync.layouts.loading import NotFollowed
 from weightsync.layouts.probe import Notes
 from weightsync.layouts.record import Before, Blank, record_of
-from weightsync.layouts.replay import Alias, Finaliser, Replay, as_at_start, dressed
+from weightsync.layouts.replay import Alias, Finaliser, Replay, Results, as_at_start, dressed
+from weightsync.layouts.results import Path
 from weightsync.layouts.unit import Unit, UnitStage
 from weightsync.layouts.verdict import Home, Tier, Verdict
 from weightsync.shard import Shard
@@ -151,9 +152,8 @@ class Repacking:
 
     def decide(self, *, asleep: bool) -> bool:
         """Returns whether any unit's tier has changed. While `asleep`, the tiers are guessed."""
-        before, known = self._verdicts, dict[object, Verdict]()
+        before, verdicts, known = self._verdicts, dict[Unit, Verdict](), dict[object, Verdict]()
         weights = set(map(storage_of, held_in(dict(self._model.named_parameters())).values()))
-        self._verdicts, self._stages, self._homes, self.cuts, self.fills = {}, {}, {}, [], []
         with as_at_start():
             for number, unit in enumerate(self.units):
                 kind = self._kinds[unit] = unit.kind()
@@ -162,9 +162,10 @@ class Repacking:
                 known.setdefault(kind, found)
                 if found.tier is not Tier.LEFT and unit in self._read_as_loaded:
                     raise NotFollowed(f"the engine derives from {unit.replay.key} before it reworks that")
-                self._verdicts[unit] = found
-                if not unit.whole:
-                    self._lay_out(unit, found)
+                verdicts[unit] = found
+        self._verdicts, self._stages, self._homes, self.cuts, self.fills = verdicts, {}, {}, [], []
+        for unit in (unit for unit in self.units if not unit.whole):
+            self._lay_out(unit, verdicts[unit])
         return any(found.tier is not self._verdicts[unit].tier for unit, found in before.items())
 
     def _lay_out(self, unit: Unit, found: Verdict) -> None:
@@ -234,11 +235,27 @@ class Repacking:
         """Given the values that the engine has loaded, one stage of each kind must give what it holds."""
         with as_at_start():
             for unit in {self._kinds[unit]: unit for unit in self._stages}.values():
-                found = {} if (tensors := unit.filled(values)) is None else unit.replay.finalise(tensors)
-                for path in found.keys() & self._verdicts[unit].dependent:
-                    if found[path].is_tensor and not same_bits(*found[path]):
-                        return f"{unit.replay.label(path)} is not what finalising its module alone gives"
+                if (path := _first_wrong(unit, self._verdicts[unit], values)) is not None:
+                    return f"{unit.replay.label(path)} is not what finalising its module alone gives"
         return ""
+
+
+def _first_wrong(unit: Unit, found: Verdict, values: Callable[[Cut], torch.Tensor | None]) -> Path | None:
+    def finalise() -> Results:
+        return {} if (tensors := unit.filled(values)) is None else unit.replay.finalise(tensors)
+
+    first = finalise()
+    wrong = [
+        path
+        for path in found.dependent & first.keys()
+        if first[path].is_tensor and not same_bits(*first[path])
+    ]
+    # Scratch memory that finalising leaves uninitialised changes between runs, and not with the values.
+    again, other = (finalise(), trials.run(unit, trials.uniform)) if wrong else ({}, {})
+    return next(
+        (path for path in wrong if first[path].equals(again[path]) and not first[path].equals(other[path])),
+        None,
+    )
 
 
 def _aliases(

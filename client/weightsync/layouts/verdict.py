@@ -70,7 +70,7 @@ def judge(unit: Unit, weights: Container[int], expected: Verdict | None, seed: i
         if expected is not None and _holds(unit, weights, expected, seed):
             return expected
         return _Judge(unit, weights).verdict()
-    except NotFollowed:
+    except (NotFollowed, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
@@ -91,6 +91,8 @@ def _is_arranged(unit: Unit, verdict: Verdict, seeds: Iterable[int]) -> bool:
     try:
         base = trials.run(unit, trials.uniform)
         return all(_bears_out(unit, verdict, base, trials.wild(unit, seed)) for seed in seeds)
+    except torch.OutOfMemoryError:
+        raise
     except Exception:  # Code that looks at the values is no mere rearrangement.
         return False
 
@@ -134,7 +136,7 @@ class _Judge:
     def verdict(self) -> Verdict:
         try:
             left = self._try(trials.tame)
-        except NotFollowed:
+        except (NotFollowed, torch.OutOfMemoryError):
             raise
         except Exception:  # It insists that some are equal, such as the scales of fused modules.
             self._try(functools.partial(trials.uniform, digit=1))
@@ -149,6 +151,8 @@ class _Judge:
             return self._as(Tier.STAGED, "hands its kernel a private copy of")
         try:
             pieces = {} if self._unit.whole else dict(self._arrangement())
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             pieces = {}
         arranged, self._base = dataclasses.replace(self._as(Tier.ARRANGED, "rearranges"), pieces=pieces), {}
@@ -190,7 +194,7 @@ class _Judge:
         """Whether random values are left as they are, and change no results but the `dependent`."""
         try:
             left = all(self._try(trials.wild(self._unit, seed)) for seed in seeds)
-        except NotFollowed:
+        except (NotFollowed, torch.OutOfMemoryError):
             raise
         except Exception:
             return False
