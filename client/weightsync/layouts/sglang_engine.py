@@ -74,19 +74,20 @@ def sglang(
     manifest = Manifest.read(
         model_config.model_path, model_config.hf_config, loaded=loaded, revision=model_config.revision
     )
-    layout = discover(
-        model,
-        manifest,
-        model_config.dtype,
-        load,
-        finalisers=_finalisers(model, model_config.dtype, latent) if is_recorded(model) else (),
-        finalise=None if is_recorded(model) else finalise,
-        derive=None if latent else derive,
-        target=target,
-        reason="the engine quantises to fp8" if requantises else "",
-        asleep=asleep,
-        gather=gather,
-    )
+    with _unwrapped(model):
+        layout = discover(
+            model,
+            manifest,
+            model_config.dtype,
+            load,
+            finalisers=_finalisers(model, model_config.dtype, latent) if is_recorded(model) else (),
+            finalise=None if is_recorded(model) else finalise,
+            derive=None if latent else derive,
+            target=target,
+            reason="the engine quantises to fp8" if requantises else "",
+            asleep=asleep,
+            gather=gather,
+        )
     if layout.reason and not can_reload(model, model_config):
         raise LayoutError(f"{NO_RELOAD} It would have to, as {layout.reason}.")
     return layout
@@ -102,7 +103,31 @@ def load_weights(model: Any, weights: Weights) -> None:
     config = getattr(model, "quant_config", None)
     if config is not None and config.get_name() == "mxfp8":
         weights = ((name + "_inv" * name.endswith(".weight_scale"), tensor) for name, tensor in weights)
-    model.load_weights(weights)
+    with _unwrapped(model):
+        model.load_weights(weights)
+
+
+@contextlib.contextmanager
+def _unwrapped(model: nn.Module) -> Iterator[None]:
+    """Takes quantised layers out of their adapters' wrappers, which hide their scales from the loader."""
+    wrapped = [
+        (parent._modules, name, child)
+        for parent in (() if _has_flash_rl(model) else model.modules())
+        for name, child in parent.named_children()
+        if _is_quantized(getattr(child, "base_layer", None))
+    ]
+    try:
+        for children, name, wrapper in wrapped:
+            children[name] = wrapper._modules["base_layer"]
+        yield
+    finally:
+        for children, name, wrapper in wrapped:
+            children[name] = wrapper
+
+
+def _is_quantized(module: Any) -> bool:
+    method = getattr(module, "quant_method", None)
+    return method is not None and not type(method).__name__.startswith("Unquantized")
 
 
 def _has_flash_rl(model: Any) -> bool:
@@ -123,9 +148,6 @@ class _Latent(NamedTuple):
 
 def _latent_layers(model: nn.Module) -> dict[nn.Module, _Latent]:
     """All of them, if some are quantised and `post_load_weights` can do one at a time. Otherwise none."""
-    methods = {
-        module: type(method).__name__ for module, method in _loader()._modules_with_quant_method(model)
-    }
     layers = {}
     for deriver in model.modules():  # The innermost comes last, and counts.
         derive = getattr(deriver, "post_load_weights", None)
@@ -134,10 +156,9 @@ def _latent_layers(model: nn.Module) -> dict[nn.Module, _Latent]:
         for key, attention in deriver.named_modules():
             projection = getattr(attention, "kv_b_proj", None)
             projection = getattr(projection, "base_layer", projection)  # Inside an adapter's wrapper.
-            if projection in methods:
+            if hasattr(projection, "quant_method"):
                 layers[attention] = _Latent(projection, deriver, f"{key}.kv_b_proj.weight")
-    quantized = any(not methods[each.projection].startswith("Unquantized") for each in layers.values())
-    return layers if quantized else {}
+    return layers if any(_is_quantized(each.projection) for each in layers.values()) else {}
 
 
 def _finalisers(model: nn.Module, dtype: torch.dtype, latent: Mapping[nn.Module, _Latent]) -> list[Finaliser]:

@@ -82,9 +82,11 @@ def update(state):
 
 
 def discard(model):
-    """As a release does on a GPU, where SGLang saves only the buffers."""
-    buffers = {buffer.data_ptr() for buffer in model.buffers()}
-    poison({key: tensor for key, tensor in families.held(model).items() if tensor.data_ptr() not in buffers})
+    """As a release does on a GPU. SGLang saves the buffers, and makes adapters' wrappers in other memory."""
+    wrappers = (module for module in model.modules() if "base_layer" in module._modules)
+    spared = [*model.buffers(), *(value for wrapper in wrappers for value in vars(wrapper).values())]
+    kept = {each.data_ptr() for each in spared if isinstance(each, torch.Tensor)}
+    poison({key: tensor for key, tensor in families.held(model).items() if tensor.data_ptr() not in kept})
 
 
 def sleep_and_wake(state):

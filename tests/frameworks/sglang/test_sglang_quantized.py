@@ -76,6 +76,7 @@ def assert_tiers(reports, *, sliced):
         ("moe", "fp8_block_ue8m0", "hopper", False, {"ep_size": 2}),
         ("latent", "fp8_block", "hopper", False, {}),
         ("moe", "fp8_block", "blackwell", True, {}),
+        ("dense", "fp8_block", "hopper", False, LORA),
         ("dense", "fp8_block", "blackwell", True, LORA),
         ("latent", "fp8_block", "blackwell", True, {}),
         ("latent", "fp8_block", "ampere", True, {}),
