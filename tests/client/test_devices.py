@@ -9,7 +9,8 @@ from harness import bits, cluster, nudge, part, same, weights
 from weightsync import Publisher, Subscriber
 from weightsync._rank import devices, native
 from weightsync._rank.executors.lists import TYPES, Op
-from weightsync._rank.executors.portable import TorchCopier
+from weightsync._rank.executors.portable import Bound, TorchCopier
+from weightsync._rank.executors.table import EMPTY
 
 
 @pytest.mark.gpu
@@ -58,7 +59,7 @@ def test_on_a_cuda_double_every_portable_op_has_a_cuda_kernel_and_the_last_write
                 native.Copy(op=Op.WRITE, type=TYPES[torch.float32], read=True, **box),
                 native.Copy(op=Op.ADD, type=TYPES[torch.float32], count=3, **box),
             ):
-                copier.copy(copy, tensors, {}, None)
+                copier.copy(copy, Bound(EMPTY, list), tensors)
 
     *ops, last = events
     assert last == torch.device("cuda:0")

@@ -168,3 +168,13 @@ def test_push_on_a_quantised_checkpoint_gives_what_a_live_publisher_gives(
     torch.testing.assert_close(
         {name: live.state_dict()[name] for name in expected}, expected, rtol=0, atol=2e-7
     )
+
+
+def test_one_column_of_another_formats_bytes_is_not_taken_for_a_four_bit_weight():
+    codes = torch.zeros(4, 8, dtype=torch.uint8)
+    shards = [weightsync.Shard("a.weight", codes[:, at:end], (0, at), (4, 8)) for at, end in ((0, 1), (1, 8))]
+    with cluster():
+        publisher, subscriber = weightsync.Publisher({"a.weight": codes + 3}), weightsync.Subscriber(shards)
+        publisher.publish()
+        subscriber.update()
+    assert codes.eq(3).all()

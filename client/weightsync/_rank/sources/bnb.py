@@ -221,7 +221,8 @@ def _weights(found: Found) -> Iterator[tuple[int, Any]]:
             yield leaf, layers.get(name)
         elif not found.modules and isinstance(name, str) and isinstance(tensor, torch.Tensor):
             # What is left of a 4-bit weight after `detach` is one column of bytes.
-            column = tensor.dtype == torch.uint8 and name.endswith("weight") and tensor.shape[1:] == (1,)
+            shape = found.boxes[leaf][1] if found.boxes else tuple(tensor.shape)
+            column = tensor.dtype == torch.uint8 and name.endswith("weight") and shape[1:] == (1,)
             if column or _PACKED_SETTINGS in name:
                 yield leaf, None
 
