@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from weightsync._rank.executors.lists import INTEGERS, as_bits
 from weightsync._rank.sources.parts import PLAIN_FLOATS, Ints
 from weightsync.layouts.cuts import Spot
 
@@ -34,15 +35,7 @@ def palette(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The background, and a mark for each digit. Floats are powers of two, as some scales must be."""
     if dtype in PLAIN_FLOATS:
         return torch.tensor([2.0**power for power in (*range(9), *range(-7, 0))], dtype=dtype, device=device)
-    return torch.arange(_BASE + 1, device=device).to(bits_of(dtype)).view(dtype)
-
-
-def bits_of(dtype: torch.dtype) -> torch.dtype:
-    return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(bits_of(tensor.dtype))
+    return torch.arange(_BASE + 1, device=device).to(INTEGERS[dtype.itemsize]).view(dtype)
 
 
 class Moves:
@@ -138,7 +131,7 @@ def learn(
             if weight == 1 and len(changed := _differences(flat, unmarked[key], count)):
                 places[key], numbers[key] = changed, torch.zeros(count, dtype=torch.int64, device="cpu")
             if key in places:
-                marks = _bits(flat)[places[key], None] == _bits(palette(flat.dtype, flat.device))[1:]
+                marks = as_bits(flat)[places[key], None] == as_bits(palette(flat.dtype, flat.device))[1:]
                 if len(places[key]) != count or not marks.any(1).all():
                     raise NotArranged
                 numbers[key] += marks.int().argmax(1).cpu() * weight
@@ -151,14 +144,14 @@ def learn(
 
 
 def _mark(tensor: torch.Tensor, digits: torch.Tensor) -> None:
-    marks, bits = _bits(palette(tensor.dtype, tensor.device))[digits.to(tensor.device)], _bits(tensor)
+    marks, bits = as_bits(palette(tensor.dtype, tensor.device))[digits.to(tensor.device)], as_bits(tensor)
     bits[(0,) * tensor.ndim] = marks[0]
     for axis, own in enumerate(marks[1:].split([size - 1 for size in tensor.shape]) if tensor.ndim else ()):
         bits[tuple(slice(1, None) if each == axis else 0 for each in range(tensor.ndim))] = own
 
 
 def _differences(a: torch.Tensor, b: torch.Tensor, most: int) -> torch.Tensor:
-    differs = _bits(a) != _bits(b)
+    differs = as_bits(a) != as_bits(b)
     if torch.count_nonzero(differs) > most:
         raise NotArranged
     return differs.nonzero()[:, 0]

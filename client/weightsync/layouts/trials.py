@@ -9,9 +9,10 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from weightsync._rank.executors.lists import as_bits
 from weightsync._rank.sources.overlap import storage_of
 from weightsync._rank.sources.parts import PLAIN_FLOATS
-from weightsync.layouts.arrangement import bits_of, palette
+from weightsync.layouts.arrangement import palette
 from weightsync.layouts.probe import mutated_by
 from weightsync.layouts.record import Blank
 from weightsync.layouts.replay import Results, Tensors
@@ -36,7 +37,7 @@ def tame(blank: Blank) -> torch.Tensor:
 
 @functools.cache
 def _marks(dtype: torch.dtype) -> torch.Tensor:
-    marks = palette(dtype, torch.device("cpu")).view(bits_of(dtype))
+    marks = as_bits(palette(dtype, torch.device("cpu")))
     digits = torch.randint(len(marks), (_PERIOD,), generator=torch.Generator().manual_seed(0), device="cpu")
     return marks[digits].view(dtype)
 
@@ -73,7 +74,7 @@ def _random(dtype: torch.dtype, positive: bool, exponents: tuple[int, int]) -> t
 
 
 def _tiled(period: torch.Tensor, blank: Blank, start: int) -> torch.Tensor:
-    count, start, bits = math.prod(blank.shape), start % _PERIOD, period.view(bits_of(period.dtype))
+    count, start, bits = math.prod(blank.shape), start % _PERIOD, as_bits(period)
     bits = bits[: start + count].to(blank.device)
     if start + count > _PERIOD:
         bits = bits.repeat(-(-(start + count) // _PERIOD))

@@ -28,6 +28,11 @@ class Op(enum.IntEnum):
     SET = 6
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers every bit survives, as does a dtype that torch can hold but not compute with."""
+    return tensor.view(INTEGERS[tensor.itemsize])
+
+
 def aligned(size: int) -> int:
     return -(-size // 64) * 64
 

@@ -15,7 +15,7 @@ from weightsync._rank.executors import portable_codes
 from weightsync._rank.executors.arranged import locate_box
 from weightsync._rank.executors.casts import cast
 from weightsync._rank.executors.codes import Blocks, Encoded
-from weightsync._rank.executors.lists import FLOATS, INTEGERS, Op, aligned
+from weightsync._rank.executors.lists import FLOATS, INTEGERS, Op, aligned, as_bits
 from weightsync._rank.executors.table import Table, Tensors
 from weightsync._rank.sources.parts import Ints
 from weightsync._rank.threads import OneThread
@@ -71,14 +71,14 @@ class TorchCopier:
         tensor = tensors[copy.shard]
         with OneThread():
             if copy.op >= Op.WRITE:
-                self._write(copy, _bits(tensor), bound.arranged.get(copy.shard), offset, extent)
+                self._write(copy, as_bits(tensor), bound.arranged.get(copy.shard), offset, extent)
             elif copy.op == Op.MARKED and bound.marks is not None:
                 bound.marks.write(copy.shard, offset, extent, self.inbound[: -(-math.prod(extent) // 8)])
             if copy.read:
                 box = _read(bound, tensors, copy.shard, offset, extent)
                 if copy.type:  # On the device, so that only the narrower bytes cross the bus.
                     box = cast(box.view(tensor.dtype), FLOATS[copy.type])
-                _dense(self.outbound, INTEGERS[box.itemsize], extent).copy_(_bits(box))
+                _dense(self.outbound, INTEGERS[box.itemsize], extent).copy_(as_bits(box))
             elif not tensor.is_cpu:
                 devices.await_stream(tensor.device)
 
@@ -107,20 +107,15 @@ class TorchCopier:
             box.copy_(dense)
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers every bit survives, as does a dtype that torch can hold but not compute with."""
-    return tensor.view(INTEGERS[tensor.itemsize])
-
-
 def _read(bound: Bound, tensors: Tensors, shard: int, offset: Ints, extent: Ints) -> torch.Tensor:
     if encoded := bound.encoded.get(shard):
         return portable_codes.read_codes(encoded, bound.reader(tensors, encoded.blocks.shard), offset, extent)
     if shard in bound.computed:
         return bound.computed[shard].read(tensors, offset, extent)
     if shard in bound.arranged:
-        memory, index = locate_box(_bits(tensors[shard]), bound.arranged[shard], offset, extent)
+        memory, index = locate_box(as_bits(tensors[shard]), bound.arranged[shard], offset, extent)
         return memory[index]
-    return Stored(0).read([_bits(tensors[shard])], offset, extent)
+    return Stored(0).read([as_bits(tensors[shard])], offset, extent)
 
 
 def _dense(buffer: torch.Tensor, dtype: torch.dtype, extent: Ints) -> torch.Tensor:
