@@ -281,6 +281,9 @@ REFUSED = {
     "w has the layout torch.sparse_csr": lambda: {"w": torch.eye(2).to_sparse_csr()},
     "w is quantized": lambda: {"w": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)},
     "w is a nested tensor": lambda: {"w": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])},
+    "weight is a nested": lambda: {
+        "weight": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]).byte()
+    },
     "w is of the tensor subclass TwoTensor": lambda: {"w": TwoTensor(torch.ones(2), torch.ones(2))},
     "w is a lazily conjugated": lambda: {"w": torch.ones(2, dtype=torch.complex64).conj()},
     "w is a lazily negated": lambda: {"w": torch.ones(2, dtype=torch.complex64).conj().imag},

@@ -219,12 +219,20 @@ def _weights(found: Found) -> Iterator[tuple[int, Any]]:
     for leaf, (name, tensor) in enumerate(zip(found.names, found.tensors, strict=True)):
         if type(tensor) in types or (layers and name in layers):
             yield leaf, layers.get(name)
-        elif not found.modules and isinstance(name, str) and isinstance(tensor, torch.Tensor):
-            # What is left of a 4-bit weight after `detach` is one column of bytes.
-            shape = found.boxes[leaf][1] if found.boxes else tuple(tensor.shape)
-            column = tensor.dtype == torch.uint8 and name.endswith("weight") and shape[1:] == (1,)
-            if column or _PACKED_SETTINGS in name:
-                yield leaf, None
+        elif not found.modules and _is_detached(found, leaf):
+            yield leaf, None
+
+
+def _is_detached(found: Found, leaf: int) -> bool:
+    """Whether it is what `detach` leaves of a 4-bit weight: one column of bytes, or its packed settings."""
+    name, tensor = found.names[leaf], found.tensors[leaf]
+    if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+        return False
+    if _PACKED_SETTINGS in name:
+        return True
+    if not name.endswith("weight") or tensor.dtype != torch.uint8 or tensor.is_nested:
+        return False
+    return (found.boxes[leaf][1] if found.boxes else tuple(tensor.shape))[1:] == (1,)
 
 
 def _row_scales(name: str) -> str:
