@@ -18,7 +18,7 @@ from weightsync._rank.loader import Load
 from weightsync._rank.offload.tags import WEIGHTS, offload_tags
 from weightsync._rank.quantized.declaration import declare
 from weightsync._rank.session import Session
-from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync._rank.sources.parts import PLAIN_FLOATS, dtype_name
 from weightsync._rank.views import Source, Views
 from weightsync.checker import Checker
 from weightsync.report import Report
@@ -84,7 +84,7 @@ class Subscriber:
             # A loader takes floats unless it says otherwise, as it may be what quantises them.
             floats = load is not None and quantization is None
             layout = pb.Layout() if floats else declare(quantization, views, load_dtype)
-            layout.loader_dtype = str(load_dtype or "").removeprefix("torch.")
+            layout.loader_dtype = dtype_name(load_dtype) if load_dtype else ""
             return layout
 
         binding = Binding(

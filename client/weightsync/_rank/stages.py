@@ -9,6 +9,7 @@ import torch
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.sources import checks
+from weightsync._rank.sources.parts import dtype_name
 from weightsync._rank.sources.stage import Stage
 
 
@@ -53,7 +54,7 @@ class OpenStages:
 
 def _checked(view: torch.Tensor, shard: pb.Shard) -> torch.Tensor:
     checks.check_memory(shard.name, view)
-    form = str(view.dtype).removeprefix("torch."), tuple(view.shape) or (1,)
+    form = dtype_name(view.dtype), tuple(view.shape) or (1,)
     if form != (listed := (shard.dtype, tuple(shard.extent))):
         raise errors.LayoutError(f"A stage opened {form} for {shard.name}, which is listed as {listed}.")
     with torch.inference_mode(False):

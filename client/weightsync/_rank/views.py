@@ -22,7 +22,7 @@ from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.kinds import Given, Source, evaluate, find
 from weightsync._rank.sources.module_state import ModuleState, Value
 from weightsync._rank.sources.overlap import Region, find_overlap, overlaps_itself
-from weightsync._rank.sources.parts import ArrangedPart, Held, Ints, Part, Spelling
+from weightsync._rank.sources.parts import ArrangedPart, Held, Ints, Part, Spelling, dtype_name
 from weightsync._rank.sources.pending import Work, collect
 from weightsync._rank.sources.stage import Stage
 from weightsync._rank.sources.subclasses import open_target
@@ -320,7 +320,7 @@ def _infos(
         key = memory_key(tensor, address, *form), part.extent, found.formulas.get(part.leaf)
         within = enclosed.get(part.leaf)
         view = index if empty or within or isinstance(part, FloatPart) else first.setdefault(key, index)
-        dtype = str(held.dtype).removeprefix("torch.")
+        dtype = dtype_name(held.dtype)
         box = held.shape, part.offset, part.extent
         infos.append(ShardInfo(held.name, dtype, *box, view, held.spelling, within, sliced.get(part.leaf)))
         if writable and view == index and not empty and infos[-1].is_own:

@@ -9,7 +9,8 @@ import torch
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.quantized.outputs import outputs_of
-from weightsync._rank.quantized.recipe import SCALES, dtype_name
+from weightsync._rank.quantized.recipe import SCALES
+from weightsync._rank.sources.parts import dtype_name
 from weightsync.commands.checkpoint import Tensors, read_config
 from weightsync.errors import SpecError
 

@@ -15,9 +15,8 @@ from weightsync._rank.loader import Load
 from weightsync._rank.names.models import spell
 from weightsync._rank.quantized.declaration import formats_of
 from weightsync._rank.quantized.outputs import format_for, outputs_of
-from weightsync._rank.quantized.recipe import dtype_name
 from weightsync._rank.sources.modules import find_in_module
-from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, whole
+from weightsync._rank.sources.parts import PLAIN_FLOATS, Held, Ints, dtype_name, whole
 from weightsync._safetensors.file import list_tensors, read_box
 from weightsync._safetensors.folder import usual_files
 from weightsync.errors import LayoutError

@@ -10,6 +10,7 @@ import torch
 
 from weightsync._rank.adamw.marks import Marks
 from weightsync._rank.adamw.memory import Scratch, chunk_elements, elements, local, memory_order
+from weightsync._rank.sources.parts import dtype_name
 
 _EXACT = (torch.float32, torch.float64)
 _HALF_ULP = 2.0**-24
@@ -50,7 +51,7 @@ def refusal(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> str:
     ]:
         return f"the steps of {type(optimizer).__name__} cannot be undone"
     if dtype not in _EXACT:
-        return f"a step on {_name(dtype)} weights cannot be undone"
+        return f"a step on {dtype_name(dtype)} weights cannot be undone"
     return ""
 
 
@@ -72,7 +73,7 @@ def mark_step(
     moments = [local(state["exp_avg"]), local(state["max_exp_avg_sq" if settings.amsgrad else "exp_avg_sq"])]
     for moment in moments:
         if moment.dtype not in _EXACT:
-            raise Irreversible(f"its optimizer state is {_name(moment.dtype)}")
+            raise Irreversible(f"its optimizer state is {dtype_name(moment.dtype)}")
         if moment.shape != weights.shape:
             raise Irreversible("its optimizer state is not sharded as it is")
 
@@ -125,7 +126,3 @@ def _may_differ(
         lowest, highest = (scratch.like(end, name, dtype).copy_(end).view(torch.int16) for end, name in ends)
         differences.append(lowest.bitwise_xor_(highest))
     return flags.copy_(functools.reduce(torch.Tensor.bitwise_or_, differences))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

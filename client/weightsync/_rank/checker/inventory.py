@@ -16,6 +16,7 @@ from weightsync._rank.sources.describe import describe
 from weightsync._rank.sources.found import Found
 from weightsync._rank.sources.lineage import is_dtensor
 from weightsync._rank.sources.overlap import Region, overlaps_itself
+from weightsync._rank.sources.parts import dtype_name
 from weightsync._rank.views import ShardInfo, Views, memory_key, plain_tensors
 
 
@@ -57,7 +58,7 @@ def take_inventory(views: Views, loader: Loader, out: pb.Inventory, *, to_save: 
             + pb.Shard.MARKED * marked.contains(tensor)
             + pb.Shard.READ_ONLY * shared
         )
-        dtype = str(held.dtype).removeprefix("torch.")
+        dtype = dtype_name(held.dtype)
         info = ShardInfo(name, dtype, held.shape, part.offset, part.extent, view)
         out.layout.MergeFrom(to_layout([info], [traits]))
         tensors.append(tensor)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from weightsync._rank.quantized import patterns
-from weightsync._rank.quantized.recipe import Recipe, dtype_name
+from weightsync._rank.quantized.recipe import Recipe
+from weightsync._rank.sources.parts import dtype_name
 from weightsync.errors import SpecError
 
 _FLOATS = "bfloat16", "float16", "float32"

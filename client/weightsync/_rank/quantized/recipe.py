@@ -11,7 +11,7 @@ import torch
 
 from weightsync._proto import window_pb2 as pb
 from weightsync._rank.executors.codes import Code
-from weightsync._rank.sources.parts import PLAIN_FLOATS
+from weightsync._rank.sources.parts import PLAIN_FLOATS, dtype_name
 from weightsync.errors import LayoutError
 
 # Places in a format's outputs. INT4's third is the weight's shape, and NVFP4's its global scale.
@@ -32,10 +32,6 @@ KINDS = {
 }
 EXPONENTS = "uint8", "float8_e8m0fnu"
 """The dtypes of scales that are kept as a biased exponent."""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,10 @@ class Held(NamedTuple):
     spelling: Spelling = Spelling()
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def whole(leaf: int, tensor: torch.Tensor) -> list[Part]:
     """The parts of a tensor that is not sharded."""
     if tensor.numel() == 0:

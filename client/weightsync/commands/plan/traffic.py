@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from weightsync._rank.sources.parts import dtype_name
 from weightsync.commands import agent
 from weightsync.commands.plan import deltas
 from weightsync.commands.plan.contents import Content
@@ -102,7 +103,7 @@ def add_up(
                 {
                     "name": name,
                     "shape": list(tensor.shape) or [1],
-                    "dtype": str(tensor.dtype).removeprefix("torch."),
+                    "dtype": dtype_name(tensor.dtype),
                     "width": tensor.itemsize,
                     "trainer": trainer,
                     "engine": engine,
