@@ -27,6 +27,7 @@ class ControlPlane:
         self.kubeconfig = self.folder / "kubeconfig"
         self._audit_log = self.folder / "audit.log"
         self._servers: dict[str, Process] = {}
+        self._controllers: dict[str, list[str]] = {}
         try:
             self._start([*flags, *(servers.audit(self._audit_log) if audit else [])], controllers)
         except BaseException:
@@ -47,19 +48,25 @@ class ControlPlane:
         servers.write_kubeconfig(self.kubeconfig, f"https://{self.host}:{self.port}", ca, token)
         self.api = Api(self.host, self.port, ca, token)
         self._flags = [*servers.api_server(self.folder, self.host, self.port, etcd, self.tls, token), *flags]
-        self.start_api_server()
         if controllers:
-            self._spawn("kube-controller-manager", servers.controller_manager(self.kubeconfig, ca))
-            self._spawn("kube-scheduler", servers.scheduler(self.kubeconfig))
+            self._controllers["kube-controller-manager"] = servers.controller_manager(self.kubeconfig, ca)
+            self._controllers["kube-scheduler"] = servers.scheduler(self.kubeconfig)
+        self.start_api_server()
         self.create_namespace("default")
 
     def start_api_server(self) -> None:
         self._spawn("kube-apiserver", self._flags)
         until(self._ready, "the API server to be ready", timeout=120)
+        for name, arguments in self._controllers.items():
+            self._spawn(name, arguments)
 
     def stop_api_server(self) -> None:
-        """Kills it. `start_api_server` brings it back with the same address and data."""
-        self.sandbox.reap(self._servers.pop("kube-apiserver"))
+        """Kills it. `start_api_server` brings it back with the same address and data.
+
+        The controllers go with it. Left running, they would back off for up to a minute after its return.
+        """
+        for name in (*self._controllers, "kube-apiserver"):
+            self.sandbox.reap(self._servers.pop(name))
 
     def kubectl(self, *arguments: str | Path, input: str = "") -> str:
         return run([tool("kubectl"), *arguments], self.env, input)

@@ -144,6 +144,8 @@ socketserver.TCPServer((os.environ["IP"], 18080), http.server.SimpleHTTPRequestH
     bare.kubectl("delete", "pod", "life", "--timeout=20s")
     assert "terminated" in pod.logs()
     assert not alive(pid)
+    bare.api.create(manifest("unbound", "", nodeName=""))
+    until(lambda: bare.api.get("Pod", "unbound")["spec"].get("nodeName"), "the scheduler", timeout=10)
 
 
 @pytest.mark.parametrize(
