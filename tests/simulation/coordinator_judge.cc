@@ -204,7 +204,13 @@ void CoordinatorJudge::OnCommit(Connection& connection, const pb::CommitRecord& 
   const auto known = observed_.commits.find({version, record.incarnation()});
   if (known != observed_.commits.end()) {
     pb::CommitRecord made = known->second.record;
-    *made.mutable_retired() = record.retired();  // The list may grow after the commit.
+    // It carries the fencing as that stands now: the list may have grown, and a node may have brought word of
+    // the ranks of a later commit.
+    *made.mutable_retired() = record.retired();
+    for (auto later = known; later != observed_.commits.end(); ++later) {
+      if (later->first.first > version && std::ranges::equal(later->second.record.tokens(), record.tokens()))
+        *made.mutable_tokens() = record.tokens();
+    }
     Require(made.SerializeAsString() == record.SerializeAsString(), "commit ", version,
             " has changed since it was made.");
     return Reach(kTakenUp, record.incarnation() != incarnation_);
