@@ -6,6 +6,8 @@ namespace weightsync::simulation {
 namespace {
 
 constexpr Duration kMeanGap = 750ms;
+// A node that has lost its coordinator has tried again by then.
+constexpr Duration kReconnect = 600ms;
 
 // How long a fault lasts. Most end before any call times out.
 Duration Outage() { return Dice().UpTo(Dice().OneIn(3) ? 2 * kTimeout : 500ms); }
@@ -85,6 +87,21 @@ void ResetConnections(World& world) {
   Sleep(lag);
 }
 
+// A node gives a new connection up while its hello is on the way, and the next connection overtakes it.
+void DelayHello(World& world) {
+  NetworkDouble& network = world.cluster().network();
+  const int node = AnyNode(world);
+  const int coordinator = world.cluster().coordinator();
+  const Time arrival = Now() + 2 * kReconnect + Outage();
+  Note("holds up the next hello of ", Cluster::AddressOf(node), " for ", ToString(arrival - Now()));
+  network.BlockUntil(node, coordinator, arrival);
+  network.Reset(node, coordinator, {});
+  Sleep(kReconnect);
+  network.Reset(node, coordinator, {});
+  network.Unblock(node, coordinator);
+  SleepUntil(arrival);
+}
+
 // As when a job is taken for dead and started again, and its old ranks then come back.
 void RestartBehindPartition(World& world) {
   Job& job = Dice().OneIn(2) ? world.trainer() : PickReplica(world);
@@ -161,6 +178,7 @@ constexpr Fault kFaults[] = {
     {"a relay's memory is taken", false, [](World& world) { world.TakeMemory(NextRelay(world), Outage()); }},
     {"the network parts", false, Partition},
     {"connections break", false, ResetConnections},
+    {"a hello is overtaken", false, DelayHello},
     {"a job restarts behind a partition", false, RestartBehindPartition},
     {"messages are slow", false, DegradeNetwork<&NetworkDouble::Weather::delays>},
     {"messages come twice", false, DegradeNetwork<&NetworkDouble::Weather::duplicates>},

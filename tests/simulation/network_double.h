@@ -28,6 +28,8 @@ class NetworkDouble {
   Weather& weather() { return weather_; }
   // In one direction.
   void BlockUntil(int from, int to, Time time);
+  // What was sent meanwhile still comes late, and so do later messages of the same connection.
+  void Unblock(int from, int to) { blocked_.erase({from, to}); }
   // Of a message that is sent now.
   Time Arrival(int from, int to) const;
 
