@@ -2,7 +2,7 @@
 
 import torch
 
-from weightsync._rank.executors.lists import INTEGERS
+from weightsync._rank.executors.lists import as_bits
 
 # torch's own differ from one of its code paths to another.
 _NANS = {
@@ -27,5 +27,5 @@ def cast(floats: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def with_one_nan(floats: torch.Tensor) -> torch.Tensor:
     """Makes every NaN the dtype's canonical one, in place."""
-    floats.view(INTEGERS[floats.itemsize]).masked_fill_(floats.isnan(), _NANS[floats.dtype])
+    as_bits(floats).masked_fill_(floats.isnan(), _NANS[floats.dtype])
     return floats

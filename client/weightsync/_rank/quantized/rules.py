@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from weightsync._rank.executors.codes import Arithmetic
-from weightsync._rank.executors.lists import INTEGERS
+from weightsync._rank.executors.lists import as_bits
 from weightsync._rank.quantized.recipe import KINDS, Recipe
 from weightsync.errors import SpecError
 
@@ -101,7 +101,7 @@ def _compressed_tensors(recipe: Recipe) -> Rule:
 
     def power_of_two(amax: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         mantissa = round(-math.log2(torch.finfo(dtype).eps))
-        bits = amax.to(dtype).view(INTEGERS[dtype.itemsize]) + (1 << mantissa - 2) >> mantissa << mantissa
+        bits = as_bits(amax.to(dtype)) + (1 << mantissa - 2) >> mantissa << mantissa
         nearest = torch.minimum(bits.view(dtype).float(), 2 * amax)  # The bits may be an infinity's.
         scale = _or_else(_rounded(_power_below(nearest, recipe), dtype), 1)
         return scale, scale
