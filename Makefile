@@ -3,6 +3,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 # Many tests mostly wait for a timeout or a control plane, so there is a worker more than there are CPUs.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 4 ? $(JOBS) + 1 : 4 )))
 PYTEST = $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
@@ -13,7 +14,7 @@ CXX_FILES = $(shell find agent bench common operator tests -name '*.cc' -o -name
 QUICK_TESTS = tests/simulation $(patsubst %,tests/client/test_%.py, \
   updates deltas loader lora offload audit relays mistakes released)
 
-.PHONY: build demo demo-cluster check test test-cpp test-python test-long test-frameworks dist test-packages bench \
+.PHONY: build demo demo-cluster check test test-cpp test-python test-long test-frameworks image dist test-packages bench \
   lint lint-quick format binaries sanitized tools clean
 .NOTPARALLEL:
 
@@ -56,6 +57,14 @@ test-long: build tools
 test-frameworks: build
 	scripts/install-system-packages frameworks
 	scripts/test-frameworks $(ARGS)
+
+# The Dockerfile's last stage has the same layers and settings.
+image: binaries
+	scripts/install-system-packages fabric image
+	scripts/install-cuda --with-nccl
+	scripts/image-layers build/image
+	scripts/image-pack build/image/weightsync.tar weightsync:$(VERSION) build/image/*/ -- \
+	  --config.user 65532 --config.cmd weightsync-agent --config.cmd --help
 
 dist: build
 	rm -rf dist
