@@ -1,6 +1,6 @@
 # The checks that take too long for `make test`. docs/contributing.md describes them.
 
-.PHONY: chaos soak simulate fuzz test-threads test-arm test-rdma
+.PHONY: chaos soak simulate fuzz test-threads test-arm test-rdma test-node
 
 chaos: build
 	scripts/install-system-packages chaos
@@ -29,6 +29,12 @@ test-rdma: build
 	cmake --build build -j $(JOBS) --target transport_test
 	$(BIN)/python -m testbed.guest.image
 	$(BIN)/pytest -q --timeout 1200 tests/rdma/test_verbs.py $(ARGS)
+
+test-node: build image
+	scripts/install-system-packages guest
+	$(BIN)/python -m testbed.tools
+	$(BIN)/python -m testbed.guest.image
+	$(BIN)/pytest -v --timeout 3600 tests/node/test_*.py $(ARGS)
 
 .PHONY: mutate
 mutate: build

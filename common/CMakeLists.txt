@@ -32,7 +32,7 @@ function(weightsync_add_proto target name)
   set_source_files_properties(${generated}/${name}.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${cold_code}")
 endfunction()
 
-add_library(common_grpc certificate.cc credentials.cc endpoint.cc loopback.cc rpc.cc
+add_library(common_grpc certificate.cc credentials.cc loopback.cc rpc.cc
             ${generated}/agent.grpc.pb.cc)
 target_link_libraries(common_grpc PUBLIC common PkgConfig::grpc PRIVATE OpenSSL::Crypto)
 target_compile_options(common_grpc PRIVATE ${cold_code})
@@ -60,7 +60,7 @@ add_custom_command(
   DEPENDS ${proto_dir}/window.proto ${proto_dir}/control.proto)
 add_custom_target(python_proto ALL DEPENDS ${python_modules})
 
-add_library(common interrupt.cc json.cc metrics.cc spec.cc spec_field.cc spec_rules.cc
+add_library(common endpoint.cc interrupt.cc json.cc metrics.cc spec.cc spec_field.cc spec_rules.cc
             spec_selector.cc spec_syntax.cc status.cc text.cc thread_pool.cc timer.cc)
 target_compile_definitions(common PUBLIC WEIGHTSYNC_RELEASE="${PROJECT_VERSION}")
 target_compile_options(common PRIVATE ${cold_code})

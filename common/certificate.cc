@@ -1,11 +1,13 @@
 #include "common/certificate.h"
 
+#include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
 #include <memory>
 #include <vector>
 
+#include "common/random_id.h"
 #include "common/status.h"
 
 namespace weightsync {
@@ -39,7 +41,72 @@ const char* ChainProblem(const std::vector<Owned<X509>>& chain, const std::vecto
   return X509_verify_cert_error_string(X509_STORE_CTX_get_error(context.get()));
 }
 
+struct KeyPair {
+  Owned<EVP_PKEY> key{EVP_EC_gen("P-256"), EVP_PKEY_free};
+  Owned<X509> certificate{X509_new(), X509_free};
+};
+
+// `issuer` may be `subject` itself. False if OpenSSL fails.
+bool Sign(KeyPair& subject, const std::string& name, const KeyPair& issuer,
+          const std::vector<std::pair<int, std::string>>& extensions) {
+  constexpr int kDays = 3650;
+  constexpr int kSecondsOfSkew = 3600;
+  X509* certificate = subject.certificate.get();
+  bool done =
+      subject.key != nullptr && certificate != nullptr &&
+      X509_set_version(certificate, X509_VERSION_3) == 1 &&
+      ASN1_INTEGER_set_uint64(X509_get_serialNumber(certificate), RandomId()) == 1 &&
+      X509_gmtime_adj(X509_getm_notBefore(certificate), -kSecondsOfSkew) != nullptr &&
+      X509_time_adj_ex(X509_getm_notAfter(certificate), kDays, 0, nullptr) != nullptr &&
+      X509_NAME_add_entry_by_txt(X509_get_subject_name(certificate), "CN", MBSTRING_ASC,
+                                 reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
+      X509_set_issuer_name(certificate, X509_get_subject_name(issuer.certificate.get())) == 1 &&
+      X509_set_pubkey(certificate, subject.key.get()) == 1;
+  for (const auto& [kind, value] : extensions) {
+    const Owned<X509_EXTENSION> extension(X509V3_EXT_conf_nid(nullptr, nullptr, kind, value.c_str()),
+                                          X509_EXTENSION_free);
+    done = done && extension != nullptr && X509_add_ext(certificate, extension.get(), -1) == 1;
+  }
+  return done && X509_sign(certificate, issuer.key.get(), EVP_sha256()) > 0;
+}
+
+// Empty if `write` fails.
+template <typename Write>
+std::string Pem(const Write& write) {
+  const Owned<BIO> buffer(BIO_new(BIO_s_mem()), BIO_vfree);
+  if (buffer == nullptr || write(buffer.get()) != 1) return "";
+  char* text = nullptr;
+  const auto size = static_cast<size_t>(BIO_get_mem_data(buffer.get(), &text));
+  return {text, size};
+}
+
 }  // namespace
+
+absl::StatusOr<std::map<std::string, TlsFiles>> IssueCertificates() {
+  const auto failure = [] {
+    return Unavailable("OpenSSL cannot make a certificate: error ", ERR_get_error(), ".");
+  };
+  KeyPair authority;
+  if (!Sign(authority, "weightsync", authority,
+            {{NID_basic_constraints, "critical,CA:TRUE"}, {NID_key_usage, "critical,keyCertSign"}}))
+    return failure();
+  std::map<std::string, TlsFiles> issued;
+  for (const std::string identity : {kAgentIdentity, kOperatorIdentity}) {
+    KeyPair own;
+    if (!Sign(own, identity, authority,
+              {{NID_subject_alt_name, "DNS:" + identity},
+               {NID_ext_key_usage, identity == kAgentIdentity ? "serverAuth,clientAuth" : "clientAuth"}}))
+      return failure();
+    const TlsFiles& files = issued[identity] = {
+        {kAuthorityFile, Pem([&](BIO* to) { return PEM_write_bio_X509(to, authority.certificate.get()); })},
+        {kCertificateFile, Pem([&](BIO* to) { return PEM_write_bio_X509(to, own.certificate.get()); })},
+        {kKeyFile, Pem([&](BIO* to) {
+           return PEM_write_bio_PrivateKey(to, own.key.get(), nullptr, nullptr, 0, nullptr, nullptr);
+         })}};
+    if (std::ranges::any_of(files, [](const auto& file) { return file.second.empty(); })) return failure();
+  }
+  return issued;
+}
 
 absl::Status CheckCertificate(const std::filesystem::path& folder, const std::string& identity) {
   const std::string certificate_path = folder / kCertificateFile;

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 namespace weightsync {
@@ -23,5 +24,11 @@ inline constexpr char kAuthorityFile[] = "ca.crt";
 absl::Status CheckCertificate(const std::filesystem::path& folder, const std::string& identity);
 
 std::optional<absl::Time> CertificateExpiry(const std::filesystem::path& folder);
+
+// The contents of a TLS folder, by file.
+using TlsFiles = std::map<std::string, std::string>;
+
+// By identity, from a new authority whose key is not kept. They last ten years.
+absl::StatusOr<std::map<std::string, TlsFiles>> IssueCertificates();
 
 }  // namespace weightsync

@@ -22,6 +22,14 @@ absl::StatusOr<HostPort> HostPort::Parse(const std::string& text) {
   return parsed;
 }
 
+std::string NamedAddress(const std::string& node, const std::string& host_port) {
+  return node.empty() ? host_port : node + "@" + host_port;
+}
+
+std::string HostPortOf(const std::string& address) { return address.substr(address.find('@') + 1); }
+
+std::string NodeOf(const std::string& address) { return address.substr(0, address.find('@')); }
+
 absl::Status CannotListen(const HostPort& address, const char* flag) {
   return Unavailable("cannot listen on ", address.ToString(), " (", flag,
                      "): the port is taken, or the host is not this machine.");

@@ -16,6 +16,13 @@ struct HostPort {
   int port = 0;
 };
 
+// The operator gives each agent's address with its node's name in front, as "gpu-7@10.0.0.5:7410", so that
+// whatever speaks of an agent names the node.
+std::string NamedAddress(const std::string& node, const std::string& host_port);
+// Each takes an agent's address in either form. One that has no name stands for its own node.
+std::string HostPortOf(const std::string& address);
+std::string NodeOf(const std::string& address);
+
 // Neither server library says why it could not bind.
 absl::Status CannotListen(const HostPort& address, const char* flag);
 

@@ -52,13 +52,14 @@ void PrepareServer() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-void AwaitEnd(int parent) {
+void AwaitEnd(int parent, const std::function<void()>& chore) {
   constexpr timespec kPoll{0, 100'000'000};
   constexpr int kPollsPerTrim = 50;
   const sigset_t signals = EndingSignals();
   for (int64_t polls = 1; sigtimedwait(&signals, nullptr, &kPoll) < 0; ++polls) {
     // PR_SET_PDEATHSIG would fire when the thread that started this process ends, and not its process.
     if (parent != 0 && getppid() != parent) return;
+    if (chore) chore();
     if (polls % kPollsPerTrim == 0) malloc_trim(0);
   }
 }

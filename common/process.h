@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "absl/status/status.h"
 
 namespace weightsync {
@@ -14,7 +16,7 @@ int ExitCode(const absl::Status& status);
 void PrepareServer();
 
 // Returns at SIGTERM or SIGINT, or once `parent`, if it is not 0, is the parent no longer. Meanwhile it hands
-// freed heap back to the operating system.
-void AwaitEnd(int parent);
+// freed heap back to the operating system, and runs `chore` ten times a second.
+void AwaitEnd(int parent, const std::function<void()>& chore = nullptr);
 
 }  // namespace weightsync

@@ -7,6 +7,8 @@
 namespace weightsync {
 
 inline constexpr char kRelease[] = WEIGHTSYNC_RELEASE;
+// Of the token with which a rank proves its pod.
+inline constexpr char kTokenAudience[] = "weightsync";
 
 // The limits on what a client or peer may send. docs/reference.md lists them.
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;

@@ -5,6 +5,6 @@
 namespace weightsync {
 
 // Of the window protocol, its lists, and the messages between agents.
-inline constexpr uint32_t kProtocol = 7;
+inline constexpr uint32_t kProtocol = 8;
 
 }  // namespace weightsync

@@ -64,7 +64,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Cre
   // Agents are known by their identity, as their addresses change.
   if (credentials.secure()) arguments.SetSslTargetNameOverride(kAgentIdentity);
   // The scheme keeps an address from being read as another kind of target, such as "unix:".
-  return grpc::CreateCustomChannel("dns:///" + address, credentials.client(), arguments);
+  return grpc::CreateCustomChannel("dns:///" + HostPortOf(address), credentials.client(), arguments);
 }
 
 Dialer::Dialer(std::string address, const Credentials& credentials)

@@ -1,20 +1,16 @@
 """A whole cluster, on which the chart can be installed."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from testbed import release
 from testbed.api import Object
 from testbed.control_plane import ControlPlane
 from testbed.kubelet_double.kubelet import KubeletDouble
 from testbed.kubelet_double.launch import PAUSE
 from testbed.kubelet_double.pod import Pod
-from testbed.tools import ROOT
+from testbed.release import CHART, NAMESPACE
 from testbed.waiting import until
-
-CHART = ROOT / "charts" / "weightsync"
-RELEASE = "weightsync"
-NAMESPACE = "weightsync-system"
 
 
 class Cluster(ControlPlane):
@@ -33,12 +29,7 @@ class Cluster(ControlPlane):
 
     def install(self, values: Object | None = None, chart: Path = CHART) -> str:
         """Installs or upgrades with exactly these values, waits for the pods, and returns the notes."""
-        self.create_namespace(NAMESPACE, enforce="privileged")
-        notes = self.helm(
-            *("upgrade", "--install", RELEASE, chart, "--namespace", NAMESPACE, "--reset-values"),
-            *("--values", "-"),
-            input=json.dumps(values or {}),
-        )
+        notes = release.install(self, values, chart)
         self.wait_for_release()
         return notes
 
@@ -69,16 +60,7 @@ class Cluster(ControlPlane):
 
     def _rolled_out(self) -> bool:
         self.kubelet.check()
-        (agents,), (operators,) = (self.api.find(kind, NAMESPACE) for kind in ("DaemonSet", "Deployment"))
-
-        def settled(body: Object, *counts: str, wanted: int) -> bool:
-            current = body["status"].get("observedGeneration") == body["metadata"]["generation"]
-            return current and all(body["status"].get(count, 0) == wanted for count in counts)
-
-        nodes, replicas = agents["status"]["desiredNumberScheduled"], operators["spec"]["replicas"]
-        return settled(agents, "updatedNumberScheduled", "numberReady", wanted=nodes) and settled(
-            operators, "replicas", "updatedReplicas", "readyReplicas", wanted=replicas
-        )
+        return release.rolled_out(self)
 
 
 def rank_pod(

@@ -19,24 +19,36 @@ Self = TypeVar("Self", bound="ControlPlane")
 
 
 class ControlPlane:
-    """Serving once constructed, with RBAC and Pod Security admission. `flags` go to the API server."""
+    """Serving once constructed, with RBAC and Pod Security admission. `flags` go to the API server.
 
-    def __init__(self, *, flags: Sequence[str] = (), controllers: bool = False, audit: bool = False) -> None:
+    It listens on loopback, or on `host` for real kubelets.
+    """
+
+    def __init__(
+        self,
+        *,
+        flags: Sequence[str] = (),
+        controllers: bool = False,
+        audit: bool = False,
+        host: str | None = None,
+    ) -> None:
         self.sandbox = Sandbox()
+        # On an address of its own, the port stays free while the API server is stopped.
+        self.host = host or self.sandbox.address()
         self.folder = self.sandbox.folder
         self.kubeconfig = self.folder / "kubeconfig"
         self._audit_log = self.folder / "audit.log"
         self._servers: dict[str, Process] = {}
         self._controllers: dict[str, list[str]] = {}
         try:
-            self._start([*flags, *(servers.audit(self._audit_log) if audit else [])], controllers)
+            self._start(
+                [*flags, *(servers.audit(self._audit_log) if audit else [])], controllers, host is not None
+            )
         except BaseException:
             self.sandbox.close()
             raise
 
-    def _start(self, flags: list[str], controllers: bool) -> None:
-        # On an address of its own, the port stays free while the API server is stopped.
-        self.host = self.sandbox.address()
+    def _start(self, flags: list[str], controllers: bool, real_nodes: bool) -> None:
         self.port, *etcd_ports = free_ports(self.host, 3)
         etcd, peer = (f"http://{self.host}:{port}" for port in etcd_ports)
         self._spawn("etcd", servers.etcd(self.folder, etcd, peer))
@@ -44,12 +56,16 @@ class ControlPlane:
         self.authority = Authority(self.folder / "ca")
         ca, token = self.authority.certificate, secrets.token_hex()
         # Also valid for 127.0.0.1, so that a test's proxy can serve with it.
-        self.tls = self.authority.issue(self.folder / "tls", f"IP:{self.host}", "IP:127.0.0.1")
+        self.tls = self.authority.issue(
+            self.folder / "tls", f"IP:{self.host}", "IP:127.0.0.1", f"IP:{servers.API_SERVICE}"
+        )
         servers.write_kubeconfig(self.kubeconfig, f"https://{self.host}:{self.port}", ca, token)
         self.api = Api(self.host, self.port, ca, token)
         self._flags = [*servers.api_server(self.folder, self.host, self.port, etcd, self.tls, token), *flags]
         if controllers:
-            self._controllers["kube-controller-manager"] = servers.controller_manager(self.kubeconfig, ca)
+            self._controllers["kube-controller-manager"] = servers.controller_manager(
+                self.kubeconfig, ca, real_nodes
+            )
             self._controllers["kube-scheduler"] = servers.scheduler(self.kubeconfig)
         self.start_api_server()
         self.create_namespace("default")

@@ -6,8 +6,9 @@ import signal
 import sys
 import textwrap
 
-from testbed.cluster import CHART, NAMESPACE, RELEASE, Cluster
+from testbed.cluster import Cluster
 from testbed.errors import Error
+from testbed.release import CHART, NAMESPACE, RELEASE
 from testbed.tools import PREFIX, ROOT
 from testbed.waiting import until
 

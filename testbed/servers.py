@@ -1,11 +1,20 @@
 """The command lines of the control plane's programs, and the files that they read."""
 
 import json
+from ipaddress import ip_address
 from pathlib import Path
 
 from testbed.sandbox import run
 
+SERVICES = "10.96.0.0/24"
+API_SERVICE = "10.96.0.1"
+# For the API server. From 1.36 it needs neither.
+MUTATING_POLICIES = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
 CONTROLLERS = (
+    "clusterrole-aggregation-controller",
     "daemonset-controller",
     "deployment-controller",
     "garbage-collector-controller",
@@ -15,6 +24,7 @@ CONTROLLERS = (
     "persistentvolume-protection-controller",
     "persistentvolumeclaim-protection-controller",
     "replicaset-controller",
+    "resourcequota-controller",
     "root-ca-certificate-publisher-controller",
     "serviceaccount-controller",
 )
@@ -50,9 +60,10 @@ def api_server(folder: Path, host: str, port: int, etcd_url: str, tls: Path, adm
         "--service-account-issuer=weightsync-testbed",
         f"--service-account-key-file={key}",
         f"--service-account-signing-key-file={key}",
-        "--service-cluster-ip-range=10.96.0.0/24",
+        f"--service-cluster-ip-range={SERVICES}",
         # A Service's endpoint cannot be a loopback address.
-        "--endpoint-reconciler-type=none",
+        f"--endpoint-reconciler-type={'none' if ip_address(host).is_loopback else 'lease'}",
+        "--kubelet-preferred-address-types=InternalIP",
         "--allow-privileged",
     ]
 
@@ -70,10 +81,13 @@ def scheduler(kubeconfig: Path) -> list[str]:
     return [f"--kubeconfig={kubeconfig}", "--secure-port=0", "--leader-elect=false"]
 
 
-def controller_manager(kubeconfig: Path, authority: Path) -> list[str]:
+def controller_manager(kubeconfig: Path, authority: Path, real_nodes: bool) -> list[str]:
+    controllers = [*CONTROLLERS, "node-lifecycle-controller"] if real_nodes else CONTROLLERS
     return [
         *scheduler(kubeconfig),
-        f"--controllers={','.join(CONTROLLERS)}",
+        f"--controllers={','.join(controllers)}",
+        # An emulated kubelet can be slow to report.
+        "--node-monitor-grace-period=10m",
         f"--root-ca-file={authority}",
         "--kube-api-qps=200",
         "--kube-api-burst=400",

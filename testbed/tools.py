@@ -16,7 +16,11 @@ from testbed.errors import Error
 
 ROOT = Path(__file__).resolve().parents[1]
 PREFIX = ROOT / "build" / "kubernetes"
-PACKAGES = ("etcd 3.*", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*")
+KUBERNETES = "1.34"
+PACKAGES = (
+    *("etcd 3.*", f"kubernetes-server {KUBERNETES}.*", f"kubernetes-client {KUBERNETES}.*"),
+    "kubernetes-helm 4.*",
+)
 
 
 def tool(name: str) -> Path:
@@ -45,7 +49,7 @@ async def _download(prefix: Path, packages: Sequence[str]) -> None:
     import rattler
 
     records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
-    # The server's package depends on the kubelet's, which the testbed must never run.
+    # The server's package depends on the kubelet's, which may run only in a guest.
     records = [record for record in records if record.name.normalized != "kubernetes-node"]
     await rattler.install(records, prefix, show_progress=False)
 

@@ -10,8 +10,13 @@ namespace weightsync::coordinator {
 void CompleteJoin(const Spec& spec, pb::Join& join) {
   if (join.role() == pb::Join::TRAINER) return;
   if (join.group().empty()) join.set_group(spec.groups.size() == 1 ? spec.groups[0].name : "default");
-  if (join.replica().empty() && join.world_size() == 1)
-    join.set_replica(absl::StrCat("replica-", absl::Hex(join.token(), absl::kZeroPad16)));
+  if (!join.replica().empty() || join.world_size() != 1) return;
+  // A pod may hold several, but few enough for a shorter number.
+  constexpr size_t kSuffixBytes = 9;
+  join.set_replica(join.pod_name().empty()
+                       ? absl::StrCat("replica-", absl::Hex(join.token(), absl::kZeroPad16))
+                       : absl::StrCat(join.pod_name().substr(0, kMaxName - kSuffixBytes), "-",
+                                      absl::Hex(static_cast<uint32_t>(join.token()), absl::kZeroPad8)));
 }
 
 absl::Status CheckJoin(const Spec& spec, const pb::Join& join) {

@@ -173,15 +173,17 @@ absl::Status Coordinator::Admit(ConnectionId connection, uint64_t id, const pb::
   if (retired || (join.resumed() && std::ranges::any_of(rivals, is_other)))
     return Superseded("rank ", join.rank(), " of ", ranks.name(), " ", kSupersededAway, ".");
   for (const Member* rival : rivals) {
-    Evict(ranks, *rival,
-          absl::StrCat("was superseded by a process on ", nodes_[connection].address, " that joined as rank ",
-                       join.rank(), " of ", join.world_size()));
+    Evict(
+        ranks, *rival,
+        absl::StrCat("was superseded by a process ", Whereabouts(join.pod_name(), nodes_[connection].address),
+                     " that joined as rank ", join.rank(), " of ", join.world_size()));
   }
 
   ranks.Add({.id = id,
              .connection = connection,
              .node = nodes_[connection].address,
              .pod = join.pod(),
+             .pod_name = join.pod_name(),
              .token = join.token(),
              .admission = ++admissions_,
              .rank = join.rank(),

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "agent/plan/piece.h"
+#include "common/endpoint.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -12,9 +13,15 @@ std::string Ranks(const std::vector<std::string>& ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + Listed(ranks);
 }
 
-std::string Located(const Member& member) { return absl::StrCat(member.rank, " (on ", member.node, ")"); }
+std::string Located(const Member& member) {
+  return absl::StrCat(member.rank, " (", Whereabouts(member.pod_name, member.node), ")");
+}
 
 }  // namespace
+
+std::string Whereabouts(const std::string& pod_name, const std::string& agent) {
+  return absl::StrCat(pod_name.empty() ? "" : "in pod " + pod_name + " ", "on ", NodeOf(agent));
+}
 
 pb::Outcome Failed(const absl::Status& cause) {
   pb::Outcome outcome;

@@ -20,12 +20,16 @@ using ConnectionId = uint64_t;
 // Must not block, nor call the coordinator.
 using Post = std::function<void(ConnectionId, pb::Directive)>;
 
+// "on 10.0.0.5:7410", or "in pod engine-0 on gpu-7".
+std::string Whereabouts(const std::string& pod_name, const std::string& agent);
+
 // A rank, as the coordinator knows it.
 struct Member {
   uint64_t id;
   ConnectionId connection;
   std::string node;
-  std::string pod;
+  std::string pod;  // Its UID.
+  std::string pod_name;
   uint64_t token;
   uint64_t admission;  // Counts the coordinator's, from 1.
   uint32_t rank;

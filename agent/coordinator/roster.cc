@@ -16,7 +16,11 @@ pb::RankGroupState StateOf(const RankGroup& ranks) {
   state.set_absent(ranks.Absent());
   state.set_failure(ranks.failure());
   std::set<std::string> nodes;
-  for (const auto& [rank, member] : ranks.members()) nodes.insert(member.node);
+  std::set<std::string> pods;
+  for (const auto& [rank, member] : ranks.members()) {
+    nodes.insert(member.node);
+    if (!member.pod_name.empty() && pods.insert(member.pod_name).second) state.add_pod_names(member.pod_name);
+  }
   state.mutable_nodes()->Add(nodes.begin(), nodes.end());
   return state;
 }

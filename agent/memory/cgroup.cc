@@ -108,6 +108,16 @@ std::optional<CgroupMemory> Cgroup::Read() const {
   return tightest;
 }
 
+std::optional<MachineMemory> Machine::Read() const {
+  if (meminfo_.empty()) return std::nullopt;
+  std::map<std::string, int64_t> kibibytes = ReadKeyed(meminfo_);
+  if (!kibibytes.contains("MemAvailable:")) return std::nullopt;
+  // Huge pages are neither available nor allocatable.
+  const int64_t total = (kibibytes["MemTotal:"] - kibibytes["Hugetlb:"]) * 1024;
+  const int64_t reserved = std::max<int64_t>(0, total - allocatable_.value_or(total));
+  return MachineMemory{total, kibibytes["MemAvailable:"] * 1024 - reserved};
+}
+
 int64_t ResidentBytes() {
   std::map<std::string, int64_t> kibibytes = ReadKeyed("/proc/self/status");
   return (kibibytes["RssAnon:"] + kibibytes["RssShmem:"]) * 1024;

@@ -28,6 +28,27 @@ class Cgroup {
   std::vector<std::filesystem::path> levels_;  // Innermost first.
 };
 
+struct MachineMemory {
+  int64_t total = 0;
+  // What more processes may take. It is negative once they hold more than is allocatable.
+  int64_t available = 0;
+};
+
+// Reads the memory of the whole machine, which no cgroup of a container tells.
+class Machine {
+ public:
+  Machine() = default;
+  // With `allocatable`, the rest of the machine's memory is reserved for others, as a kubelet reserves it.
+  Machine(std::filesystem::path meminfo, std::optional<int64_t> allocatable)
+      : meminfo_(std::move(meminfo)), allocatable_(allocatable) {}
+
+  std::optional<MachineMemory> Read() const;
+
+ private:
+  std::filesystem::path meminfo_;
+  std::optional<int64_t> allocatable_;
+};
+
 // The anonymous and shared memory that this process has touched.
 int64_t ResidentBytes();
 

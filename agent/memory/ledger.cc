@@ -16,6 +16,10 @@ constexpr int64_t kShareForWindows = 4;
 constexpr int64_t kShareForMargin = 32;
 constexpr int64_t kLeastMargin = 32 << 20;
 constexpr int64_t kLargestMargin = 1 << 30;
+// The machine's margin stays above the 100 MiB at which a kubelet evicts pods by default, even when half of
+// it has gone.
+constexpr int64_t kLeastMachineMargin = 256 << 20;
+constexpr int64_t kLargestMachineMargin = int64_t{4} << 30;
 // memory.stat can take milliseconds on a large machine.
 constexpr std::chrono::milliseconds kSampleLife(100);
 // Evicted bytes may still be on their way to a rank or a peer.
@@ -25,6 +29,15 @@ template <typename Value>
 Value Lookup(const std::map<std::string, Value>& by_sync, const std::string& sync) {
   const auto found = by_sync.find(sync);
   return found == by_sync.end() ? Value() : found->second;
+}
+
+int64_t Margin(const MachineMemory& machine) {
+  return std::clamp(machine.total / kShareForMargin, kLeastMachineMargin, kLargestMachineMargin);
+}
+
+std::string Available(const MachineMemory& machine) {
+  return absl::StrCat(HumanBytes(std::max<int64_t>(0, machine.available)), " of ", HumanBytes(machine.total),
+                      " available");
 }
 
 }  // namespace
@@ -145,10 +158,35 @@ absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const st
   });
 }
 
+void Ledger::YieldToNeighbours() {
+  const std::optional<MachineMemory> machine = machine_.Read();
+  // Grants stop at the whole margin, so the agent's own growth never brings it here.
+  if (!machine || machine->available >= Margin(*machine) / 2) return;
+  absl::MutexLock caches(&caches_mutex_);
+  mutex_.Lock();
+  const int64_t most = total_ + machine->available - Margin(*machine);
+  sample_ = {};
+  mutex_.Unlock();
+  const auto over = [&] {
+    absl::MutexLock lock(&mutex_);
+    return total_ > most;
+  };
+  for (const Need level : {Need::kCopy, Need::kRequired}) {
+    for (const auto& [sync, cache] : caches_) {
+      while (over() && cache->Evict(level)) {
+        if (level == Need::kCopy) continue;
+        absl::MutexLock lock(&mutex_);
+        refusals_[sync] = {
+            absl::StrCat("the node gave up a copy of the weights, as it had ", Available(*machine), ".")};
+      }
+    }
+  }
+}
+
 int64_t Ledger::Limit(const std::string& sync) const {
   absl::MutexLock lock(&mutex_);
   return std::min({limit_, Lookup(limits_, sync).value_or(limit_),
-                   SampleCgroup().memory.value_or(CgroupMemory()).limit.value_or(limit_)});
+                   SampleKernel().memory.value_or(CgroupMemory()).limit.value_or(limit_)});
 }
 
 int64_t Ledger::CacheRoom(const std::string& sync) const {
@@ -180,19 +218,24 @@ int64_t Ledger::Sum(const std::string& sync, std::optional<Tag> tag) const {
   return sum;
 }
 
-const Ledger::Sample& Ledger::SampleCgroup() const {
+const Ledger::Sample& Ledger::SampleKernel() const {
   if (Clock::now() < sample_.at + kSampleLife) return sample_;
-  sample_ = {Clock::now(), cgroup_.Read()};
+  sample_ = {Clock::now(), cgroup_.Read(), machine_.Read()};
+  if (!sample_.memory && !sample_.machine) return sample_;
+  // The kernel counts only those granted bytes that have been touched.
+  const int64_t touched = std::min(total_, ResidentBytes());
   if (const std::optional<CgroupMemory>& memory = sample_.memory; memory && memory->limit) {
-    // The cgroup's use includes only those granted bytes that have been touched.
-    sample_.ceiling = *memory->limit - memory->used + std::min(total_, ResidentBytes()) -
-                      std::clamp(*memory->limit / kShareForMargin, kLeastMargin, kLargestMargin);
+    sample_.cgroup_ceiling = *memory->limit - memory->used + touched -
+                             std::clamp(*memory->limit / kShareForMargin, kLeastMargin, kLargestMargin);
   }
+  if (const std::optional<MachineMemory>& machine = sample_.machine)
+    sample_.machine_ceiling = machine->available + touched - Margin(*machine);
   return sample_;
 }
 
 Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const {
-  const int64_t ceiling = std::min(limit_, SampleCgroup().ceiling);
+  const Sample& sample = SampleKernel();
+  const int64_t ceiling = std::min({limit_, sample.cgroup_ceiling, sample.machine_ceiling});
   // One more than there are, for the next sync to be configured.
   const int64_t syncs = std::ssize(limits_) + 1;
   const int64_t allowance = std::clamp<int64_t>(ceiling / kShareForWindows / syncs, 0, kWindowAllowance);
@@ -223,12 +266,15 @@ Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const 
 
 std::string Ledger::NodeLimitText(const Room& room) const {
   const CgroupMemory cgroup = sample_.memory.value_or(CgroupMemory());
+  std::string limit = "the agent's --memory-limit, " + HumanBytes(limit_);
+  if (sample_.machine_ceiling < std::min(limit_, sample_.cgroup_ceiling)) {
+    limit = "the headroom on the node, which has " + Available(sample_.machine.value_or(MachineMemory()));
+  } else if (sample_.cgroup_ceiling < limit_) {
+    limit = absl::StrCat("the headroom in the agent's cgroup, which uses ", HumanBytes(cgroup.used), " of ",
+                         HumanBytes(cgroup.limit.value_or(0)));
+  }
   return absl::StrCat(
-      sample_.ceiling < limit_
-          ? absl::StrCat("the headroom in the agent's cgroup, which uses ", HumanBytes(cgroup.used), " of ",
-                         HumanBytes(cgroup.limit.value_or(0)))
-          : "the agent's --memory-limit, " + HumanBytes(limit_),
-      room.set_aside > 0 ? ", with " + HumanBytes(room.set_aside) + " set aside for windows" : "");
+      limit, room.set_aside > 0 ? ", with " + HumanBytes(room.set_aside) + " set aside for windows" : "");
 }
 
 std::string Ledger::Holders(const std::string& sync, bool others) const {

@@ -46,7 +46,8 @@ class Evictable {
 // Accounts for all the weight-sized host memory of one agent. It outlives its grants. Thread-safe.
 class Ledger {
  public:
-  explicit Ledger(int64_t limit, Cgroup cgroup = Cgroup()) : limit_(limit), cgroup_(std::move(cgroup)) {}
+  explicit Ledger(int64_t limit, Cgroup cgroup = Cgroup(), Machine machine = Machine())
+      : limit_(limit), cgroup_(std::move(cgroup)), machine_(std::move(machine)) {}
 
   // From now on the sync has room set aside for its windows. Memory that is already granted stays so, even
   // above a lower limit.
@@ -66,6 +67,9 @@ class Ledger {
   // Fails with a BudgetError that lists the holders.
   absl::StatusOr<Grant> Acquire(const std::string& sync, Tag tag, const std::string& owner, int64_t bytes,
                                 Need need = Need::kRequired);
+
+  // If other processes have filled the machine, gives up caches and then copies. Call it often.
+  void YieldToNeighbours();
 
   // The tightest of the limits that were set: the sync's, the agent's and its cgroup's.
   int64_t Limit(const std::string& sync) const;
@@ -113,7 +117,10 @@ class Ledger {
   struct Sample {
     Time at;
     std::optional<CgroupMemory> memory;
-    int64_t ceiling = INT64_MAX;  // The most that all grants together may come to.
+    std::optional<MachineMemory> machine;
+    // The most that all grants together may come to.
+    int64_t cgroup_ceiling = INT64_MAX;
+    int64_t machine_ceiling = INT64_MAX;
   };
 
   // Evicts what would yield to a grant of `level`. Returns whether that cost more than caches.
@@ -121,12 +128,13 @@ class Ledger {
       ABSL_LOCKS_EXCLUDED(mutex_);
   Room RoomFor(const std::string& sync, Tag tag, Need need) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t Sum(const std::string& sync, std::optional<Tag> tag) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  const Sample& SampleCgroup() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const Sample& SampleKernel() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string NodeLimitText(const Room& room) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::string Holders(const std::string& sync, bool others) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const int64_t limit_;
   const Cgroup cgroup_;
+  const Machine machine_;
   // Taken before any cache's own lock, which is taken before `mutex_`.
   absl::Mutex caches_mutex_;
   std::list<std::pair<std::string, Evictable*>> caches_ ABSL_GUARDED_BY(caches_mutex_);

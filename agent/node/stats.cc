@@ -1,6 +1,8 @@
 #include "agent/node/stats.h"
 
 #include "absl/strings/ascii.h"
+#include "common/endpoint.h"
+#include "common/text.h"
 
 namespace weightsync::node {
 
@@ -37,6 +39,11 @@ void CollectRoster(const std::string& sync, const pb::Roster& roster, int64_t un
     scrape.Add(metric::kLagVersions, labels, static_cast<double>(lag));
     scrape.Add(metric::kLagSeconds, labels, seconds_since(replica.behind_since_micros()));
     scrape.Add(metric::kCheckFailed, labels, replica.check_failed() ? 1 : 0);
+    const pb::RankGroupState& ranks = replica.rank_group();
+    std::vector<std::string> nodes;
+    std::ranges::transform(ranks.nodes(), std::back_inserter(nodes), NodeOf);
+    labels.emplace_back("nodes", Listed(nodes));
+    labels.emplace_back("pods", Listed({ranks.pod_names().begin(), ranks.pod_names().end()}));
     labels.emplace_back("state", absl::AsciiStrToLower(pb::ReplicaState::Activity_Name(replica.activity())));
     scrape.Add(metric::kReplicaState, labels, 1);
   }

@@ -47,7 +47,7 @@ inline constexpr Metric kLagVersions{"weightsync_replica_lag_versions", kGauge,
 inline constexpr Metric kLagSeconds{"weightsync_replica_lag_seconds", kGauge,
                                     "For how long a replica has lacked a version and reached none, or 0."};
 inline constexpr Metric kReplicaState{"weightsync_replica_state", kGauge,
-                                      "Always 1. The label says what a replica is doing."};
+                                      "Always 1. The labels say what a replica is doing, and where."};
 inline constexpr Metric kCheckFailed{"weightsync_replica_check_failed", kGauge,
                                      "1 from a replica's failed check until it passes one, else 0."};
 inline constexpr Metric kReplicaVersion{"weightsync_replica_version", kGauge,

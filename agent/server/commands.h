@@ -25,6 +25,8 @@ struct ServeOptions {
   std::string state_dir;
   std::string memory_limit;
   std::string cgroup_dir;
+  std::string node_allocatable;
+  std::string meminfo = "/proc/meminfo";
   std::string gpu = "auto";
   std::string device_memory_limit = "1Gi";
   int nccl_links = 32;

@@ -50,6 +50,9 @@ int Main(int argc, char** argv) {
   app.add_option("--memory-limit", serve.memory_limit,
                  "Host memory for all syncs, such as 64Gi. Default: half the machine's");
   app.add_option("--cgroup-dir", serve.cgroup_dir, "The cgroup whose memory limit applies. Default: its own");
+  app.add_option("--node-allocatable", serve.node_allocatable,
+                 "The agent takes no memory while the machine uses more than this. Default: all of it");
+  app.add_option("--meminfo", serve.meminfo)->group("");  // For tests.
   app.add_option("--gpu", serve.gpu,
                  "off: never load the driver, and serve ranks on GPUs through host memory")
       ->check(CLI::IsMember({"auto", "off"}));

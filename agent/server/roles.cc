@@ -18,6 +18,15 @@ std::string Described(const pb::PodRoles& roles) {
   return Listed(names);
 }
 
+std::vector<std::string> SyncsOf(const PodIdentity& pod, const pb::Configuration& configuration) {
+  std::vector<std::string> names;
+  for (const auto& [name, sync] : configuration.syncs()) {
+    if (sync.pods().contains(pod.uid)) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 }  // namespace
 
 void Roles::Set(const pb::Configuration& configuration) {
@@ -46,6 +55,7 @@ absl::StatusOr<std::shared_ptr<RoleGrant>> Roles::Take(const PodIdentity& pod, p
   RETURN_IF_ERROR(Check(*grant));
   join.set_group(grant->group);
   join.set_pod(pod.uid);
+  join.set_pod_name(pod.name);
   grants_.remove_if([](const std::weak_ptr<RoleGrant>& held) { return held.expired(); });
   grants_.push_back(grant);
   return grant;
@@ -55,6 +65,11 @@ absl::Status Roles::CheckAny(const PodIdentity& pod, const std::string& sync) {
   const RoleGrant grant{pod, sync};
   absl::MutexLock lock(&mutex_);
   return Find(grant) != nullptr ? absl::OkStatus() : Check(grant);
+}
+
+std::vector<std::string> Roles::Selecting(const PodIdentity& pod) {
+  absl::MutexLock lock(&mutex_);
+  return SyncsOf(pod, configuration_);
 }
 
 const pb::PodRoles* Roles::Find(const RoleGrant& grant) const {
@@ -79,11 +94,8 @@ absl::Status Roles::Check(const RoleGrant& grant) const {
   if (configuration_.node().empty())
     return Unavailable("the agent has not been configured yet. Is the WeightSync operator running?");
 
-  std::vector<std::string> others;
-  for (const auto& [other, sync] : configuration_.syncs()) {
-    if (sync.pods().contains(grant.pod.uid)) others.push_back(Quoted(other));
-  }
-  std::ranges::sort(others);
+  std::vector<std::string> others = SyncsOf(grant.pod, configuration_);
+  std::ranges::transform(others, others.begin(), Quoted);
   // An agent hears only of the resources that concern its node, so it cannot tell these apart.
   return SpecError(
       PodName(grant.pod), " may not join ", name,

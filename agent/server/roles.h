@@ -3,6 +3,7 @@
 #include <list>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "agent/server/token_reviewer.h"
@@ -32,6 +33,8 @@ class Roles {
   absl::StatusOr<std::shared_ptr<RoleGrant>> Take(const PodIdentity& pod, pb::Join& join);
   // Whether the pod may take any role in the sync. Fails with a SpecError.
   absl::Status CheckAny(const PodIdentity& pod, const std::string& sync);
+  // The syncs that give the pod some role, in order.
+  std::vector<std::string> Selecting(const PodIdentity& pod);
 
  private:
   const pb::PodRoles* Find(const RoleGrant& grant) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

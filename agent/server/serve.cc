@@ -94,6 +94,12 @@ absl::StatusOr<memory::Cgroup> FindCgroup(const std::string& flag) {
   return SpecError(flag, " has neither memory.current nor memory.usage_in_bytes.");
 }
 
+absl::StatusOr<memory::Machine> FindMachine(const ServeOptions& options) {
+  if (options.node_allocatable.empty()) return memory::Machine(options.meminfo, std::nullopt);
+  ASSIGN_OR_RETURN(const int64_t allocatable, ParseQuantity(options.node_allocatable));
+  return memory::Machine(options.meminfo, allocatable);
+}
+
 }  // namespace
 
 absl::StatusOr<transport::AgentTransport::Options> TransportOptions(const ServeOptions& options) {
@@ -140,6 +146,7 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(const int64_t limit, ForFlag("--memory-limit", MemoryLimit(options.memory_limit)));
   ASSIGN_OR_RETURN(const auto gpu_options, ForFlag("--device-memory-limit", GpuOptions(options)));
   ASSIGN_OR_RETURN(const memory::Cgroup cgroup, ForFlag("--cgroup-dir", FindCgroup(options.cgroup_dir)));
+  ASSIGN_OR_RETURN(const memory::Machine machine, ForFlag("--node-allocatable", FindMachine(options)));
   ASSIGN_OR_RETURN(const mode_t socket_mode, ForFlag("--socket-mode", SocketMode(options.socket_mode)));
   ASSIGN_OR_RETURN(const int64_t link_rate,
                    ForFlag("--link-rate", options.link_rate.empty() ? 0 : ParseQuantity(options.link_rate)));
@@ -150,7 +157,7 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<SavedState> state, SavedState::Open(options.state_dir));
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
-  memory::Ledger ledger(limit, cgroup);
+  memory::Ledger ledger(limit, cgroup, machine);
   GpuRegistry gpus(gpu_options);
   ThreadPool pool(threads);
   Timer timer;
@@ -172,7 +179,7 @@ absl::Status Serve(const ServeOptions& options) {
   const pb::Configuration saved = state->configuration();
   if (!saved.node().empty()) RETURN_IF_ERROR(syncs.Configure(saved));
   // A new pod has a new address, which its peers learn only from the operator. A rollout must wait for that.
-  const bool moved = !options.node_name.empty() && saved.node() != peers->address();
+  const bool moved = !options.node_name.empty() && HostPortOf(saved.node()) != peers->address();
   const auto metrics = [&] {
     Scrape scrape;
     syncs.Collect(scrape);
@@ -197,7 +204,7 @@ absl::Status Serve(const ServeOptions& options) {
   const nlohmann::json started = {{"address", peers->address()},
                                   {"metrics", "http://" + http->address() + "/metrics"}};
   std::cout << started << std::endl;
-  AwaitEnd(options.parent);
+  AwaitEnd(options.parent, [&] { ledger.YieldToNeighbours(); });
   return absl::OkStatus();
 }
 

@@ -175,6 +175,7 @@ absl::StatusOr<std::unique_ptr<node::Rank>> Admit(const std::shared_ptr<window::
                                                   const std::optional<PodIdentity>& pod, pb::Join join,
                                                   std::shared_ptr<RoleGrant>& grant) {
   join.clear_pod();
+  join.clear_pod_name();
   if (pod) {
     absl::StatusOr<std::shared_ptr<RoleGrant>> taken = reception.syncs.roles().Take(*pod, join);
     if (absl::IsInvalidArgument(taken.status()))
@@ -184,6 +185,17 @@ absl::StatusOr<std::unique_ptr<node::Rank>> Admit(const std::shared_ptr<window::
   ASSIGN_OR_RETURN(const std::shared_ptr<node::Node> node, reception.syncs.FindNode(join.sync()));
   if (join.resource() != reception.syncs.UidOf(join.sync())) join.clear_holds();
   return node::Rank::Join(node, channel, std::move(join));
+}
+
+// Puts the result where the pod's owner will look for it.
+void NoteJoin(Syncs& syncs, const PodIdentity& pod, const std::string& asked, const absl::Status& result) {
+  // A stranger may not write in the status of another namespace's resource.
+  if (asked.starts_with(pod.name_space + "/")) syncs.NoteJoin(asked, result);
+  // A rank that names the wrong resource, as without WEIGHTSYNC_SYNC, is awaited by those that select its
+  // pod.
+  const std::vector<std::string> selecting = syncs.roles().Selecting(pod);
+  if (result.ok() || std::ranges::find(selecting, asked) != selecting.end()) return;
+  for (const std::string& sync : selecting) syncs.NoteJoin(sync, result);
 }
 
 absl::Status Serve(const std::shared_ptr<window::Channel>& channel, const Reception& reception) {
@@ -204,8 +216,7 @@ absl::Status Serve(const std::shared_ptr<window::Channel>& channel, const Recept
   auto grant = std::make_shared<RoleGrant>();
   const absl::StatusOr<std::unique_ptr<node::Rank>> rank =
       Admit(channel, reception, pod, std::move(*request.mutable_join()), grant);
-  // A stranger may not write in the status of another namespace's resource.
-  if (pod && sync.starts_with(pod->name_space + "/")) reception.syncs.NoteJoin(sync, rank.status());
+  if (pod) NoteJoin(reception.syncs, *pod, sync, rank.status());
   if (!rank.ok()) return rank.status();
 
   pb::ToRank joined;

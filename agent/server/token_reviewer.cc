@@ -9,7 +9,6 @@
 namespace weightsync::server {
 namespace {
 
-constexpr char kAudience[] = "weightsync";
 constexpr std::chrono::seconds kReviewTimeout(8);
 // A pod's ranks join together, and need only one review.
 constexpr std::chrono::seconds kTrustedFor(10);
@@ -29,7 +28,7 @@ absl::StatusOr<PodIdentity> TokenReviewer::Review(const std::string& token) {
   if (token.empty()) {
     return SpecError(
         "this agent admits only ranks that prove their pod, and the client sent no token. Mount ",
-        "a projected service-account token of audience ", kAudience,
+        "a projected service-account token of audience ", kTokenAudience,
         " at /var/run/secrets/weightsync.io/token, or set WEIGHTSYNC_TOKEN_FILE.");
   }
   if (std::optional<PodIdentity> known = Recall(token, kTrustedFor)) return *known;
@@ -57,7 +56,7 @@ std::optional<PodIdentity> TokenReviewer::Recall(const std::string& token, Durat
 absl::StatusOr<PodIdentity> TokenReviewer::Ask(const std::string& token) {
   const kube::Json review = {{"apiVersion", "authentication.k8s.io/v1"},
                              {"kind", "TokenReview"},
-                             {"spec", {{"token", token}, {"audiences", {kAudience}}}}};
+                             {"spec", {{"token", token}, {"audiences", {kTokenAudience}}}}};
   Interrupt never;
   const absl::StatusOr<std::string> body =
       api_->Call({"POST", "/apis/authentication.k8s.io/v1/tokenreviews", kube::Dumped(review)},
@@ -71,8 +70,8 @@ absl::StatusOr<PodIdentity> TokenReviewer::Ask(const std::string& token) {
     return SpecError("the pod's token is not valid: ", Clipped(kube::TextAt(status, "error"), 500), ".");
   // An authenticator that knows nothing of audiences accepts a token that was meant for the API server.
   const kube::Json& audiences = kube::At(status, "audiences");
-  if (std::find(audiences.begin(), audiences.end(), kAudience) == audiences.end())
-    return SpecError("the pod's token is not for the audience ", kAudience, ".");
+  if (std::find(audiences.begin(), audiences.end(), kTokenAudience) == audiences.end())
+    return SpecError("the pod's token is not for the audience ", kTokenAudience, ".");
 
   const kube::Json& user = kube::At(status, "user");
   const std::vector<std::string> parts = absl::StrSplit(kube::TextAt(user, "username"), ':');

@@ -53,7 +53,8 @@ std::shared_ptr<ReceiverSession> Chooser::TakeSession(const Way& way) {
       return last;
     }
   }
-  return ReceiverSession::Open(context_.dial(HostPort::Parse(address_).value_or(HostPort())), way.backend,
+  return ReceiverSession::Open(context_.dial(HostPort::Parse(HostPortOf(address_)).value_or(HostPort())),
+                               way.backend,
                                {.end = Link::End::kReceiver,
                                 .sync = context_.sync,
                                 .peer = address_,

@@ -8,7 +8,11 @@ image:
 imagePullSecrets: []
 
 # Where trainers and engines run. Each must exist, and gets the claim `weightsync-socket`.
+# So does any namespace with the label weightsync.io/client=true.
 clientNamespaces: [default]
+
+# Where the cluster serves MutatingAdmissionPolicy, pods with the label weightsync.io/sync get the socket and a token.
+injectPods: true
 
 logLevel: info
 
@@ -16,10 +20,13 @@ logLevel: info
 tls:
   agentSecret: ""
   operatorSecret: ""
+  # Has cert-manager issue and renew them, from an authority of their own.
+  certManager:
+    enabled: false
 
 agent:
   # With limits.memory, the agent keeps weights within that less memoryHeadroom.
-  # Without it, within half the node's memory.
+  # Without it, within half the node's memory. Either way it takes only what the node has available.
   resources:
     requests: {cpu: 500m, memory: 512Mi}
   memoryHeadroom: 1Gi
@@ -37,6 +44,7 @@ agent:
   updateStrategy:
     type: RollingUpdate
     maxUnavailable: 1
+  # Empty means system-node-critical.
   priorityClassName: ""
   nodeSelector: {}
   affinity: {}
@@ -46,6 +54,9 @@ agent:
   podLabels: {}
   podAnnotations: {}
   env: []
+  volumes: []
+  volumeMounts: []
+  seLinuxOptions: {}
   runtimeClassName: ""
   privileged: false
   gpu:
@@ -58,6 +69,9 @@ agent:
     resources: {}
     networks: []
     lockMemory: false
+  # Nodes whose agents differ from the rest, such as
+  # {gpu: {nodeLabel: nvidia.com/gpu.present, runtimeClassName: nvidia}}
+  pools: {}
 
 operator:
   replicas: 2

@@ -4,5 +4,5 @@ from importlib import metadata
 
 __version__ = metadata.version("weightsync")
 
-PROTOCOL = 7
+PROTOCOL = 8
 """Of the messages and lists between a rank and its agent."""

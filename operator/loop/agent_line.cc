@@ -70,7 +70,7 @@ void AgentLine::Run() {
     poked_ = false;
     mutex_.Unlock();
     std::optional<pb::Configuration> wanted = seen ? options_.wanted(node_, *seen) : std::nullopt;
-    if (wanted) wanted->set_node(address_);
+    if (wanted) wanted->set_node(NamedAddress(node_, address_));
     // Another generation means that the agent has lost its saved state, or was last told by another leader.
     const bool configure = wanted && (seen->generation() != sent.generation() || !SameOrders(*wanted, sent));
     if (configure) wanted->set_generation(options_.next_generation());

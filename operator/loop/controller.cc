@@ -26,6 +26,7 @@ Controller::Controller(kube::ApiClient& api, Counters& counters, Options options
       gatekeeper_(api, pods_, resources_, stop_),
       fleet_({options_.credentials, term, options_.agent_port, options_.lease / 3, options_.lease * 2,
               [this](const std::string& sync) { OnObserved(sync); }}),
+      provisioner_(api, options_.claims, stop_, [this](const std::string& name) { OnClaim(name); }),
       pod_reflector_(api, "/api/v1/pods", "status.phase!=Succeeded,status.phase!=Failed", pods_, stop_),
       resource_reflector_(api, absl::StrCat("/apis/", kApiVersion, "/weightsyncs"), "", resources_, stop_),
       starter_([this] { Begin(); }) {}
@@ -46,7 +47,7 @@ void Controller::Begin() {
     if (resource->meta.deleting) continue;
     const Pods pods = pods_.In(resource->meta.name_space);
     fleet_.Assign(resource->meta.key(),
-                  Reconcile(*resource, pods, fleet_.Observe(*resource), absl::Now()).assignment);
+                  Reconcile(*resource, pods, Observe(*resource), absl::Now()).assignment);
   }
   fleet_.Start();
   queue_.Start(kWorkers, [this](const std::string& key) { return Handle(key); });
@@ -88,6 +89,17 @@ void Controller::OnObserved(const std::string& sync) {
     queue_.Add(resource->meta.key(), std::chrono::milliseconds(200));
 }
 
+void Controller::OnClaim(const std::string& name_space) {
+  for (const std::shared_ptr<const Resource>& resource : resources_.In(name_space))
+    queue_.Add(resource->meta.key());
+}
+
+Observed Controller::Observe(const Resource& resource) const {
+  Observed observed = fleet_.Observe(resource);
+  observed.claim = provisioner_.StateOf(resource.meta.name_space);
+  return observed;
+}
+
 absl::Status Controller::Handle(const std::string& key) {
   if (key == kAgentsKey) {
     Pods agents = pods_.In(options_.name_space);
@@ -107,7 +119,7 @@ absl::Status Controller::Handle(const std::string& key) {
   }
 
   const Pods pods = pods_.In(resource->meta.name_space);
-  Decision decision = Reconcile(*resource, pods, fleet_.Observe(*resource), absl::Now());
+  Decision decision = Reconcile(*resource, pods, Observe(*resource), absl::Now());
   // The status goes first, so that the next leader finds the coordinator that the agents were given.
   absl::Status status = decision.status ? WriteStatus(resource, *decision.status) : absl::OkStatus();
   const bool outdated = absl::IsAborted(status) || absl::IsNotFound(status);
@@ -117,8 +129,8 @@ absl::Status Controller::Handle(const std::string& key) {
                                                                      : "unchanged"}});
   if (outdated || !stop_.status().ok()) return status;
 
-  if (status.ok() ||
-      decision.assignment.sync.coordinator() == kube::TextAt(resource->status, "coordinator", "address"))
+  if (status.ok() || HostPortOf(decision.assignment.sync.coordinator()) ==
+                         kube::TextAt(resource->status, "coordinator", "address"))
     fleet_.Assign(key, std::move(decision.assignment));
   gatekeeper_.Set(key, std::move(decision.gates), pods);
   if (decision.recheck) queue_.Add(key, kRecheck);
@@ -135,25 +147,26 @@ absl::Status Controller::Handle(const std::string& key) {
   return absl::OkStatus();
 }
 
-// The resource version makes it conditional, and strict validation shows up a CRD that was not upgraded.
+// The resource version makes it conditional. Helm does not upgrade CRDs, and an older one must not stop a
+// sync, so the API server is left to drop the fields that it does not know.
 absl::Status Controller::WriteStatus(const std::shared_ptr<const Resource>& resource,
                                      const kube::Json& status) {
   const Meta& meta = resource->meta;
-  const kube::Json object = {{"apiVersion", kApiVersion},
-                             {"kind", kKind},
-                             {"metadata",
-                              {{"name", meta.name},
-                               {"namespace", meta.name_space},
-                               {"resourceVersion", resource->resource_version}}},
-                             {"status", status}};
-  const std::string path = absl::StrCat(
-      "/apis/", kApiVersion, "/namespaces/", kube::Escaped(meta.name_space), "/weightsyncs/",
-      kube::Escaped(meta.name), "/status?force=true&fieldValidation=Strict&fieldManager=", kFieldManager);
+  const kube::Json patch = {
+      {{"op", "replace"}, {"path", "/metadata/resourceVersion"}, {"value", resource->resource_version}},
+      {{"op", "add"}, {"path", "/status"}, {"value", status}}};
+  const std::string path =
+      absl::StrCat("/apis/", kApiVersion, "/namespaces/", kube::Escaped(meta.name_space), "/weightsyncs/",
+                   kube::Escaped(meta.name), "/status?fieldManager=", kFieldManager);
   const absl::StatusOr<std::string> written =
-      api_.Call({"PATCH", path, kube::Dumped(object), "application/apply-patch+yaml"},
+      api_.Call({"PATCH", path, kube::Dumped(patch), "application/json-patch+json"},
                 {Clock::now() + kStatusTimeout, stop_});
-  if (written.ok()) resources_.Replace(resource, kube::Parsed(*written));
-  return written.status();
+  if (!written.ok()) return written.status();
+  const kube::Json stored = kube::Parsed(*written);
+  if (kube::At(stored, "status") != status)
+    LogSparingly(Level::kWarning, "the CRD is older than the operator, and drops part of the status", {});
+  resources_.Replace(resource, stored);
+  return absl::OkStatus();
 }
 
 void Controller::Collect(Scrape& scrape) const {

@@ -7,6 +7,7 @@
 #include "operator/loop/cache.h"
 #include "operator/loop/fleet.h"
 #include "operator/loop/gatekeeper.h"
+#include "operator/loop/provisioner.h"
 #include "operator/loop/recorder.h"
 #include "operator/loop/reflector.h"
 #include "operator/loop/work_queue.h"
@@ -24,6 +25,7 @@ class Controller {
     std::string identity;
     Duration lease;
     Credentials credentials;
+    Provisioner::Options claims;
   };
 
   Controller(kube::ApiClient& api, Counters& counters, Options options, uint64_t term);
@@ -39,6 +41,8 @@ class Controller {
   void OnPod(const Pod* before, const Pod* after);
   void OnResource(const Resource* before, const Resource* after);
   void OnObserved(const std::string& sync);
+  void OnClaim(const std::string& name_space);
+  Observed Observe(const Resource& resource) const;
   absl::Status Handle(const std::string& key);
   absl::Status WriteStatus(const std::shared_ptr<const Resource>& resource, const kube::Json& status);
 
@@ -54,6 +58,7 @@ class Controller {
   Recorder recorder_;
   Gatekeeper gatekeeper_;
   Fleet fleet_;
+  Provisioner provisioner_;
   Reflector pod_reflector_;
   Reflector resource_reflector_;
   std::jthread starter_;

@@ -20,9 +20,8 @@ constexpr size_t kMaxEventBytes = 16 << 20;
 // Leaves out the bulk of each object, which nothing here reads. Its metadata's keys are at `depth`.
 kube::Json ParseSlim(std::string_view text, int depth) {
   static constexpr std::string_view kBulk[] = {
-      "managedFields", "annotations",     "containers",         "initContainers",
-      "volumes",       "affinity",        "containerStatuses",  "initContainerStatuses",
-      "tolerations",   "ownerReferences", "ephemeralContainers"};
+      "managedFields",     "annotations",           "containers",  "initContainers",  "affinity",
+      "containerStatuses", "initContainerStatuses", "tolerations", "ownerReferences", "ephemeralContainers"};
   const auto keep = [&](int level, kube::Json::parse_event_t event, const kube::Json& key) {
     return event != kube::Json::parse_event_t::key || level != depth ||
            std::ranges::find(kBulk, key.get_ref<const std::string&>()) == std::end(kBulk);

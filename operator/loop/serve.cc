@@ -90,7 +90,13 @@ absl::Status RunOperator(const OperatorOptions& options) {
   const std::chrono::seconds lease(options.lease_seconds);
   const Candidate candidate(
       **api, counters, {options.name_space, options.lease, options.identity, lease},
-      {options.name_space, *agent_selector, options.agent_port, options.identity, lease, *credentials});
+      {options.name_space,
+       *agent_selector,
+       options.agent_port,
+       options.identity,
+       lease,
+       *credentials,
+       {options.socket_dir, {options.client_namespaces.begin(), options.client_namespaces.end()}}});
   const auto metrics = [&] {
     Scrape scrape;
     candidate.Collect(scrape);

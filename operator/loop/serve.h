@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "common/kube/api_client.h"
@@ -14,6 +15,8 @@ struct OperatorOptions {
   int lease_seconds = 15;
   std::string agent_selector;
   int agent_port = 7410;
+  std::string socket_dir;
+  std::vector<std::string> client_namespaces;
   std::string tls_dir;
   std::string service_account_dir = kube::kServiceAccountDir;
   std::string metrics_listen = "127.0.0.1:7411";

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "common/text.h"
 #include "operator/reconcile/scene.h"
 
 namespace weightsync {
@@ -25,7 +26,8 @@ Gates JudgeGates(const Scene& scene) {
         if (any_away && replica->rank_group().ranks() < replica->rank_group().world_size())
           awaited.insert(pod);
         Verdict& verdict = joined.try_emplace(pod, Verdict{"True", "Current", ""}).first->second;
-        const std::string name = "replica " + ReplicaName(*replica) + " of " + sync;
+        const std::string name =
+            "replica " + Quoted(replica->group() + "/" + replica->name()) + " of " + sync;
         if (replica->version() == 0) {
           verdict = {"False", "NoVersion", name + " holds no whole version."};
         } else if (replica->stale()) {
@@ -42,7 +44,9 @@ Gates JudgeGates(const Scene& scene) {
       if (const auto found = joined.find(pod->meta.uid); found != joined.end()) {
         gates[pod->meta.uid] = found->second;
       } else if (pod->gate->status.empty() || (!blind && !away(pod))) {
-        gates[pod->meta.uid] = {"False", "NotJoined", "no rank in this pod has joined " + sync + "."};
+        const std::string cause = WithoutSocket(scene, {pod});
+        gates[pod->meta.uid] = {"False", "NotJoined",
+                                cause.empty() ? "no rank in this pod has joined " + sync + "." : cause};
       }
     }
   }

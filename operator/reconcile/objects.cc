@@ -1,5 +1,7 @@
 #include "operator/reconcile/objects.h"
 
+#include "common/protocol.h"
+
 namespace weightsync {
 
 using kube::At;
@@ -47,6 +49,15 @@ Pod Pod::Read(const Json& object) {
         Verdict{TextAt(condition, "status"), TextAt(condition, "reason"), TextAt(condition, "message")};
     pod.gate_since = TextAt(condition, "lastTransitionTime");
   }
+  bool has_host_path = false;
+  bool has_token = false;
+  for (const Json& volume : At(object, "spec", "volumes")) {
+    pod.has_claim |= TextAt(volume, "persistentVolumeClaim", "claimName") == kSocketClaim;
+    has_host_path |= volume.contains("hostPath");
+    for (const Json& source : At(volume, "projected", "sources"))
+      has_token |= TextAt(source, "serviceAccountToken", "audience") == kTokenAudience;
+  }
+  pod.has_socket = has_token && (pod.has_claim || has_host_path);
   return pod;
 }
 

@@ -14,6 +14,11 @@ namespace weightsync {
 inline constexpr char kApiVersion[] = "weightsync.io/v1alpha1";
 inline constexpr char kKind[] = "WeightSync";
 inline constexpr char kGateType[] = "weightsync.io/current";
+// On a pod, which the chart's admission policy then gives the socket and a token.
+inline constexpr char kSyncLabel[] = "weightsync.io/sync";
+// On a namespace, which the operator then gives the claim.
+inline constexpr char kClientLabel[] = "weightsync.io/client";
+inline constexpr char kSocketClaim[] = "weightsync-socket";
 inline constexpr char kFieldManager[] = "weightsync-operator";
 
 struct Meta {
@@ -57,6 +62,9 @@ struct Pod {
   // Set if it lists the readiness gate; with no status if it has no such condition yet.
   std::optional<Verdict> gate;
   std::string gate_since;
+  bool has_claim = false;
+  // It has a token for the agent, and the claim or a host folder that may hold the socket.
+  bool has_socket = true;
 };
 using Pods = std::vector<std::shared_ptr<const Pod>>;
 

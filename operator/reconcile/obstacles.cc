@@ -22,6 +22,32 @@ void CheckSpec(const Scene& scene, Obstacles& found) {
   if (!refusal.empty()) found.push_back({"SpecRefused", refusal});
 }
 
+// Only the pods of a side that still lacks ranks: selectors may also match pods that run none.
+void CheckSockets(const Scene& scene, Obstacles& found) {
+  std::vector<const Pod*> awaited;
+  if (scene.roster == nullptr || !IsComplete(scene.roster->trainer())) awaited = scene.trainers;
+  for (const GroupScene& group : scene.groups) {
+    if (group.joined < group.spec.min_replicas)
+      awaited.insert(awaited.end(), group.pods.begin(), group.pods.end());
+  }
+  if (scene.observed.claim != ClaimState::kBound && std::ranges::any_of(awaited, &Pod::has_claim)) {
+    const std::string& name_space = scene.resource.meta.name_space;
+    found.push_back(
+        {"NoSocketClaim",
+         scene.observed.claim == ClaimState::kAwaited
+             ? absl::StrCat("the claim ", kSocketClaim, " of namespace ", name_space,
+                            " is not bound. If that lasts, its Events or the operator's log say why.")
+             : absl::StrCat(
+                   "namespace ", name_space, " has no claim ", kSocketClaim,
+                   ", so its pods cannot start. An administrator gives it one with `kubectl label namespace ",
+                   name_space, " ", kClientLabel, "=true`.")});
+  }
+  // While the coordinator is silent, it is unknown who has joined.
+  if (scene.roster == nullptr && !scene.coordinator.node.empty()) return;
+  if (std::string cause = WithoutSocket(scene, awaited); !cause.empty())
+    found.push_back({"NoSocket", std::move(cause)});
+}
+
 void CheckPods(const Scene& scene, Obstacles& found) {
   const std::string none = "no live pod in namespace " + scene.resource.meta.name_space + " matches ";
   const auto unscheduled = [](const std::vector<const Pod*>& pods) {
@@ -60,8 +86,9 @@ void CheckAgents(const Scene& scene, Obstacles& found) {
     } else if (state != nullptr && scene.roster != nullptr && !state->link_failure().empty()) {
       // The cause's wording changes from one attempt to the next. The agent's log has it.
       cut_off.push_back({"CoordinatorUnreachable",
-                         absl::StrCat("the agent on node ", node, " cannot reach the coordinator at ",
-                                      scene.coordinator.address, ". Check network policies, and its log.")});
+                         absl::StrCat("the agent on node ", node, " cannot reach the coordinator on node ",
+                                      scene.coordinator.node, " at ", scene.coordinator.address,
+                                      ". Check network policies, and its log.")});
     }
   }
   if (!bare.empty()) {
@@ -135,9 +162,33 @@ void CheckProgress(const Scene& scene, const pb::RankGroupState& trainer, Obstac
 
 }  // namespace
 
+std::string WithoutSocket(const Scene& scene, const std::vector<const Pod*>& pods) {
+  std::set<std::string> names;
+  bool labelled = true;
+  for (const Pod* pod : pods) {
+    if (pod->has_socket) continue;
+    names.insert(pod->meta.name);
+    labelled &= std::ranges::any_of(pod->labels, [](const auto& label) { return label.first == kSyncLabel; });
+  }
+  if (names.empty()) return "";
+  const bool one = names.size() == 1;
+  const std::string lack = absl::StrCat(one ? "pod " : "pods ", Listed({names.begin(), names.end()}),
+                                        one ? " lacks" : " lack", " the agent's socket or a token for it");
+  if (!labelled) {
+    return absl::StrCat(lack, ". Create ", one ? "it" : "them", " with the label `", kSyncLabel, ": ",
+                        scene.resource.meta.name,
+                        "`, or with the two volumes that docs/kubernetes.md shows.");
+  }
+  return absl::StrCat(lack, ", despite the label ", kSyncLabel,
+                      ". That acts only when a pod is created, and only if the cluster has the "
+                      "MutatingAdmissionPolicy weightsync-inject. Without one, add the two volumes that "
+                      "docs/kubernetes.md shows.");
+}
+
 std::vector<Obstacle> FindObstacles(const Scene& scene) {
   Obstacles found;
   CheckSpec(scene, found);
+  CheckSockets(scene, found);
   CheckPods(scene, found);
   CheckAgents(scene, found);
   if (scene.roster != nullptr) {

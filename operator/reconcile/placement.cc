@@ -23,7 +23,7 @@ Coordination BestCandidate(const Scene& scene) {
 bool IsReachedByOthers(const Scene& scene, const Coordination& coordinator) {
   return std::ranges::any_of(scene.nodes, [&](const std::string& node) {
     const pb::SyncState* state = scene.SyncOn(node);
-    return state != nullptr && state->coordinator() == coordinator.address && state->link_failure().empty();
+    return state != nullptr && state->coordinator() == coordinator.named() && state->link_failure().empty();
   });
 }
 
@@ -64,7 +64,7 @@ Assignment Assign(const Scene& scene) {
   Assignment assignment;
   if (scene.coordinator.node.empty()) return assignment;
   assignment.sync.set_spec(scene.resource.spec_text);
-  assignment.sync.set_coordinator(scene.coordinator.address);
+  assignment.sync.set_coordinator(scene.coordinator.named());
   assignment.sync.set_uid(scene.resource.meta.uid);
   assignment.sync.set_revision(scene.resource.generation);
   assignment.sync.set_highest_version(std::min(scene.highest(), kMaxVersion));

@@ -20,11 +20,15 @@ struct AgentSight {
   std::optional<pb::SyncState> sync;
 };
 
+// The claim by which a namespace's pods reach their agents.
+enum class ClaimState { kBound, kAwaited, kNotAllowed };
+
 struct Observed {
   // By node, for each node that has an agent's pod.
   std::map<std::string, AgentSight> agents;
   // The agent that the status names as the coordinator has been silent for too long.
   bool coordinator_lost = false;
+  ClaimState claim = ClaimState::kBound;
 };
 
 // What agents are to be told of one resource.

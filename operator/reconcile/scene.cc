@@ -1,5 +1,6 @@
 #include "operator/reconcile/scene.h"
 
+#include "absl/strings/str_cat.h"
 #include "common/text.h"
 
 namespace weightsync {
@@ -53,12 +54,17 @@ bool Scene::configuring() const {
     if (agent == nullptr || !agent->problem.empty()) return false;
     const pb::SyncState* state = SyncOn(node);
     return state == nullptr || state->revision() != resource.generation ||
-           state->coordinator() != coordinator.address;
+           state->coordinator() != coordinator.named();
   });
 }
 
 std::string ReplicaName(const pb::ReplicaState& replica) {
-  return Quoted(replica.group() + "/" + replica.name());
+  const pb::RankGroupState& ranks = replica.rank_group();
+  std::vector<std::string> nodes;
+  std::ranges::transform(ranks.nodes(), std::back_inserter(nodes), NodeOf);
+  return absl::StrCat(
+      Quoted(replica.group() + "/" + replica.name()), ranks.pod_names_size() == 1 ? " (pod " : " (pods ",
+      Listed({ranks.pod_names().begin(), ranks.pod_names().end()}), " on ", Listed(nodes), ")");
 }
 
 }  // namespace weightsync

@@ -4,12 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "common/endpoint.h"
 #include "operator/reconcile/reconcile.h"
 
 namespace weightsync {
 
 struct Coordination {
   bool operator==(const Coordination&) const = default;
+  // As agents know it.
+  std::string named() const { return NamedAddress(node, address); }
 
   std::string node;  // Empty for none.
   std::string address;
@@ -56,6 +59,7 @@ inline bool IsServing(const pb::ReplicaState& replica) { return replica.version(
 inline bool IsComplete(const pb::RankGroupState& ranks) {
   return ranks.ranks() != 0 && ranks.ranks() == ranks.world_size();
 }
+// With its pods and nodes.
 std::string ReplicaName(const pb::ReplicaState& replica);
 
 Coordination StoredCoordinator(const Resource& resource);
@@ -72,6 +76,8 @@ struct Obstacle {
   std::string reason;
   std::string message;
 };
+// Which of these pods cannot reach their agent, and what to do. Empty if all can.
+std::string WithoutSocket(const Scene& scene, const std::vector<const Pod*>& pods);
 // Causes come before their effects.
 std::vector<Obstacle> FindObstacles(const Scene& scene);
 

@@ -29,7 +29,12 @@ Verdict JudgeReady(const Scene& scene, const std::vector<Obstacle>& obstacles) {
   const bool served = std::ranges::all_of(
       scene.groups, [](const GroupScene& group) { return group.serving >= group.spec.min_replicas; });
   if (refused || scene.committed() == 0 || !served) return Obstructed("False", obstacles);
-  return {"True", "Current", "every group has minReplicas that keep up with the trainer."};
+  std::vector<const Pod*> pods;
+  for (const GroupScene& group : scene.groups) pods.insert(pods.end(), group.pods.begin(), group.pods.end());
+  const std::string left_out = WithoutSocket(scene, pods);
+  return {"True", "Current",
+          absl::StrCat("every group has minReplicas that keep up with the trainer.",
+                       left_out.empty() ? "" : " But ", left_out)};
 }
 
 // Before the first version, waiting is how every sync starts.
@@ -85,14 +90,18 @@ void AddCounts(const Scene& scene, Json& status) {
   if (known) status["trainer"].update({{"ranks", trainer.ranks()}, {"worldSize", trainer.world_size()}});
   int64_t joined = 0;
   int64_t current = 0;
+  int64_t serving = 0;
   for (const GroupScene& group : scene.groups) {
     Json counts = {{"name", group.spec.name}, {"pods", group.pods.size()}};
     if (known) counts.update({{"joined", group.joined}, {"current", group.current}});
     status["rollouts"].push_back(std::move(counts));
     joined += group.joined;
     current += group.current;
+    serving += group.serving;
   }
-  if (known) status["replicas"] = absl::StrCat(current, "/", joined);
+  if (!known) return;
+  status["replicas"] = absl::StrCat(current, "/", joined);
+  status["readyReplicas"] = absl::StrCat(serving, "/", joined);
 }
 
 void AddMemory(const Scene& scene, Json& status) {

@@ -12,15 +12,20 @@ from pathlib import Path
 
 from testbed.errors import Error
 from testbed.sandbox import run
-from testbed.tools import ROOT
+from testbed.tools import KUBERNETES, ROOT
 
 FOLDER = ROOT / "build" / "guest"
-PACKAGES = ("busybox-static", "ibverbs-providers", "iproute2", "kmod", "mount", "nftables")
+PACKAGES = (
+    *("busybox-static", "ibverbs-providers", "iproute2", "kmod", "mount", "nftables"),
+    *("conntrack", "iptables", "libseccomp2"),
+)
+# These and the kernel are only unpacked. Installing them would run their scripts on this machine.
+RUNTIME = ("containerd", "containernetworking-plugins", "runc")
 
 _HERE = Path(__file__).parent
 _RECIPE = (Path(__file__), _HERE / "init", _HERE / "early-init")
 _DISK_MODULES = ("virtio_pci", "virtio_blk", "crc32c_generic", "ext4")
-_DISK_SIZE = "4G"  # The file is sparse.
+_DISK_SIZE = "8G"  # The file is sparse.
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,17 @@ class Image:
     kernel: Path
     initrd: Path
     disk: Path
+    busybox: Path
 
 
 def build(folder: Path = FOLDER) -> Image:
     """Does nothing if `folder` was built from the present recipe, and otherwise starts it afresh."""
     release = _require_host()
-    image = Image(folder / "kernel", folder / "initrd", folder / "disk")
+    image = Image(folder / "kernel", folder / "initrd", folder / "disk", folder / "busybox")
     receipt = folder / "built"
-    wanted = hashlib.sha256(b"".join([release.encode(), *map(Path.read_bytes, _RECIPE)])).hexdigest()
+    wanted = hashlib.sha256(
+        b"".join([f"{release} {KUBERNETES}".encode(), *map(Path.read_bytes, _RECIPE)])
+    ).hexdigest()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -47,11 +55,16 @@ def build(folder: Path = FOLDER) -> Image:
         work.mkdir(parents=True)
         root = work / "root"
         _install_debian(release, root, work)
-        version = _unpack_kernel(next(work.glob("linux-image-*.deb")), root)
+        for package in work.glob("*.deb"):
+            _unpack(package, root)
+        _add_kubelet(root, work / "conda")
+        (version,) = (folder.name for folder in (root / "lib" / "modules").iterdir())
+        run(["depmod", "--basedir", root, version])
         shutil.move(root / "boot" / f"vmlinuz-{version}", image.kernel)
         _write_initrd(root, version, work / "initrd", image.initrd)
+        shutil.copy(root / "bin" / "busybox", image.busybox)
         shutil.copy(_HERE / "init", root / "sbin" / "init")
-        run(["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root, image.disk, _DISK_SIZE])
+        run(["mke2fs", "-q", "-t", "ext4", "-d", root, image.disk, _DISK_SIZE])
         shutil.rmtree(work)
         receipt.write_text(wanted)
     return image
@@ -82,9 +95,10 @@ def _install_debian(release: str, root: Path, downloads: Path) -> None:
     settings.touch(0o600)
     groups = ("http", "https", "Check-Date", "Check-Valid-Until")
     settings.write_text(run(["apt-config", "dump", *(f"Acquire::{group}" for group in groups)]))
-    download_kernel = (
+    download = (
         f"cd {shlex.quote(str(downloads))} && export APT_CONFIG=$MMDEBSTRAP_APT_CONFIG && "
-        "apt-get download $(apt-cache depends linux-image-amd64 | sed -n 's/^ *Depends: //p')"
+        f"apt-get download {' '.join(RUNTIME)} "
+        "$(apt-cache depends linux-image-amd64 | sed -n 's/^ *Depends: //p')"
     )
     run(
         [
@@ -94,7 +108,7 @@ def _install_debian(release: str, root: Path, downloads: Path) -> None:
             "--skip=chroot/mount",
             f"--include={','.join(PACKAGES)}",
             f"--aptopt={settings}",
-            f"--customize-hook={download_kernel}",
+            f"--customize-hook={download}",
             '--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap"',
             release,
             root,
@@ -103,13 +117,15 @@ def _install_debian(release: str, root: Path, downloads: Path) -> None:
     )
 
 
-def _unpack_kernel(package: Path, root: Path) -> str:
-    """Gives its version. Installing the package would run its scripts on this machine."""
+def _unpack(package: Path, root: Path) -> None:
     unpack = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'
     run(["bash", "-o", "pipefail", "-c", unpack, "-", package, root])
-    (modules,) = (root / "lib" / "modules").iterdir()
-    run(["depmod", "--basedir", root, modules.name])
-    return modules.name
+
+
+def _add_kubelet(root: Path, downloads: Path) -> None:
+    run([sys.executable, ROOT / "scripts" / "conda-unpack", downloads, f"kubernetes-node={KUBERNETES}"])
+    for program in ("kubelet", "kube-proxy"):
+        shutil.copy(downloads / "bin" / program, root / "usr" / "bin")
 
 
 def _write_initrd(root: Path, version: str, tree: Path, initrd: Path) -> None:

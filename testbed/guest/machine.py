@@ -12,7 +12,7 @@ from testbed.errors import Error
 from testbed.guest import image
 from testbed.guest.network import SUBNET, Network
 from testbed.guest.process import Process
-from testbed.sandbox import Sandbox
+from testbed.sandbox import Sandbox, run
 from testbed.tools import ROOT
 from testbed.waiting import until
 
@@ -22,11 +22,11 @@ _COMMAND_SECONDS = 120
 # QEMU emulates these features far more slowly than the code that does without them.
 _CPU = "max,-erms,-fsrm,-la57,-smap,-smep,-pku,-mpx"
 _KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 no_timer_check weightsync.guest"
-_HOST_VIEW = "/host"
+HOST_VIEW = "/host"
 
 
 class Guest:
-    """One CPU, and a disk whose changes are thrown away. It starts to boot when it is made.
+    """One CPU, and a disk of its own. It starts to boot when it is made.
 
     `run` and `start` take the guest's own programs. For this machine's, wrap the command in `from_host`.
     """
@@ -38,6 +38,8 @@ class Guest:
         self.console = self.logs / "console.log"
         self._numbers = itertools.count()
         built = image.build()
+        disk = sandbox.folder / f"{name}.disk"
+        run(["cp", "--sparse=always", built.disk, disk])
         tap, address = network.add_port()
         self.address = str(address)
         settings = f"guest_name={name} guest_address={address}/{SUBNET.prefixlen} guest_port={_SHELL_PORT}"
@@ -46,22 +48,31 @@ class Guest:
             *("-accel", "tcg,tb-size=256", "-machine", "q35", "-cpu", _CPU, "-m", str(memory_mib)),
             *("-display", "none", "-serial", "stdio", "-device", "virtio-rng-pci"),
             *("-kernel", built.kernel, "-initrd", built.initrd, "-append", f"{_KERNEL_OPTIONS} {settings}"),
-            *("-drive", f"file={built.disk},format=raw,if=virtio,snapshot=on"),
+            *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
             *("-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"),
             *("-device", f"virtio-net-pci,netdev=net,romfile=,mac=52:54:{address.packed.hex(':')}"),
             *("-virtfs", f"local,path={self.logs},mount_tag=logs,security_model=none"),
         ]
-        for tag, folder in _shared_folders().items():
+        for tag, folder in shared_folders().items():
             share = f"local,path={folder},mount_tag={tag},security_model=none,multidevs=remap,readonly=on"
             command += ["-virtfs", share]
-        self._qemu = sandbox.spawn(command, self.console, os.environ)
+        self._power_on = lambda: sandbox.spawn(command, self.console, os.environ)
+        self._qemu = self._power_on()
+
+    def reboot(self) -> None:
+        """Its disk is written out, and no process is told."""
+        self.run(["sync"])
+        self._qemu.terminate()
+        self._qemu.wait()
+        self._qemu = self._power_on()
+        self.finish_booting()
 
     def finish_booting(self) -> None:
         until(self._answers, f"{self.name} to boot", _BOOT_SECONDS)
-        script = [f"mkdir {_HOST_VIEW}", f"cd {_HOST_VIEW}", "ln -s usr/bin usr/sbin usr/lib usr/lib64 ."]
+        script = [f"mkdir -p {HOST_VIEW}", f"cd {HOST_VIEW}", "ln -sf usr/bin usr/sbin usr/lib usr/lib64 ."]
         for own in ("dev", "etc", "proc", "run", "sys", "tmp"):
             script.append(f"mount --mkdir --rbind /{own} {own}")
-        for tag, folder in _shared_folders().items():
+        for tag, folder in shared_folders().items():
             options = "trans=virtio,cache=loose,msize=512000,ro"
             script.append(f"mount --mkdir -t 9p -o {options} {tag} {shlex.quote(f'.{folder}')}")
         self.shell("\n".join(script))
@@ -94,7 +105,7 @@ def from_host(command: Sequence[str | Path], env: Mapping[str, str] | None = Non
     A guest caches them, so it may not notice a file that changes after it has booted.
     """
     settings = [f"{name}={value}" for name, value in (env or {}).items()]
-    return ["chroot", _HOST_VIEW, "env", f"--chdir={ROOT}", *settings, *command]
+    return ["chroot", HOST_VIEW, "env", f"--chdir={ROOT}", *settings, *command]
 
 
 @contextlib.contextmanager
@@ -109,7 +120,7 @@ def guests(count: int, memory_mib: int = 2048) -> Iterator[list[Guest]]:
         yield booting
 
 
-def _shared_folders() -> dict[str, Path]:
+def shared_folders() -> dict[str, Path]:
     """By 9p tag. None lies inside another."""
     # Some libraries in /usr, and one that libfabric needs, are links through /etc/alternatives.
     wanted = {

@@ -1,17 +1,21 @@
 """A switch for guests, in a network namespace that has no way out."""
 
+import contextlib
 import ctypes
 import ipaddress
 import itertools
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from typing import IO
 
 from testbed.errors import Error
 from testbed.sandbox import Sandbox, run
 from testbed.waiting import until
 
 SUBNET = ipaddress.IPv4Network("10.78.0.0/24")
+GATEWAY = str(SUBNET[1])
+"""This machine's address there."""
 _CLONE_NEWNET = 0x40000000
 
 
@@ -35,7 +39,7 @@ class Network:
         self._ip(
             "link set lo up",
             "link add name switch up type bridge",
-            f"address add {SUBNET[1]}/{SUBNET.prefixlen} dev switch",
+            f"address add {GATEWAY}/{SUBNET.prefixlen} dev switch",
         )
 
     def add_port(self) -> tuple[str, ipaddress.IPv4Address]:
@@ -44,16 +48,24 @@ class Network:
         self._ip(f"tuntap add tap{number} mode tap", f"link set tap{number} master switch up")
         return f"tap{number}", SUBNET[number]
 
-    def connect(self, address: str, port: int, timeout: float) -> socket.socket:
-        def from_inside() -> socket.socket:
-            with open(self._namespace) as namespace:
-                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
-                    raise Error(f"Cannot enter the guests' network: {os.strerror(ctypes.get_errno())}.")
-            return socket.create_connection((address, port), timeout)
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Moves the calling thread there. The sockets, threads and processes that it makes stay there."""
+        with open("/proc/thread-self/ns/net") as outside, open(self._namespace) as inside:
+            _enter(inside)
+            try:
+                yield
+            finally:
+                _enter(outside)
 
-        # Only this thread changes its namespace, and a socket stays in the one where it was made.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(from_inside).result()
+    def connect(self, address: str, port: int, timeout: float) -> socket.socket:
+        with self.entered():
+            return socket.create_connection((address, port), timeout)
 
     def _ip(self, *commands: str) -> None:
         run([*self.launcher, "ip", "-batch", "-"], input="\n".join(commands) + "\n")
+
+
+def _enter(namespace: IO[str]) -> None:
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
+        raise Error(f"Cannot change the network namespace: {os.strerror(ctypes.get_errno())}.")

@@ -28,6 +28,8 @@ _SERVERS = {
     "weightsync-agent": ("--socket", "--service-account-dir"),
     "weightsync-operator": ("--service-account-dir",),
 }
+# The operator only writes this path in volumes.
+_NODE_PATH_FLAG = "--socket-dir="
 _SOCKET_PATH_BYTES = 107
 
 
@@ -41,7 +43,11 @@ class Launch:
         self._mounts = {Path(m["mountPath"]): volumes[m["name"]] for m in spec.get("volumeMounts", [])}
         own = dict(cluster_env)
         for variable in spec.get("env", []):
-            if source := variable.get("valueFrom"):
+            source = variable.get("valueFrom", {})
+            if "resourceFieldRef" in source:
+                # Limits are not enforced, so every container may have the whole machine.
+                own[variable["name"]] = str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"))
+            elif source:
                 only(source, {"fieldRef"}, "a variable")
                 own[variable["name"]] = site.field(pod, source["fieldRef"]["fieldPath"])
             else:
@@ -78,7 +84,7 @@ class Launch:
                 raise Unsupported(f"{match[0]} is under no volume mount, and would be this machine's own")
             return match[0]
 
-        return _ABSOLUTE_PATH.sub(moved, text)
+        return text if text.startswith(_NODE_PATH_FLAG) else _ABSOLUTE_PATH.sub(moved, text)
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

@@ -156,7 +156,7 @@ def test_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(connection, "PROTOCOL", 1)
             with pytest.raises(
-                weightsync.Unavailable, match=r"client .* speaks protocol 1, .* agent .* speaks protocol 7"
+                weightsync.Unavailable, match=r"client .* speaks protocol 1, .* agent .* speaks protocol 8"
             ):
                 Publisher(weights(1))
         assert_still_serves(c.agents[0])
@@ -166,8 +166,8 @@ def test_an_agent_refuses_another_protocol_and_names_both(monkeypatch):
     ("reply", "cause"),
     [
         (
-            framed(pb.ToRank(welcome=pb.Welcome(protocol=8, release="9.0"))),
-            r"protocol 7, .*'9.0'\) speaks protocol 8",
+            framed(pb.ToRank(welcome=pb.Welcome(protocol=9, release="9.0"))),
+            r"protocol 8, .*'9.0'\) speaks protocol 9",
         ),
         (struct.pack("<I", 50) + b"abc", "truncated"),
         (b"HTTP/1.1 400 Bad Request", "oversized"),

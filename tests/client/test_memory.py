@@ -21,6 +21,7 @@ from harness import (
     same,
     size,
     status,
+    together,
     weights,
     write_cgroup_fixture,
 )
@@ -275,6 +276,49 @@ def test_one_sync_cannot_starve_another_of_its_windows():
         publishing.result()
         assert same(engine, trainer)
         assert held(agent) <= 96 * MIB
+
+
+@pytest.mark.sanitized
+def test_the_agent_takes_only_what_the_node_has_and_gives_a_copy_back(tmp_path):
+    def leave(mib):
+        """A double of /proc/meminfo. Of its 8 GiB, 1 is huge pages and 1 is not allocatable."""
+        text = f"MemTotal: {8 << 20} kB\nMemAvailable: {(1024 + mib) << 10} kB\nHugetlb: {1 << 20} kB\n"
+        (tmp_path / "next").write_text(text)
+        (tmp_path / "next").replace(tmp_path / "meminfo")
+
+    leave(2048)
+    with Agent(flags=["--meminfo", str(tmp_path / "meminfo"), "--node-allocatable", "6Gi"]) as agent:
+        configure([agent], {"default": {}})
+        trained, served = weights(1, rows=16384), weights(0, rows=16384)
+        publisher, subscriber = (
+            Publisher(trained, socket=agent.socket),
+            Subscriber(served, socket=agent.socket),
+        )
+
+        def step(number):
+            nudge(trained, number)
+            _, report = together(publisher.publish, lambda: subscriber.update(min_version=number))
+            assert same(served, trained)
+            return report
+
+        step(1)
+        assert step(2).mode == "delta"
+        leave(200)
+        eventually(lambda: metric(agent, "host_memory_headroom_bytes") < 64 * MIB)
+        with pytest.raises(
+            weightsync.BudgetError, match=r"the node, which has 200.0 MiB of 7.0 GiB available"
+        ):
+            subscriber.checker.snapshot()
+        assert metric(agent, "host_memory_bytes", tag="store") > 64 * MIB
+
+        leave(100)
+        eventually(lambda: metric(agent, "host_memory_bytes", tag="store") == 0)
+        assert metric(agent, "host_memory_pressure") == 1
+        assert step(3).mode == "full"
+        leave(2048)
+        eventually(lambda: metric(agent, "host_memory_headroom_bytes") > 512 * MIB)
+        step(4)
+        assert step(5).mode == "delta"
 
 
 @pytest.mark.sanitized

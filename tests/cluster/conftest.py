@@ -5,6 +5,7 @@ from jobs import Job
 
 from testbed.cluster import Cluster
 from testbed.control_plane import ControlPlane
+from testbed.servers import MUTATING_POLICIES
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +24,7 @@ def values():
 @pytest.fixture(scope="session")
 def cluster(values):
     """Three nodes, the chart and an audit log. Tests share it, so each undoes what it breaks."""
-    with Cluster(nodes=3, audit=True) as cluster:
+    with Cluster(nodes=3, flags=MUTATING_POLICIES, audit=True) as cluster:
         for namespace in values["clientNamespaces"]:
             cluster.create_namespace(namespace, enforce="restricted")
         cluster.install(values)

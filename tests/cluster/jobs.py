@@ -10,8 +10,9 @@ from unittest import mock
 
 import weightsync
 from harness import nudge, same, weights
-from testbed.cluster import NAMESPACE, rank_pod
+from testbed.cluster import rank_pod
 from testbed.errors import ApiError
+from testbed.release import NAMESPACE
 from testbed.waiting import until
 
 OPERATOR = f"system:serviceaccount:{NAMESPACE}:weightsync-operator"

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).parents[2]
-CRD = ROOT / "crds/weightsyncs.weightsync.io.yaml"
+CRD = ROOT / "charts/weightsync/crds/weightsyncs.weightsync.io.yaml"
 SCHEMA = yaml.safe_load(CRD.read_text())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 SMALLEST = {"trainer": {"selector": {}}, "rollouts": [{"selector": {}}]}
 

@@ -11,7 +11,7 @@ from jobs import Job, as_pod, leader, series
 import weightsync
 from harness import background, weights
 from testbed.certificates import Authority
-from testbed.cluster import NAMESPACE
+from testbed.release import NAMESPACE
 from testbed.waiting import until
 from weightsync.cluster import agent_binary
 

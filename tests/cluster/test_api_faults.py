@@ -6,7 +6,7 @@ import pytest
 from api_proxy_double import ApiProxyDouble
 from jobs import Job, fetch, leader, series
 
-from testbed.cluster import NAMESPACE
+from testbed.release import NAMESPACE
 from testbed.waiting import until
 
 pytestmark = pytest.mark.sanitized

@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 import yaml
-from rendering import one, render
+from rendering import every, one, render
 
-from testbed.cluster import CHART
 from testbed.errors import CommandError
+from testbed.release import CHART
 from testbed.tools import ROOT
 
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
@@ -54,7 +54,9 @@ def test_the_package_carries_the_crds(plane, tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tgz"))) as package:
         packed = {m.name.split("/")[-1]: package.extractfile(m).read() for m in package if "/crds/" in m.name}
     assert packed
-    assert packed == {path.name: path.read_bytes() for path in (ROOT / "crds").iterdir()}
+    assert packed == {path.name: path.read_bytes() for path in (CHART / "crds").iterdir()}
+    # Flux would drop one.
+    assert [path for path in CHART.rglob("*") if path.is_symlink()] == []
 
 
 def test_the_manual_and_the_schema_list_every_value():
@@ -92,6 +94,13 @@ def test_the_manual_and_the_schema_list_every_value():
         ({"agent": {"resources": {"limits": {"memory": "1Gi"}}}}, "leaves nothing for weights"),
         ({"tls": {"agentSecret": "mine"}}, "set both or neither"),
         ({"tls": {"agentSecret": "mine", "operatorSecret": "mine"}}, "Use two Secrets"),
+        (
+            {"tls": {"agentSecret": "a", "operatorSecret": "b", "certManager": {"enabled": True}}},
+            "its own Secrets",
+        ),
+        ({"agent": {"pools": {"gpu": {"privileged": True}}}}, "missing property 'nodeLabel'"),
+        ({"agent": {"pools": {"gpu": {"nodeLabel": "a", "port": 7000}}}}, "'port' not allowed"),
+        ({"agent": {"pools": {"GPU": {"nodeLabel": "a"}}}}, "GPU"),
     ],
 )
 def test_bad_values_are_refused(plane, values, message):
@@ -133,7 +142,7 @@ def test_placement_values_reach_both_components(plane):
     term = {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     placement = {
-        "priorityClassName": "system-node-critical",
+        "priorityClassName": "system-cluster-critical",
         "nodeSelector": {"pool": "1"},
         "affinity": {"nodeAffinity": required},
         "tolerations": [{"operator": "Exists"}],
@@ -200,3 +209,72 @@ def test_the_interfaces_for_weights_reach_the_agent_as_text(plane):
     values = {"agent": {"interfaces": ["net1", "ib*"], "tcpConnections": 8}}
     (container,) = agent_pod(render(plane, values))["spec"]["containers"]
     assert {"--interfaces=net1,ib*", "--tcp-connections=8"} <= set(container["args"])
+
+
+def test_by_default_the_agent_is_critical_and_keeps_within_what_the_node_allocates(plane):
+    text = accepted(plane, {})
+    spec = agent_pod(text)["spec"]
+    (scope,) = one(text, "ResourceQuota")["spec"]["scopeSelector"]["matchExpressions"]
+    assert [spec["priorityClassName"]] == scope["values"] == ["system-node-critical"]
+    assert "--node-allocatable=$(NODE_ALLOCATABLE)" in spec["containers"][0]["args"]
+    # With a limit, the downward API would give that in place of the node's.
+    assert "ALLOCATABLE" not in render(plane, {"agent": {"resources": {"limits": {"memory": "8Gi"}}}})
+
+
+def test_volumes_and_selinux_options_reach_the_agent(plane):
+    volume, mount = {"name": "driver", "hostPath": {"path": "/a"}}, {"name": "driver", "mountPath": "/b"}
+    agent = {"volumes": [volume], "volumeMounts": [mount], "seLinuxOptions": {"type": "spc_t"}}
+    spec = agent_pod(accepted(plane, {"agent": agent}))["spec"]
+    assert (spec["volumes"][-1], spec["containers"][0]["volumeMounts"][-1]) == (volume, mount)
+    assert spec["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+
+
+def test_a_pool_changes_only_its_own_agents(plane):
+    pool = {"nodeLabel": "gpu", "hostNetwork": False, "gpu": {"visibleDevices": "all"}, "env": []}
+    agent = {"hostNetwork": True, "gpu": {"memoryLimit": "2Gi"}, "env": [{"name": "OWN", "value": "1"}]}
+    text = accepted(plane, {"agent": agent | {"pools": {"gpu": pool}}})
+    inside, outside = (json.dumps(each["spec"]) for each in every(text, "DaemonSet"))
+    for word, wanted in {
+        "NVIDIA_VISIBLE_DEVICES": (True, False),
+        "hostNetwork": (False, True),
+        "OWN": (False, True),
+        f"--device-memory-limit={2 << 30}": (True, True),
+    }.items():
+        assert (word in inside, word in outside) == wanted, word
+
+
+@pytest.mark.parametrize("platform", ["gke", "eks-efa", "gpu-operator"])
+def test_a_platforms_values_leave_the_other_nodes_agents_alone(plane, platform):
+    text = accepted(plane, yaml.safe_load((CHART / f"values-{platform}.yaml").read_text()))
+    *pools, rest = (each["spec"]["template"]["spec"] for each in every(text, "DaemonSet"))
+    assert pools
+    assert not re.search('nvidia_|runtimeClass|efa": ', json.dumps(rest | {"affinity": None}), re.IGNORECASE)
+
+
+def test_pods_are_injected_only_where_the_cluster_can(plane):
+    def versions(values, *served):
+        options = [f"--api-versions=admissionregistration.k8s.io/{v}/MutatingAdmissionPolicy" for v in served]
+        policies = every(render(plane, values, *options), "MutatingAdmissionPolicy")
+        return [policy["apiVersion"].partition("/")[2] for policy in policies]
+
+    assert versions({}) == versions({"injectPods": False}, "v1") == []
+    assert versions({}, "v1beta1") == ["v1beta1"]
+    assert versions({}, "v1beta1", "v1") == ["v1"]
+
+
+def test_cert_manager_is_asked_for_what_the_servers_mount(plane):
+    text = render(plane, {"tls": {"certManager": {"enabled": True}}})
+    assert every(text, "Secret") == every(text, "Job") == []
+    asked = {each["spec"]["secretName"]: each["spec"] for each in every(text, "Certificate")}
+    issuers = {each["metadata"]["name"]: each["spec"] for each in every(text, "Issuer")}
+    for kind, name, usages in [
+        ("DaemonSet", "weightsync-agent", {"server auth", "client auth"}),
+        ("Deployment", "weightsync-operator", {"client auth"}),
+    ]:
+        (secret,) = (
+            v["secret"] for v in one(text, kind)["spec"]["template"]["spec"]["volumes"] if "secret" in v
+        )
+        certificate = asked[secret["secretName"]]
+        assert certificate["dnsNames"] == [name]
+        assert set(certificate["usages"]) - {"digital signature"} == usages
+        assert asked[issuers[certificate["issuerRef"]["name"]]["ca"]["secretName"]]["isCA"]

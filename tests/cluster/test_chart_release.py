@@ -6,10 +6,12 @@ import os
 
 import pytest
 from jobs import Job, leader
+from rendering import render
 
 from testbed.certificates import Authority
-from testbed.cluster import CHART, NAMESPACE, RELEASE, Cluster, rank_pod
+from testbed.cluster import Cluster, rank_pod
 from testbed.errors import ApiError
+from testbed.release import CHART, NAMESPACE, RELEASE
 from testbed.waiting import until
 
 KINDS = "daemonsets,deployments,pods,secrets,serviceaccounts,roles,rolebindings,leases,pvc,pv"
@@ -29,7 +31,7 @@ def certificates(cluster):
 
 
 def everything(cluster):
-    kinds = f"{KINDS},clusterroles,clusterrolebindings,crds"
+    kinds = f"{KINDS},clusterroles,clusterrolebindings,crds,resourcequotas,validatingadmissionpolicies"
     names = cluster.kubectl("get", kinds, "--all-namespaces", "-o", "name").split()
     return {name for name in names if "weightsync" in name}
 
@@ -59,6 +61,27 @@ def test_upgrade_keeps_the_certificates_and_rolls_the_agents_only_if_they_change
     second = certificates(cluster)
     assert len({data["ca.crt"] for data in second.values()}) == 1
     assert all(second[name]["ca.crt"] != first[name]["ca.crt"] for name in first)
+
+
+def test_each_node_has_one_agent_of_the_first_pool_that_it_matches(own_cluster):
+    cluster = own_cluster
+    cluster.kubectl("label", "node", "node-1", "gpu=h100", "fabric=yes")
+    pools = {
+        "a": {"nodeLabel": "gpu", "nodeLabelValues": ["a100"]},
+        "b": {"nodeLabel": "gpu"},
+        "c": {"nodeLabel": "fabric"},
+    }
+    terms = [
+        {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [f"node-{n}"]}]} for n in (0, 1)
+    ]
+    affinity = {
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    }
+    cluster.install(
+        {"agent": {"pools": pools, "affinity": affinity}, "operator": {"leaseSeconds": 4, "replicas": 1}}
+    )
+    found = [agent.body["metadata"]["labels"].get("weightsync.io/pool") for agent in cluster.agents()]
+    assert found == [None, "b"]
 
 
 def test_uninstall_leaves_only_the_crd_and_the_lease(own_cluster):
@@ -96,6 +119,30 @@ def test_own_certificates_on_the_hosts_network(own_cluster, tmp_path):
         job.start()
 
 
+def test_rendered_with_no_cluster_it_is_the_same_each_time_and_keeps_its_certificates(own_cluster):
+    """As Argo CD renders it. tests/gitops has the real one."""
+    cluster = own_cluster
+    cluster.helm("uninstall", RELEASE, "--namespace", NAMESPACE, "--ignore-not-found")
+    cluster.create_namespace(NAMESPACE, enforce="privileged")
+    values = {"operator": {"leaseSeconds": 4, "replicas": 1}}
+    text = render(cluster, values, "--namespace", NAMESPACE)
+    assert text == render(cluster, values, "--namespace", NAMESPACE)
+
+    def apply():
+        cluster.kubectl("delete", "jobs", "--all", "--namespace", NAMESPACE)
+        cluster.kubectl("apply", "-f", "-", input=text)
+        cluster.kubectl("wait", "--for=condition=Complete", "jobs", "--all", "--namespace", NAMESPACE)
+        return certificates(cluster)
+
+    first = apply()
+    cluster.wait_for_release()
+    assert len(first) == 2
+    assert apply() == first
+    cluster.api.delete("Secret", "weightsync-agent-generated", NAMESPACE)
+    (authority,) = {data["ca.crt"] for data in apply().values()}
+    assert authority != first["weightsync-agent-generated"]["ca.crt"]
+
+
 def rights(cluster, account, namespace):
     review = {
         "apiVersion": "authorization.k8s.io/v1",
@@ -116,7 +163,10 @@ def test_the_servers_have_no_rights_beyond_their_needs(cluster):
         return rights(cluster, account, namespace) - rights(cluster, "default", namespace)
 
     everywhere = {"list weightsyncs", "watch weightsyncs", "patch weightsyncs/status", "create events"}
-    everywhere |= {"list pods", "watch pods", "patch pods/status"}
+    everywhere |= {"list pods", "watch pods", "patch pods/status", "list namespaces", "watch namespaces"}
+    everywhere |= {f"{verb} persistentvolumes" for verb in ("create", "patch", "delete")}
+    everywhere |= {f"{verb} persistentvolumeclaims weightsync-socket" for verb in ("list", "watch", "delete")}
+    everywhere |= {"create persistentvolumeclaims"}
     lease = {"create leases", "get leases weightsync-operator", "update leases weightsync-operator"}
     assert granted("weightsync-agent", NAMESPACE) == {"create tokenreviews"}
     assert granted("weightsync-operator", "default") == everywhere

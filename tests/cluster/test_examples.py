@@ -6,15 +6,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-import pytest
+import example_logs
 import yaml
 
 from testbed.cluster import Cluster, rank_pod
 from testbed.sandbox import run
 from testbed.tools import ROOT, tool
 from testbed.waiting import until
-
-LINE = re.compile(r"^version=(\d+) loss=([\d.]+)(?: bytes=(\d+) verified=memory)?$", re.MULTILINE)
 
 
 @contextmanager
@@ -29,19 +27,7 @@ def running(cluster, name):
 
 
 def updates(pods, tolerance):
-    """The bytes of each update, having checked that engines compute what the trainer did, and improve."""
-
-    def lines():
-        found = [line for pod in pods for line in LINE.findall(pod.logs())]
-        trained = {version: float(loss) for version, loss, size in found if not size}
-        served = [(v, float(loss), int(size)) for v, loss, size in found if size and v in trained]
-        return len({version for version, _, _ in served}) >= 3 and (trained, served)
-
-    trained, served = until(lines, "three versions to reach the engines")
-    for version, loss, _ in served:
-        assert loss == pytest.approx(trained[version], rel=tolerance)
-    assert served[-1][1] < served[0][1]
-    return [size for _, _, size in served]
+    return example_logs.updates(lambda: "\n".join(pod.logs() for pod in pods), tolerance)
 
 
 def test_the_demo_runs_the_disaggregated_example():

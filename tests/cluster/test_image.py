@@ -1,4 +1,4 @@
-"""What can be checked about the Dockerfile without a container runtime."""
+"""What can be checked about the Dockerfile without a container runtime. `make test-node` runs the image."""
 
 import re
 import shlex
@@ -11,24 +11,23 @@ INSTRUCTIONS = [
     shlex.split(line, comments=True)
     for line in (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines()
 ]
-IN_THE_BASE_IMAGE = {"libc6", "libgcc-s1", "libstdc++6"}
 
 
 def arguments(*start):
     return [words[len(start) :] for words in INSTRUCTIONS if tuple(words[: len(start)]) == start]
 
 
-def test_the_runtime_packages_hold_the_servers_libraries():
-    ((assignment,),) = arguments("ARG")
-    ((*copied, _),) = arguments("COPY", "--from=servers")
-    binaries = [ROOT / Path(path).relative_to("/src") for path in copied]
-    needed = set(re.findall(r"\(NEEDED\).*\[(lib.*)\]", run(["readelf", "--dynamic", *binaries])))
-    found = dict(re.findall(r"(\S+) => (\S+)", run(["ldd", *binaries])))
-    # dpkg may know a library by its path from before /lib became a link.
-    patterns = [f"*/{Path(found[name]).parent.name}/{name}" for name in needed]
-    packages = set(re.findall(r"^[^:]+(?=:)", run(["dpkg-query", "--search", *patterns]), re.MULTILINE))
-    assert "libprotobuf32" in packages, "the image is Debian 12, and this test needs the same"
-    assert packages <= IN_THE_BASE_IMAGE | set(assignment.removeprefix("LIBRARIES=").split())
+def test_the_dockerfile_packs_what_make_image_does():
+    layers = re.findall(r"\d-\w+", re.search(r"rm -rf .*", (ROOT / "scripts/image-layers").read_text())[0])
+    ((folder,),) = arguments("RUN", "scripts/image-layers")
+    assert arguments("COPY", "--from=servers") == [[f"{folder}/{layer}", "/"] for layer in layers]
+    made = run(["make", "--dry-run", "-C", ROOT, "image"]) + (ROOT / "scripts/image-pack").read_text()
+    (variable,), (user,), command = (arguments(word)[-1] for word in ("ENV", "USER", "CMD"))
+    assert re.findall(r"--config\.\w+ (\S+)", made) == [
+        user,
+        *(word.strip("[,]") for word in command),
+        variable,
+    ]
 
 
 def test_everything_that_the_build_reads_is_copied():

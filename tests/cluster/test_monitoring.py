@@ -14,9 +14,9 @@ from rendering import one, render
 
 import weightsync
 from harness import MIB, bits, write_cgroup_fixture
-from testbed.cluster import CHART, NAMESPACE
 from testbed.errors import CommandError
 from testbed.prometheus import Prometheus, program
+from testbed.release import CHART, NAMESPACE
 from testbed.sandbox import run
 from testbed.tools import ROOT
 from testbed.waiting import until
@@ -104,10 +104,8 @@ def test_prometheus_scrapes_a_run_and_every_query_has_data(cluster, job, tmp_pat
                 for panel in dashboard["panels"]
             }
             behind = panels["Which replica is behind, and why"][1]
-            until(
-                lambda: values(behind) == [({"group": "default", "replica": "a", "state": "idle"}, 1)],
-                "the lag",
-            )
+            row = {"group": "default", "replica": "a", "pods": job.engine_pod.name, "nodes": "node-1"}
+            until(lambda: values(behind) == [(row | {"state": "idle"}, 1)], "the lag")
             for title, queries in panels.items():
                 for query in queries:
                     until(lambda query=query: values(query), f"data in {title}: {query}", timeout=5)

@@ -9,7 +9,7 @@ from jobs import Job, fetch, leader, series, settled_writes, writes
 
 import weightsync
 from harness import part, same, together, weights
-from testbed.cluster import NAMESPACE
+from testbed.release import NAMESPACE
 from testbed.waiting import until
 
 

@@ -9,7 +9,7 @@ from rendering import one, render
 
 import weightsync
 from testbed.api import path_of
-from testbed.cluster import CHART
+from testbed.release import CHART
 from testbed.tools import ROOT
 from testbed.waiting import until
 

@@ -25,7 +25,7 @@ class ReconcileTest : public testing::Test {
       pb::SyncState& state = agent.sync.emplace();
       state.set_uid("u");
       state.set_revision(1);
-      state.set_coordinator("t:1");
+      state.set_coordinator("t@t:1");
     }
     roster().mutable_last_update()->set_version(3);
     pb::ReplicaState& replica = *roster().add_replicas();
@@ -103,6 +103,27 @@ TEST_F(ReconcileTest, ANewVersionIsAWriteAndNoEventOrTransition) {
   EXPECT_EQ(object_["status"]["conditions"], conditions);
 }
 
+TEST_F(ReconcileTest, AReplicaThatIsBrieflyBehindCountsAsReady) {
+  roster().mutable_last_update()->set_version(4);
+  EXPECT_EQ(Condition("Ready"), "True Current");
+  EXPECT_EQ(object_["status"]["readyReplicas"], "1/1");
+  replica().set_stale(true);
+  replica().mutable_rank_group()->add_pod_names("rollout-r");
+  replica().mutable_rank_group()->add_nodes("r@r:1");
+  EXPECT_EQ(Condition("Ready"), "False ReplicasBehind");
+  EXPECT_EQ(object_["status"]["readyReplicas"], "0/1");
+  EXPECT_THAT(object_["status"]["conditions"][0].dump(), HasSubstr("(pod rollout-r on r)"));
+}
+
+TEST_F(ReconcileTest, ALabelledPodThatWasNotInjectedIsToldOfThePolicy) {
+  pods_.back() = std::make_shared<Pod>(Pod::Read(Json::parse(R"({
+    "metadata": {"namespace": "n", "name": "p", "labels": {"role": "rollout", "weightsync.io/sync": "job"}},
+    "spec": {"nodeName": "r", "volumes": [{"hostPath": {"path": "/models"}}]}})")));
+  roster().clear_replicas();
+  EXPECT_EQ(Condition("Ready"), "False NoSocket");
+  EXPECT_THAT(object_["status"]["conditions"][0].dump(), HasSubstr("MutatingAdmissionPolicy"));
+}
+
 TEST_F(ReconcileTest, EachAgentLearnsOnlyOfItsOwnPodsOfTheNamespace) {
   AddPod("trainer", "r", "elsewhere");
   AddPod("trainer", "");
@@ -138,7 +159,7 @@ TEST_F(ReconcileTest, TheCoordinatorStaysPut) {
   EXPECT_EQ(Coordinator(), "t");
   EXPECT_TRUE(Decide().recheck);
   observed_.agents.erase("t");
-  EXPECT_EQ(Decide().assignment.sync.coordinator(), "t:1");
+  EXPECT_EQ(Decide().assignment.sync.coordinator(), "t@t:1");
   observed_.agents["t"] = {"t:2"};
   EXPECT_EQ(Settle().assignment.sync.coordinator(), "t:2");
   observed_.coordinator_lost = true;

@@ -33,7 +33,7 @@ std::vector<Reactor::Route> RoutesTo(const pb::TcpOffer& offer, const std::vecto
 TcpReceiver::TcpReceiver(const TcpSettings& settings, const LinkOptions& options,
                          std::shared_ptr<LinkOwner> owner)
     : settings_(settings),
-      session_{HostPort::Parse(options.peer).value_or(HostPort())},
+      session_{HostPort::Parse(HostPortOf(options.peer)).value_or(HostPort())},
       patience_(std::min<Duration>(options.patience, kLongestDial)),
       owner_(std::move(owner)) {
   join_.set_sync(options.sync->account.sync);

@@ -26,11 +26,10 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* Takes (list $ component). The part of a pod's spec that both components have. */}}
+{{/* Takes (list $ component's-values). The part of a pod's spec that both components have. */}}
 {{- define "weightsync.placement" -}}
 {{- $root := first . -}}
-{{- $values := get $root.Values (last .) -}}
-serviceAccountName: weightsync-{{ last . }}
+{{- $values := last . -}}
 enableServiceLinks: false
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
@@ -40,6 +39,23 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{ $key }}: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* Those of a pod that runs the operator's program, and of its container. */}}
+{{- define "weightsync.restrictedPod" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+{{- define "weightsync.restrictedContainer" -}}
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
 {{/* A busy node can hold a probe up, and a restart costs an agent every weight that it holds. */}}
@@ -57,7 +73,9 @@ readinessProbe:
 
 {{/* Takes (list $ component). */}}
 {{- define "weightsync.tlsSecret" -}}
-{{ get (first .).Values.tls (printf "%sSecret" (last .)) | default (printf "weightsync-%s-generated" (last .)) }}
+{{- $tls := (first .).Values.tls -}}
+{{- $origin := ternary "issued" "generated" (dig "certManager" "enabled" false $tls) -}}
+{{ get $tls (printf "%sSecret" (last .)) | default (printf "weightsync-%s-%s" (last .) $origin) }}
 {{- end }}
 
 {{/* A quantity that the schema has accepted as memory, in bytes. */}}
@@ -71,14 +89,23 @@ readinessProbe:
 {{- end -}}
 {{- end }}
 
-{{/* The agent would otherwise stop at half the machine. Empty when the container has no memory limit. */}}
+{{/* Takes the agent's values. Empty when its container has no memory limit. */}}
 {{- define "weightsync.memoryLimit" -}}
-{{- with dig "resources" "limits" "memory" "" .Values.agent -}}
-{{- $headroom := $.Values.agent.memoryHeadroom -}}
+{{- with dig "resources" "limits" "memory" "" . -}}
+{{- $headroom := $.memoryHeadroom -}}
 {{- $left := sub (include "weightsync.bytes" .) (include "weightsync.bytes" $headroom) -}}
 {{- if le $left 0 -}}
 {{- fail (printf "agent.resources.limits.memory (%v) leaves nothing for weights after agent.memoryHeadroom (%v). Raise the limit." . $headroom) -}}
 {{- end -}}
 {{ $left }}
 {{- end -}}
+{{- end }}
+
+{{/* The version in which the cluster serves MutatingAdmissionPolicy. Empty if it does not, or is not to use it. */}}
+{{- define "weightsync.injectionVersion" -}}
+{{- $served := "" -}}
+{{- range list "admissionregistration.k8s.io/v1beta1" "admissionregistration.k8s.io/v1" -}}
+{{- if $.Capabilities.APIVersions.Has (printf "%s/MutatingAdmissionPolicy" .) }}{{ $served = . }}{{ end -}}
+{{- end -}}
+{{- if ne (toString .Values.injectPods) "false" }}{{ $served }}{{ end -}}
 {{- end }}

@@ -5,8 +5,18 @@
 {{- if and $tls.agentSecret (eq $tls.agentSecret $tls.operatorSecret) }}
 {{- fail "tls.agentSecret and tls.operatorSecret are the same, so any agent could act as the operator. Use two Secrets." }}
 {{- end }}
+{{- $certManager := dig "certManager" "enabled" false $tls }}
+{{- if and $tls.agentSecret $certManager }}
+{{- fail "tls.certManager.enabled issues its own Secrets. Unset it, or tls.agentSecret and tls.operatorSecret." }}
+{{- end }}
 
-{{- if not $tls.agentSecret }}
+{{- if $certManager }}
+{{- include "weightsync.certManager" . }}
+{{- else if $tls.agentSecret }}
+{{- else if not (lookup "v1" "Namespace" "" "kube-system") }}
+{{- /* With no cluster to look in, as under Argo CD, each render would bring a new authority. */}}
+{{- include "weightsync.secretsHook" . }}
+{{- else }}
 {{- $data := dict }}
 {{- range $component := list "agent" "operator" }}
 {{- with lookup "v1" "Secret" $.Release.Namespace (include "weightsync.tlsSecret" (list $ $component)) }}

@@ -15,18 +15,15 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "weightsync.placement" (list $ "operator") | nindent 6 }}
+      serviceAccountName: weightsync-operator
+      {{- include "weightsync.placement" (list $ $operator) | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "weightsync.selector" "operator" | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "weightsync.restrictedPod" . | nindent 6 }}
       containers:
         - name: operator
           {{- include "weightsync.image" . | nindent 10 }}
@@ -38,6 +35,10 @@ spec:
             - --lease-seconds={{ int $operator.leaseSeconds }}
             - --agent-selector={{ include "weightsync.selector" "agent" | replace ": " "=" | replace "\n" "," }}
             - --agent-port={{ int .Values.agent.port }}
+            - --socket-dir={{ .Values.agent.socketDir }}
+            {{- with .Values.clientNamespaces }}
+            - --client-namespaces={{ join "," . }}
+            {{- end }}
             - --tls-dir=/etc/weightsync/tls
             - --service-account-dir=/var/run/secrets/kubernetes.io/serviceaccount
             - --metrics-listen=[$(POD_IP)]:{{ int $operator.metricsPort }}
@@ -51,12 +52,7 @@ spec:
             - {name: metrics, containerPort: {{ int $operator.metricsPort }}}
           {{- include "weightsync.probes" . | nindent 10 }}
           resources: {{- toYaml ($operator.resources | default dict) | nindent 12 }}
-          securityContext:
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "weightsync.restrictedContainer" . | nindent 10 }}
           volumeMounts:
             - {name: tls, mountPath: /etc/weightsync/tls, readOnly: true}
       volumes:

@@ -33,6 +33,29 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # For the socket's claims. The policy weightsync-operator in guards.yaml keeps it to those.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    resourceNames: [weightsync-socket]
+    verbs: [list, watch, delete]
+{{- $reading := list "get" "list" "watch" }}
+{{- range $role, $verbs := dict "view" $reading "edit" (concat $reading (list "create" "update" "patch" "delete" "deletecollection")) }}
+---
+# Kubernetes passes view's rights on to edit, and edit's to admin.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weightsync-{{ $role }}
+  labels:
+    {{- include "weightsync.labels" (list $ "rbac") | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - {apiGroups: [weightsync.io], resources: [weightsyncs], verbs: {{ toJson $verbs }}}
+  - {apiGroups: [weightsync.io], resources: [weightsyncs/status], verbs: [get]}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

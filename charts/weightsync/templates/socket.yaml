@@ -1,5 +1,8 @@
 {{- /* Pod Security `restricted` forbids hostPath, and admits a claim that is bound to one. */}}
 {{- range $namespace := .Values.clientNamespaces }}
+{{- /* The operator makes the same two objects for a labelled namespace, and Helm would refuse to adopt them. */}}
+{{- $present := lookup "v1" "PersistentVolume" "" (printf "weightsync-socket-%s" $namespace) }}
+{{- if not (dig "metadata" "labels" "weightsync.io/provisioned" "" $present) }}
 ---
 apiVersion: v1
 kind: PersistentVolume
@@ -25,4 +28,5 @@ spec:
   volumeName: weightsync-socket-{{ $namespace }}
   resources:
     requests: {storage: 1Mi}
+{{- end }}
 {{- end }}

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from weightsync import errors
 from weightsync._proto import window_pb2 as pb
+from weightsync._rank.pod_token import PodToken
 from weightsync.report import check_from_message
 from weightsync.version import PROTOCOL
 
@@ -66,6 +67,20 @@ def _close(channel: socket.socket, descriptors: list[int]) -> None:
         os.close(descriptors.pop())
 
 
+def _advice(path: str) -> str:
+    if PodToken().mounted and os.path.isdir(os.path.dirname(path)):
+        return (
+            "The agent of this pod's node is restarting, or the node has none. "
+            "`kubectl describe weightsync` says which."
+        )
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return (
+            "This pod lacks the agent's socket. Create it with the label `weightsync.io/sync: NAME`, or with "
+            "the two volumes that docs/kubernetes.md shows. Without the chart, start an agent in the pod."
+        )
+    return "Start one, or use weightsync.local(); socket= or WEIGHTSYNC_SOCKET says where it is."
+
+
 class Connection:
     """Length-prefixed messages. One thread receives; any may send."""
 
@@ -87,8 +102,7 @@ class Connection:
         except (OSError, ValueError) as error:
             self._socket.close()
             raise errors.Unavailable(
-                f"no agent answers at {path}: {getattr(error, 'strerror', None) or error}. Start one, or use "
-                "weightsync.local(); socket= or WEIGHTSYNC_SOCKET says where it is."
+                f"no agent answers at {path}: {getattr(error, 'strerror', None) or error}. {_advice(path)}"
             ) from None
         _open.add(self)
 

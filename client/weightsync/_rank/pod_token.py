@@ -12,6 +12,10 @@ class PodToken:
     def __init__(self) -> None:
         self._chosen = os.environ.get("WEIGHTSYNC_TOKEN_FILE")
 
+    @property
+    def mounted(self) -> bool:
+        return os.path.exists(self._chosen or DEFAULT_FILE)
+
     def read(self) -> bytes:
         """Empty outside Kubernetes. It is read for each connection, because the kubelet rotates it."""
         path = self._chosen or DEFAULT_FILE

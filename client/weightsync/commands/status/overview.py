@@ -89,9 +89,11 @@ def _sync(name: str, overview: control.Overview) -> Status:
         "wire_bytes": last.wire_bytes,
         "age_seconds": age(last.unix_micros),
     }
+    coordinator = next(iter(states.values())).coordinator
     sync: Status = {
         "name": name,
-        "coordinator": next(iter(states.values())).coordinator,
+        "coordinator": _address(coordinator),
+        "coordinator_name": _name(coordinator),
         "version": None if known is None else last.version,
         "lora": roster.lora or None,
         "last_update": update if last.version else None,
@@ -125,13 +127,30 @@ def _sync(name: str, overview: control.Overview) -> Status:
     }
     unheard = " ".join(map(_text, overview.failures))
     for replica in sync["replicas"]:
-        if silent := [node for node in replica["nodes"] if re.search(rf"{re.escape(node)}\b", unheard)]:
-            replica["detail"] = f"its agent at {silent[0]} does not answer"
+        for address, node in zip(replica["nodes"], replica["node_names"], strict=True):
+            if re.search(rf"{re.escape(address)}\b", unheard):
+                replica["detail"] = f"its agent at {node} does not answer"
+                break
     return sync | {"problems": _problems(sync, roster, states)}
 
 
+def _name(agent: str) -> str:
+    """In Kubernetes an agent is known as `node@host:port`. Elsewhere its address stands for its node."""
+    return agent.partition("@")[0]
+
+
+def _address(agent: str) -> str:
+    return agent.rpartition("@")[2]
+
+
 def _rank_group(group: control.RankGroupState) -> Status:
-    return {"ranks": group.ranks, "world_size": group.world_size, "nodes": list(group.nodes)}
+    return {
+        "ranks": group.ranks,
+        "world_size": group.world_size,
+        "nodes": [*map(_address, group.nodes)],
+        "node_names": [*map(_name, group.nodes)],
+        "pods": list(group.pod_names),
+    }
 
 
 def _matches(matches: control.Matches) -> Status | None:
@@ -167,9 +186,10 @@ def _replica(replica: control.ReplicaState, newest: int, behind: float | None) -
     }
 
 
-def _node(address: str, state: control.SyncState) -> Status:
+def _node(agent: str, state: control.SyncState) -> Status:
     return {
-        "address": address,
+        "name": _name(agent),
+        "address": _address(agent),
         "bytes": state.host_memory,
         "peak_bytes": state.host_memory_peak,
         "limit_bytes": state.host_memory_limit,
@@ -184,7 +204,9 @@ def _node(address: str, state: control.SyncState) -> Status:
 def _problems(sync: Status, roster: control.Roster, states: dict[str, control.SyncState]) -> list[str]:
     problems = _disagreements(states)
     if sync["version"] is None:
-        problems.append(f"the coordinator at {sync['coordinator']} did not answer, or is not among --agents.")
+        problems.append(
+            f"the coordinator at {sync['coordinator_name']} did not answer, or is not among --agents."
+        )
     if cause := roster.trainer.refusal or roster.trainer.failure:
         problems.append(f"the trainer cannot publish: {_text(cause)}")
     if roster.detector_fallback:
@@ -201,7 +223,7 @@ def _problems(sync: Status, roster: control.Roster, states: dict[str, control.Sy
             )
     for address, state in sorted(states.items()):
         causes = (state.refusal, state.link_failure, state.pressure)
-        problems += [f"on {address}, {_text(cause)}" for cause in causes if cause]
+        problems += [f"on {_name(address)}, {_text(cause)}" for cause in causes if cause]
     if sync["copies_differ"]:
         problems.append(sync["copies_differ"])
     return problems
@@ -218,7 +240,8 @@ def _replica_problem(replica: Status) -> str:
         return ""
     # A first update that was cut short leaves no trace, so such a replica looks like one that has had none.
     unproven = replica["in_doubt"] or (replica["state"] == "idle" and not replica["version"])
-    problem = f"replica {replica['group']}/{replica['name']} {verdict}: {replica['detail']}"
+    where = f" (pod {replica['pods'][0]})" if replica["pods"] else ""
+    problem = f"replica {replica['group']}/{replica['name']}{where} {verdict}: {replica['detail']}"
     return f"{problem}\n{_MEND}" if unproven else problem
 
 

@@ -34,7 +34,7 @@ def _sync(sync: Status, everything: bool) -> str:
 
 
 def _summary(sync: Status) -> str:
-    rows = [("Sync", f"{sync['name']}, coordinated by {sync['coordinator']}")]
+    rows = [("Sync", f"{sync['name']}, coordinated by {sync['coordinator_name']}")]
     if sync["version"] is None:
         return table(rows)
     version = "none yet"
@@ -45,6 +45,8 @@ def _summary(sync: Status) -> str:
         version += f", as {update['reason']}" if update["reason"] and update["mode"] == "full" else ""
     trainer = sync["trainer"]
     ranks = f"{trainer['ranks']}/{trainer['world_size']} ranks" if trainer["ranks"] else "no rank has joined"
+    if trainer["pods"]:
+        ranks += f" in {_first_of(trainer['pods'])} on {_first_of(trainer['node_names'])}"
     if trainer["publishing_seconds"] is not None:
         ranks += f", trying to publish for {duration(trainer['publishing_seconds'])}"
     rows += [("Version", version), ("Trainer", ": ".join(filter(None, [ranks, trainer["detail"]])))]
@@ -61,9 +63,11 @@ def _summary(sync: Status) -> str:
 
 
 def _replicas(replicas: list[Status]) -> list[list[object]]:
-    rows: list[list[object]] = [["REPLICA", "RANKS", "VERSION", "BEHIND", "STATE", "NODE", "WHY"]]
+    # A replica's default name begins with its pod's.
+    with_pods = any(not each["name"].startswith(pod) for each in replicas for pod in each["pods"])
+    place = ["POD", "NODE"] if with_pods else ["NODE"]
+    rows: list[list[object]] = [["REPLICA", "RANKS", "VERSION", "BEHIND", "STATE", *place, "WHY"]]
     for each in sorted(replicas, key=lambda each: (each["state"] == "current", -each["lag_seconds"])):
-        first, *others = each["nodes"] or [""]
         rows.append(
             [
                 f"{each['group']}/{each['name']}",
@@ -73,11 +77,17 @@ def _replicas(replicas: list[Status]) -> list[list[object]]:
                 if each["lag_versions"]
                 else "-",
                 each["state"],
-                first + (f" +{len(others)}" if others else ""),
+                *([_first_of(each["pods"])] if with_pods else []),
+                _first_of(each["node_names"]),
                 textwrap.shorten(_OWN_NAME.sub("", each["detail"]), _DETAIL_WIDTH, placeholder="..."),
             ]
         )
     return rows
+
+
+def _first_of(names: list[str]) -> str:
+    first, *others = names or [""]
+    return first + (f" +{len(others)}" if others else "")
 
 
 def _tiers(replicas: list[Status]) -> list[list[object]]:
@@ -103,7 +113,7 @@ def _nodes(nodes: list[Status]) -> list[list[object]]:
     for node in sorted(nodes, key=lambda node: -node["bytes"] / max(node["limit_bytes"], 1)):
         by_tag = [size(node["tags"][tag]) if node["tags"].get(tag) else "-" for tag in tags]
         largest = next((f"{held['owner']} ({size(held['bytes'])})" for held in node["holders"]), "-")
-        rows.append([node["address"], size(node["bytes"]), size(node["limit_bytes"]), *by_tag, largest])
+        rows.append([node["name"], size(node["bytes"]), size(node["limit_bytes"]), *by_tag, largest])
     return rows
 
 

@@ -22,10 +22,11 @@ spec:
       additionalPrinterColumns:
         - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
         - {name: Version, type: integer, jsonPath: .status.version}
-        - {name: Replicas, type: string, jsonPath: .status.replicas}
+        - {name: Replicas, type: string, jsonPath: .status.readyReplicas}
         - {name: Verified, type: string, jsonPath: '.status.conditions[?(@.type=="Verified")].status'}
         - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Current, type: string, priority: 1, jsonPath: .status.replicas}
         - {name: Mode, type: string, priority: 1, jsonPath: .status.lastUpdate.mode}
         - {name: Step, type: integer, priority: 1, jsonPath: .status.lastUpdate.step}
         - {name: Updated, type: date, priority: 1, jsonPath: .status.lastUpdate.time}
@@ -339,6 +340,10 @@ spec:
                 replicas:
                   type: string
                   description: The replicas of all groups, as "current/joined".
+                  maxLength: 64
+                readyReplicas:
+                  type: string
+                  description: The same as "ready/joined". A ready replica is current, or has been behind for less than staleAfter.
                   maxLength: 64
                 coordinator:
                   type: object
