@@ -1,6 +1,7 @@
 # A LeaderWorkerSet of two vLLM replicas, each of two pods with two GPUs, and an FSDP2 trainer Job with two GPUs.
-# Build two images, each with the weightsync package: my-trainer with torch, transformers and urllib3 2, and my-vllm
-# with vLLM. The engines' routes have no authentication, so keep port 8000 private.
+# Build the images my-trainer, with torch, transformers and urllib3 2, and my-vllm, with vLLM. Both also need the
+# weightsync package, of the same release as the agents' image weightsync:0.1.0.
+# The engines' routes have no authentication, so keep port 8000 private.
 apiVersion: weightsync.io/v1alpha1
 kind: WeightSync
 metadata:

@@ -1,6 +1,7 @@
 # A RayJob of four FSDP2 ranks under Ray Train, and two vLLM engines, with one GPU each. It needs KubeRay 1.5 or newer.
-# Build the image my-ray with ray[default,train], vLLM and the weightsync package. The engines' routes have no
-# authentication, so keep port 8000 private.
+# Build the image my-ray with ray[default,train], vLLM, and the weightsync package of the same release as the
+# agents' image weightsync:0.1.0.
+# The engines' routes have no authentication, so keep port 8000 private.
 apiVersion: weightsync.io/v1alpha1
 kind: WeightSync
 metadata:
