@@ -1,6 +1,6 @@
 # The checks that take too long for `make test`. docs/contributing.md describes them.
 
-.PHONY: chaos soak simulate fuzz test-threads test-arm test-rdma test-node
+.PHONY: chaos soak simulate fuzz test-threads test-arm test-rdma test-node test-gitops
 
 chaos: build
 	scripts/install-system-packages chaos
@@ -35,6 +35,9 @@ test-node: build image
 	$(BIN)/python -m testbed.tools
 	$(BIN)/python -m testbed.guest.image
 	$(BIN)/pytest -v --timeout 3600 tests/node/test_*.py $(ARGS)
+
+test-gitops: build tools
+	$(BIN)/pytest -q tests/gitops/test_*.py $(ARGS)
 
 .PHONY: mutate
 mutate: build

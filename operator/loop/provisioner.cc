@@ -7,9 +7,9 @@
 namespace weightsync {
 namespace {
 
-constexpr std::chrono::seconds kWriteTimeout(30);
+constexpr std::chrono::seconds kCallTimeout(30);
 constexpr std::chrono::milliseconds kListPoll(200);
-constexpr std::chrono::seconds kBindingPoll(10);
+constexpr std::chrono::seconds kBindingPoll(2);
 constexpr char kVolumes[] = "/api/v1/persistentvolumes";
 // The chart looks for it too, and leaves such a namespace to the operator.
 constexpr char kProvisionedLabel[] = "weightsync.io/provisioned";
@@ -23,7 +23,10 @@ std::string ClaimsOf(const std::string& name_space) {
 // These two are as charts/weightsync/templates/socket.yaml has them.
 kube::Json Provisioned(const std::string& name, const char* spec) {
   const kube::Json labels = {{"app.kubernetes.io/name", "weightsync"}, {kProvisionedLabel, "true"}};
-  return {{"metadata", {{"name", name}, {"labels", labels}}}, {"spec", kube::Parsed(spec)}};
+  // If these replace the chart's own, its next upgrade would otherwise delete them under running pods.
+  const kube::Json annotations = {{"helm.sh/resource-policy", "keep"}};
+  return {{"metadata", {{"name", name}, {"labels", labels}, {"annotations", annotations}}},
+          {"spec", kube::Parsed(spec)}};
 }
 constexpr char kClaimSpec[] =
     R"({"accessModes": ["ReadOnlyMany"], "storageClassName": "", "resources": {"requests": {"storage": "1Mi"}}})";
@@ -105,11 +108,16 @@ absl::Status Provisioner::CreateClaim(const std::string& name_space) {
 
 absl::Status Provisioner::BindVolume(const Meta& name_space, const Meta& claim) {
   const kube::Json reference = {{"namespace", claim.name_space}, {"name", claim.name}, {"uid", claim.uid}};
-  // A volume outlasts a namespace that is made again, and would wait for ever for the old claim's UID.
-  const kube::Json patch = {{"spec", {{"claimRef", reference}}}};
-  absl::Status patched = Call({"PATCH", absl::StrCat(kVolumes, "/", VolumeName(name_space.name)),
-                               kube::Dumped(patch), "application/merge-patch+json"});
-  if (!absl::IsNotFound(patched)) return patched;
+  const std::string path = absl::StrCat(kVolumes, "/", VolumeName(name_space.name));
+  const absl::StatusOr<std::string> present = api_.Call({"GET", path}, {Clock::now() + kCallTimeout, stop_});
+  if (present.ok()) {
+    // Bound again, a volume that is being deleted would never go.
+    if (Meta::Read(kube::Parsed(*present)).deleting) return absl::OkStatus();
+    // A volume outlasts a namespace that is made again, and would wait for ever for the old claim's UID.
+    const kube::Json patch = {{"spec", {{"claimRef", reference}}}};
+    return Call({"PATCH", path, kube::Dumped(patch), "application/merge-patch+json"});
+  }
+  if (!absl::IsNotFound(present.status())) return present.status();
 
   kube::Json volume = Provisioned(VolumeName(name_space.name), kVolumeSpec);
   volume["metadata"]["ownerReferences"].push_back(
@@ -130,7 +138,7 @@ absl::Status Provisioner::Withdraw(const std::string& name_space) {
 }
 
 absl::Status Provisioner::Call(const kube::Request& request) {
-  return api_.Call(request, {Clock::now() + kWriteTimeout, stop_}).status();
+  return api_.Call(request, {Clock::now() + kCallTimeout, stop_}).status();
 }
 
 }  // namespace weightsync

@@ -74,10 +74,21 @@ def test_lora_sends_only_the_adapter(cluster):
         until(lambda: engine.condition("Ready") == "True", "the engine's readiness gate")
 
 
-def test_the_manuals_pod_joins_as_the_tested_ones_do(cluster):
+def mounted(spec):
+    sources = {volume["name"]: volume | {"name": None} for volume in spec["volumes"]}
+    mounts = [mount for mount in spec["containers"][0]["volumeMounts"] if "weightsync" in mount["mountPath"]]
+    assert len(mounts) == 2
+    return {mount["mountPath"]: (mount["readOnly"], sources[mount["name"]]) for mount in mounts}
+
+
+def test_the_manuals_pods_join_as_the_tested_ones_do(cluster):
     section = (ROOT / "docs/kubernetes.md").read_text().split("\n## Joining pods")[1]
-    manifest = yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
-    cluster.kubectl("create", "--dry-run=server", "-f", "-", input=yaml.safe_dump(manifest))
-    spec, tested = manifest["spec"], rank_pod("any", "node-0", {}, gate=True)["spec"]
-    assert (spec["volumes"], spec["readinessGates"]) == (tested["volumes"], tested["readinessGates"])
-    assert spec["containers"][0]["volumeMounts"] == tested["containers"][0]["volumeMounts"]
+    labelled, spec = (
+        yaml.safe_load(cluster.kubectl("create", "--dry-run=server", "-oyaml", "-f-", input=text))["spec"]
+        for text in re.findall(r"```yaml\n(.*?)```", section, re.DOTALL)[:2]
+    )
+    tested = rank_pod("any", "node-0", {}, gate=True)
+    tested = cluster.api.request("POST", "/api/v1/namespaces/default/pods?dryRun=All", tested)["spec"]
+    assert spec["readinessGates"] == tested["readinessGates"]
+    assert mounted(spec) == mounted(labelled) == mounted(tested)
+    assert labelled["containers"][0]["env"] == spec["containers"][0]["env"]

@@ -12,6 +12,7 @@ from harness import weights
 from testbed.api import path_of
 from testbed.cluster import rank_pod
 from testbed.errors import ApiError, CommandError
+from testbed.release import CHART, NAMESPACE, RELEASE
 from testbed.waiting import until
 from weightsync import cli
 
@@ -71,7 +72,7 @@ def test_pods_sync_with_the_label_alone_and_are_named_in_the_status(cluster, job
     assert "127." not in shown
     job.change(transfer={"timeout": "1s"})
     with pytest.raises(weightsync.Timeout, match=rf"in pod {engine.name} on node-1"):
-        job.trainer.wait()
+        job.trainer.wait(2)
 
 
 def test_the_label_reaches_every_container_and_leaves_what_a_pod_has(cluster):
@@ -150,6 +151,20 @@ def test_a_claim_that_is_made_again_is_bound_again(cluster):
     cluster.kubectl("delete", "pvc", CLAIM, "--namespace=other", "--wait=false")
     until(lambda: claim_of(cluster, "other").get("metadata", {}).get("uid", old) != old, "a new claim")
     await_claim(cluster, "other")
+
+
+def test_a_volume_that_is_deleted_with_its_claim_is_replaced_and_outlasts_an_upgrade(cluster):
+    def identities():
+        bodies = [claim_of(cluster, "other"), *volumes_of(cluster, "other")]
+        return {body["metadata"]["uid"] for body in bodies if "deletionTimestamp" not in body["metadata"]}
+
+    old = identities()
+    cluster.kubectl("delete", f"pv/{CLAIM}-other", f"pvc/{CLAIM}", "--namespace=other", "--timeout=60s")
+    await_claim(cluster, "other")
+    new = identities()
+    assert len(new - old) == 2
+    cluster.helm("upgrade", RELEASE, CHART, "--namespace", NAMESPACE, "--reuse-values")
+    assert identities() == new
 
 
 def writable(spec):

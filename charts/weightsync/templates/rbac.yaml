@@ -35,7 +35,7 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   # For the socket's claims. The policy weightsync-operator in guards.yaml keeps it to those.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
