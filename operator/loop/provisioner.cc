@@ -7,7 +7,7 @@
 namespace weightsync {
 namespace {
 
-constexpr std::chrono::seconds kCallTimeout(30);
+constexpr std::chrono::seconds kRequestTimeout(30);
 constexpr std::chrono::milliseconds kListPoll(200);
 constexpr std::chrono::seconds kBindingPoll(2);
 constexpr char kVolumes[] = "/api/v1/persistentvolumes";
@@ -109,7 +109,8 @@ absl::Status Provisioner::CreateClaim(const std::string& name_space) {
 absl::Status Provisioner::BindVolume(const Meta& name_space, const Meta& claim) {
   const kube::Json reference = {{"namespace", claim.name_space}, {"name", claim.name}, {"uid", claim.uid}};
   const std::string path = absl::StrCat(kVolumes, "/", VolumeName(name_space.name));
-  const absl::StatusOr<std::string> present = api_.Call({"GET", path}, {Clock::now() + kCallTimeout, stop_});
+  const absl::StatusOr<std::string> present =
+      api_.Call({"GET", path}, {Clock::now() + kRequestTimeout, stop_});
   if (present.ok()) {
     // Bound again, a volume that is being deleted would never go.
     if (Meta::Read(kube::Parsed(*present)).deleting) return absl::OkStatus();
@@ -138,7 +139,7 @@ absl::Status Provisioner::Withdraw(const std::string& name_space) {
 }
 
 absl::Status Provisioner::Call(const kube::Request& request) {
-  return api_.Call(request, {Clock::now() + kCallTimeout, stop_}).status();
+  return api_.Call(request, {Clock::now() + kRequestTimeout, stop_}).status();
 }
 
 }  // namespace weightsync
