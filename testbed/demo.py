@@ -9,6 +9,7 @@ import textwrap
 from testbed.cluster import Cluster
 from testbed.errors import Error
 from testbed.release import CHART, NAMESPACE, RELEASE
+from testbed.servers import MUTATING_POLICIES
 from testbed.tools import PREFIX, ROOT
 from testbed.waiting import until
 
@@ -53,7 +54,7 @@ def main() -> None:
     # The commands shown are the ones run, and their paths are relative.
     os.chdir(ROOT)
     print("Starting a real control plane on loopback. A kubelet double runs pods as processes.", flush=True)
-    with Cluster(nodes=2) as cluster:
+    with Cluster(nodes=2, flags=MUTATING_POLICIES) as cluster:
         try:
             install(cluster)
             follow(cluster)

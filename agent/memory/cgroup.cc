@@ -115,7 +115,7 @@ std::optional<MachineMemory> Machine::Read() const {
   // Huge pages are neither available nor allocatable.
   const int64_t total = (kibibytes["MemTotal:"] - kibibytes["Hugetlb:"]) * 1024;
   const int64_t reserved = std::max<int64_t>(0, total - allocatable_.value_or(total));
-  return MachineMemory{total, kibibytes["MemAvailable:"] * 1024 - reserved};
+  return MachineMemory{total, kibibytes["MemAvailable:"] * 1024, reserved};
 }
 
 int64_t ResidentBytes() {

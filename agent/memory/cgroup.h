@@ -30,8 +30,9 @@ class Cgroup {
 
 struct MachineMemory {
   int64_t total = 0;
-  // What more processes may take. It is negative once they hold more than is allocatable.
   int64_t available = 0;
+  // What is not allocatable. How much of it the system uses already cannot be seen from a container.
+  int64_t reserved = 0;
 };
 
 // Reads the memory of the whole machine, which no cgroup of a container tells.

@@ -35,9 +35,16 @@ int64_t Margin(const MachineMemory& machine) {
   return std::clamp(machine.total / kShareForMargin, kLeastMachineMargin, kLargestMachineMargin);
 }
 
+int64_t KeptFree(const MachineMemory& machine) { return machine.reserved + Margin(machine); }
+
+// No sync goes on without it, and it is small beside a model, so it may use what is otherwise kept free.
+bool IsEssential(Tag tag, Need need) {
+  return need >= Need::kRequired && tag != Tag::kChecker && tag != Tag::kOffload && tag != Tag::kStore;
+}
+
 std::string Available(const MachineMemory& machine) {
-  return absl::StrCat(HumanBytes(std::max<int64_t>(0, machine.available)), " of ", HumanBytes(machine.total),
-                      " available");
+  return absl::StrCat(HumanBytes(machine.available), " of ", HumanBytes(machine.total), " available, with ",
+                      HumanBytes(KeptFree(machine)), " to be kept free");
 }
 
 }  // namespace
@@ -160,11 +167,11 @@ absl::StatusOr<Grant> Ledger::Acquire(const std::string& sync, Tag tag, const st
 
 void Ledger::YieldToNeighbours() {
   const std::optional<MachineMemory> machine = machine_.Read();
-  // Grants stop at the whole margin, so the agent's own growth never brings it here.
-  if (!machine || machine->available >= Margin(*machine) / 2) return;
+  // Copies and caches stop at the whole margin, so their own growth never brings it here.
+  if (!machine || machine->available >= KeptFree(*machine) - Margin(*machine) / 2) return;
   absl::MutexLock caches(&caches_mutex_);
   mutex_.Lock();
-  const int64_t most = total_ + machine->available - Margin(*machine);
+  const int64_t most = total_ + machine->available - KeptFree(*machine);
   sample_ = {};
   mutex_.Unlock();
   const auto over = [&] {
@@ -228,14 +235,18 @@ const Ledger::Sample& Ledger::SampleKernel() const {
     sample_.cgroup_ceiling = *memory->limit - memory->used + touched -
                              std::clamp(*memory->limit / kShareForMargin, kLeastMargin, kLargestMargin);
   }
-  if (const std::optional<MachineMemory>& machine = sample_.machine)
-    sample_.machine_ceiling = machine->available + touched - Margin(*machine);
+  if (const std::optional<MachineMemory>& machine = sample_.machine) {
+    sample_.machine_ceiling = machine->available + touched - KeptFree(*machine);
+    sample_.machine_ceiling_for_essentials = machine->available + touched - kLeastMachineMargin / 2;
+  }
   return sample_;
 }
 
 Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const {
   const Sample& sample = SampleKernel();
-  const int64_t ceiling = std::min({limit_, sample.cgroup_ceiling, sample.machine_ceiling});
+  const int64_t machine_ceiling =
+      IsEssential(tag, need) ? sample.machine_ceiling_for_essentials : sample.machine_ceiling;
+  const int64_t ceiling = std::min({limit_, sample.cgroup_ceiling, machine_ceiling});
   // One more than there are, for the next sync to be configured.
   const int64_t syncs = std::ssize(limits_) + 1;
   const int64_t allowance = std::clamp<int64_t>(ceiling / kShareForWindows / syncs, 0, kWindowAllowance);
@@ -253,7 +264,8 @@ Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const 
   if (tag == Tag::kPlan && need >= Need::kRequired)
     set_aside = std::clamp<int64_t>(ceiling - total_ - allowance + Sum(sync, tag), 0, set_aside);
 
-  Room room{Lookup(limits_, sync).value_or(INT64_MAX) - held, ceiling - total_ - set_aside, set_aside};
+  Room room{Lookup(limits_, sync).value_or(INT64_MAX) - held, ceiling - total_ - set_aside, set_aside,
+            machine_ceiling};
   if (need == Need::kCache || need == Need::kCopy) {
     room.in_sync -= Lookup(set_aside_, sync);
     room.on_node -= Lookup(set_aside_, sync);
@@ -267,7 +279,7 @@ Ledger::Room Ledger::RoomFor(const std::string& sync, Tag tag, Need need) const 
 std::string Ledger::NodeLimitText(const Room& room) const {
   const CgroupMemory cgroup = sample_.memory.value_or(CgroupMemory());
   std::string limit = "the agent's --memory-limit, " + HumanBytes(limit_);
-  if (sample_.machine_ceiling < std::min(limit_, sample_.cgroup_ceiling)) {
+  if (room.machine_ceiling < std::min(limit_, sample_.cgroup_ceiling)) {
     limit = "the headroom on the node, which has " + Available(sample_.machine.value_or(MachineMemory()));
   } else if (sample_.cgroup_ceiling < limit_) {
     limit = absl::StrCat("the headroom in the agent's cgroup, which uses ", HumanBytes(cgroup.used), " of ",

@@ -113,6 +113,7 @@ class Ledger {
     int64_t in_sync;
     int64_t on_node;
     int64_t set_aside;  // What `on_node` leaves out, for windows.
+    int64_t machine_ceiling;
   };
   struct Sample {
     Time at;
@@ -121,6 +122,7 @@ class Ledger {
     // The most that all grants together may come to.
     int64_t cgroup_ceiling = INT64_MAX;
     int64_t machine_ceiling = INT64_MAX;
+    int64_t machine_ceiling_for_essentials = INT64_MAX;
   };
 
   // Evicts what would yield to a grant of `level`. Returns whether that cost more than caches.

@@ -97,11 +97,13 @@ absl::Status Roles::Check(const RoleGrant& grant) const {
   std::vector<std::string> others = SyncsOf(grant.pod, configuration_);
   std::ranges::transform(others, others.begin(), Quoted);
   // An agent hears only of the resources that concern its node, so it cannot tell these apart.
-  return SpecError(
-      PodName(grant.pod), " may not join ", name,
-      ": its namespace has no such WeightSync, or no selector of it matches the pod, or the ",
-      "operator is down and has not said so.",
-      others.empty() ? "" : " It may join " + Listed(others) + "; set WEIGHTSYNC_SYNC or sync=.");
+  return SpecError(PodName(grant.pod), " may not join ", name,
+                   ": its namespace has no such WeightSync, or no selector of it matches the pod, or the ",
+                   "operator is down and has not said so.",
+                   others.empty()
+                       ? ""
+                       : " It may join " + Listed(others) +
+                             ". Name that in the label weightsync.io/sync, WEIGHTSYNC_SYNC or sync=.");
 }
 
 }  // namespace weightsync::server

@@ -67,7 +67,7 @@ void Controller::OnPod(const Pod* before, const Pod* after) {
     if (pod == nullptr) continue;
     if (IsAgent(*pod)) queue_.Add(kAgentsKey);
     for (const std::shared_ptr<const Resource>& resource : resources_.In(pod->meta.name_space)) {
-      if (resource->Selects(*pod)) queue_.Add(resource->meta.key());
+      if (resource->Selects(*pod) || resource->IsNamedBy(*pod)) queue_.Add(resource->meta.key());
     }
   }
 }

@@ -81,7 +81,8 @@ ClaimState Provisioner::StateOf(const std::string& name_space) const {
   const std::shared_ptr<const Claim> claim = claims_.Find(name_space + "/" + kSocketClaim);
   if (!synced() || (claim != nullptr && claim->bound && !claim->meta.deleting)) return ClaimState::kBound;
   const std::shared_ptr<const Namespace> known = namespaces_.Find("/" + name_space);
-  return known != nullptr && !IsClient(*known) ? ClaimState::kNotAllowed : ClaimState::kAwaited;
+  if (known != nullptr && !IsClient(*known)) return ClaimState::kNotAllowed;
+  return claim != nullptr && claim->meta.deleting ? ClaimState::kDeleting : ClaimState::kAwaited;
 }
 
 absl::Status Provisioner::Handle(const std::string& name) {

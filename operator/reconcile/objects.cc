@@ -76,6 +76,12 @@ bool Resource::SelectsTrainer(const Pod& pod) const {
          spec.trainer_selector->Matches(pod.labels);
 }
 
+bool Resource::IsNamedBy(const Pod& pod) const {
+  return pod.meta.name_space == meta.name_space && std::ranges::any_of(pod.labels, [&](const auto& label) {
+           return label.first == kSyncLabel && label.second == meta.name;
+         });
+}
+
 std::vector<std::string> Resource::GroupsOf(const Pod& pod) const {
   std::vector<std::string> groups;
   for (const Spec::Group& group : spec.groups) {

@@ -77,6 +77,7 @@ struct Resource {
   bool SelectsTrainer(const Pod& pod) const;
   std::vector<std::string> GroupsOf(const Pod& pod) const;
   bool Selects(const Pod& pod) const { return SelectsTrainer(pod) || !GroupsOf(pod).empty(); }
+  bool IsNamedBy(const Pod& pod) const;
 
   Meta meta;
   std::string resource_version;

@@ -1,5 +1,7 @@
 // Why versions are not reaching replicas.
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "operator/reconcile/scene.h"
@@ -22,6 +24,20 @@ void CheckSpec(const Scene& scene, Obstacles& found) {
   if (!refusal.empty()) found.push_back({"SpecRefused", refusal});
 }
 
+std::string WithoutClaim(ClaimState state, const std::string& name_space) {
+  if (state == ClaimState::kNotAllowed) {
+    return absl::StrCat(
+        "namespace ", name_space, " has no claim ", kSocketClaim,
+        ", so its pods cannot start. An administrator gives it one with `kubectl label namespace ",
+        name_space, " ", kClientLabel, "=true`.");
+  }
+  return absl::StrCat("the claim ", kSocketClaim, " of namespace ", name_space,
+                      state == ClaimState::kDeleting
+                          ? " is being deleted, so no pod can start with it. It is made again once the pods "
+                            "that mount it are gone."
+                          : " is not bound. If that lasts, its Events or the operator's log say why.");
+}
+
 // Only the pods of a side that still lacks ranks: selectors may also match pods that run none.
 void CheckSockets(const Scene& scene, Obstacles& found) {
   std::vector<const Pod*> awaited;
@@ -30,18 +46,8 @@ void CheckSockets(const Scene& scene, Obstacles& found) {
     if (group.joined < group.spec.min_replicas)
       awaited.insert(awaited.end(), group.pods.begin(), group.pods.end());
   }
-  if (scene.observed.claim != ClaimState::kBound && std::ranges::any_of(awaited, &Pod::has_claim)) {
-    const std::string& name_space = scene.resource.meta.name_space;
-    found.push_back(
-        {"NoSocketClaim",
-         scene.observed.claim == ClaimState::kAwaited
-             ? absl::StrCat("the claim ", kSocketClaim, " of namespace ", name_space,
-                            " is not bound. If that lasts, its Events or the operator's log say why.")
-             : absl::StrCat(
-                   "namespace ", name_space, " has no claim ", kSocketClaim,
-                   ", so its pods cannot start. An administrator gives it one with `kubectl label namespace ",
-                   name_space, " ", kClientLabel, "=true`.")});
-  }
+  if (scene.observed.claim != ClaimState::kBound && std::ranges::any_of(awaited, &Pod::has_claim))
+    found.push_back({"NoSocketClaim", WithoutClaim(scene.observed.claim, scene.resource.meta.name_space)});
   // While the coordinator is silent, it is unknown who has joined.
   if (scene.roster == nullptr && !scene.coordinator.node.empty()) return;
   if (std::string cause = WithoutSocket(scene, awaited); !cause.empty())
@@ -57,14 +63,20 @@ void CheckPods(const Scene& scene, Obstacles& found) {
     }
     return names;
   };
-  if (scene.trainers.empty()) found.push_back({"NoTrainerPods", none + "spec.trainer.selector."});
+  const std::string strays =
+      scene.strays.empty()
+          ? ""
+          : absl::StrCat(" The label ", kSyncLabel,
+                         " gives no role, and no selector matches: ", Listed(scene.strays), ".");
+  if (scene.trainers.empty()) found.push_back({"NoTrainerPods", none + "spec.trainer.selector." + strays});
   if (const auto names = unscheduled(scene.trainers);
       !names.empty() && !(scene.roster && IsComplete(scene.roster->trainer())))
     found.push_back({"PodsNotScheduled", "pods of the trainer have no node: " + Listed(names) + "."});
   for (const GroupScene& group : scene.groups) {
     if (group.joined >= group.spec.min_replicas) continue;
     if (group.pods.empty())
-      found.push_back({"NoRolloutPods", none + "the selector of " + GroupName(group) + "."});
+      found.push_back({"NoRolloutPods", absl::StrCat(none, "the selector of ", GroupName(group), ".",
+                                                     scene.trainers.empty() ? "" : strays)});
     if (const auto names = unscheduled(group.pods); !names.empty())
       found.push_back(
           {"PodsNotScheduled", "pods of " + GroupName(group) + " have no node: " + Listed(names) + "."});
@@ -111,9 +123,10 @@ std::string RefusedJoin(const Scene& scene) {
 }
 
 void CheckMembers(const Scene& scene, const pb::RankGroupState& trainer, Obstacles& found) {
+  std::string refused = RefusedJoin(scene);  // Told once.
   if (!IsComplete(trainer) && !scene.trainers.empty()) {
     const std::string absent = trainer.ranks() == 0 ? "no rank of the trainer has joined" : trainer.absent();
-    found.push_back({"WaitingForTrainer", absent + "." + RefusedJoin(scene)});
+    found.push_back({"WaitingForTrainer", absent + "." + std::exchange(refused, "")});
   }
   for (const GroupScene& group : scene.groups) {
     if (group.joined >= group.spec.min_replicas || group.pods.empty()) continue;
@@ -124,7 +137,7 @@ void CheckMembers(const Scene& scene, const pb::RankGroupState& trainer, Obstacl
          absl::StrCat(GroupName(group), " needs ", Counted(group.spec.min_replicas, "replica"), ", and has ",
                       group.joined,
                       partial == group.replicas.end() ? "" : ": " + (*partial)->rank_group().absent(), ".",
-                      RefusedJoin(scene))});
+                      std::exchange(refused, ""))});
   }
   if (!trainer.refusal().empty()) found.push_back({"LayoutRefused", trainer.refusal()});
   for (const pb::ReplicaState& replica : scene.roster->replicas()) {

@@ -21,7 +21,7 @@ struct AgentSight {
 };
 
 // The claim by which a namespace's pods reach their agents.
-enum class ClaimState { kBound, kAwaited, kNotAllowed };
+enum class ClaimState { kBound, kAwaited, kDeleting, kNotAllowed };
 
 struct Observed {
   // By node, for each node that has an agent's pod.

@@ -16,6 +16,7 @@ Scene::Scene(const Resource& resource, const Pods& pods, const Observed& observe
       if (std::ranges::find(names, group.spec.name) != names.end()) group.pods.push_back(pod.get());
     }
     if ((trains || !names.empty()) && !pod->node.empty()) nodes.insert(pod->node);
+    if (!trains && names.empty() && resource.IsNamedBy(*pod)) strays.push_back(pod->meta.name);
   }
 
   coordinator = ChooseCoordinator(*this);

@@ -47,6 +47,8 @@ struct Scene {
   const Observed& observed;
   std::vector<const Pod*> trainers;
   std::vector<GroupScene> groups;
+  // The names of pods that are labelled for this resource, and that it does not select.
+  std::vector<std::string> strays;
   // Those with selected pods, and the coordinator's.
   std::set<std::string> nodes;
   Coordination coordinator;

@@ -48,6 +48,9 @@ class Network:
         self._ip(f"tuntap add tap{number} mode tap", f"link set tap{number} master switch up")
         return f"tap{number}", SUBNET[number]
 
+    def add_route(self, subnet: str, guest: str) -> None:
+        self._ip(f"route add {subnet} via {guest}")
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Moves the calling thread there. The sockets, threads and processes that it makes stay there."""

@@ -27,6 +27,7 @@ class Node:
         """`handlers` are more names for runc, which a RuntimeClass can ask for."""
         self.guest, self.name = guest, guest.name
         self._pods = f"10.244.{guest.address.rpartition('.')[2]}.0/24"
+        guest.network.add_route(self._pods, guest.address)
         self._write("ca.crt", plane.authority.certificate.read_text())
         kubeconfig = plane.kubeconfig.read_text()
         self._write("kubeconfig", kubeconfig.replace(str(plane.authority.certificate), f"{_SETTINGS}/ca.crt"))

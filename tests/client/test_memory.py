@@ -306,7 +306,8 @@ def test_the_agent_takes_only_what_the_node_has_and_gives_a_copy_back(tmp_path):
         leave(200)
         eventually(lambda: metric(agent, "host_memory_headroom_bytes") < 64 * MIB)
         with pytest.raises(
-            weightsync.BudgetError, match=r"the node, which has 200.0 MiB of 7.0 GiB available"
+            weightsync.BudgetError,
+            match=r"which has 1.2 GiB of 7.0 GiB available, with 1.2 GiB to be kept free",
         ):
             subscriber.checker.snapshot()
         assert metric(agent, "host_memory_bytes", tag="store") > 64 * MIB
@@ -314,6 +315,10 @@ def test_the_agent_takes_only_what_the_node_has_and_gives_a_copy_back(tmp_path):
         leave(100)
         eventually(lambda: metric(agent, "host_memory_bytes", tag="store") == 0)
         assert metric(agent, "host_memory_pressure") == 1
+        leave(-512)
+        eventually(lambda: metric(agent, "host_memory_headroom_bytes") == 0)
+        subscriber.close()
+        subscriber = Subscriber(served, socket=agent.socket)
         assert step(3).mode == "full"
         leave(2048)
         eventually(lambda: metric(agent, "host_memory_headroom_bytes") > 512 * MIB)

@@ -100,6 +100,10 @@ def test_the_manual_and_the_schema_list_every_value():
         ),
         ({"agent": {"pools": {"gpu": {"privileged": True}}}}, "missing property 'nodeLabel'"),
         ({"agent": {"pools": {"gpu": {"nodeLabel": "a", "port": 7000}}}}, "'port' not allowed"),
+        (
+            {"agent": {"pools": {"a": {"nodeLabel": "gpu", "resources": {"limits": {"memory": "1Gi"}}}}}},
+            "pool of gpu",
+        ),
         ({"agent": {"pools": {"GPU": {"nodeLabel": "a"}}}}, "GPU"),
     ],
 )
@@ -230,14 +234,18 @@ def test_volumes_and_selinux_options_reach_the_agent(plane):
 
 
 def test_a_pool_changes_only_its_own_agents(plane):
-    pool = {"nodeLabel": "gpu", "hostNetwork": False, "gpu": {"visibleDevices": "all"}, "env": []}
-    agent = {"hostNetwork": True, "gpu": {"memoryLimit": "2Gi"}, "env": [{"name": "OWN", "value": "1"}]}
+    pool = {"nodeLabel": "gpu", "hostNetwork": False, "gpu": {"visibleDevices": "all"}}
+    pool["env"] = [{"name": "CHOSEN", "value": "by the pool"}]
+    agent = {"hostNetwork": True, "gpu": {"memoryLimit": "2Gi"}}
+    agent["env"] = [{"name": "SHARED", "value": "1"}, {"name": "CHOSEN", "value": "by the rest"}]
     text = accepted(plane, {"agent": agent | {"pools": {"gpu": pool}}})
     inside, outside = (json.dumps(each["spec"]) for each in every(text, "DaemonSet"))
     for word, wanted in {
         "NVIDIA_VISIBLE_DEVICES": (True, False),
         "hostNetwork": (False, True),
-        "OWN": (False, True),
+        "SHARED": (True, True),
+        "by the pool": (True, False),
+        "by the rest": (False, True),
         f"--device-memory-limit={2 << 30}": (True, True),
     }.items():
         assert (word in inside, word in outside) == wanted, word

@@ -81,6 +81,11 @@ def test_the_label_reaches_every_container_and_leaves_what_a_pod_has(cluster):
     labelled["metadata"]["labels"]["weightsync.io/sync"] = "job"
     assert admitted(cluster, labelled) == admitted(cluster, explicit)
     assert "volumes" not in admitted(cluster, bare(explicit))
+    # Under some kubelets, a pod with two volumes of one claim never starts.
+    labelled["spec"]["initContainers"] = [{**bare(explicit)["spec"]["containers"][0], "name": "init"}]
+    spec = admitted(cluster, labelled)
+    assert [volume["name"] for volume in spec["volumes"] if "persistentVolumeClaim" in volume] == ["socket"]
+    assert spec["initContainers"][0]["volumeMounts"][0] == spec["containers"][0]["volumeMounts"][0]
 
     manifest = bare(rank_pod("any", "node-0", {}, env={"RUN": "$(WEIGHTSYNC_SYNC)"}), "007")
     (first,) = manifest["spec"]["containers"]
@@ -102,6 +107,8 @@ def test_the_label_reaches_every_container_and_leaves_what_a_pod_has(cluster):
 
 def test_a_pod_without_its_socket_or_its_variable_is_explained(cluster, job, monkeypatch):
     job.apply()
+    stray = cluster.run(bare(job.manifest("neither", "node-0"), job.name))
+    job.expect("Ready", "False", "NoTrainerPods", f"no selector matches: {stray.name}")
     trainer = job.pod("trainer", "node-0")
     forgotten = cluster.run(bare(job.manifest("rollout", "node-1", gate=True)))
     job.expect("Ready", "False", "NoSocket", f"pod {forgotten.name} lacks the agent's socket")
@@ -118,7 +125,7 @@ def test_a_pod_without_its_socket_or_its_variable_is_explained(cluster, job, mon
         folder = os.path.dirname(engine.env["WEIGHTSYNC_SOCKET"])
         with pytest.raises(weightsync.Unavailable, match="agent of this pod's node is restarting"):
             weightsync.Subscriber(job.served, job.name, socket=f"{folder}/gone.sock")
-    job.expect("Ready", "False", saying="set WEIGHTSYNC_SYNC")
+    job.expect("Ready", "False", saying="in the label weightsync.io/sync, WEIGHTSYNC_SYNC or")
 
     job.trainer, job.engine = job.publisher(trainer), job.subscriber(engine)
     job.step()
@@ -140,9 +147,22 @@ def test_a_label_gives_a_namespace_its_claim_and_takes_it_away(cluster, job):
     (own,), (charts,) = volumes_of(cluster, "team"), volumes_of(cluster, "other")
     assert own["spec"] | {"claimRef": None} == charts["spec"] | {"claimRef": None}
 
+    cluster.kubectl("label", "namespace", "team", "weightsync.io/client-")
+    until(lambda: "deletionTimestamp" in claim_of(cluster, "team")["metadata"], "the claim to be withdrawn")
+    cluster.kubectl("label", "namespace", "team", "weightsync.io/client=true")
+    until(lambda: "is being deleted" in ready()["message"], "the wait to be explained")
     job.delete("Pod", pod, "team")
     cluster.kubectl("label", "namespace", "team", "weightsync.io/client-")
     until(lambda: not volumes_of(cluster, "team") and not claim_of(cluster, "team")["status"], "both to go")
+
+
+def test_a_namespace_that_moves_from_the_list_to_the_label_keeps_its_claim(cluster, values):
+    cluster.create_namespace("moved", enforce="restricted")
+    cluster.install(values | {"clientNamespaces": [*values["clientNamespaces"], "moved"]})
+    before = claim_of(cluster, "moved")["metadata"]["uid"]
+    cluster.kubectl("label", "namespace", "moved", "weightsync.io/client=true")
+    cluster.install(values)
+    assert claim_of(cluster, "moved")["metadata"]["uid"] == before
 
 
 def test_a_claim_that_is_made_again_is_bound_again(cluster):

@@ -95,7 +95,8 @@ readinessProbe:
 {{- $headroom := $.memoryHeadroom -}}
 {{- $left := sub (include "weightsync.bytes" .) (include "weightsync.bytes" $headroom) -}}
 {{- if le $left 0 -}}
-{{- fail (printf "agent.resources.limits.memory (%v) leaves nothing for weights after agent.memoryHeadroom (%v). Raise the limit." . $headroom) -}}
+{{- $whose := ternary (print "in the pool of " $.nodeLabel ", ") "agent." (hasKey $ "nodeLabel") -}}
+{{- fail (printf "%sresources.limits.memory (%v) leaves nothing for weights after agent.memoryHeadroom (%v). Raise the limit." $whose . $headroom) -}}
 {{- end -}}
 {{ $left }}
 {{- end -}}

@@ -11,8 +11,19 @@
 {{- $inside = dict "key" $pool.nodeLabel "operator" "In" "values" . }}
 {{- $outside = dict "key" $pool.nodeLabel "operator" "NotIn" "values" . }}
 {{- end }}
+{{- $agent := mergeOverwrite (deepCopy $.Values.agent) (deepCopy $pool) }}
+{{- range $list, $key := dict "env" "name" "volumes" "name" "volumeMounts" "mountPath" }}
+{{- $own := get $pool $list | default list }}
+{{- $replaced := dict }}
+{{- range $own }}{{ $_ := set $replaced (get . $key) true }}{{ end }}
+{{- $kept := list }}
+{{- range get $.Values.agent $list | default list }}
+{{- if not (hasKey $replaced (get . $key)) }}{{ $kept = append $kept . }}{{ end }}
+{{- end }}
+{{- $_ := set $agent $list (concat $kept $own) }}
+{{- end }}
 ---
-{{ include "weightsync.daemonSet" (list $ $name (mergeOverwrite (deepCopy $.Values.agent) (deepCopy $pool)) (append $elsewhere $inside)) }}
+{{ include "weightsync.daemonSet" (list $ $name $agent (append $elsewhere $inside)) }}
 {{- $elsewhere = append $elsewhere $outside }}
 {{- end }}
 ---

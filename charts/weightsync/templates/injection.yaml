@@ -19,7 +19,10 @@ spec:
   # Whatever a pod has of its own stays as it is. These are JSON patches, because an apply configuration would refuse a
   # pod that repeats a variable or a port, which Kubernetes allows.
   mutations:
-    {{- $mounts := dict "weightsync-socket" "/run/weightsync" "weightsync-token" "/var/run/secrets/weightsync.io" }}
+    {{- /* Under some kubelets a pod with two volumes of one claim never starts, so its own is used. */}}
+    {{- $own := "object.spec.?volumes.orValue([]).filter(v, v.?persistentVolumeClaim.claimName.orValue('') == 'weightsync-socket')" }}
+    {{- $socket := printf "(%s.map(v, v.name) + ['weightsync-socket'])[0]" $own }}
+    {{- $mounts := dict "/run/weightsync" $socket "/var/run/secrets/weightsync.io" "'weightsync-token'" }}
     {{- range $kind := list "initContainers" "containers" }}
     {{- $each := printf "object.spec.?%s.orValue([]).transformList" $kind }}
     {{- $path := printf "'/spec/%s/' + string(i)" $kind }}
@@ -28,10 +31,10 @@ spec:
         expression: >-
           {{ $each }}(i, c, !has(c.env), JSONPatch{op: 'add', path: {{ $path }} + '/env', value: []}) +
           {{ $each }}(i, c, !has(c.volumeMounts), JSONPatch{op: 'add', path: {{ $path }} + '/volumeMounts', value: []}) +
-          {{- range $name, $folder := $mounts }}
+          {{- range $folder, $name := $mounts }}
           {{ $each }}(i, c, !c.?volumeMounts.orValue([]).exists(m, m.mountPath in ['{{ $folder }}', '{{ $folder }}/']), JSONPatch{
             op: 'add', path: {{ $path }} + '/volumeMounts/-',
-            value: Object.spec.containers.volumeMounts{name: '{{ $name }}', mountPath: '{{ $folder }}', readOnly: true}
+            value: Object.spec.containers.volumeMounts{name: {{ $name }}, mountPath: '{{ $folder }}', readOnly: true}
           }) +
           {{- end }}
           {{ $each }}(i, c, !c.?env.orValue([]).exists(v, v.name == 'WEIGHTSYNC_SYNC'), JSONPatch{

@@ -1,5 +1,15 @@
 {{- /* Pod Security `restricted` forbids hostPath, and admits a claim that is bound to one. */}}
-{{- range $namespace := .Values.clientNamespaces }}
+{{- $namespaces := .Values.clientNamespaces | default list }}
+{{- /* One that has left the list and has the label keeps what it had, as its pods may be running. */}}
+{{- range (lookup "v1" "Namespace" "" "").items }}
+{{- if eq (dig "metadata" "labels" "weightsync.io/client" "" .) "true" }}
+{{- $present := lookup "v1" "PersistentVolume" "" (printf "weightsync-socket-%s" .metadata.name) }}
+{{- if eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $present) $.Release.Name }}
+{{- $namespaces = append $namespaces .metadata.name }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $namespace := uniq $namespaces }}
 {{- /* The operator makes the same two objects for a labelled namespace, and Helm would refuse to adopt them. */}}
 {{- $present := lookup "v1" "PersistentVolume" "" (printf "weightsync-socket-%s" $namespace) }}
 {{- if not (dig "metadata" "labels" "weightsync.io/provisioned" "" $present) }}
