@@ -161,7 +161,7 @@ TEST_F(ReconcileTest, TheCoordinatorStaysPut) {
   observed_.agents.erase("t");
   EXPECT_EQ(Decide().assignment.sync.coordinator(), "t@t:1");
   observed_.agents["t"] = {"t:2"};
-  EXPECT_EQ(Settle().assignment.sync.coordinator(), "t:2");
+  EXPECT_EQ(Settle().assignment.sync.coordinator(), "t@t:2");
   observed_.coordinator_lost = true;
   for (const char* node : {"a", "r"}) state(node).set_link_failure("down");
   EXPECT_EQ(Coordinator(), "a");
