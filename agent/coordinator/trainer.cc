@@ -69,6 +69,15 @@ pb::Filled Combine(const std::vector<const pb::Filled*>& answers) {
   return all;
 }
 
+std::string WithPods(const RankGroup& ranks) {
+  std::set<std::string> pods;
+  for (const auto& [rank, member] : ranks.members()) {
+    if (!member.pod_name.empty()) pods.insert(Whereabouts(member.pod_name, member.node));
+  }
+  return pods.empty() ? ranks.name()
+                      : absl::StrCat(ranks.name(), " (", Listed({pods.begin(), pods.end()}), ")");
+}
+
 }  // namespace
 
 void Trainer::Recount() {
@@ -143,7 +152,8 @@ std::string Trainer::Awaits() const {
   if (state_ == State::kFilling) return ranks_.Unfinished(": still at work");
   if (state_ == State::kDelivering) {
     std::vector<std::string> names;
-    for (const Replica* replica : AwakeBehind(attempt_.version())) names.push_back(replica->ranks().name());
+    for (const Replica* replica : AwakeBehind(attempt_.version()))
+      names.push_back(WithPods(replica->ranks()));
     return absl::StrCat("it streams version ", attempt_.version(), " to ", Listed(names));
   }
   if (!ranks_.first_call()) return "";
@@ -156,7 +166,7 @@ std::string Trainer::GiveUpOn(const std::vector<Replica*>& replicas) {
   std::vector<std::string> names;
   for (Replica* replica : replicas) {
     replica->set_overdue(true);
-    names.push_back(replica->ranks().name());
+    names.push_back(WithPods(replica->ranks()));
   }
   return Listed(names);
 }

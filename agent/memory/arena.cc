@@ -101,6 +101,10 @@ void PreferNode(void* data, int64_t bytes, uint32_t numa_node) {
   syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, &nodes, nodes.size() + 1, 0);
 }
 
+int64_t HeadroomFor(const Account& account, Tag tag) {
+  return account.ledger.Headroom(account.sync, tag, account.need);
+}
+
 }  // namespace
 
 absl::StatusOr<Bytes> MapArena(const Account& account, Tag tag, const std::string& owner, int64_t bytes,
@@ -183,14 +187,14 @@ absl::StatusOr<Bytes> Carver::Allocate(int64_t bytes) {
                                    kLeastArena, kLargestArena);
   // A whole number of allocations like this one, so that a run of them strands nothing.
   const int64_t count =
-      std::min(arena, account_.Headroom() / 2) / RoundUp(std::max<int64_t>(bytes, 1), kAlignment);
+      std::min(arena, HeadroomFor(account_, tag_) / 2) / RoundUp(std::max<int64_t>(bytes, 1), kAlignment);
   // Large ones of mixed sizes would strand much of an arena that holds only a few.
   return Allocate(bytes,
                   bytes >= kLeastArena && count < kLeastCount ? 0 : count * RoundUp(bytes, kAlignment));
 }
 
 bool Carver::HasRoom(int64_t bytes) const {
-  return Fits(bytes) || RoundUp(bytes, sysconf(_SC_PAGESIZE)) <= account_.Headroom();
+  return Fits(bytes) || RoundUp(bytes, sysconf(_SC_PAGESIZE)) <= HeadroomFor(account_, tag_);
 }
 
 absl::StatusOr<std::vector<Bytes>> AllocateAll(const Account& account, Tag tag, const std::string& owner,

@@ -215,7 +215,8 @@ void Node::Collect(Scrape& scrape) const {
   }
   const Labels labels = {{"sync", sync}};
   scrape.Add(metric::kHostMemoryLimit, labels, static_cast<double>(account_.ledger.Limit(sync)));
-  scrape.Add(metric::kHostMemoryHeadroom, labels, static_cast<double>(account_.ledger.Headroom(sync)));
+  scrape.Add(metric::kHostMemoryHeadroom, labels,
+             static_cast<double>(account_.ledger.Headroom(sync, Tag::kStore)));
   scrape.Add(metric::kHostMemoryPeak, labels, static_cast<double>(account_.ledger.Peak(sync)));
   scrape.Add(metric::kMemoryPressure, labels, account_.ledger.Refusal(sync).empty() ? 0 : 1);
   scrape.Add(metric::kConnected, labels, coordinator_.DownSince(Clock::now() - kConnectGrace).ok() ? 1 : 0);

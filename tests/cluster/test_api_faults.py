@@ -11,6 +11,8 @@ from testbed.waiting import until
 
 pytestmark = pytest.mark.sanitized
 
+WATCHED = ("weightsyncs", "pods", "namespaces", "persistentvolumeclaims")
+
 
 @pytest.fixture(scope="module")
 def proxy(cluster):
@@ -18,7 +20,7 @@ def proxy(cluster):
     with ApiProxyDouble(cluster) as proxy:
         for operator in operators:
             operator.restart(**proxy.env)
-        until(lambda: len(proxy.watches) >= 2, "the leader's watches")
+        until(lambda: len(proxy.watches) >= len(WATCHED), "the leader's watches")
         yield proxy
         for operator in operators:
             operator.restart(KUBERNETES_SERVICE_HOST=cluster.host, KUBERNETES_SERVICE_PORT=str(cluster.port))
@@ -53,7 +55,8 @@ def test_an_expired_watch_is_listed_again(cluster, proxy, job, form, words):
         until(
             lambda: doomed.sync not in fetch(cluster.agent("node-0")), "the vanished resource to be deleted"
         )
-        assert leader(cluster).logs().count(words) == logged + (2 if form == "status" else 1)
+        expected = logged + (len(WATCHED) if form == "status" else 1)
+        until(lambda: leader(cluster).logs().count(words) == expected, "each expiry to be logged once")
     assert job.step().mode == "delta"
     job.expect_version(2)
 

@@ -164,7 +164,7 @@ def test_the_servers_have_no_rights_beyond_their_needs(cluster):
 
     everywhere = {"list weightsyncs", "watch weightsyncs", "patch weightsyncs/status", "create events"}
     everywhere |= {"list pods", "watch pods", "patch pods/status", "list namespaces", "watch namespaces"}
-    everywhere |= {f"{verb} persistentvolumes" for verb in ("create", "patch", "delete")}
+    everywhere |= {f"{verb} persistentvolumes" for verb in ("get", "create", "patch", "delete")}
     everywhere |= {f"{verb} persistentvolumeclaims weightsync-socket" for verb in ("list", "watch", "delete")}
     everywhere |= {"create persistentvolumeclaims"}
     lease = {"create leases", "get leases weightsync-operator", "update leases weightsync-operator"}

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "tests/fixture_folder.h"
+
 namespace weightsync::memory {
 namespace {
 
@@ -13,6 +15,17 @@ int64_t BytesOnFile(int descriptor) {
   struct stat status {};
   fstat(descriptor, &status);
   return status.st_blocks * S_BLKSIZE;
+}
+
+TEST(Carver, OnAFullNodeItHasRoomOnlyForWhatWouldBeGranted) {
+  const FixtureFolder proc;
+  proc.Write("meminfo", "MemTotal: 8388608 kB\nMemAvailable: 204800 kB\n");
+  Ledger ledger(1 << 30, Cgroup(), Machine(proc.path() / "meminfo", std::nullopt));
+  for (const Tag tag : {Tag::kStore, Tag::kStaging}) {
+    Carver carver({ledger, "sync"}, tag, "owner");
+    EXPECT_EQ(carver.HasRoom(kArenaBytes), tag == Tag::kStaging);
+    EXPECT_EQ(carver.Allocate(kArenaBytes).ok(), tag == Tag::kStaging);
+  }
 }
 
 TEST(SharedArena, ARankCanReadItAndNeitherWriteNorShrinkIt) {
