@@ -100,6 +100,8 @@ def test_a_publish_that_waits_says_for_whom(look):
             "ranks": 2,
             "world_size": 2,
             "nodes": [c.agents[0].address],
+            "node_names": [c.agents[0].address],
+            "pods": [],
             "publishing_seconds": None,
             "detail": "",
         }

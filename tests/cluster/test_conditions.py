@@ -54,7 +54,7 @@ def test_each_step_towards_ready_says_what_is_missing(cluster, job):
     job.expect("Ready", "False", "PublishFailed", "rank 0 published step 1, and rank 1 published step 2")
     together(*(rank.publish for rank in ranks))
     engines[0].update()
-    job.expect("Ready", "False", "ReplicasBehind", 'taken by "actors/b".')
+    job.expect("Ready", "False", "ReplicasBehind", f'taken by "actors/b" (pod {pod.name} on node-1).')
     engines[1].update()
     job.expect("Ready", "True")
     job.expect("Degraded", "False", "Healthy")

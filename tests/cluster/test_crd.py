@@ -206,7 +206,8 @@ def test_kubectl_shows_the_status(plane):
     since = {"message": "Fine.", "lastTransitionTime": "2026-01-01T00:00:00Z"}
     status = {
         "version": 1 << 40,
-        "replicas": "1/2",
+        "replicas": "0/2",
+        "readyReplicas": "1/2",
         "coordinator": {"node": "node-1"},
         "lastUpdate": {"mode": "Delta", "step": 7, "time": since["lastTransitionTime"]},
         "conditions": [
@@ -223,7 +224,8 @@ def test_kubectl_shows_the_status(plane):
     narrow, wide = row(), row("-o", "wide")
     assert list(narrow) == ["NAME", "READY", "VERSION", "REPLICAS", "VERIFIED", "REASON", "AGE"]
     assert list(narrow.values())[:-1] == ["shown", "False", str(1 << 40), "1/2", "True", "Behind"]
-    assert [wide[name] for name in ("MODE", "STEP", "COORDINATOR", "MESSAGE")] == [
+    assert [wide[name] for name in ("CURRENT", "MODE", "STEP", "COORDINATOR", "MESSAGE")] == [
+        "0/2",
         "Delta",
         "7",
         "node-1",

@@ -58,7 +58,7 @@ def test_versions_advance_in_kubectl(cluster, job):
         "Degraded": "False",
     }
     (owner,) = [each for each in job.body["metadata"]["managedFields"] if each.get("subresource")]
-    assert (owner["manager"], owner["operation"]) == ("weightsync-operator", "Apply")
+    assert (owner["manager"], owner["operation"]) == ("weightsync-operator", "Update")
 
     assert sum(series(cluster.agent("node-1"), "transfer_bytes_total", sync=job.sync)) > size(job.trained)
     assert series(cluster.agent("node-2"), "version", sync=job.sync) == []
