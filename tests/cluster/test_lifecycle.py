@@ -64,7 +64,7 @@ def test_versions_advance_in_kubectl(cluster, job):
     assert series(cluster.agent("node-2"), "version", sync=job.sync) == []
     reasons = [event["reason"] for event in job.events()]
     assert (reasons.count("CoordinatorChosen"), reasons.count("Ready")) == (1, 1)
-    assert {event["type"] for event in job.events()} == {"Normal"}
+    assert [(event["reason"], event["note"]) for event in job.events() if event["type"] != "Normal"] == []
 
 
 def test_a_changed_spec_takes_effect_between_versions(job):
