@@ -113,7 +113,7 @@ void PrintNetwork(const Findings& network) {
 
 absl::StatusOr<Findings> MeasureTransports(const transport::AgentTransport::Options& options,
                                            const std::string& peer) {
-  memory::Ledger ledger(INT64_MAX / 2);
+  static memory::Ledger& ledger = *new memory::Ledger(INT64_MAX / 2);  // It outlasts the links' threads.
   GpuRegistry gpus({true, {}, kSelfTestTimeout, ""});
   ASSIGN_OR_RETURN(const auto transport, transport::AgentTransport::Start(options));
   Findings transports;

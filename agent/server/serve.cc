@@ -157,7 +157,8 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<SavedState> state, SavedState::Open(options.state_dir));
 
   const int threads = options.threads > 0 ? options.threads : UsableCpus();
-  memory::Ledger ledger(limit, cgroup, machine);
+  // Never destroyed: a link's thread may still give memory back while the process ends.
+  static memory::Ledger& ledger = *new memory::Ledger(limit, cgroup, machine);
   GpuRegistry gpus(gpu_options);
   ThreadPool pool(threads);
   Timer timer;

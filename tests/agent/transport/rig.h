@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include <future>
+#include <list>
 #include <thread>
 
 #include "agent/delta/frame.h"
@@ -95,6 +96,12 @@ inline std::string TestFrame(uint32_t piece, int64_t bytes) {
   return delta::EncodeWhole({piece, 0, 1}, ConstView::Dense(noise.data() + piece, 1, {bytes}));
 }
 
+// As in an agent, it is never destroyed: a link's thread may outlive its sync.
+inline memory::Ledger& LastingLedger() {
+  static auto& ledgers = *new std::list<memory::Ledger>;
+  return ledgers.emplace_back(int64_t{4} << 30);
+}
+
 // One agent, with one sync.
 class TestAgent {
  public:
@@ -165,7 +172,7 @@ class TestAgent {
     return network->Dial(from)->Read(Query(), gpu != nullptr ? gpu->gpu().get() : nullptr, wait, handler);
   }
 
-  memory::Ledger ledger{int64_t{4} << 30};
+  memory::Ledger& ledger = LastingLedger();
   LinkFaults faults;
   std::atomic<int> metered = 0;  // The pieces that it has counted as sent.
 
