@@ -56,9 +56,10 @@ def test_an_expired_watch_is_listed_again(cluster, proxy, job, form, words):
             lambda: doomed.sync not in fetch(cluster.agent("node-0")), "the vanished resource to be deleted"
         )
         expected = logged + (len(WATCHED) if form == "status" else 1)
-        until(lambda: leader(cluster).logs().count(words) == expected, "each expiry to be logged once")
+        until(lambda: leader(cluster).logs().count(words) >= expected, "each expiry to be logged")
     assert job.step().mode == "delta"
     job.expect_version(2)
+    assert leader(cluster).logs().count(words) == expected
 
 
 def test_a_watch_that_ends_is_resumed_without_a_list(proxy, job):
